@@ -18,11 +18,21 @@ def _help(text: str, *aliases: str) -> Meta:
     return Meta(description=text, extra={"aliases": aliases})
 
 
+_GpuKey = Annotated[
+    str,
+    Meta(
+        pattern=r"^(0|[1-9][0-9]*|[0-9a-fA-F]{4,}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.0)\Z",
+        description="a GPU's number, or its PCI address such as 0000:05:00.0",
+    ),
+]
+_NicNames = Annotated[str, Meta(pattern=r"[^\s,]", description="one or more NICs, separated by commas")]
+
+
 class KVTransferConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     kv_role: Literal["kv_producer", "kv_consumer"]
     kv_connector: Literal["shm", "mooncake"] = "shm"
-    protocol: Literal["rdma", "tcp"] = "rdma"
-    ib_device: str = ""
+    protocol: Literal["auto", "rdma", "tcp"] = "auto"  # auto: RDMA if a NIC is usable, and otherwise TCP
+    ib_device: str | dict[_GpuKey, _NicNames] = ""  # the NICs that are allowed, or each GPU's own
     handshake_port: Annotated[int, Meta(ge=0, le=65535)] = 0  # 0: a free port
     checksum: bool = False
 

@@ -12,6 +12,8 @@ import torch
 
 from atomlike import hub, machine
 from atomlike.config import EngineConfig
+from atomlike.disagg.rdma import topology
+from atomlike.disagg.rdma.nics import survey
 from atomlike.disagg.transports.mooncake import load_engine_class
 from atomlike.errors import ConfigError
 from atomlike.models.checkpoint import Checkpoint, open_checkpoint
@@ -107,14 +109,25 @@ def check_libraries(device: torch.device, root: Path = Path("/")) -> Iterator[Fi
 
     try:
         load_engine_class()
-        nics = sorted(path.name for path in (root / "sys/class/infiniband").glob("*"))
-        rdma = (
-            f"RDMA devices: {', '.join(nics)}" if nics else 'no RDMA device, so only "protocol": "tcp" works'
-        )
-        yield Finding("Mooncake", "ok", f"loads; {rdma}")
     except ConfigError as error:
         detail, _, fix = str(error).partition("). ")
         yield Finding("Mooncake", "note", f"{detail})", fix)
+    else:
+        yield Finding("Mooncake", "ok", "loads")
+        yield from _check_rdma(device, root)
+
+
+def _check_rdma(device: torch.device, root: Path) -> Iterator[Finding]:
+    found = survey(root=root)
+    if found.usable:
+        yield Finding("RDMA", "ok", f"usable NICs: {', '.join(found.usable)}")
+        if (gpu := topology.pci_address(device)) and (gpus := topology.host_gpus(gpu, root)):
+            nearest = topology.nearest_nics(gpus, found.usable, root)
+            pairs = (f"GPU {number} ({address}): {nearest[address]}" for number, address in enumerate(gpus))
+            yield Finding("nearest NICs", "ok", ", ".join(pairs))
+    outcome = "" if found.usable else "; no NIC is usable, so Mooncake can use only TCP"
+    for fault in found.faults:
+        yield Finding("RDMA", "note", fault.cause + outcome, fault.fix)
 
 
 def check_limits(device: torch.device, root: Path = Path("/")) -> Iterator[Finding]:

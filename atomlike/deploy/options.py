@@ -36,6 +36,17 @@ _SET_ELSEWHERE = {
 }
 
 
+def _read_ib_device(place: Place) -> Any:
+    names, by_gpu = typing.get_args(typing.get_type_hints(KVTransferConfig, include_extras=True)["ib_device"])
+    return place.read(by_gpu if isinstance(place.node, yaml.MappingNode) else names)
+
+
+class _TransferInRecipe(KVTransferConfig, frozen=True, kw_only=True):
+    """`ib_device` has two forms, and the YAML's own shape says which one is meant."""
+
+    ib_device: Annotated[Any, _read_ib_device] = ""
+
+
 def _read_flags(place: Place) -> dict[str, Any]:
     flags: dict[str, Any] = {}
     for key, entry in place.entries().items():
@@ -52,7 +63,7 @@ def _read_flags(place: Place) -> dict[str, Any]:
             entry = _unquote_json(entry)
         # The role supplies kv_role, so this one may be incomplete.
         whole = name != "kv_transfer_config"
-        flags[name] = entry.read(_FIELDS[name].type) if whole else entry.fields(KVTransferConfig)
+        flags[name] = entry.read(_FIELDS[name].type) if whole else entry.fields(_TransferInRecipe)
     return flags
 
 

@@ -203,7 +203,8 @@ def _refusals(recipe: Recipe) -> Iterator[tuple[bool, str, str]]:
         return
     for key in "kv_connector", "protocol":
         ours, theirs = getattr(receiver, key), getattr(sender, key)
-        yield ours != theirs, "roles.decode.flags", f"{key} is {ours!r} here, but {theirs!r} for prefill"
+        agree = ours == theirs or {ours, theirs} == {"auto", "rdma"}  # Both take RDMA where it is usable.
+        yield not agree, "roles.decode.flags", f"{key} is {ours!r} here, but {theirs!r} for prefill"
     spread = any(role.nodes > 1 for role in recipe.roles.values())
     yield (
         sender.kv_connector == "shm" and (spread or (recipe.on_gpu and recipe.ranks() > per_node)),

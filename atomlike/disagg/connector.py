@@ -17,8 +17,9 @@ from atomlike.disagg.consumer import Consumer
 from atomlike.disagg.events import Events
 from atomlike.disagg.messages import Rank
 from atomlike.disagg.producer import Hold, Producer
+from atomlike.disagg.rdma.selection import select_nics
 from atomlike.disagg.ticket import Ticket
-from atomlike.disagg.transports.mooncake import load_engine_class
+from atomlike.disagg.transports.mooncake import choose_address_family, load_engine_class
 from atomlike.engine.connector import Connector, Handoff, Span
 from atomlike.errors import ConfigError, RequestError
 from atomlike.plan import WorkerInfo
@@ -27,11 +28,16 @@ logger = logging.getLogger(__name__)
 
 
 def attach_name(config: EngineConfig) -> str | None:
-    """The function that each rank must call. A missing library is refused here, before weights load."""
-    if config.kv_transfer_config is None:
+    """The function that each rank must call. A missing library or NIC is refused before weights load."""
+    transfer = config.kv_transfer_config
+    if transfer is None:
         return None
-    if config.kv_transfer_config.kv_connector == "mooncake":
+    if transfer.kv_connector == "mooncake":
+        with addresses.listen(config.host, 0) as listener:  # A lone rank runs in this same process.
+            choose_address_family(addresses.advertised_host(listener))
         load_engine_class()
+        if transfer.protocol == "rdma":
+            select_nics(transfer)
     return "atomlike.disagg.endpoint:attach"
 
 
@@ -43,6 +49,11 @@ def open_connector(
     for number, rank in enumerate(ranks):
         if rank.place != addresses.place() and not envs.PD_SECRET.get():
             raise ConfigError(f"rank {number} is on another host, so P/D needs {envs.PD_SECRET.name}")
+        if rank.protocol != ranks[0].protocol:
+            raise ConfigError(
+                f"rank 0 on {ranks[0].host} uses {ranks[0].protocol}, but rank {number} on {rank.host} uses "
+                f"{rank.protocol}. {tickets.PROTOCOL_ADVICE}"
+            )
     if reason := distrust(ranks[0].host):
         logger.warning("no peer will pair with this server: %s", reason)
     side = _Prefill if config.kv_transfer_config.kv_role == "kv_producer" else _Decode
@@ -52,10 +63,10 @@ def open_connector(
 class _Side:
     """What both roles do. The step loop calls these methods, which hand their work to another thread."""
 
-    def __init__(self, config: EngineConfig, info: WorkerInfo, replica: int) -> None:
+    def __init__(self, config: EngineConfig, info: WorkerInfo, ranks: list[Rank], replica: int) -> None:
         assert config.kv_transfer_config is not None
         self._transfer = config.kv_transfer_config
-        self._identity = tickets.identify(self._transfer, info)
+        self._identity = tickets.identify(self._transfer, info, ranks[0].protocol)
         self._events = Events()
         self._soon = background().call_soon_threadsafe
         self.poll, self.fileno = self._events.poll, self._events.fileno
@@ -68,6 +79,7 @@ class _Side:
             "dcp_size": config.decode_context_parallel_size,
             "dp_size": config.data_parallel_size,
             "dp_rank": replica,
+            "ib_devices": [rank.nics for rank in ranks],
         }
 
     def hold(self, key: int, prompt: bytes, spans: Sequence[Span], handoff: Handoff) -> dict[str, Any]:
@@ -79,10 +91,16 @@ class _Side:
     def load(self, key: int, spans: Sequence[Span]) -> None:
         raise KeyError(key)
 
+    def _transport(self) -> str:
+        """For the log, such as "mooncake rdma (NICs by rank: ionic_0 ionic_1)"."""
+        name = f"{self._identity.kv_connector} {self._identity.protocol}".strip()
+        nics = " ".join(",".join(own) for own in self.info["ib_devices"]).strip()
+        return f"{name} (NICs by rank: {nics})" if nics else name
+
 
 class _Prefill(_Side):
     def __init__(self, config: EngineConfig, info: WorkerInfo, ranks: list[Rank], replica: int) -> None:
-        super().__init__(config, info, replica)
+        super().__init__(config, info, ranks, replica)
         port = self._transfer.handshake_port
         listener = addresses.listen(config.host, port + replica if port else 0)
         self._host, self._port = addresses.advertised_host(listener), listener.getsockname()[1]
@@ -92,9 +110,7 @@ class _Prefill(_Side):
         )
         self._server = run_in_background(serve(listener, self._producer.handle))
         self.info |= {"host": self._host, "handshake_port": self._port, "engine_id": self._engine_id}
-        logger.info(
-            "serving KV over %s; decodes pair at %s:%d", self._transfer.kv_connector, self._host, self._port
-        )
+        logger.info("serving KV over %s; decodes pair at %s:%d", self._transport(), self._host, self._port)
 
     def hold(self, key: int, prompt: bytes, spans: Sequence[Span], handoff: Handoff) -> dict[str, Any]:
         ticket = Ticket(
@@ -122,9 +138,10 @@ class _Prefill(_Side):
 
 class _Decode(_Side):
     def __init__(self, config: EngineConfig, info: WorkerInfo, ranks: list[Rank], replica: int) -> None:
-        super().__init__(config, info, replica)
+        super().__init__(config, info, ranks, replica)
         self._vocab_size = info.vocab_size
         self._consumer = Consumer(self._identity, ranks, self._transfer.checksum, self._events)
+        logger.info("receiving KV over %s", self._transport())
 
     def claim(self, key: int, prompt: bytes, kv_transfer_params: Mapping[str, Any]) -> Handoff | None:
         ticket = tickets.read(kv_transfer_params)

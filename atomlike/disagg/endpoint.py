@@ -9,6 +9,7 @@ from atomlike.disagg import addresses
 from atomlike.disagg.channel import Channel, background, run_in_background, serve
 from atomlike.disagg.messages import Message, Pair, Rank
 from atomlike.disagg.pools import Pools
+from atomlike.disagg.rdma.topology import pci_address
 from atomlike.disagg.receiver import Receiver
 from atomlike.disagg.sender import Sender
 from atomlike.disagg.transports import Transport
@@ -43,7 +44,9 @@ class Endpoint:
         listener = addresses.listen(config.host, 0)
         host = addresses.advertised_host(listener)
         transport: Transport = (
-            MooncakeTransport(transfer, host) if transfer.kv_connector == "mooncake" else ShmTransport()
+            MooncakeTransport(transfer, host, pci_address(memory[0].device))
+            if transfer.kv_connector == "mooncake"
+            else ShmTransport()
         )
         receives = transfer.kv_role == "kv_consumer"
         resident_grid = info.mono.enabled and info.device != "cpu"
@@ -62,6 +65,8 @@ class Endpoint:
                 layouts=list(layouts),
                 pools=self._pools.regions,
                 scatters=not resident_grid,
+                protocol=transport.protocol,
+                nics=list(transport.nics),
             )
         )
         handle = Receiver(self._pools, scatters=not resident_grid).handle if receives else self._send

@@ -47,6 +47,8 @@ class Rank(Struct, frozen=True, kw_only=True):
     layouts: list[PoolLayout]
     pools: list[Region | None]  # None: to be filled through the inbox
     scatters: bool  # whether it will copy from an inbox to its pools
+    protocol: str = ""  # the one that Mooncake really uses; empty for other connectors
+    nics: list[str] = []  # empty unless the protocol is RDMA
 
 
 class Message(Struct, frozen=True, tag=True):

@@ -18,6 +18,11 @@ from atomlike.engine.connector import Handoff
 from atomlike.errors import RequestError
 from atomlike.plan import WorkerInfo
 
+PROTOCOL_ADVICE = (
+    'Unless "protocol" is set, a host with no usable RDMA NIC takes TCP, and its log says why. '
+    'Mend that host, or set "protocol": "tcp" on both servers'
+)
+
 _Name = Annotated[str, Meta(min_length=1, max_length=255)]
 
 
@@ -34,11 +39,12 @@ class Ticket(Identity, frozen=True, kw_only=True):
     handoff: bytes  # a Handoff in MessagePack
 
 
-def identify(transfer: KVTransferConfig, info: WorkerInfo) -> Identity:
+def identify(transfer: KVTransferConfig, info: WorkerInfo, protocol: str) -> Identity:
+    """`protocol` is the one that the ranks really use, which the config may have left open."""
     return Identity(
         layout_version=messages.LAYOUT_VERSION,
         kv_connector=transfer.kv_connector,
-        protocol=transfer.protocol if transfer.kv_connector == "mooncake" else "",
+        protocol=protocol,
         dtype=info.dtype,
         kv_cache_dtype=info.kv_cache_dtype,
         model=info.fingerprint,
@@ -48,7 +54,8 @@ def identify(transfer: KVTransferConfig, info: WorkerInfo) -> Identity:
 def check_alike(prefill: Identity, decode: Identity) -> None:
     for field in Identity.__struct_fields__:
         if getattr(prefill, field) != getattr(decode, field):
-            raise _refusal(field, _differs(getattr(prefill, field), getattr(decode, field)))
+            advice = f". {PROTOCOL_ADVICE}" if field == "protocol" else ""
+            raise _refusal(field, _differs(getattr(prefill, field), getattr(decode, field)) + advice)
 
 
 def digest(prompt: bytes) -> str:

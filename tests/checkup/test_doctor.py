@@ -14,6 +14,8 @@ from atomlike.ops.ops import Ops, choose
 from atomlike.ops.reference import REFERENCE
 from tests.support import op_cases, processes
 from tests.support.checkpoints import tiny
+from tests.support.mooncake import need_mooncake
+from tests.support.sysfs import Host, eight_rails, mooncake_finds
 
 CPU = torch.device("cpu")
 
@@ -141,6 +143,26 @@ def test_an_amd_gpu_that_torch_cannot_use(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", None)
     build, _ = findings.check_device(CPU, tmp_path)
     assert build.status == "problem" and "ROCm build" in build.fix
+
+
+def test_a_nic_that_mooncake_cannot_use_is_not_reported_as_usable(tmp_path):
+    need_mooncake()
+    Host(tmp_path).add_nic("absent_0")
+    [rdma] = (each for each in findings.check_libraries(CPU, tmp_path) if each.subject == "RDMA")
+    assert rdma.status == "note" and "no verbs provider" in rdma.detail and "only TCP" in rdma.detail
+    assert "libionic1" in rdma.fix
+
+
+def test_usable_nics_are_listed_with_each_gpus_nearest(tmp_path, monkeypatch):
+    need_mooncake()
+    host = eight_rails(tmp_path)
+    mooncake_finds(monkeypatch, host.nics)
+    host.add_nic("spare_0", state="1: DOWN")
+    monkeypatch.setattr(findings.topology, "pci_address", lambda _: host.gpus[3])
+    *_, usable, nearest, spare = findings.check_libraries(CPU, tmp_path)
+    assert usable.status == "ok" and usable.detail.endswith("ionic_7, mlx5_0")
+    assert nearest.detail.startswith("GPU 0 (0000:05:00.0): ionic_7, GPU 1 (0000:15:00.0): ionic_6")
+    assert (spare.status, spare.detail) == ("note", "spare_0: the port is DOWN, not ACTIVE")
 
 
 def test_speeds_are_bytes_over_time_against_the_ceiling():

@@ -1,4 +1,6 @@
 import gc
+import os
+from unittest import mock
 
 import pytest
 
@@ -41,6 +43,13 @@ def close_sides(monkeypatch):
     while rig.OPEN:
         rig.OPEN.pop().close()
     gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def restore_environment():
+    """A transport sets Mooncake's variables for its process, which in a server holds only that one."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(autouse=True, scope="package")

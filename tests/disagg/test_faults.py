@@ -24,7 +24,7 @@ from atomlike.errors import ConfigError
 from tests.disagg.layouts import Shape
 from tests.disagg.rig import RemotePrefill, Side, prompt_of
 from tests.support import flaky
-from tests.support.mooncake import need_mooncake
+from tests.support.mooncake import need_mooncake, need_no_nic
 from tests.support.processes import environment, free_port, wait_until
 
 PROMPT = prompt_of(100)
@@ -253,9 +253,10 @@ print(memory.raw[0], flush=True)
 
 
 @pytest.mark.slow
-def test_mooncake_reaches_a_peer_that_restarts_on_the_same_address():
-    need_mooncake()
-    transport = MooncakeTransport(KVTransferConfig(kv_role="kv_producer", protocol="tcp"), "127.0.0.1")
+@pytest.mark.parametrize("protocol", ["tcp", "auto"])
+def test_mooncake_reaches_a_peer_that_restarts_on_the_same_address(protocol):
+    need_no_nic() if protocol == "auto" else need_mooncake()
+    transport = MooncakeTransport(KVTransferConfig(kv_role="kv_producer", protocol=protocol), "127.0.0.1")
     source, _ = transport.buffer(8)
     env = environment({"MC_FORCE_TCP": "1"})
 

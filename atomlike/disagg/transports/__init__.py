@@ -1,5 +1,6 @@
 """The ways to write into another process's memory. Tensors here are flat and uint8."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from atomlike.caches import PoolLayout
@@ -23,6 +24,8 @@ class Transport(Protocol):
     queues_device_work: ClassVar[bool]  # on a receiving GPU, where it could starve a resident grid
     small_bytes: ClassVar[int]  # pieces shorter than this are worth packing first
     settle_s: ClassVar[float]  # how long bytes may go on landing after their writer has gone
+    protocol: str  # the network protocol in use, or empty if the transport uses no network
+    nics: Sequence[str]  # the RDMA NICs in use
 
     def register(self, pool: "Tensor", layout: PoolLayout) -> Region | None:
         """Prepare a pool for transfers. None if peers cannot write it directly."""

@@ -2,9 +2,10 @@
 
 import functools
 import secrets
+import socket
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from atomlike import envs
@@ -12,6 +13,7 @@ from atomlike.caches import PoolLayout
 from atomlike.config import KVTransferConfig
 from atomlike.disagg.messages import Region
 from atomlike.disagg.planner import Pieces
+from atomlike.disagg.rdma.selection import select_nics
 from atomlike.disagg.transports import TransportError, Writer
 from atomlike.errors import ConfigError
 
@@ -37,23 +39,52 @@ def load_engine_class() -> Any:
     return TransferEngine
 
 
+def _needs_ipv6(host: str) -> bool:
+    """Whether `host` is an IPv6 address, or a name that has no IPv4 address."""
+    if ":" in host:
+        return True
+    try:
+        return all(family == socket.AF_INET6 for family, *_ in socket.getaddrinfo(host, None))
+    except (OSError, UnicodeError):  # Only the peers need to resolve this name.
+        return False
+
+
+def choose_address_family(host: str) -> None:
+    """Call this before `load_engine_class`: Mooncake fixes its address family when it is first imported."""
+    if _needs_ipv6(host):
+        envs.offer("MC_USE_IPV6", "1")
+
+
+def _choose_protocol(protocol: str) -> None:
+    """Mooncake takes these settings only from the environment, so they hold for the whole process."""
+    # Mooncake ignores its protocol argument: left to itself, it takes RDMA if it finds a NIC and TCP if not.
+    if protocol == "tcp":
+        envs.offer("MC_FORCE_TCP", "1")
+    else:
+        envs.offer("MC_FORCE_HCA", "1")
+        # Between GPUs of one host, Mooncake prefers HIP IPC. An IPC handle opens at the start of its
+        # allocation, so writes to every registration of a pool but the first would land in the first.
+        envs.offer("MC_DISABLE_HIP", "1")
+
+
 class MooncakeTransport:
     queues_device_work: ClassVar[bool] = False
     small_bytes: ClassVar[int] = 128 << 10
     settle_s: ClassVar[float] = 1.0  # for what a dead writer left in socket buffers and NIC queues
 
-    def __init__(self, config: KVTransferConfig, host: str) -> None:
-        self._tcp = config.protocol == "tcp"
+    def __init__(self, config: KVTransferConfig, host: str, gpu: str | None = None) -> None:
+        """`gpu` is the PCI address of the GPU that holds this rank's pools."""
+        self.nics: Sequence[str] = select_nics(config, gpu)
+        self.protocol = "rdma" if self.nics else "tcp"
         envs.offer("MC_TCP_ENABLE_CONNECTION_POOL", "1")
-        if self._tcp:
-            envs.offer("MC_FORCE_TCP", "1")  # the protocol argument alone does not choose it
+        _choose_protocol(self.protocol)
+        choose_address_family(host)
         host = f"[{host}]" if ":" in host else host
         self._engine = load_engine_class()()
-        if self._engine.initialize(
-            host, "P2PHANDSHAKE", config.protocol, "" if self._tcp else config.ib_device
-        ):
-            advice = "" if self._tcp else '; check ib_device, or set "protocol": "tcp"'
-            raise ConfigError(f"Mooncake could not start over {config.protocol} on {host}{advice}")
+        nics = ",".join(self.nics)
+        if self._engine.initialize(host, "P2PHANDSHAKE", self.protocol, nics):
+            advice = f' with {nics}; see its messages above, or set "protocol": "tcp"' if nics else ""
+            raise ConfigError(f"Mooncake could not start over {self.protocol} on {host}{advice}")
         self._name = f"{host}:{self._engine.get_rpc_port()}"
         self._token = secrets.token_hex(8)
         self._lives: dict[str, list[str]] = {}  # the tokens that each peer's name has had
@@ -65,7 +96,8 @@ class MooncakeTransport:
                 address + begin, min(REGISTRATION_BYTES, nbytes - begin)
             ):
                 raise ConfigError(
-                    f"Mooncake could not register {nbytes} bytes on {pool.device} (error {status}); "
+                    f"Mooncake could not register {nbytes} bytes on {pool.device} with "
+                    f"{','.join(self.nics) or 'TCP'} (error {status}); "
                     "check `ulimit -l`, and that its wheel is the one for this device"
                 )
         return Region(name=self._name, token=self._token, address=address, nbytes=nbytes)
@@ -83,13 +115,21 @@ class MooncakeTransport:
         if region.token not in lives:
             lives.append(region.token)
         host, _, port = region.name.rpartition(":")
-        zeros = "0" * lives.index(region.token) if self._tcp else ""
+        zeros = "0" * lives.index(region.token) if self.protocol == "tcp" else ""
         return functools.partial(self._write, f"{host}:{zeros}{port}", region)
 
     def _write(self, peer: str, region: Region, source: "Tensor", pieces: Pieces) -> None:
         writes = list(_writes(source.data_ptr(), region.address, pieces))
         if not any(self._attempt(peer, writes) for _ in range(ATTEMPTS)):
-            raise TransportError(f"Mooncake could not write to {region.name}")
+            raise TransportError(f"Mooncake could not write to {region.name}{self._advice(region)}")
+
+    def _advice(self, region: Region) -> str:
+        ours, theirs = (_needs_ipv6(name.rpartition(":")[0]) for name in (self._name, region.name))
+        if ours != theirs:
+            return "; one server has an IPv4 address and the other IPv6, and Mooncake needs them to match"
+        if self.nics:
+            return f" from {','.join(self.nics)}; check that the RDMA network routes to that rank's NIC"
+        return ""
 
     def _attempt(self, peer: str, writes: list[tuple[int, int, int]]) -> bool:
         """Returns only when no write is in flight. Mooncake's batch calls do not promise that: they give up

@@ -7,6 +7,7 @@ import functools
 import mmap
 import os
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -26,6 +27,8 @@ class ShmTransport:
     queues_device_work: ClassVar[bool] = True
     small_bytes: ClassVar[int] = 0
     settle_s: ClassVar[float] = 0.0
+    protocol = ""
+    nics: Sequence[str] = ()
 
     def register(self, pool: Tensor, layout: PoolLayout) -> Region | None:
         return _region(layout.shared_path, len(pool)) if layout.shared_path else None

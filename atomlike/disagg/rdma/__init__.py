@@ -1,0 +1,1 @@
+"""Which RDMA NICs Mooncake can use, why it cannot use the others, and which one each rank takes."""
