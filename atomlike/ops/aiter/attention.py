@@ -59,7 +59,10 @@ def takes_attend(call: calls.Attend) -> bool:
     if not typed or call.window or call.lse is not None or not _power_of_two(block_size) or block_size < 16:
         return False
     if _latent(call):
-        return call.sinks is None and _power_of_two(v_width) and _power_of_two(width - v_width)
+        # AITER's MLA prefill kernel rounds the softmax weights to the cache's type, so with FP8 it loses the
+        # small ones. With any type it never splits a long cache, and its grid can exceed HIP's limit.
+        plain = call.pages.max_rows == 1 and call.sinks is None
+        return plain and _power_of_two(v_width) and _power_of_two(width - v_width)
     return width == v_width
 
 
@@ -105,7 +108,7 @@ def attend(call: calls.Attend) -> None:
     common = {"cu_seqlens_q": pages.starts, "seqused_k": totals, "softmax_scale": call.scale, "causal": True}
     if latent:
         rank = call.v_cache.shape[3]
-        find(f"ops.triton.attention.mla.mla_{'decode' if pages.max_rows == 1 else 'prefill'}_fwd")(
+        find("ops.triton.attention.mla.mla_decode_fwd")(
             call.q, call.k_cache, call.out, max_seqlen_kv=pages.max_length, block_tables=tables,
             kv_lora_rank=rank, qk_rope_head_dim=width - rank, q_descale=None, kv_descale=None, **common,
         )  # fmt: skip

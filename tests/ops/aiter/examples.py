@@ -10,7 +10,7 @@ from atomlike.ops.calls import Activation, Routing
 from atomlike.ops.guard import row_error, tolerance
 from atomlike.ops.reference import REFERENCE
 from atomlike.ops.weights import Weight
-from tests.support.op_cases import CASES, DECODE, DRAFTS, FP8, PAD, PREFILL, Maker
+from tests.support.op_cases import CASES, DECODE, DRAFTS, FP8, PREFILL, Maker
 
 
 def dense(m, *shape):
@@ -88,7 +88,7 @@ TAKEN = {
     "attend-split": partial(attend, sequences=((600, 1),)),
     "attend-fp8": partial(attend, cache="fp8"),
     "attend-latent": partial(attend, latent=True),
-    "attend-latent_prefill": partial(attend, sequences=((0, 19), (21, 2), PAD), latent=True),
+    "attend-latent_fp8": partial(attend, latent=True, cache="fp8"),
     "linear-rows": partial(linear, format="fp8_rows", bias=True),
     "linear-blocks": partial(linear, format="fp8_blocks"),
     "experts-plain": experts,
@@ -106,6 +106,9 @@ DECLINED = {
     "QK-norm": partial(rope_write, norm=torch.ones(32)),
     "window": partial(attend, window=19),
     "thinned cache": partial(attend, latent=True, thinned=True),
+    "latent prefill": partial(attend, sequences=PREFILL, latent=True),
+    "latent prefill over an FP8 cache": partial(attend, sequences=PREFILL, latent=True, cache="fp8"),
+    "latent drafts over an FP8 cache": partial(attend, sequences=DRAFTS, latent=True, cache="fp8"),
     "block size 6": partial(attend, block_size=6),
     "plain matrix": partial(linear, format="own"),
     "decode product": partial(linear, format="fp8_rows", rows=8),

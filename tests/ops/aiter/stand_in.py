@@ -172,22 +172,14 @@ def unified_attention(
 
 
 @within("ops.triton.attention.mla")
-def mla_prefill_fwd(
-    q, kv_buffer, out, cu_seqlens_q, seqused_k, max_seqlen_kv, block_tables, softmax_scale, kv_lora_rank,
-    qk_rope_head_dim, causal, q_descale, kv_descale,
-):  # fmt: skip
-    assert causal and kv_lora_rank + qk_rope_head_dim == q.shape[2]
-    values = kv_buffer[..., :kv_lora_rank]
-    _paged(q, kv_buffer, values, out, cu_seqlens_q, seqused_k, block_tables, softmax_scale)
-
-
-@within("ops.triton.attention.mla")
 def mla_decode_fwd(
     q, kv_buffer, out, cu_seqlens_q, seqused_k, max_seqlen_kv, block_tables, softmax_scale, kv_lora_rank,
     qk_rope_head_dim, causal, q_descale, kv_descale,
 ):  # fmt: skip
     assert len(q) % len(seqused_k) == 0  # every sequence has as many rows
-    mla_prefill_fwd(**locals())
+    assert causal and kv_lora_rank + qk_rope_head_dim == q.shape[2]
+    values = kv_buffer[..., :kv_lora_rank]
+    _paged(q, kv_buffer, values, out, cu_seqlens_q, seqused_k, block_tables, softmax_scale)
 
 
 @exported("ops/quant.py")

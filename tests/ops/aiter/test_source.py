@@ -4,6 +4,7 @@ import ast
 import inspect
 import os
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from unittest import mock
@@ -13,9 +14,13 @@ import torch
 import triton
 
 from atomlike.ops import aiter
+from atomlike.ops.guard import guard
+from atomlike.ops.ops import Ops, choose
+from atomlike.ops.reference import REFERENCE
 from tests.ops.aiter import stand_in
-from tests.ops.aiter.examples import TAKEN, compare
+from tests.ops.aiter.examples import TAKEN, attend, compare
 from tests.support.interpreter import interpreted
+from tests.support.op_cases import Maker
 
 PACKAGE = Path(os.environ.get("AITER_SOURCE", "")) / "aiter"
 pytestmark = pytest.mark.skipif("AITER_SOURCE" not in os.environ, reason="AITER_SOURCE is not set")
@@ -50,7 +55,8 @@ def bare_package(name):
     return package
 
 
-def compare_with_source(name):
+@contextmanager
+def from_source():
     """Two packages' start-up is skipped: one builds HIP code, and the other loads training kernels."""
     package, flash = (
         bare_package("aiter"),
@@ -61,9 +67,29 @@ def compare_with_source(name):
     card = SimpleNamespace(get_current_target=lambda: SimpleNamespace(arch="gfx950"))
     with stand_in.apart(), mock.patch.object(triton.runtime, "driver", SimpleNamespace(active=card)):
         sys.modules.update({module.__name__: module for module in (package, flash, core, units)})
-        compare(aiter.load(), name, dtype=torch.float16)  # the interpreter has no bfloat16 arithmetic
+        yield aiter.load()
+
+
+def compare_with_source(name):
+    with from_source() as backend:
+        compare(backend, name, dtype=torch.float16)  # the interpreter has no bfloat16 arithmetic
 
 
 @pytest.mark.parametrize("name", [name for name in TAKEN if name.startswith(("attend", "rope_write"))])
 def test_aiters_own_triton_kernels(name):
     interpreted(compare_with_source, name)
+
+
+def guard_fp8_attention(latent):
+    with from_source() as backend:
+        ops = Ops(torch.device("cpu"), torch.float16, choose(backend, REFERENCE))
+        [verdict] = guard(
+            ops, [attend(Maker(dtype=torch.float16), latent=latent, cache="fp8", block_size=64)]
+        )
+        return verdict
+
+
+@pytest.mark.parametrize("latent", [False, True])
+def test_the_attention_that_aiter_takes_passes_the_guard_with_an_fp8_cache(latent):
+    verdict = interpreted(guard_fp8_attention, latent)
+    assert "aiter" in verdict.errors and not verdict.dropped
