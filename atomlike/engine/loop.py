@@ -1,9 +1,11 @@
 """The one step loop. Depth 1 is synchronous, 2 overlaps scheduling with compute, and N is a pipeline."""
 
 import logging
+import operator
 import select
 import time
 from collections import deque
+from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any, Protocol
 
@@ -21,6 +23,9 @@ from atomlike.plan import Executor
 _PATIENCE_S = 30.0
 _PATIENCE_PER_ROW_S = 0.5
 _MOST_PATIENCE_S = 300.0
+# Attention over cached tokens adds to that, for each pair of a row and a cached token. This is about four
+# times the estimate for Kimi-K3 through PP8: 400 s for 16,384 rows behind a million tokens.
+_PATIENCE_PER_PAIR_S = 1e-7
 _IDLE_CHECK_S = 1.0  # for a worker's death
 _LOG_EVERY_S = 30.0
 
@@ -70,7 +75,7 @@ class Loop:
     def turn(self) -> bool:
         """Take news, fill the pipe, and commit the oldest step. False if there was nothing to do."""
         core = self._core
-        self._promise(0)
+        self._promise_steps(())
         for command in self._channel.receive():
             self._obey(command)
         while self._compiling and self._compiling[0][1].done():
@@ -81,7 +86,7 @@ class Loop:
         core.flush()
         while len(self._flights) < core.info.depth and (step := core.schedule()):
             self._flights.append(step)
-            self._promise(sum([flight.rows for flight in self._flights]))
+            self._promise_steps(self._flights)
             core.publish_gauges()
             self._executor.submit(step.plan())
         if not self._flights:
@@ -90,7 +95,7 @@ class Loop:
         return True
 
     def _commit(self) -> None:
-        self._promise(self._flights[0].rows)
+        self._promise_steps([self._flights[0]])
         result = self._executor.collect()
         if self._connector:
             self._gather(self._connector)
@@ -102,9 +107,17 @@ class Loop:
         self._board.observe(metrics.STEP_TIME, seconds)
         self._core.flush()
 
-    def _promise(self, rows: float) -> None:
+    def _promise_steps(self, steps: Iterable[Step]) -> None:
+        """Allow time for these steps, going by their rows and by the cached tokens that they attend to."""
+        rows = pairs = 0
+        for step in steps:
+            rows += step.rows
+            pairs += sum(map(operator.mul, step.counts, step.starts))
+        for_rows = min(_PATIENCE_S + rows * _PATIENCE_PER_ROW_S, _MOST_PATIENCE_S)
+        self._promise(for_rows + pairs * _PATIENCE_PER_PAIR_S)
+
+    def _promise(self, allowed: float) -> None:
         """Say when the loop will turn again, however slow the machine has shown itself to be."""
-        allowed = min(_PATIENCE_S + rows * _PATIENCE_PER_ROW_S, _MOST_PATIENCE_S)
         self._board.values[metrics.DUE] = time.monotonic() + max(allowed, 3 * self._slowest_step)
 
     def _obey(self, command: Command) -> None:
@@ -149,7 +162,7 @@ class Loop:
     def _profile(self, command: Profile) -> None:
         while self._flights:
             self._commit()
-        self._promise(float("inf"))
+        self._promise(_MOST_PATIENCE_S)
         try:
             if command.start:
                 self._executor.start_profile()
