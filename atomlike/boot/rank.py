@@ -46,14 +46,15 @@ logger = logging.getLogger(_ENTRY)
 
 
 def start_executor(
-    config: EngineConfig, replica: int = 0, attach: str | None = None
+    config: EngineConfig, replica: int = 0, attach: str | None = None, gpu: int | None = None
 ) -> tuple[Executor, list[bytes]]:
     """`attach` names a "module:function" that each rank calls with (config, rank, info, layouts, memory)
-    once its pools exist. The list holds what it returned, by rank."""
+    once its pools exist. The list holds what it returned, by rank. `gpu` places a model of one rank on
+    the GPU with that index."""
     if config.ranks == 1:
         from atomlike.worker.world import World
 
-        worker = _make_worker(config, World(config, replica))
+        worker = _make_worker(config, World(config, replica, gpu=gpu))
         return worker, [_attach(attach, worker)]
     open_checkpoint(config)  # refuses a bad layout, and downloads once, before any rank starts
     executor = RankExecutor(config, find_launch(config), _ENTRY, replica, attach)
@@ -113,6 +114,7 @@ class _Rank:
             threading.Thread(target=self._watch, args=(peer,), daemon=True).start()
         worker = _make_worker(given.config, world)
         attachments = world.share(_attach(world.share(given.attach, str | None)[0], worker), bytes)
+        world.limit_collectives()  # every rank has finished starting, or the line above would still wait
         if self._number == 0:
             from_engine = zmq.Context().socket(zmq.PULL)  # `fail` ends the other context, from any thread
             from_engine.bind(f"ipc://{given.folder}/commands")

@@ -67,7 +67,7 @@ def _memory_table(fit: RoleFit) -> Iterator[str]:
         sizes += [
             fit.pool_bytes(rank, recurrent=False),
             fit.pool_bytes(rank, recurrent=True),
-            fit.working_bytes,
+            fit.working_bytes + fit.exchange_bytes(rank),
         ]
         return [_span(rank.holds.layers), *(_size(size) for size in (*sizes, sum(sizes)))]
 

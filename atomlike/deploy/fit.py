@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from atomlike import envs, machine
-from atomlike.caches import CacheKind
+from atomlike.caches import ITEM_BYTES, CacheKind
 from atomlike.deploy.hardware import CARDS
 from atomlike.deploy.recipe import Recipe, RoleName
 from atomlike.engine.memory import capacity
@@ -24,6 +24,7 @@ from atomlike.worker.sizing import (
     Sizes,
     block_bytes,
     cache_dtype,
+    carries_held,
     size_pools,
 )
 
@@ -91,23 +92,32 @@ class RoleFit:
 
     @property
     def working_bytes(self) -> float:
+        """The working space that every rank needs, whatever the layout."""
         if not self._recipe.on_gpu:
             return CPU_WORKING_BYTES
         return _GPU_RUNTIME_BYTES + self._step_tokens * self.spec.hidden_size * _ACTIVATION_BYTES_PER_FEATURE
+
+    def exchange_bytes(self, rank: Rank) -> int:
+        """What `rank` needs beyond that for the activations that it exchanges under PP and DCP."""
+        sent = next((other.holds.carried for other in self.ranks if other.stage == rank.stage + 1), 0)
+        carries = carries_held(rank.holds.carried, sent) * self.spec.hidden_size
+        item_bytes = ITEM_BYTES[self._dtype if self._recipe.on_gpu else "float32"]
+        return self._step_tokens * (carries + rank.holds.dcp_features) * item_bytes
 
     def _size_pools(self) -> Sizes:
         config, on_gpu, trained = self.config, self._recipe.on_gpu, self.spec.max_position_embeddings
         if (config.max_model_len or 0) > trained:
             raise ConfigError(f"--max-model-len {config.max_model_len} is more than the model's {trained}")
         usable = self.memory * (config.gpu_memory_utilization if on_gpu else 1) - self.working_bytes
-        heaviest = max(rank.holds.weight_bytes for rank in self.ranks)
-        if heaviest >= usable:
+        free = [usable - self.exchange_bytes(rank) - rank.holds.weight_bytes for rank in self.ranks]
+        if (least := min(free)) <= 0:
+            weights = self.ranks[free.index(least)].holds.weight_bytes
+            room = max(weights + least, 0)
             raise ConfigError(
-                f"a rank's weights take {heaviest / GB:,.1f} GB, and only {max(usable, 0) / GB:,.1f} GB "
+                f"a rank's weights take {weights / GB:,.1f} GB, and only {room / GB:,.1f} GB "
                 f"of its {self.memory / GB:,.1f} GB can be used; spread them over more ranks"
             )
         preferred, most = (1, 1) if on_gpu else CPU_SHARES
-        free = [usable - rank.holds.weight_bytes for rank in self.ranks]
         rooms = [
             Room(int(left * preferred), int(left * most), rank.block_bytes)
             for left, rank in zip(free, self.ranks, strict=True)

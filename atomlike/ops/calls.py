@@ -44,7 +44,7 @@ class Routing:
 
 
 class Group(Protocol):
-    """Ranks that take part in a collective. Every rank gets the same bits."""
+    """Ranks that take part in a collective. A reduction gives every rank the same bits."""
 
     @property
     def rank(self) -> int: ...
@@ -55,6 +55,8 @@ class Group(Protocol):
     def all_reduce(self, x: Tensor, out: Tensor) -> None: ...
 
     def all_gather(self, x: Tensor, out: Tensor) -> None: ...
+
+    def all_to_all(self, x: Tensor, out: Tensor) -> None: ...
 
 
 @dataclass(eq=False)
@@ -327,4 +329,14 @@ class AllGather(Call):
     out: Tensor
 
 
+@dataclass(eq=False)
+class AllToAll(Call):
+    """Both tensors are [T, ranks, ...]. Rank a's `x[:, b]` becomes rank b's `out[:, a]`."""
+
+    x: Tensor
+    group: Group
+    out: Tensor
+
+
 CALLS: tuple[type[Call], ...] = tuple(Call.__subclasses__())
+COLLECTIVES: tuple[type[Call], ...] = (AllReduce, AllGather, AllToAll)  # the ops that need other ranks

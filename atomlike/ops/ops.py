@@ -141,12 +141,13 @@ class Ops:
     ) -> Tensor:
         """Attention for this rank's heads over a cache whose blocks are dealt out among `group`."""
         rows, heads = q.shape[:2]
-        everyones = self.all_gather(q, group).flatten(1, 2)
+        everyones = self.all_gather(q, group).flatten(1, 2)  # [T, ranks * heads, width]
         part = self.empty(*everyones.shape[:2], v_cache.shape[-1])
         lse = self.empty(*everyones.shape[:2], dtype=torch.float32)
         self.run(calls.Attend(everyones, k_cache, v_cache, pages, scale, 0, None, part, lse))
-        mine = slice(group.rank * heads, (group.rank + 1) * heads)
-        parts, lses = self.all_gather(part, group)[:, :, mine], self.all_gather(lse, group)[:, :, mine]
+        del everyones  # frees the memory for the exchange
+        # Each rank receives the partial results for its own heads only: [T, ranks, heads, ...].
+        parts, lses = (self.all_to_all(x.unflatten(1, (group.size, heads)), group) for x in (part, lse))
         out = self.empty(rows, heads, v_cache.shape[-1])
         self.run(calls.Merge(parts, lses, out))
         return out
@@ -227,6 +228,11 @@ class Ops:
             return x.unsqueeze(1)
         out = self.empty(x.shape[0], group.size, *x.shape[1:], dtype=x.dtype)
         self.run(calls.AllGather(x, group, out))
+        return out
+
+    def all_to_all(self, x: Tensor, group: Group) -> Tensor:
+        out = self.empty(*x.shape, dtype=x.dtype)
+        self.run(calls.AllToAll(x, group, out))
         return out
 
 

@@ -238,4 +238,8 @@ def all_gather(call: calls.AllGather) -> None:
     call.group.all_gather(call.x, call.out)
 
 
+def all_to_all(call: calls.AllToAll) -> None:
+    call.group.all_to_all(call.x, call.out)
+
+
 REFERENCE = Backend("reference", {op: globals()[op.name] for op in calls.CALLS})

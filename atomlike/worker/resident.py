@@ -12,7 +12,7 @@ from atomlike import envs
 from atomlike.errors import ConfigError
 from atomlike.mono.cpu import CpuRuntime
 from atomlike.mono.program import Program, Runtime, bucket
-from atomlike.ops.calls import AllGather, AllReduce, Embed, Sample
+from atomlike.ops.calls import COLLECTIVES, Embed, Sample
 from atomlike.ops.cpu import CpuBackend
 from atomlike.ops.ops import Ops
 from atomlike.plan import MonoInfo, Plan
@@ -75,7 +75,7 @@ class Resident:
         if problem := self.try_building([1]):
             yield True, problem
         if envs.MONO_ENABLE.get() == "require":
-            allowed = {AllReduce.name, AllGather.name, *model.spec.mono.launched_on_gpu}
+            allowed = {*(op.name for op in COLLECTIVES), *model.spec.mono.launched_on_gpu}
             missing = sorted(self.program(1).launched - allowed)
             yield bool(missing), f"these ops cannot be resident here: {', '.join(missing)}"
 

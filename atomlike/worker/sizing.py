@@ -12,6 +12,7 @@ from atomlike.errors import ConfigError
 
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 512, 16384  # unless --max-num-batched-tokens is given
 CPU_WORKING_BYTES = 256 << 20
+CARRIES_IN_FLIGHT = 2  # a pipeline stage has a send buffer for each
 CPU_SHARES = 0.5, 0.9  # of free memory, preferred and at most: other programs live there too
 _ALIGNMENT = 64
 _MOST_BLOCKS = 1 << 22
@@ -39,6 +40,14 @@ def cache_dtype(asked: str, weights: str, arch: str) -> str:
     if asked == "fp8":
         return "float8_e4m3fnuz" if arch.startswith("gfx94") else "float8_e4m3fn"
     return {"auto": weights, "bf16": "bfloat16"}.get(asked, asked)
+
+
+def carries_held(received: int, sent: int) -> int:
+    """How many [rows, hidden] tensors a pipeline stage holds for carries of these many tensors.
+
+    The incoming carry is held twice: in the buffer that receives it, and as the model's input.
+    """
+    return 2 * received + CARRIES_IN_FLIGHT * sent
 
 
 def part_offsets(parts: Iterable[CachePart]) -> list[int]:

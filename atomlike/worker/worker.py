@@ -33,6 +33,7 @@ from atomlike.worker.sizing import (
     Room,
     Sizes,
     block_bytes,
+    carries_held,
     size_pools,
 )
 from atomlike.worker.world import World
@@ -58,6 +59,7 @@ class Worker:
         self.most_rows = max(self.step_tokens, bucket(self.model.spec.mono.max_rows))  # padding included
         self.rows_per_sequence = 1 + (config.num_speculative_tokens if config.method else 0)  # in decode
         self.carry = self.ops.empty(self.decoder.carried, self.most_rows, self.model.spec.hidden_size)
+        self._carries_held = carries_held(len(self.carry), world.reserve_carries(self.carry))
         self._prefill: RecordedPrefill | None = None  # a GPU worker runs a step while it sizes the pools
         self._allocate()
         self.prepare_ops()
@@ -108,7 +110,8 @@ class Worker:
 
     def pool_memory(self) -> tuple[int, int]:
         """The bytes that pools should take, and the most they may. Pages cost nothing until they are used."""
-        free = max(0, machine.free_memory() // self.world.neighbours - CPU_WORKING_BYTES)
+        carries = self._carries_held * self.carry.shape[1:].numel() * self.carry.itemsize
+        free = max(0, machine.free_memory() // self.world.neighbours - CPU_WORKING_BYTES - carries)
         return int(free * CPU_SHARES[0]), int(free * CPU_SHARES[1])
 
     def prepare_ops(self) -> None:

@@ -15,22 +15,38 @@ class World:
     """A rank on its own. `ConnectedWorld` adds the others."""
 
     def __init__(
-        self, config: EngineConfig, replica: int = 0, rank: int = 0, local: tuple[int, int] = (0, 1)
+        self,
+        config: EngineConfig,
+        replica: int = 0,
+        rank: int = 0,
+        local: tuple[int, int] = (0, 1),
+        gpu: int | None = None,
     ) -> None:
-        """`local` is this rank's place among the replica's ranks on this host, and their number."""
+        """`local` is this rank's place among the replica's ranks on this host, and their number.
+
+        The rank's GPU follows from that place, unless `gpu` gives its index.
+        """
         local_rank, local_ranks = local
         self.rank = rank
         self.name = f"replica{replica}.rank{rank}"
         self.stage = rank // config.tensor_parallel_size
         self.is_last_stage = self.stage == config.pipeline_parallel_size - 1
         self.neighbours = local_ranks * config.data_parallel_size  # ranks that share this host
-        self.device = _device(config, replica * local_ranks + local_rank)
+        self.device = _device(config, replica * local_ranks + local_rank if gpu is None else gpu)
         self.tensor: Group | None = None
         self.context: Group | None = None
 
     def share(self, value: Any, kind: Any) -> list[Any]:
         """Every rank's value, decoded as `kind`."""
         return [value]
+
+    def reserve_carries(self, incoming: Tensor) -> int:
+        """Allocate the buffers that `send_carry` needs. All ranks call this together.
+
+        `incoming` is this rank's own carry at its largest: [tensors, rows, hidden]. The result is how many
+        tensors the next stage takes.
+        """
+        return 0
 
     def send_carry(self, carry: Sequence[Tensor]) -> None:
         raise AssertionError("a lone rank has no next stage")

@@ -53,6 +53,9 @@ class ThreadGroup:
     def all_gather(self, x, out):
         out.copy_(self._exchange(x))
 
+    def all_to_all(self, x, out):
+        out.copy_(self._exchange(x)[:, :, self.rank])
+
 
 def ints(values):
     return torch.tensor(list(values), dtype=torch.int32)

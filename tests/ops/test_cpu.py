@@ -29,7 +29,7 @@ def test_kernel_matches_the_reference(ops, case):
 
 
 def test_only_collectives_lack_a_kernel():
-    assert set(calls.CALLS) - set(CpuBackend(1).kernels) == {calls.AllReduce, calls.AllGather}
+    assert set(calls.CALLS) - set(CpuBackend(1).kernels) == set(calls.COLLECTIVES)
 
 
 def test_an_instruction_set_that_this_cpu_lacks_is_refused():

@@ -9,7 +9,7 @@ from tests.support import op_cases
 
 
 def test_every_op_but_the_collectives_has_a_case():
-    assert [op for op in calls.CALLS if not op_cases.names(op)] == [calls.AllReduce, calls.AllGather]
+    assert [op for op in calls.CALLS if not op_cases.names(op)] == list(calls.COLLECTIVES)
 
 
 @pytest.mark.parametrize("name", op_cases.CASES)

@@ -7,7 +7,7 @@ from atomlike.mono.gpu.stage import Stage, storage
 from atomlike.mono.gpu.target import MAX_ROWS, Target
 from atomlike.ops import calls
 
-_LAUNCHED = (calls.AllReduce, calls.AllGather, calls.Sample, calls.LogSumExp)
+_LAUNCHED = (*calls.COLLECTIVES, calls.Sample, calls.LogSumExp)
 
 
 def takes(call: calls.Call) -> bool:

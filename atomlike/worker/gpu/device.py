@@ -53,7 +53,8 @@ class Gpu:
     def capture(self, forward: Forward) -> Forward:
         forward()  # whatever is compiled or allocated on first use cannot be captured
         graph = torch.cuda.CUDAGraph()
-        # The collectives' watchdog thread may call the driver meanwhile.
+        # The collectives' watchdog thread may call the driver meanwhile. Older ROCm forbids that even in
+        # this mode, so `ConnectedWorld` starts no watchdog there.
         with torch.cuda.graph(graph, self._graph_memory, capture_error_mode="thread_local"):
             outputs = forward()
 

@@ -13,11 +13,12 @@ from atomlike.caches import CacheGroup
 from atomlike.config import EngineConfig
 from atomlike.mono.program import bucket
 from atomlike.ops import calls
-from atomlike.ops.guard import guard, row_error
+from atomlike.ops.guard import row_error
 from atomlike.ops.probes import caches_of
 from atomlike.ops.reference import REFERENCE
 from atomlike.plan import Plan, StepResult
 from atomlike.worker.gpu import trials
+from atomlike.worker.gpu.agreement import guard_on_all_ranks
 from atomlike.worker.gpu.device import Device, Gpu, Interpreter
 from atomlike.worker.gpu.flight import Drawn, Flight
 from atomlike.worker.gpu.graphs import Graphs, sizes_for
@@ -56,7 +57,9 @@ class GpuWorker(Worker):
         kinds = sorted({part.kind for part in self.model.parts})
         groups = tuple(CacheGroup(kind=kind, blocks=1, block_tokens=tokens) for kind in kinds)
         self.place(Sizes(groups, config.max_num_seqs, min(self.model.context, self.step_tokens)))
-        guard(self.ops, [*self.decode_calls(), *self._other_calls()], self.step_tokens)
+        guard_on_all_ranks(
+            self.ops, [*self.decode_calls(), *self._other_calls()], self.step_tokens, self.world
+        )
         plan = trials.largest_step(self.sizes, self.step_tokens, vocabulary)
         room = self.device.room(lambda: self.launch(plan, mono=False), config.gpu_memory_utilization)
         return (max(0, room - _RESERVE),) * 2
@@ -74,7 +77,8 @@ class GpuWorker(Worker):
 
     def prepare_ops(self) -> None:
         if not self.device.interpreted:  # a kernel over a pool of 2 GB or more is compiled differently
-            guard(self.ops, [call for call in self.decode_calls() if caches_of(call)], self.step_tokens)
+            cached = [call for call in self.decode_calls() if caches_of(call)]
+            guard_on_all_ranks(self.ops, cached, self.step_tokens, self.world)
 
     def _warm_up(self) -> None:
         # Comparing one bucket is all that the interpreter has time for.
@@ -123,11 +127,10 @@ class GpuWorker(Worker):
 
     def _capture(self, buckets: Sequence[int]) -> None:
         sizes = sizes_for(self.sizes.lanes * self.rows_per_sequence, self.most_rows)
-        collectives = calls.AllReduce | calls.AllGather
         slow = {
             call.name
             for call in (*self.decode_calls(), *self.decode_calls(sizes[-1]))
-            if self.ops.backend_for(call) is REFERENCE and not isinstance(call, collectives)
+            if self.ops.backend_for(call) is REFERENCE and not isinstance(call, calls.COLLECTIVES)
         }
         if names := sorted(slow.union(*self.world.share(slow, set[str]))):
             logger.warning("no graphs: the reference back end, which runs %s, reads results back", names)

@@ -36,7 +36,7 @@ def check(device, name, dtype, card=None):
 
 
 def test_every_op_but_the_collectives_has_a_kernel():
-    assert set(calls.CALLS) - set(TRITON.kernels) == {calls.AllReduce, calls.AllGather}
+    assert set(calls.CALLS) - set(TRITON.kernels) == set(calls.COLLECTIVES)
 
 
 @pytest.mark.parametrize("name", op_cases.CASES)

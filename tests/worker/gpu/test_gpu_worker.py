@@ -235,6 +235,25 @@ def test_one_ranks_time_out_is_every_ranks():
         assert paths(results) == DECODES[:2] + [False] * 5
 
 
+@pytest.mark.parametrize("layout", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_a_back_end_that_one_rank_drops_is_dropped_by_all(monkeypatch, layout):
+    """`first` fails on one rank. `second` fails only on the other, which had no reason to check it."""
+    faulty = iter(["first", "second"])
+
+    def with_two_more_norms(*args):
+        ops, wrong = make_ops(*args), next(faulty)
+        native = ops.choices[calls.Norm]
+        added = [
+            Backend(name, {calls.Norm: lambda call: call.out.zero_()} if name == wrong else native[0].kernels)
+            for name in ("first", "second")
+        ]
+        return replace(ops, choices=ops.choices | {calls.Norm: [*added, *native]})
+
+    monkeypatch.setattr("atomlike.worker.model.make_ops", with_two_more_norms)
+    chosen = on_two_ranks(settings("deepseek_v3", **{layout: 2}), lambda worker: worker.info.ops["norm"])
+    assert chosen == ["cpu", "cpu"]
+
+
 def test_a_pipeline_stage_redoes_its_part_before_passing_it_on():
     wanted = expected("qwen3_next")
 

@@ -1,0 +1,102 @@
+"""`plan`'s working space, against the bytes that the largest step really holds at Kimi-K3's shapes."""
+
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from atomlike.caches import CacheGroup
+from atomlike.deploy.fit import GB, RoleFit
+from atomlike.deploy.recipe import load_recipe
+from atomlike.models.checkpoint import Checkpoint
+from atomlike.models.loader import load_decoder
+from atomlike.models.shard import Shard
+from atomlike.ops.batch import Batch
+from atomlike.ops.ops import Backend, Ops, choose
+from atomlike.ops.probes import make_pages, make_states
+from atomlike.ops.reference import REFERENCE
+from atomlike.worker import connected
+from atomlike.worker.pools import Pools
+from atomlike.worker.sizing import GPU_STEP_TOKENS
+from tests.deploy.recipes import AGENTIC
+
+META = torch.device("meta")
+RUNTIME = 2 * GB  # the part of the working space that is the driver's and RCCL's, and holds no tensors
+
+
+class LiveBytes(TorchDispatchMode):
+    """Follows every storage that an operation creates, until it is freed."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = {}, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        given = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)}
+        for storage in (x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x)):
+            if id(storage) not in given and id(storage) not in self.live:
+                self.live[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self.live.pop, id(storage))
+        self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+
+def peak_bytes(fit, stage):
+    """Of a full step on the meta device, with the real groups' buffers and the Triton kernels' scratch."""
+    triton = pytest.importorskip("atomlike.ops.triton")
+    from atomlike.ops.triton.cards import CARDS
+
+    config, rows, world = fit.config, GPU_STEP_TOKENS, object.__new__(connected.ConnectedWorld)
+    world.rank, world._tp, world._pipeline = stage, 1, None
+    world.is_last_stage = stage == config.pipeline_parallel_size - 1
+    world.share = lambda *_: [rank.holds.carried for rank in fit.ranks]
+    planned = Backend(
+        "planned", dict.fromkeys(triton.TRITON.kernels, lambda call: triton.plan(call, CARDS["gfx950"]))
+    )
+    ops = Ops(META, torch.bfloat16, choose(planned, REFERENCE))
+    tp, dcp = (
+        connected.TorchGroup(size) if size > 1 else None
+        for size in (config.tensor_parallel_size, config.decode_context_parallel_size)
+    )
+    shard = Shard(tp, stage, config.pipeline_parallel_size, dcp)
+    decoder = load_decoder(Checkpoint(spec=fit.spec, dtype="bfloat16"), config, ops, shard)
+    parts, shape = decoder.cache_parts(config.block_size, fit.kv_dtype), ((0, rows),)
+    (pages, blocks), (states, _) = make_pages(shape, config.block_size, META), make_states(shape, META)
+    kinds = sorted({part.kind for part in parts})
+    groups = [CacheGroup(kind=kind, blocks=blocks, block_tokens=config.block_size) for kind in kinds]
+    caches, tokens = Pools(groups, parts, META).caches, ops.empty(rows, dtype=torch.int32)
+    batch = Batch(tokens, tokens, dict.fromkeys(kinds, pages), states, tokens[: config.max_num_seqs])
+    with LiveBytes() as memory:
+        carry = ops.empty(decoder.carried, rows, fit.spec.hidden_size)
+        world.reserve_carries(carry)
+        for _ in range(1 if world.is_last_stage else 4):
+            if stage:
+                world.receive_carry(carry)
+            outputs = decoder.forward(ops, batch, caches, carry.unbind())
+            decoder.logits(ops, *outputs) if world.is_last_stage else world.send_carry(outputs)
+            del outputs
+    return memory.peak
+
+
+class Unconnected:
+    """Stands in for torch.distributed, with a group's size as the group. It keeps no tensor alive."""
+
+    get_rank, get_world_size = staticmethod(lambda _: 0), staticmethod(lambda size: size)
+
+    def __getattr__(self, name):
+        return lambda *args, **kwargs: mock.Mock()
+
+
+@pytest.mark.parametrize(("role", "stage"), [("decode", 0), ("prefill", 0), ("prefill", 6), ("prefill", 7)])
+def test_the_largest_step_stays_within_the_planned_working_space(monkeypatch, role, stage):
+    for module in "connected", "carries":
+        monkeypatch.setattr(f"atomlike.worker.{module}.dist", Unconnected())
+    monkeypatch.setattr(connected, "_all_gather_into_tensor", Unconnected().all_gather)
+    fit = RoleFit(load_recipe(AGENTIC), role)
+    planned = fit.working_bytes + fit.exchange_bytes(fit.ranks[stage]) - RUNTIME
+    peak = peak_bytes(fit, stage)
+    assert planned / 2 < peak <= planned
