@@ -32,8 +32,9 @@ from atomlike.engine.ngram import NgramProposer
 from atomlike.engine.speculation import Proposer
 from atomlike.errors import ConfigError, EngineError
 from atomlike.plan import Executor, WorkerInfo
+from atomlike.worker.rendezvous import find_launch
 
-StartExecutor = Callable[[EngineConfig, int, str | None], tuple[Executor, list[bytes]]]
+StartExecutor = Callable[[EngineConfig, int, str | None, int | None], tuple[Executor, list[bytes]]]
 
 _PULSE_S = 1.0
 _GRACE_S = 3.0  # for the step in hand, once the parent has gone
@@ -66,10 +67,12 @@ class _Lifeline(threading.Thread):
         os.killpg(os.getpid(), signal.SIGKILL)  # it leads a group of its own, with its ranks in it
 
 
-def _start_workers(config: EngineConfig, replica: int, attach: str | None) -> tuple[Executor, list[bytes]]:
+def _start_workers(
+    config: EngineConfig, replica: int, attach: str | None, gpu: int | None
+) -> tuple[Executor, list[bytes]]:
     from atomlike.boot.rank import start_executor  # loads torch, so not before the lifeline runs
 
-    return start_executor(config, replica, attach)
+    return start_executor(config, replica, attach, gpu)
 
 
 def _draft_config(config: EngineConfig) -> EngineConfig:
@@ -108,11 +111,12 @@ def _build(
     proposer: Proposer | None = NgramProposer() if config.method == "ngram" else None
     drafter = None
     if config.method == "draft":  # first, because the target takes the memory that is left
-        drafter, _ = start(_draft_config(config), launch.replica, None)
+        gpu = find_launch(config).first_gpu(config, launch.replica)
+        drafter, _ = start(_draft_config(config), launch.replica, None, gpu)
         proposer = DraftProposer(drafter, config.enable_prefix_caching)
     if proposer:
         parts.callback(proposer.close)
-    executor, endpoints = start(config, launch.replica, attach)
+    executor, endpoints = start(config, launch.replica, attach, None)
     parts.callback(executor.close)
     info = executor.info
     if drafter and drafter.info.vocab_size != info.vocab_size:

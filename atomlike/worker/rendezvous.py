@@ -26,6 +26,10 @@ class Launch:
         each = config.ranks // self.processes
         return range(self.process * each, (self.process + 1) * each)
 
+    def first_gpu(self, config: EngineConfig, replica: int) -> int:
+        """The index of the GPU that this process's first rank takes."""
+        return (replica * self.processes_on_host + self.place_on_host) * len(self.ranks(config))
+
 
 def _number(*names: str, default: int) -> int:
     for name in names:

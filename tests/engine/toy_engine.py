@@ -30,7 +30,7 @@ class Worker(SimulatedWorker):
         return [f"trace-{os.getpid()}"]
 
 
-def start(config, replica, attach):
+def start(config, replica, attach, gpu):
     asked = config.hf_overrides
     if asked.get("refuse") == replica:
         raise ConfigError("shard 2 is missing")
