@@ -1,7 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
-ROCM_INDEX ?= https://download.pytorch.org/whl/rocm7.1
+ROCM_INDEX ?= https://download.pytorch.org/whl/rocm7.2
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
