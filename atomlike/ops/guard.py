@@ -16,7 +16,7 @@ from torch import Tensor
 from atomlike.ops import calls as op
 from atomlike.ops.calls import Call
 from atomlike.ops.ops import Backend, Ops
-from atomlike.ops.probes import caches_of, distinct, probes
+from atomlike.ops.probes import cache_contents, caches_of, distinct, probes
 from atomlike.ops.reference import REFERENCE
 from atomlike.ops.weights import Weight
 
@@ -121,15 +121,10 @@ def row_error(ours: Tensor, theirs: Tensor) -> float:
 
 @contextmanager
 def filled(probe: Call) -> Iterator[None]:
-    """Give the probe's caches random contents for a while, with NaN past each sequence's end."""
+    """Give the probe's caches made-up contents for a while."""
     saved = [(cache, cache.clone()) for cache in caches_of(probe).values()]
-    generator = torch.Generator().manual_seed(0)
     try:
-        for cache, _ in saved:
-            values = torch.randn(cache.shape, generator=generator)
-            if isinstance(probe, op.Attend):
-                for slot in probe.pages.slots[probe.pages.starts[1:] - 1].tolist():
-                    values[slot // cache.shape[1], slot % cache.shape[1] + 1 :] = math.nan
+        for (cache, _), values in zip(saved, cache_contents(probe).values(), strict=True):
             cache.copy_(values.to(cache.dtype))
         yield
     finally:

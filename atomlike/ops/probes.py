@@ -3,6 +3,7 @@
 A kernel is built anew for each kind of step, so an op gets a probe for each kind that its kernels tell apart.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields, is_dataclass, replace
 from itertools import accumulate
@@ -23,6 +24,11 @@ _ACTIVATIONS = (
     "weights", "decay", "beta", "vectors",
 )  # fmt: skip
 _DECODE, _DRAFTS, _PREFILL = ((700, 1), (0, 1), (37, 1)), ((300, 2), (0, 1)), ((41, 90), (0, 45), (300, 1))
+# These steps attend to a long cache in which one entry, an attention sink, outweighs each of the others by
+# e^8. Together the others still hold much of the weight, which a kernel loses if it rounds small softmax
+# weights to zero. The cache is only as long as that takes, so that the probes stay cheap.
+_LONG_CACHE, _SINK_LOGIT = 2048, 8.0
+_LONG_DECODE, _LONG_PREFILL = ((_LONG_CACHE - 1, 1),), ((_LONG_CACHE - 2, 2),)
 _EXPERT_LOADS = (32, 128, 512)  # rows for each expert
 _SETTINGS = (
     (0, 0, 1, 0, 0), (1, 0, 1, 0, 0.3), (0.7, 20, 1, 0, 0.6), (1, 0, 0.8, 0, 0.4), (1.2, 40, 0.9, 0.02, 0.7),
@@ -43,12 +49,14 @@ def _signature(value: Any) -> object:
 
 def distinct(recorded: Iterable[Call]) -> list[Call]:
     """One call for each op and set of shapes. Collectives are left out: they need the other ranks."""
-    own = (call for call in recorded if not isinstance(call, calls.AllReduce | calls.AllGather))
+    own = (call for call in recorded if not isinstance(call, calls.COLLECTIVES))
     return list({_signature(call): call for call in own}.values())
 
 
-def _shapes(call: Call) -> list[Shape]:
-    if isinstance(call, calls.Attend | calls.Delta):
+def _shapes(call: Call, most_rows: int) -> list[Shape]:
+    if isinstance(call, calls.Attend):
+        return [_DECODE, _DRAFTS, _PREFILL, _LONG_DECODE, _LONG_PREFILL]
+    if isinstance(call, calls.Delta):
         return [_DECODE, _DRAFTS, _PREFILL]
     if isinstance(call, calls.RopeWrite | calls.Conv):
         return [_DECODE, _PREFILL]
@@ -59,14 +67,46 @@ def _shapes(call: Call) -> list[Shape]:
         rows.append(600)
     if isinstance(call, calls.Experts):
         rows += [-(-load * len(call.down.data) // call.ids.shape[1]) for load in _EXPERT_LOADS]
-    return [((0, count),) for count in rows]
+    return [((0, min(count, most_rows)),) for count in rows]
 
 
 def probes(call: Call, most_rows: int) -> Iterator[Call]:
     """Their caches are the first blocks of `call`'s own, with the contents left as they are."""
-    shapes = [shape if len(shape) > 1 else ((0, min(shape[0][1], most_rows)),) for shape in _shapes(call)]
-    for shape in dict.fromkeys(map(tuple, shapes)):
-        yield probe_at(call, shape)
+    for shape in dict.fromkeys(map(tuple, _shapes(call, most_rows))):
+        probe = probe_at(call, shape)
+        if isinstance(probe, calls.Attend) and _has_sink(probe):
+            # An entry's logit is now its key's last feature, plus noise with a deviation of about 0.25.
+            probe.q.mul_(0.25 / (probe.scale * math.sqrt(probe.q.shape[2])))
+            probe.q[..., -1] = 1 / probe.scale
+        yield probe
+
+
+def _has_sink(probe: calls.Attend) -> bool:
+    return probe.pages.max_length == _LONG_CACHE
+
+
+def cache_contents(probe: Call) -> dict[str, Tensor]:
+    """Random float32 values for each of the probe's caches, with NaN past each sequence's end."""
+    generator = torch.Generator().manual_seed(0)
+    contents = {name: torch.randn(x.shape, generator=generator) for name, x in caches_of(probe).items()}
+    if isinstance(probe, calls.Attend):
+        if _has_sink(probe):
+            _add_sink(probe, contents["k_cache"], contents["v_cache"])
+        for slot in probe.pages.slots[probe.pages.starts[1:] - 1].tolist():
+            block, row = divmod(slot, probe.k_cache.shape[1])
+            for values in contents.values():
+                values[block, row + 1 :] = math.nan
+    return contents
+
+
+def _add_sink(probe: calls.Attend, keys: Tensor, values: Tensor) -> None:
+    """The sink is the oldest entry that every row sees. Its value is zero and the other values have a mean of
+    one, so the output shrinks by the share of their weight that a kernel loses."""
+    block, row = divmod(max(_LONG_CACHE - probe.window, 0) if probe.window else 0, keys.shape[1])
+    sink = int(probe.pages.table[0, block]), row
+    values += 1
+    keys[..., -1] = keys[sink] = values[sink] = 0
+    keys[sink][:, -1] = _SINK_LOGIT
 
 
 def _ints(values: Any, device: torch.device) -> Tensor:

@@ -7,19 +7,21 @@ import torch
 
 from atomlike.mono.record import operands
 from atomlike.ops import calls
+from atomlike.ops import guard as guard_module
 from atomlike.ops.device import wrong_build
 from atomlike.ops.guard import guard
 from atomlike.ops.ops import Backend, Ops, choose
 from atomlike.ops.probes import distinct, probes
 from atomlike.ops.reference import REFERENCE
 from tests.support import op_cases
+from tests.support.interpreter import interpreted
 
 SOUND = Backend("sound", REFERENCE.kernels)
 ONE_OF_EACH = [op_cases.names(op)[0] for op in calls.CALLS if op_cases.names(op)]
 
 
-def ops_with(*backends):
-    return Ops(torch.device("cpu"), torch.float32, choose(*backends, REFERENCE))
+def ops_with(*backends, dtype=torch.float32):
+    return Ops(torch.device("cpu"), dtype, choose(*backends, REFERENCE))
 
 
 def flawed(op, flaw, name="flawed", accepts=lambda call: True):
@@ -83,6 +85,84 @@ def test_a_flaw_in_one_kind_of_step_or_in_a_cache_is_found(name, flaw):
     ops = ops_with(flawed(type(call), flaw))
     guard(ops, [call])
     assert names(ops, type(call)) == ["reference"]
+
+
+def rounding_attention(dtype, splits=1):
+    """Flash attention over one KV head, which rounds its softmax weights to `dtype` after summing them."""
+
+    def kernel(call):
+        pages, size = call.pages, call.k_cache.shape[1]
+        keys, values = call.k_cache.float()[:, :, 0], call.v_cache.float()[:, :, 0]
+        for row, (lane, length) in enumerate(zip(pages.lanes.tolist(), pages.lengths.tolist(), strict=True)):
+            parts, masses = [], []
+            for entries in torch.arange(length)[-call.window :].chunk(splits):
+                where = pages.table[lane, entries // size], entries % size
+                scores = call.q[row].float() @ keys[where].T * call.scale
+                weights = (scores - scores.amax(1, keepdim=True)).exp()
+                parts.append(weights.to(dtype).float() @ values[where] / weights.sum(1, keepdim=True))
+                masses.append(scores.logsumexp(1, keepdim=True))
+            call.out[row] = (torch.stack(parts) * torch.stack(masses).softmax(0)).sum(0)
+
+    return Backend("rounding", {calls.Attend: kernel})
+
+
+LAYOUTS = {
+    "latent": {"width": 576, "value_width": 512, "latent": True},
+    "plain": {"width": 128, "value_width": 128},
+    "window": {"width": 64, "value_width": 64, "window": 128},
+}
+
+
+def fp8_attention(layout, dtype):
+    maker = op_cases.Maker(dtype=dtype)
+    return op_cases.CASES["attend-decode"](maker, heads=8, kv_heads=1, cache="fp8", **LAYOUTS[layout])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("fp8", "splits"), [(torch.float8_e4m3fn, 1), (torch.float8_e4m3fnuz, 1), (torch.float8_e4m3fn, 8)]
+)
+def test_only_a_long_cache_with_a_sink_exposes_softmax_weights_in_fp8(layout, fp8, splits, monkeypatch):
+    call = fp8_attention(layout, torch.bfloat16)
+
+    def dropped(wanted):
+        monkeypatch.setattr(guard_module, "probes", lambda *args: filter(wanted, probes(*args)))
+        return guard(ops_with(rounding_attention(fp8, splits), dtype=torch.bfloat16), [call])[0].dropped
+
+    assert not dropped(lambda probe: probe.pages.max_length < 1000)
+    assert dropped(lambda probe: probe.pages.max_length > 1000 and probe.pages.max_rows == 1)
+    assert dropped(lambda probe: probe.pages.max_length > 1000 and probe.pages.max_rows > 1)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_softmax_weights_in_the_activations_type_pass(layout, dtype):
+    [verdict] = guard(ops_with(rounding_attention(dtype), dtype=dtype), [fp8_attention(layout, dtype)])
+    assert list(verdict.errors) == ["rounding"] and not verdict.dropped
+
+
+def guard_triton(layout):
+    from atomlike.ops.triton import TRITON
+
+    def long_only(probe):  # the interpreter is slow, and other tests give it short caches
+        return probe.pages.max_length > 1000
+
+    ops = ops_with(Backend("triton", TRITON.kernels, long_only), dtype=torch.float16)
+    return guard(ops, [fp8_attention(layout, torch.float16)])[0]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_triton_kernel_passes_the_long_probes(layout):
+    verdict = interpreted(guard_triton, layout)
+    assert "triton" in verdict.errors and not verdict.dropped
+
+
+def test_long_probes_have_few_rows_and_outgrow_a_small_pool():
+    call = fp8_attention("latent", torch.bfloat16)
+    long = [probe for probe in probes(call, 1) if probe.pages.max_length > 1000]
+    assert [len(probe.q) for probe in long] == [1, 2]
+    for probe in long:
+        assert len(probe.k_cache) > len(call.k_cache) and probe.v_cache.data_ptr() == probe.k_cache.data_ptr()
 
 
 def test_a_kernel_that_writes_nothing_is_found():
