@@ -2,17 +2,15 @@
 
 import importlib
 import logging
-import time
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from atomlike.ops import calls
+from atomlike.ops.aiter import build_lock, prebuilt
 from atomlike.ops.ops import Backend
 
 COMMIT = "e4048607a535ace3a2b51ded31b1c8c2d45c0879"  # whose source the adapters follow
-BUILD_LIMIT_S = 1800
 INSTALL = "build it from github.com/ROCm/aiter, as the Dockerfile does"
 
 logger = logging.getLogger(__name__)
@@ -22,6 +20,8 @@ logger = logging.getLogger(__name__)
 def problem() -> str | None:
     """Why AITER cannot be used here."""
     try:
+        build_lock.install()
+        prebuilt.link_modules()
         aiter = importlib.import_module("aiter")
     except Exception as error:  # it looks for a GPU, and may compile, while it is imported
         missing = isinstance(error, ModuleNotFoundError) and error.name == "aiter"
@@ -39,7 +39,6 @@ def load() -> Backend | None:
         return None
     from atomlike.ops.aiter import attention, matmul, rowwise
 
-    _bound_lock_waits(importlib.import_module("aiter.jit.core"))
     adapters: dict[type[calls.Call], tuple[Callable[[Any], bool], Callable[[Any], None]]] = {
         calls.Norm: (rowwise.takes_norm, rowwise.norm),
         calls.AddNorm: (rowwise.takes_add_norm, rowwise.add_norm),
@@ -53,25 +52,3 @@ def load() -> Backend | None:
     }
     kernels = {op: kernel for op, (_, kernel) in adapters.items()}
     return Backend("aiter", kernels, lambda call: adapters[type(call)][0](call))
-
-
-def _bound_lock_waits(core: Any) -> None:
-    """AITER builds a kernel on first use, under a lock file. It waits for ever on one that names another
-    host, which is what a restarted container finds in a cache that it has kept."""
-
-    class BoundedBaton(core.FileBaton):
-        def _is_stale(self) -> bool:  # asked on every turn of the wait
-            if super()._is_stale():
-                return True
-            try:
-                age = time.time() - Path(self.lock_file_path).stat().st_mtime
-            except FileNotFoundError:
-                return False
-            if age > BUILD_LIMIT_S:
-                raise TimeoutError(
-                    f"AITER's lock {self.lock_file_path} is {age / 60:.0f} minutes old; "
-                    "delete it if nothing is building"
-                )
-            return False
-
-    core.FileBaton = BoundedBaton

@@ -1,7 +1,7 @@
 """A stand-in for AITER: the signatures and layouts of the functions that the adapters call, in plain torch.
 
 Each function is registered under the name that it is looked up by, with the file of AITER's that defines it.
-`test_source.py` compares these signatures with a checkout. The asserts are AITER's own requirements.
+`test_signatures.py` holds these signatures to the recorded ones. The asserts are AITER's own requirements.
 """
 
 import enum
@@ -17,6 +17,7 @@ from atomlike.ops.aiter import problem
 
 FP8 = torch.float8_e4m3fn
 HALVES = (torch.bfloat16, torch.float16)
+TOP_LEVEL_MODULES = ("aiter", "file_baton", "cpp_extension")  # AITER imports the last two by bare name
 FUNCTIONS = {}  # dotted name: (function, file)
 ActivationType = enum.Enum("ActivationType", "Silu Gelu")
 QuantType = enum.Enum("QuantType", "No per_Token per_1x128")
@@ -32,21 +33,12 @@ def within(module):
     return lambda function: FUNCTIONS.setdefault(f"aiter.{module}.{function.__name__}", (function, file))[0]
 
 
-class FileBaton:
-    def __init__(self, lock_file_path):
-        self.lock_file_path = lock_file_path
-
-    def _is_stale(self):
-        return False  # as for a lock that another host took
-
-
 @contextmanager
 def installed(fp8=FP8):
     contents = {name: function for name, (function, _) in FUNCTIONS.items()} | {
         "aiter.dtypes": SimpleNamespace(fp8=fp8),
         "aiter.ActivationType": ActivationType,
         "aiter.QuantType": QuantType,
-        "aiter.jit.core.FileBaton": FileBaton,
     }
     with apart():
         for path, value in contents.items():
@@ -61,7 +53,8 @@ def apart():
 
     def take_out():
         problem.cache_clear()
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "aiter"}
+        names = [name for name in sys.modules if name.split(".")[0] in TOP_LEVEL_MODULES]
+        return {name: sys.modules.pop(name) for name in names}
 
     real = take_out()
     try:

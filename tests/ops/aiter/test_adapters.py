@@ -1,8 +1,6 @@
 """The adapters against a stand-in with AITER's signatures and layouts, and with `-m gpu` against AITER."""
 
-import os
 import sys
-import time
 
 import pytest
 import torch
@@ -92,16 +90,3 @@ def test_an_aiter_that_cannot_serve_is_off_with_its_reason(tmp_path, monkeypatch
     monkeypatch.syspath_prepend(tmp_path)
     with stand_in.apart():
         assert aiter.load() is None and reason in aiter.problem()
-
-
-def test_a_wait_for_a_build_lock_is_bounded(tmp_path):
-    lock = tmp_path / "lock_module_quant"
-    with stand_in.installed():
-        aiter.load()
-        baton = sys.modules["aiter.jit.core"].FileBaton(lock)
-    assert not baton._is_stale()  # released meanwhile
-    lock.write_text("7\nan-earlier-container\n")
-    assert not baton._is_stale()
-    os.utime(lock, (0, time.time() - aiter.BUILD_LIMIT_S - 60))
-    with pytest.raises(TimeoutError, match=f"{lock} is 31 minutes old"):
-        baton._is_stale()
