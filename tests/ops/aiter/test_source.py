@@ -1,8 +1,10 @@
-"""With AITER_SOURCE set to a checkout: hold the stand-in to it, and interpret its Triton kernels."""
+"""With AITER_SOURCE set to a checkout: hold the recorded facts to it, and interpret its Triton kernels."""
 
-import ast
-import inspect
+import json
 import os
+import re
+import runpy
+import socket
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,39 +16,52 @@ import torch
 import triton
 
 from atomlike.ops import aiter
+from atomlike.ops.aiter.build_lock import BuildLock
 from atomlike.ops.guard import guard
 from atomlike.ops.ops import Ops, choose
 from atomlike.ops.reference import REFERENCE
-from tests.ops.aiter import stand_in
+from tests.ops.aiter import signatures, stand_in
 from tests.ops.aiter.examples import TAKEN, attend, compare
+from tests.support import dockerfile
 from tests.support.interpreter import interpreted
 from tests.support.op_cases import Maker
 
-PACKAGE = Path(os.environ.get("AITER_SOURCE", "")) / "aiter"
+SOURCE = Path(os.environ.get("AITER_SOURCE", ""))
+PACKAGE = SOURCE / "aiter"
 pytestmark = pytest.mark.skipif("AITER_SOURCE" not in os.environ, reason="AITER_SOURCE is not set")
 
 
-def definition(file, name):
-    nodes = ast.walk(ast.parse((PACKAGE / file).read_text()))
-    return [node for node in nodes if isinstance(node, ast.FunctionDef) and node.name == name][-1]
+def test_the_record_of_signatures_matches_the_checkout():
+    assert signatures.read_checkout(SOURCE) == signatures.recorded(), (
+        "signatures.json differs from this checkout. To follow the checkout, run `python -m "
+        f"tests.ops.aiter.signatures {SOURCE}`, then change COMMIT in atomlike/ops/aiter/__init__.py and "
+        "AITER_COMMIT in the Dockerfile, and mend what test_signatures.py reports."
+    )
 
 
-@pytest.mark.parametrize("path", stand_in.FUNCTIONS)
-def test_signature(path):
-    """The stand-in may leave out optional parameters at the end."""
-    function, file = stand_in.FUNCTIONS[path]
-    real, ours = definition(file, function.__name__).args, inspect.signature(function).parameters
-    assert [each.arg for each in real.args][: len(ours)] == list(ours)
-    assert len(real.args) - len(real.defaults) == sum(each.default is each.empty for each in ours.values())
-    if path.count(".") == 1:
-        module = file.removesuffix(".py").replace("/", ".")
-        assert f"from .{module} import *" in (PACKAGE / "__init__.py").read_text()
+@pytest.mark.parametrize("file", ["jit/core.py", "jit/utils/cpp_extension.py"])
+def test_aiter_takes_its_build_lock_from_the_module_that_is_patched(file):
+    text = (PACKAGE / file).read_text()
+    assert "\nfrom file_baton import FileBaton\n" in text
+    assert set(re.findall(r"\bbaton\.(\w+)\(", text)) == {"try_acquire", "wait", "release"}
 
 
-def test_the_build_lock_asks_whether_it_is_stale_while_it_waits():
-    assert "self._is_stale()" in ast.unparse(definition("jit/utils/file_baton.py", "wait"))
-    assert "self.lock_file_path =" in ast.unparse(definition("jit/utils/file_baton.py", "__init__"))
-    assert "FileBaton(" in ast.unparse(definition("jit/core.py", "mp_lock"))
+def test_aiters_own_lock_and_ours_respect_each_other(tmp_path):
+    theirs = runpy.run_path(str(PACKAGE / "jit/utils/file_baton.py"))["FileBaton"](str(tmp_path / "lock"))
+    ours = BuildLock(str(tmp_path / "lock"))
+    assert ours.try_acquire() and not theirs.try_acquire()
+    assert theirs._read_owner() == (os.getpid(), socket.gethostname())
+    ours.release()
+    assert theirs.try_acquire() and not ours.try_acquire()
+    theirs.release()
+    assert ours.wait()
+
+
+def test_the_dockerfile_prebuilds_modules_that_aiter_has():
+    plain = json.loads((PACKAGE / "jit/optCompilerConfig.json").read_text())
+    recipes = runpy.run_path(str(PACKAGE / "jit/utils/moe_recipes.py"))
+    variants = [variant["md_name"] for variant in recipes["get_moe_ck2stages_prebuild_variants"]("")]
+    assert set(dockerfile.arguments()["AITER_MODULES"].split()) <= {*plain, *variants}
 
 
 def bare_package(name):
@@ -62,11 +77,11 @@ def from_source():
         bare_package("aiter"),
         bare_package("aiter.ops.triton._triton_kernels.flash_attn_triton_amd"),
     )
-    core, units = ModuleType("aiter.jit.core"), ModuleType("aiter.ops.triton.utils.device_info")
-    package.dtypes, core.FileBaton, units.get_num_sms = SimpleNamespace(fp8=stand_in.FP8), object, lambda: 2
+    units = ModuleType("aiter.ops.triton.utils.device_info")
+    package.dtypes, units.get_num_sms = SimpleNamespace(fp8=stand_in.FP8), lambda: 2
     card = SimpleNamespace(get_current_target=lambda: SimpleNamespace(arch="gfx950"))
     with stand_in.apart(), mock.patch.object(triton.runtime, "driver", SimpleNamespace(active=card)):
-        sys.modules.update({module.__name__: module for module in (package, flash, core, units)})
+        sys.modules.update({module.__name__: module for module in (package, flash, units)})
         yield aiter.load()
 
 
