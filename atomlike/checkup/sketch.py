@@ -46,6 +46,9 @@ class _Alone:
     def all_gather(self, x: Tensor, out: Tensor) -> None:
         out.copy_(x.unsqueeze(1))
 
+    def all_to_all(self, x: Tensor, out: Tensor) -> None:
+        out.copy_(x)
+
 
 def blank_checkpoint(config_json: Mapping[str, Any], config: EngineConfig) -> Checkpoint:
     spec = read_spec(text_config(config_json, config.hf_overrides))
