@@ -1,0 +1,42 @@
+"""Reads the assembly listing that LLVM writes for one kernel: its code, its descriptor and its arguments."""
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Argument:
+    offset: int  # in the kernarg segment, which is the memory that holds a launch's arguments
+    size: int
+    kind: str  # "by_value", "global_buffer", or "hidden_..." for one that the runtime fills in
+
+
+@dataclass(frozen=True)
+class Listing:
+    name: str
+    lines: list[str]  # one instruction each
+    labels: dict[str, int]  # the line that each precedes
+    descriptor: dict[str, int]  # the .amdhsa_ directives, without that prefix
+    arguments: list[Argument]
+
+
+def read_listing(assembly: str) -> Listing:
+    code, _, rest = assembly.partition(".amdhsa_kernel ")
+    lines, labels = list[str](), {}
+    for line in code.splitlines():
+        line = " ".join(line.partition(";")[0].split())
+        if line.startswith(".") and " " in line:  # a directive, which may end in anything
+            continue
+        if line.endswith(":"):
+            labels[line[:-1]] = len(lines)
+        elif line and not line.startswith("."):
+            lines.append(line)
+    descriptor = {key: int(value) for key, value in re.findall(r"\.amdhsa_(\w+) (\d+)\n", rest)}
+    arguments = re.findall(r"\.offset:\s+(\d+)\s+\.size:\s+(\d+)\s+\.value_kind:\s+(\w+)", rest)
+    return Listing(
+        rest.split(maxsplit=1)[0],
+        lines,
+        labels,
+        descriptor,
+        [Argument(int(offset), int(size), kind) for offset, size, kind in arguments],
+    )

@@ -1,0 +1,135 @@
+// Vector floating-point arithmetic, in the mode that Triton asks for: round to nearest, subnormals kept.
+#include "lanewise.h"
+
+namespace {
+
+bool is_signalling(f32 x) { return x != x && !(bits_of(x) & 0x400000); }
+f32 quieted(f32 x) { return float_from(bits_of(x) | 0x400000); }
+
+// IEEE 754-2008's maxNum and minNum: a quiet NaN loses to a number, and -0 is less than +0.
+template <bool kLarger>
+f32 extreme(f32 a, f32 b) {
+  const f32 of_equals = float_from(kLarger ? bits_of(a) & bits_of(b) : bits_of(a) | bits_of(b));
+  const f32 of_numbers = a == b ? of_equals : (a > b) == kLarger ? a : b;
+  return is_signalling(a) ? quieted(a) : is_signalling(b) ? quieted(b) : a != a ? b : b != b ? a : of_numbers;
+}
+constexpr auto larger = extreme<true>;
+constexpr auto smaller = extreme<false>;
+
+bool any_nan(f32 a, f32 b, f32 c) { return (a != a) | (b != b) | (c != c); }
+
+f32 median(f32 a, f32 b, f32 c) {
+  if (any_nan(a, b, c)) return smaller(smaller(a, b), c);
+  const f32 largest = larger(larger(a, b), c);
+  return largest == a ? larger(b, c) : largest == b ? larger(a, c) : larger(a, b);
+}
+
+// The transcendental unit has no subnormals. It is accurate to one last place; these results are rounded.
+f32 flushed(f32 x) { return std::fabs(x) < 0x1p-126f ? std::copysign(0.0f, x) : x; }
+
+// A division is v_div_scale on both operands, Newton steps from v_rcp, v_div_fmas, and v_div_fixup.
+//
+// v_div_scale multiplies `x`, which is either operand, by 2^64 or 2^-64 where the steps would otherwise
+// leave the normal range. It reports whether that changes the quotient, which v_div_fmas then undoes.
+std::pair<f32, bool> scale_for_division(f32 x, f32 denominator, f32 numerator) {
+  if (numerator == 0 || denominator == 0) return {kNan, false};
+  const bool tiny_reciprocal = std::fabs(denominator) > 0x1p126f;
+  const bool tiny_quotient = std::fabs(f64(numerator) / denominator) < 0x1p-126;
+  if (exponent_of(numerator) - exponent_of(denominator) >= 96)
+    return {x == denominator ? x * 0x1p64f : x, true};
+  if (exponent_of(denominator) == 0) return {x * 0x1p64f, false};
+  if (tiny_reciprocal && tiny_quotient) return {x == denominator ? x * 0x1p-64f : x, true};
+  if (tiny_reciprocal) return {x * 0x1p-64f, false};
+  if (tiny_quotient) return {x == numerator ? x * 0x1p64f : x, true};
+  return {exponent_of(numerator) <= 23 ? x * 0x1p64f : x, false};
+}
+
+void divide_scale(Wave& wave, const Instruction& in) {
+  const Source<f32> x(wave, in, in.operands[2]), denominator(wave, in, in.operands[3]),
+      numerator(wave, in, in.operands[4]);
+  Register result, flags;
+  for (int lane = 0; lane < kLanes; lane++) {
+    const auto [scaled, changes_quotient] = scale_for_division(x[lane], denominator[lane], numerator[lane]);
+    result[lane] = bits_of(scaled);
+    flags[lane] = changes_quotient;
+  }
+  write_vector(wave, in, result);
+  write_scalar(wave, in.operands[1], mask_of(flags) & wave.exec());
+}
+
+// A quotient that was scaled down is still at least 1, and one that was scaled up is still far below it.
+f32 divide_last_step(Lane lane, f32 a, f32 b, f32 quotient) {
+  if (!(lane.wave.sgpr_pair(kVcc) >> lane.index & 1)) return std::fma(a, b, quotient);
+  return std::fma(f64(a), f64(b), f64(quotient)) * (exponent_of(quotient) >= 127 ? 0x1p64 : 0x1p-64);
+}
+
+f32 divide_fix_up(f32 quotient, f32 denominator, f32 numerator) {
+  if (numerator != numerator) return quieted(numerator);
+  if (denominator != denominator) return quieted(denominator);
+  const bool infinite = denominator == 0 || std::isinf(numerator);
+  const bool zero = numerator == 0 || std::isinf(denominator);
+  if (infinite && zero) return float_from(0xffc00000);
+  f32 magnitude = std::fabs(quotient);
+  if (zero || (!infinite && exponent_of(numerator) - exponent_of(denominator) < -150)) {
+    magnitude = 0;
+  } else if (infinite || exponent_of(quotient) == 255) {
+    magnitude = kInfinity;
+  }
+  return std::signbit(numerator) != std::signbit(denominator) ? -magnitude : magnitude;
+}
+
+void add_single(Opcodes& t) {
+  lanewise(t, "v_add_f32", [](f32 a, f32 b) { return a + b; });
+  lanewise(t, "v_sub_f32", [](f32 a, f32 b) { return a - b; });
+  lanewise(t, "v_subrev_f32", [](f32 a, f32 b) { return b - a; });
+  lanewise(t, "v_mul_f32", [](f32 a, f32 b) { return a * b; });
+  for (const char* name : {"v_fma_f32", "v_fmaak_f32", "v_fmamk_f32"}) {  // the last two hold a literal
+    lanewise(t, name, [](f32 a, f32 b, f32 c) { return std::fma(a, b, c); });
+  }
+  lanewise(t, "v_fmac_f32",
+           [](Lane lane, f32 a, f32 b) { return std::fma(a, b, float_from(lane.old_result())); });
+  lanewise(t, "v_ldexp_f32", [](f32 a, i32 n) {
+    const i64 exponent = n < -400 ? -400 : n > 400 ? 400 : n;
+    return f32(a * std::bit_cast<f64>((exponent + 1023) << 52));
+  });
+
+  lanewise(t, "v_max_f32", [](f32 a, f32 b) { return larger(a, b); });
+  lanewise(t, "v_min_f32", [](f32 a, f32 b) { return smaller(a, b); });
+  lanewise(t, "v_max3_f32", [](f32 a, f32 b, f32 c) { return larger(larger(a, b), c); });
+  lanewise(t, "v_min3_f32", [](f32 a, f32 b, f32 c) { return smaller(smaller(a, b), c); });
+  lanewise(t, "v_med3_f32", [](f32 a, f32 b, f32 c) { return median(a, b, c); });
+  lanewise(t, "v_maximum3_f32",
+           [](f32 a, f32 b, f32 c) { return any_nan(a, b, c) ? kNan : larger(larger(a, b), c); });
+  lanewise(t, "v_minimum3_f32",
+           [](f32 a, f32 b, f32 c) { return any_nan(a, b, c) ? kNan : smaller(smaller(a, b), c); });
+
+  lanewise(t, "v_rndne_f32", [](f32 a) { return std::rint(a); });
+  lanewise(t, "v_floor_f32", [](f32 a) { return std::floor(a); });
+  lanewise(t, "v_ceil_f32", [](f32 a) { return std::ceil(a); });
+  lanewise(t, "v_trunc_f32", [](f32 a) { return std::trunc(a); });
+
+  for (const char* name : {"v_rcp_f32", "v_rcp_iflag_f32"}) {
+    lanewise(t, name, [](f32 a) { return flushed(1 / flushed(a)); });
+  }
+  lanewise(t, "v_sqrt_f32", [](f32 a) { return std::sqrt(flushed(a)); });
+  lanewise(t, "v_rsq_f32", [](f32 a) { return f32(1 / std::sqrt(f64(flushed(a)))); });
+  lanewise(t, "v_exp_f32", [](f32 a) { return flushed(std::exp2(a)); });
+  lanewise(t, "v_log_f32", [](f32 a) { return std::log2(flushed(a)); });
+
+  t.add("v_div_scale_f32", divide_scale, kSigns);
+  lanewise(t, "v_div_fmas_f32",
+           [](Lane lane, f32 a, f32 b, f32 c) { return divide_last_step(lane, a, b, c); });
+  lanewise(t, "v_div_fixup_f32", [](f32 a, f32 b, f32 c) { return divide_fix_up(a, b, c); });
+}
+
+}  // namespace
+
+void add_vector_float(Opcodes& t) {
+  add_single(t);
+  lanewise(t, "v_add_f64", [](f64 a, f64 b) { return a + b; });
+  lanewise(t, "v_mul_f64", [](f64 a, f64 b) { return a * b; });
+  lanewise(t, "v_fma_f64", [](f64 a, f64 b, f64 c) { return std::fma(a, b, c); });
+  lanewise(t, "v_add_f16", [](Lane lane, f16 a, f16 b) { return lane.rounded(a + b); });
+  lanewise(t, "v_sub_f16", [](Lane lane, f16 a, f16 b) { return lane.rounded(a - b); });
+  lanewise(t, "v_mul_f16", [](Lane lane, f16 a, f16 b) { return lane.rounded(a * b); });
+}
