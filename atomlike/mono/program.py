@@ -30,7 +30,7 @@ class Runtime(Protocol):
 
 class Program:
     def __init__(self, runtime: Runtime, ops: Ops, forward: Callable[[Ops], Sequence[Tensor]]) -> None:
-        recording = record(ops, forward)
+        recording = record(ops, forward, keep_router_logits=True)  # compare.py reads them
         self.calls, self.outputs = recording.calls, recording.outputs
         self.segments = 0
         self.launched = {call.name for call in self.calls if not runtime.takes(call)}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
-from atomlike.ops.calls import Call
+from atomlike.ops.calls import Call, Route
 from atomlike.ops.ops import Ops
 
 
@@ -45,19 +45,25 @@ class _Recorder(Ops):
         self.calls.append(call)
 
 
-def record(ops: Ops, forward: Callable[[Ops], Sequence[Tensor]]) -> Recording:
+def record(
+    ops: Ops, forward: Callable[[Ops], Sequence[Tensor]], *, keep_router_logits: bool = False
+) -> Recording:
     """Record `forward`, reusing each activation's memory once its last reader has been called.
 
     Only buffers of one shape and type share memory, so a row of one lies exactly on that row of the next.
+    With `keep_router_logits`, those of every layer can still be read once the step is over.
     """
     sketch = _Recorder(ops, lambda _, shape, dtype: torch.empty(shape, dtype=dtype, device="meta"))
-    owners = _share_buffers(sketch, forward(sketch))
+    kept = list(forward(sketch))
+    if keep_router_logits:
+        kept += [call.logits for call in sketch.calls if isinstance(call, Route)]
+    owners = _share_buffers(sketch, kept)
     memory = {owner: torch.empty_like(sketch.buffers[owner], device=ops.device) for owner in set(owners)}
     final = _Recorder(ops, lambda index, *_: memory[owners[index]])
     return Recording(final.calls, forward(final))
 
 
-def _share_buffers(sketch: _Recorder, outputs: Sequence[Tensor]) -> list[int]:
+def _share_buffers(sketch: _Recorder, kept: Sequence[Tensor]) -> list[int]:
     """For each buffer, the earliest buffer whose memory it can take."""
 
     def storage(tensor: Tensor) -> int:
@@ -69,7 +75,7 @@ def _share_buffers(sketch: _Recorder, outputs: Sequence[Tensor]) -> list[int]:
         for tensor, _ in operands(call):
             first_use.setdefault(storage(tensor), time)
             last_use[storage(tensor)] = time
-    last_use |= {storage(tensor): len(sketch.calls) for tensor in outputs}
+    last_use |= {storage(tensor): len(sketch.calls) for tensor in kept}
 
     owners = []
     busy_until: dict[tuple[torch.Size, torch.dtype], dict[int, int]] = {}
