@@ -2,13 +2,16 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 ROCM_INDEX ?= https://download.pytorch.org/whl/rocm7.2
+# The Triton of the Dockerfile's base image, and the one that AITER's installer chooses.
+IMAGE_TRITON := 3.6.0
+AITER_TRITON := 3.7.1
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 HAS = -c "import importlib.util as u, sys; sys.exit(u.find_spec('$(1)') is None)"
 
-.PHONY: serve smoke test test-slow lint build
+.PHONY: serve smoke test test-slow test-tritons lint build
 
 serve: build
 	$(BIN)/atomlike serve $(MODEL) $(ARGS)
@@ -21,6 +24,10 @@ test: .venv/dev
 
 test-slow: .venv/eval
 	$(PYTEST) -m slow $(ARGS)
+
+test-tritons: .venv/triton-$(IMAGE_TRITON) .venv/triton-$(AITER_TRITON)
+	PYTHONPATH=$(CURDIR)/.venv/triton-$(IMAGE_TRITON) $(PYTEST) -m compiled $(ARGS)
+	PYTHONPATH=$(CURDIR)/.venv/triton-$(AITER_TRITON) $(PYTEST) tests/mono/gpu/test_fences.py $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -56,6 +63,9 @@ EXTRAS = $(BIN)/python -c "import sys, tomllib; project = tomllib.load(open('pyp
 	$(BIN)/python $(call HAS,triton) || $(PIP) triton
 	$(BIN)/python $(call HAS,mooncake) || $(PIP) mooncake-transfer-engine-non-cuda || echo "Mooncake's tests will skip."
 	touch $@
+
+.venv/triton-%: | .venv/dev
+	$(PIP) --no-deps --target $@ triton==$*
 
 .venv/eval: .venv/dev
 	$(EXTRAS) eval > $@.txt

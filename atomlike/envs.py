@@ -117,6 +117,12 @@ API_KEY = Switch("API_KEY", "", _optional, "--api-key, kept off the command line
 BACKEND = Switch(
     "BACKEND", "auto", _one_of("auto", "cpu", "aiter", "triton", "reference"), "which kernels run the ops"
 )
+EMULATE = Switch(
+    "EMULATE",
+    "0",
+    _one_of("0", "gfx950", "gfx942"),
+    "gfx950 or gfx942: run the GPU worker and that target's machine code on the CPU, very slowly",
+)
 CPU_ISA = Switch(
     "CPU_ISA", "auto", _one_of("auto", "avx512", "avx2", "portable"), "which build of the CPU kernels runs"
 )
@@ -134,6 +140,11 @@ def check() -> None:
         if name.startswith(PREFIX) and name not in SWITCHES:
             [nearest] = difflib.get_close_matches(name, SWITCHES, n=1, cutoff=0)
             logger.warning("%s is not a switch and has no effect; did you mean %s?", name, nearest)
+
+
+def emulated_arch() -> str | None:
+    """The GPU target that the CPU stands in for, if any."""
+    return None if (arch := EMULATE.get()) == "0" else arch
 
 
 def foreign(name: str) -> str | None:

@@ -97,6 +97,7 @@ class StepResult(Struct, frozen=True, kw_only=True):
     logprobs: dict[int, Logprobs] = {}  # by index into `tokens`
     prompt_logprobs: dict[int, list[Logprobs]] = {}  # by sequence index
     both_ways: dict[int, tuple[Sampled, Sampled]] = {}  # by sequence index: (stops masked, stops allowed)
+    emulated_instructions: int = 0  # all that the rank's emulator has executed since it started
 
 
 class MonoInfo(Struct, frozen=True, kw_only=True):
@@ -111,7 +112,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
 
     architecture: str
     fingerprint: str  # of the model's math and weights; P/D peers must agree on it
-    device: str
+    device: str  # "cpu", "cuda", or such as "emulated gfx950"
     dtype: str
     kv_cache_dtype: str
     threads: int

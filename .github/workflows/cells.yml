@@ -71,7 +71,7 @@ jobs:
       - name: Build
         run: |
           make build
-          .venv/bin/pip install "lm-eval[api]" "transformers>=5" tiktoken mooncake-transfer-engine-rocm
+          .venv/bin/pip install "lm-eval[api]" "transformers>=5" tiktoken "mooncake-transfer-engine-rocm>=0.3.14"
       - name: Run the cell in a Slurm job
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}

@@ -75,7 +75,8 @@ def follow(config: EngineConfig, attach: str | None = None) -> bool:
 
 
 def _make_worker(config: EngineConfig, world: "World") -> "Worker":
-    if world.device.type == "cuda" or envs.BACKEND.get() == "triton":  # on a CPU, under the interpreter
+    on_cpu = envs.emulated_arch() or envs.BACKEND.get() == "triton"  # emulated, or interpreted
+    if world.device.type == "cuda" or on_cpu:
         from atomlike.worker.gpu import GpuWorker
 
         return GpuWorker(config, world)

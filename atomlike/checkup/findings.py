@@ -21,7 +21,7 @@ from atomlike.models.loader import load_decoder
 from atomlike.models.shard import Shard
 from atomlike.ops import aiter
 from atomlike.ops.cpu import supported_isas
-from atomlike.ops.device import architecture, wrong_build
+from atomlike.ops.device import architecture, emulated_arch, wrong_build
 from atomlike.ops.ops import Ops
 from atomlike.text.tokenizer import load_tokenizer
 
@@ -67,6 +67,9 @@ def check_device(device: torch.device, root: Path = Path("/")) -> Iterator[Findi
             f"{architecture(device)}, {card.multi_processor_count} compute units, {_gib(card.total_memory)}"
         )
         yield Finding("device", "ok", f"{torch.cuda.device_count()} x {card.name} ({about})")
+    elif arch := emulated_arch(device):
+        detail = f"{arch}, emulated on the CPU: very slow, and no evidence of a GPU's speed"
+        yield Finding("device", "note", detail, "unset ATOMLIKE_EMULATE to use this machine as it is")
     elif hip and not torch.cuda.is_available():
         fix = "give the container --device /dev/kfd --device /dev/dri, and look at HIP_VISIBLE_DEVICES"
         if driver.exists() and not os.access(driver, os.R_OK | os.W_OK):

@@ -9,11 +9,13 @@ from atomlike import envs
 from atomlike.checkup.findings import Finding
 from atomlike.checkup.sketch import Sketch
 from atomlike.config import EngineConfig
+from atomlike.mono.compare import distance
 from atomlike.mono.program import Program
 from atomlike.mono.record import operands
 from atomlike.ops import calls
 from atomlike.ops.calls import Call
-from atomlike.ops.guard import guard, row_error, weights_of
+from atomlike.ops.device import acting_as
+from atomlike.ops.guard import guard, weights_of
 from atomlike.ops.ops import Ops
 from atomlike.ops.probes import CACHES, distinct, probes
 from atomlike.worker.resident import runtime_for
@@ -25,7 +27,7 @@ _COPY_BYTES = 1 << 30  # well over the last cache
 
 def check_ops(model: Sketch) -> Iterator[Finding]:
     ops, recorded = model.ops, model.calls()
-    verdicts = guard(ops, recorded, _MOST_ROWS[ops.device.type])
+    verdicts = guard(ops, recorded, _MOST_ROWS[acting_as(ops.device)])
     speeds = speeds_of(ops, recorded, _time_on_gpu, _ceiling(ops.device)) if ops.device.type == "cuda" else {}
     for verdict in verdicts:
         backends = ", ".join(f"{name} (error {error:.0e})" for name, error in verdict.errors.items())
@@ -46,21 +48,19 @@ def check_mono(model: Sketch, config: EngineConfig, dtype: str) -> Finding:
         return Finding(
             "mono", "note", "off: the reference back end has no resident kernels", "unset ATOMLIKE_BACKEND"
         )
-    refusals = model.decoder.spec.mono.refusals(config, ops.device.type, dtype)
+    refusals = model.decoder.spec.mono.refusals(config, acting_as(ops.device), dtype)
     if reason := next((reason for refused, reason in refusals if refused), None) or runtime.refusal():
         return Finding(
             "mono", "note", f"off: {reason}", "remove that cause; the standard path serves meanwhile"
         )
     fix = "set ATOMLIKE_MONO_ENABLE=0, and report this table"
-    [expected] = model.decode(ops)
     try:
         program = Program(runtime, ops, model.decode)
-        [logits] = program.run(model.rows)
+        difference = distance(ops, program, model.rows, model.decode, logits=True)
     except Exception as error:  # whatever a compiler or a driver raises
         return Finding("mono", "problem", f"failed with {type(error).__name__}: {error}", fix)
     if runtime.failed():
         return Finding("mono", "problem", "a wait timed out", "stop other work on this GPU, or " + fix)
-    difference = row_error(logits, expected)
     if difference > max(1e-3, _MONO_TOLERANCE * torch.finfo(ops.dtype).eps):
         return Finding("mono", "problem", f"its logits are off by {difference:.2g}", fix)
     return Finding("mono", "ok", f"agrees with the standard path (error {difference:.0e})")

@@ -50,17 +50,17 @@ def run(args: argparse.Namespace) -> int:
 
 def _examine(config: EngineConfig, *, named: bool) -> Iterator[Finding]:
     try:
+        envs.check()  # first, because a switch can choose the device
+    except ConfigError as error:
+        yield Finding("switches", "problem", str(error), "`atomlike env` lists them")
+        return
+    try:
         device = World(config).device
     except ConfigError as error:
         device = torch.device("cpu")
         yield Finding("--device", "problem", str(error), "install a GPU build of torch, or use --device cpu")
     for check in (findings.check_device, findings.check_libraries, findings.check_limits):
         yield from check(device)
-    try:
-        envs.check()
-    except ConfigError as error:
-        yield Finding("switches", "problem", str(error), "`atomlike env` lists them")
-        return
     try:
         if named:
             config_json = hub.read_json(hub.locate(config.model) / "config.json")

@@ -129,6 +129,7 @@ class Core:
             self.board.add(metrics.PREFILL_TOKENS, step.prefill_rows)
         else:
             self.board.add(metrics.MONO_STEPS if result.mono else metrics.STANDARD_STEPS)
+        self.board.values[metrics.EMULATED_INSTRUCTIONS] = result.emulated_instructions
         if self.speculator:
             self.speculator.observe(step, result)
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any, Protocol
 
+from atomlike import envs
 from atomlike.engine import metrics
 from atomlike.engine.connector import Connector, Landed
 from atomlike.engine.core import Core
@@ -26,6 +27,7 @@ _MOST_PATIENCE_S = 300.0
 # Attention over cached tokens adds to that, for each pair of a row and a cached token. This is about four
 # times the estimate for Kimi-K3 through PP8: 400 s for 16,384 rows behind a million tokens.
 _PATIENCE_PER_PAIR_S = 1e-7
+_EMULATED_PATIENCE = 100  # times as much: an emulated step is slow, and may first compile its kernels
 _IDLE_CHECK_S = 1.0  # for a worker's death
 _LOG_EVERY_S = 30.0
 
@@ -63,6 +65,7 @@ class Loop:
         self._compiling: deque[tuple[Job, Future[Any]]] = deque()  # they finish in order
         self._gathered = False  # the last turn ran a forward, and read the connector after it
         self._step_began = 0.0
+        self._slowness = _EMULATED_PATIENCE if envs.emulated_arch() else 1
         self._slowest_step = 0.0
         self._logged = time.monotonic(), [0.0, 0.0, 0.0]
 
@@ -114,7 +117,7 @@ class Loop:
             rows += step.rows
             pairs += sum(map(operator.mul, step.counts, step.starts))
         for_rows = min(_PATIENCE_S + rows * _PATIENCE_PER_ROW_S, _MOST_PATIENCE_S)
-        self._promise(for_rows + pairs * _PATIENCE_PER_PAIR_S)
+        self._promise(self._slowness * (for_rows + pairs * _PATIENCE_PER_PAIR_S))
 
     def _promise(self, allowed: float) -> None:
         """Say when the loop will turn again, however slow the machine has shown itself to be."""

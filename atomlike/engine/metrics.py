@@ -15,6 +15,8 @@ from prometheus_client import Metric as Family
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from atomlike import envs
+
 PREFIX = "atomlike:"
 _SECONDS = (5e-4, 0.001, 0.002, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 120)
 _HISTOGRAM_SLOTS = len(_SECONDS) + 2  # a count for each bucket and for +Inf, then the sum
@@ -68,6 +70,7 @@ FRESH_BLOCKED = _declare("counter", "kv_fresh_poll_blocked_seconds", "Time that 
 DRAFT_TOKENS = _declare("counter", "spec_draft_tokens", "Draft tokens verified")
 ACCEPTED_TOKENS = _declare("counter", "spec_accepted_tokens", "Draft tokens accepted")
 MERGED_DELTAS = _declare("counter", "stream_deltas_merged", "Deltas that found the one before still unread")
+EMULATED_INSTRUCTIONS = _declare("counter", "emulated_instructions", "Wave-instructions that were emulated")
 
 TIME_TO_FIRST_TOKEN = _declare("histogram", "time_to_first_token_seconds", "From submission to first token")
 INTER_TOKEN_LATENCY = _declare("histogram", "inter_token_latency_seconds", "Between a choice's tokens")
@@ -112,6 +115,8 @@ class BoardCollector(Collector):
         totals = [sum(column) for column in zip(*(b.values.tolist() for b in self._boards), strict=True)]
         families: dict[str, Family] = {}
         for metric in METRICS:
+            if metric.slot == EMULATED_INSTRUCTIONS and not envs.emulated_arch():
+                continue
             name = PREFIX + metric.name
             family = families.setdefault(name, Family(name, metric.meaning, metric.kind))
             if metric.kind == "histogram":

@@ -2,11 +2,23 @@
 
 import torch
 
+from atomlike import envs
+
+
+def emulated_arch(device: torch.device) -> str | None:
+    """The target whose kernels run on this device's tensors through the emulator. Those are CPU tensors."""
+    return envs.emulated_arch() if device.type == "cpu" else None
+
+
+def acting_as(device: torch.device) -> str:
+    """The device's type, as far as rules for GPUs go: an emulated card counts as "cuda"."""
+    return "cuda" if emulated_arch(device) else device.type
+
 
 def architecture(device: torch.device) -> str:
     """Such as gfx950, sm_90 or cpu."""
     if device.type != "cuda":
-        return device.type
+        return emulated_arch(device) or device.type
     properties = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return properties.gcnArchName.partition(":")[0]

@@ -5,16 +5,19 @@ import importlib.util
 import torch
 
 from atomlike import envs
+from atomlike.emulator import library
 from atomlike.errors import ConfigError
 from atomlike.ops.cpu import CpuBackend
 from atomlike.ops.cpu.memory import Packer
-from atomlike.ops.device import wrong_build
+from atomlike.ops.device import emulated_arch, wrong_build
 from atomlike.ops.ops import Backend, Ops, choose
 from atomlike.ops.reference import REFERENCE
 
 
 def make_ops(device: torch.device, dtype: torch.dtype, threads: int, backend: str) -> Ops:
     """`dtype` is the weights' type, which a GPU also uses for activations. A CPU computes in float32."""
+    if arch := emulated_arch(device):
+        return Ops(device, dtype, choose(_emulated_backend(arch, backend), REFERENCE))
     on_cpu = device.type == "cpu"
     if device.type == "cuda" and (problem := wrong_build(device)):
         raise ConfigError(problem)
@@ -30,6 +33,17 @@ def make_ops(device: torch.device, dtype: torch.dtype, threads: int, backend: st
         hint = ", or TRITON_INTERPRET=1" if backend == "triton" else ""
         raise ConfigError(f"ATOMLIKE_BACKEND={backend} needs a GPU{hint}")
     return Ops(device, activations, choose(*_gpu_backends(backend), REFERENCE))
+
+
+def _emulated_backend(arch: str, backend: str) -> Backend:
+    if backend not in ("auto", "triton"):
+        raise ConfigError(f"ATOMLIKE_EMULATE={arch} runs Triton kernels; unset ATOMLIKE_BACKEND={backend}")
+    if envs.foreign("TRITON_INTERPRET") == "1":
+        raise ConfigError(f"ATOMLIKE_EMULATE={arch} runs compiled kernels; unset TRITON_INTERPRET")
+    [triton] = _gpu_backends("triton")
+    # Here a failure stops start-up. In the guard, it would only hand every op to the reference.
+    library.load()
+    return triton
 
 
 def _gpu_backends(backend: str) -> list[Backend]:

@@ -14,6 +14,7 @@ from atomlike.mono.cpu import CpuRuntime
 from atomlike.mono.program import Program, Runtime, bucket
 from atomlike.ops.calls import COLLECTIVES, Embed, Sample
 from atomlike.ops.cpu import CpuBackend
+from atomlike.ops.device import acting_as
 from atomlike.ops.ops import Ops
 from atomlike.plan import MonoInfo, Plan
 from atomlike.worker.model import Model
@@ -69,7 +70,7 @@ class Resident:
         """Each condition is looked at only if those before it have passed."""
         yield envs.MONO_ENABLE.get() == "0", "ATOMLIKE_MONO_ENABLE=0"
         yield self.runtime is None, "the reference back end has no resident kernels"
-        yield from model.spec.mono.refusals(model.config, model.ops.device.type, model.dtype)
+        yield from model.spec.mono.refusals(model.config, acting_as(model.ops.device), model.dtype)
         if self.runtime and (problem := self.runtime.refusal()):
             yield True, problem
         if problem := self.try_building([1]):

@@ -17,6 +17,7 @@ from atomlike.mono.program import bucket
 from atomlike.mono.record import record
 from atomlike.ops.batch import Batch
 from atomlike.ops.calls import Call, LogSumExp, Sample
+from atomlike.ops.device import emulated_arch
 from atomlike.ops.ops import Ops
 from atomlike.plan import Plan, StepResult, WorkerInfo
 from atomlike.worker.inputs import Inputs, Picks
@@ -207,11 +208,11 @@ class Worker:
 
     @property
     def info(self) -> WorkerInfo:
-        model = self.model
+        model, emulated = self.model, emulated_arch(self.world.device)
         return WorkerInfo(
             architecture=model.spec.architecture,
             fingerprint=model.checkpoint.fingerprint,
-            device=self.world.device.type,
+            device=f"emulated {emulated}" if emulated else self.world.device.type,
             dtype=model.dtype,
             kv_cache_dtype=model.kv_dtype,
             threads=model.threads,

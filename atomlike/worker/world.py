@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from atomlike import envs
 from atomlike.config import EngineConfig
 from atomlike.errors import ConfigError
 from atomlike.ops.calls import Group
@@ -56,6 +57,8 @@ class World:
 
 
 def _device(config: EngineConfig, index: int) -> torch.device:
+    if envs.emulated_arch():  # whatever --device says, so that a GPU's launch line works as it is
+        return torch.device("cpu")
     if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if index >= torch.cuda.device_count():

@@ -52,7 +52,8 @@ def command(*words):
 
 
 def environment(extra=None):
-    return {**os.environ, "PYTHONPATH": str(ROOT), **(extra or {})}
+    path = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
+    return {**os.environ, "PYTHONPATH": path, **(extra or {})}
 
 
 def run(*words, env=None, timeout=300):

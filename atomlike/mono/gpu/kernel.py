@@ -7,6 +7,8 @@ is due at n times its target (modulo 2**32), so a step is one launch and nothing
 import triton
 import triton.language as tl
 
+from atomlike.mono.gpu.target import WAVES
+
 # A task is TASK_WORDS int32s. Its first wait and signal are among them, which saves two trips to memory.
 # The others are in `links`: (counter, target) pairs from WAITS up to SIGNALS, then counters up to END.
 VARIANT, ARGUMENTS, FIRST_ROW, COUNTER, TARGET, SIGNAL, WAITS, SIGNALS, END, TILE = map(
@@ -15,6 +17,27 @@ VARIANT, ARGUMENTS, FIRST_ROW, COUNTER, TARGET, SIGNAL, WAITS, SIGNALS, END, TIL
 TASK_WORDS = tl.constexpr(12)
 NONE = tl.constexpr(-1)  # in COUNTER or SIGNAL
 HAS_POLL = tl.constexpr(hasattr(tl, "atomic_poll"))  # older Tritons have neither it nor a portable clock
+
+_THREADS = tl.constexpr(64 * WAVES)
+# Thread 0 is the one that signals, so its wave writes the L2 back and waits until that is done.
+_WRITE_BACK = tl.constexpr("""
+    v_cmp_eq_u32 vcc, 0, $1
+    s_cbranch_vccz .Lwritten_back_${:uid}
+    buffer_wbl2 sc1
+    s_waitcnt vmcnt(0)
+.Lwritten_back_${:uid}:
+""")
+
+
+@triton.jit
+def _release(counter, XCDS: tl.constexpr):
+    """Add one to a counter, once all that this workgroup has written can be read by any other."""
+    if XCDS > 1:  # some Tritons compile a release wrongly for these cards; see fences.py
+        thread = tl.arange(0, _THREADS)
+        tl.inline_asm_elementwise(_WRITE_BACK, "=v,v,~{vcc},~{memory}", [thread], tl.int32, False, 1)
+        tl.atomic_add(counter, 1, sem="relaxed", scope="gpu")
+    else:
+        tl.atomic_add(counter, 1, sem="release", scope="gpu")
 
 
 @triton.jit
@@ -46,8 +69,9 @@ def wait(task, links, counters, launch, patience):
 
 @triton.jit(do_not_specialize=["rows", "patience"])
 def mono(
-    at, queues, tasks, links, arguments, counters, launches, alarm, rows, patience, DISPATCH: tl.constexpr
-):
+    at, queues, tasks, links, arguments, counters, launches, alarm, rows, patience,
+    DISPATCH: tl.constexpr, XCDS: tl.constexpr,
+):  # fmt: skip
     """Workgroup w runs tasks `queues[w, 0]` up to `queues[w, 1]`. `at` is None, as in any `Launch`.
 
     One that has waited `patience` nanoseconds raises `alarm` and leaves, and so in turn do those that wait
@@ -66,7 +90,7 @@ def mono(
         tl.debug_barrier()  # one thread signals for all, and the next task may read what this one wrote
         if healthy & (signal != NONE):
             # A release is a fence before its atomic, so the first serves the others too.
-            tl.atomic_add(counters + signal, 1, sem="release", scope="gpu")
+            _release(counters + signal, XCDS)
             for link in range(first, last):
                 tl.atomic_add(counters + tl.load(links + link), 1, sem="relaxed", scope="gpu")
         index += 1

@@ -4,11 +4,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import triton
 
 from atomlike import envs
+from atomlike.errors import ConfigError
+from atomlike.mono.gpu.fences import missing_fence
 from atomlike.mono.gpu.target import WAVES
+from atomlike.ops.device import emulated_arch
 from atomlike.ops.triton.cards import CARDS, Card
-from atomlike.ops.triton.compiler import Binary, read_binary
+from atomlike.ops.triton.compiler import Binary, Source, read_binary
 from atomlike.ops.triton.launch import Launch
 
 _SIMDS = 4  # in what HIP counts as a multiprocessor: an Instinct compute unit, or a Radeon pair of them
@@ -41,12 +45,20 @@ def per_unit(binary: Binary, card: Card) -> int:
     return min(binary.occupancy * _SIMDS // WAVES, card.lds // max(binary.lds, 1))
 
 
-def occupancy(launch: Launch, card: Card) -> int:
-    """`per_unit` on the current device, where this compiles the kernel."""
-    compiled = launch.kernel.warmup(
-        None, **launch.args, grid=launch.grid, num_warps=launch.warps, num_stages=launch.stages
-    )
-    if torch.version.hip:
-        return per_unit(read_binary("mono", compiled), card)
-    compiled[launch.grid]  # loads it, and raises unless a multiprocessor holds a workgroup
-    return 1
+def occupancy(launch: Launch, card: Card, device: torch.device) -> int:
+    """Compile the kernel for this device, refuse it if it is unsafe, and return its `per_unit`."""
+    if arch := emulated_arch(device):
+        binary = Source(launch, arch).compile()
+    elif device.type != "cuda":
+        return 1  # the interpreter runs workgroups in turn
+    else:
+        compiled = launch.kernel.warmup(
+            None, **launch.args, grid=launch.grid, num_warps=launch.warps, num_stages=launch.stages
+        )
+        if not torch.version.hip:
+            compiled[launch.grid]  # loads it, and raises unless a multiprocessor holds a workgroup
+            return 1
+        binary = read_binary("mono", compiled)
+    if problem := missing_fence(binary.assembly, card):
+        raise ConfigError(f"Triton {triton.__version__} compiled the resident kernel wrongly: {problem}")
+    return per_unit(binary, card)

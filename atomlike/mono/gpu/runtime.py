@@ -1,4 +1,4 @@
-"""Builds resident segments for a GPU, for Triton's interpreter, or for a card that is not there."""
+"""Builds resident segments for a GPU, the emulator, Triton's interpreter, or a card that is not there."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -44,8 +44,7 @@ class GpuRuntime:
         return wider if self._occupancy(wider) >= 2 else segment
 
     def _occupancy(self, segment: Segment) -> int:
-        # The interpreter runs workgroups in turn.
-        return residency.occupancy(segment.launch(1), self._card) if self._device.type == "cuda" else 1
+        return residency.occupancy(segment.launch(1), self._card, self._device)
 
     def failed(self) -> bool:
         """This waits for the device. A worker that overlaps steps fetches `alarm` with their results."""
@@ -53,7 +52,7 @@ class GpuRuntime:
 
 
 def _segment(calls: Sequence[Call], target: Target, alarm: torch.Tensor) -> Segment:
-    return Segment(schedule(lower.lower(calls, target), target.workgroups), alarm)
+    return Segment(schedule(lower.lower(calls, target), target.workgroups), alarm, target.card.xcds)
 
 
 def compile_ahead(calls: Sequence[Call], arch: str) -> list[Binary]:

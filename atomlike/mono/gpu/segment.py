@@ -1,5 +1,6 @@
 """A schedule as the tables that the kernel reads, on the device."""
 
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from atomlike.mono.gpu import dispatch, kernel
 from atomlike.mono.gpu.schedule import Schedule
 from atomlike.mono.gpu.target import WAVES
+from atomlike.ops.triton.execute import execute
 from atomlike.ops.triton.launch import Launch
 
 PATIENCE = 2_000_000_000  # nanoseconds for one wait; the longest honest one is attention over a full pool
@@ -19,9 +21,11 @@ _LINE = 32  # int32s in a cache line: each counter has its own, so that polling 
 class Segment:
     """Calling it with a number of rows is one launch."""
 
-    def __init__(self, schedule: Schedule, alarm: Tensor) -> None:
+    def __init__(self, schedule: Schedule, alarm: Tensor, xcds: int = 1) -> None:
+        self._xcds = xcds
         # The tables hold only addresses; the stages keep the tensors behind them alive.
         self.stages, self.workgroups, self.patience = schedule.stages, schedule.workgroups, PATIENCE
+        self._tensors = tuple(_tensors_in(tuple(stage.arguments.values()) for stage in schedule.stages))
         self.dispatch = dispatch.write(schedule.stages)
         tasks, links, queues = _encode(schedule, self.dispatch)
 
@@ -39,12 +43,21 @@ class Segment:
         }
 
     def launch(self, rows: int) -> Launch:
-        args = {**self.tables, "rows": rows, "patience": self.patience, "DISPATCH": self.dispatch.function}
-        return Launch(kernel.mono, (self.workgroups, 1, 1), args, WAVES, stages=2)
+        args = {**self.tables, "rows": rows, "patience": self.patience}
+        args |= {"DISPATCH": self.dispatch.function, "XCDS": self._xcds}
+        grid = (self.workgroups, 1, 1)
+        return Launch(kernel.mono, grid, args, WAVES, stages=2, persistent=True, reaches=self._tensors)
 
     def __call__(self, rows: int) -> None:
-        with np.errstate(all="ignore"):  # the interpreter's numpy warns of lanes that are masked later
-            self.launch(rows)()
+        execute(self.launch(rows), self.tables["alarm"].device)
+
+
+def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, tuple):
+            yield from _tensors_in(value)
+        elif isinstance(value, Tensor):
+            yield value
 
 
 def _encode(schedule: Schedule, code: dispatch.Dispatch) -> tuple[np.ndarray, list[int], np.ndarray]:

@@ -7,12 +7,11 @@ can be captured in a graph, and a call on the meta device can be compiled with n
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from atomlike.ops import calls
 from atomlike.ops.ops import Backend
 from atomlike.ops.triton import attention, conv, delta, experts, matmul, rope, rowwise, sampling
 from atomlike.ops.triton.cards import Card, card_of
+from atomlike.ops.triton.execute import execute
 from atomlike.ops.triton.launch import Step
 
 _PLANNERS: dict[type[calls.Call], Callable[[Any, Card], list[Step]]] = {
@@ -45,10 +44,9 @@ def plan(call: calls.Call, card: Card) -> list[Step]:
 
 
 def run(call: calls.Call, card: Card | None = None) -> None:
-    # The interpreter computes with numpy, which warns of the infinities in lanes that are masked later.
-    with np.errstate(all="ignore"):
-        for step in plan(call, card or card_of(getattr(call, call.writes[0]).device)):
-            step()
+    device = getattr(call, call.writes[0]).device
+    for step in plan(call, card or card_of(device)):
+        execute(step, device)
 
 
 TRITON = Backend("triton", dict.fromkeys(_PLANNERS, run))

@@ -36,6 +36,7 @@ class Card:
     kv_splits: int = 64  # most workgroups that share one row's cache,
     kv_span: int = 256  # and the fewest entries that each takes
     scaled_dot: bool = False  # MXFP4 is decoded in hardware
+    xcds: int = 1  # dies, each with an L2 cache that the others do not see
 
 
 PORTABLE = Card(
@@ -58,6 +59,7 @@ CARDS = {
         latent=(Tile(16, 32), Tile(64, 32, stages=1)),
         chunk=Tile(32, 32, stages=1),
         scaled_dot=True,
+        xcds=8,
     ),
     "gfx942": Card(
         units=304,
@@ -67,6 +69,7 @@ CARDS = {
         attention=(Tile(16, 32, warps=2), Tile(128, 32)),
         latent=(Tile(16, 16), Tile(32, 16, stages=1)),
         chunk=Tile(32, 32, stages=1),
+        xcds=8,
     ),
     "gfx1201": replace(PORTABLE, lds=64 << 10),
 }
@@ -83,10 +86,12 @@ INTERPRETER = Card(
 )
 
 
-@cache
 def card_of(device: torch.device) -> Card:
-    if device.type != "cuda":
-        return INTERPRETER
+    return _real_card(device) if device.type == "cuda" else CARDS.get(architecture(device), INTERPRETER)
+
+
+@cache
+def _real_card(device: torch.device) -> Card:
     units = torch.cuda.get_device_properties(device).multi_processor_count
     return replace(CARDS.get(architecture(device), PORTABLE), units=units)
 

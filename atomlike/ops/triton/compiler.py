@@ -3,6 +3,8 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -22,6 +24,7 @@ class Binary:
     lds: int  # bytes
     occupancy: int  # waves that the registers let a SIMD hold
     matrix: dict[str, int]  # MFMA or WMMA instructions, and how often each occurs
+    assembly: str = ""
 
 
 def target_of(arch: str) -> GPUTarget:
@@ -32,17 +35,23 @@ def target_of(arch: str) -> GPUTarget:
     return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
 
 
+@cache
+def _binder(kernel: Any, target: GPUTarget) -> tuple[Any, Any]:
+    backend = make_backend(target)
+    return backend, create_function_from_signature(kernel.signature, kernel.params, backend)
+
+
 class Source:
     """A launch's kernel, specialized on its arguments exactly as running it on `arch` would."""
 
     def __init__(self, launch: Launch, arch: str) -> None:
         kernel, self._target = launch.kernel, target_of(arch)
-        backend = make_backend(self._target)
+        backend, bind = _binder(kernel, self._target)
         settings = {"num_warps": launch.warps, "num_stages": launch.stages}
-        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
         self._options, *parts = kernel._pack_args(backend, settings, *bind(None, **launch.args, **settings))
         self._source = ASTSource(kernel, *parts)
         self.name: str = kernel.__name__
+        self.signature: dict[str, Any] = self._source.signature  # each parameter's type, or "constexpr"
         self.key: tuple[str, int, int] = self._source.hash(), launch.warps, launch.stages
 
     def compile(self) -> Binary:
@@ -65,4 +74,5 @@ def read_binary(name: str, compiled: triton.compiler.CompiledKernel) -> Binary:
         compiled.metadata.shared,
         figure("; Occupancy"),
         dict(Counter(re.findall(r"\bv_(?:mfma|wmma)_\w+", assembly))),
+        assembly,
     )

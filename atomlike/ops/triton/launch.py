@@ -32,6 +32,8 @@ class Launch:
     args: dict[str, Any]
     warps: int
     stages: int
+    persistent: bool = False  # its workgroups wait for each other, so all must run at once
+    reaches: tuple[Tensor, ...] = ()  # tensors whose addresses it finds in a table, not among `args`
 
     def __call__(self) -> None:
         self.kernel[self.grid](None, **self.args, num_warps=self.warps, num_stages=self.stages)

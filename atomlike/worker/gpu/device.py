@@ -1,5 +1,6 @@
-"""All that the worker asks of a GPU beyond running ops, and a stand-in for Triton's interpreter."""
+"""All that the worker asks of a GPU beyond running ops, and stand-ins that work on CPU tensors."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -7,13 +8,23 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from atomlike.ops.device import emulated_arch
+
 Forward = Callable[[], Sequence[Tensor]]
+logger = logging.getLogger(__name__)
 
 
 class Device(Protocol):
     @property
-    def interpreted(self) -> bool:
+    def simulated(self) -> bool:
         """If so a step takes seconds, and start-up leaves out what serves only speed."""
+
+    @property
+    def compiles(self) -> bool:
+        """Whether kernels go through a compiler, so that the guard has something to find."""
+
+    @property
+    def emulated_instructions(self) -> int: ...
 
     def send(self, array: NDArray) -> Tensor:
         """Queue a copy to the device. The array may change as soon as this returns."""
@@ -32,7 +43,7 @@ class Device(Protocol):
 
 
 class Gpu:
-    interpreted = False
+    simulated, compiles, emulated_instructions = False, True, 0
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._graph_memory = device, torch.cuda.graph_pool_handle()
@@ -78,9 +89,13 @@ class Gpu:
 
 
 class Interpreter:
-    """CPU tensors. Work is over by the time it has been queued."""
+    """CPU tensors under Triton's interpreter. Work is over by the time it has been queued."""
 
-    interpreted = True
+    simulated, compiles = True, False
+
+    @property
+    def emulated_instructions(self) -> int:
+        return 0
 
     def send(self, array: NDArray) -> Tensor:
         return torch.from_numpy(array.copy())
@@ -96,3 +111,27 @@ class Interpreter:
 
     def room(self, work: Callable[[], object], share: float) -> int:
         raise AssertionError("a CPU's pools are sized from the container's limit")
+
+
+class Emulator(Interpreter):
+    """CPU tensors, on which kernels run as the machine code of `arch`."""
+
+    compiles = True
+
+    def __init__(self, arch: str) -> None:
+        self._arch = arch
+        logger.warning(
+            "emulating %s on the CPU: this is very slow, and says nothing about a GPU's speed", arch
+        )
+
+    @property
+    def emulated_instructions(self) -> int:
+        from atomlike.ops.triton.emulation import emulated_gpu  # loads Triton, whose absence `make_ops` names
+
+        return emulated_gpu(self._arch).counts.instructions
+
+
+def device_for(device: torch.device) -> Device:
+    if arch := emulated_arch(device):
+        return Emulator(arch)
+    return Gpu(device) if device.type == "cuda" else Interpreter()

@@ -4,22 +4,25 @@ import logging
 import time
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 
 import torch
+from msgspec import structs
 from numpy.typing import NDArray
 from torch import Tensor
 
 from atomlike.caches import CacheGroup
 from atomlike.config import EngineConfig
+from atomlike.mono.compare import distance
 from atomlike.mono.program import bucket
 from atomlike.ops import calls
-from atomlike.ops.guard import row_error
+from atomlike.ops.ops import Ops
 from atomlike.ops.probes import caches_of
 from atomlike.ops.reference import REFERENCE
 from atomlike.plan import Plan, StepResult
 from atomlike.worker.gpu import trials
 from atomlike.worker.gpu.agreement import guard_on_all_ranks
-from atomlike.worker.gpu.device import Device, Gpu, Interpreter
+from atomlike.worker.gpu.device import Device, device_for
 from atomlike.worker.gpu.flight import Drawn, Flight
 from atomlike.worker.gpu.graphs import Graphs, sizes_for
 from atomlike.worker.sizing import GPU_STEP_TOKENS, Sizes
@@ -27,6 +30,8 @@ from atomlike.worker.worker import Worker
 from atomlike.worker.world import World
 
 _RESERVE = 1 << 30  # for what the largest step does not show: graphs, mono's buffers, long caches' scratch
+# The distance between mono and the standard path that rounding explains, by the activations' type.
+_ROUNDING_32_BIT, _ROUNDING_16_BIT = 0.02, 0.1
 _TIMED_OUT = "a wait in the resident grid timed out; is something else running on this GPU?"
 logger = logging.getLogger(__name__)
 
@@ -37,7 +42,7 @@ class GpuWorker(Worker):
     mirrors_inputs = True
 
     def __init__(self, config: EngineConfig, world: World, device: Device | None = None) -> None:
-        self.device = device or (Gpu(world.device) if world.device.type == "cuda" else Interpreter())
+        self.device = device or device_for(world.device)
         self._flights: deque[Flight] = deque()
         self._drawn: Drawn | None = None
         self._graphs = self._resident_graphs = Graphs(self.device, (), self._padded_forward)
@@ -50,7 +55,7 @@ class GpuWorker(Worker):
 
     def pool_memory(self) -> tuple[int, int]:
         """Measured, by running the largest step over pools of one block."""
-        if self.device.interpreted:
+        if self.device.simulated:
             return super().pool_memory()
         config, vocabulary = self.config, self.model.spec.vocab_size
         tokens = config.block_size * config.decode_context_parallel_size
@@ -76,25 +81,29 @@ class GpuWorker(Worker):
         ]
 
     def prepare_ops(self) -> None:
-        if not self.device.interpreted:  # a kernel over a pool of 2 GB or more is compiled differently
-            cached = [call for call in self.decode_calls() if caches_of(call)]
-            guard_on_all_ranks(self.ops, cached, self.step_tokens, self.world)
+        if not self.device.compiles:
+            return
+        unchecked = [*self.decode_calls(), *self._other_calls()]
+        if not self.device.simulated:
+            # `pool_memory` has checked these, but a kernel over a pool of 2 GB or more compiles differently.
+            unchecked = [call for call in unchecked if caches_of(call)]
+        guard_on_all_ranks(self.ops, unchecked, self.step_tokens, self.world)
 
     def _warm_up(self) -> None:
-        # Comparing one bucket is all that the interpreter has time for.
-        most = 1 if self.device.interpreted else bucket(self.resident.info.max_rows)
+        # Comparing one bucket is all that the interpreter and the emulator have time for.
+        most = 1 if self.device.simulated else bucket(self.resident.info.max_rows)
         buckets = [1 << power for power in range(most.bit_length())]
         if self.resident.info.enabled:
             self.resident.veto(self.resident.try_building(buckets))
         if self.resident.info.enabled:
             self.resident.veto(self._compare_mono(buckets))
-        if not (self.device.interpreted or self.config.enforce_eager):
+        if not (self.device.simulated or self.config.enforce_eager):
             self._capture(buckets)
         self.device.mark()()
 
     def _compare_mono(self, buckets: Sequence[int]) -> str | None:
         """What is wrong with mono, going by the standard path's results for the same step."""
-        most_tokens = self.sizes.groups[0].block_tokens if self.device.interpreted else self.step_tokens
+        most_tokens = self.sizes.groups[0].block_tokens if self.device.simulated else self.step_tokens
         fork = trials.Fork(self.sizes, most_tokens, self.model.spec.vocab_size)
         if prefix := fork.prefix():
             self.launch(prefix, mono=False)
@@ -104,26 +113,19 @@ class GpuWorker(Worker):
             plan = fork.decode(min(size, fork.most_rows, self.step_tokens))
             self.apply(plan)
             self.fill(plan, size)
-            # Mono goes first, so that the keys and states that it reads can only be its own.
-            ours = self.resident.program(size).run(len(plan.lanes))
-            theirs = self.run_standard(plan, None)
-            if self.world.is_last_stage:  # logits mean the same whatever is added to a row
-                both = ours[0], self.decoder.logits(self.ops, theirs[0])
-                ours, theirs = ([logits - logits.mean(1, keepdim=True)] for logits in both)
-            error = max(map(row_error, ours, theirs))
+            program, standard = self.resident.program(size), partial(self._standard_decode, plan)
+            error = distance(self.ops, program, len(plan.lanes), standard, logits=self.world.is_last_stage)
             if self.resident.runtime and self.resident.runtime.failed():
                 problem = problem or _TIMED_OUT
-            elif error > self._rounding():
+            elif error > (_ROUNDING_32_BIT if self.ops.dtype == torch.float32 else _ROUNDING_16_BIT):
                 problem = problem or f"it is off by {error:.2g} from the standard path at {size} row(s)"
+            logger.info("at %d row(s), mono and the standard path differ by %.2g", size, error)
         return problem
 
-    def _rounding(self) -> float:
-        """The distance between the two paths that rounding explains. Unrelated results lie 1.4 apart."""
-        if self.ops.dtype == torch.float32:
-            return 0.02
-        # A last bit can change a row's experts, and a standard kernel may round activations to FP8.
-        coarse = self.model.spec.quantization or self.config.quantization or "float8" in self.model.kv_dtype
-        return 0.3 if coarse or calls.Route.name in self.info.ops else 0.1
+    def _standard_decode(self, plan: Plan, ops: Ops) -> Sequence[Tensor]:
+        self.fill(plan)
+        outputs = self.forward(ops, self.inputs.batch(plan, None))
+        return [self.decoder.logits(ops, outputs[0])] if self.world.is_last_stage else outputs
 
     def _capture(self, buckets: Sequence[int]) -> None:
         sizes = sizes_for(self.sizes.lanes * self.rows_per_sequence, self.most_rows)
@@ -204,7 +206,7 @@ class GpuWorker(Worker):
             for flight in void:
                 self.submit(flight.plan)
         self._flights.popleft()
-        return result
+        return structs.replace(result, emulated_instructions=self.device.emulated_instructions)
 
     def close(self) -> None:
         self._flights.clear()

@@ -101,7 +101,7 @@ def agree(results, wanted, within=0.0):
 class Pretend(Interpreter):
     """CPU tensors under a GPU's rules: copies land only when waited for, and graphs have fixed results."""
 
-    interpreted = False
+    simulated, compiles = False, True
 
     def __init__(self, free=2 << 30):
         self.free, self.replays, self.waits, self._copies = free, [], 0, []
