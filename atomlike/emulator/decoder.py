@@ -91,13 +91,21 @@ def _read_words(instruction: Instruction, name: str, words: list[str]) -> None:
         instruction.operands[_RESULT] = operands[0]
     if name.startswith("v_pk_"):
         instruction.op_sel_hi = 0b111
+    if name == "ds_swizzle_b32":  # the listing leaves out the pattern whose encoding is zero, which is this
+        instruction.source_lane[:] = permutations.swizzle_sources("BROADCAST", ["32", "0"])
+    if name.startswith("v_dot2") and any(operand.kind == Kind.FLOAT for operand in operands[1:3]):
+        raise ValueError("a floating-point constant in the place of two 16-bit values is not emulated")
     if any(operand.negate or operand.absolute for operand in operands):
         instruction.modifiers |= Modifier.SIGNS
     modifiers = dict(word.partition(":")[::2] for word in words if _is_modifier(word))
     first_source = 2 if "_co_" in name else 1  # a carry out comes before the sources
     for key, value in modifiers.items():
         instruction.modifiers |= _apply(instruction, key, value, first_source)
+    if len(operands) == 3:  # op_sel lists the destination after the sources, but it is always bit 3
+        instruction.op_sel = instruction.op_sel & 0b11 | (instruction.op_sel & 0b100) << 1
     if instruction.modifiers & Modifier.DPP:
+        if name.startswith("v_cmp"):
+            raise ValueError("a comparison is not emulated with DPP")
         masks = (int(modifiers.get(key, "0xf"), 0) for key in ("row_mask", "bank_mask"))
         instruction.writable_lanes = permutations.dpp_writable(*masks)
 

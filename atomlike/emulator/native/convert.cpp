@@ -10,6 +10,27 @@ T to_integer(f64 x) {
   return x != x ? 0 : x <= Limits::min() ? Limits::min() : x >= Limits::max() ? Limits::max() : T(x);
 }
 
+// Towards zero, so a finite value never becomes infinite.
+f16 truncated(f32 x) {
+  f16 nearest = x;
+  nearest.bits -= std::fabs(f32(nearest)) > std::fabs(x);
+  return nearest;
+}
+
+// x in the format T. The wave's mode may keep a finite x from overflowing a 16-bit format.
+template <class T, class Wide>
+T rounded_to(Lane lane, Wide x) {
+  constexpr Wide kLargest = std::is_same_v<T, f16> ? 65504 : 0x1.fep127;
+  const bool held = sizeof(T) == 2 && lane.wave.saturate && std::isfinite(x) && std::fabs(x) > kLargest;
+  return f32(held ? std::copysign(kLargest, x) : x);
+}
+
+// The product is exact as an f64.
+template <class T>
+Pair<T> scaled_pair(Lane lane, f64 low, f64 high, f32 scale) {
+  return {rounded_to<T>(lane, low * e8m0_of(scale)), rounded_to<T>(lane, high * e8m0_of(scale))};
+}
+
 f32 widen_fp8(Lane lane, u8 code) {
   return lane.wave.device->launch.fnuz ? Fp8Fnuz::widen(code) : Fp8Ocp::widen(code);
 }
@@ -25,11 +46,11 @@ template <class T>
 void add_scaled_widening(Opcodes& t, const std::string& type) {
   const auto from_fp8 = [](Lane lane, u32 codes, f32 scale) {
     codes >>= 16 * lane.op_sel(0);
-    return Pair<T>{Fp8Ocp::widen(codes) * e8m0_of(scale), Fp8Ocp::widen(codes >> 8) * e8m0_of(scale)};
+    return scaled_pair<T>(lane, Fp8Ocp::widen(codes), Fp8Ocp::widen(codes >> 8), scale);
   };
   const auto from_fp4 = [](Lane lane, u32 codes, f32 scale) {
     codes >>= 8 * (lane.in.op_sel & 3);
-    return Pair<T>{widen_fp4(codes) * e8m0_of(scale), widen_fp4(codes >> 4) * e8m0_of(scale)};
+    return scaled_pair<T>(lane, widen_fp4(codes), widen_fp4(codes >> 4), scale);
   };
   lanewise(t, "v_cvt_scalef32_pk_" + type + "_fp8", from_fp8, kOpSel);
   lanewise(t, "v_cvt_scalef32_pk_" + type + "_fp4", from_fp4, kOpSel);
@@ -46,6 +67,10 @@ void add_narrow_formats(Opcodes& t) {
   const auto widen_pair = [](Lane lane, u32 a) {
     return Pair<f32>{widen_fp8(lane, a), widen_fp8(lane, a >> 8)};
   };
+  const auto widen_scaled = [](Lane lane, u32 codes, f32 scale) {
+    return Fp8Ocp::widen(codes >> 8 * (lane.in.op_sel & 3)) * e8m0_of(scale);
+  };
+  lanewise(t, "v_cvt_scalef32_f32_fp8", widen_scaled, kOpSel);
   lanewise(t, "v_cvt_pk_fp8_f32", narrow, kOpSel);
   lanewise(t, "v_cvt_scalef32_pk_fp8_f32", narrow_scaled, kOpSel);
   // SDWA selects these two's source.
@@ -64,6 +89,9 @@ void add_convert(Opcodes& t) {
   lanewise(t, "v_cvt_f32_ubyte3", [](u32 a) { return f32(a >> 24); });
   lanewise(t, "v_cvt_i32_f32", [](f32 a) { return to_integer<i32>(a); });
   lanewise(t, "v_cvt_u32_f32", [](f32 a) { return to_integer<u32>(a); });
+  lanewise(t, "v_cvt_f64_i32", [](i32 a) { return f64(a); });
+  lanewise(t, "v_cvt_f64_u32", [](u32 a) { return f64(a); });
+  lanewise(t, "v_cvt_i32_f64", [](f64 a) { return to_integer<i32>(a); });
   lanewise(t, "v_cvt_f64_f32", [](f32 a) { return f64(a); });
   lanewise(t, "v_cvt_f32_f64", [](f64 a) { return f32(a); });
 
@@ -73,8 +101,11 @@ void add_convert(Opcodes& t) {
   lanewise(t, "v_cvt_f16_u16", [](Lane lane, u16 a) { return lane.rounded(a); });
   lanewise(t, "v_cvt_pk_f16_f32",
            [](Lane lane, f32 a, f32 b) { return Pair<f16>{lane.rounded(a), lane.rounded(b)}; });
+  lanewise(t, "v_cvt_pkrtz_f16_f32", [](f32 a, f32 b) { return Pair<f16>{truncated(a), truncated(b)}; });
   lanewise(t, "v_cvt_f32_bf16", [](bf16 a) { return f32(a); });
-  lanewise(t, "v_cvt_pk_bf16_f32", [](f32 a, f32 b) { return u32(bf16(a).bits) | u32(bf16(b).bits) << 16; });
+  lanewise(t, "v_cvt_pk_bf16_f32", [](Lane lane, f32 a, f32 b) {
+    return u32(rounded_to<bf16>(lane, a).bits) | u32(rounded_to<bf16>(lane, b).bits) << 16;
+  });
   lanewise(t, "v_pack_b32_f16", [](f16 a, f16 b) { return Pair<f16>{a, b}; });
   add_narrow_formats(t);
 }

@@ -67,6 +67,13 @@ struct f16 {
   }
 };
 
+// x as an f32 whose last bit is set if any bit was dropped. Rounding that to f16 is like rounding x itself.
+inline f32 rounded_to_odd(f64 x) {
+  constexpr u64 kDropped = (u64(1) << 29) - 1;
+  const u64 bits = std::bit_cast<u64>(x);
+  return std::bit_cast<f64>((bits | ((bits & kDropped) + kDropped)) & ~kDropped);
+}
+
 struct bf16 {
   u16 bits;
 
@@ -84,7 +91,8 @@ struct Pair {
   T low, high;
 };
 
-// gfx950's FP8 (OCP E4M3): no infinity, and NaN where every exponent and mantissa bit is set.
+// gfx950's FP8 (OCP E4M3): no infinity, and NaN where every exponent and mantissa bit is set. In both FP8
+// formats, what is too large becomes NaN, or with `saturate` the largest value. That includes infinity.
 struct Fp8Ocp {
   static f32 widen(u8 code) {
     const f32 magnitude = (code & 127) == 127 ? kNan : Magnitude<3, 7>::widen(code & 127);
@@ -92,7 +100,7 @@ struct Fp8Ocp {
   }
   static u8 narrow(f32 x, bool saturate) {
     const u32 code = Magnitude<3, 7>::narrow(x);
-    return (bits_of(x) >> 24 & 128) | (code <= 126 ? code : saturate && std::isfinite(x) ? 126 : 127);
+    return (bits_of(x) >> 24 & 128) | (code <= 126 ? code : saturate && x == x ? 126 : 127);
   }
 };
 
@@ -104,7 +112,7 @@ struct Fp8Fnuz {
   }
   static u8 narrow(f32 x, bool saturate) {
     const u32 code = Magnitude<3, 8>::narrow(x);
-    if (code > 127 && !(saturate && std::isfinite(x))) return 128;
+    if (code > 127 && !(saturate && x == x)) return 128;
     return code == 0 ? 0 : (bits_of(x) >> 24 & 128) | (code > 127 ? 127 : code);
   }
 };

@@ -16,6 +16,13 @@ f32 extreme(f32 a, f32 b) {
 constexpr auto larger = extreme<true>;
 constexpr auto smaller = extreme<false>;
 
+// Widening an f16 quiets a signalling NaN, so that case is decided first.
+template <bool kLarger>
+f16 half_extreme(f16 a, f16 b) {
+  const auto signals = [](f16 x) { return (x.bits & 0x7fff) > 0x7c00 && !(x.bits & 0x200); };
+  return signals(a) || signals(b) ? kNan : extreme<kLarger>(a, b);
+}
+
 bool any_nan(f32 a, f32 b, f32 c) { return (a != a) | (b != b) | (c != c); }
 
 f32 median(f32 a, f32 b, f32 c) {
@@ -24,6 +31,19 @@ f32 median(f32 a, f32 b, f32 c) {
   return largest == a ? larger(b, c) : largest == b ? larger(a, c) : larger(a, b);
 }
 
+// The fraction of a tiny negative number would round to 1, and is held just below it.
+f32 fraction(f32 x) {
+  const f32 rounded = x - std::floor(x);
+  return rounded == 1 ? 0x1.fffffep-1f : rounded;
+}
+
+// x = mantissa * 2^exponent, with the mantissa's magnitude in [0.5, 1). As an f64, no f32 is subnormal.
+bool has_mantissa(f32 x) { return x != 0 && exponent_of(x) != 255; }
+i32 frexp_exponent(f32 x) {
+  return has_mantissa(x) ? i32(std::bit_cast<u64>(f64(x)) >> 52 & 2047) - 1022 : 0;
+}
+f32 scaled(f32 x, i64 exponent) { return x * std::bit_cast<f64>((exponent + 1023) << 52); }
+
 // The transcendental unit has no subnormals. It is accurate to one last place; these results are rounded.
 f32 flushed(f32 x) { return std::fabs(x) < 0x1p-126f ? std::copysign(0.0f, x) : x; }
 
@@ -31,17 +51,17 @@ f32 flushed(f32 x) { return std::fabs(x) < 0x1p-126f ? std::copysign(0.0f, x) : 
 //
 // v_div_scale multiplies `x`, which is either operand, by 2^64 or 2^-64 where the steps would otherwise
 // leave the normal range. It reports whether that changes the quotient, which v_div_fmas then undoes.
+// The thresholds are those of AMD's simulator, rocjitsu. The ISA guide's pseudocode differs from them.
 std::pair<f32, bool> scale_for_division(f32 x, f32 denominator, f32 numerator) {
   if (numerator == 0 || denominator == 0) return {kNan, false};
-  const bool tiny_reciprocal = std::fabs(denominator) > 0x1p126f;
-  const bool tiny_quotient = std::fabs(f64(numerator) / denominator) < 0x1p-126;
-  if (exponent_of(numerator) - exponent_of(denominator) >= 96)
-    return {x == denominator ? x * 0x1p64f : x, true};
+  const int gap = exponent_of(numerator) - exponent_of(denominator);
+  const bool tiny_reciprocal = exponent_of(denominator) >= 253, tiny_quotient = gap <= -96;
+  if (gap >= 96) return {x == denominator ? x * 0x1p64f : x, true};
   if (exponent_of(denominator) == 0) return {x * 0x1p64f, false};
   if (tiny_reciprocal && tiny_quotient) return {x == denominator ? x * 0x1p-64f : x, true};
   if (tiny_reciprocal) return {x * 0x1p-64f, false};
   if (tiny_quotient) return {x == numerator ? x * 0x1p64f : x, true};
-  return {exponent_of(numerator) <= 23 ? x * 0x1p64f : x, false};
+  return {exponent_of(numerator) <= 24 ? x * 0x1p64f : x, false};
 }
 
 void divide_scale(Wave& wave, const Instruction& in) {
@@ -49,8 +69,8 @@ void divide_scale(Wave& wave, const Instruction& in) {
       numerator(wave, in, in.operands[4]);
   Register result, flags;
   for (int lane = 0; lane < kLanes; lane++) {
-    const auto [scaled, changes_quotient] = scale_for_division(x[lane], denominator[lane], numerator[lane]);
-    result[lane] = bits_of(scaled);
+    const auto [value, changes_quotient] = scale_for_division(x[lane], denominator[lane], numerator[lane]);
+    result[lane] = bits_of(value);
     flags[lane] = changes_quotient;
   }
   write_vector(wave, in, result);
@@ -60,7 +80,12 @@ void divide_scale(Wave& wave, const Instruction& in) {
 // A quotient that was scaled down is still at least 1, and one that was scaled up is still far below it.
 f32 divide_last_step(Lane lane, f32 a, f32 b, f32 quotient) {
   if (!(lane.wave.sgpr_pair(kVcc) >> lane.index & 1)) return std::fma(a, b, quotient);
-  return std::fma(f64(a), f64(b), f64(quotient)) * (exponent_of(quotient) >= 127 ? 0x1p64 : 0x1p-64);
+  // The scaled result is rounded once. So where the f64 sum is inexact, it is moved off any tie between two
+  // f32 values, towards the part that it lost.
+  const f64 product = f64(a) * b, sum = product + quotient, lost = product - (sum - quotient);
+  const u64 bits = std::bit_cast<u64>(sum);
+  const u64 odd = std::fabs(lost) > 0 ? (bits - (std::signbit(lost) != std::signbit(sum))) | 1 : bits;
+  return std::bit_cast<f64>(odd) * (exponent_of(quotient) >= 127 ? 0x1p64 : 0x1p-64);
 }
 
 f32 divide_fix_up(f32 quotient, f32 denominator, f32 numerator) {
@@ -88,10 +113,9 @@ void add_single(Opcodes& t) {
   }
   lanewise(t, "v_fmac_f32",
            [](Lane lane, f32 a, f32 b) { return std::fma(a, b, float_from(lane.old_result())); });
-  lanewise(t, "v_ldexp_f32", [](f32 a, i32 n) {
-    const i64 exponent = n < -400 ? -400 : n > 400 ? 400 : n;
-    return f32(a * std::bit_cast<f64>((exponent + 1023) << 52));
-  });
+  lanewise(t, "v_ldexp_f32", [](f32 a, i32 n) { return scaled(a, n < -400 ? -400 : n > 400 ? 400 : n); });
+  lanewise(t, "v_frexp_exp_i32_f32", [](f32 a) { return frexp_exponent(a); });
+  lanewise(t, "v_frexp_mant_f32", [](f32 a) { return scaled(a, -frexp_exponent(a)); });
 
   lanewise(t, "v_max_f32", [](f32 a, f32 b) { return larger(a, b); });
   lanewise(t, "v_min_f32", [](f32 a, f32 b) { return smaller(a, b); });
@@ -107,6 +131,7 @@ void add_single(Opcodes& t) {
   lanewise(t, "v_floor_f32", [](f32 a) { return std::floor(a); });
   lanewise(t, "v_ceil_f32", [](f32 a) { return std::ceil(a); });
   lanewise(t, "v_trunc_f32", [](f32 a) { return std::trunc(a); });
+  lanewise(t, "v_fract_f32", [](f32 a) { return fraction(a); });
 
   for (const char* name : {"v_rcp_f32", "v_rcp_iflag_f32"}) {
     lanewise(t, name, [](f32 a) { return flushed(1 / flushed(a)); });
@@ -132,4 +157,6 @@ void add_vector_float(Opcodes& t) {
   lanewise(t, "v_add_f16", [](Lane lane, f16 a, f16 b) { return lane.rounded(a + b); });
   lanewise(t, "v_sub_f16", [](Lane lane, f16 a, f16 b) { return lane.rounded(a - b); });
   lanewise(t, "v_mul_f16", [](Lane lane, f16 a, f16 b) { return lane.rounded(a * b); });
+  lanewise(t, "v_max_f16", [](f16 a, f16 b) { return half_extreme<true>(a, b); });
+  lanewise(t, "v_min_f16", [](f16 a, f16 b) { return half_extreme<false>(a, b); });
 }

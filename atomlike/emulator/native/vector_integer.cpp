@@ -53,6 +53,7 @@ void add_bit_operations(Opcodes& t) {
   lanewise(t, "v_alignbit_b32", [](u32 a, u32 b, u32 c) { return u32((u64(a) << 32 | b) >> c % 32); });
   lanewise(t, "v_alignbyte_b32", [](u32 a, u32 b, u32 c) { return u32((u64(a) << 32 | b) >> c % 4 * 8); });
   lanewise(t, "v_ffbh_u32", [](u32 a) { return a ? std::countl_zero(a) : -1; });
+  lanewise(t, "v_ffbh_i32", [](i32 a) { return a != a >> 31 ? std::countl_zero(u32(a ^ a >> 31)) : -1; });
   lanewise(t, "v_ffbl_b32", [](u32 a) { return a ? std::countr_zero(a) : -1; });
   lanewise(t, "v_bcnt_u32_b32", [](u32 a, u32 b) { return std::popcount(a) + b; });
   lanewise(t, "v_bfrev_b32", [](u32 a) {
@@ -131,6 +132,25 @@ void add_products(Opcodes& t) {
   lanewise(t, "v_mad_legacy_u16", [](u16 a, u16 b, u16 c) { return u16(u32(a) * b + c); });
 }
 
+// op_sel names a half of each operand, and the destination keeps its other half.
+void add_half_selecting(Opcodes& t) {
+  const auto add = [](Lane lane, u32 a, u32 b) {
+    const i32 sum = i16(selected_half(lane, 0, a)) + i16(selected_half(lane, 1, b));
+    return lane.with_half(saturated_if<i16>(lane.clamps(), sum));
+  };
+  const auto sub = [](Lane lane, u32 a, u32 b) {
+    const i32 difference = i16(selected_half(lane, 0, a)) - i16(selected_half(lane, 1, b));
+    return lane.with_half(saturated_if<i16>(lane.clamps(), difference));
+  };
+  const auto mad = [](Lane lane, u32 a, u32 b, u32 c) {
+    return lane.with_half(u32(selected_half(lane, 0, a)) * selected_half(lane, 1, b) +
+                          selected_half(lane, 2, c));
+  };
+  lanewise(t, "v_add_i16", add, kOpSel | kClamp);
+  lanewise(t, "v_sub_i16", sub, kOpSel | kClamp);
+  lanewise(t, "v_mad_u16", mad, kOpSel);
+}
+
 // D, carry out = Operation(a, b, carry in). The forms with no carry in have no fifth operand, which reads 0.
 template <class Operation>
 void with_carry(Opcodes& table, const std::string& name, const std::string& name_with_carry_in, Operation) {
@@ -183,6 +203,7 @@ void add_vector_integer(Opcodes& t) {
   add_bit_operations(t);
   add_shifts(t);
   add_products(t);
+  add_half_selecting(t);
   add_sums<u16>(t, "u16");
   add_sums<u32>(t, "u32");
   add_sums<i32>(t, "i32");
