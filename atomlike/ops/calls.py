@@ -119,7 +119,7 @@ class Norm(Call):
 
 @dataclass(eq=False)
 class AddNorm(Call):
-    """total = residual + scale * x, and out = RMSNorm(total)."""
+    """total = residual + scale * x, and out = RMSNorm(total). `total` is float32, and `residual` may be."""
 
     writes = ("out", "total")
     x: Tensor

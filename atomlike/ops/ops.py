@@ -74,8 +74,12 @@ class Ops:
     def add_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, scale: float = 1.0
     ) -> tuple[Tensor, Tensor]:
-        """The normalized sum, and the sum."""
-        out, total = self.empty(*x.shape), self.empty(*x.shape)
+        """The normalized sum, and the sum.
+
+        The sum is the residual stream, and stays in float32. Rounding it to 16 bits in every layer would
+        double the error of the logprobs.
+        """
+        out, total = self.empty(*x.shape), self.empty(*x.shape, dtype=torch.float32)
         self.run(calls.AddNorm(x, residual, scale, weight, eps, out, total))
         return out, total
 

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -33,5 +32,6 @@ class CarrySender:
             # stage already has the earlier carry's plan, and needs nothing else from this stage to take it.
             earlier.wait()
         packed = buffer[: len(carry) * carry[0].numel()].view(len(carry), *carry[0].shape)
-        torch.stack(list(carry), out=packed)
+        for place, tensor in zip(packed, carry, strict=True):
+            place.copy_(tensor)  # a float32 residual is rounded here, once for each stage
         self._buffers.append((buffer, dist.isend(packed, self._to, self._group)))

@@ -166,10 +166,10 @@ def norm(m, shape):
     return calls.Norm(m.x(*shape), m.floats(shape[-1], mean=1.0), 1e-2, m.out(*shape))
 
 
-@case()
-def add_norm(m):
-    weight = m.floats(70, mean=1.0)
-    return calls.AddNorm(m.x(5, 70), m.x(5, 70), 0.22, weight, 1e-2, m.out(5, 70), m.out(5, 70))
+@case(first={}, later={"residual": torch.float32})
+def add_norm(m, residual=None):
+    weight, total = m.floats(70, mean=1.0), m.out(5, 70, dtype=torch.float32)
+    return calls.AddNorm(m.x(5, 70), m.x(5, 70, dtype=residual), 0.22, weight, 1e-2, m.out(5, 70), total)
 
 
 @case(

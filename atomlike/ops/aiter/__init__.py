@@ -41,7 +41,6 @@ def load() -> Backend | None:
 
     adapters: dict[type[calls.Call], tuple[Callable[[Any], bool], Callable[[Any], None]]] = {
         calls.Norm: (rowwise.takes_norm, rowwise.norm),
-        calls.AddNorm: (rowwise.takes_add_norm, rowwise.add_norm),
         calls.Activate: (rowwise.takes_activate, rowwise.activate),
         calls.Mix: (rowwise.takes_mix, rowwise.mix),
         calls.Route: (rowwise.takes_route, rowwise.route),

@@ -1,4 +1,4 @@
-"""AITER's norms, gated SiLU, attention-residual mix and routing."""
+"""AITER's norm, gated SiLU, attention-residual mix and routing."""
 
 import torch
 from torch import Tensor
@@ -11,22 +11,13 @@ _narrowed = once_per_tensor(Tensor.to)  # AITER's norm weights have the activati
 _ones = once_per_tensor(torch.ones_like)
 
 
-def takes_norm(call: calls.Norm | calls.AddNorm) -> bool:
+def takes_norm(call: calls.Norm) -> bool:
     x = call.x
     return x.dim() == 2 and x.dtype in HALVES and x.shape[1] <= _WIDEST_NORM and aligned(x)
 
 
 def norm(call: calls.Norm) -> None:
     find("rmsnorm")(call.out, call.x, _narrowed(call.weight, call.x.dtype), call.eps)
-
-
-def takes_add_norm(call: calls.AddNorm) -> bool:
-    return takes_norm(call) and call.scale == 1 and aligned(call.residual)
-
-
-def add_norm(call: calls.AddNorm) -> None:
-    weight = _narrowed(call.weight, call.x.dtype)
-    find("add_rmsnorm")(call.out, call.x, call.residual, call.total, weight, call.eps)
 
 
 def takes_activate(call: calls.Activate) -> bool:

@@ -75,7 +75,7 @@ class GpuWorker(Worker):
         logits, hidden = empty(1, spec.vocab_size, dtype=torch.float32), empty(1, spec.hidden_size)
         index = empty(1, dtype=torch.int32)
         return [
-            calls.Take(hidden, index, torch.empty_like(hidden)),
+            *(calls.Take(x, index, torch.empty_like(x)) for x in (hidden, hidden.float())),
             calls.Sample(logits, empty(1, 5, dtype=torch.float32), index),
             calls.LogSumExp(logits, empty(1, dtype=torch.float32)),
         ]

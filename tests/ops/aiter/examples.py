@@ -21,11 +21,6 @@ def norm(m):
     return calls.Norm(dense(m, 5, 128)[:, 64:], m.floats(64, mean=1.0), 1e-2, m.out(5, 64))
 
 
-def add_norm(m, scale=1.0):
-    weight = m.floats(64, mean=1.0)
-    return calls.AddNorm(dense(m, 5, 64), dense(m, 5, 64), scale, weight, 1e-2, m.out(5, 64), m.out(5, 64))
-
-
 def activate(m, kind="silu", swapped=False):
     halves = dense(m, 5, 128).chunk(2, 1)
     return calls.Activate(*(halves[::-1] if swapped else halves), Activation(kind), m.out(5, 64))
@@ -76,7 +71,6 @@ def experts(m, format="own", rows=768, first=0, kind="silu"):
 
 TAKEN = {
     "norm": norm,
-    "add_norm": add_norm,
     "activate": activate,
     "mix": mix,
     "route-softmax": partial(route, routing=Routing(3)),
@@ -98,7 +92,6 @@ TAKEN = {
 }
 DECLINED = {
     "odd width": CASES["norm-rows"],
-    "scaled residual": partial(add_norm, scale=0.22),
     "another activation": partial(activate, kind="sigmoid"),
     "up before gate": partial(activate, swapped=True),
     "five groups": CASES["route-grouped"],

@@ -74,13 +74,6 @@ def rmsnorm(out, input, weight, epsilon, gemma_norm=False):
     out.copy_(_normed(input.float(), weight, epsilon))
 
 
-@exported("ops/rmsnorm.py")
-def add_rmsnorm(out, input, residual_in, residual_out, weight, epsilon, gemma_norm=False):
-    assert input.dim() == 2 and input.shape[1] <= 8192 and weight.dtype == input.dtype in HALVES
-    residual_out.copy_(total := input.float() + residual_in.float())
-    out.copy_(_normed(total, weight, epsilon))
-
-
 @exported("ops/activation.py")
 def silu_and_mul(out, input, limit=0.0):
     assert input.is_contiguous()
