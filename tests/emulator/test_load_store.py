@@ -189,19 +189,14 @@ def test_scratch_memory_is_private_to_a_lane():
     np.testing.assert_array_equal(after["v2"][0], LANES)
 
 
-UNMENDED = pytest.mark.xfail(
-    reason="the range check leaves out the scalar offset, and does not wrap", strict=True
-)
-
-
 @pytest.mark.parametrize(
     ("offsets", "scalar", "immediate"),
     [
         pytest.param(SLOTS, 0, 0, id="vector"),
         pytest.param(np.where(LANES % 2, SLOTS, 2**31).astype(np.uint32), 0, 0, id="masked"),
         pytest.param(SLOTS, 0, 256, id="immediate"),
-        pytest.param(SLOTS, 64, 0, id="scalar", marks=UNMENDED),
-        pytest.param(SLOTS - np.uint32(256), 0, 128, id="wrapping", marks=UNMENDED),
+        pytest.param(SLOTS, 64, 0, id="scalar"),
+        pytest.param(SLOTS - np.uint32(256), 0, 128, id="wrapping"),
     ],
 )
 def test_beyond_a_buffers_end_loads_give_zero_and_stores_are_dropped(offsets, scalar, immediate):

@@ -35,12 +35,12 @@ struct Buffer {
   static u64 locate(const Wave& wave, const Instruction& in, u32 size, Lanes<u64>& addresses) {
     const int descriptor = in.operands[kScalarBase].index;
     if (wave.sgpr[descriptor + 1] >> 16) throw Fault("buffers with a stride or a swizzle are not emulated");
-    const u64 base = wave.sgpr_pair(descriptor) + read_scalar<u32>(wave, in.operands[kScalarOffset]);
-    const u64 limit = wave.sgpr[descriptor + 2];
+    const u64 base = wave.sgpr_pair(descriptor), limit = wave.sgpr[descriptor + 2];
+    const u64 shared = read_scalar<u32>(wave, in.operands[kScalarOffset]);
     const Source<u32> offsets(wave, in, in.operands[kVectorAddress]);
     Register starts_inside, ends_inside;
     for (int lane = 0; lane < kLanes; lane++) {
-      const u64 offset = u64(offsets[lane]) + in.immediate;
+      const u64 offset = shared + u32(offsets[lane] + in.immediate);  // the inner sum wraps
       addresses[lane] = base + offset;
       starts_inside[lane] = offset < limit;
       ends_inside[lane] = offset + size <= limit;
