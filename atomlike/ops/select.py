@@ -17,7 +17,7 @@ from atomlike.ops.reference import REFERENCE
 def make_ops(device: torch.device, dtype: torch.dtype, threads: int, backend: str) -> Ops:
     """`dtype` is the weights' type, which a GPU also uses for activations. A CPU computes in float32."""
     if arch := emulated_arch(device):
-        return Ops(device, dtype, choose(_emulated_backend(arch, backend), REFERENCE))
+        return Ops(device, dtype, choose(*_emulated_backends(arch, backend), REFERENCE))
     on_cpu = device.type == "cpu"
     if device.type == "cuda" and (problem := wrong_build(device)):
         raise ConfigError(problem)
@@ -35,15 +35,17 @@ def make_ops(device: torch.device, dtype: torch.dtype, threads: int, backend: st
     return Ops(device, activations, choose(*_gpu_backends(backend), REFERENCE))
 
 
-def _emulated_backend(arch: str, backend: str) -> Backend:
+def _emulated_backends(arch: str, backend: str) -> list[Backend]:
+    if backend == "reference":
+        return []
     if backend not in ("auto", "triton"):
         raise ConfigError(f"ATOMLIKE_EMULATE={arch} runs Triton kernels; unset ATOMLIKE_BACKEND={backend}")
     if envs.foreign("TRITON_INTERPRET") == "1":
         raise ConfigError(f"ATOMLIKE_EMULATE={arch} runs compiled kernels; unset TRITON_INTERPRET")
-    [triton] = _gpu_backends("triton")
+    backends = _gpu_backends("triton")
     # Here a failure stops start-up. In the guard, it would only hand every op to the reference.
     library.load()
-    return triton
+    return backends
 
 
 def _gpu_backends(backend: str) -> list[Backend]:

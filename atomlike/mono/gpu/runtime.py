@@ -1,5 +1,6 @@
 """Builds resident segments for a GPU, the emulator, Triton's interpreter, or a card that is not there."""
 
+import logging
 from collections.abc import Sequence
 from itertools import groupby
 
@@ -15,6 +16,8 @@ from atomlike.ops.ops import Ops
 from atomlike.ops.triton.cards import CARDS, PORTABLE, card_of
 from atomlike.ops.triton.compiler import Binary, Source
 
+logger = logging.getLogger(__name__)
+
 
 class GpuRuntime:
     timings: list[tuple[str, int, int]] | None = None  # stays empty: a device trace shows the launch
@@ -24,6 +27,7 @@ class GpuRuntime:
         # By workgroups for each compute unit. More than two would only add to the traffic on the counters.
         self._targets = {count: Target(self._card, count * self._card.units) for count in (1, 2)}
         self.alarm = torch.zeros(1, dtype=torch.int32, device=ops.device)  # 1 from a time-out on
+        self._grids: set[int] = set()  # the sizes that have been logged
 
     def refusal(self) -> str | None:
         if self._device.type != "cuda":
@@ -34,6 +38,13 @@ class GpuRuntime:
         return lower.takes(call)
 
     def build(self, calls: Sequence[Call]) -> Segment:
+        segment = self._widest(calls)
+        if segment.workgroups not in self._grids:
+            self._grids.add(segment.workgroups)
+            logger.info("mono uses a resident grid of %d workgroups", segment.workgroups)
+        return segment
+
+    def _widest(self, calls: Sequence[Call]) -> Segment:
         segment = _segment(calls, self._targets[1], self.alarm)
         room = self._occupancy(segment)
         if room < 1:

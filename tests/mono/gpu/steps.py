@@ -15,6 +15,7 @@ from atomlike.models.shard import Shard
 from atomlike.mono.gpu.lower import takes
 from atomlike.mono.record import record
 from atomlike.ops.ops import Ops
+from atomlike.ops.probes import CACHES
 from atomlike.plan import Plan, TableWrite
 from atomlike.worker.inputs import Inputs
 from atomlike.worker.pools import Pools
@@ -39,7 +40,8 @@ PUBLISHED = {
 }  # fmt: skip
 
 
-def _record(decoder, ops, rows, kv_dtype, context, blocks):
+def _decode_step(decoder, ops, rows, kv_dtype, context, blocks):
+    """The step as a function of `Ops`, with its inputs and its pools."""
     parts = decoder.cache_parts(BLOCK, kv_dtype)
     groups = [CacheGroup(kind=k, blocks=blocks, block_tokens=BLOCK) for k in sorted({p.kind for p in parts})]
     pools = Pools(groups, parts, ops.device)
@@ -48,8 +50,7 @@ def _record(decoder, ops, rows, kv_dtype, context, blocks):
         send=lambda array: torch.from_numpy(array).to(ops.device),
     )  # fmt: skip
     batch = inputs.padded_batch(rows, rows)
-    recording = record(ops, lambda ops: [decoder.logits(ops, *decoder.forward(ops, batch, pools.caches))])
-    return recording, inputs, pools
+    return lambda ops: [decoder.logits(ops, *decoder.forward(ops, batch, pools.caches))], inputs, pools
 
 
 def published(name, rows, layers=None, tp=1, kv_dtype="bfloat16"):
@@ -59,23 +60,33 @@ def published(name, rows, layers=None, tp=1, kv_dtype="bfloat16"):
     ops = Ops(torch.device("meta"), torch.bfloat16, {})
     shard = Shard(harness.ThreadGroup.of(tp)[0])
     decoder = load_decoder(Checkpoint(spec=spec, dtype="bfloat16"), make_config(model=name), ops, shard)
-    return _record(decoder, ops, rows, kv_dtype, spec.max_position_embeddings, 4)[0].calls
+    return record(ops, _decode_step(decoder, ops, rows, kv_dtype, spec.max_position_embeddings, 4)[0]).calls
 
 
 def segments(calls):
     return [list(segment) for resident, segment in groupby(calls, takes) if resident]
 
 
+def poison(calls):
+    """Fill the activations with NaN, so that a read which comes too early cannot find a right value there."""
+    for call in calls:
+        for field in set(call.writes) - set(CACHES):
+            if (tensor := getattr(call, field)) is not None and tensor.is_floating_point():
+                tensor.fill_(torch.nan)
+
+
 class TinyStep:
     """Seven rows of a bucket of eight, one sequence with drafts, over caches that are full of noise."""
 
-    rows = 7
+    rows, bucket = 7, 8
 
     def __init__(self, family, device="cpu", dtype=torch.float32):
         self.ops = replace(harness.make_ops(), device=torch.device(device), dtype=dtype)
         decoder = harness.load(tiny(family), ops=self.ops)
         starts, counts, width = [150, 0, 37, 15], [1, 1, 3, 2], 10
-        recording, inputs, self.pools = _record(decoder, self.ops, 8, "float32", width * BLOCK, 4 * width)
+        sizes = self.bucket, str(dtype).removeprefix("torch."), width * BLOCK, 4 * width
+        self.forward, inputs, self.pools = _decode_step(decoder, self.ops, *sizes)
+        recording = record(self.ops, self.forward)
         self.calls, [self.logits] = recording.calls, recording.outputs
         plan = Plan(
             lanes=[3, 0, 2, 1], starts=starts, counts=counts, samples=counts,
@@ -87,17 +98,22 @@ class TinyStep:
             state_reads=[0, -1, 1, 2], state_writes=[(row, 3 + row) for row in range(self.rows)],
         )  # fmt: skip
         inputs.write_tables(plan)
-        inputs.fill(plan, 8)
+        inputs.fill(plan, self.bucket)
+
+    def reset(self):
+        generator = torch.Generator().manual_seed(0)
+        for cache in self.pools.caches.values():
+            cache.copy_(0.3 * torch.randn(cache.shape, generator=generator))
+
+    def snapshot(self):
+        return [cache.clone() for cache in self.pools.caches.values()]
 
     def outcome(self, run):
-        """The logits and the pools after `run()`, from the same start each time."""
-        generator = torch.Generator().manual_seed(0)
-        pools = [memory.view(torch.float32) for memory in self.pools.memory]
-        for pool in pools:
-            pool.copy_(0.3 * torch.randn(pool.shape, generator=generator))
+        """The logits and the caches after `run()`, from the same start each time."""
+        self.reset()
         self.logits.fill_(torch.nan)
         run()
-        return [self.logits[: self.rows].clone(), *(pool.clone() for pool in pools)]
+        return [self.logits[: self.rows].clone(), *self.snapshot()]
 
     def expected(self):
         return self.outcome(lambda: [self.ops.run(call) for call in self.calls])

@@ -9,6 +9,7 @@ import torch
 
 from atomlike.errors import ConfigError
 from atomlike.mono.gpu import GpuRuntime, compile_ahead, dispatch
+from atomlike.mono.gpu.fences import missing_fence
 from atomlike.mono.gpu.lower import lower
 from atomlike.mono.gpu.residency import partitioning, per_unit
 from atomlike.mono.gpu.target import Target
@@ -17,10 +18,12 @@ from atomlike.ops.triton.cards import CARDS
 from atomlike.ops.triton.compiler import Binary
 from tests.mono.gpu.steps import published, segments
 from tests.support import op_cases
+from tests.support.targets import in_process_for
 
 
 def check_binary(binary, arch):
     assert per_unit(binary, CARDS[arch]) >= 1
+    assert missing_fence(binary.assembly, CARDS[arch]) is None
     assert binary.hsaco.startswith(b"\x7fELF")
     if arch.startswith("gfx9"):
         assert binary.spills == 0
@@ -28,7 +31,13 @@ def check_binary(binary, arch):
     assert all(name.startswith("v_mfma" if arch.startswith("gfx9") else "v_wmma") for name in binary.matrix)
 
 
+def _one_kernel(model, arch, rows):
+    [binary] = compile_ahead(published(model, rows, layers=2), arch)
+    check_binary(binary, arch)
+
+
 @pytest.mark.slow
+@pytest.mark.compiled
 @pytest.mark.parametrize(
     ("model", "arch", "rows"),
     [
@@ -41,17 +50,21 @@ def check_binary(binary, arch):
     ],
 )
 def test_a_decode_step_is_one_kernel(model, arch, rows):
-    [binary] = compile_ahead(published(model, rows, layers=2), arch)
-    check_binary(binary, arch)
+    in_process_for(arch, _one_kernel, model, arch, rows)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("op", ["delta", "experts"])
-def test_kimi_k3_layers_compile_for_mi355x(op):
+def _kimi_k3_layer(op):
     calls = published("kimi-k3", 1, layers=2, tp=8)
     *_, segment = (segment for segment in segments(calls) if op in {call.name for call in segment})
     [binary] = compile_ahead(segment, "gfx950")
     check_binary(binary, "gfx950")
+
+
+@pytest.mark.slow
+@pytest.mark.compiled
+@pytest.mark.parametrize("op", ["delta", "experts"])
+def test_kimi_k3_layers_compile_for_mi355x(op):
+    in_process_for("gfx950", _kimi_k3_layer, op)
 
 
 def test_layers_and_small_buckets_share_a_kernel():

@@ -19,7 +19,7 @@ from tests.mono.gpu.interpreting import Stepped
 from tests.mono.gpu.steps import TinyStep
 from tests.support import op_cases
 from tests.support.checkpoints import FAMILIES
-from tests.support.devices import CUDA, each_device, run_on
+from tests.support.devices import CUDA, GFX950, run_on
 from tests.support.interpreter import interpreted
 
 RESIDENT = [name for name in op_cases.CASES if takes(op_cases.build(name))]
@@ -51,7 +51,7 @@ def _each_op(device):
 
 
 @pytest.mark.slow
-@each_device
+@pytest.mark.parametrize("device", ["cpu", CUDA])
 def test_each_op_alone(device):
     run_on(device, _each_op)
 
@@ -164,7 +164,7 @@ def _time_out(device, has_poll):
         same([out], [expected])
 
 
-@each_device
+@pytest.mark.parametrize("device", ["cpu", GFX950, CUDA])
 def test_a_wait_gives_up(device):
     run_on(device, _time_out, kernel.HAS_POLL.value)
 

@@ -8,8 +8,9 @@ import torch
 from atomlike.mono.gpu import GpuRuntime
 from atomlike.mono.program import Program
 from tests.models import harness
+from tests.mono.gpu.steps import poison
 from tests.support.checkpoints import FAMILIES, oracle_logprobs, tiny
-from tests.support.devices import each_device, run_on
+from tests.support.devices import CUDA, each_device, run_on
 from tests.support.processes import Service
 
 TOKENS = harness.TOKENS
@@ -35,6 +36,7 @@ def _decode_the_last_token(device, folder):
     decoder.forward(ops, _moved(harness.make_batch(parts, TOKENS, 0, last, 0), device), caches)
     batch, runtime = _moved(harness.make_batch(parts, TOKENS, last, last + 1, 1), device), GpuRuntime(ops)
     program = Program(runtime, ops, lambda ops: [decoder.logits(ops, *decoder.forward(ops, batch, caches))])
+    poison(program.calls)
     [logits] = program.run(1)
     assert not runtime.failed()
     assert program.launched == decoder.spec.mono.launched_on_gpu & {call.name for call in program.calls}
@@ -51,7 +53,7 @@ def test_every_family_matches_transformers(device, family):
 
 
 @pytest.mark.slow
-@each_device
+@pytest.mark.parametrize("device", ["cpu", CUDA])
 @pytest.mark.parametrize(("family", "tp"), [("llama", 1), ("qwen3_moe", 1), ("llama", 2)])
 def test_a_server_answers_on_mono(device, family, tp):
     if device == "cuda" and torch.cuda.device_count() < tp:

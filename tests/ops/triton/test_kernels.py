@@ -1,4 +1,4 @@
-"""Every kernel against the reference: under the interpreter, and with `-m gpu` on a card."""
+"""Every kernel against the reference: interpreted, emulated, and with `-m gpu` on a card."""
 
 import math
 from dataclasses import replace
@@ -8,30 +8,26 @@ import pytest
 import torch
 
 from atomlike.ops import calls
-from atomlike.ops.device import architecture
 from atomlike.ops.reference import REFERENCE
 from atomlike.ops.triton import TRITON, run
-from atomlike.ops.triton.cards import CARDS, INTERPRETER, PORTABLE
+from atomlike.ops.triton.cards import CARDS, INTERPRETER, PORTABLE, card_of
 from tests.support import op_cases
+from tests.support.devices import CUDA, GFX950, NEEDS_GPU, cache_fp8, run_on
 from tests.support.interpreter import interpreted
 from tests.support.op_cases import PAD, Maker
 
-ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 # Enough compute units to be worth splitting for, so that both forms of a kernel are met.
 SPLITTING = replace(INTERPRETER, units=16, kv_span=128, logits=4096)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=ON_GPU)])
+@pytest.fixture(params=["cpu", GFX950, CUDA])
 def on_device(request):
     """Calls `function(device, ...)` where that device's kernels can run."""
-    if request.param == "cpu":
-        return lambda function, *args: interpreted(function, "cpu", *args)
-    return lambda function, *args: function("cuda", *args)
+    return partial(run_on, request.param)
 
 
 def check(device, name, dtype, card=None):
-    fnuz = architecture(torch.device(device)).startswith("gfx94") or card == CARDS["gfx942"]
-    fp8 = torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn
+    fp8 = torch.float8_e4m3fnuz if card == CARDS["gfx942"] else cache_fp8(device)
     op_cases.check(name, partial(run, card=card), device, dtype, fp8=fp8)
 
 
@@ -61,7 +57,7 @@ def test_interpreted_with_other_tiles(name, card):
 
 
 @pytest.mark.parametrize(
-    "dtype", [pytest.param(getattr(torch, name), marks=ON_GPU, id=name) for name in op_cases.FORMATS[:3]]
+    "dtype", [pytest.param(getattr(torch, name), marks=NEEDS_GPU, id=name) for name in op_cases.FORMATS[:3]]
 )
 @pytest.mark.parametrize("name", op_cases.CASES)
 def test_on_a_gpu(name, dtype):
@@ -73,7 +69,7 @@ def agree(device, name, keywords, change=None):
     ours, theirs = (op_cases.CASES[name](Maker(each), **keywords) for each in (device, "cpu"))
     if change:
         change(ours), change(theirs)
-    run(ours, SPLITTING if device == "cpu" else None)
+    run(ours, SPLITTING if card_of(torch.device(device)) is INTERPRETER else None)
     REFERENCE.kernels[type(theirs)](theirs)
     for field in theirs.writes:
         if getattr(theirs, field) is not None:
@@ -145,7 +141,7 @@ def test_more_draws(on_device, seed):
     on_device(draws, seed)
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=ON_GPU) for name in op_cases.CASES])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=NEEDS_GPU) for name in op_cases.CASES])
 def test_a_captured_launch_replays(name):
     def replayed(call):
         run(op_cases.build(name, "cuda", torch.bfloat16, fp8=fp8))  # compiles
@@ -153,5 +149,5 @@ def test_a_captured_launch_replays(name):
             run(call)
         graph.replay()
 
-    fp8 = torch.float8_e4m3fnuz if architecture(torch.device("cuda")).startswith("gfx94") else op_cases.FP8
+    fp8 = cache_fp8("cuda")
     op_cases.check(name, replayed, "cuda", torch.bfloat16, fp8=fp8)

@@ -24,7 +24,7 @@ _STATES = 3  # the committed one, and one for each plan in flight
 def settings(family, device="cpu", **changes):
     fixed = {"max_model_len": 64, "max_num_seqs": 5, "max_num_batched_tokens": 64, "threads": 1}
     fixed |= {"dtype": "float32", "num_kv_blocks": 16}
-    return make_config(model=tiny(family), device=device, **fixed | changes)
+    return make_config(**{"model": tiny(family), "device": device} | fixed | changes)
 
 
 def play(worker, depth, steps=STEPS, before=lambda index: None):

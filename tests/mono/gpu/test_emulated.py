@@ -1,0 +1,70 @@
+"""The resident kernel in bfloat16, as machine code, with the card's whole grid and weak memory."""
+
+import pytest
+import torch
+
+from atomlike.mono.compare import distance
+from atomlike.mono.gpu import GpuRuntime
+from atomlike.mono.gpu.lower import takes
+from atomlike.mono.program import Program
+from atomlike.ops.guard import row_error
+from atomlike.ops.select import make_ops
+from tests.mono.gpu.steps import TinyStep, poison
+from tests.support import op_cases
+from tests.support.checkpoints import FAMILIES
+from tests.support.devices import CUDA, GFX942, GFX950, cache_fp8, run_on
+
+ROUNDING = 8 * torch.finfo(torch.bfloat16).eps  # of a row's length, after up to four layers
+
+
+def _step(device, family):
+    step = TinyStep(family, device, torch.bfloat16)
+    ops = make_ops(torch.device(device), torch.bfloat16, 1, "triton")
+    program, caches = Program(runtime := GpuRuntime(ops), ops, step.forward), []
+
+    def on_the_reference(following):
+        caches.append(step.snapshot())
+        step.reset()
+        return step.forward(following)
+
+    step.reset()
+    poison(program.calls)
+    assert distance(step.ops, program, step.bucket, on_the_reference, logits=True) < ROUNDING
+    assert max(map(row_error, caches[0], step.snapshot())) < ROUNDING
+    assert not runtime.failed()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("device", [GFX950, CUDA])
+def test_every_family(device, family):
+    run_on(device, _step, family)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe"])
+@pytest.mark.parametrize("device", [GFX942])
+def test_on_mi300x(device, family):
+    run_on(device, _step, family)
+
+
+def _op(device, name):
+    runtime = GpuRuntime(make_ops(torch.device(device), torch.bfloat16, 1, "triton"))
+
+    def resident(call):
+        runtime.build([call])(len(getattr(call, call.writes[0])))
+
+    op_cases.check(name, resident, device, torch.bfloat16, fp8=cache_fp8(device))
+    assert not runtime.failed()
+
+
+# The zoo's tiny checkpoints have none of these formats.
+QUANTIZED = [
+    name
+    for name in op_cases.CASES
+    if any(format in name for format in ("int8", "fp8", "mxfp4")) and takes(op_cases.build(name))
+]
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+@pytest.mark.parametrize("device", [GFX950, GFX942, CUDA])
+def test_quantized_weights_and_caches(device, name):
+    run_on(device, _op, name)

@@ -1,0 +1,55 @@
+"""Caches whose blocks lie further apart than 32 bits can count, in bytes or in elements."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from atomlike.mono.gpu import GpuRuntime
+from atomlike.ops.cpu.memory import reserve
+from atomlike.ops.ops import Ops
+from atomlike.ops.probes import caches_of
+from atomlike.ops.triton import run
+from tests.support import op_cases
+from tests.support.devices import CUDA, GFX950, run_on
+
+_ELEMENTS = 5 << 30  # in a pool, so that its last blocks are beyond 2**32 of them
+
+
+def _spread(cache):
+    """The same blocks, at equal distances in a large pool. On a CPU only the pages in use take memory."""
+    pitch = _ELEMENTS // len(cache) // 64 * 64
+    size = _ELEMENTS * cache.itemsize
+    pool = reserve(size) if cache.is_cpu else cache.new_empty(size, dtype=torch.uint8)
+    blocks = pool.view(cache.dtype).as_strided(cache.shape, (pitch, *cache.stride()[1:]))
+    return blocks.copy_(cache)
+
+
+def _check(device, name, resident):
+    def in_a_large_pool(call):
+        large = replace(call, **{field: _spread(cache) for field, cache in caches_of(call).items()})
+        if resident:
+            GpuRuntime(Ops(torch.device(device), torch.bfloat16, {})).build([large])(len(call.out))
+        else:
+            run(large)
+        for field in caches_of(call):
+            getattr(call, field).copy_(getattr(large, field))
+
+    if device == "cuda" and torch.cuda.mem_get_info()[0] < 5 * _ELEMENTS:
+        pytest.skip("too little of the GPU's memory is free")
+    op_cases.check(name, in_a_large_pool, device, torch.bfloat16)
+
+
+@pytest.mark.parametrize("device", [GFX950, CUDA])
+@pytest.mark.parametrize("resident", [False, True], ids=["launched", "mono"])
+@pytest.mark.parametrize(
+    "name", ["rope_write-plain", "attend-decode", "attend-drafts", "conv-drafts", "delta-drafts"]
+)
+def test_a_pool_beyond_4_gb(device, name, resident):
+    run_on(device, _check, name, resident)
+
+
+@pytest.mark.parametrize("device", [GFX950, CUDA])
+@pytest.mark.parametrize("name", ["attend-prefill", "delta-prefill"])
+def test_a_prefill_over_a_pool_beyond_4_gb(device, name):
+    run_on(device, _check, name, False)

@@ -1,0 +1,82 @@
+"""At start-up, a router's near-tie must not turn mono off, and a fault near a router must."""
+
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+from atomlike.mono.cpu import CpuRuntime
+from atomlike.mono.gpu import GpuRuntime
+from atomlike.ops import calls
+from tests.models import harness
+from tests.support.checkpoints import tiny
+from tests.support.devices import CUDA, GFX950_ONCE, run_on
+from tests.worker.gpu.script import Pretend, gpu_worker, play
+
+
+def with_changed_calls(runtime, change):
+    """Mono alone runs `change(call)` for each call."""
+    build = runtime.build
+    return mock.patch.object(runtime, "build", lambda self, segment: build(self, list(map(change, segment))))
+
+
+def router_bias(step):
+    def change(call):
+        is_router = isinstance(call, calls.Linear) and call.weight.n == 6
+        return replace(call, bias=step * torch.arange(6.0)) if is_router else call
+
+    return change
+
+
+def routing(**changes):
+    return lambda call: (
+        replace(call, routing=replace(call.routing, **changes)) if isinstance(call, calls.Route) else call
+    )
+
+
+@pytest.fixture
+def tied(tmp_path):
+    """A model whose routers give every expert the same score."""
+
+    def tie(tensors):
+        routers = [weight for name, weight in tensors.items() if name.endswith("mlp.gate.weight")]
+        assert routers
+        for weight in routers:
+            weight[1:] = weight[0]
+
+    return harness.edited(tiny("qwen3_moe"), tmp_path / "tied", tie)
+
+
+def test_a_near_tie_that_changes_every_rows_experts_is_no_fault(tied):
+    def first_decode(worker):
+        result = play(worker, 1, ((0,), (0,)))[1]
+        assert result.mono
+        return torch.tensor(result.logprobs[0].top_logprobs)
+
+    lowest_ids = first_decode(gpu_worker("qwen3_moe", stand_in=Pretend(), model=tied))
+    with with_changed_calls(CpuRuntime, router_bias(1e-5)):
+        highest_ids = first_decode(gpu_worker("qwen3_moe", stand_in=Pretend(), model=tied))
+    assert (lowest_ids - highest_ids).abs().max() > 0.05
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [router_bias(0.05), routing(renormalize=False), routing(scoring="sigmoid")],
+    ids=["logits", "weights", "scores"],
+)
+def test_a_fault_before_or_in_the_router_is_found(fault):
+    with with_changed_calls(CpuRuntime, fault):
+        assert "off by" in gpu_worker("qwen3_moe", stand_in=Pretend()).info.mono.reason
+
+
+def _in_bfloat16(device, scale):
+    with with_changed_calls(GpuRuntime, routing(scale=scale)):
+        return gpu_worker("qwen3_moe", device, dtype="bfloat16").info.mono.reason
+
+
+@pytest.mark.parametrize("device", [GFX950_ONCE, CUDA])
+def test_experts_get_no_more_allowance_than_other_layers(device):
+    assert run_on(device, _in_bfloat16, 1.0) is None
+    error = float(run_on(device, _in_bfloat16, 1.3).split()[4])
+    assert 0.1 < error < 0.3
