@@ -1,9 +1,13 @@
 import argparse
 import importlib.util
+import sys
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
-from atomlike import hub
+import msgspec
+
+from atomlike import children, hub
 from atomlike.checkup.presets import PRESETS
 from atomlike.checkup.sketch import SETTINGS
 from atomlike.cli.flags import add_flags, given
@@ -13,13 +17,25 @@ from atomlike.errors import ConfigError
 _ROW = "{:<20} {:>9} {:>6} {:>7} {:>9}  {:<44} {}"
 
 
+class _Job(msgspec.Struct, frozen=True):
+    """All that is compiled for one target."""
+
+    arch: str
+    models: list[tuple[EngineConfig, dict[str, Any]]]  # each with its config.json
+    folder: str | None
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     summary = "build every kernel at a model's shapes, and report on each; no GPU is needed"
     command = parser.add_subparsers(dest="action", metavar="ACTION", required=True).add_parser(
         "compile", help=summary, description=summary, allow_abbrev=False
     )
     command.add_argument(
-        "--arch", required=True, nargs="+", action="extend", help="AMD targets, such as gfx950 gfx942 gfx1201"
+        "--arch",
+        required=True,
+        nargs="+",
+        action="extend",
+        help="targets, such as gfx950 gfx942 gfx1201 sm_90",
     )
     command.add_argument(
         "--model",
@@ -29,7 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--out",
         type=Path,
         metavar="DIR",
-        help="gets a .hsaco for each kernel; with several targets, in DIR/ARCH",
+        help="gets a .hsaco or .cubin for each kernel; with several targets, in DIR/ARCH",
     )
     add_flags(command, EngineConfig, skip=set(EngineConfig.__struct_fields__) - set(SETTINGS))
 
@@ -37,44 +53,74 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if importlib.util.find_spec("triton") is None:
         raise ConfigError("Triton is not installed; it comes with ROCm torch, or as `atomlike[triton]`")
-    from atomlike.checkup.build import builds
     from atomlike.ops.triton.compiler import target_of
 
     targets = list(dict.fromkeys(args.arch))
     for arch in targets:
         target_of(arch)
-    models = {args.model: hub.read_json(hub.locate(args.model) / "config.json")} if args.model else PRESETS
-    for arch in targets:
-        folder = args.out and _folder(args.out / arch if len(targets) > 1 else args.out)
-        counts, seen, spilling = Counter[str](), set(), 0
-        for model, config_json in models.items():
-            config = make_config(**given(args, EngineConfig) | {"model": model})
-            print(f"\n{model} on {arch}")
-            print(
-                _ROW.format("kernel", "registers", "spills", "LDS", "occupancy", "for", "matrix instructions")
-            )
-            for build in builds(config_json, config, arch):
-                binary = build.binary
-                if binary.hsaco in seen:
-                    continue
-                seen.add(binary.hsaco)
-                counts[binary.name] += 1
-                spilling += binary.spills > 0
-                name = binary.name if counts[binary.name] == 1 else f"{binary.name}-{counts[binary.name]}"
-                matrix = ", ".join(f"{count} {each}" for each, count in binary.matrix.items()) or "-"
-                figures = binary.registers, binary.spills, binary.lds, binary.occupancy
-                print(_ROW.format(name, *figures, build.use, matrix), flush=True)
-                if folder:
-                    (folder / f"{name}.hsaco").write_bytes(binary.hsaco)
-        print(
-            f"\n{len(seen)} kernels for {arch}, {spilling} with spills" + (f", in {folder}" if folder else "")
-        )
-    return 0
+    named = {args.model: hub.read_json(hub.locate(args.model) / "config.json")} if args.model else PRESETS
+    settings = given(args, EngineConfig)
+    models = [(make_config(**settings | {"model": name}), config_json) for name, config_json in named.items()]
+    if len(targets) == 1:
+        return _compile(_Job(targets[0], models, args.out and _folder(args.out)))
+    # Triton 3.6 compiles correctly for only one AMD target in a process.
+    jobs = [_Job(arch, models, args.out and _folder(args.out / arch)) for arch in targets]
+    return max(map(_compile_in_child, jobs))
 
 
-def _folder(path: Path) -> Path:
+def _compile_in_child(job: _Job) -> int:
+    with children.start(__name__, msgspec.json.encode(job)) as child:
+        status = child.wait()
+    if status < 0:
+        print(f"atomlike kernels: compiling for {job.arch} ended with signal {-status}", file=sys.stderr)
+    return int(status != 0)
+
+
+def _compile(job: _Job) -> int:
+    """Print the tables and write the files. The status is 1 if the target could not launch some kernel."""
+    from atomlike.checkup.build import builds
+    from atomlike.ops.triton.compiler import lds_limit, target_of
+
+    arch, limit = job.arch, lds_limit(job.arch)
+    memory, suffix = ("shared", "cubin") if target_of(arch).backend == "cuda" else ("LDS", "hsaco")
+    counts, seen, spilling, too_large = Counter[str](), set(), 0, []
+    for config, config_json in job.models:
+        print(f"\n{config.model} on {arch}")
+        print(_ROW.format("kernel", "registers", "spills", memory, "occupancy", "for", "matrix instructions"))
+        for build in builds(config_json, config, arch):
+            binary = build.binary
+            if binary.code in seen:
+                continue
+            seen.add(binary.code)
+            counts[binary.name] += 1
+            spilling += binary.spills > 0
+            name = binary.name if counts[binary.name] == 1 else f"{binary.name}-{counts[binary.name]}"
+            matrix = ", ".join(f"{count} {each}" for each, count in binary.matrix.items()) or "-"
+            figures = binary.registers, binary.spills, binary.lds, binary.occupancy
+            print(_ROW.format(name, *figures, build.use, matrix), flush=True)
+            if binary.lds > limit:
+                too_large.append(f"{name} ({build.use}) needs {binary.lds} bytes of {memory} memory")
+            if job.folder:
+                Path(job.folder, f"{name}.{suffix}").write_bytes(binary.code)
+    where = f", in {job.folder}" if job.folder else ""
+    print(f"\n{len(seen)} kernels for {arch}, {spilling} with spills{where}", flush=True)
+    for problem in too_large:
+        print(f"atomlike kernels: {problem}; {arch} has {limit}, so it cannot be launched", file=sys.stderr)
+    return int(bool(too_large))
+
+
+def _folder(path: Path) -> str:
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(f"cannot make the folder {path}: {error.strerror}") from None
-    return path
+    return str(path)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(_compile(msgspec.json.decode(sys.stdin.buffer.readline(), type=_Job)))
+    except ConfigError as error:
+        sys.exit(f"atomlike kernels: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,24 +1,31 @@
 """Kernels compile for AMD targets with no GPU present. Mono's own compile tests are in tests/mono/gpu."""
 
 import json
+import multiprocessing
+import os
 import re
+from concurrent.futures import ProcessPoolExecutor
 from itertools import product
+from unittest import mock
 
 import pytest
 import torch
+import triton
 
-from atomlike.checkup.build import STEP_TOKENS, sketch, sources
+from atomlike.checkup.build import STEP_TOKENS, Build, sketch, sources
 from atomlike.checkup.presets import PRESETS
 from atomlike.cli import main
 from atomlike.config import make_config
+from atomlike.errors import ConfigError
 from atomlike.ops import calls
 from atomlike.ops.probes import distinct, probe_at
-from atomlike.ops.triton import plan
+from atomlike.ops.triton import compiler, plan
 from atomlike.ops.triton.cards import CARDS, PORTABLE
-from atomlike.ops.triton.compiler import Source
+from atomlike.ops.triton.compiler import Binary, Source
 from atomlike.ops.triton.launch import Launch
 from tests.models.real_configs import DEEPSEEK_V3, KIMI_K3
 from tests.support import op_cases, processes
+from tests.support.targets import in_process_for
 
 MATRIX_KERNELS = {"linear", "attend", "expert_product", "delta_prepare", "delta_scan"}
 
@@ -32,7 +39,7 @@ def check_compiled(recording, arch, card=None):
     names = set()
     for use, source in sources(recording, arch):
         binary, instinct = source.compile(), arch.startswith("gfx9")
-        assert binary.hsaco.startswith(b"\x7fELF") and binary.lds <= (card or CARDS[arch]).lds, (
+        assert binary.code.startswith(b"\x7fELF") and binary.lds <= (card or CARDS[arch]).lds, (
             use,
             binary.lds,
         )
@@ -43,26 +50,35 @@ def check_compiled(recording, arch, card=None):
     return names
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("model", "arch"), [*product(PRESETS, ("gfx950", "gfx942")), ("qwen3-30b-a3b", "gfx1201")]
-)
-def test_published_shapes_compile_without_spills_and_with_matrix_instructions(model, arch):
+def _published_shapes(model, arch):
     names = check_compiled(recorded(PRESETS[model], arch), arch)
     assert {"add_norm", "rope_write", "attend", "merge", "linear", "sample"} <= names
     assert ("expert_product" in names) == (model == "qwen3-30b-a3b")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", CARDS)
-def test_fp8_caches_compile(arch):
+@pytest.mark.compiled
+@pytest.mark.parametrize(
+    ("model", "arch"), [*product(PRESETS, ("gfx950", "gfx942")), ("qwen3-30b-a3b", "gfx1201")]
+)
+def test_published_shapes_compile_without_spills_and_with_matrix_instructions(model, arch):
+    in_process_for(arch, _published_shapes, model, arch)
+
+
+def _fp8_caches(arch):
     recording = recorded(PRESETS["llama-3-8b"], arch, calls.RopeWrite, calls.Attend, kv_cache_dtype="fp8")
     assert ("fnuz" in str(recording[0].k_cache.dtype)) == (arch == "gfx942")
     check_compiled(recording, arch)
 
 
 @pytest.mark.slow
-def test_kimi_k3s_ops_compile_for_mi355x():
+@pytest.mark.compiled
+@pytest.mark.parametrize("arch", CARDS)
+def test_fp8_caches_compile(arch):
+    in_process_for(arch, _fp8_caches, arch)
+
+
+def _kimi_k3s_ops():
     own = calls.Conv, calls.Delta, calls.Attend, calls.Concat, calls.Route, calls.Experts, calls.Activate
     recording = recorded(KIMI_K3, "gfx950", tensor_parallel_size=8)
     widest = max(
@@ -73,7 +89,12 @@ def test_kimi_k3s_ops_compile_for_mi355x():
 
 
 @pytest.mark.slow
-def test_deepseeks_ops_compile_for_mi355x():
+@pytest.mark.compiled
+def test_kimi_k3s_ops_compile_for_mi355x():
+    in_process_for("gfx950", _kimi_k3s_ops)
+
+
+def _deepseeks_ops():
     own = calls.RopeWrite, calls.Attend, calls.Merge, calls.Route, calls.HeadLinear
     recording = recorded(DEEPSEEK_V3, "gfx950", tensor_parallel_size=8, decode_context_parallel_size=2)
     fp8 = next(call for call in recording if isinstance(call, calls.Linear) and call.weight.scale is not None)
@@ -81,7 +102,12 @@ def test_deepseeks_ops_compile_for_mi355x():
 
 
 @pytest.mark.slow
-def test_windows_sinks_and_a_decay_for_each_head_compile():
+@pytest.mark.compiled
+def test_deepseeks_ops_compile_for_mi355x():
+    in_process_for("gfx950", _deepseeks_ops)
+
+
+def _windows_sinks_and_decays():
     examples = [
         op_cases.build(name, "meta", torch.bfloat16) for name in ("attend-decode_window", "delta-decode")
     ]
@@ -89,8 +115,19 @@ def test_windows_sinks_and_a_decay_for_each_head_compile():
 
 
 @pytest.mark.slow
-def test_a_card_that_is_not_in_the_table_gets_portable_kernels():
+@pytest.mark.compiled
+def test_windows_sinks_and_a_decay_for_each_head_compile():
+    in_process_for("gfx950", _windows_sinks_and_decays)
+
+
+def _portable_kernels():
     check_compiled(recorded(PRESETS["llama-3-8b"], "gfx1100", calls.Attend), "gfx1100", PORTABLE)
+
+
+@pytest.mark.slow
+@pytest.mark.compiled
+def test_a_card_that_is_not_in_the_table_gets_portable_kernels():
+    in_process_for("gfx1100", _portable_kernels)
 
 
 @pytest.mark.parametrize("model", [PRESETS["qwen3-30b-a3b"], KIMI_K3], ids=["qwen3", "kimi_k3"])
@@ -116,17 +153,16 @@ def small(launch):
     )
 
 
+def write_small_config(folder):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 16}
+    (folder / "config.json").write_text(json.dumps(PRESETS["llama-3-8b"] | sizes | heads))
+
+
 @pytest.mark.slow
+@pytest.mark.compiled
 def test_the_command_needs_only_a_config(tmp_path):
-    sizes = {
-        "hidden_size": 64,
-        "intermediate_size": 64,
-        "vocab_size": 64,
-        "num_hidden_layers": 1,
-        "head_dim": 16,
-    }
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 4}
-    (tmp_path / "config.json").write_text(json.dumps(PRESETS["llama-3-8b"] | sizes | heads))
+    write_small_config(tmp_path)
     done = processes.run(
         "kernels", "compile", "--arch", "gfx950", "--model", tmp_path, "--out", tmp_path / "out"
     )
@@ -139,10 +175,89 @@ def test_the_command_needs_only_a_config(tmp_path):
     assert f"{len(files)} kernels for gfx950, 0 with spills" in done.stdout
 
 
+@pytest.mark.slow
+@pytest.mark.compiled
+def test_the_command_compiles_fp8_for_two_amd_targets(tmp_path):
+    write_small_config(tmp_path)
+    flags = "--model", tmp_path, "--kv-cache-dtype", "fp8", "--out", tmp_path
+    done = processes.run("kernels", "compile", "--arch", "gfx950", "gfx942", *flags, timeout=550)
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"\d+ kernels for (\w+)", done.stdout) == ["gfx950", "gfx942"]
+    for arch in ("gfx950", "gfx942"):
+        assert arch.encode() in (tmp_path / arch / "rope_write.hsaco").read_bytes()
+
+
+def fp8_source(arch):
+    fp8 = torch.float8_e4m3fnuz if arch == "gfx942" else op_cases.FP8
+    [launch] = plan(op_cases.build("rope_write-fp8", "meta", torch.bfloat16, fp8=fp8), CARDS[arch])
+    return Source(launch, arch)
+
+
+def _last_of(targets, cache):
+    """The last target's assembly, or None if it is refused."""
+    os.environ["TRITON_CACHE_DIR"] = cache
+    try:
+        return [fp8_source(arch).compile() for arch in targets][-1].assembly
+    except ConfigError:
+        return None
+
+
+@pytest.mark.slow
+@pytest.mark.compiled
+@pytest.mark.parametrize("targets", [("gfx950", "gfx942"), ("gfx942", "gfx950")], ids="-".join)
+def test_a_second_amd_target_is_refused_or_compiled_as_if_it_were_the_first(targets, tmp_path):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        second = fresh.submit(_last_of, targets, str(tmp_path)).result()
+    if triton.__version__.startswith(("3.5.", "3.6.")):
+        assert second is None
+    else:
+        assert second == in_process_for(targets[1], _assembly, targets[1])
+
+
+def _assembly(arch):
+    return fp8_source(arch).compile().assembly
+
+
+@pytest.mark.parametrize(
+    ("version", "refused"), [("3.6.0+rocm7.2.4", True), ("3.7.1", False), ("3.10.0", False)]
+)
+def test_only_a_faulty_triton_keeps_to_its_first_amd_target(monkeypatch, version, refused):
+    first, second = fp8_source("gfx950"), fp8_source("gfx942")
+    [launch] = plan(op_cases.build("add", "meta"), PORTABLE)
+    nvidia = Source(launch, "sm_90")
+    monkeypatch.setattr(triton, "__version__", version)
+    monkeypatch.setattr(triton, "compile", compiles := mock.Mock())
+    monkeypatch.setattr(compiler, "read_binary", mock.Mock())
+    monkeypatch.setattr(compiler, "_amd_target", None)
+    for source in (nvidia, first, nvidia, first):
+        source.compile()
+    if refused:
+        with pytest.raises(ConfigError, match=r"compiled for gfx950.*one process for each"):
+            second.compile()
+    else:
+        second.compile()
+    assert compiles.call_count == 5 - refused
+
+
+@pytest.mark.parametrize(("arch", "limit"), [("sm_90", 232448), ("sm_89", 101376), ("gfx942", 65536)])
+def test_a_kernel_that_needs_more_shared_memory_than_there_is_is_flagged(arch, limit, tmp_path, capsys):
+    write_small_config(tmp_path)
+    fitting, large = (
+        Build("a test", Binary(name, name.encode(), 8, 0, lds, 1, {}))
+        for name, lds in (("fitting", limit), ("large", limit + 1))
+    )
+    for found, status in (([fitting], 0), ([large, fitting], 1)):
+        with mock.patch("atomlike.checkup.build.builds", return_value=found):
+            assert main(["kernels", "compile", "--arch", arch, "--model", str(tmp_path)]) == status
+    [complaint] = capsys.readouterr().err.splitlines()
+    assert f"large (a test) needs {limit + 1} bytes" in complaint and f"{arch} has {limit}" in complaint
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         (["--arch", "mi355x"], "'mi355x' is not an AMD GPU target"),
+        (["--arch", "sm_70"], "one of NVIDIA's sm_80"),
         (["--arch", "gfx950", "--model", "/no/such/folder"], "is not a folder"),
         (["--arch", "gfx950", "-tp", "5"], "-tp"),
         (["--arch", "gfx950", "--out", __file__], "cannot make the folder"),
@@ -154,6 +269,13 @@ def test_bad_input_is_named(words, message, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.compiled
 def test_a_target_that_the_compiler_does_not_know_is_named():
     done = processes.run("kernels", "compile", "--arch", "gfx999")
     assert done.returncode == 1 and "gfx999" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.slow
+def test_each_targets_process_names_its_own_failure():
+    done = processes.run("kernels", "compile", "--arch", "gfx950", "sm_90", "-tp", "5")
+    assert done.returncode == 1 and done.stderr.count("-tp") == 2 and "Traceback" not in done.stderr
