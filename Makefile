@@ -11,7 +11,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 HAS = -c "import importlib.util as u, sys; sys.exit(u.find_spec('$(1)') is None)"
 
-.PHONY: serve smoke test test-slow test-tritons lint build
+.PHONY: serve smoke test test-slow test-tritons gpu-check lint build
 
 serve: build
 	$(BIN)/atomlike serve $(MODEL) $(ARGS)
@@ -28,6 +28,10 @@ test-slow: .venv/eval
 test-tritons: .venv/triton-$(IMAGE_TRITON) .venv/triton-$(AITER_TRITON)
 	PYTHONPATH=$(CURDIR)/.venv/triton-$(IMAGE_TRITON) $(PYTEST) -m compiled $(ARGS)
 	PYTHONPATH=$(CURDIR)/.venv/triton-$(AITER_TRITON) $(PYTEST) tests/mono/gpu/test_fences.py $(ARGS)
+
+# This installs nothing, because a machine with a card may have no network.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m ci.gpu_check $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

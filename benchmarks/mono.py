@@ -4,7 +4,9 @@ python benchmarks/mono.py
 python benchmarks/mono.py meta-llama/Meta-Llama-3-8B --load-dummy --rows 1 8 64 --context 1024
 
 One worker runs both paths in turn, so they share weights, pools and any drift of the machine. On a GPU the
-standard path uses its graphs, and both keep two plans in flight.
+standard path uses its graphs, and both keep two plans in flight. There each path is also given as a share of
+the memory bandwidth: the bytes that a step must move, over its time, against those of a plain copy.
+With ATOMLIKE_EMULATE set, both paths run and nothing is reported about speed.
 """
 
 import argparse
@@ -13,9 +15,14 @@ import time
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 
+from atomlike import envs
 from atomlike.boot.rank import start_executor
+from atomlike.checkup.trial import bytes_moved, copy_bandwidth
+from atomlike.cli import start_logging
 from atomlike.config import make_config
+from atomlike.mono.program import bucket
 from atomlike.plan import EMPTY_STATE, MonoInfo, Plan, Seat, TableWrite
 from atomlike.worker.worker import Worker
 
@@ -69,6 +76,26 @@ def compare(worker: Worker, steps: list[Plan], rounds: int) -> tuple[float, floa
     return statistics.median(times[False][1:]), statistics.median(times[True][1:])
 
 
+def bytes_a_step(worker: Worker, plan: Plan) -> int:
+    """The least that this decode step moves. Each call is run, so that only the chosen experts count."""
+    padded, total = bucket(len(plan.lanes)), 0
+    worker.fill(plan, padded)
+    for call in worker.decode_calls(padded):
+        worker.ops.run(call)
+        total += bytes_moved(call)
+    return total
+
+
+def line(rows: int, standard: float, mono: float, moved: int, bandwidth: float | None) -> str:
+    """A row of the table, from seconds a step, bytes a step and bytes a second."""
+    times = f"{rows:4}  {standard * 1e3:11.2f}  {mono * 1e3:7.2f}  {standard / mono:7.2f}x"
+    if bandwidth is None:
+        return times
+    return (
+        f"{times}  {moved / 1e9:9.2f}  {moved / standard / bandwidth:14.0%}  {moved / mono / bandwidth:10.0%}"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -88,19 +115,29 @@ def main() -> None:
         max_num_batched_tokens=max(args.context, *args.rows),
         num_kv_blocks=max(args.rows) * -(-length // BLOCK),
     )
+    if envs.emulated_arch() or torch.cuda.is_available():
+        start_logging()  # start-up compiles for a minute or more, and says there if it captured no graphs
     worker, _ = start_executor(config)
     assert isinstance(worker, Worker)
     if not worker.info.mono.enabled:
         raise SystemExit(f"mono is off: {worker.info.mono.reason}")
-    print(f"{args.model} on {worker.info.device}, context {args.context}")
-    print("rows  standard ms  mono ms  speed-up")
+    print(f"{args.model} on {worker.info.device}, context {args.context}", flush=True)
+    emulated, bandwidth = worker.info.device.startswith("emulated"), None
+    if worker.info.device == "cuda":
+        bandwidth = copy_bandwidth(worker.ops.device)
+        print(f"a plain copy reads and writes {bandwidth / 1e9:.0f} GB/s; the shares are of that")
+        print("rows  standard ms  mono ms  speed-up  GB a step  standard share  mono share")
+    else:
+        print("rows  (emulated, so not timed)" if emulated else "rows  standard ms  mono ms  speed-up")
     for rows in args.rows:
         steps = list(plans(worker, rows, args.context, args.steps))
         for prompt in steps[:rows]:
             worker.submit(prompt)
             worker.collect()
         standard, mono = compare(worker, steps[rows:], args.rounds)
-        print(f"{rows:4}  {standard * 1e3:11.2f}  {mono * 1e3:7.2f}  {standard / mono:7.2f}x")
+        moved = bytes_a_step(worker, steps[-1]) if emulated or bandwidth else 0
+        untimed = f"{rows:4}  both paths ran; a step must move {moved:,} bytes"
+        print(untimed if emulated else line(rows, standard, mono, moved, bandwidth), flush=True)
 
 
 if __name__ == "__main__":

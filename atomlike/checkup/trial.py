@@ -28,7 +28,11 @@ _COPY_BYTES = 1 << 30  # well over the last cache
 def check_ops(model: Sketch) -> Iterator[Finding]:
     ops, recorded = model.ops, model.calls()
     verdicts = guard(ops, recorded, _MOST_ROWS[acting_as(ops.device)])
-    speeds = speeds_of(ops, recorded, _time_on_gpu, _ceiling(ops.device)) if ops.device.type == "cuda" else {}
+    speeds = (
+        speeds_of(ops, recorded, _time_on_gpu, copy_bandwidth(ops.device))
+        if ops.device.type == "cuda"
+        else {}
+    )
     for verdict in verdicts:
         backends = ", ".join(f"{name} (error {error:.0e})" for name, error in verdict.errors.items())
         detail = "; ".join(filter(None, (backends, verdict.reason, speeds.get(verdict.op))))
@@ -108,7 +112,7 @@ def _time_on_gpu(work: Callable[[], object]) -> float:
     return do_bench(work, return_mode="median") / 1e3
 
 
-def _ceiling(device: torch.device) -> float:
+def copy_bandwidth(device: torch.device) -> float:
     """Bytes a second that a plain copy reads and writes."""
     source, target = torch.zeros(2, _COPY_BYTES // 4, device=device)
     return 2 * _COPY_BYTES / _time_on_gpu(partial(target.copy_, source))

@@ -1,0 +1,5 @@
+import sys
+
+from ci.gpu_check.check import main
+
+sys.exit(main())
