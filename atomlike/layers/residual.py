@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from atomlike.layers.linear import Norm
@@ -20,6 +22,8 @@ class Tap:
 
 class Stream:
     """A plain running sum. Each addition waits for the next norm, which does both in one op."""
+
+    dtype: ClassVar[torch.dtype | None] = torch.float32  # of the sums; `Ops.add_norm` gives the reason
 
     def __init__(self, ops: Ops, tensors: Sequence[Tensor], scale: float) -> None:
         self.ops, self.scale = ops, scale
@@ -45,6 +49,7 @@ class Stream:
 class BankedStream(Stream):
     """Attention residuals: `tensors` has one sum per block of layers, and a read attends over them."""
 
+    dtype = None  # the activations' type, because there are many sums to keep and to send between stages
     starts_block = False
 
     def read(self, tap: Tap) -> Tensor:

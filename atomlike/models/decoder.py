@@ -59,10 +59,11 @@ class Decoder:
     ) -> Sequence[Tensor]:
         """The next stage's carry or, on the last stage, the final hidden states of `batch.picks`."""
         spec = self.spec
+        kind = BankedStream if spec.residual_block else Stream
         if self.embedding is not None:
-            x = ops.embed(batch.tokens, self.embedding, self.first_token, spec.embedding_scale)
+            x = ops.embed(batch.tokens, self.embedding, self.first_token, spec.embedding_scale, kind.dtype)
             carry = [ops.all_reduce(x, self.tp)]
-        stream = (BankedStream if spec.residual_block else Stream)(ops, carry, spec.residual_scale)
+        stream = kind(ops, carry, spec.residual_scale)
         angles = {each: ops.angles(batch.positions, each.frequencies, each.scale) for each in self.rotaries}
         step = Step(ops, batch, caches, angles)
         for layer in self.layers:

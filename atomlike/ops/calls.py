@@ -70,7 +70,7 @@ class Call:
 
 @dataclass(eq=False)
 class Embed(Call):
-    """out = scale * weight[ids - first]; zeros for an id outside this shard."""
+    """out = scale * weight[ids - first]; zeros for an id outside this shard. `out` may be float32."""
 
     ids: Tensor
     weight: Weight
@@ -109,7 +109,7 @@ class Concat(Call):
 
 @dataclass(eq=False)
 class Norm(Call):
-    """RMSNorm over the last axis of [T, width] or [T, heads, width]."""
+    """RMSNorm over the last axis of [T, width] or [T, heads, width]. `x` may be float32."""
 
     x: Tensor
     weight: Tensor

@@ -44,8 +44,15 @@ class Ops:
     def run(self, call: Call) -> None:
         self.backend_for(call).kernels[type(call)](call)
 
-    def embed(self, ids: Tensor, weight: Weight, first: int = 0, scale: float = 1.0) -> Tensor:
-        out = self.empty(ids.shape[0], weight.k)
+    def embed(
+        self,
+        ids: Tensor,
+        weight: Weight,
+        first: int = 0,
+        scale: float = 1.0,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        out = self.empty(ids.shape[0], weight.k, dtype=dtype)
         self.run(calls.Embed(ids, weight, first, scale, out))
         return out
 

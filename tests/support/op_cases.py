@@ -141,9 +141,10 @@ def _formats(*names, prefix="", **keywords):
     return {prefix + format: {"format": format, **keywords} for format in names}
 
 
-@case(**_formats("own", "bfloat16", "int8", "fp8_rows", "mxfp4"))
-def embed(m, format):
-    return calls.Embed(m.ints([10, 46, 9, 47, 0, 23, 23]), m.weight(format, 37, 96), 10, 1.5, m.out(7, 96))
+@case(**_formats("own", "bfloat16", "int8", "fp8_rows", "mxfp4"), residual={"out": torch.float32})
+def embed(m, format="own", out=None):
+    ids = m.ints([10, 46, 9, 47, 0, 23, 23])
+    return calls.Embed(ids, m.weight(format, 37, 96), 10, 1.5, m.out(7, 96, dtype=out))
 
 
 @case()
@@ -161,13 +162,13 @@ def concat(m):
     return calls.Concat(m.x(5, 3, 24), m.x(5, 3, 10), m.out(5, 3, 34))
 
 
-@case(rows={"shape": (5, 70)}, heads={"shape": (5, 3, 20)})
-def norm(m, shape):
-    return calls.Norm(m.x(*shape), m.floats(shape[-1], mean=1.0), 1e-2, m.out(*shape))
+@case(rows={}, heads={"shape": (5, 3, 20)}, residual={"dtype": torch.float32})
+def norm(m, shape=(5, 70), dtype=None):
+    return calls.Norm(m.x(*shape, dtype=dtype), m.floats(shape[-1], mean=1.0), 1e-2, m.out(*shape))
 
 
-@case(first={}, later={"residual": torch.float32})
-def add_norm(m, residual=None):
+@case(plain={}, carried={"residual": None})  # a pipeline stage gets its residual in the activations' type
+def add_norm(m, residual=torch.float32):
     weight, total = m.floats(70, mean=1.0), m.out(5, 70, dtype=torch.float32)
     return calls.AddNorm(m.x(5, 70), m.x(5, 70, dtype=residual), 0.22, weight, 1e-2, m.out(5, 70), total)
 
