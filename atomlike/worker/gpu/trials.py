@@ -42,7 +42,9 @@ class Fork:
         self._vocabulary, size = vocabulary, sizes.groups[0].block_tokens
         self._tabled = [index for index, group in enumerate(sizes.groups) if group.kind.name != "recurrent"]
         blocks = min(group.blocks for group in sizes.groups)
-        self._blocks = min(min(most_tokens, _PREFIX_TOKENS, sizes.max_model_len - 1) // size, blocks // 2)
+        # With no prefix a row attends only to itself, and the last bit of its FP8 value would decide a lot.
+        wanted = max(_PREFIX_TOKENS, size)
+        self._blocks = min(min(most_tokens, wanted, sizes.max_model_len - 1) // size, blocks // 2)
         self._length = self._blocks * size
         self.most_rows = min(sizes.lanes, blocks - self._blocks)
 

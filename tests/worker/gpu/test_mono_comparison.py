@@ -6,9 +6,12 @@ from unittest import mock
 import pytest
 import torch
 
+from atomlike.caches import CacheGroup, CacheKind
 from atomlike.mono.cpu import CpuRuntime
 from atomlike.mono.gpu import GpuRuntime
 from atomlike.ops import calls
+from atomlike.worker.gpu.trials import Fork
+from atomlike.worker.sizing import Sizes
 from tests.models import harness
 from tests.support.checkpoints import tiny
 from tests.support.devices import CUDA, GFX950_ONCE, run_on
@@ -80,3 +83,9 @@ def test_experts_get_no_more_allowance_than_other_layers(device):
     assert run_on(device, _in_bfloat16, 1.0) is None
     error = float(run_on(device, _in_bfloat16, 1.3).split()[4])
     assert 0.1 < error < 0.3
+
+
+@pytest.mark.parametrize(("block_tokens", "prefix"), [(16, 288), (1024, 1024)])
+def test_the_compared_step_has_a_prefix_however_large_a_block_is(block_tokens, prefix):
+    group = CacheGroup(kind=CacheKind("paged"), blocks=100, block_tokens=block_tokens)
+    assert Fork(Sizes((group,), 8, 4096), 16384, 300).decode(2).starts == [prefix] * 2
