@@ -127,12 +127,12 @@ class Kernel:
         slots = self._listing.arguments
         given = [slot for slot in slots if not slot.kind.startswith("hidden_")]
         values = dict(zip(given, arguments, strict=True))
-        hidden = {}
+        hidden: dict[str, int] = {}
         for axis, count, size in zip("xyz", grid, (abi.LANES * self._waves, 1, 1), strict=True):
             hidden |= {f"hidden_block_count_{axis}": count, f"hidden_group_size_{axis}": size}
         kernarg = np.zeros(-(-self._listing.descriptor["kernarg_size"] // 64) * 64, np.uint8)
         for slot in slots:
-            value = values.get(slot, hidden.get(slot.kind, 0))
+            value = values[slot] if slot in values else hidden.get(slot.kind, 0)
             raw = struct.pack("<f", value) if isinstance(value, float) else struct.pack("<Q", value % 2**64)
             kernarg[slot.offset : slot.offset + slot.size] = list(raw[: slot.size])
         return kernarg
