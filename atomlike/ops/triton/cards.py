@@ -56,7 +56,7 @@ CARDS = {
         linear=(Tile(16, 64, 128, stages=3), Tile(64, 64, 128, stages=3), Tile(128, 128, 64, warps=8)),
         experts=(Tile(16, 64, 256), Tile(64, 64, 128), Tile(128, 128, 64, warps=8)),
         attention=(Tile(16, 64, warps=2), Tile(128, 32)),
-        latent=(Tile(16, 32), Tile(64, 32, stages=1)),
+        latent=(Tile(16, 32), Tile(64, 16, stages=1)),  # with 32 entries, Triton 3.6 spills registers
         chunk=Tile(32, 32, stages=1),
         scaled_dot=True,
         xcds=8,
