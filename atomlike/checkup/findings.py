@@ -21,7 +21,7 @@ from atomlike.models.loader import load_decoder
 from atomlike.models.shard import Shard
 from atomlike.ops import aiter
 from atomlike.ops.cpu import supported_isas
-from atomlike.ops.device import architecture, emulated_arch, wrong_build
+from atomlike.ops.device import acting_as, architecture, emulated_arch, wrong_build
 from atomlike.ops.ops import Ops
 from atomlike.text.tokenizer import load_tokenizer
 
@@ -87,7 +87,7 @@ def check_libraries(device: torch.device, root: Path = Path("/")) -> Iterator[Fi
         yield Finding("CPU kernels", "ok", ", ".join(supported_isas()))
     except ConfigError as error:
         detail, _, fix = str(error).rpartition("; ")
-        yield Finding("CPU kernels", "note" if gpu else "problem", detail, fix)
+        yield Finding("CPU kernels", "note" if acting_as(device) == "cuda" else "problem", detail, fix)
     try:
         import triton
 
