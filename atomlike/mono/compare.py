@@ -1,33 +1,43 @@
 """How far mono's results for a step lie from the standard path's.
 
-The two paths round differently. Where a router's scores for two experts are nearly tied, that can make them
-choose differently, and a row's results then differ as much as a fault would make them. So the standard path
-is made to follow mono's choices: at each router its own logits are compared with mono's, and it then routes
-by mono's. A near-tie changes nothing, while a fault before, in or after the router still shows.
+The two paths round differently, and two things would make that look like a fault. Small differences grow
+from layer to layer. And where a router's scores for two experts are nearly tied, the paths may choose
+differently, which changes a row altogether.
+
+So the standard path is made to follow mono. Wherever a sublayer's output joins the residual stream, and at
+each router's logits, its own tensor is compared with mono's, and it goes on with mono's. Every sublayer is
+thus judged alone, on the same input and with the same experts, however deep the model is.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from torch import Tensor
 
 from atomlike.mono.program import Program
-from atomlike.ops.calls import Call, Route
+from atomlike.ops.calls import Add, AddNorm, Call, Route
 from atomlike.ops.guard import row_error
 from atomlike.ops.ops import Ops
 
+_FOLLOWED: dict[type[Call], str] = {Add: "x", AddNorm: "x", Route: "logits"}  # an input of each of these ops
 
-class _FollowingRouters(Ops):
-    def __init__(self, ops: Ops, program: Program) -> None:
+
+def _followed(calls: Sequence[Call]) -> Iterator[Tensor]:
+    return (getattr(call, _FOLLOWED[type(call)]) for call in calls if type(call) in _FOLLOWED)
+
+
+class _Following(Ops):
+    def __init__(self, ops: Ops, monos_tensors: Iterator[Tensor]) -> None:
         super().__init__(ops.device, ops.dtype, ops.choices, ops.pack)
-        self._router_logits = (call.logits for call in program.calls if isinstance(call, Route))
+        self._monos_tensors = monos_tensors
         self.errors: list[float] = []
 
     def run(self, call: Call) -> None:
-        if isinstance(call, Route):
-            logits = next(self._router_logits)[: len(call.logits)]
-            self.errors.append(row_error(logits, call.logits))
-            call = replace(call, logits=logits)
+        if name := _FOLLOWED.get(type(call)):
+            own = getattr(call, name)
+            monos = next(self._monos_tensors)[: len(own)]
+            self.errors.append(row_error(monos, own))
+            call = replace(call, **{name: monos})
         super().run(call)
 
 
@@ -40,7 +50,11 @@ def distance(
     which mean the same whatever is added to a row.
     """
     ours = program.run(rows)  # first, so that the keys and states that it reads can only be its own
-    following = _FollowingRouters(ops, program)
+    # `program` has reused the memory of the followed tensors, so they come from a copy that keeps them.
+    # The copy runs the same kernels on the same inputs, so any fault of `program` alone shows in `ours`.
+    copy = program.keeping(_followed)
+    copy.run(rows)
+    following = _Following(ops, _followed(copy.calls))
     theirs = standard(following)
     if logits:
         ours, theirs = ([x - x.mean(1, keepdim=True) for x in results] for results in (ours, theirs))

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from atomlike.mono.record import record
+from atomlike.mono.record import Keep, record
 from atomlike.ops.calls import Call
 from atomlike.ops.ops import Ops
 
@@ -29,17 +29,23 @@ class Runtime(Protocol):
 
 
 class Program:
-    def __init__(self, runtime: Runtime, ops: Ops, forward: Callable[[Ops], Sequence[Tensor]]) -> None:
-        recording = record(ops, forward, keep_router_logits=True)  # compare.py reads them
+    def __init__(
+        self, runtime: Runtime, ops: Ops, forward: Callable[[Ops], Sequence[Tensor]], keep: Keep | None = None
+    ) -> None:
+        recording = record(ops, forward, keep)
         self.calls, self.outputs = recording.calls, recording.outputs
         self.segments = 0
         self.launched = {call.name for call in self.calls if not runtime.takes(call)}
-        self._ops = ops
+        self._runtime, self._ops, self._forward = runtime, ops, forward
         self._stages: list[Segment | Call] = []
         for resident, run in groupby(self.calls, runtime.takes):
             calls = list(run)
             self._stages += [runtime.build(calls)] if resident else calls
             self.segments += resident
+
+    def keeping(self, keep: Keep) -> "Program":
+        """The same step over buffers of its own, of which those that `keep` picks are not reused."""
+        return Program(self._runtime, self._ops, self._forward, keep)
 
     def run(self, rows: int) -> list[Tensor]:
         """The outputs' first `rows` rows, valid until the next run. Launches compute the padding rows too."""

@@ -1,13 +1,16 @@
 """Turn a forward pass into a list of calls, by running it against an `Ops` that only takes notes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor
 
-from atomlike.ops.calls import Call, Route
+from atomlike.ops.calls import Call
 from atomlike.ops.ops import Ops
+
+# Picks, from a step's calls, activations that must still be readable when the step is over.
+Keep = Callable[[Sequence[Call]], Iterable[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -45,19 +48,14 @@ class _Recorder(Ops):
         self.calls.append(call)
 
 
-def record(
-    ops: Ops, forward: Callable[[Ops], Sequence[Tensor]], *, keep_router_logits: bool = False
-) -> Recording:
+def record(ops: Ops, forward: Callable[[Ops], Sequence[Tensor]], keep: Keep | None = None) -> Recording:
     """Record `forward`, reusing each activation's memory once its last reader has been called.
 
     Only buffers of one shape and type share memory, so a row of one lies exactly on that row of the next.
-    With `keep_router_logits`, those of every layer can still be read once the step is over.
     """
     sketch = _Recorder(ops, lambda _, shape, dtype: torch.empty(shape, dtype=dtype, device="meta"))
-    kept = list(forward(sketch))
-    if keep_router_logits:
-        kept += [call.logits for call in sketch.calls if isinstance(call, Route)]
-    owners = _share_buffers(sketch, kept)
+    outputs = forward(sketch)
+    owners = _share_buffers(sketch, [*outputs, *(keep(sketch.calls) if keep else ())])
     memory = {owner: torch.empty_like(sketch.buffers[owner], device=ops.device) for owner in set(owners)}
     final = _Recorder(ops, lambda index, *_: memory[owners[index]])
     return Recording(final.calls, forward(final))

@@ -9,6 +9,7 @@ import torch
 from atomlike.caches import CacheGroup, CacheKind
 from atomlike.mono.cpu import CpuRuntime
 from atomlike.mono.gpu import GpuRuntime
+from atomlike.mono.program import Program
 from atomlike.ops import calls
 from atomlike.worker.gpu.trials import Fork
 from atomlike.worker.sizing import Sizes
@@ -81,8 +82,29 @@ def _in_bfloat16(device, scale):
 @pytest.mark.parametrize("device", [GFX950_ONCE, CUDA])
 def test_experts_get_no_more_allowance_than_other_layers(device):
     assert run_on(device, _in_bfloat16, 1.0) is None
-    error = float(run_on(device, _in_bfloat16, 1.3).split()[4])
+    error = float(run_on(device, _in_bfloat16, 1.2).split()[4])
     assert 0.1 < error < 0.3
+
+
+def test_small_differences_do_not_add_up_over_many_layers():
+    deep = {"load_dummy": True, "hf_overrides": {"num_hidden_layers": 60}, "enforce_eager": True}
+    with with_changed_calls(CpuRuntime, routing(scale=1.015)):  # within float32's bound in each layer
+        assert gpu_worker("qwen3_moe", stand_in=Pretend(), **deep).info.mono.reason is None
+
+
+def test_a_fault_in_only_the_program_that_serves_is_found():
+    keeping = Program.keeping
+
+    def sound_copy(program, keep):
+        with mock.patch.object(CpuRuntime, "build", sound_build):
+            return keeping(program, keep)
+
+    sound_build = CpuRuntime.build
+    with (
+        with_changed_calls(CpuRuntime, routing(scale=2.0)),
+        mock.patch.object(Program, "keeping", sound_copy),
+    ):
+        assert "off by" in gpu_worker("qwen3_moe", stand_in=Pretend()).info.mono.reason
 
 
 @pytest.mark.parametrize(("block_tokens", "prefix"), [(16, 288), (1024, 1024)])
