@@ -30,6 +30,14 @@ _WRITE_BACK = tl.constexpr("""
 
 
 @triton.jit
+def _finish_stores(XCDS: tl.constexpr):
+    """Wait until this wave's stores have reached the L2, where another wave's write-back will find them."""
+    if XCDS > 1:
+        thread = tl.arange(0, _THREADS)
+        tl.inline_asm_elementwise("s_waitcnt vmcnt(0)", "=v,v,~{memory}", [thread], tl.int32, False, 1)
+
+
+@triton.jit
 def _release(counter, XCDS: tl.constexpr):
     """Add one to a counter, once all that this workgroup has written can be read by any other."""
     if XCDS > 1:  # some Tritons compile a release wrongly for these cards; see fences.py
@@ -87,6 +95,7 @@ def mono(
         signal, first, last = tl.load(task + SIGNAL), tl.load(task + SIGNALS), tl.load(task + END)
         words = arguments + tl.load(task + ARGUMENTS)
         healthy = DISPATCH(task, words, rows, links, counters, launch, patience)
+        _finish_stores(XCDS)
         tl.debug_barrier()  # one thread signals for all, and the next task may read what this one wrote
         if healthy & (signal != NONE):
             # A release is a fence before its atomic, so the first serves the others too.

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from atomlike.emulator import Conditions, Kernel, KernelFault
+from atomlike.emulator.listing import read_listing
 from atomlike.errors import ConfigError
 from atomlike.mono.gpu import GpuRuntime
 from atomlike.mono.gpu.fences import missing_fence
@@ -104,6 +105,19 @@ def _needed(_, arch, fence):
 @pytest.mark.parametrize("arch", [GFX950, GFX942])
 def test_without_a_fence_the_logits_are_wrong_and_the_kernel_is_refused(arch, fence):
     run_on(arch, _needed, arch, fence)
+
+
+def _stores_are_awaited(_, arch):
+    _sound(arch)
+    lines = read_listing(Source(_llama()[1].launch(1), arch).compile().assembly).lines
+    before = "\n".join(lines[: lines.index("buffer_wbl2 sc1")]).rpartition("s_barrier")[0]
+    assert not re.search("_store_|branch", before.rpartition("s_waitcnt vmcnt(0)")[2])
+
+
+@pytest.mark.parametrize("arch", [GFX950, GFX942])
+def test_every_wave_waits_for_its_stores_before_the_write_back(arch):
+    """The emulator completes a store at once, so only the assembly can show this."""
+    run_on(arch, _stores_are_awaited, arch)
 
 
 def _tritons_own_release(_, arch):
