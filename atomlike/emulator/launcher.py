@@ -15,6 +15,7 @@ from atomlike.emulator.decoder import Decoded, decode
 from atomlike.emulator.listing import read_listing
 
 _XCDS = 8  # the dies of an MI300X or MI355X, each with an L2 of its own
+_MOST_LDS_BYTES = {"gfx942": 64 << 10, "gfx950": 160 << 10}
 # The scalar registers that a descriptor may ask to have filled, in their order, and how many each takes.
 _USER_SGPRS = {
     "private_segment_buffer": 4, "dispatch_ptr": 2, "queue_ptr": 2, "kernarg_segment_ptr": 2,
@@ -59,6 +60,8 @@ class Kernel:
         self._listing = listing = read_listing(assembly)
         self.name, self._arch, self._waves = listing.name, arch, waves
         self._lds_bytes = lds_bytes + listing.descriptor.get("group_segment_fixed_size", 0)
+        if self._lds_bytes > (most := _MOST_LDS_BYTES[arch]):
+            raise KernelFault(f"{self.name}: it needs {self._lds_bytes} bytes of LDS, and {arch} has {most}")
         for key, value in _MODE.items():
             if listing.descriptor.get(key, value) != value:
                 raise KernelFault(f"{self.name}: only {key} {value} is emulated")

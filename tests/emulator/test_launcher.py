@@ -54,6 +54,13 @@ def test_what_is_not_emulated_is_refused_by_name(line, cause):
     assert cause in str(raised.value)
 
 
+@pytest.mark.parametrize(("arch", "most"), [("gfx942", 65536), ("gfx950", 163840)])
+def test_more_lds_than_the_card_has_is_refused(arch, most):
+    assemble("", arch=arch, lds_bytes=most)
+    with pytest.raises(KernelFault, match=f"test: it needs {most + 4} bytes of LDS, and {arch} has {most}"):
+        assemble("", arch=arch, lds_bytes=most + 4)
+
+
 def test_another_floating_point_mode_is_refused():
     flushing = listing("").replace(".end_amdhsa_kernel", ".amdhsa_float_denorm_mode_32 0\n.end_amdhsa_kernel")
     with pytest.raises(KernelFault, match="test: only float_denorm_mode_32 3 is emulated"):

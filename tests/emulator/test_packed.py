@@ -1,7 +1,9 @@
 """Instructions on two values at once, and those that mix f16 with f32, against the ISA guide."""
 
+import math
 import operator
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import pytest
@@ -35,6 +37,12 @@ def dot2(a, b, start: float) -> float:
     return single(single(start + single(a[0] * b[0])) + single(a[1] * b[1]))
 
 
+def extreme_or_nan(choose: Callable, *values: float) -> float:
+    return (
+        math.nan if any(map(math.isnan, values)) else choose(values, key=lambda x: (x, math.copysign(1, x)))
+    )
+
+
 EXPECTATIONS = [
     packed("v_pk_add_u16", "u16", 2, operator.add),
     packed("v_pk_sub_u16", "u16", 2, operator.sub),
@@ -49,6 +57,8 @@ EXPECTATIONS = [
     packed(SATURATE + "v_pk_add_f16", "f16", 2, lambda a, b: held(a + b)),
     packed(SATURATE + "v_pk_mul_f16", "f16", 2, lambda a, b: held(a * b)),
     packed(SATURATE + "v_pk_fma_f16", "f16", 3, lambda *three: held(fma(*three))),
+    packed("v_pk_maximum3_f16", "f16", 3, partial(extreme_or_nan, max)),
+    packed("v_pk_minimum3_f16", "f16", 3, partial(extreme_or_nan, min)),
     *table("u32x2 u32x2 -> u32x2", {
         "v_pk_mov_b32": lambda a, b: (a[0], b[0]),
         "v_pk_mov_b32 {d}, {a}, {b} op_sel:[0,1]": lambda a, b: (a[0], b[1]),

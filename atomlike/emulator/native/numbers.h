@@ -24,6 +24,25 @@ inline u32 bits_of(f32 x) { return std::bit_cast<u32>(x); }
 inline f32 float_from(u32 bits) { return std::bit_cast<f32>(bits); }
 inline int exponent_of(f32 x) { return bits_of(x) >> 23 & 255; }  // with its bias
 
+inline bool is_signalling(f32 x) { return x != x && !(bits_of(x) & 0x400000); }
+inline f32 quieted(f32 x) { return float_from(bits_of(x) | 0x400000); }
+
+// IEEE 754-2008's maxNum and minNum: a quiet NaN loses to a number, and -0 is less than +0.
+template <bool kLarger>
+f32 extreme(f32 a, f32 b) {
+  const f32 of_equals = float_from(kLarger ? bits_of(a) & bits_of(b) : bits_of(a) | bits_of(b));
+  const f32 of_numbers = a == b ? of_equals : (a > b) == kLarger ? a : b;
+  return is_signalling(a) ? quieted(a) : is_signalling(b) ? quieted(b) : a != a ? b : b != b ? a : of_numbers;
+}
+
+inline bool any_nan(f32 a, f32 b, f32 c) { return (a != a) | (b != b) | (c != c); }
+
+// IEEE 754-2019's maximum and minimum, in which a NaN wins.
+template <bool kLarger>
+f32 extreme_or_nan(f32 a, f32 b, f32 c) {
+  return any_nan(a, b, c) ? kNan : extreme<kLarger>(extreme<kLarger>(a, b), c);
+}
+
 // The low `width` bits of x, extended with zeros or, if T is signed, with the highest of them.
 template <class T>
 T low_bits(T x, u32 width) {

@@ -140,6 +140,10 @@ void add_packed(Opcodes& t) {
 
   packed(t, "v_pk_add_f16", [](Lane lane, f16 a, f16 b) { return lane.rounded(a + b); });
   packed(t, "v_pk_mul_f16", [](Lane lane, f16 a, f16 b) { return lane.rounded(a * b); });
+  packed(t, "v_pk_maximum3_f16",
+         [](Lane, f16 a, f16 b, f16 c) { return f16(extreme_or_nan<true>(a, b, c)); });
+  packed(t, "v_pk_minimum3_f16",
+         [](Lane, f16 a, f16 b, f16 c) { return f16(extreme_or_nan<false>(a, b, c)); });
   packed(t, "v_pk_fma_f16", [](Lane lane, f16 a, f16 b, f16 c) { return fused(lane, a, b, c); });
   packed(t, "v_pk_add_u16", [](Lane, u16 a, u16 b) { return u16(a + b); });
   packed(t, "v_pk_sub_u16", [](Lane, u16 a, u16 b) { return u16(a - b); });

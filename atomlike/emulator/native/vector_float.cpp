@@ -3,16 +3,6 @@
 
 namespace {
 
-bool is_signalling(f32 x) { return x != x && !(bits_of(x) & 0x400000); }
-f32 quieted(f32 x) { return float_from(bits_of(x) | 0x400000); }
-
-// IEEE 754-2008's maxNum and minNum: a quiet NaN loses to a number, and -0 is less than +0.
-template <bool kLarger>
-f32 extreme(f32 a, f32 b) {
-  const f32 of_equals = float_from(kLarger ? bits_of(a) & bits_of(b) : bits_of(a) | bits_of(b));
-  const f32 of_numbers = a == b ? of_equals : (a > b) == kLarger ? a : b;
-  return is_signalling(a) ? quieted(a) : is_signalling(b) ? quieted(b) : a != a ? b : b != b ? a : of_numbers;
-}
 constexpr auto larger = extreme<true>;
 constexpr auto smaller = extreme<false>;
 
@@ -22,8 +12,6 @@ f16 half_extreme(f16 a, f16 b) {
   const auto signals = [](f16 x) { return (x.bits & 0x7fff) > 0x7c00 && !(x.bits & 0x200); };
   return signals(a) || signals(b) ? kNan : extreme<kLarger>(a, b);
 }
-
-bool any_nan(f32 a, f32 b, f32 c) { return (a != a) | (b != b) | (c != c); }
 
 f32 median(f32 a, f32 b, f32 c) {
   if (any_nan(a, b, c)) return smaller(smaller(a, b), c);
@@ -122,10 +110,8 @@ void add_single(Opcodes& t) {
   lanewise(t, "v_max3_f32", [](f32 a, f32 b, f32 c) { return larger(larger(a, b), c); });
   lanewise(t, "v_min3_f32", [](f32 a, f32 b, f32 c) { return smaller(smaller(a, b), c); });
   lanewise(t, "v_med3_f32", [](f32 a, f32 b, f32 c) { return median(a, b, c); });
-  lanewise(t, "v_maximum3_f32",
-           [](f32 a, f32 b, f32 c) { return any_nan(a, b, c) ? kNan : larger(larger(a, b), c); });
-  lanewise(t, "v_minimum3_f32",
-           [](f32 a, f32 b, f32 c) { return any_nan(a, b, c) ? kNan : smaller(smaller(a, b), c); });
+  lanewise(t, "v_maximum3_f32", [](f32 a, f32 b, f32 c) { return extreme_or_nan<true>(a, b, c); });
+  lanewise(t, "v_minimum3_f32", [](f32 a, f32 b, f32 c) { return extreme_or_nan<false>(a, b, c); });
 
   lanewise(t, "v_rndne_f32", [](f32 a) { return std::rint(a); });
   lanewise(t, "v_floor_f32", [](f32 a) { return std::floor(a); });
