@@ -22,7 +22,8 @@ from ci.gpu_check.steps import Outcome, Step
 # Each step's seconds, in the order in which they run. Time that one does not use passes to the next. The
 # first three compile mostly the same kernels, and the tests come last because they can use any time left.
 _SHARES = {"doctor": 110, "serve": 110, "benchmark": 60, "tests": 150}
-_SURVEY_S = 30
+_SURVEY_SHARE = 0.15  # of the whole time; torch can be slow to import in a cold container
+_ASSUMED_FREE_BYTES = 16 << 30  # on a card that the survey could not describe
 _MOST_PROCESSES = 14  # the tests have this many ranges of ports
 _PROCESS_BYTES = 3 << 30  # that a test process may take, on the host and again on the card
 
@@ -47,20 +48,21 @@ def _commit() -> str:
         return "unknown: git cannot read this copy of the tree"
 
 
-def _survey(report: Report, deadline: float) -> int:
-    """Add the card and the versions to the report, and return the card's free bytes."""
+def _survey(report: Report, seconds: float) -> int | None:
+    """Add the card and the versions to the report. Return the card's free bytes, or None if there is none."""
     module = "ci.gpu_check.survey"
-    step = Step("find the card", _python("-m", module), _SURVEY_S, missing=needs.missing(module))
-    outcome = steps.run(step, deadline, _environment())
+    step = Step("find the card", _python("-m", module), seconds, missing=needs.missing(module))
+    outcome = steps.run(step, time.monotonic() + seconds, _environment())
     if outcome.status != "passed":
         report.outcomes[step.name] = outcome
-        return 0
+        return None if step.missing or steps.INTERRUPTED in outcome.note else _ASSUMED_FREE_BYTES
     found = json.loads(next(line for line in outcome.output.splitlines() if line.startswith('{"facts"')))
     report.facts = found["facts"] | report.facts
     if not (found["free_bytes"] or report.emulated):
         note = f"There is no GPU that this torch ({found['facts']['torch']}) can use."
         advice = "ATOMLIKE_EMULATE=gfx950 rehearses this check on the CPU."
         report.outcomes[step.name] = Outcome(step.name, "failed", outcome.seconds, f"{note} {advice}")
+        return None
     return int(found["free_bytes"])
 
 
@@ -161,9 +163,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         "switches": " ".join(switches) or "none",
         "date": time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()),
     }
-    free_bytes = _survey(report, began + min(_SURVEY_S, args.seconds))
+    free_bytes = _survey(report, _SURVEY_SHARE * args.seconds)
     with tempfile.TemporaryDirectory(prefix="gpu-check-") as scratch:
-        chosen = [] if report.outcomes else _plan(args, report, Path(scratch, args.preset), free_bytes)
+        chosen = [] if free_bytes is None else _plan(args, report, Path(scratch, args.preset), free_bytes)
         print(report.opening(), flush=True)
         run_all(chosen, began + args.seconds, report, args.out)
     print(f"{report.summary()}\nThe report is in {args.out}.")

@@ -87,6 +87,19 @@ def checked_without(monkeypatch, tmp_path, capsys):
     return run
 
 
+def test_a_survey_that_hangs_costs_no_other_step(monkeypatch, tmp_path):
+    def pretend(step, *rest, real=steps.run):
+        command = ["sleep", "600"] if step.name == "find the card" else ["true"]
+        return real(steps.Step(**vars(step) | {"command": command}), *rest)
+
+    monkeypatch.setattr(needs, "_is_here", lambda name: True)
+    monkeypatch.setattr(check, "_SURVEY_SHARE", 0.01)
+    monkeypatch.setattr(check.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(steps, "run", pretend)
+    assert check.main(["--out", str(tmp_path / "report.md")]) == 1
+    assert list(statuses((tmp_path / "report.md").read_text()).values()) == ["cut short", *["passed"] * 4]
+
+
 def test_with_nothing_missing_it_passes(checked_without):
     status, found, opening, _ = checked_without()
     assert status == 0 and list(found.values()) == ["passed"] * 4 and "cannot run" not in opening

@@ -13,15 +13,14 @@ from atomlike.ops.triton import run
 from tests.support import op_cases
 from tests.support.devices import CUDA, GFX950, run_on
 
-_ELEMENTS = 5 << 30  # in a pool, so that its last blocks are beyond 2**32 of them
+_LARGE = 5 << 30  # a pool's elements, so that its last blocks are beyond 2**32; on a card, its bytes
 
 
 def _spread(cache):
     """The same blocks, at equal distances in a large pool. On a CPU only the pages in use take memory."""
-    pitch = _ELEMENTS // len(cache) // 64 * 64
-    size = _ELEMENTS * cache.itemsize
-    pool = reserve(size) if cache.is_cpu else cache.new_empty(size, dtype=torch.uint8)
-    blocks = pool.view(cache.dtype).as_strided(cache.shape, (pitch, *cache.stride()[1:]))
+    pool = reserve(_LARGE * cache.itemsize) if cache.is_cpu else cache.new_empty(_LARGE, dtype=torch.uint8)
+    pool = pool.view(cache.dtype)
+    blocks = pool.as_strided(cache.shape, (len(pool) // len(cache) // 64 * 64, *cache.stride()[1:]))
     return blocks.copy_(cache)
 
 
@@ -35,7 +34,7 @@ def _check(device, name, resident):
         for field in caches_of(call):
             getattr(call, field).copy_(getattr(large, field))
 
-    if device == "cuda" and torch.cuda.mem_get_info()[0] < 5 * _ELEMENTS:
+    if device == "cuda" and torch.cuda.mem_get_info()[0] < 8 * _LARGE:  # other tests may share the card
         pytest.skip("too little of the GPU's memory is free")
     op_cases.check(name, in_a_large_pool, device, torch.bfloat16)
 
