@@ -67,7 +67,6 @@ def test_llm_on_two_emulated_mi300x():
 
 
 @pytest.mark.slow
-@pytest.mark.compiled
 def test_doctor_checks_every_kernel_and_mono_and_times_nothing():
     done = run("doctor", env=GFX950, timeout=500)
     assert done.returncode == 0, done.stdout + done.stderr

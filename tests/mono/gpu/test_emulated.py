@@ -12,7 +12,7 @@ from atomlike.ops.select import make_ops
 from tests.mono.gpu.steps import TinyStep, poison
 from tests.support import op_cases
 from tests.support.checkpoints import FAMILIES
-from tests.support.devices import CUDA, GFX942, GFX950, cache_fp8, run_on
+from tests.support.devices import CUDA, GFX942, GFX950, GFX950_ONCE, cache_fp8, run_on
 
 ROUNDING = 8 * torch.finfo(torch.bfloat16).eps  # of a row's length, after up to four layers
 
@@ -34,8 +34,14 @@ def _step(device, family):
     assert not runtime.failed()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("device", [GFX950, CUDA])
+# Between them these have every kind of layer, so they stand for the zoo where CI uses an older Triton.
+EVERY_KIND = ("llama", "glm4_moe", "gpt_oss", "qwen3_next", "kimi_k3")
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(each, marks=[pytest.mark.compiled] * (each in EVERY_KIND)) for each in FAMILIES]
+)
+@pytest.mark.parametrize("device", [GFX950_ONCE, CUDA])
 def test_every_family(device, family):
     run_on(device, _step, family)
 

@@ -10,7 +10,7 @@ from atomlike.mono.program import Program
 from tests.models import harness
 from tests.mono.gpu.steps import poison
 from tests.support.checkpoints import FAMILIES, oracle_logprobs, tiny
-from tests.support.devices import CUDA, each_device, run_on
+from tests.support.devices import CUDA, NEEDS_GPU, run_on
 from tests.support.processes import Service
 
 TOKENS = harness.TOKENS
@@ -45,8 +45,15 @@ def _decode_the_last_token(device, folder):
 
 
 @pytest.mark.slow
-@each_device
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("device", "family"),
+    [
+        *(("cpu", family) for family in FAMILIES),
+        # test_emulated.py has every family, in bfloat16 and against the reference ops.
+        *(("gfx950", family) for family in ("llama", "qwen3_moe", "qwen3_5")),
+        *(pytest.param("cuda", family, marks=NEEDS_GPU) for family in FAMILIES),
+    ],
+)
 def test_every_family_matches_transformers(device, family):
     logprobs = run_on(device, _decode_the_last_token, tiny(family))
     harness.assert_close(torch.tensor(logprobs), oracle_logprobs(tiny(family), TOKENS)[-1:])

@@ -3,14 +3,19 @@
 import pytest
 import torch
 
+from atomlike import envs
 from atomlike.ops.triton import run
+from atomlike.ops.triton.emulation import emulated_gpu
 from tests.support import op_cases
 from tests.support.devices import GFX942, GFX950, cache_fp8, run_on
 from tests.support.targets import emulated
 
 
 def check(device, name, dtype):
+    gpu = emulated_gpu(envs.emulated_arch())
+    before = gpu.counts.instructions
     op_cases.check(name, run, device, dtype, fp8=cache_fp8(device))
+    assert (gpu.counts.instructions == before) == (name == "linear-many_own")  # that one is torch's GEMM
 
 
 @pytest.mark.parametrize("name", op_cases.CASES)

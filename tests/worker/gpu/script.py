@@ -85,7 +85,7 @@ def _state(lane, turn):
 def expected(family, steps=STEPS):
     """From the plain worker, one plan at a time, on the CPU kernels."""
     config = settings(family)
-    with mock.patch.dict("os.environ", ATOMLIKE_BACKEND="cpu"):
+    with mock.patch.dict("os.environ", ATOMLIKE_BACKEND="cpu", ATOMLIKE_EMULATE="0"):
         return play(Worker(config, World(config)), 1, steps)
 
 
