@@ -206,16 +206,16 @@ def _last_of(targets, cache):
 @pytest.mark.compiled
 @pytest.mark.parametrize("targets", [("gfx950", "gfx942"), ("gfx942", "gfx950")], ids="-".join)
 def test_a_second_amd_target_is_refused_or_compiled_as_if_it_were_the_first(targets, tmp_path):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        second = fresh.submit(_last_of, targets, str(tmp_path)).result()
+    def afresh(some, cache):
+        """With an empty cache, because an entry from another checkout names that checkout's files."""
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            return process.submit(_last_of, some, str(tmp_path / cache)).result()
+
+    second = afresh(targets, "both")
     if triton.__version__.startswith(("3.5.", "3.6.")):
         assert second is None
     else:
-        assert second == in_process_for(targets[1], _assembly, targets[1])
-
-
-def _assembly(arch):
-    return fp8_source(arch).compile().assembly
+        assert second and second == afresh(targets[1:], "alone")
 
 
 @pytest.mark.parametrize(
