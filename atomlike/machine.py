@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -62,3 +63,8 @@ def _numbers(path: Path) -> list[int]:
 
 def _table(path: Path) -> dict[str, int]:
     return {words[0]: int(words[1]) for words in map(str.split, _text(path).splitlines())}
+
+
+def pci_address(properties: Any) -> str:
+    """Of the GPU with these `torch.cuda` properties, as sysfs writes it: 0000:05:00.0, for example."""
+    return f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}.0"

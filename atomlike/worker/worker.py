@@ -190,8 +190,12 @@ class Worker:
         )
 
     def decode_step(self, ops: Ops, rows: int) -> Sequence[Tensor]:
-        """A forward over inputs padded to `rows`: the carry, or on the last stage every row's logits."""
-        outputs = self.forward(ops, self.inputs.padded_batch(rows, self.rows_per_sequence))
+        """`decode` over inputs padded to `rows`."""
+        return self.decode(ops, self.inputs.padded_batch(rows, self.rows_per_sequence))
+
+    def decode(self, ops: Ops, batch: Batch) -> Sequence[Tensor]:
+        """A forward that gives the carry, or on the last stage every row's logits."""
+        outputs = self.forward(ops, batch)
         return [self.decoder.logits(ops, outputs[0])] if self.world.is_last_stage else outputs
 
     def decode_calls(self, rows: int = 1) -> list[Call]:

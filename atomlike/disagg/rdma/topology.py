@@ -8,7 +8,9 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from atomlike import machine
 
 if TYPE_CHECKING:
     import torch
@@ -20,10 +22,7 @@ def pci_address(device: "torch.device") -> str | None:
     """A GPU's address, such as 0000:05:00.0. A CPU has none."""
     import torch  # The engine process imports this module, and must not load torch.
 
-    if device.type == "cpu":
-        return None
-    card: Any = torch.cuda.get_device_properties(device)  # The type stubs of torch lack the PCI fields.
-    return f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+    return None if device.type == "cpu" else machine.pci_address(torch.cuda.get_device_properties(device))
 
 
 def host_gpus(gpu: str, root: Path) -> list[str]:

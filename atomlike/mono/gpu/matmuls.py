@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch
-import triton
 from torch import Tensor
 
 from atomlike.mono.gpu import matmul_tiles as tiles
 from atomlike.mono.gpu.stage import LiveRows, Stage, block, grid, reads, storage, writes
 from atomlike.mono.gpu.target import WAVES, Target
 from atomlike.ops import calls
+from atomlike.ops.triton.compiler import triton_release
 from atomlike.ops.triton.launch import by_head, cdiv, padded
 from atomlike.ops.weights import MXFP4_GROUP, Weight
 
@@ -22,7 +22,7 @@ _PLAIN = (None, 0.0, 0.0)  # ACTIVATION for none
 
 def _scales_in_hardware(target: Target) -> bool:
     """Triton 3.6 refuses scales with a batch axis, and 3.9 is the first that they were compiled with."""
-    return target.card.scaled_dot and tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)
+    return target.card.scaled_dot and triton_release() >= (3, 9)
 
 
 def _tile(target: Target, x: Tensor, weight: Weight, rows: int, columns: int) -> tuple[int, int, int, str]:

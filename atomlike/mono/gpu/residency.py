@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import triton
 
-from atomlike import envs
+from atomlike import envs, machine
 from atomlike.errors import ConfigError
 from atomlike.mono.gpu.fences import missing_fence
 from atomlike.mono.gpu.target import WAVES
@@ -25,7 +25,7 @@ def partitioning(properties: Any, pci: Path = Path("/sys/bus/pci/devices")) -> s
         return f"{mask} withholds compute units from a resident grid"
     if "MIG" in properties.name:
         return f"{properties.name} is a partitioned GPU"
-    address = f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}.0"
+    address = machine.pci_address(properties)
     try:
         mode = (pci / address / "current_compute_partition").read_text().strip()
     except OSError:

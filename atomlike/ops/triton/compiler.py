@@ -49,9 +49,10 @@ class Binary:
     matrix: dict[str, int]  # MFMA, WMMA or PTX's MMA instructions, and how often each occurs
     assembly: str = ""  # AMDGCN or PTX
 
-    @property
-    def hsaco(self) -> bytes:
-        return self.code
+
+def triton_release() -> tuple[int, ...]:
+    """Such as (3, 6)."""
+    return tuple(map(int, triton.__version__.split(".")[:2]))
 
 
 def target_of(arch: str) -> GPUTarget:
@@ -79,8 +80,7 @@ def _keep_to_one_amd_target(arch: str) -> None:
     for another target then fail to compile, or go into the shared cache with the first one's conversions."""
     global _amd_target
     _amd_target = _amd_target or arch
-    release = tuple(map(int, triton.__version__.split(".")[:2]))
-    if arch != _amd_target and release < _MIXES_AMD_TARGETS_FROM:
+    if arch != _amd_target and triton_release() < _MIXES_AMD_TARGETS_FROM:
         raise ConfigError(
             f"this process has compiled for {_amd_target}, so Triton {triton.__version__} would give {arch} "
             "the wrong FP8 conversions; use one process for each AMD target"

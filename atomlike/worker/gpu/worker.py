@@ -124,8 +124,7 @@ class GpuWorker(Worker):
 
     def _standard_decode(self, plan: Plan, ops: Ops) -> Sequence[Tensor]:
         self.fill(plan)
-        outputs = self.forward(ops, self.inputs.batch(plan, None))
-        return [self.decoder.logits(ops, outputs[0])] if self.world.is_last_stage else outputs
+        return self.decode(ops, self.inputs.batch(plan, None))
 
     def _capture(self, buckets: Sequence[int]) -> None:
         sizes = sizes_for(self.sizes.lanes * self.rows_per_sequence, self.most_rows)

@@ -24,7 +24,7 @@ from tests.support.targets import in_process_for
 def check_binary(binary, arch):
     assert per_unit(binary, CARDS[arch]) >= 1
     assert missing_fence(binary.assembly, CARDS[arch]) is None
-    assert binary.hsaco.startswith(b"\x7fELF")
+    assert binary.code.startswith(b"\x7fELF")
     if arch.startswith("gfx9"):
         assert binary.spills == 0
     assert binary.matrix
