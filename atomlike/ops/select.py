@@ -5,7 +5,6 @@ import importlib.util
 import torch
 
 from atomlike import envs
-from atomlike.emulator import library
 from atomlike.errors import ConfigError
 from atomlike.ops.cpu import CpuBackend
 from atomlike.ops.cpu.memory import Packer
@@ -43,6 +42,8 @@ def _emulated_backends(arch: str, backend: str) -> list[Backend]:
     if envs.foreign("TRITON_INTERPRET") == "1":
         raise ConfigError(f"ATOMLIKE_EMULATE={arch} runs compiled kernels; unset TRITON_INTERPRET")
     backends = _gpu_backends("triton")
+    from atomlike.emulator import library
+
     # Here a failure stops start-up. In the guard, it would only hand every op to the reference.
     library.load()
     return backends

@@ -49,7 +49,7 @@ class Segment:
         return Launch(kernel.mono, grid, args, WAVES, stages=2, persistent=True, reaches=self._tensors)
 
     def __call__(self, rows: int) -> None:
-        execute(self.launch(rows), self.tables["alarm"].device)
+        execute([self.launch(rows)], self.tables["alarm"].device)
 
 
 def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:

@@ -45,8 +45,7 @@ def plan(call: calls.Call, card: Card) -> list[Step]:
 
 def run(call: calls.Call, card: Card | None = None) -> None:
     device = getattr(call, call.writes[0]).device
-    for step in plan(call, card or card_of(device)):
-        execute(step, device)
+    execute(plan(call, card or card_of(device)), device)
 
 
 TRITON = Backend("triton", dict.fromkeys(_PLANNERS, run))

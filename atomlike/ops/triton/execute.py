@@ -1,4 +1,6 @@
-"""Starts a planned step: on a card, under Triton's interpreter, or on the emulator."""
+"""Starts planned steps: on a card, under Triton's interpreter, or on the emulator."""
+
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -8,10 +10,12 @@ from atomlike.ops.triton.emulation import emulated_gpu
 from atomlike.ops.triton.launch import Launch, Step
 
 
-def execute(step: Step, device: torch.device) -> None:
-    if isinstance(step, Launch) and (arch := emulated_arch(device)):
-        emulated_gpu(arch).run(step)
-        return
+def execute(steps: Iterable[Step], device: torch.device) -> None:
+    arch = emulated_arch(device)
     # The interpreter computes with numpy, which warns of the infinities in lanes that are masked later.
     with np.errstate(all="ignore"):
-        step()
+        for step in steps:
+            if arch and isinstance(step, Launch):
+                emulated_gpu(arch).run(step)
+            else:
+                step()
