@@ -1,4 +1,7 @@
-"""The cores and memory that this process may really use, which in a container are less than the host has."""
+"""What this process has of the machine: its cores, its memory, and where its GPU is attached.
+
+In a container, the cores and memory are less than the host has.
+"""
 
 import math
 import os
@@ -33,6 +36,11 @@ def free_memory(root: Path = Path("/")) -> int:
     return min([on_host, *(limit - held for limit, held in _memory_groups(root))])
 
 
+def pci_address(properties: Any) -> str:
+    """The PCI address of the GPU with these `torch.cuda` properties, in sysfs's form: 0000:05:00.0."""
+    return f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}.0"
+
+
 def _memory_groups(root: Path) -> Iterator[tuple[int, int]]:
     """The limit of each cgroup around this process, and what it holds that cannot be reclaimed."""
     for folder in _cgroups(root, "memory"):
@@ -63,8 +71,3 @@ def _numbers(path: Path) -> list[int]:
 
 def _table(path: Path) -> dict[str, int]:
     return {words[0]: int(words[1]) for words in map(str.split, _text(path).splitlines())}
-
-
-def pci_address(properties: Any) -> str:
-    """Of the GPU with these `torch.cuda` properties, as sysfs writes it: 0000:05:00.0, for example."""
-    return f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}.0"

@@ -190,11 +190,11 @@ class Worker:
         )
 
     def decode_step(self, ops: Ops, rows: int) -> Sequence[Tensor]:
-        """`decode` over inputs padded to `rows`."""
+        """Runs `decode` on the current inputs, padded to `rows` rows."""
         return self.decode(ops, self.inputs.padded_batch(rows, self.rows_per_sequence))
 
     def decode(self, ops: Ops, batch: Batch) -> Sequence[Tensor]:
-        """A forward that gives the carry, or on the last stage every row's logits."""
+        """Returns every row's logits on the last pipeline stage, and else the next stage's inputs."""
         outputs = self.forward(ops, batch)
         return [self.decoder.logits(ops, outputs[0])] if self.world.is_last_stage else outputs
 

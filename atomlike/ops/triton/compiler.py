@@ -51,7 +51,7 @@ class Binary:
 
 
 def triton_release() -> tuple[int, ...]:
-    """Such as (3, 6)."""
+    """The installed Triton's major and minor version, such as (3, 6)."""
     return tuple(map(int, triton.__version__.split(".")[:2]))
 
 
