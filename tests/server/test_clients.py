@@ -1,6 +1,7 @@
 """The real `openai` and `anthropic` clients, unchanged."""
 
 import json
+import re
 
 import anthropic
 import openai
@@ -138,15 +139,27 @@ def test_the_schema_binds_only_what_follows_the_thinking(gpt):
 @pytest.mark.parametrize(
     "spelling",
     [
-        {"regex": r"\d{3}"},
-        {"structured_outputs": {"regex": r"\d{3}"}},
+        {"regex": "[0-9]{3}"},
+        {"structured_outputs": {"regex": "[0-9]{3}"}},
         {"guided_choice": ["123"]},
         {"json_schema": {"const": 123}},
     ],
 )
 def test_regex_and_choice(gpt, spelling):
-    text = gpt.completions.create(model="tiny", prompt="x", extra_body=spelling).choices[0].text
-    assert len(text) == 3 and text.isdecimal()
+    text = gpt.completions.create(model="tiny", prompt="x", seed=1, extra_body=spelling).choices[0].text
+    assert re.fullmatch("[0-9]{3}", text)
+
+
+def test_a_digit_is_of_any_script_in_a_regex_but_ascii_in_a_schema(gpt):
+    def answers(**spelling):
+        reply = gpt.completions.create(model="tiny", prompt="x", seed=1, n=32, extra_body=spelling)
+        return [choice.text for choice in reply.choices]
+
+    # Not `isdecimal`: the grammar knows a later Unicode than Python may, and so more digits.
+    texts = answers(regex=r"\d{3}")
+    assert {len(text) for text in texts} == {3} and not all(map(str.isascii, texts))
+    for text in answers(json_schema={"type": "string", "pattern": r"^\d{3}$"}):
+        assert re.fullmatch("[0-9]{3}", json.loads(text))
 
 
 def test_errors_reach_the_clients_as_their_own_types(gpt, claude, keyed):
