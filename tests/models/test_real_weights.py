@@ -5,8 +5,8 @@ from statistics import fmean
 
 import pytest
 
-from atomlike import LLM, SamplingParams
-from tests.support.processes import Service
+from atomlike import LLM, SamplingParams, hub
+from tests.support.processes import GRANITE, SMOL, Service
 
 pytestmark = pytest.mark.slow
 
@@ -14,8 +14,8 @@ GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k_test_300.jsonl"
 
 
 def test_granite_moe_chats_on_mono():
-    model = "ibm-granite/granite-3.1-1b-a400m-instruct"
-    with Service("serve", model, "--max-model-len", 512, env={"ATOMLIKE_MONO_ENABLE": "require"}) as server:
+    hub.locate(GRANITE, weights=True)  # 2.7 GB, which can take longer than a server is given to start
+    with Service("serve", GRANITE, "--max-model-len", 512, env={"ATOMLIKE_MONO_ENABLE": "require"}) as server:
         messages = [{"role": "user", "content": "What is the capital of Australia? Answer in one sentence."}]
         reply = server.json(
             "/v1/chat/completions", {"messages": messages, "temperature": 0, "max_tokens": 40}
@@ -33,7 +33,7 @@ def test_int8_keeps_perplexity_within_one_percent():
     texts = [f"{problem['question']}\n{problem['answer']}" for problem in problems]
 
     def perplexity(quantization):
-        with LLM("HuggingFaceTB/SmolLM2-135M-Instruct", quantization=quantization) as llm:
+        with LLM(SMOL, quantization=quantization) as llm:
             outputs = llm.generate(texts, SamplingParams(max_tokens=0, prompt_logprobs=0))
         return math.exp(-fmean(entry.logprob for output in outputs for entry in output.prompt_logprobs))
 

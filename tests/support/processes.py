@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parents[2]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def _own_ports():
@@ -77,7 +78,8 @@ class Service:
     def __enter__(self):
         try:
             wait_until(self._healthy, f"{self.url}/health", timeout=300)
-        except BaseException:
+        except BaseException as error:
+            error.add_note(self.log)
             self.kill()
             raise
         return self
@@ -86,7 +88,7 @@ class Service:
         self.kill()
 
     def _healthy(self):
-        assert self.process.poll() is None, f"exited with {self.process.returncode}:\n{self.log}"
+        assert self.process.poll() is None, f"exited with {self.process.returncode}"
         try:
             return self.request("/health")[0] == 200
         except OSError:

@@ -7,7 +7,7 @@ from atomlike.errors import ConfigError, RequestError
 from atomlike.text.chat import ChatTemplate, load_template
 from atomlike.text.sandbox import OutOfTime
 from atomlike.text.tokenizer import load_tokenizer
-from tests.support.processes import SMOL
+from tests.support.processes import GRANITE, SMOL
 from tests.text import vocabularies
 
 STRINGS = (
@@ -45,7 +45,7 @@ def rendered(tokenizer, source, messages, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [SMOL, "ibm-granite/granite-3.1-1b-a400m-instruct"])
+@pytest.mark.parametrize("model", [SMOL, GRANITE])
 def test_real_checkpoints_get_the_ids_that_transformers_gives(model):
     from transformers import AutoTokenizer
 
