@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 
 import anthropic
 import openai
@@ -155,9 +156,10 @@ def test_a_digit_is_of_any_script_in_a_regex_but_ascii_in_a_schema(gpt):
         reply = gpt.completions.create(model="tiny", prompt="x", seed=1, n=32, extra_body=spelling)
         return [choice.text for choice in reply.choices]
 
-    # Not `isdecimal`: the grammar knows a later Unicode than Python may, and so more digits.
     texts = answers(regex=r"\d{3}")
     assert {len(text) for text in texts} == {3} and not all(map(str.isascii, texts))
+    # The grammar may know a later Unicode than Python, which calls the newer digits unassigned (Cn).
+    assert set(map(unicodedata.category, "".join(texts))) <= {"Nd", "Cn"}
     for text in answers(json_schema={"type": "string", "pattern": r"^\d{3}$"}):
         assert re.fullmatch("[0-9]{3}", json.loads(text))
 
