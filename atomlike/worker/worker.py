@@ -194,7 +194,7 @@ class Worker:
         return self.decode(ops, self.inputs.padded_batch(rows, self.rows_per_sequence))
 
     def decode(self, ops: Ops, batch: Batch) -> Sequence[Tensor]:
-        """Returns every row's logits on the last pipeline stage, and else the next stage's inputs."""
+        """Returns every row's logits, or on an earlier pipeline stage the next stage's inputs."""
         outputs = self.forward(ops, batch)
         return [self.decoder.logits(ops, outputs[0])] if self.world.is_last_stage else outputs
 
