@@ -70,10 +70,11 @@ class ChatReply(OpenAIReply):
         content, reasoning, calls = fold(update, self.layout)
         stream = self.order.stream
         message: Json = {"role": "assistant"} if first else {}
-        if content or not (calls or reasoning):
+        if not stream:
+            message["content"] = content or (None if calls else "")
+        elif first or content or not (calls or reasoning):
+            # With `content` in every first chunk, a client joins the same message however fast it reads.
             message["content"] = content
-        elif not stream:
-            message["content"] = None if calls else ""
         if reasoning:
             message["reasoning_content"] = reasoning
         if calls:

@@ -1,0 +1,76 @@
+"""A reader that falls behind gets several tokens in one chunk, and its stream adds up to the same reply."""
+
+import asyncio
+import json
+from itertools import pairwise
+
+import pytest
+
+from atomlike.config import make_config
+from atomlike.engine.mailbox import Mailbox
+from atomlike.engine.messages import Delta
+from atomlike.library.generation import Choice, Generation, hidden_ids
+from atomlike.library.prompts import Prompter
+from atomlike.plan import Logprobs
+from atomlike.server import routes
+from tests.server.tools import CONTEXT, HELLO, SPEECH, TEMPLATE, TOOLS, WEATHER, long_model
+from tests.support import pd
+from tests.support.checkpoints import VOCAB_SIZE
+
+SPEECHES = {
+    "everything": SPEECH,
+    "only calls": SPEECH.partition("\n")[2],
+    "only reasoning": "<think>Hm 🙂.</think>",
+    "only text": "🙂 Let me see.",
+    "only a marker": "<tool_",
+}
+BODIES = {
+    "/v1/completions": {"prompt": "Hello", "logprobs": 0, "stop": ["me sea", '"now"']},
+    "/v1/chat/completions": {"messages": HELLO, "tools": TOOLS, "logprobs": True},
+    "/v1/messages": {
+        "messages": HELLO,
+        "max_tokens": 300,
+        "tools": [{"name": "weather", "input_schema": WEATHER}, {"name": "now", "input_schema": {}}],
+    },
+    "/generate": {"text": "Hello", "return_logprob": True},
+}
+
+
+@pytest.fixture(scope="module")
+def prompter():
+    prompter = Prompter(make_config(model=long_model(), chat_template=TEMPLATE))
+    prompter.vocab_size, prompter.max_model_len = VOCAB_SIZE, CONTEXT
+    return prompter
+
+
+async def stream(prompter, path, token_ids, reads):
+    """The events that a client gets if it reads once after each of these counts of tokens, and at the end."""
+    order = routes.prepare(prompter, path, json.dumps(BODIES[path] | {"stream": True}).encode())
+    [job], tokenizer = order.jobs, prompter.tokenizer
+    mailbox = Mailbox(1, cancel=lambda index: None)
+    generation = Generation(mailbox, [Choice(job, tokenizer, hidden_ids(job, tokenizer, ()))])
+    reply = routes.ROUTES[path].reply(order, [generation], tokenizer, "tiny")
+    sent = b""
+    for start, end in pairwise([0, *reads, len(token_ids)]):
+        for position in range(start, end):
+            finish_reason = "length" if position == len(token_ids) - 1 else None
+            scores = None if reply.params.logprobs is None else [Logprobs(-position, [], [])]
+            mailbox.put(Delta(0, [token_ids[position]], finish_reason, scores))
+        sent += b"".join(map(reply.chunk, await generation.get()))
+    return [json.loads(line[6:]) for line in sent.splitlines() if line.startswith(b"data: {")]
+
+
+@pytest.mark.parametrize("speech", SPEECHES)
+@pytest.mark.parametrize("path", BODIES)
+def test_a_stream_adds_up_to_the_same_reply_however_its_tokens_are_grouped(prompter, path, speech):
+    token_ids = prompter.tokenizer.encode(SPEECHES[speech], add_special_tokens=False)
+
+    def reply_after(reads):
+        return pd.fold(asyncio.run(stream(prompter, path, token_ids, reads)))
+
+    each_token = range(1, len(token_ids))
+    expected = reply_after(each_token)
+    assert reply_after([]) == expected
+    for count in each_token:
+        assert reply_after([count]) == expected, f"one read after {count} tokens"
+        assert reply_after(each_token[count - 1 :: count]) == expected, f"a read every {count} tokens"
