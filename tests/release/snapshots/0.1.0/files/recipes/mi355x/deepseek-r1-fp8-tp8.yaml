@@ -1,0 +1,57 @@
+version: 1
+name: deepseek-r1-fp8-tp8
+description: DeepSeek-R1 with its FP8 weights and an FP8 cache, as one TP8 server on one node.
+run_on_hardware: false  # it has not been run on MI355X; it has only been planned and rehearsed
+
+hardware:
+  device: mi355x
+  devices_per_node: 8
+
+roles:
+  unified:
+    replicas: 1
+    nodes: 1
+    flags:
+      tensor-parallel-size: 8
+      kv-cache-dtype: fp8
+      max-num-seqs: 256
+
+secrets:
+  ATOMLIKE_API_KEY: {kubernetes_secret: atomlike, key: api-key}
+
+model:
+  name: deepseek-ai/DeepSeek-R1
+  config:
+    architectures: [DeepseekV3ForCausalLM]
+    model_type: deepseek_v3
+    dtype: bfloat16
+    vocab_size: 129280
+    hidden_size: 7168
+    intermediate_size: 18432
+    num_hidden_layers: 61
+    max_position_embeddings: 163840
+    rms_norm_eps: 1.0e-6
+    tie_word_embeddings: false
+    hidden_act: silu
+    num_attention_heads: 128
+    num_key_value_heads: 128
+    q_lora_rank: 1536
+    kv_lora_rank: 512
+    qk_nope_head_dim: 128
+    qk_rope_head_dim: 64
+    v_head_dim: 128
+    rope_theta: 10000
+    rope_scaling: {type: yarn, factor: 40, original_max_position_embeddings: 4096, beta_fast: 32, beta_slow: 1,
+                   mscale: 1.0, mscale_all_dim: 1.0}
+    first_k_dense_replace: 3
+    n_routed_experts: 256
+    num_experts_per_tok: 8
+    n_shared_experts: 1
+    n_group: 8
+    topk_group: 4
+    topk_method: noaux_tc
+    scoring_func: sigmoid
+    norm_topk_prob: true
+    moe_intermediate_size: 2048
+    routed_scaling_factor: 2.5
+    quantization_config: {quant_method: fp8, fmt: e4m3, activation_scheme: dynamic, weight_block_size: [128, 128]}

@@ -1,0 +1,108 @@
+version: 1
+name: kimi-k3-1p1d-mono
+description: |
+  Kimi-K3 at concurrency 1, on two nodes, for the speed of one stream. Decode is TP8 without DCP behind
+  Mooncake, and refuses to start unless mono runs.
+  It uses no DSpark drafter, which the reference deployment did, so the two do not compare in speed.
+run_on_hardware: false  # it has not been run on MI355X; it has only been planned and rehearsed
+
+hardware:
+  device: mi355x
+  devices_per_node: 8
+
+roles:
+  prefill:
+    replicas: 1
+    nodes: 1
+    flags:
+      pipeline-parallel-size: 8
+      <<: &both
+        max-num-seqs: 8
+        max-model-len: 1048576
+        kv-cache-dtype: fp8
+        block-size: 128
+        gpu-memory-utilization: 0.93
+        trust-remote-code: true
+        kv-transfer-config: {kv_connector: mooncake, protocol: rdma}
+    switches: &switches
+      ATOMLIKE_KV_POLL_FRESH_WAIT_MS: 1
+      ATOMLIKE_PD_EARLY_T0: 1
+      ATOMLIKE_PD_PROMPT_IDS_B64: 1
+  decode:
+    replicas: 1
+    nodes: 1
+    flags:
+      tensor-parallel-size: 8
+      <<: *both
+    switches:
+      ATOMLIKE_MONO_ENABLE: require
+      <<: *switches
+
+secrets:
+  ATOMLIKE_API_KEY: {kubernetes_secret: atomlike, key: api-key}
+  ATOMLIKE_PD_SECRET: {kubernetes_secret: atomlike, key: pd-secret}
+
+model:
+  name: moonshotai/Kimi-K3
+  config:
+    architectures: [KimiK3ForConditionalGeneration]
+    model_type: kimi_k3
+    dtype: bfloat16
+    text_config:
+      model_type: kimi_linear
+      vocab_size: 163840
+      hidden_size: 7168
+      intermediate_size: 33792
+      num_hidden_layers: 93
+      max_position_embeddings: 1048576
+      rms_norm_eps: 1.0e-5
+      tie_word_embeddings: false
+      hidden_act: situ
+      activation_situ_beta: 4.0
+      activation_situ_linear_beta: 25.0
+      attn_res_block_size: 12
+      num_attention_heads: 96
+      num_key_value_heads: 96
+      q_lora_rank: 1536
+      kv_lora_rank: 512
+      qk_nope_head_dim: 128
+      qk_rope_head_dim: 64
+      v_head_dim: 128
+      mla_use_nope: true
+      mla_use_output_gate: true
+      linear_attn_config:
+        num_heads: 96
+        head_dim: 128
+        short_conv_kernel_size: 4
+        gate_lower_bound: -5.0
+        use_full_rank_gate: true
+        full_attn_layers: [4, 8, 12, 16, 20, 24, 28, 32, 36, 40, 44, 48, 52, 56, 60, 64, 68, 72, 76, 80, 84,
+                           88, 92, 93]
+        kda_layers: [1, 2, 3, 5, 6, 7, 9, 10, 11, 13, 14, 15, 17, 18, 19, 21, 22, 23, 25, 26, 27, 29, 30, 31,
+                     33, 34, 35, 37, 38, 39, 41, 42, 43, 45, 46, 47, 49, 50, 51, 53, 54, 55, 57, 58, 59, 61,
+                     62, 63, 65, 66, 67, 69, 70, 71, 73, 74, 75, 77, 78, 79, 81, 82, 83, 85, 86, 87, 89, 90, 91]
+      first_k_dense_replace: 1
+      num_experts: 896
+      num_experts_per_token: 16
+      num_shared_experts: 2
+      num_expert_group: 1
+      topk_group: 1
+      moe_intermediate_size: 3072
+      routed_expert_hidden_size: 3584
+      latent_moe_use_norm: true
+      moe_router_activation_func: sigmoid
+      moe_renormalize: true
+      routed_scaling_factor: 1.0
+      quantization_config:
+        quant_method: compressed-tensors
+        format: mxfp4-pack-quantized
+        config_groups:
+          group_0:
+            targets: [Linear]
+            weights: {type: float, num_bits: 4, strategy: group, group_size: 32, symmetric: true}
+        ignore:  # all but the routed experts
+          - 're:.*self_attn.*'
+          - 're:.*shared_experts.*'
+          - 're:.*mlp\.(gate|up|gate_up|down)_proj.*'
+          - 're:.*block_sparse_moe\.(gate$|routed_expert_)'
+          - 're:.*lm_head.*'
