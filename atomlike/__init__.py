@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from atomlike.errors import ConfigError, EngineError, RequestError
-    from atomlike.library.llm import LLM, AsyncLLM
-    from atomlike.library.outputs import Output, ToolCall
-    from atomlike.plan import Logprobs
-    from atomlike.sampling import SamplingParams
+    from atomlike.frontend.llm import LLM, AsyncLLM
+    from atomlike.frontend.outputs import Output, ToolCall
+    from atomlike.protocol.plan import Logprobs
+    from atomlike.protocol.sampling import SamplingParams
 
 __all__ = [
     "LLM",
@@ -23,7 +23,7 @@ __all__ = [
 ]
 
 # Every process of the engine imports this package, and few of them need these.
-_HOMES = ("errors", "sampling", "plan", "library.outputs", "library.llm")
+_HOMES = ("errors", "protocol.sampling", "protocol.plan", "frontend.outputs", "frontend.llm")
 
 
 def __getattr__(name: str) -> Any:

@@ -18,13 +18,14 @@ import numpy as np
 import torch
 
 from atomlike import envs
-from atomlike.boot.rank import start_executor
-from atomlike.checkup.trial import bytes_moved, copy_bandwidth
 from atomlike.cli import start_logging
 from atomlike.config import make_config
+from atomlike.doctor.trial import bytes_moved, copy_bandwidth
+from atomlike.executor.uniproc import UniProcExecutor
 from atomlike.mono.program import bucket
-from atomlike.plan import EMPTY_STATE, MonoInfo, Plan, Seat, TableWrite
-from atomlike.worker.worker import Worker
+from atomlike.protocol.executor import MonoInfo
+from atomlike.protocol.plan import EMPTY_STATE, Plan, Seat, TableWrite
+from atomlike.worker.model_runner import Worker
 
 BLOCK = 16
 
@@ -117,7 +118,7 @@ def main() -> None:
     )
     if envs.emulated_arch() or torch.cuda.is_available():
         start_logging()  # start-up compiles for a minute or more, and says there if it captured no graphs
-    worker, _ = start_executor(config)
+    worker = UniProcExecutor(config).runner
     assert isinstance(worker, Worker)
     if not worker.info.mono.enabled:
         raise SystemExit(f"mono is off: {worker.info.mono.reason}")

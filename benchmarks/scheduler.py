@@ -5,13 +5,14 @@ import time
 
 import numpy as np
 
-from atomlike.caches import CacheGroup, CacheKind
 from atomlike.config import make_config
 from atomlike.engine.core import Core
-from atomlike.engine.messages import Add, Request
-from atomlike.engine.metrics import Board
-from atomlike.plan import MonoInfo, StepResult, WorkerInfo
-from atomlike.sampling import SamplingParams
+from atomlike.protocol.cache_spec import CacheGroup, CacheKind
+from atomlike.protocol.engine_messages import Add, Request
+from atomlike.protocol.executor import MonoInfo, WorkerInfo
+from atomlike.protocol.metrics import Board
+from atomlike.protocol.plan import StepResult
+from atomlike.protocol.sampling import SamplingParams
 
 PAGED, WINDOWED, RECURRENT = CacheKind("paged"), CacheKind("windowed", 128), CacheKind("recurrent")
 

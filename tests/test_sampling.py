@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from atomlike.errors import RequestError
-from atomlike.sampling import SamplingParams
+from atomlike.protocol.sampling import SamplingParams
 
 BAD = {
     "n": [0, 1_000_000, 1.5, True, None],

@@ -9,18 +9,18 @@ from rich.table import Table
 from rich.text import Text
 
 from atomlike import envs, hub, machine
-from atomlike.checkup import findings, trial
-from atomlike.checkup.findings import Finding
-from atomlike.checkup.presets import PRESETS
-from atomlike.checkup.sketch import SETTINGS, Sketch, blank_checkpoint
 from atomlike.cli.flags import add_flags, given
 from atomlike.config import EngineConfig, make_config
+from atomlike.deploy.shrink import shrink
+from atomlike.distributed.parallel_state import World
+from atomlike.doctor import findings, trial
+from atomlike.doctor.findings import Finding
+from atomlike.doctor.presets import PRESETS
+from atomlike.doctor.sketch import SETTINGS, Sketch, blank_checkpoint
 from atomlike.errors import ConfigError
-from atomlike.models.shrink import shrink
 from atomlike.ops.device import architecture, wrong_build
 from atomlike.ops.select import make_ops
 from atomlike.worker.sizing import cache_dtype
-from atomlike.worker.world import World
 
 _STAND_IN = "qwen3-30b-a3b"
 _COLOURS = {"ok": "green", "note": "yellow", "problem": "red"}

@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 
 from atomlike import children, hub
-from atomlike.checkup.presets import PRESETS
-from atomlike.checkup.sketch import SETTINGS
 from atomlike.cli.flags import add_flags, given
 from atomlike.config import EngineConfig, make_config
+from atomlike.doctor.presets import PRESETS
+from atomlike.doctor.sketch import SETTINGS
 from atomlike.errors import ConfigError
 
 _ROW = "{:<20} {:>9} {:>6} {:>7} {:>9}  {:<44} {}"
@@ -78,7 +78,7 @@ def _compile_in_child(job: _Job) -> int:
 
 def _compile(job: _Job) -> int:
     """Print the tables and write the files. The status is 1 if the target could not launch some kernel."""
-    from atomlike.checkup.build import builds
+    from atomlike.doctor.build import builds
     from atomlike.ops.triton.compiler import lds_limit, target_of
 
     arch, limit = job.arch, lds_limit(job.arch)

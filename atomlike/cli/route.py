@@ -5,11 +5,11 @@ import uvloop
 
 from atomlike import envs
 from atomlike.errors import ConfigError
-from atomlike.router.app import Router
-from atomlike.router.fleet import Fleet
-from atomlike.router.policy import Policy
-from atomlike.web import sockets
-from atomlike.web.auth import Keys, add_key_flag
+from atomlike.server.http import sockets
+from atomlike.server.http.auth import Keys, add_key_flag
+from atomlike.server.router.app import Router
+from atomlike.server.router.fleet import Fleet
+from atomlike.server.router.policy import Policy
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

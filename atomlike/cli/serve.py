@@ -3,14 +3,14 @@ import argparse
 import uvloop
 
 from atomlike import envs
-from atomlike.boot.rank import follow
 from atomlike.cli.flags import add_flags, given
 from atomlike.config import EngineConfig, make_config
 from atomlike.errors import ConfigError
+from atomlike.executor.startup import follow
+from atomlike.server.http import sockets
+from atomlike.server.http.auth import Keys, add_key_flag
 from atomlike.server.lifecycle import serve
 from atomlike.server.settings import ServerConfig, make_server_config
-from atomlike.web import sockets
-from atomlike.web.auth import Keys, add_key_flag
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from atomlike import envs, machine
-from atomlike.caches import ITEM_BYTES, CacheKind
 from atomlike.deploy.hardware import CARDS
 from atomlike.deploy.recipe import Recipe, RoleName
-from atomlike.engine.memory import capacity
 from atomlike.errors import ConfigError
-from atomlike.models.checkpoint import resolve_dtype
-from atomlike.models.footprint import Footprint, footprint
+from atomlike.models.loader.checkpoint import resolve_dtype
+from atomlike.models.loader.footprint import Footprint, footprint
 from atomlike.models.registry import read_spec
+from atomlike.mono.admission import mono_refusals
+from atomlike.protocol.cache_spec import ITEM_BYTES, CacheKind, capacity
 from atomlike.worker.sizing import (
     CPU_SHARES,
     CPU_STEP_TOKENS,
@@ -130,7 +130,7 @@ class RoleFit:
         for switch, value in (envs.MONO_ENABLE, "0"), (envs.BACKEND, "reference"):
             if self._switches.get(switch.name) == value:
                 return f"{switch.name}={value}"
-        refusals = self.spec.mono.refusals(self.config, self.config.device, self._dtype)
+        refusals = mono_refusals(self.spec.mono, self.config, self.config.device, self._dtype)
         return next((reason for refused, reason in refusals if refused), None)
 
     def pool_bytes(self, rank: Rank, *, recurrent: bool) -> int:

@@ -25,7 +25,7 @@ from atomlike.deploy.layout import EVERY_INTERFACE, LOOPBACK, Process
 from atomlike.deploy.recipe import Recipe
 from atomlike.deploy.rehearsal import rehearsal
 from atomlike.errors import ConfigError, EngineError
-from atomlike.web.sockets import reserve
+from atomlike.server.http.sockets import reserve
 
 T = TypeVar("T")
 _STOP_LIMIT_S = 10

@@ -15,7 +15,7 @@ from atomlike.deploy.hardware import Device
 from atomlike.deploy.options import Flags, Switches, VariableName, Variables
 from atomlike.models.registry import read_spec, text_config
 from atomlike.models.shard import check_layout
-from atomlike.router.policy import Policy
+from atomlike.server.router.policy import Policy
 from atomlike.server.settings import ServerConfig, make_server_config
 
 VERSION = 1

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from atomlike import envs
 from atomlike.deploy.recipe import Hardware, Model, Recipe, Role
+from atomlike.deploy.shrink import shrink
 from atomlike.deploy.words import WORDS
-from atomlike.models.shrink import shrink
 
 _END = "<|end|>"
 _UNKNOWN = "<|unknown|>"

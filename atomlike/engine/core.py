@@ -6,19 +6,20 @@ from collections.abc import Callable
 from typing import Any
 
 from atomlike.config import EngineConfig
-from atomlike.engine import metrics
-from atomlike.engine.connector import Connector, Event, Failed, FirstToken, Landed
-from atomlike.engine.grammar import Matcher
-from atomlike.engine.messages import Add, Deltas
-from atomlike.engine.metrics import Board
+from atomlike.engine.batch import Step
 from atomlike.engine.output import Outbox, extend
 from atomlike.engine.scheduler import Scheduler
 from atomlike.engine.sequence import STEM, Job, Sequence, State
-from atomlike.engine.speculation import Proposer, Speculator
-from atomlike.engine.step import Step
+from atomlike.engine.spec_decode.speculator import Proposer, Speculator
+from atomlike.engine.structured_output.grammar import Matcher
 from atomlike.engine.transfers import Transfers, first_token
 from atomlike.errors import RequestError
-from atomlike.plan import FAILED, Logprobs, Sampled, StepResult, WorkerInfo
+from atomlike.protocol import metrics
+from atomlike.protocol.engine_messages import Add, Deltas
+from atomlike.protocol.executor import WorkerInfo
+from atomlike.protocol.kv_connector import Connector, Event, Failed, FirstToken, Landed
+from atomlike.protocol.metrics import Board
+from atomlike.protocol.plan import FAILED, Logprobs, Sampled, StepResult
 
 _NOT_FINITE = "the model's logits were not finite, or the masks left no token"
 _QUARANTINED = "there is no room in the KV cache: a silent prefill server may still write to its blocks"

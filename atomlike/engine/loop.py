@@ -10,15 +10,15 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 from atomlike import envs
-from atomlike.engine import metrics
-from atomlike.engine.connector import Connector, Landed
+from atomlike.engine.batch import Step
 from atomlike.engine.core import Core
-from atomlike.engine.grammar import Grammars
-from atomlike.engine.messages import Abort, Add, Command, News, Profile, Reply
 from atomlike.engine.sequence import Job
-from atomlike.engine.step import Step
+from atomlike.engine.structured_output.grammar import Grammars
 from atomlike.errors import ConfigError, RequestError
-from atomlike.plan import Executor
+from atomlike.protocol import metrics
+from atomlike.protocol.engine_messages import Abort, Add, Command, News, Profile, Reply
+from atomlike.protocol.executor import Executor
+from atomlike.protocol.kv_connector import Connector, Landed
 
 # How long the loop may go without turning before /health calls it stuck.
 _PATIENCE_S = 30.0

@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 
-from atomlike.engine import metrics
-from atomlike.engine.messages import Delta, Deltas, FinishReason
-from atomlike.engine.metrics import Board
 from atomlike.engine.sequence import Sequence
-from atomlike.plan import Logprobs
+from atomlike.protocol import metrics
+from atomlike.protocol.engine_messages import Delta, Deltas, FinishReason
+from atomlike.protocol.metrics import Board
+from atomlike.protocol.plan import Logprobs
 
 
 def extend(sequence: Sequence, tokens: list[int]) -> tuple[int, FinishReason | None]:

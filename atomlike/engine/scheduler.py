@@ -3,12 +3,13 @@
 from array import array
 from collections import OrderedDict
 
-from atomlike.engine.connector import Span
-from atomlike.engine.memory import STATES_PER_SEAT, Memory
+from atomlike.engine.batch import Step
+from atomlike.engine.kv_cache.block_table import States
+from atomlike.engine.kv_cache.manager import STATES_PER_SEAT, Memory
 from atomlike.engine.sequence import STEM, Job, Sequence, State
-from atomlike.engine.step import Step
-from atomlike.engine.tables import States
-from atomlike.plan import PENDING, WorkerInfo
+from atomlike.protocol.executor import WorkerInfo
+from atomlike.protocol.kv_connector import Span
+from atomlike.protocol.plan import PENDING
 
 
 class Scheduler:

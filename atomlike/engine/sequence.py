@@ -4,15 +4,16 @@ import secrets
 from enum import Enum, auto
 from typing import Any
 
-from atomlike.engine.connector import FirstToken, Handoff
-from atomlike.engine.grammar import Matcher
-from atomlike.engine.limits import context_length
-from atomlike.engine.memory import Cache
-from atomlike.engine.messages import Add, Delta
-from atomlike.engine.step import Step
-from atomlike.engine.tokens import ID_BYTES, Tokens
-from atomlike.plan import Extra, Logprobs, Seat, WorkerInfo
-from atomlike.sampling import GREEDY_BELOW
+from atomlike.engine.batch import Step
+from atomlike.engine.kv_cache.manager import Cache
+from atomlike.engine.kv_cache.tokens import Tokens
+from atomlike.engine.structured_output.grammar import Matcher
+from atomlike.protocol.engine_messages import Add, Delta
+from atomlike.protocol.executor import WorkerInfo, context_length
+from atomlike.protocol.kv_connector import FirstToken, Handoff
+from atomlike.protocol.plan import Extra, Logprobs, Seat
+from atomlike.protocol.sampling import GREEDY_BELOW
+from atomlike.protocol.token_ids import ID_BYTES
 
 STEM = -1  # the index of a sequence that computes or loads the prompt for all of a request's choices
 

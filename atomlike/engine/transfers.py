@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from atomlike.config import KVTransferConfig
-from atomlike.engine import metrics
-from atomlike.engine.connector import Connector, Event, Failed, FirstToken, Handoff, Landed, Quarantined
-from atomlike.engine.metrics import Board
-from atomlike.engine.pool import BlockPool
+from atomlike.engine.kv_cache.block_pool import BlockPool
 from atomlike.engine.scheduler import Scheduler
 from atomlike.engine.sequence import Job, Sequence
 from atomlike.errors import RequestError
-from atomlike.plan import FAILED, Logprobs, Sampled
+from atomlike.protocol import metrics
+from atomlike.protocol.kv_connector import Connector, Event, Failed, FirstToken, Handoff, Landed, Quarantined
+from atomlike.protocol.metrics import Board
+from atomlike.protocol.plan import FAILED, Logprobs, Sampled
 
 _ROLES = {"do_remote_decode": "kv_producer", "do_remote_prefill": "kv_consumer"}
 

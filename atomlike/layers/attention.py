@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from atomlike.caches import CacheKind, CachePart
+from atomlike.layers.context import Heads, Rotary, Step
 from atomlike.layers.linear import Fused, Linear, Norm
-from atomlike.layers.step import Heads, Rotary, Step
 from atomlike.ops.calls import Activation, Group
 from atomlike.ops.weights import Weight
+from atomlike.protocol.cache_spec import CacheKind, CachePart
 
 _PAGED = CacheKind("paged")
 _SIGMOID = Activation("sigmoid")

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from atomlike.caches import CacheKind, CachePart
+from atomlike.layers.context import Heads, Step
 from atomlike.layers.linear import Fused, Linear, Norm
-from atomlike.layers.step import Heads, Step
 from atomlike.ops.batch import States
 from atomlike.ops.calls import Activation
+from atomlike.protocol.cache_spec import CacheKind, CachePart
 
 _RECURRENT = CacheKind("recurrent")
 

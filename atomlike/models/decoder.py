@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from atomlike.caches import CachePart
+from atomlike.layers.context import Caches, Mixer, Rotary, Step
 from atomlike.layers.feed_forward import MLP, MoE
 from atomlike.layers.residual import BankedStream, Stream, Tap
-from atomlike.layers.step import Caches, Mixer, Rotary, Step
-from atomlike.models.reader import Use
+from atomlike.models.loader.weight_reader import Use
 from atomlike.models.spec import ModelSpec
 from atomlike.ops.batch import Batch
 from atomlike.ops.calls import Group
 from atomlike.ops.ops import Ops
 from atomlike.ops.weights import Weight
+from atomlike.protocol.cache_spec import CachePart
 
 
 @dataclass(frozen=True)

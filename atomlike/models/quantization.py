@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal
 
-from atomlike.models.fields import Fields
+from atomlike.models.config_fields import Fields
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from atomlike.errors import ConfigError
+from atomlike.models.config_fields import Fields
 from atomlike.models.families import deepseek, gpt_oss, granite, kimi, llama, qwen, qwen_next
-from atomlike.models.fields import Fields
 from atomlike.models.spec import ModelSpec
 
 

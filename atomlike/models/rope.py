@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from atomlike.models.fields import Fields
+from atomlike.models.config_fields import Fields
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,8 @@
 """A model as data. A family turns config.json into these, and the one decoder runs any of them."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from atomlike.config import EngineConfig
 from atomlike.models.quantization import Quantization
 from atomlike.models.rope import Rope
 
@@ -146,20 +144,6 @@ class MonoConfig:
     # Any other P/D role may run copy kernels, which would take compute units from a resident grid.
     gpu_connectors: tuple[tuple[str, str], ...] = (("mooncake", "kv_consumer"),)
     launched_on_gpu: frozenset[str] = frozenset()  # ops that may run between segments, besides collectives
-
-    def refusals(self, config: EngineConfig, device: str, dtype: str) -> Iterator[tuple[bool, str]]:
-        yield dtype not in self.dtypes, f"the model admits {', '.join(self.dtypes)} weights, not {dtype}"
-        if transfer := config.kv_transfer_config:
-            yield (
-                config.decode_context_parallel_size > 1,
-                "decode context parallelism (DCP) behind a KV connector is not admitted",
-            )
-            admitted = ", ".join(" ".join(pair) for pair in self.gpu_connectors) or "no connector"
-            yield (
-                device == "cuda" and (transfer.kv_connector, transfer.kv_role) not in self.gpu_connectors,
-                f"on a GPU the model admits {admitted}, not {transfer.kv_connector} {transfer.kv_role}",
-            )
-            yield device == "cuda" and transfer.checksum, "KV checksums run on the GPU beside the grid"
 
 
 @dataclass(frozen=True, kw_only=True)

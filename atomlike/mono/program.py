@@ -6,9 +6,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from atomlike.mono.record import Keep, record
 from atomlike.ops.calls import Call
 from atomlike.ops.ops import Ops
+from atomlike.ops.record import Keep, record
 
 Segment = Callable[[int], None]  # runs the first so many rows
 

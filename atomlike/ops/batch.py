@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from atomlike.caches import CacheKind
+from atomlike.protocol.cache_spec import CacheKind
 
 ZERO_STATE = -1
 PREVIOUS_ROW = -2

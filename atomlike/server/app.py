@@ -17,17 +17,17 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from atomlike.config import EngineConfig
-from atomlike.engine.client import EngineClient
 from atomlike.errors import EngineError, RequestError
-from atomlike.library.prompts import Prompter
+from atomlike.frontend.engine_client import EngineClient
+from atomlike.frontend.input_processor import Prompter
 from atomlike.server import openapi
 from atomlike.server.exchange import Exchange, until_disconnect
 from atomlike.server.helper import Setup
+from atomlike.server.http.auth import Keys
+from atomlike.server.http.errors import error_body
 from atomlike.server.intake import Intake
 from atomlike.server.routes import ROUTES
 from atomlike.server.settings import ServerConfig
-from atomlike.web.auth import Keys
-from atomlike.web.errors import error_body
 
 _LINGER_SECONDS, _SILENCE_SECONDS = 10, 0.5
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}

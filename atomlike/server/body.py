@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from atomlike.errors import RequestError
-from atomlike.library.prompts import well_formed
-from atomlike.web.limits import MAX_NESTING
+from atomlike.frontend.input_processor import well_formed
+from atomlike.server.http.limits import MAX_NESTING
 
 T = TypeVar("T")
 

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from starlette.responses import Response
 from starlette.types import Receive, Send
 
-from atomlike.engine.client import EngineClient
 from atomlike.errors import EngineError, RequestError
-from atomlike.library.generation import Generation, all_or_none
-from atomlike.library.outputs import Update, merge
+from atomlike.frontend.engine_client import EngineClient
+from atomlike.frontend.output_processor import Generation, all_or_none
+from atomlike.frontend.outputs import Update, merge
 from atomlike.server.order import Order, renaming
 from atomlike.server.reply import Reply
 from atomlike.text.tokenizer import Tokenizer

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from atomlike.config import EngineConfig
 from atomlike.errors import RequestError
-from atomlike.library.prompts import Prompter
+from atomlike.frontend.input_processor import Prompter
 from atomlike.server import allocator, routes
 from atomlike.server.order import Order
 from atomlike.server.settings import ServerConfig

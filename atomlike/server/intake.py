@@ -12,11 +12,11 @@ import msgspec
 import atomlike
 from atomlike import envs
 from atomlike.errors import RequestError
-from atomlike.library.prompts import Prompter, TooSlow
+from atomlike.frontend.input_processor import Prompter, TooSlow
 from atomlike.server import routes
 from atomlike.server.helper import LENGTH, Outcome, Setup
+from atomlike.server.http.limits import MAX_BODY_BYTES, too_large
 from atomlike.server.order import Order
-from atomlike.web.limits import MAX_BODY_BYTES, too_large
 
 INLINE_BYTES = 64 << 10  # parsed and checked in about two milliseconds
 MAX_HELD_BYTES = 16 * MAX_BODY_BYTES  # of large bodies that are arriving or waiting for a helper

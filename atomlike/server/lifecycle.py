@@ -13,16 +13,16 @@ from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
 
 from atomlike.config import EngineConfig
-from atomlike.engine.client import EngineClient
 from atomlike.errors import EngineError
-from atomlike.library.startup import start_engine
+from atomlike.frontend.engine_client import EngineClient
+from atomlike.frontend.startup import start_engine
 from atomlike.server import allocator
+from atomlike.server.http import sockets
+from atomlike.server.http.auth import Keys
 from atomlike.server.settings import ServerConfig
-from atomlike.web import sockets
-from atomlike.web.auth import Keys
 
 if TYPE_CHECKING:
-    from atomlike.library.prompts import Prompter
+    from atomlike.frontend.input_processor import Prompter
     from atomlike.server.app import App
 
 _LAST_WORDS_SECONDS = 1  # for streams to tell their clients that the engine has stopped
@@ -51,8 +51,8 @@ async def serve(config: EngineConfig, settings: ServerConfig, keys: Keys, sock: 
 def _load_front_end(config: EngineConfig, settings: ServerConfig) -> "Prompter":
     """The slow imports are made here, while the engine loads."""
     import atomlike.server.app
-    import atomlike.server.listener  # noqa: F401
-    from atomlike.library.prompts import Prompter
+    import atomlike.server.http.listener  # noqa: F401
+    from atomlike.frontend.input_processor import Prompter
 
     return Prompter(config, settings.tool_call_parser, settings.reasoning_parser, hasty=True)
 
@@ -67,7 +67,7 @@ async def _run(
     signals: asyncio.Queue[int],
 ) -> None:
     from atomlike.server.app import App
-    from atomlike.server.listener import Listener
+    from atomlike.server.http.listener import Listener
 
     app = App(engine, prompter, config, settings, keys)
     listener = Listener(app)

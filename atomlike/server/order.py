@@ -11,8 +11,9 @@ from msgspec.structs import replace
 
 from atomlike import envs
 from atomlike.errors import RequestError
-from atomlike.library.prompts import Conversation, Job, Prompter, unpack
-from atomlike.sampling import SamplingParams
+from atomlike.frontend.input_processor import Conversation, Job, Prompter
+from atomlike.protocol.sampling import SamplingParams
+from atomlike.protocol.token_ids import unpack_ids
 from atomlike.server.fields import Envelope
 from atomlike.text.grammar import Constraint
 
@@ -156,7 +157,7 @@ def make_order(
     if transfer.get("do_remote_decode") and envs.PD_PROMPT_IDS_B64.get():
         order.prompt_ids_b64 = pybase64.b64encode_as_string(prompts[0])
     elif request.return_token_ids and request.return_prompt_token_ids:
-        arrays = [unpack(prompt) for prompt in prompts]
+        arrays = [unpack_ids(prompt) for prompt in prompts]
         order.prompt_ids_json = orjson.dumps(
             arrays if len(arrays) > 1 else arrays[0], option=orjson.OPT_SERIALIZE_NUMPY
         )

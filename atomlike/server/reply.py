@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import orjson
 
 from atomlike.errors import RequestError
-from atomlike.library.outputs import Update
+from atomlike.frontend.outputs import Update
+from atomlike.server.http.errors import error_body
 from atomlike.server.order import Order
 from atomlike.text.tokenizer import Tokenizer
-from atomlike.web.errors import error_body
 
 if TYPE_CHECKING:
-    from atomlike.library.generation import Generation
+    from atomlike.frontend.output_processor import Generation
 
 Json = dict[str, Any]
 DONE = b"data: [DONE]\n\n"

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from atomlike import hub
 from atomlike.config import EngineConfig
-from atomlike.engine.messages import Grammar
 from atomlike.errors import RequestError
+from atomlike.protocol.engine_messages import Grammar
 from atomlike.text.formats import END_THINK, THINK
 from atomlike.text.frames import CLOSE, OPEN, SEPARATOR
 from atomlike.text.parser import Layout

@@ -7,15 +7,15 @@ import torch
 
 from atomlike import envs, machine
 from atomlike.config import EngineConfig
+from atomlike.distributed.parallel_state import World
 from atomlike.errors import ConfigError
-from atomlike.models.checkpoint import open_checkpoint
-from atomlike.models.loader import load_decoder
+from atomlike.models.loader.checkpoint import open_checkpoint
+from atomlike.models.loader.load import load_decoder
 from atomlike.models.shard import Shard
 from atomlike.ops.cpu import CpuBackend
 from atomlike.ops.device import architecture
 from atomlike.ops.select import make_ops
 from atomlike.worker.sizing import cache_dtype
-from atomlike.worker.world import World
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from atomlike.mono.cpu import CpuRuntime
-from atomlike.mono.record import record
 from atomlike.ops.calls import Take
 from atomlike.ops.ops import Ops
+from atomlike.ops.record import record
 
 # A recording keeps its activations for good, and in a longer step Python's share is small.
 MOST_RECORDED_ROWS = 512

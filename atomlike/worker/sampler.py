@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from atomlike.ops.ops import Ops
-from atomlike.plan import Extra, Logprobs, Plan, Sampled, Seat, StepResult
-from atomlike.worker.inputs import Send
+from atomlike.protocol.plan import Extra, Logprobs, Plan, Sampled, Seat, StepResult
+from atomlike.worker.input_batch import Send
 
 _WORD = (1 << 64) - 1
 _NO_EXTRA = Extra()

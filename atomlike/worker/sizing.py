@@ -6,13 +6,13 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from atomlike.caches import CacheGroup, CacheKind, CachePart
 from atomlike.config import EngineConfig
+from atomlike.distributed import CARRIES_IN_FLIGHT
 from atomlike.errors import ConfigError
+from atomlike.protocol.cache_spec import CacheGroup, CacheKind, CachePart
 
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 512, 16384  # unless --max-num-batched-tokens is given
 CPU_WORKING_BYTES = 256 << 20
-CARRIES_IN_FLIGHT = 2  # a pipeline stage has a send buffer for each
 CPU_SHARES = 0.5, 0.9  # of free memory, preferred and at most: other programs live there too
 _ALIGNMENT = 64
 _MOST_BLOCKS = 1 << 22

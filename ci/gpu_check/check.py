@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from atomlike import envs, machine
-from atomlike.checkup.presets import PRESETS
+from atomlike.doctor.presets import PRESETS
 from atomlike.errors import ConfigError
 from ci.gpu_check import ROOT, model, needs, steps
 from ci.gpu_check.report import Report, section

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from atomlike import cli
-from atomlike.checkup.findings import Finding
 from atomlike.cli import doctor
+from atomlike.doctor.findings import Finding
 
 
 def main() -> int:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from atomlike.checkup.presets import PRESETS
+from atomlike.doctor.presets import PRESETS
 
 _MOST_BYTES = 12 << 30  # made-up weights pass through the host, so more would take too long to load
 
@@ -63,6 +63,6 @@ def scaled(preset: str, free_bytes: int) -> dict[str, Any]:
 
 
 def tiny(preset: str) -> dict[str, Any]:
-    from atomlike.models.shrink import shrink  # needs packages that may be missing
+    from atomlike.deploy.shrink import shrink  # needs packages that may be missing
 
     return shrink(PRESETS[preset])

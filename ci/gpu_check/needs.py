@@ -20,9 +20,9 @@ C_COMPILER = "a C compiler"
 _DISTRIBUTIONS = {"zmq": "pyzmq", "yaml": "PyYAML", "prometheus_client": "prometheus-client"}
 # What a module needs beyond the imports at its top: it imports these late, or starts them as programs.
 _LATE = {
-    "atomlike.cli.serve": ("atomlike.boot.engine", "atomlike.server.app", "atomlike.server.listener"),
-    "atomlike.server.listener": ("httptools",),
-    "atomlike.boot.rank": ("atomlike.worker.gpu",),
+    "atomlike.cli.serve": ("atomlike.engine.main", "atomlike.server.app", "atomlike.server.http.listener"),
+    "atomlike.server.http.listener": ("httptools",),
+    "atomlike.worker.main": ("atomlike.worker.startup", "atomlike.worker.gpu"),
     "atomlike.ops.select": ("atomlike.ops.triton",),
     "ci.gpu_check.serve": ("atomlike.cli.serve",),
     "tests.support.checkpoints": ("transformers", "tokenizers"),

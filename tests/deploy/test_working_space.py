@@ -8,18 +8,18 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from atomlike.caches import CacheGroup
 from atomlike.deploy.fit import GB, RoleFit
 from atomlike.deploy.recipe import load_recipe
-from atomlike.models.checkpoint import Checkpoint
-from atomlike.models.loader import load_decoder
+from atomlike.distributed import process_groups as connected
+from atomlike.models.loader.checkpoint import Checkpoint
+from atomlike.models.loader.load import load_decoder
 from atomlike.models.shard import Shard
 from atomlike.ops.batch import Batch
 from atomlike.ops.ops import Backend, Ops, choose
 from atomlike.ops.probes import make_pages, make_states
 from atomlike.ops.reference import REFERENCE
-from atomlike.worker import connected
-from atomlike.worker.pools import Pools
+from atomlike.protocol.cache_spec import CacheGroup
+from atomlike.worker.kv_pools import Pools
 from atomlike.worker.sizing import GPU_STEP_TOKENS
 from tests.deploy.recipes import AGENTIC
 
@@ -93,8 +93,8 @@ class Unconnected:
 
 @pytest.mark.parametrize(("role", "stage"), [("decode", 0), ("prefill", 0), ("prefill", 6), ("prefill", 7)])
 def test_the_largest_step_stays_within_the_planned_working_space(monkeypatch, role, stage):
-    for module in "connected", "carries":
-        monkeypatch.setattr(f"atomlike.worker.{module}.dist", Unconnected())
+    for module in "process_groups", "pipeline":
+        monkeypatch.setattr(f"atomlike.distributed.{module}.dist", Unconnected())
     monkeypatch.setattr(connected, "_all_gather_into_tensor", Unconnected().all_gather)
     fit = RoleFit(load_recipe(AGENTIC), role)
     planned = fit.working_bytes + fit.exchange_bytes(fit.ranks[stage]) - RUNTIME

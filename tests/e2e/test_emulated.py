@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from atomlike import hub
-from atomlike.engine.metrics import Board, BoardCollector
 from atomlike.errors import ConfigError
+from atomlike.frontend.metrics import BoardCollector
 from atomlike.ops.select import make_ops
+from atomlike.protocol.metrics import Board
 from tests.models import harness
 from tests.support.checkpoints import oracle_logprobs, tiny
 from tests.support.processes import SMOL, Service, environment, run

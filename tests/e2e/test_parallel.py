@@ -103,7 +103,7 @@ def test_each_rank_is_traced_and_a_dead_one_ends_everything(tmp_path):
             long = {"prompt": [5], "max_tokens": 2000, "n": 8, "ignore_eos": True}
             reply = pool.submit(server.request, "/v1/completions", long)
             wait_until(lambda: server.metric("generation_tokens_total") > before, "decoding to begin")
-            [process for process in family if "atomlike.boot.rank" in process.cmdline()][-1].kill()
+            [process for process in family if "atomlike.worker.main" in process.cmdline()][-1].kill()
             status, body = reply.result()
         assert status >= 500 and b"rank 1 died" in body
         assert server.process.wait(60) != 0

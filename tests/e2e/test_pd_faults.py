@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from atomlike.disagg.channel import background, run_in_background
+from atomlike.kv_transfer.pd.channel import background, run_in_background
 from tests.support import pd
 from tests.support.checkpoints import tiny
 from tests.support.processes import ROOT, Service, wait_until

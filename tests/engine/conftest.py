@@ -1,6 +1,6 @@
 import pytest
 
-from atomlike.engine import speculation
+from atomlike.engine.spec_decode import speculator as speculation
 from tests.engine.network import Network
 from tests.engine.simulation import SimulatedWorker
 

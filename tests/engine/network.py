@@ -4,8 +4,8 @@ import itertools
 import socket
 import time
 
-from atomlike.engine.connector import Failed, Landed, Quarantined, Released
 from atomlike.errors import RequestError
+from atomlike.protocol.kv_connector import Failed, Landed, Quarantined, Released
 
 GARBAGE = 12345
 

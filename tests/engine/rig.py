@@ -7,13 +7,13 @@ from collections import Counter
 import msgspec
 
 from atomlike.config import make_config
-from atomlike.engine import metrics
 from atomlike.engine.core import Core
-from atomlike.engine.limits import check_request
 from atomlike.engine.loop import Loop
-from atomlike.engine.messages import Abort, Add, Deltas, News, Request
-from atomlike.engine.metrics import Board
-from atomlike.sampling import SamplingParams
+from atomlike.frontend.validation import check_request
+from atomlike.protocol import metrics
+from atomlike.protocol.engine_messages import Abort, Add, Deltas, News, Request
+from atomlike.protocol.metrics import Board
+from atomlike.protocol.sampling import SamplingParams
 from tests.engine.simulation import SimulatedWorker, expected, pack, worker_info
 
 
@@ -125,7 +125,7 @@ class Rig:
         return self.core.board.values[slot]
 
     def observations(self, slot):
-        return sum(self.core.board.values[slot : slot + metrics._HISTOGRAM_SLOTS - 1])
+        return sum(self.core.board.values[slot : slot + metrics.HISTOGRAM_SLOTS - 1])
 
     def check(self, answer):
         """The answer is whole, and is what plain decoding gives."""

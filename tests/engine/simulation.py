@@ -8,19 +8,9 @@ import math
 from array import array
 from collections import deque
 
-from atomlike.caches import CacheGroup, CacheKind
-from atomlike.plan import (
-    EMPTY_STATE,
-    FAILED,
-    PENDING,
-    Extra,
-    Logprobs,
-    MonoInfo,
-    Sampled,
-    Seat,
-    StepResult,
-    WorkerInfo,
-)
+from atomlike.protocol.cache_spec import CacheGroup, CacheKind
+from atomlike.protocol.executor import MonoInfo, WorkerInfo
+from atomlike.protocol.plan import EMPTY_STATE, FAILED, PENDING, Extra, Logprobs, Sampled, Seat, StepResult
 
 VOCAB = 32
 EOS = 2

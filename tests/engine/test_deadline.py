@@ -4,9 +4,9 @@ import time
 
 import pytest
 
-from atomlike.engine import metrics
-from atomlike.engine.step import Step
-from atomlike.plan import StepResult
+from atomlike.engine.batch import Step
+from atomlike.protocol import metrics
+from atomlike.protocol.plan import StepResult
 from tests.engine.rig import Rig
 from tests.engine.simulation import groups
 

@@ -6,10 +6,11 @@ from typing import ClassVar
 import pytest
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from atomlike.engine import grammar_trial, metrics
-from atomlike.engine.grammar import Grammars
-from atomlike.engine.messages import Grammar
-from atomlike.engine.ngram import NgramProposer
+from atomlike.engine.spec_decode.ngram import NgramProposer
+from atomlike.engine.structured_output import trial as grammar_trial
+from atomlike.engine.structured_output.grammar import Grammars
+from atomlike.protocol import metrics
+from atomlike.protocol.engine_messages import Grammar
 from tests.engine.rig import Rig
 from tests.engine.simulation import EOS, groups
 

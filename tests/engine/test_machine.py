@@ -4,9 +4,9 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
-from atomlike.engine.drafter import DraftProposer
-from atomlike.engine.limits import context_length
-from atomlike.engine.ngram import NgramProposer
+from atomlike.engine.spec_decode.draft_model import DraftProposer
+from atomlike.engine.spec_decode.ngram import NgramProposer
+from atomlike.protocol.executor import context_length
 from tests.engine.rig import Rig
 from tests.engine.simulation import POISON, SimulatedWorker, expected, groups, worker_info
 

@@ -2,8 +2,9 @@ import json
 import re
 from pathlib import Path
 
-from atomlike.engine import metrics
-from atomlike.engine.metrics import Board, BoardCollector
+from atomlike.frontend.metrics import BoardCollector
+from atomlike.protocol import metrics
+from atomlike.protocol.metrics import Board
 
 DOCS = Path(__file__).parents[2] / "docs"
 

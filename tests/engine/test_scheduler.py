@@ -3,11 +3,12 @@ import weakref
 
 import pytest
 
-from atomlike.engine import metrics, tokens
+from atomlike.engine.kv_cache import tokens
+from atomlike.engine.kv_cache.tokens import Tokens
 from atomlike.engine.sequence import State
-from atomlike.engine.tokens import Tokens
 from atomlike.errors import RequestError
-from atomlike.plan import PENDING
+from atomlike.protocol import metrics
+from atomlike.protocol.plan import PENDING
 from tests.engine.rig import Rig
 from tests.engine.simulation import EOS, POISON, groups, pack
 

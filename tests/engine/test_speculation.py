@@ -2,10 +2,10 @@ import random
 
 import pytest
 
-from atomlike.engine import metrics
-from atomlike.engine.drafter import DraftProposer
-from atomlike.engine.ngram import NgramProposer, continuation
-from atomlike.engine.speculation import best_length
+from atomlike.engine.spec_decode.draft_model import DraftProposer
+from atomlike.engine.spec_decode.ngram import NgramProposer, continuation
+from atomlike.engine.spec_decode.speculator import best_length
+from atomlike.protocol import metrics
 from tests.engine.rig import Rig
 from tests.engine.simulation import SimulatedWorker, groups, pack, worker_info
 

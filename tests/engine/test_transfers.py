@@ -5,9 +5,10 @@ import time
 
 import pytest
 
-from atomlike.engine import core, loop, metrics
-from atomlike.engine.connector import Failed, Landed, Released
-from atomlike.engine.ngram import NgramProposer
+from atomlike.engine import core, loop
+from atomlike.engine.spec_decode.ngram import NgramProposer
+from atomlike.protocol import metrics
+from atomlike.protocol.kv_connector import Failed, Landed, Released
 from tests.engine.rig import Rig
 from tests.engine.simulation import EOS, POISON, expected, groups
 

@@ -3,8 +3,8 @@
 import os
 import time
 
-from atomlike.boot.engine import main
 from atomlike.engine import loop
+from atomlike.engine.main import main
 from atomlike.errors import ConfigError
 from tests.engine.simulation import SimulatedWorker, groups, pack, worker_info
 
@@ -30,7 +30,7 @@ class Worker(SimulatedWorker):
         return [f"trace-{os.getpid()}"]
 
 
-def start(config, replica, attach, gpu):
+def start(config, replica, gpu):
     asked = config.hf_overrides
     if asked.get("refuse") == replica:
         raise ConfigError("shard 2 is missing")
@@ -40,7 +40,7 @@ def start(config, replica, attach, gpu):
     if "patience_s" in asked:
         loop._PATIENCE_S, loop._PATIENCE_PER_ROW_S = asked["patience_s"], 0
     Worker.pause = asked.get("pause_s", 0)
-    return Worker(worker_info(groups("w", 64), depth=2, max_model_len=10**6)), []
+    return Worker(worker_info(groups("w", 64), depth=2, max_model_len=10**6))
 
 
 if __name__ == "__main__":

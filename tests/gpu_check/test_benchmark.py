@@ -2,8 +2,8 @@
 
 import pytest
 
-from atomlike.boot.rank import start_executor
 from atomlike.config import make_config
+from atomlike.executor.uniproc import UniProcExecutor
 from benchmarks import mono
 from tests.support.checkpoints import tiny
 
@@ -19,9 +19,9 @@ def test_a_step_moves_the_chosen_experts_and_the_cache_but_not_the_other_experts
 
     def moved(context=16, **changes):
         folder = tiny("qwen3_moe")
-        worker, _ = start_executor(
+        worker = UniProcExecutor(
             make_config(model=folder, load_dummy=True, hf_overrides=changes, device="cpu", num_kv_blocks=8)
-        )
+        ).runner
         for plan in mono.plans(worker, 1, context, 1):
             worker.submit(plan)
             worker.collect()

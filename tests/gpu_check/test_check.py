@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from atomlike.checkup.build import sketch
-from atomlike.checkup.presets import PRESETS
 from atomlike.config import make_config
+from atomlike.doctor.build import sketch
+from atomlike.doctor.presets import PRESETS
 from ci.gpu_check import ROOT, check, model, needs, serve, steps, survey
 from tests.support.processes import environment
 

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from atomlike.config import make_config
-from atomlike.models.checkpoint import open_checkpoint
-from atomlike.models.loader import load_decoder
+from atomlike.models.loader.checkpoint import open_checkpoint
+from atomlike.models.loader.load import load_decoder
 from atomlike.models.shard import Shard
 from atomlike.ops import select
 from atomlike.ops.batch import PREVIOUS_ROW, ZERO_STATE, Batch, Pages, States

@@ -8,8 +8,9 @@ from safetensors.torch import load_file, save_file
 from atomlike.config import make_config
 from atomlike.errors import ConfigError
 from atomlike.hub import INDEX
-from atomlike.models.checkpoint import open_checkpoint
+from atomlike.models.loader.checkpoint import open_checkpoint
 from atomlike.models.registry import read_spec
+from atomlike.mono.admission import mono_refusals
 from atomlike.ops.ops import Ops
 from tests.models.harness import TOKENS, assert_close, config_of, edited, load, logprobs
 from tests.support.checkpoints import FAMILIES, oracle_logprobs, tiny
@@ -184,5 +185,5 @@ def test_mono_admits_connectors_by_device(device, role, connector, dcp, reason):
         model="m", kv_transfer_config=transfer, tensor_parallel_size=2, decode_context_parallel_size=dcp
     )
     mono = read_spec(config_of("kimi_k3")).mono
-    reasons = [why for refused, why in mono.refusals(config, device, "bfloat16") if refused]
+    reasons = [why for refused, why in mono_refusals(mono, config, device, "bfloat16") if refused]
     assert [reason in why for why in reasons] == ([True] if reason else [])

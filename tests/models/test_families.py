@@ -11,7 +11,7 @@ from atomlike.cli import main
 from atomlike.errors import ConfigError
 from atomlike.models import registry
 from atomlike.models.registry import read_spec, text_config
-from atomlike.mono.record import record
+from atomlike.ops.record import record
 from tests.models.harness import (
     BLOCK,
     TOKENS,
@@ -242,5 +242,6 @@ def test_the_manual_lists_every_family_and_its_example_works(tmp_path, monkeypat
 
 
 def test_reading_a_checkpoint_loads_no_torch():
-    code = "import sys, atomlike.models.checkpoint, atomlike.models.shrink; sys.exit('torch' in sys.modules)"
+    code = "import sys, atomlike.models.loader.checkpoint, atomlike.deploy.shrink\n"
+    code += "sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from atomlike.config import make_config
+from atomlike.deploy.shrink import shrink
 from atomlike.errors import ConfigError
-from atomlike.models.footprint import footprint
+from atomlike.models.loader.footprint import footprint
 from atomlike.models.registry import read_spec
 from atomlike.models.shard import Shard, check_layout, stage_layers
-from atomlike.models.shrink import shrink
 from tests.models.harness import ThreadGroup, assert_close, config_of, load, logprobs, make_ops
 from tests.models.real_configs import DEEPSEEK_V3, KIMI_K3
 from tests.support.checkpoints import FAMILIES, tiny

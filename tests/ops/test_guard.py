@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from atomlike.mono.record import operands
 from atomlike.ops import calls
 from atomlike.ops import guard as guard_module
 from atomlike.ops.device import wrong_build
 from atomlike.ops.guard import guard
 from atomlike.ops.ops import Backend, Ops, choose
 from atomlike.ops.probes import distinct, probes
+from atomlike.ops.record import operands
 from atomlike.ops.reference import REFERENCE
 from tests.support import op_cases
 from tests.support.interpreter import interpreted

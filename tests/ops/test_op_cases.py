@@ -2,8 +2,8 @@
 
 import pytest
 
-from atomlike.mono.record import operands
 from atomlike.ops import calls
+from atomlike.ops.record import operands
 from atomlike.ops.reference import REFERENCE
 from tests.support import op_cases
 

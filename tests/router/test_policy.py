@@ -1,7 +1,7 @@
 import random
 
-from atomlike.router import policy
-from atomlike.router.policy import Standing, choose, prefix_hashes
+from atomlike.server.router import policy
+from atomlike.server.router.policy import Standing, choose, prefix_hashes
 
 
 def picks(name, workers, prompts):

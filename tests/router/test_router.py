@@ -10,13 +10,13 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from atomlike.router import fleet
-from atomlike.router.app import Router
-from atomlike.router.fleet import Fleet
-from atomlike.router.transcript import Transcript
-from atomlike.web import sockets
-from atomlike.web.auth import OPEN_PATHS, Keys
-from atomlike.web.limits import MAX_BODY_BYTES
+from atomlike.server.http import sockets
+from atomlike.server.http.auth import OPEN_PATHS, Keys
+from atomlike.server.http.limits import MAX_BODY_BYTES
+from atomlike.server.router import fleet
+from atomlike.server.router.app import Router
+from atomlike.server.router.fleet import Fleet
+from atomlike.server.router.transcript import Transcript
 from tests.support.processes import Service, free_port, run
 
 PATH = "/v1/completions"

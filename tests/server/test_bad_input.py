@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from atomlike.web.limits import MAX_BODY_BYTES
+from atomlike.server.http.limits import MAX_BODY_BYTES
 from tests.server.tools import CONTEXT, HELLO, KEYS, TOOLS, connect, read_to_end, refusal
 from tests.support.checkpoints import VOCAB_SIZE, tiny
 from tests.support.processes import Service

@@ -10,7 +10,7 @@ import pytest
 
 from atomlike.cli import main
 from atomlike.errors import ConfigError
-from atomlike.web import sockets
+from atomlike.server.http import sockets
 from tests.server.tools import CONTEXT, connect, long_model, read_to_end, refusal
 from tests.support.processes import Service, command, environment, free_port, wait_until
 
@@ -66,7 +66,7 @@ def test_sigterm_finishes_running_streams_and_refuses_new_ones():
         assert f"curl {server.url}/v1/chat/completions" in server.log
         server.json("/tokenize", {"prompt": "x" * 99_000})
         family = server.family()
-        [engine] = [process for process in family if "atomlike.boot.engine" in process.cmdline()]
+        [engine] = [process for process in family if "atomlike.engine.main" in process.cmdline()]
         engine.suspend()  # so that the stream is still running when the signal comes
         connection = connect(server, "/v1/completions", {**ENDLESS, "max_tokens": 300, "stream": True})
         assert connection.recv(12) == b"HTTP/1.1 200"

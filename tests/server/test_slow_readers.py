@@ -7,11 +7,11 @@ from itertools import pairwise
 import pytest
 
 from atomlike.config import make_config
-from atomlike.engine.mailbox import Mailbox
-from atomlike.engine.messages import Delta
-from atomlike.library.generation import Choice, Generation, hidden_ids
-from atomlike.library.prompts import Prompter
-from atomlike.plan import Logprobs
+from atomlike.frontend.input_processor import Prompter
+from atomlike.frontend.output_collector import Mailbox
+from atomlike.frontend.output_processor import Choice, Generation, hidden_ids
+from atomlike.protocol.engine_messages import Delta
+from atomlike.protocol.plan import Logprobs
 from atomlike.server import routes
 from tests.server.tools import CONTEXT, HELLO, SPEECH, TEMPLATE, TOOLS, WEATHER, long_model
 from tests.support import pd

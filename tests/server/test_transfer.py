@@ -8,7 +8,7 @@ import pytest
 
 from atomlike.config import make_config
 from atomlike.errors import RequestError
-from atomlike.library.prompts import Prompter
+from atomlike.frontend.input_processor import Prompter
 from atomlike.server import routes
 from tests.server.tools import CONTEXT, HELLO, long_model
 from tests.support.checkpoints import VOCAB_SIZE

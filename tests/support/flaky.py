@@ -3,9 +3,9 @@
 import asyncio
 import random
 
-from atomlike.disagg.channel import Channel
-from atomlike.disagg.messages import Done
-from atomlike.disagg.producer import Producer
+from atomlike.kv_transfer.pd.channel import Channel
+from atomlike.kv_transfer.pd.messages import Done
+from atomlike.kv_transfer.pd.producer import Producer
 
 FAULTS = {"none": 8, "late": 2, "twice": 2, "lost": 2, "cut": 1}
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from atomlike.disagg.transports.mooncake import load_engine_class
 from atomlike.errors import ConfigError
+from atomlike.kv_transfer.transports.mooncake import load_engine_class
 
 
 def need_mooncake():

@@ -10,10 +10,10 @@ from itertools import accumulate
 
 import torch
 
-from atomlike.mono.record import operands
 from atomlike.ops import calls
 from atomlike.ops.batch import PREVIOUS_ROW, ZERO_STATE, Pages, States
 from atomlike.ops.calls import Activation, Routing
+from atomlike.ops.record import operands
 from atomlike.ops.reference import REFERENCE
 from atomlike.ops.weights import MXFP4_GROUP, Weight, quantize
 

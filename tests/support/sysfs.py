@@ -1,7 +1,7 @@
 """The files under /sys and /dev that a host with GPUs and RDMA NICs has, built in a folder."""
 
-from atomlike.disagg.rdma import nics
-from atomlike.disagg.rdma.probe import Probe
+from atomlike.kv_transfer.rdma import nics
+from atomlike.kv_transfer.rdma.probe import Probe
 
 
 class Host:

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from atomlike.errors import ConfigError
-from atomlike.library.outputs import Update, fold
+from atomlike.frontend.outputs import Update, fold
 from atomlike.text.formats import TOOL_FORMATS, choose_reasoning_format, choose_tool_format
 from atomlike.text.frames import FRAMES
 from atomlike.text.parser import Layout, Parser, first_thinking_state

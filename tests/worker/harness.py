@@ -5,9 +5,9 @@ from itertools import count
 import numpy as np
 
 from atomlike.config import make_config
-from atomlike.plan import EMPTY_STATE, Plan, Seat, TableWrite
-from atomlike.worker.worker import Worker
-from atomlike.worker.world import World
+from atomlike.distributed.parallel_state import World
+from atomlike.protocol.plan import EMPTY_STATE, Plan, Seat, TableWrite
+from atomlike.worker.model_runner import Worker
 
 
 class Driver:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from atomlike.ops.select import make_ops
-from atomlike.plan import FAILED, Extra, Plan, Seat
+from atomlike.protocol.plan import FAILED, Extra, Plan, Seat
 from atomlike.worker.sampler import Sampler, uniform
 
 ODDS = [0.05, 0.4, 0.1, 0.25, 0.2]

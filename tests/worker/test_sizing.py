@@ -1,8 +1,8 @@
 import pytest
 
-from atomlike.caches import CacheKind
 from atomlike.config import make_config
 from atomlike.errors import ConfigError
+from atomlike.protocol.cache_spec import CacheKind
 from atomlike.worker.sizing import Room, size_pools
 
 PAGED, RECURRENT = CacheKind("paged"), CacheKind("recurrent")

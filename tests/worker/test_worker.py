@@ -7,7 +7,7 @@ import pytest
 
 from atomlike.errors import ConfigError
 from atomlike.ops.cpu import supported_isas
-from atomlike.plan import FAILED
+from atomlike.protocol.plan import FAILED
 from tests.support.checkpoints import FAMILIES, tiny
 from tests.worker.harness import Driver
 

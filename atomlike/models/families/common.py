@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from atomlike.models.fields import Fields
+from atomlike.models.config_fields import Fields
 from atomlike.models.quantization import read_quantization
 from atomlike.models.rope import read_rope
 from atomlike.models.spec import AttentionSpec, LayerSpec, MixerSpec, MLPSpec, ModelSpec, MoESpec, MonoConfig

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from atomlike.models.config_fields import Fields
 from atomlike.models.families.common import attentions, mlp, model, moe
-from atomlike.models.fields import Fields
 from atomlike.models.rope import read_rope, rope_settings, yarn_gain
 from atomlike.models.spec import (
     SILU,

@@ -2,8 +2,8 @@
 
 from itertools import repeat
 
+from atomlike.models.config_fields import Fields
 from atomlike.models.families.common import attentions, model, moe
-from atomlike.models.fields import Fields
 from atomlike.models.spec import ExpertNames, ModelSpec, MonoConfig
 
 MONO = MonoConfig()

@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
+from atomlike.models.config_fields import Fields
 from atomlike.models.families.common import FULL, LINEAR, model
 from atomlike.models.families.deepseek import LATENT_MONO, feed_forwards, latent_attention
-from atomlike.models.fields import Fields
 from atomlike.models.spec import SILU, ActivationSpec, ExpertNames, KDASpec, MixerSpec, ModelSpec
 
 MONO = LATENT_MONO

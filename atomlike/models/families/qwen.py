@@ -2,8 +2,8 @@
 
 from itertools import repeat
 
+from atomlike.models.config_fields import Fields
 from atomlike.models.families.common import attentions, mlp, model, moe
-from atomlike.models.fields import Fields
 from atomlike.models.spec import MLPSpec, ModelSpec, MoESpec, MonoConfig
 
 MONO = MonoConfig()

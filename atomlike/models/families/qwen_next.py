@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from itertools import repeat
 
+from atomlike.models.config_fields import Fields
 from atomlike.models.families.common import FULL, LINEAR, attention, mlp, model, moe
 from atomlike.models.families.qwen import sparse_layers
-from atomlike.models.fields import Fields
 from atomlike.models.spec import DeltaNetSpec, MixerSpec, MLPSpec, ModelSpec, MoESpec, MonoConfig
 
 MONO = MonoConfig()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from atomlike.library.prompts import Prompter
+from atomlike.frontend.input_processor import Prompter
 from atomlike.server.body import parse
 from atomlike.server.order import Order
 from atomlike.server.reply import Reply

@@ -3,8 +3,8 @@
 from typing import Any, Literal
 
 from atomlike.errors import RequestError
-from atomlike.library.outputs import ToolCall, Update, fold
-from atomlike.library.prompts import Conversation, Prompter
+from atomlike.frontend.input_processor import Conversation, Prompter
+from atomlike.frontend.outputs import ToolCall, Update, fold
 from atomlike.server.fields import OpenAIRequest
 from atomlike.server.order import Order, find_prompts, make_order
 from atomlike.server.reply import Json, OpenAIReply, finite

@@ -2,9 +2,10 @@
 
 from itertools import accumulate
 
-from atomlike.library.outputs import Update
-from atomlike.library.prompts import Prompter, unpack
-from atomlike.plan import Logprobs
+from atomlike.frontend.input_processor import Prompter
+from atomlike.frontend.outputs import Update
+from atomlike.protocol.plan import Logprobs
+from atomlike.protocol.token_ids import unpack_ids
 from atomlike.server.fields import OpenAIRequest
 from atomlike.server.order import Echo, Order, find_prompts, make_order, split_batch
 from atomlike.server.reply import Json, OpenAIReply, finite
@@ -44,7 +45,7 @@ def prepare(prompter: Prompter, request: CompletionRequest) -> Order:
 
 
 def _echo(prompter: Prompter, prompt: bytes, given: object) -> Echo:
-    ids = unpack(prompt).tolist()
+    ids = unpack_ids(prompt).tolist()
     if prompter.tokenizer is None:
         return Echo("", [0] * len(ids))
     pieces = list(map(Detokenizer(prompter.tokenizer).push, ids))
@@ -80,7 +81,7 @@ class CompletionReply(OpenAIReply):
         scores: list[Logprobs | None] = list(update.logprobs or ())
         offsets = [len(echo.text if echo else "") + offset for offset in update.offsets or [0] * len(ids)]
         if echo and first:
-            ids = unpack(self.order.jobs[update.index // self.params.n].request.prompt).tolist() + ids
+            ids = unpack_ids(self.order.jobs[update.index // self.params.n].request.prompt).tolist() + ids
             scores = [None, *(update.prompt_logprobs or ()), *scores]
             offsets = echo.offsets + offsets
         return {

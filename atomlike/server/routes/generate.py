@@ -6,9 +6,10 @@ from typing import Any, get_args
 from msgspec import field
 
 from atomlike.errors import RequestError
-from atomlike.library.outputs import Update
-from atomlike.library.prompts import Prompter, unpack
-from atomlike.plan import Logprobs
+from atomlike.frontend.input_processor import Prompter
+from atomlike.frontend.outputs import Update
+from atomlike.protocol.plan import Logprobs
+from atomlike.protocol.token_ids import unpack_ids
 from atomlike.server.fields import Envelope, Sampling, Schema
 from atomlike.server.order import Order, find_prompts, make_order, split_batch
 from atomlike.server.reply import Json, Reply, event, finite
@@ -110,7 +111,7 @@ class GenerateReply(Reply):
         return choice
 
     def _begin(self, update: Update) -> Json:
-        prompt = unpack(self.order.jobs[update.index // self.params.n].request.prompt)
+        prompt = unpack_ids(self.order.jobs[update.index // self.params.n].request.prompt)
         meta = {"id": self.id, "finish_reason": None, "prompt_tokens": len(prompt)}
         if update.prompt_logprobs is not None:
             start = self.order.scored_from

@@ -7,16 +7,16 @@ import orjson
 from msgspec import Struct
 
 from atomlike.errors import RequestError
-from atomlike.library.outputs import Update
-from atomlike.library.prompts import Conversation, Prompter
+from atomlike.frontend.input_processor import Conversation, Prompter
+from atomlike.frontend.outputs import Update
 from atomlike.server.fields import Envelope, Schema
+from atomlike.server.http.errors import error_body
 from atomlike.server.order import Order, find_prompts, make_order
 from atomlike.server.reply import Json, Reply
 from atomlike.server.routes.chat import thinking_switch
 from atomlike.server.routes.tokens import MAX_COUNTED
 from atomlike.text.formats import Piece
 from atomlike.text.grammar import Constraint
-from atomlike.web.errors import error_body
 
 
 class Text(Struct, tag="text"):

@@ -6,7 +6,8 @@ import orjson
 from msgspec import Struct
 
 from atomlike.errors import RequestError
-from atomlike.library.prompts import Prompter, unpack
+from atomlike.frontend.input_processor import Prompter
+from atomlike.protocol.token_ids import unpack_ids
 from atomlike.server.routes.chat import ChatRequest
 
 MAX_COUNTED = 1 << 20  # text that is too long for the model may still be counted
@@ -34,7 +35,7 @@ def tokenize(prompter: Prompter, request: TokenizeRequest) -> bytes:
             request.prompt, "prompt", add_special_tokens=request.add_special_tokens, most=MAX_COUNTED
         )
     answer: dict[str, Any] = {"count": len(packed) // 4, "max_model_len": prompter.max_model_len}
-    return orjson.dumps(answer | {"tokens": unpack(packed)}, option=orjson.OPT_SERIALIZE_NUMPY)
+    return orjson.dumps(answer | {"tokens": unpack_ids(packed)}, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def detokenize(prompter: Prompter, request: DetokenizeRequest) -> bytes:

@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Sequence
 
+from atomlike.distributed.parallel_state import World
 from atomlike.ops.calls import Call
 from atomlike.ops.guard import guard
 from atomlike.ops.ops import Ops
-from atomlike.worker.world import World
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from atomlike.plan import PENDING, Plan, StepResult
+from atomlike.protocol.plan import PENDING, Plan, StepResult
 from atomlike.worker.gpu.device import Device
 from atomlike.worker.sampler import Draw, Scores
 

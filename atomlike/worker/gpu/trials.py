@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from atomlike.plan import EMPTY_STATE, Plan, Seat, TableWrite
+from atomlike.protocol.plan import EMPTY_STATE, Plan, Seat, TableWrite
 from atomlike.worker.sizing import Sizes
 
 _PREFIX_TOKENS = 300  # enough for attention to split its work

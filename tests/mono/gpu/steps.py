@@ -6,19 +6,19 @@ from itertools import groupby
 import numpy as np
 import torch
 
-from atomlike.caches import CacheGroup
 from atomlike.config import make_config
-from atomlike.models.checkpoint import Checkpoint
-from atomlike.models.loader import load_decoder
+from atomlike.models.loader.checkpoint import Checkpoint
+from atomlike.models.loader.load import load_decoder
 from atomlike.models.registry import read_spec, text_config
 from atomlike.models.shard import Shard
 from atomlike.mono.gpu.lower import takes
-from atomlike.mono.record import record
 from atomlike.ops.ops import Ops
 from atomlike.ops.probes import CACHES
-from atomlike.plan import Plan, TableWrite
-from atomlike.worker.inputs import Inputs
-from atomlike.worker.pools import Pools
+from atomlike.ops.record import record
+from atomlike.protocol.cache_spec import CacheGroup
+from atomlike.protocol.plan import Plan, TableWrite
+from atomlike.worker.input_batch import Inputs
+from atomlike.worker.kv_pools import Pools
 from tests.models import harness
 from tests.models.real_configs import KIMI_K3
 from tests.support.checkpoints import tiny

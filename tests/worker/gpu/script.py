@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from atomlike.config import make_config
-from atomlike.plan import EMPTY_STATE, PENDING, Plan, Seat, TableWrite
+from atomlike.distributed.parallel_state import World
+from atomlike.protocol.plan import EMPTY_STATE, PENDING, Plan, Seat, TableWrite
 from atomlike.worker.gpu import GpuWorker
 from atomlike.worker.gpu.device import Interpreter
-from atomlike.worker.worker import Worker
-from atomlike.worker.world import World
+from atomlike.worker.model_runner import Worker
 from tests.support.checkpoints import tiny
 
 PROMPTS = {2: 21, 0: 5, 1: 14}  # lengths, by lane

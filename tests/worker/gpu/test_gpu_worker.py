@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from atomlike.distributed.parallel_state import World
 from atomlike.errors import ConfigError
 from atomlike.mono.cpu import CpuRuntime
 from atomlike.mono.gpu import kernel
@@ -20,7 +21,6 @@ from atomlike.ops.ops import Backend
 from atomlike.ops.select import make_ops
 from atomlike.worker.gpu import GpuWorker
 from atomlike.worker.gpu.graphs import sizes_for
-from atomlike.worker.world import World
 from tests.models.harness import ThreadGroup
 from tests.support.devices import CUDA, each_device, run_on
 from tests.worker.gpu.script import STEPS, Pretend, agree, expected, gpu_worker, play, settings

@@ -6,11 +6,11 @@ from unittest import mock
 import pytest
 import torch
 
-from atomlike.caches import CacheGroup, CacheKind
 from atomlike.mono.cpu import CpuRuntime
 from atomlike.mono.gpu import GpuRuntime
 from atomlike.mono.program import Program
 from atomlike.ops import calls
+from atomlike.protocol.cache_spec import CacheGroup, CacheKind
 from atomlike.worker.gpu.trials import Fork
 from atomlike.worker.sizing import Sizes
 from tests.models import harness

@@ -1,1 +1,0 @@
-"""Entry points of the processes that the API process starts, and the wiring of their parts."""

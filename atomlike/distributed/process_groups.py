@@ -1,0 +1,186 @@
+"""Ranks joined by torch.distributed: gloo for messages, and for tensors RCCL on GPUs or gloo on CPUs."""
+
+import logging
+import re
+from collections import deque
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import msgspec
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.distributed_c10d import _set_pg_timeout
+
+from atomlike import envs
+from atomlike.config import EngineConfig
+from atomlike.distributed.network import interface_towards
+from atomlike.distributed.parallel_state import World
+from atomlike.distributed.pipeline import CarrySender
+
+_GATHERING = timedelta(minutes=15)  # for all ranks to arrive at the rendezvous
+_COLLECTIVE_LIMIT = timedelta(minutes=15)  # applies only after start-up, which may compile for longer
+_FOREVER = timedelta(days=3650)  # an idle rank waits for its next plan; a dead peer closes its connections
+_LARGEST_MESSAGE = 1 << 30
+_HIP_OF_ROCM_7_2_1 = (7, 2, 53211)  # ROCm 7.2.0 has HIP 7.2.26015
+# Newer versions of torch deprecate the second name in favour of the first.
+_all_gather_into_tensor = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+logger = logging.getLogger(__name__)
+
+
+class TorchGroup:
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+
+    def all_reduce(self, x: Tensor, out: Tensor) -> None:
+        dist.all_reduce(out.copy_(x), group=self._group)
+
+    def all_gather(self, x: Tensor, out: Tensor) -> None:
+        by_rank = x.new_empty(self.size, *x.shape)
+        _all_gather_into_tensor(by_rank.flatten(0, 1), x.contiguous(), group=self._group)
+        out.copy_(by_rank.transpose(0, 1))
+
+    def all_to_all(self, x: Tensor, out: Tensor) -> None:
+        # torch wants the ranks on the first axis. Until the result arrives, `out` holds that copy of x.
+        by_target = out.view(x.transpose(0, 1).shape).copy_(x.transpose(0, 1))
+        by_source = torch.empty_like(by_target)
+        dist.all_to_all_single(by_source, by_target, group=self._group)
+        out.copy_(by_source.transpose(0, 1))
+
+    def connect(self, device: torch.device) -> None:
+        dist.all_reduce(torch.zeros(1, device=device), group=self._group)
+
+    def limit(self, timeout: timedelta) -> None:
+        _set_pg_timeout(timeout, self._group)
+
+
+class Channel:
+    """Ordered messages between ranks. Sending does not wait, so a stage can run ahead of the next."""
+
+    def __init__(self, backlog: int) -> None:
+        self._group = dist.new_group(backend="gloo", timeout=_FOREVER)
+        self._sending: deque[tuple[Any, Tensor]] = deque()
+        self._backlog = backlog
+
+    def _send_tensor(self, tensor: Tensor, to: int) -> None:
+        self._sending.append((dist.isend(tensor, to, self._group), tensor))
+        while len(self._sending) > self._backlog:
+            self._sending.popleft()[0].wait()
+
+    def _receive_tensor(self, tensor: Tensor, source: int) -> Tensor:
+        dist.recv(tensor, source, self._group)
+        return tensor
+
+    def send(self, message: bytes, to: int) -> None:
+        self._send_tensor(torch.tensor([len(message)]), to)
+        self._send_tensor(torch.frombuffer(bytearray(message), dtype=torch.uint8), to)
+
+    def receive(self, source: int) -> bytes:
+        size = int(self._receive_tensor(torch.tensor([0]), source))
+        if not 0 < size <= _LARGEST_MESSAGE:
+            raise RuntimeError(f"rank {source} announced a message of {size} bytes")
+        return self._receive_tensor(torch.empty(size, dtype=torch.uint8), source).numpy().tobytes()
+
+
+class ConnectedWorld(World):
+    def __init__(
+        self, config: EngineConfig, replica: int, rank: int, local: tuple[int, int], store: str | None
+    ) -> None:
+        """`store` is a file that all ranks see. Without one, they meet at MASTER_ADDR and MASTER_PORT."""
+        super().__init__(config, replica, rank, local)
+        self.size, self._tp = config.ranks, config.tensor_parallel_size
+        if interface := "lo" if store else interface_towards(envs.foreign("MASTER_ADDR") or ""):
+            envs.offer("GLOO_SOCKET_IFNAME", interface)
+        method = f"file://{store}" if store else "env://"
+        dist.init_process_group("gloo", method, _GATHERING, self.size, rank)
+        backend = "nccl" if self.device.type == "cuda" else "gloo"
+        if backend == "nccl" and not config.enforce_eager:
+            _make_capture_safe(torch.version.hip)
+        self._everyone = dist.new_group(backend="gloo", timeout=_FOREVER)
+        groups = [self._neighbourhood(n, backend) for n in (self._tp, config.decode_context_parallel_size)]
+        self.tensor, self.context = groups
+        self._groups = [group for group in groups if group]
+        self._pipeline = dist.new_group(backend=backend, timeout=_FOREVER)
+        backlog = 2 * (self._tp + 1) * (config.pipeline_parallel_size + 2)  # more than the plans in flight
+        self.commands = Channel(backlog)
+        self.lifeline = Channel(0)  # between rank 0 and each other rank
+        self._connect()
+
+    def _connect(self) -> None:
+        """Use each group once, while the ranks are still together.
+
+        RCCL connects a group on its first use, under the rendezvous's time limit. In the first step, a rank
+        could spend all of that time waiting for another to compile its kernels.
+        """
+        for group in self._groups:
+            group.connect(self.device)
+        greeting = torch.zeros(1, device=self.device)
+        if self.stage:
+            dist.recv(greeting, self.upstream, self._pipeline)
+        if not self.is_last_stage:
+            dist.send(greeting, self.rank + self._tp, self._pipeline)
+
+    def limit_collectives(self) -> None:
+        """Start-up is over, so from now on a collective that hangs ends its rank."""
+        for group in self._groups:
+            group.limit(_COLLECTIVE_LIMIT)
+
+    def _neighbourhood(self, size: int, backend: str) -> TorchGroup | None:
+        if size == 1:
+            return None
+        runs = [list(range(first, first + size)) for first in range(0, self.size, size)]
+        groups = [dist.new_group(run, backend=backend, timeout=_FOREVER) for run in runs]
+        return TorchGroup(groups[self.rank // size])
+
+    @property
+    def upstream(self) -> int:
+        """Whom this rank hears commands from: they pass from rank 0 across stage 0, then down the stages."""
+        return max(0, self.rank - self._tp)
+
+    @property
+    def downstream(self) -> list[int]:
+        return [rank for rank in range(1, self.size) if max(0, rank - self._tp) == self.rank]
+
+    def share(self, value: Any, kind: Any) -> list[Any]:
+        own = bytearray(msgspec.msgpack.encode(value))
+        sizes = torch.zeros(self.size, 1, dtype=torch.int64)
+        dist.all_gather(list(sizes), torch.tensor([len(own)]), group=self._everyone)
+        values = torch.zeros(self.size, int(sizes.max()), dtype=torch.uint8)
+        padded = torch.frombuffer(own.ljust(values.shape[1]), dtype=torch.uint8)
+        dist.all_gather(list(values), padded, group=self._everyone)
+        return [
+            msgspec.msgpack.decode(row[:size].numpy().tobytes(), type=kind)
+            for row, [size] in zip(values, sizes.tolist(), strict=True)
+        ]
+
+    def reserve_carries(self, incoming: Tensor) -> int:
+        counts, to = self.share(len(incoming), int), self.rank + self._tp
+        if self.is_last_stage:
+            return 0
+        self._carries = CarrySender(self._pipeline, to, counts[to] * incoming.shape[1:].numel(), incoming)
+        return counts[to]
+
+    def send_carry(self, carry: Sequence[Tensor]) -> None:
+        self._carries.send(carry)
+
+    def receive_carry(self, carry: Tensor) -> None:
+        packed = carry.new_empty(carry.shape)
+        dist.recv(packed, self.upstream, self._pipeline)
+        carry.copy_(packed)
+
+
+def _make_capture_safe(hip_version: str | None) -> None:
+    """Call this before any RCCL group is made.
+
+    torch's watchdog thread polls each collective's event. Up to ROCm 7.2.0, HIP refuses that while another
+    thread captures a graph, and the process aborts. With blocking waits, torch starts no watchdog.
+    """
+    if hip_version and tuple(map(int, re.findall(r"\d+", hip_version)[:3])) < _HIP_OF_ROCM_7_2_1:
+        envs.offer("TORCH_NCCL_BLOCKING_WAIT", "1")
+        logger.warning(
+            "HIP %s can abort a graph capture beside collectives, so TORCH_NCCL_BLOCKING_WAIT defaults to 1; "
+            "ROCm 7.2.1 and later do not need that",
+            hip_version,
+        )

@@ -1,0 +1,69 @@
+"""Compile every kernel that a model would launch, with no GPU present."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from atomlike.config import EngineConfig
+from atomlike.doctor.sketch import Sketch, blank_checkpoint
+from atomlike.errors import ConfigError
+from atomlike.mono.gpu import compile_ahead
+from atomlike.mono.program import bucket
+from atomlike.ops.calls import Call
+from atomlike.ops.guard import weights_of
+from atomlike.ops.ops import Ops
+from atomlike.ops.probes import distinct, probes
+from atomlike.ops.triton import plan
+from atomlike.ops.triton.cards import CARDS, PORTABLE
+from atomlike.ops.triton.compiler import Binary, Source
+from atomlike.ops.triton.launch import Launch
+from atomlike.worker.sizing import cache_dtype
+
+STEP_TOKENS = 16384
+
+
+@dataclass(frozen=True)
+class Build:
+    use: str  # the op, its matrices' sizes, and the rows of the first step that needs this kernel
+    binary: Binary
+
+
+def sketch(config_json: Mapping[str, Any], config: EngineConfig, arch: str, rows: int = 2) -> Sketch:
+    checkpoint = blank_checkpoint(config_json, config)
+    ops = Ops(torch.device("meta"), getattr(torch, checkpoint.dtype), {})
+    return Sketch(checkpoint, config, ops, cache_dtype(config.kv_cache_dtype, checkpoint.dtype, arch), rows)
+
+
+def sources(calls: Iterable[Call], arch: str) -> Iterator[tuple[str, Source]]:
+    """Each distinct kernel behind these calls, at any number of rows, with what it is for."""
+    seen = set()
+    for probe in (probe for call in distinct(calls) for probe in probes(call, STEP_TOKENS)):
+        for step in plan(probe, CARDS.get(arch, PORTABLE)):
+            if isinstance(step, Launch) and (source := Source(step, arch)).key not in seen:
+                seen.add(source.key)
+                sizes = "".join(f" {weight.n}x{weight.k}" for weight in weights_of(probe))
+                yield f"{probe.name}{sizes}, rows={len(getattr(probe, probe.writes[0]))}", source
+
+
+def builds(config_json: Mapping[str, Any], config: EngineConfig, arch: str) -> Iterator[Build]:
+    model = sketch(config_json, config, arch)
+    for use, source in sources(model.calls(), arch):
+        with _explained(f"{source.name} ({use})", arch):
+            binary = source.compile()
+        yield Build(use, binary)
+    for rows in (1, bucket(model.decoder.spec.mono.max_rows)):  # the buckets between are the same code
+        with _explained("mono", arch):
+            binaries = compile_ahead(sketch(config_json, config, arch, rows).decode_calls(), arch)
+        yield from (Build(f"a decode step, rows={rows}", binary) for binary in binaries)
+
+
+@contextmanager
+def _explained(what: str, arch: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Triton raises its own types and LLVM's
+        cause = str(error).strip().rpartition("\n")[2]
+        raise ConfigError(f"{what} does not compile for {arch}: {cause}") from error

@@ -1,0 +1,171 @@
+"""Checks of the machine and of a checkpoint's files. Each problem comes with its fix."""
+
+import importlib.metadata
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from atomlike import hub, machine
+from atomlike.config import EngineConfig
+from atomlike.errors import ConfigError
+from atomlike.kv_transfer.rdma import topology
+from atomlike.kv_transfer.rdma.nics import survey
+from atomlike.kv_transfer.transports.mooncake import load_engine_class
+from atomlike.models.loader.checkpoint import Checkpoint, open_checkpoint
+from atomlike.models.loader.load import load_decoder
+from atomlike.models.shard import Shard
+from atomlike.ops import aiter
+from atomlike.ops.cpu import supported_isas
+from atomlike.ops.device import acting_as, architecture, emulated_arch, wrong_build
+from atomlike.ops.ops import Ops
+from atomlike.text.tokenizer import load_tokenizer
+
+_LEAST_SHM = 1 << 30
+
+
+@dataclass(frozen=True)
+class Finding:
+    """problem: a server would not start, or not as asked. note: one would, without something."""
+
+    subject: str
+    status: Literal["ok", "note", "problem"]
+    detail: str
+    fix: str = ""
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _gib(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB"
+
+
+def check_device(device: torch.device, root: Path = Path("/")) -> Iterator[Finding]:
+    hip, cuda, driver = torch.version.hip, torch.version.cuda, root / "dev/kfd"
+    build = f"{torch.__version__}, built for {f'ROCm {hip}' if hip else f'CUDA {cuda}' if cuda else 'CPUs'}"
+    if driver.exists() and not hip:
+        fix = "install a ROCm build of torch (pytorch.org/get-started), or use the Dockerfile"
+        yield Finding("torch", "problem", f"{build}, but this machine has an AMD GPU", fix)
+    elif mismatch := wrong_build(device):
+        detail, _, fix = mismatch.partition("; ")
+        yield Finding("torch", "problem", detail, fix)
+    else:
+        yield Finding("torch", "ok", build)
+
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        about = (
+            f"{architecture(device)}, {card.multi_processor_count} compute units, {_gib(card.total_memory)}"
+        )
+        yield Finding("device", "ok", f"{torch.cuda.device_count()} x {card.name} ({about})")
+    elif arch := emulated_arch(device):
+        detail = f"{arch}, emulated on the CPU: very slow, and no evidence of a GPU's speed"
+        yield Finding("device", "note", detail, "unset ATOMLIKE_EMULATE to use this machine as it is")
+    elif hip and not torch.cuda.is_available():
+        fix = "give the container --device /dev/kfd --device /dev/dri, and look at HIP_VISIBLE_DEVICES"
+        if driver.exists() and not os.access(driver, os.R_OK | os.W_OK):
+            fix = "add this user to the groups `render` and `video`"
+        yield Finding(
+            "device", "problem", "this ROCm torch sees no GPU, so a server would run on the CPU", fix
+        )
+    else:
+        yield Finding("device", "ok", "the CPU")
+
+
+def check_libraries(device: torch.device, root: Path = Path("/")) -> Iterator[Finding]:
+    gpu = device.type == "cuda"
+    try:
+        yield Finding("CPU kernels", "ok", ", ".join(supported_isas()))
+    except ConfigError as error:
+        detail, _, fix = str(error).rpartition("; ")
+        yield Finding("CPU kernels", "note" if acting_as(device) == "cuda" else "problem", detail, fix)
+    try:
+        import triton
+
+        cache = Path(triton.knobs.cache.dir)
+        if os.access(next(folder for folder in (cache, *cache.parents) if folder.exists()), os.W_OK):
+            yield Finding("Triton", "ok", f"{triton.__version__}; kernels are kept in {cache}")
+        else:
+            fix = "set TRITON_CACHE_DIR to a writable folder that outlives the container"
+            yield Finding("Triton", "problem" if gpu else "note", f"its cache {cache} is not writable", fix)
+    except ImportError:
+        fix = "pip install triton (GPU kernels and `atomlike kernels` need it)"
+        yield Finding("Triton", "problem" if gpu else "note", "not installed", fix)
+
+    if not (gpu and torch.version.hip):
+        yield Finding("AITER", "ok", "not used: it is for AMD GPUs")
+    elif problem := aiter.problem():
+        yield Finding("AITER", "note", f"{problem}; Triton kernels run every op", aiter.INSTALL)
+    else:
+        yield Finding(
+            "AITER", "ok", f"{_version('amd-aiter')}; the adapters follow commit {aiter.COMMIT[:8]}"
+        )
+
+    try:
+        load_engine_class()
+    except ConfigError as error:
+        detail, _, fix = str(error).partition("). ")
+        yield Finding("Mooncake", "note", f"{detail})", fix)
+    else:
+        yield Finding("Mooncake", "ok", "loads")
+        yield from _check_rdma(device, root)
+
+
+def _check_rdma(device: torch.device, root: Path) -> Iterator[Finding]:
+    found = survey(root=root)
+    if found.usable:
+        yield Finding("RDMA", "ok", f"usable NICs: {', '.join(found.usable)}")
+        if (gpu := topology.pci_address(device)) and (gpus := topology.host_gpus(gpu, root)):
+            nearest = topology.nearest_nics(gpus, found.usable, root)
+            pairs = (f"GPU {number} ({address}): {nearest[address]}" for number, address in enumerate(gpus))
+            yield Finding("nearest NICs", "ok", ", ".join(pairs))
+    outcome = "" if found.usable else "; no NIC is usable, so Mooncake can use only TCP"
+    for fault in found.faults:
+        yield Finding("RDMA", "note", fault.cause + outcome, fault.fix)
+
+
+def check_limits(device: torch.device, root: Path = Path("/")) -> Iterator[Finding]:
+    yield Finding("cores", "ok", f"{machine.usable_cores(root)} usable, of {os.cpu_count()} visible")
+    free, limit = machine.free_memory(root), machine.memory_limit(root)
+    yield Finding("memory", "ok", f"{_gib(free)} free, of a limit of {_gib(limit)}")
+    shm = root / "dev/shm"
+    if device.type == "cuda" and (size := shutil.disk_usage(shm).total if shm.exists() else 0) < _LEAST_SHM:
+        detail = f"/dev/shm holds {size >> 20} MiB, and collectives between GPUs need more"
+        yield Finding(
+            "shared memory", "note", detail, "start the container with --ipc=host or --shm-size=16g"
+        )
+
+
+def check_checkpoint(config: EngineConfig, checkpoint: Checkpoint) -> Iterator[Finding]:
+    """Weights are never downloaded or read: only their names, shapes and places in the files."""
+    spec, folder = checkpoint.spec, hub.locate(config.model)
+    yield Finding("model", "ok", f"{spec.architecture}, {len(spec.layers)} layers, {checkpoint.dtype}")
+    try:
+        missing = [name for name in hub.weight_files(folder) if not (folder / name).exists()]
+        if missing and not Path(config.model).expanduser().is_dir():
+            detail = f"{len(missing)} file(s) are not downloaded yet"
+            yield Finding(
+                "weights", "note", detail, f"`atomlike serve` fetches them, or `hf download {config.model}`"
+            )
+        else:
+            stored = open_checkpoint(config)
+            load_decoder(stored, config, Ops(torch.device("meta"), torch.float32, {}), Shard())
+            entries = (stored.tensors or {}).values()
+            size = sum(entry.end - entry.start for entry in entries)
+            yield Finding("weights", "ok", f"complete: {len(entries)} tensors, {size / 1e6:,.1f} MB")
+    except ConfigError as error:
+        yield Finding("weights", "problem", str(error), "download or copy the checkpoint again")
+    try:
+        load_tokenizer(folder, trust_remote_code=config.trust_remote_code)
+        yield Finding("tokenizer", "ok", "loads")
+    except ConfigError as error:
+        yield Finding("tokenizer", "note", str(error), "--skip-tokenizer-init serves token ids without one")

@@ -1,0 +1,111 @@
+"""One rank of a model with its real shapes and made-up weights, from config.json alone."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from msgspec import structs
+from torch import Tensor
+
+from atomlike import machine
+from atomlike.config import EngineConfig
+from atomlike.models.loader.checkpoint import Checkpoint, resolve_dtype
+from atomlike.models.loader.load import load_decoder
+from atomlike.models.registry import read_spec, text_config
+from atomlike.models.shard import Shard, check_layout
+from atomlike.ops.batch import Batch
+from atomlike.ops.calls import Call
+from atomlike.ops.ops import Ops
+from atomlike.ops.probes import make_pages, make_states
+from atomlike.ops.record import record
+from atomlike.protocol.cache_spec import CacheGroup
+from atomlike.worker.kv_pools import Pools
+from atomlike.worker.sizing import block_bytes
+
+# The settings that change a rank's shapes or types.
+SETTINGS = (
+    "dtype", "kv_cache_dtype", "quantization", "block_size", "hf_overrides",
+    "tensor_parallel_size", "decode_context_parallel_size", "enable_expert_parallel",
+)  # fmt: skip
+_COPIES = 6  # the reference widens weights to float32
+_CACHED = 20  # entries behind each row of a step
+_SERVING_POOL_BYTES = 16 << 30
+
+
+@dataclass(frozen=True)
+class _Alone:
+    """The first of `size` ranks, which answers for the others with its own values."""
+
+    size: int
+    rank: int = 0
+
+    def all_reduce(self, x: Tensor, out: Tensor) -> None:
+        out.copy_(x)
+
+    def all_gather(self, x: Tensor, out: Tensor) -> None:
+        out.copy_(x.unsqueeze(1))
+
+    def all_to_all(self, x: Tensor, out: Tensor) -> None:
+        out.copy_(x)
+
+
+def blank_checkpoint(config_json: Mapping[str, Any], config: EngineConfig) -> Checkpoint:
+    spec = read_spec(text_config(config_json, config.hf_overrides))
+    check_layout(spec, config)
+    return Checkpoint(spec=spec, dtype=resolve_dtype(spec, config), quantization=config.quantization)
+
+
+class Sketch:
+    """On a real device it holds one layer of each kind; on the meta device, all of them."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, config: EngineConfig, ops: Ops, kv_dtype: str, rows: int
+    ) -> None:
+        self.ops, self.rows, device = ops, rows, ops.device
+        if device.type != "meta":
+            spec = replace(checkpoint.spec, layers=tuple(dict.fromkeys(checkpoint.spec.layers)))
+            checkpoint = replace(checkpoint, spec=spec)
+        tp, dcp = config.tensor_parallel_size, config.decode_context_parallel_size
+        context = _Alone(dcp) if dcp > 1 else None
+        shard = Shard(_Alone(tp), context=context, expert_parallel=config.enable_expert_parallel)
+        if device.type == "cpu":  # where running out would end the process
+            shapes = load_decoder(checkpoint, config, Ops(torch.device("meta"), ops.dtype, {}), shard)
+            if _COPIES * shapes.weight_bytes > machine.free_memory():
+                raise MemoryError(f"one layer of each kind takes {shapes.weight_bytes / 1e9:.1f} GB")
+        self.decoder = load_decoder(checkpoint, structs.replace(config, model="a stand-in"), ops, shard)
+
+        shape, parts = ((_CACHED, 1),) * rows, self.decoder.cache_parts(config.block_size, kv_dtype)
+        (pages, paged), (states, recurrent) = (
+            make_pages(shape, config.block_size, device),
+            make_states(shape, device),
+        )
+        groups = []
+        for kind, size in block_bytes(parts):
+            blocks = recurrent if kind.name == "recurrent" else paged
+            if device.type == "meta":  # Triton compiles differently for a pool of a server's size
+                blocks = max(blocks, _SERVING_POOL_BYTES // size)
+            groups.append(CacheGroup(kind=kind, blocks=blocks, block_tokens=config.block_size))
+        self.caches = Pools(groups, parts, device).caches
+        # As in a worker's decode step, the bound on the length is the model's.
+        pages = replace(pages, max_length=max(checkpoint.spec.max_position_embeddings, _CACHED + 1))
+        tokens = torch.arange(rows, dtype=torch.int32, device=device) % checkpoint.spec.vocab_size
+        self.batch = Batch(tokens, pages.lengths - 1, {group.kind: pages for group in groups}, states)
+
+    def decode(self, ops: Ops) -> Sequence[Tensor]:
+        """A decode step's logits."""
+        return [self.decoder.logits(ops, *self.decoder.forward(ops, self.batch, self.caches))]
+
+    def decode_calls(self) -> list[Call]:
+        return record(self.ops, self.decode).calls
+
+    def calls(self) -> list[Call]:
+        """A decode step's calls, and those that a prefill and the sampler add."""
+
+        def rest(ops: Ops) -> Sequence[Tensor]:
+            picked = replace(self.batch, picks=self.batch.tokens)
+            logits = self.decoder.logits(ops, *self.decoder.forward(ops, picked, self.caches))
+            settings = ops.empty(self.rows, 5, dtype=torch.float32)
+            return [ops.sample(logits, settings), ops.log_sum_exp(logits)]
+
+        return record(self.ops, rest).calls

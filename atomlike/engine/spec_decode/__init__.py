@@ -1,0 +1,1 @@
+"""Speculative decoding: proposers make draft tokens, and the model verifies them."""

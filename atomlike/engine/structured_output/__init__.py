@@ -1,0 +1,1 @@
+"""Grammars that limit which tokens a sequence may sample."""

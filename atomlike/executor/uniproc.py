@@ -1,0 +1,35 @@
+"""The executor for a model of one rank, whose model runner lives in the engine's process."""
+
+from atomlike.config import EngineConfig
+from atomlike.distributed.parallel_state import World
+from atomlike.protocol.executor import WorkerInfo
+from atomlike.protocol.plan import Plan, StepResult
+from atomlike.worker.startup import make_model_runner, start_kv_endpoint
+
+
+class UniProcExecutor:
+    def __init__(self, config: EngineConfig, replica: int = 0, gpu: int | None = None) -> None:
+        self.runner = make_model_runner(config, World(config, replica, gpu=gpu))
+        self.kv_endpoints = [start_kv_endpoint(self.runner)]
+
+    @property
+    def info(self) -> WorkerInfo:
+        return self.runner.info
+
+    def submit(self, plan: Plan) -> None:
+        self.runner.submit(plan)
+
+    def collect(self) -> StepResult:
+        return self.runner.collect()
+
+    def check(self) -> None:
+        """A model runner in the engine's own process cannot die by itself."""
+
+    def start_profile(self) -> None:
+        self.runner.start_profile()
+
+    def stop_profile(self) -> list[str]:
+        return self.runner.stop_profile()
+
+    def close(self) -> None:
+        self.runner.close()

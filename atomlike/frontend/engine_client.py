@@ -1,0 +1,230 @@
+"""The API process's handle on its engine, however many replicas that has."""
+
+import asyncio
+import itertools
+import logging
+import time
+from dataclasses import dataclass
+from typing import Any, Self
+
+import msgspec
+from prometheus_client import CollectorRegistry, generate_latest
+
+from atomlike.config import EngineConfig
+from atomlike.errors import RequestError
+from atomlike.frontend.engine_process import Replica
+from atomlike.frontend.metrics import BoardCollector
+from atomlike.frontend.output_collector import Mailbox
+from atomlike.frontend.validation import check_request
+from atomlike.protocol import metrics
+from atomlike.protocol.engine_messages import Abort, Add, Deltas, Profile, Reply, Request
+from atomlike.protocol.executor import WorkerInfo, context_length
+from atomlike.protocol.metrics import Board
+
+MAX_WAITING = 4096  # choices per replica, beyond those that can run
+MAX_PROMPT_BYTES = 1 << 30  # of all the open requests on a replica
+_LAG_TICK_S, _IDLE_LAG_TICK_S = 0.02, 0.5
+_BEHIND_TOKENS = 256  # unread in one mailbox, before it is worth a warning
+_WARN_EVERY_S = 30.0
+_DRAIN_TICK_S = 0.02
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Open:
+    mailbox: Mailbox
+    replica: Replica
+    prompt_bytes: int
+    counted: int  # its choices in the replica's load
+
+
+class EngineClient:
+    """Belongs to the event loop that started it."""
+
+    info: WorkerInfo
+    transfer_info: dict[str, Any] | None
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._ids = itertools.count()
+        self._open: dict[int, _Open] = {}
+        self._prompt_bytes = 0
+        self._replies: dict[int, asyncio.Future[Reply]] = {}
+        self._refusing: str | None = None
+        self._cause_of_death: str | None = None
+        self._dead = asyncio.Event()
+        self._warned_at = -_WARN_EVERY_S
+        self._ticker: asyncio.TimerHandle | None = None
+        self._board = Board()
+        count = config.data_parallel_size
+        self._replicas = [Replica(config, index, self._receive, self._die) for index in range(count)]
+        self._dispatched = [0] * count
+        self.registry = CollectorRegistry()
+        boards = [self._board, *(replica.board for replica in self._replicas)]
+        self.registry.register(BoardCollector(boards, self._dispatched))
+
+    @classmethod
+    async def start(cls, config: EngineConfig) -> Self:
+        """Raises ConfigError or EngineError with the cause. The processes start before the first await."""
+        client = cls(config)
+        starting = [asyncio.ensure_future(replica.ready()) for replica in client._replicas]
+        try:
+            readies = await asyncio.gather(*starting)
+        except BaseException:
+            for task in starting:
+                task.cancel()
+            await client.close()
+            raise
+        client.info = min((ready.info for ready in readies), key=context_length)
+        client.transfer_info = readies[0].transfer_info
+        client._tick(time.monotonic())
+        return client
+
+    async def submit(self, request: Request, limited: bool = True) -> Mailbox:
+        """Raises RequestError before anything streams. With `limited` off, a full queue refuses nothing."""
+        if self._refusing:
+            raise RequestError(None, self._refusing, 503)
+        check_request(request, self.info)
+        index = min(range(len(self._replicas)), key=lambda i: (self._replicas[i].load, self._dispatched[i]))
+        replica, id, choices = self._replicas[index], next(self._ids), request.params.n
+        if limited:
+            self._check_queue(replica, request)
+        message = _encode(Add(id, request, time.monotonic()))
+        mailbox = Mailbox(choices, lambda choice: self._abort(replica, id, choice))
+        self._open[id] = _Open(mailbox, replica, len(request.prompt), choices)
+        self._prompt_bytes += len(request.prompt)
+        self._dispatched[index] += 1
+        replica.load += choices
+        replica.send_encoded(message)
+        if request.needs_reply:
+            try:
+                await self._reply(id)
+            except BaseException:
+                mailbox.abort()
+                raise
+        return mailbox
+
+    def health(self) -> str | None:
+        """What is wrong, if anything. An engine that is busy or idle is healthy."""
+        return self._refusing or next(filter(None, (replica.problem() for replica in self._replicas)), None)
+
+    async def metrics(self) -> bytes:
+        return generate_latest(self.registry)
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new work, and give open requests and held KV that long to finish."""
+        self._refusing = self._refusing or "the server is shutting down"
+        deadline = time.monotonic() + seconds
+        while not self._dead.is_set() and time.monotonic() < deadline:
+            if not self._open and not any(replica.board.values[metrics.HOLDS] for replica in self._replicas):
+                return
+            await asyncio.sleep(_DRAIN_TICK_S)
+        self._fail_all("the server shut down before the request finished")
+
+    async def start_profile(self) -> None:
+        await self._profile(start=True)
+
+    async def stop_profile(self) -> list[str]:
+        return await self._profile(start=False)
+
+    async def wait_dead(self) -> str:
+        """Returns the cause once an engine process has ended, or the client has been closed."""
+        await self._dead.wait()
+        return self._cause_of_death or ""
+
+    async def close(self) -> None:
+        self._die("the engine has been closed")
+        await asyncio.gather(*(replica.close() for replica in self._replicas))
+
+    def _check_queue(self, replica: Replica, request: Request) -> None:
+        if replica.load + request.params.n > self.info.lanes + MAX_WAITING:
+            raise RequestError(None, f"the queue is full: {MAX_WAITING} sequences are waiting", 429)
+        if self._open and self._prompt_bytes + len(request.prompt) > MAX_PROMPT_BYTES * len(self._replicas):
+            raise RequestError(None, "the queue is full: too many prompt tokens are waiting", 429)
+
+    async def _reply(self, id: int) -> Reply:
+        self._replies[id] = self._loop.create_future()
+        try:
+            reply = await self._replies[id]
+        finally:
+            del self._replies[id]
+        if reply.refusal:
+            raise RequestError(*reply.refusal)
+        return reply
+
+    async def _profile(self, start: bool) -> list[str]:
+        paths = []
+        for replica in self._replicas:
+            if self._cause_of_death:
+                raise RequestError(None, self._cause_of_death, 503)
+            replica.send(Profile(id := next(self._ids), start))
+            paths += (await self._reply(id)).paths
+        return paths
+
+    def _receive(self, news: Deltas | Reply) -> None:
+        if isinstance(news, Reply):
+            if (waiter := self._replies.get(news.id)) and not waiter.done():
+                waiter.set_result(news)
+            return
+        for id, delta in zip(news.ids, news.deltas, strict=True):
+            if entry := self._open.get(id):
+                if backlog := entry.mailbox.put(delta):
+                    self._note_back_pressure(backlog)
+                if delta.finish_reason:
+                    self._recount(id, entry)
+
+    def _note_back_pressure(self, backlog: int) -> None:
+        self._board.add(metrics.MERGED_DELTAS)
+        if backlog >= _BEHIND_TOKENS and (now := time.monotonic()) - self._warned_at >= _WARN_EVERY_S:
+            self._warned_at = now
+            logger.warning(
+                "back-pressure: a reader is %d tokens behind; its chunks are being merged", backlog
+            )
+
+    def _recount(self, id: int, entry: _Open) -> None:
+        entry.replica.load -= entry.counted - len(entry.mailbox.open)
+        entry.counted = len(entry.mailbox.open)
+        if not entry.counted:
+            self._prompt_bytes -= entry.prompt_bytes
+            del self._open[id]
+
+    def _abort(self, replica: Replica, id: int, index: int | None) -> None:
+        replica.send(Abort(id, index))
+        if entry := self._open.get(id):
+            self._recount(id, entry)
+
+    def _fail_all(self, cause: str) -> None:
+        for id in self._replies:
+            self._receive(Reply(id, (None, cause, 503)))
+        for entry in list(self._open.values()):
+            entry.mailbox.fail(cause)
+
+    def _die(self, cause: str) -> None:
+        """One replica's death ends them all, so that whatever restarts the server can."""
+        if self._cause_of_death is None:
+            self._refusing = self._cause_of_death = cause
+            if self._ticker:
+                self._ticker.cancel()
+            self._fail_all(cause)
+            self._dead.set()
+
+    def _tick(self, due: float) -> None:
+        now = time.monotonic()
+        self._board.observe(metrics.EVENT_LOOP_LAG, max(now - due, 0))
+        pause = _LAG_TICK_S if self._open else _IDLE_LAG_TICK_S
+        self._ticker = self._loop.call_later(pause, self._tick, now + pause)
+
+
+def _encode(add: Add) -> bytes:
+    """Nothing that the engine could not decode may leave, since that would end it for everyone."""
+    request = add.request
+    for field in ("cache_salt", "grammar", "resume", "kv_transfer_params"):
+        value = getattr(request, field)
+        try:
+            if value:
+                msgspec.msgpack.decode(msgspec.msgpack.encode(value), type=Request.__annotations__[field])
+        except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
+            name = request.grammar.field if field == "grammar" and request.grammar else field
+            raise RequestError(name, f"is not valid: {error}") from None
+    return msgspec.msgpack.encode(add)

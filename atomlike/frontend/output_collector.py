@@ -1,0 +1,71 @@
+"""Where one request's deltas wait for their reader."""
+
+import asyncio
+from collections.abc import Callable
+
+from atomlike.protocol.engine_messages import Delta
+
+
+class Mailbox:
+    """Unread deltas of a choice merge, so a slow reader loses nothing and costs no queue."""
+
+    __slots__ = ("_cancel", "_unread", "_waiter", "open")
+
+    def __init__(self, choices: int, cancel: Callable[[int | None], None]) -> None:
+        self.open = set(range(choices))  # those whose last delta has not arrived
+        self._cancel = cancel  # tells the engine, after `open` has changed
+        self._unread: dict[int, Delta] = {}
+        self._waiter: asyncio.Future[None] | None = None
+
+    @property
+    def finished(self) -> bool:
+        """Whether every choice's last delta has been read."""
+        return not self.open and not self._unread
+
+    async def get(self) -> list[Delta]:
+        """Wait for news: at most one delta per choice. Empty only once finished. Safe to cancel."""
+        while self.open and not self._unread:
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        deltas = list(self._unread.values())
+        self._unread.clear()
+        return deltas
+
+    def put(self, delta: Delta) -> int:
+        """If the choice's delta before is still unread, returns how many tokens now wait. Otherwise 0."""
+        if delta.index not in self.open:
+            return 0
+        if delta.finish_reason:
+            self.open.remove(delta.index)
+        if earlier := self._unread.get(delta.index):
+            earlier.absorb(delta)
+            return len(earlier.token_ids)
+        self._unread[delta.index] = delta
+        self._wake()
+        return 0
+
+    def abort(self, index: int | None = None) -> None:
+        """End one choice, or all, each with an "abort" delta."""
+        ending = [choice for choice in sorted(self.open) if index in (None, choice)]
+        unread_ticket = index is None and any(delta.kv_transfer_params for delta in self._unread.values())
+        for choice in ending:
+            self.put(Delta(choice, [], "abort"))
+        if ending or unread_ticket:
+            self._cancel(index)
+
+    def stop(self, index: int) -> None:
+        """End a choice that the reader has ended itself, at a stop string. It gets no further delta."""
+        self._unread.pop(index, None)
+        if index in self.open:
+            self.open.remove(index)
+            self._cancel(index)
+        self._wake()
+
+    def fail(self, error: str) -> None:
+        for choice in sorted(self.open):
+            self.put(Delta(choice, [], "error", error=error))
+        self._cancel(None)
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)

@@ -1,0 +1,89 @@
+"""What generation gives back."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from atomlike.protocol.plan import Logprobs
+from atomlike.text.formats import Piece
+from atomlike.text.parser import Layout
+
+
+class ToolCall(Struct):
+    """In a stream, only a call's first part has `id` and `name`; the parts' `arguments` join into JSON."""
+
+    index: int
+    id: str | None
+    name: str | None
+    arguments: str
+
+
+class Output(Struct, kw_only=True):
+    """One choice: all of it from `LLM`, or what is new from `AsyncLLM`."""
+
+    index: int
+    text: str
+    token_ids: list[int]  # with the stop token, which `text` leaves out
+    finish_reason: str | None  # "stop", "length" or "tool_calls"; None until the end
+    logprobs: list[Logprobs] | None = None  # one per token
+    prompt_logprobs: list[Logprobs] | None = None  # for prompt tokens 1 onwards
+    prompt_token_ids: list[int] | None = None  # from `LLM`; in a stream, with each choice's first output
+    cached_tokens: int = 0
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = []
+
+
+class Update(Struct, gc=False):
+    """News about one choice, as the server's reply formats need it."""
+
+    index: int
+    token_ids: list[int]
+    text: str
+    finish_reason: str | None = None
+    logprobs: list[Logprobs] | None = None
+    offsets: list[int] | None = None  # with logprobs: where each token starts in the choice's text
+    prompt_logprobs: list[Logprobs] | None = None
+    pieces: list[Piece] | None = None  # `text`, parsed, if the request has a layout
+    calls_before: int = 0
+    stop_string: str | None = None
+
+
+def merge(updates: Sequence[Update]) -> Update:
+    """One choice's updates, as one."""
+    first, last = updates[0], updates[-1]
+    scored = any(update.logprobs is not None for update in updates)
+    return Update(
+        index=first.index,
+        token_ids=[token for update in updates for token in update.token_ids],
+        text="".join(update.text for update in updates),
+        finish_reason=last.finish_reason,
+        logprobs=[entry for update in updates for entry in update.logprobs or ()] if scored else None,
+        offsets=[offset for update in updates for offset in update.offsets or ()] if scored else None,
+        prompt_logprobs=first.prompt_logprobs,
+        pieces=None
+        if first.pieces is None
+        else [piece for update in updates for piece in update.pieces or ()],
+        calls_before=first.calls_before,
+        stop_string=last.stop_string,
+    )
+
+
+def fold(update: Update, layout: Layout | None) -> tuple[str, str, list[ToolCall]]:
+    """The update's content, its reasoning and its tool calls."""
+    if update.pieces is None or layout is None:
+        return update.text, "", []
+    content = reasoning = ""
+    calls: list[ToolCall] = []
+    for kind, text in update.pieces:
+        if kind == "content":
+            content += text
+        elif kind == "reasoning":
+            reasoning += text
+        elif kind == "call":
+            index = calls[-1].index + 1 if calls else update.calls_before
+            calls.append(ToolCall(index, layout.call_id(text, index), text, ""))
+        elif calls:
+            calls[-1].arguments += text
+        else:
+            calls.append(ToolCall(update.calls_before - 1, None, None, text))
+    return content, reasoning, calls

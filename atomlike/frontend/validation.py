@@ -1,0 +1,63 @@
+"""The checks on a request that need the model's limits. They run in the API process."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from atomlike.errors import RequestError
+from atomlike.protocol.engine_messages import Request
+from atomlike.protocol.executor import WorkerInfo, context_length
+from atomlike.protocol.token_ids import ID_BYTES
+
+
+def check_request(request: Request, info: WorkerInfo) -> None:
+    params = request.params
+    if not request.prompt:
+        raise RequestError("prompt", "has no tokens")
+    if len(request.prompt) % ID_BYTES:
+        raise RequestError("prompt", f"has {len(request.prompt)} bytes, which is not a whole number of ids")
+    _check_length(request, info)
+    ids = np.frombuffer(request.prompt, "<i4")
+    _check_ids("prompt", (int(ids.min()), int(ids.max())), info)
+    _check_ids("stop_token_ids", params.stop_token_ids, info)
+    _check_ids("logit_bias", params.logit_bias or (), info)
+    for field in ("logprobs", "prompt_logprobs"):
+        if (getattr(params, field) or 0) > info.vocab_size:
+            raise RequestError(field, f"is above the vocabulary's size, {info.vocab_size}")
+    stops = request.stop_ids(info.eos_token_ids)
+    if params.min_tokens and len(stops) == info.vocab_size:
+        raise RequestError("min_tokens", "cannot be met, because every token is a stop")
+    if request.resume is not None:
+        _check_resume(request, request.resume, stops, info)
+
+
+def _check_ids(field: str, ids: Iterable[int], info: WorkerInfo) -> None:
+    for token in ids:
+        if not 0 <= token < info.vocab_size:
+            raise RequestError(field, f"token id {token} is not from 0 to {info.vocab_size - 1}")
+
+
+def _check_length(request: Request, info: WorkerInfo) -> None:
+    params, length, most = request.params, len(request.prompt) // ID_BYTES, context_length(info)
+    bound = f"the context length is {most}" if most == info.max_model_len else f"the KV cache holds {most}"
+    if length + (params.max_tokens != 0) > most:
+        raise RequestError("prompt", f"has {length} tokens and needs room for an answer, but {bound}")
+    for field, wanted in (("max_tokens", params.max_tokens or 0), ("min_tokens", params.min_tokens)):
+        if length + wanted > most:
+            raise RequestError(field, f"{wanted} after a prompt of {length} tokens is too many: {bound}")
+
+
+def _check_resume(request: Request, resume: list[list[int]], stops: frozenset[int], info: WorkerInfo) -> None:
+    field, params = "resume_token_ids", request.params
+    if len(resume) != params.n:
+        raise RequestError(field, f"has {len(resume)} lists, but n is {params.n}")
+    if request.kv_transfer_params and request.kv_transfer_params.get("do_remote_decode"):
+        return  # meant for the decode leg, whose max_tokens this one does not have
+    room = context_length(info) - len(request.prompt) // ID_BYTES
+    most = room if params.max_tokens is None else params.max_tokens
+    for tokens in filter(None, resume):
+        _check_ids(field, (min(tokens), max(tokens)), info)
+        if len(tokens) > most:
+            raise RequestError(field, f"has {len(tokens)} tokens for a choice that may have {most}")
+        if not stops.isdisjoint(tokens[:-1]):
+            raise RequestError(field, "goes on after a stop token")

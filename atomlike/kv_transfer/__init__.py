@@ -1,0 +1,1 @@
+"""Moves KV cache between servers."""

@@ -1,0 +1,54 @@
+"""Where a process listens for P/D peers, and what they are told."""
+
+import contextlib
+import errno
+import socket
+from pathlib import Path
+
+from atomlike import envs
+from atomlike.errors import ConfigError
+from atomlike.kv_transfer.pd.channel import Channel, connect
+from atomlike.kv_transfer.pd.messages import Rank
+
+_EVERYWHERE = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Listen on ATOMLIKE_HOST_IP if it is this machine's, and otherwise on the server's `host`."""
+    if host in _EVERYWHERE and not envs.PD_SECRET.get():
+        host = _EVERYWHERE[host]  # no other peer would be served
+    if (advertised := envs.HOST_IP.get()) and host not in _EVERYWHERE:
+        with contextlib.suppress(ConfigError):
+            _bind(advertised, 0).close()
+            host = advertised
+    return _bind(host, port)
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        advice = "; choose another handshake_port" if error.errno == errno.EADDRINUSE else ""
+        raise ConfigError(f"cannot listen for P/D peers on {host}:{port}: {error.strerror}{advice}") from None
+
+
+def advertised_host(listener: socket.socket) -> str:
+    bound: str = listener.getsockname()[0]
+    return envs.HOST_IP.get() or (socket.gethostname() if bound in _EVERYWHERE else bound)
+
+
+def bound_host(listener: socket.socket) -> str:
+    bound: str = listener.getsockname()[0]
+    return _EVERYWHERE.get(bound, bound)
+
+
+def place() -> str:
+    """The same for all processes that share a loopback interface."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text() + str(Path("/proc/self/ns/net").readlink())
+    except OSError:
+        return socket.gethostname()
+
+
+async def connect_to_own_rank(number: int, rank: Rank) -> Channel:
+    return await connect(rank.bound_host if rank.place == place() else rank.host, rank.port, f"rank {number}")

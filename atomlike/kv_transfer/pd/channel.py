@@ -1,0 +1,249 @@
+"""The side channel: typed, size-limited messages over TCP, each authenticated with the P/D secret."""
+
+import asyncio
+import atexit
+import contextlib
+import functools
+import hmac
+import ipaddress
+import logging
+import secrets
+import socket
+import struct
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar, Union
+
+import msgspec
+
+from atomlike import envs
+from atomlike.kv_transfer.pd import messages
+from atomlike.kv_transfer.pd.messages import Message, Refused
+
+M = TypeVar("M", bound=Message)
+T = TypeVar("T")
+
+MAX_MESSAGE_BYTES = 16 << 20
+GREETING_S = 5.0
+SILENCE_S = 10.0  # a peer that owes an answer and says nothing for this long is given up
+
+_GREETING = struct.Struct("<11sH16s")  # magic, layout version, challenge; the same in every version
+_MAGIC = b"atomlike-pd"
+_TAG_BYTES = 32
+_DECODER = msgspec.msgpack.Decoder(Union[tuple(Message.__subclasses__())])  # type: ignore[arg-type]  # noqa: UP007
+
+logger = logging.getLogger(__name__)
+
+
+class PeerError(Exception):
+    """A peer is gone, silent or refusing. The message names it."""
+
+
+class Channel:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, name: str) -> None:
+        self.name = name
+        self._reader, self._writer = reader, writer
+        self._send_key = self._receive_key = b""
+        self._sent = self._received = 0
+
+    async def greet(self, *, as_client: bool) -> None:
+        """Agree on the version, and prove to each other that the secret is the same."""
+        challenge = secrets.token_bytes(16)
+        greeting = _GREETING.pack(_MAGIC, messages.LAYOUT_VERSION, challenge)
+        if not as_client:  # the server goes first, so a forged ticket sends nothing to another service
+            self._writer.write(greeting)
+        magic, version, theirs = _GREETING.unpack(await self._read(_GREETING.size))
+        if magic != _MAGIC:
+            raise PeerError(f"{self.name} is not an atomlike P/D peer")
+        if as_client:
+            self._writer.write(greeting)
+        if version != messages.LAYOUT_VERSION:
+            raise PeerError(f"layout_version is {version} at {self.name} and {messages.LAYOUT_VERSION} here")
+        secret = (envs.PD_SECRET.get() or "").encode()
+        roles = (b"client", b"server") if as_client else (b"server", b"client")
+        self._send_key = hmac.digest(secret, roles[0] + challenge + theirs, "sha256")
+        self._receive_key = hmac.digest(secret, roles[1] + theirs + challenge, "sha256")
+        self._writer.write(_tag(self._send_key, 0, b""))
+        if not hmac.compare_digest(await self._read(_TAG_BYTES), _tag(self._receive_key, 0, b"")):
+            raise PeerError(f"{envs.PD_SECRET.name} differs at {self.name}")
+
+    def send(self, message: Message) -> None:
+        """Queue a message. A broken connection shows in `receive`."""
+        if not self._writer.is_closing():
+            body = msgspec.msgpack.encode(message)
+            self._sent += 1
+            self._writer.write(
+                len(body).to_bytes(4, "little") + body + _tag(self._send_key, self._sent, body)
+            )
+
+    async def receive(self) -> Message:
+        size = int.from_bytes(await self._read(4), "little")
+        if size > MAX_MESSAGE_BYTES:
+            raise PeerError(f"{self.name} sent {size} bytes; a message may have {MAX_MESSAGE_BYTES}")
+        frame = await self._read(size + _TAG_BYTES)
+        self._received += 1
+        if not hmac.compare_digest(frame[size:], _tag(self._receive_key, self._received, frame[:size])):
+            raise PeerError(f"a message from {self.name} is not authentic")
+        try:
+            message: Message = _DECODER.decode(frame[:size])
+        except msgspec.DecodeError as error:
+            raise PeerError(f"a message from {self.name} is malformed: {error}") from None
+        if isinstance(message, Refused):
+            raise PeerError(message.reason)
+        return message
+
+    async def call(self, message: Message, answer: type[M]) -> M:
+        self.send(message)
+        return await self.expect(answer)
+
+    async def expect(self, kind: type[M]) -> M:
+        message = await self.receive()
+        if not isinstance(message, kind):
+            raise self.unexpected(message)
+        return message
+
+    def unexpected(self, message: Message) -> PeerError:
+        return PeerError(f"{self.name} sent {type(message).__name__} out of turn")
+
+    async def closed_by_peer(self) -> bool:
+        """Wait for the connection to end. False if it only timed out, which proves nothing about the peer."""
+        try:
+            while await self._reader.read(1 << 16):
+                pass
+        except OSError as error:
+            return isinstance(error, ConnectionResetError | BrokenPipeError)
+        return True
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def abandon(self, reason: str) -> None:
+        """Close, and make `receive` raise this reason at both ends."""
+        self.send(Refused(reason))
+        self._reader.set_exception(PeerError(reason))
+        self.close()
+
+    async def _read(self, size: int) -> bytes:
+        try:
+            return await self._reader.readexactly(size)
+        except (OSError, asyncio.IncompleteReadError):
+            raise PeerError(f"the connection to {self.name} ended") from None
+
+
+def _tag(key: bytes, number: int, body: bytes) -> bytes:
+    return hmac.digest(key, number.to_bytes(8, "little") + body, "sha256")
+
+
+class Watchdog:
+    """Abandons a channel whose peer is silent for too long. It has no timer while nothing is owed."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._timer: asyncio.TimerHandle | None = None
+
+    def restart(self, owed: bool) -> None:
+        if self._timer:
+            self._timer.cancel()
+        reason = f"{self._channel.name} was silent for {SILENCE_S:g} s"
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(SILENCE_S, self._channel.abandon, reason) if owed else None
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def distrust(host: str) -> str | None:
+    """Why this process may not talk to `host`, if it may not."""
+    if envs.PD_SECRET.get() or is_loopback(host):
+        return None
+    return f"{host} is not a loopback address; set {envs.PD_SECRET.name} on both servers to pair across hosts"
+
+
+async def connect(host: str, port: int, role: str) -> Channel:
+    name = f"{role} at {host}:{port}"
+    if reason := distrust(host):
+        raise PeerError(reason)
+    with contextlib.ExitStack() as on_failure:
+        try:
+            async with asyncio.timeout(GREETING_S):
+                channel = Channel(*await asyncio.open_connection(host, port), name)
+                on_failure.callback(channel.close)
+                await channel.greet(as_client=True)
+        except (OSError, ValueError) as error:
+            raise PeerError(f"cannot reach {name}: {str(error) or 'no answer'}") from None
+        on_failure.pop_all()
+    return channel
+
+
+async def serve(
+    listener: socket.socket, handle: Callable[[Channel, Message], Awaitable[None]]
+) -> asyncio.Server:
+    """Call `handle` with each authenticated connection and its first message. Peers hear its PeerError."""
+
+    async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        host, port = (writer.get_extra_info("peername") or ("?", 0))[:2]
+        channel = Channel(reader, writer, f"the peer at {host}:{port}")
+        with contextlib.closing(channel):
+            try:
+                if reason := distrust(host):
+                    raise PeerError(reason)
+                _probe_when_idle(writer.get_extra_info("socket"))
+                async with asyncio.timeout(GREETING_S):
+                    await channel.greet(as_client=False)
+                    first = await channel.receive()
+            except (PeerError, OSError) as error:
+                logger.warning("refused a P/D connection: %s", str(error) or f"{channel.name} said nothing")
+                return
+            try:
+                await handle(channel, first)
+            except PeerError as error:
+                channel.send(Refused(str(error)))
+
+    def on_connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        spawn(accept(reader, writer))
+
+    return await asyncio.start_server(on_connection, sock=listener)
+
+
+def _probe_when_idle(connection: socket.socket) -> None:
+    """A host that has rebooted answers a keep-alive probe with a reset, which confirms the peer's death."""
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 30), ("TCP_KEEPCNT", 127)):
+        if hasattr(socket, option):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+
+
+@functools.cache
+def background() -> asyncio.AbstractEventLoop:
+    """The event loop that runs this process's side channels, on a thread of its own."""
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, name="pd-channels", daemon=True)
+    thread.start()
+
+    @atexit.register
+    def stop() -> None:  # a daemon thread that is inside torch or Mooncake at exit aborts the process
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join(GREETING_S)
+
+    return loop
+
+
+def run_in_background(work: Coroutine[Any, Any, T]) -> T:
+    return asyncio.run_coroutine_threadsafe(work, background()).result()
+
+
+_tasks: set[asyncio.Task[Any]] = set()
+
+
+def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """A task that runs to its end though nothing refers to it."""
+    task = asyncio.create_task(work)
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
+    return task

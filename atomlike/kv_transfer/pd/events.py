@@ -1,0 +1,29 @@
+"""Carries events from the side channel's thread to the step loop."""
+
+import socket
+import threading
+
+from atomlike.protocol.kv_connector import Event
+
+
+class Events:
+    def __init__(self) -> None:
+        self._waiting: list[Event] = []
+        self._lock = threading.Lock()
+        self._readable, self._writable = socket.socketpair()
+
+    def post(self, *events: Event) -> None:
+        with self._lock:
+            if not self._waiting:
+                self._writable.send(b"!")
+            self._waiting += events
+
+    def poll(self) -> list[Event]:
+        with self._lock:
+            events, self._waiting = self._waiting, []
+            if events:
+                self._readable.recv(1)
+        return events
+
+    def fileno(self) -> int:
+        return self._readable.fileno()

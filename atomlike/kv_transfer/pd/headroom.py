@@ -1,0 +1,53 @@
+"""Keeps the next stretch of a decode's CPU pool backed by memory, so that no transfer waits on page faults.
+
+A pool takes up memory only as it is written, lowest blocks first. In a virtual machine that first write can
+be several times slower than the network.
+"""
+
+import asyncio
+import ctypes
+import mmap
+import sys
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from atomlike.protocol.cache_spec import PoolLayout
+
+HEADROOM_TOKENS = 5000
+MOST_HEADROOM_BYTES = 256 << 20
+_PAUSE_S = 0.05  # lets the request that has just landed take its first step
+_MADV_POPULATE_WRITE = 23  # leaves the contents alone; before Linux 5.14 it fails, at no cost
+
+
+class Headroom:
+    def __init__(self, layouts: Sequence[PoolLayout], pools: Sequence[Tensor]) -> None:
+        self._pools = pools
+        self._sizes = {
+            group: min(HEADROOM_TOKENS * layout.block_bytes // layout.parts[0].rows, MOST_HEADROOM_BYTES)
+            for group, layout in enumerate(layouts)
+            if layout.kind.name == "paged"
+            and layout.parts
+            and pools[group].is_cpu
+            and sys.platform == "linux"
+        }
+        self._ends = dict(self._sizes)
+        for group, size in self._sizes.items():
+            _populate(pools[group][:size])
+
+    def extend(self, reached: Mapping[int, int]) -> None:
+        """Transfers have written each of these groups up to this offset."""
+        loop = asyncio.get_running_loop()
+        for group in reached.keys() & self._sizes.keys():
+            begin, end = max(self._ends[group], reached[group]), reached[group] + self._sizes[group]
+            if begin < min(end, len(self._pools[group])):
+                self._ends[group] = end
+                loop.call_later(
+                    _PAUSE_S, loop.run_in_executor, None, _populate, self._pools[group][begin:end]
+                )
+
+
+def _populate(memory: Tensor) -> None:
+    skew = memory.data_ptr() % mmap.PAGESIZE
+    start, size = ctypes.c_void_p(memory.data_ptr() - skew), ctypes.c_size_t(len(memory) + skew)
+    ctypes.CDLL(None).madvise(start, size, _MADV_POPULATE_WRITE)

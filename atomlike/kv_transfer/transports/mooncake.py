@@ -1,0 +1,165 @@
+"""Mooncake's transfer engine, over RDMA or TCP: the sender writes straight into registered memory."""
+
+import functools
+import secrets
+import socket
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from atomlike import envs
+from atomlike.config import KVTransferConfig
+from atomlike.errors import ConfigError
+from atomlike.kv_transfer.pd.messages import Region
+from atomlike.kv_transfer.pd.planner import Pieces
+from atomlike.kv_transfer.rdma.selection import select_nics
+from atomlike.kv_transfer.transports import TransportError, Writer
+from atomlike.protocol.cache_spec import PoolLayout
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+REGISTRATION_BYTES = 1 << 30  # some NICs refuse 2 GiB, and no write may span two registrations
+IN_FLIGHT = 32
+ATTEMPTS = 3  # a pooled TCP connection may have died while it was idle
+_DONE, _FAILED = 1, -1
+
+
+def load_engine_class() -> Any:
+    envs.offer("MC_LOG_LEVEL", "WARNING")
+    try:
+        from mooncake.engine import TransferEngine
+    except ImportError as error:
+        raise ConfigError(
+            f"the mooncake connector cannot load Mooncake ({error}). Install libibverbs1 and libcurl4, then "
+            "`pip install mooncake-transfer-engine-rocm` for AMD GPUs or `pip install "
+            'mooncake-transfer-engine-non-cuda` for CPUs. On one host, "kv_connector": "shm" needs nothing'
+        ) from None
+    return TransferEngine
+
+
+def _needs_ipv6(host: str) -> bool:
+    """Whether `host` is an IPv6 address, or a name that has no IPv4 address."""
+    if ":" in host:
+        return True
+    try:
+        return all(family == socket.AF_INET6 for family, *_ in socket.getaddrinfo(host, None))
+    except (OSError, UnicodeError):  # Only the peers need to resolve this name.
+        return False
+
+
+def choose_address_family(host: str) -> None:
+    """Call this before `load_engine_class`: Mooncake fixes its address family when it is first imported."""
+    if _needs_ipv6(host):
+        envs.offer("MC_USE_IPV6", "1")
+
+
+def _choose_protocol(protocol: str) -> None:
+    """Mooncake takes these settings only from the environment, so they hold for the whole process."""
+    # Mooncake ignores its protocol argument: left to itself, it takes RDMA if it finds a NIC and TCP if not.
+    if protocol == "tcp":
+        envs.offer("MC_FORCE_TCP", "1")
+    else:
+        envs.offer("MC_FORCE_HCA", "1")
+        # Between GPUs of one host, Mooncake prefers HIP IPC. An IPC handle opens at the start of its
+        # allocation, so writes to every registration of a pool but the first would land in the first.
+        envs.offer("MC_DISABLE_HIP", "1")
+
+
+class MooncakeTransport:
+    queues_device_work: ClassVar[bool] = False
+    small_bytes: ClassVar[int] = 128 << 10
+    settle_s: ClassVar[float] = 1.0  # for what a dead writer left in socket buffers and NIC queues
+
+    def __init__(self, config: KVTransferConfig, host: str, gpu: str | None = None) -> None:
+        """`gpu` is the PCI address of the GPU that holds this rank's pools."""
+        self.nics: Sequence[str] = select_nics(config, gpu)
+        self.protocol = "rdma" if self.nics else "tcp"
+        envs.offer("MC_TCP_ENABLE_CONNECTION_POOL", "1")
+        _choose_protocol(self.protocol)
+        choose_address_family(host)
+        host = f"[{host}]" if ":" in host else host
+        self._engine = load_engine_class()()
+        nics = ",".join(self.nics)
+        if self._engine.initialize(host, "P2PHANDSHAKE", self.protocol, nics):
+            advice = f' with {nics}; see its messages above, or set "protocol": "tcp"' if nics else ""
+            raise ConfigError(f"Mooncake could not start over {self.protocol} on {host}{advice}")
+        self._name = f"{host}:{self._engine.get_rpc_port()}"
+        self._token = secrets.token_hex(8)
+        self._lives: dict[str, list[str]] = {}  # the tokens that each peer's name has had
+
+    def register(self, pool: "Tensor", layout: PoolLayout | None = None) -> Region:
+        address, nbytes = pool.data_ptr(), len(pool)
+        for begin in range(0, nbytes, REGISTRATION_BYTES):
+            if status := self._engine.register_memory(
+                address + begin, min(REGISTRATION_BYTES, nbytes - begin)
+            ):
+                raise ConfigError(
+                    f"Mooncake could not register {nbytes} bytes on {pool.device} with "
+                    f"{','.join(self.nics) or 'TCP'} (error {status}); "
+                    "check `ulimit -l`, and that its wheel is the one for this device"
+                )
+        return Region(name=self._name, token=self._token, address=address, nbytes=nbytes)
+
+    def buffer(self, nbytes: int) -> tuple["Tensor", Region]:
+        import torch  # not at the top: the engine process looks for Mooncake through this module
+
+        memory = torch.zeros(nbytes, dtype=torch.uint8, device="cpu")
+        return memory, self.register(memory)
+
+    def open(self, region: Region) -> Writer:
+        # Mooncake caches a TCP peer's data port under its name for good. A peer that has restarted on the
+        # same address therefore gets another spelling of it, with one more zero before the port.
+        lives = self._lives.setdefault(region.name, [])
+        if region.token not in lives:
+            lives.append(region.token)
+        host, _, port = region.name.rpartition(":")
+        zeros = "0" * lives.index(region.token) if self.protocol == "tcp" else ""
+        return functools.partial(self._write, f"{host}:{zeros}{port}", region)
+
+    def _write(self, peer: str, region: Region, source: "Tensor", pieces: Pieces) -> None:
+        writes = list(_writes(source.data_ptr(), region.address, pieces))
+        if not any(self._attempt(peer, writes) for _ in range(ATTEMPTS)):
+            raise TransportError(f"Mooncake could not write to {region.name}{self._advice(region)}")
+
+    def _advice(self, region: Region) -> str:
+        ours, theirs = (_needs_ipv6(name.rpartition(":")[0]) for name in (self._name, region.name))
+        if ours != theirs:
+            return "; one server has an IPv4 address and the other IPv6, and Mooncake needs them to match"
+        if self.nics:
+            return f" from {','.join(self.nics)}; check that the RDMA network routes to that rank's NIC"
+        return ""
+
+    def _attempt(self, peer: str, writes: list[tuple[int, int, int]]) -> bool:
+        """Returns only when no write is in flight. Mooncake's batch calls do not promise that: they give up
+        after a time, with writes still queued. They also spin, on a core that the model could use."""
+        flying: deque[int] = deque()
+        good = True
+        for write in writes:
+            if len(flying) == IN_FLIGHT and not (good := self._wait(flying.popleft())):
+                break
+            if not (batch := self._engine.transfer_submit_write(peer, *write)):
+                good = False
+                break
+            flying.append(batch)
+        outcomes = [self._wait(batch) for batch in flying]
+        return good and all(outcomes)
+
+    def _wait(self, batch: int) -> bool:
+        pause = 50e-6
+        while (status := self._engine.transfer_check_status(batch)) not in (_DONE, _FAILED):
+            time.sleep(pause)
+            pause = min(pause * 1.2, 0.02)
+        return bool(status == _DONE)
+
+
+def _writes(source_address: int, target_address: int, pieces: Pieces) -> Iterator[tuple[int, int, int]]:
+    columns = (pieces.sources.tolist(), pieces.targets.tolist(), pieces.lengths.tolist())
+    for source, target, length in zip(*columns, strict=True):
+        while length:
+            size = min(
+                length, REGISTRATION_BYTES - max(source % REGISTRATION_BYTES, target % REGISTRATION_BYTES)
+            )
+            yield source_address + source, target_address + target, size
+            source, target, length = source + size, target + size, length - size

@@ -1,0 +1,196 @@
+"""Where weights come from. Both sources return views that cost nothing until a part of them is copied."""
+
+import math
+import mmap
+import zlib
+from collections.abc import Mapping
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from atomlike.errors import ConfigError
+from atomlike.models.loader.safetensors_index import DTYPES, Entry
+from atomlike.models.quantization import Quantization
+from atomlike.ops.weights import MXFP4_GROUP, Weight
+
+Shape = tuple[int, ...]
+_DATA = (".weight", ".weight_packed", "_blocks", "")
+_SCALES = (".weight_scale_inv", ".weight_scale", "_scales", "_scale_inv", "_scale")
+
+
+class Source(Protocol):
+    def has(self, module: str) -> bool:
+        """Whether the module has a stored matrix."""
+
+    def tensor(self, name: str, shape: Shape) -> Tensor:
+        """Values that are never quantized. Axes of size 1 are disregarded."""
+
+    def bias(self, module: str, shape: Shape) -> Tensor: ...
+
+    def matrix(self, module: str, shape: Shape, *, transposed: bool = False, exact: bool = False) -> Weight:
+        """[n, k] or [experts, n, k]. `exact` ones are those that checkpoints do not quantize."""
+
+
+class Stored:
+    """Each tensor is mapped on its own, and unmapped when its last view goes. With `meta`, none is read."""
+
+    def __init__(self, tensors: Mapping[str, Entry], quantization: Quantization | None, meta: bool) -> None:
+        self._tensors, self._quantization, self._meta = tensors, quantization, meta
+
+    def has(self, module: str) -> bool:
+        return self._find(module, _DATA) is not None
+
+    def tensor(self, name: str, shape: Shape) -> Tensor:
+        values = self._map(name)
+        if name.endswith(".A_log") and values.dim() == 1 and (self._meta or not values[shape[0] :].any()):
+            values = values[: shape[0]]  # Kimi-K3 pads it with zeros
+        if values.element_size() == 1:
+            raise ConfigError(
+                f"tensor {name} is {self._tensors[name].dtype}; supported for it: F32, BF16, F16"
+            )
+        _expect(name, values, shape)
+        return values.reshape(shape)
+
+    def bias(self, module: str, shape: Shape) -> Tensor:
+        return self.tensor(self._find(module, (".bias", "_bias")) or f"{module}.bias", shape)
+
+    def matrix(self, module: str, shape: Shape, *, transposed: bool = False, exact: bool = False) -> Weight:
+        name = self._find(module, _DATA) or f"{module}.weight"
+        data, (*stack, n, k) = self._map(name), shape
+        if data.element_size() > 1:
+            if self._find(module, _SCALES):
+                raise ConfigError(
+                    f"tensor {name} has a scale but is {self._tensors[name].dtype}, not quantized"
+                )
+            return Weight.plain(
+                self.tensor(name, (*stack, k, n)).mT if transposed else self.tensor(name, shape)
+            )
+        scale_name = self._find(module, _SCALES) or f"{module}.weight_scale"
+        if scale_name not in self._tensors:
+            raise ConfigError(
+                f"{name} is quantized, but the checkpoint has no {scale_name} or {scale_name}_inv"
+            )
+        scale = self._map(scale_name)
+        if data.dtype != torch.uint8:
+            _expect(name, data, shape)
+            scale, group = self._fp8_scale(scale_name, scale, shape)
+            return Weight(data.reshape(shape), n, k, scale, group)
+        if k % MXFP4_GROUP or scale.dtype != torch.uint8:
+            raise ConfigError(f"{name} is not MXFP4, which has an E8M0 scale for every {MXFP4_GROUP} inputs")
+        data = data.flatten(-2) if name.endswith("_blocks") and data.dim() > 1 else data
+        _expect(name, data, (*stack, n, k // 2))
+        _expect(scale_name, scale, (*stack, n, k // MXFP4_GROUP))
+        return Weight(data.reshape(*stack, n, -1), n, k, scale.reshape(*stack, n, -1), MXFP4_GROUP)
+
+    def _fp8_scale(self, name: str, scale: Tensor, shape: Shape) -> tuple[Tensor, int]:
+        """A scale for each tensor, channel or block, as one for each group of each row."""
+        *stack, n, k = shape
+        scale = torch.exp2(scale.float() - 127) if scale.dtype == torch.uint8 else scale.float()
+        if scale.numel() == 1:
+            scale = scale.reshape(()).expand(stack)
+        block = (self._quantization and self._quantization.block) or (128, 128)
+        for rows, columns in ((n, k), (1, k), block):
+            grid = (*stack, -(-n // rows), -(-k // columns))
+            if _squeezed(scale.shape) == _squeezed(grid):
+                return scale.reshape(grid)[..., torch.arange(n) // rows, :], min(columns, k)
+        raise ConfigError(
+            f"tensor {name} has shape {list(scale.shape)}; supported for a {list(shape)} weight: "
+            f"a scale per tensor, per channel, or per {block[0]}x{block[1]} block"
+        )
+
+    def _find(self, module: str, suffixes: tuple[str, ...]) -> str | None:
+        return next((module + suffix for suffix in suffixes if module + suffix in self._tensors), None)
+
+    def _map(self, name: str) -> Tensor:
+        entry = self._tensors.get(name)
+        if entry is None:
+            raise ConfigError(f"tensor {name} is missing from the checkpoint")
+        if entry.dtype not in DTYPES:
+            raise ConfigError(f"tensor {name} is {entry.dtype}; supported: {', '.join(DTYPES)}")
+        if entry.start == entry.end:
+            raise ConfigError(f"tensor {name} is empty")
+        dtype = getattr(torch, DTYPES[entry.dtype][0])
+        if self._meta:
+            return torch.empty(entry.shape, dtype=dtype, device="meta")
+        lead = entry.start % mmap.ALLOCATIONGRANULARITY
+        with entry.path.open("rb", buffering=0) as file:
+            length, offset = entry.end - entry.start + lead, entry.start - lead
+            pages = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=offset)
+        return torch.frombuffer(pages, dtype=dtype, offset=lead).view(entry.shape)
+
+
+def _squeezed(shape: Shape) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _expect(name: str, values: Tensor, shape: Shape) -> None:
+    if _squeezed(values.shape) != _squeezed(shape):
+        raise ConfigError(
+            f"tensor {name} has shape {list(values.shape)}, but config.json implies {list(shape)}"
+        )
+
+
+class MadeUp:
+    """Random weights in the formats that the config names, which depend on their names alone.
+
+    A matrix's rows are overlapping windows on one short run of noise, so the largest costs almost nothing.
+    On the meta device there are only shapes.
+    """
+
+    _ROW_STEP = 7
+
+    def __init__(self, quantization: Quantization | None, norm_offset: float, meta: bool) -> None:
+        self._quantization, self._norm_offset, self._meta = quantization, norm_offset, meta
+
+    def has(self, module: str) -> bool:
+        return False
+
+    def tensor(self, name: str, shape: Shape) -> Tensor:
+        if self._meta:
+            return torch.empty(shape, device="meta")
+        noise = torch.randn(shape, generator=_seeded(name))
+        if name.endswith("norm.weight"):
+            return noise * 0.1 + (1.0 if "linear_attn" in name else 1.0 - self._norm_offset)
+        return noise * (0.5 if "conv1d" in name else 0.1)
+
+    def bias(self, module: str, shape: Shape) -> Tensor:
+        return self.tensor(f"{module}.bias", shape)
+
+    def matrix(self, module: str, shape: Shape, *, transposed: bool = False, exact: bool = False) -> Weight:
+        *stack, n, k = shape
+        scheme = self._quantization
+        if (
+            scheme is None
+            or exact
+            or not scheme.covers(module)
+            or (scheme.format == "mxfp4" and k % MXFP4_GROUP)
+        ):
+            return Weight.plain(self._noise(module, shape, torch.bfloat16, k**-0.5))
+        if scheme.format == "mxfp4":
+            exponent = 127 + round(math.log2(k**-0.5 / 3))  # random codes have a deviation of about 3
+            scale = self._filled((*stack, n, k // MXFP4_GROUP), exponent, torch.uint8)
+            return Weight(self._noise(module, (*stack, n, k // 2), torch.uint8), n, k, scale, MXFP4_GROUP)
+        group = min(scheme.block[1], k) if scheme.block else k
+        scale = self._filled((*stack, n, -(-k // group)), k**-0.5, torch.float32)
+        return Weight(self._noise(module, shape, torch.float8_e4m3fn), n, k, scale, group)
+
+    def _filled(self, shape: Shape, value: float, dtype: torch.dtype) -> Tensor:
+        if self._meta:
+            return torch.empty(shape, dtype=dtype, device="meta")
+        return torch.full((), value, dtype=dtype).expand(shape)
+
+    def _noise(self, name: str, shape: Shape, dtype: torch.dtype, deviation: float = 1.0) -> Tensor:
+        if self._meta:
+            return torch.empty(shape, dtype=dtype, device="meta")
+        rows, width = math.prod(shape[:-1]), shape[-1]
+        length = (rows - 1) * self._ROW_STEP + width
+        if dtype == torch.uint8:
+            run = torch.randint(256, (length,), dtype=dtype, generator=_seeded(name))
+        else:
+            run = (torch.randn(length, generator=_seeded(name)) * deviation).to(dtype)
+        return run.unfold(0, width, self._ROW_STEP).unflatten(0, shape[:-1])
+
+
+def _seeded(name: str) -> torch.Generator:
+    return torch.Generator().manual_seed(zlib.crc32(name.encode()))

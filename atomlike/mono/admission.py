@@ -1,0 +1,24 @@
+"""Whether a model's mono config admits a deployment. This loads no torch, so recipes can be planned."""
+
+from collections.abc import Iterator
+
+from atomlike.config import EngineConfig
+from atomlike.models.spec import MonoConfig
+
+
+def mono_refusals(
+    mono: MonoConfig, config: EngineConfig, device: str, dtype: str
+) -> Iterator[tuple[bool, str]]:
+    """Yields (refused, reason) for each rule."""
+    yield dtype not in mono.dtypes, f"the model admits {', '.join(mono.dtypes)} weights, not {dtype}"
+    if transfer := config.kv_transfer_config:
+        yield (
+            config.decode_context_parallel_size > 1,
+            "decode context parallelism (DCP) behind a KV connector is not admitted",
+        )
+        admitted = ", ".join(" ".join(pair) for pair in mono.gpu_connectors) or "no connector"
+        yield (
+            device == "cuda" and (transfer.kv_connector, transfer.kv_role) not in mono.gpu_connectors,
+            f"on a GPU the model admits {admitted}, not {transfer.kv_connector} {transfer.kv_role}",
+        )
+        yield device == "cuda" and transfer.checksum, "KV checksums run on the GPU beside the grid"

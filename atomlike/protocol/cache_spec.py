@@ -1,0 +1,85 @@
+"""What layers declare about their caches. Allocator, prefix index and transfer planner read only this."""
+
+import sys
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "float8_e4m3fnuz": 1}
+
+
+class CacheKind(Struct, frozen=True, order=True):
+    """How a group of layers remembers.
+
+    paged: a block holds a run of tokens; a sequence resumes wherever all earlier blocks are present.
+    windowed: the same, but only the last `window` tokens, the newest included, are ever read.
+    recurrent: a block holds the whole state after one position; a sequence resumes only there.
+    """
+
+    name: Literal["paged", "windowed", "recurrent"]
+    window: int = 0
+
+
+class CachePart(Struct, frozen=True, kw_only=True):
+    """One layer's array in every block: [rows, heads, width], dense, in that order."""
+
+    kind: CacheKind
+    layer: int  # counted over the whole model, not the stage
+    name: str
+    dtype: str  # a key of ITEM_BYTES
+    rows: int  # the block size, or a constant for recurrent parts
+    first_head: int  # of the model's `total_heads`; ranks that replicate a head declare the same range
+    heads: int
+    total_heads: int
+    width: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.heads * self.width * ITEM_BYTES[self.dtype]
+
+
+class PoolLayout(Struct, frozen=True, kw_only=True):
+    """One rank's memory for one cache kind. Block-major: part i of block b is at
+    `address + b * block_bytes + offsets[i]`. The address never changes.
+
+    Under decode context parallelism a paged block spans `rows * context_size` positions,
+    of which this rank holds the run of `rows` that starts at `rows * context_rank`.
+    """
+
+    kind: CacheKind
+    parts: tuple[CachePart, ...]  # empty on a pipeline stage that has no layer of this kind
+    offsets: tuple[int, ...]
+    block_bytes: int
+    blocks: int
+    address: int
+    device: str
+    context_rank: int = 0
+    context_size: int = 1
+    shared_path: str | None = None  # where a process on this host can map a CPU pool from
+
+
+class CacheGroup(Struct, frozen=True, kw_only=True):
+    """The scheduler's view of one cache kind, the same on every rank."""
+
+    kind: CacheKind
+    blocks: int
+    block_tokens: int  # positions that a block spans; recurrent snapshots fall on multiples of it
+
+
+def window_blocks(kind: CacheKind, block_tokens: int) -> int:
+    """The most blocks that one token's sliding window touches."""
+    return -(-(kind.window - 1) // block_tokens) + 1
+
+
+def capacity(groups: Sequence[CacheGroup]) -> int:
+    """The longest sequence that fits, alone."""
+
+    def longest(group: CacheGroup) -> int:
+        if group.kind.name == "recurrent":
+            return sys.maxsize if group.blocks >= 2 else 0
+        if group.kind.window and group.blocks >= window_blocks(group.kind, group.block_tokens):
+            return sys.maxsize
+        return group.blocks * group.block_tokens
+
+    return min(map(longest, groups))

@@ -1,0 +1,107 @@
+"""What passes between the API process and an engine process."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from atomlike.protocol.executor import WorkerInfo
+from atomlike.protocol.plan import Logprobs
+from atomlike.protocol.sampling import SamplingParams
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+class Grammar(Struct, frozen=True, kw_only=True):
+    source: str  # in llguidance's serialized form
+    field: str  # the request field to blame if it does not compile
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    prompt: bytes  # little-endian int32
+    params: SamplingParams
+    cache_salt: str = ""  # requests with different salts never share cached blocks
+    grammar: Grammar | None = None
+    resume: list[list[int]] | None = None  # per choice: tokens that another server already sent
+    kv_transfer_params: dict[str, Any] | None = None  # without the prompt ids
+
+    @property
+    def needs_reply(self) -> bool:
+        """Whether the engine may still refuse it, after the checks that the client can make."""
+        return self.grammar is not None or bool(self.kv_transfer_params)
+
+    def stop_ids(self, eos_token_ids: tuple[int, ...]) -> frozenset[int]:
+        ends_at_eos = self.grammar is not None or not self.params.ignore_eos  # a finished grammar has no more
+        return frozenset([*self.params.stop_token_ids, *(eos_token_ids if ends_at_eos else ())])
+
+
+class Delta(Struct, array_like=True):
+    """News about one choice. Exactly one delta per choice has a `finish_reason`, and it is the last."""
+
+    index: int
+    token_ids: list[int]  # a stop token is included
+    finish_reason: FinishReason | None = None
+    logprobs: list[Logprobs] | None = None  # one per token, if asked for
+    cached_tokens: int | None = None  # in a choice's first delta
+    prompt_logprobs: list[Logprobs] | None = None  # there too: for prompt tokens 1 onwards
+    error: str | None = None
+    kv_transfer_params: dict[str, Any] | None = None  # in the last delta of a request with do_remote_decode
+    blamed: str | None = None  # with `error`: the request's field, if that is at fault and not the engine
+
+    def absorb(self, later: "Delta") -> None:
+        """Take in the same choice's next delta."""
+        self.token_ids += later.token_ids
+        if later.logprobs:
+            self.logprobs = self.logprobs or []
+            self.logprobs += later.logprobs
+        self.finish_reason = later.finish_reason
+        self.error, self.blamed = later.error, later.blamed
+        self.kv_transfer_params = later.kv_transfer_params
+
+
+class Add(Struct, frozen=True, tag=True, array_like=True):
+    id: int  # never reused
+    request: Request
+    arrived: float  # time.monotonic()
+
+
+class Abort(Struct, frozen=True, tag=True, array_like=True):
+    """The reader has left, so the choices get no last delta."""
+
+    id: int
+    index: int | None  # None: every choice
+
+
+class Profile(Struct, frozen=True, tag=True, array_like=True):
+    id: int
+    start: bool
+
+
+Command = Add | Abort | Profile
+
+
+class Ready(Struct, frozen=True, tag=True, array_like=True):
+    info: WorkerInfo
+    transfer_info: dict[str, Any] | None
+
+
+class Deltas(Struct, frozen=True, tag=True, array_like=True):
+    """One step's output for every request."""
+
+    ids: list[int]
+    deltas: list[Delta]
+
+
+class Reply(Struct, frozen=True, tag=True, array_like=True):
+    """The answer to a `Profile`, or to an `Add` whose request `needs_reply`."""
+
+    id: int
+    refusal: tuple[str | None, str, int] | None = None  # a RequestError's arguments
+    paths: list[str] = []
+
+
+class Died(Struct, frozen=True, tag=True, array_like=True):
+    cause: str
+    misconfigured: bool = False
+
+
+News = Ready | Deltas | Reply | Died

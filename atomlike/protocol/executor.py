@@ -1,0 +1,67 @@
+"""What the engine needs from a replica's workers, and what they report about themselves."""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from atomlike.protocol.cache_spec import CacheGroup, capacity
+from atomlike.protocol.plan import Plan, StepResult
+
+
+class MonoInfo(Struct, frozen=True, kw_only=True):
+    enabled: bool
+    reason: str | None = None
+    segments: int = 0
+    max_rows: int = 0
+
+
+class WorkerInfo(Struct, frozen=True, kw_only=True):
+    """The limits that a replica's workers settled on."""
+
+    architecture: str
+    fingerprint: str  # of the model's math and weights; P/D peers must agree on it
+    device: str  # "cpu", "cuda", or such as "emulated gfx950"
+    dtype: str
+    kv_cache_dtype: str
+    threads: int
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+    max_model_len: int
+    max_num_batched_tokens: int
+    lanes: int
+    groups: tuple[CacheGroup, ...]  # plans name a group by its index here
+    depth: int  # plans that may be in flight
+    resolves_pending: bool  # whether a plan may use PENDING; a pipeline's first stage cannot
+    ops: dict[str, str]
+    mono: MonoInfo
+
+
+class Executor(Protocol):
+    """One replica's workers. Plans finish in the order they were submitted."""
+
+    @property
+    def info(self) -> WorkerInfo: ...
+
+    @property
+    def kv_endpoints(self) -> list[bytes]:
+        """By rank: how the KV connector reaches it. Only the connector reads these."""
+
+    def submit(self, plan: Plan) -> None: ...
+
+    def collect(self) -> StepResult:
+        """Wait for the oldest plan in flight. Raises EngineError if a worker has died."""
+
+    def check(self) -> None:
+        """Raise EngineError if a worker has died. Cheap; for an idle engine."""
+
+    def start_profile(self) -> None: ...
+
+    def stop_profile(self) -> list[str]:
+        """Write a trace per rank, and return the paths."""
+
+    def close(self) -> None: ...
+
+
+def context_length(info: WorkerInfo) -> int:
+    """The most tokens, prompt and output together, that one choice can have."""
+    return min(info.max_model_len, capacity(info.groups))

@@ -1,0 +1,113 @@
+"""All that the step loop knows about moving KV between servers. No method here blocks.
+
+A transfer carries one request's prompt, whatever its number of choices, and is named by a key that the
+engine picks and never reuses. `hold` and `load` each take a lease on their blocks, which ends with the
+transfer's one `Released` event and with nothing else:
+
+    prefill   hold ................................... Released
+    decode    claim, load ... Landed, Released                        (in the same poll)
+              claim, load ... Failed ... [Quarantined] ... Released
+              claim, cancel                                           (no lease, and no event)
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from atomlike.protocol.plan import Logprobs, Sampled
+
+
+class Span(Struct, frozen=True, array_like=True):
+    """Where one cache group keeps a prompt from position `start` to its end.
+
+    paged: prefill holds from 0, and decode loads from the end of its own prefix hit.
+    windowed: prefill holds from `length - window + 1` or earlier, and decode loads from there or later.
+    For both, `blocks[0]` is table entry `start // block_tokens`. Its rows before `start` are not written.
+    recurrent: `start` is 0, and the one block has the state after the prompt's last token.
+    A span with no blocks moves nothing.
+    """
+
+    start: int
+    blocks: list[int]
+
+
+class FirstToken(Struct, frozen=True, array_like=True):
+    """One choice's T0. Decode takes `masked` if its own min_tokens is above zero."""
+
+    masked: Sampled
+    allowed: Sampled
+
+
+class Handoff(Struct, frozen=True, array_like=True):
+    """What prefill sampled. It is good only once the KV has landed."""
+
+    first_tokens: list[FirstToken]  # by choice
+    prompt_logprobs: list[Logprobs] | None = None
+
+
+class Landed(Struct, frozen=True):
+    """Every rank has its part of the prompt."""
+
+    key: int
+    at: float  # time.monotonic() when the transport saw the last part arrive
+
+
+class Failed(Struct, frozen=True):
+    """The KV will not come. Its blocks may still be written, so compute the prompt in others."""
+
+    key: int
+    reason: str
+
+
+class Quarantined(Struct, frozen=True):
+    """The writer of a failed load is silent, so `Released` may be long in coming."""
+
+    key: int
+
+
+class Released(Struct, frozen=True):
+    """Nothing will read or write the transfer's blocks again."""
+
+    key: int
+    nbytes: int = 0  # sent or received
+
+
+Event = Landed | Failed | Quarantined | Released
+
+
+class Connector(Protocol):
+    @property
+    def info(self) -> dict[str, Any]:
+        """The reply to /kv_transfer_info."""
+
+    def hold(self, key: int, prompt: bytes, spans: Sequence[Span], handoff: Handoff) -> dict[str, Any]:
+        """Prefill: offer a computed prompt, with a span per cache group, and return its `kv_transfer_params`.
+
+        The hold ends when a decode has fetched it, has declined it, or has not renewed it in time.
+        """
+
+    def claim(self, key: int, prompt: bytes, kv_transfer_params: Mapping[str, Any]) -> Handoff | None:
+        """Decode: check a ticket as its request arrives, and keep its lease alive until `load` or `cancel`.
+
+        Raises RequestError for a ticket that must be refused. None means that it is for another prompt:
+        nothing is claimed, and the request should run as a local one. Token ids in the result are in range,
+        but the numbers of choices and logprobs are whatever prefill was asked for.
+        """
+
+    def load(self, key: int, spans: Sequence[Span]) -> None:
+        """Decode: fetch a claimed prompt. No plan in flight may still touch the blocks."""
+
+    def cancel(self, key: int) -> None:
+        """Give up a hold, a claim or a load. A load still gets its events, and may yet land.
+
+        Does nothing for a key that has ended.
+        """
+
+    def poll(self) -> list[Event]:
+        """The events since the last call, in order. With none it makes no system call."""
+
+    def fileno(self) -> int:
+        """For select or a poller: readable exactly while `poll` has events."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,149 @@
+"""The workers, their health, and calls to them."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from atomlike.errors import ConfigError
+from atomlike.server.router.policy import Standing
+
+PROBE_EVERY_S = 1.0
+PROBE_WHILE_DOWN_S = 0.25
+PROBE_TIMEOUT_S = 5.0
+# An unhealthy worker may be draining or hung. Calls that it leaves silent for this long are moved,
+# and those with nowhere to go are given longer.
+STALL_S = 10.0
+LAST_STALL_S = 60.0
+_NO_TOKENIZER = re.compile(rb'"tokenizer":\s*false')
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Call:
+    deadline: asyncio.Timeout
+    heard_at: float = field(default_factory=time.monotonic)
+
+    def heard(self) -> None:
+        self.heard_at = time.monotonic()
+
+
+@dataclass(eq=False)
+class Worker(Standing):
+    url: str
+    role: str  # "prefill", "decode" or "worker"
+    healthy: bool = False
+    well_at: float | None = None  # its last good probe
+    requests: int = 0
+    calls: set[Call] = field(default_factory=set)
+
+    def report(self, problem: str | None) -> None:
+        if problem and self.healthy:
+            logger.warning("%s %s is down: %s", self.role, self.url, problem)
+        elif not problem and not self.healthy:
+            logger.info("%s %s is up", self.role, self.url)
+            self.prefixes.clear()  # it may have restarted
+        self.healthy = not problem
+        if self.healthy:
+            self.well_at = time.monotonic()
+
+
+class Fleet:
+    def __init__(self, prefills: Sequence[str], answerers: Sequence[str]) -> None:
+        """`answerers` are the decode servers if there are prefills, and otherwise the replicas."""
+        self.prefills = _workers(prefills, "prefill")
+        self.answerers = _workers(answerers, "decode" if prefills else "worker")
+        self.workers = self.prefills + self.answerers
+        self.has_tokenizer = True  # without one, ids are the answer, whether or not a client asks for them
+
+    @contextlib.asynccontextmanager
+    async def watched(self) -> AsyncIterator[None]:
+        # Idle connections go before the workers' own five seconds, so that none is closed under a request.
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+        timeout = aiohttp.ClientTimeout(total=None, sock_connect=PROBE_TIMEOUT_S)
+        jar = aiohttp.DummyCookieJar()
+        async with aiohttp.ClientSession(connector=connector, timeout=timeout, cookie_jar=jar) as self._http:
+            await asyncio.gather(*map(self._probe, self.workers))
+            for worker in self.workers:
+                if not worker.healthy:
+                    logger.info("waiting for %s %s", worker.role, worker.url)
+            watches = [asyncio.create_task(self._watch(worker)) for worker in self.workers]
+            try:
+                yield
+            finally:
+                for watch in watches:
+                    watch.cancel()
+
+    def problem(self) -> str | None:
+        """Why the router is not ready. Once it has been, it can do without prefill."""
+        if not any(worker.healthy for worker in self.answerers):
+            return f"no {self.answerers[0].role} server is healthy"
+        if self.prefills and all(worker.well_at is None for worker in self.prefills):
+            return "no prefill server has come up yet"
+        return None
+
+    @contextlib.asynccontextmanager
+    async def call(
+        self, worker: Worker, path: str, headers: Mapping[str, str], body: bytes | None
+    ) -> AsyncIterator[tuple[aiohttp.ClientResponse, Call]]:
+        """Leaving early hangs up, which cancels the worker's request. A stall is a TimeoutError."""
+        async with asyncio.timeout(None) as deadline:
+            worker.calls.add(call := Call(deadline))
+            worker.load += 1
+            worker.requests += 1
+            try:
+                method, url = "GET" if body is None else "POST", worker.url + path
+                async with self._http.request(
+                    method, url, data=body, headers=headers, allow_redirects=False
+                ) as reply:
+                    yield reply, call
+            except aiohttp.ClientConnectorError as error:
+                worker.report(str(error))
+                raise
+            finally:
+                worker.load -= 1
+                worker.calls.discard(call)
+
+    async def _probe(self, worker: Worker) -> None:
+        try:
+            async with asyncio.timeout(PROBE_TIMEOUT_S), self._http.get(worker.url + "/health") as reply:
+                answer = await reply.read()
+            if reply.status == 200:
+                self.has_tokenizer = not _NO_TOKENIZER.search(answer)
+            worker.report(None if reply.status == 200 else f"/health answers {reply.status}")
+        except (aiohttp.ClientError, OSError) as error:
+            worker.report(str(error) or "/health does not answer")
+
+    async def _watch(self, worker: Worker) -> None:
+        while True:
+            await asyncio.sleep(PROBE_EVERY_S if worker.healthy else PROBE_WHILE_DOWN_S)
+            await self._probe(worker)
+            if not worker.healthy:
+                self._cut_stalled_calls(worker)
+
+    def _cut_stalled_calls(self, worker: Worker) -> None:
+        elsewhere = worker in self.prefills or any(other.healthy for other in self.answerers)
+        for call in worker.calls:
+            silent_s = time.monotonic() - max(call.heard_at, worker.well_at or 0)
+            if silent_s > (STALL_S if elsewhere else LAST_STALL_S) and not call.deadline.expired():
+                call.deadline.reschedule(0)
+
+
+def _workers(urls: Sequence[str], role: str) -> list[Worker]:
+    return [Worker(url, role) for url in dict.fromkeys(_checked(url, role) for url in urls)]
+
+
+def _checked(url: str, role: str) -> str:
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url)
+        plain = not (parts.query or parts.fragment or parts.username)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and plain:
+            return url.rstrip("/").removesuffix("/v1")
+    raise ConfigError(f"--{role} {url!r} is not a server's URL, such as http://127.0.0.1:8010")

@@ -1,0 +1,144 @@
+"""Ranks as real processes over gloo: carries, collectives and their time limits."""
+
+import multiprocessing
+import os
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+
+from atomlike import machine
+from atomlike.config import make_config
+from atomlike.distributed import process_groups as connected
+from atomlike.distributed.process_groups import ConnectedWorld
+from atomlike.worker.model_runner import Worker
+from atomlike.worker.sizing import CPU_SHARES, CPU_WORKING_BYTES
+from tests.support.checkpoints import tiny
+from tests.support.processes import wait_until
+
+
+def _join(work, config, rank, store):
+    return work(ConnectedWorld(config, 0, rank, (rank, config.ranks), store))
+
+
+def on_ranks(work, folder, model="unused", **layout):
+    """What `work(world)` returns on each rank."""
+    config = make_config(model=model, device="cpu", **layout)
+    with ProcessPoolExecutor(config.ranks, multiprocessing.get_context("spawn")) as pool:
+        ranks = [pool.submit(_join, work, config, rank, f"{folder}/store") for rank in range(config.ranks)]
+        return [rank.result(timeout=120) for rank in ranks]
+
+
+def _relay_to_a_late_stage(world):
+    """Stage s takes s tensors and sends s + 1. The last stage starts once the others have come to rest."""
+    incoming = torch.empty(world.stage, 12, 5)
+    reserved, seen = world.reserve_carries(incoming), []
+
+    def relay():
+        for rows in range(12, 0, -1):
+            carry = incoming[:, :rows]
+            if world.stage:
+                world.receive_carry(carry)
+            if not world.is_last_stage:
+                world.send_carry([*carry, torch.full((rows, 5), 100.0 * world.stage + rows)])
+            seen.append(carry.unique().tolist())
+
+    thread = threading.Thread(target=relay)
+    if not world.is_last_stage:
+        thread.start()
+        wait_until(lambda: len(seen) >= (5, 2)[world.stage], "the first carries")
+        time.sleep(0.5)
+    sent_ahead = len(seen)
+    world.share(None, None)
+    if world.is_last_stage:
+        thread.start()
+    thread.join()
+    world.share(None, None)
+    return reserved, sent_ahead, seen
+
+
+def test_a_stage_keeps_two_carries_in_flight_and_none_is_overwritten(tmp_path):
+    reserved, sent_ahead, seen = zip(
+        *on_ranks(_relay_to_a_late_stage, tmp_path, pipeline_parallel_size=3), strict=True
+    )
+    # The middle stage has sent two carries and holds a third, and two more are on their way to it.
+    assert sent_ahead == (5, 2, 0)
+    assert reserved == (1, 2, 0)
+    assert seen[2] == [[rows, 100 + rows] for rows in range(12, 0, -1)]
+
+
+def _room_for_pools(world, free=1 << 32):
+    config = make_config(model=tiny("llama"), device="cpu", pipeline_parallel_size=2, num_kv_blocks=8)
+    with mock.patch.object(machine, "free_memory", lambda: free * world.neighbours):
+        worker = Worker(config, world)
+        left = worker.pool_memory()[0] / CPU_SHARES[0]
+    return (free - CPU_WORKING_BYTES - left) / (worker.most_rows * worker.model.spec.hidden_size * 4)
+
+
+def test_pools_leave_room_for_the_carries(tmp_path):
+    # A carry is two tensors here. The first stage has two send buffers, and the second holds its input twice.
+    assert on_ranks(_room_for_pools, tmp_path, tiny("llama"), pipeline_parallel_size=2) == [4, 4]
+
+
+def _collectives(world):
+    group = world.tensor
+    for rows, dtype in (1, torch.float32), (5, torch.bfloat16):
+        wide = torch.randn(3, rows, 3, 8, generator=torch.Generator().manual_seed(0)).to(dtype)
+        everyones = wide[..., :6]  # [rank, rows, target rank, width], and not contiguous
+        gathered, exchanged = torch.empty(rows, 3, 3, 6, dtype=dtype), torch.empty(rows, 3, 6, dtype=dtype)
+        group.all_gather(everyones[group.rank], gathered)
+        group.all_to_all(everyones[group.rank], exchanged)
+        assert torch.equal(gathered, everyones.transpose(0, 1))
+        assert torch.equal(exchanged, everyones[:, :, group.rank].transpose(0, 1))
+    return group.rank
+
+
+def test_collectives_deliver_each_ranks_rows(tmp_path):
+    assert on_ranks(_collectives, tmp_path, tensor_parallel_size=3) == [0, 1, 2]
+
+
+def _limits(world):
+    """The time limit of the tensor group during start-up, and then what a rank sees if its peer hangs."""
+    starting = world.tensor._group._get_backend(world.device).options._timeout
+    connected._COLLECTIVE_LIMIT = timedelta(seconds=1)
+    world.limit_collectives()
+    if world.rank == 0:
+        with pytest.raises(RuntimeError, match="Timed out"):
+            world.tensor.all_reduce(torch.ones(1), torch.empty(1))
+    world.share(None, None)
+    return starting
+
+
+def test_collectives_have_a_time_limit_only_after_start_up(tmp_path):
+    assert min(on_ranks(_limits, tmp_path, tensor_parallel_size=2)) > timedelta(days=365)
+
+
+@pytest.mark.parametrize(
+    ("hip", "eager", "users", "wanted"),
+    [
+        ("6.4.43484-123eb5128", False, None, "1"),
+        ("7.1.52802", False, None, "1"),
+        ("7.2.26015-fc0010cf6a", False, None, "1"),  # ROCm 7.2.0
+        ("7.2.53211-e1a6bc5663", False, None, None),  # ROCm 7.2.1
+        ("7.14.0", False, None, None),
+        (None, False, None, None),  # CUDA
+        ("7.1.52802", True, None, None),
+        ("7.1.52802", False, "0", "0"),
+    ],
+)
+def test_older_rocm_gets_no_watchdog_beside_a_graph_capture(monkeypatch, hip, eager, users, wanted):
+    name, seen = "TORCH_NCCL_BLOCKING_WAIT", set()
+    dist = mock.Mock()
+    dist.new_group = lambda *_, backend, timeout: backend == "nccl" and seen.add(os.environ.get(name))
+    monkeypatch.setattr(connected, "dist", dist)
+    monkeypatch.setattr(ConnectedWorld, "_connect", lambda _: None)
+    monkeypatch.setattr("atomlike.distributed.parallel_state._device", lambda *_: torch.device("cuda", 0))
+    monkeypatch.setattr(torch.version, "hip", hip)
+    config = make_config(model="unused", tensor_parallel_size=2, enforce_eager=eager)
+    with mock.patch.dict(os.environ, {name: users} if users else {}, clear=True):
+        ConnectedWorld(config, 0, 0, (0, 2), "unused")
+    assert seen == {wanted}

@@ -1,0 +1,233 @@
+import asyncio
+import contextlib
+import gc
+import logging
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import atomlike
+from atomlike import LLM, AsyncLLM, ConfigError, EngineError, RequestError, SamplingParams
+from atomlike.frontend.output_collector import Mailbox
+from atomlike.frontend.output_processor import Generation
+from tests.server.tools import CONTEXT, HELLO, TOOLS, long_model
+from tests.support.checkpoints import EOS, VOCAB_SIZE
+from tests.support.processes import environment, wait_until
+
+SETTINGS = {"threads": 1, "num_kv_blocks": 16384}
+ENDLESS = SamplingParams(n=3, max_tokens=CONTEXT - 100, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with LLM(long_model(), **SETTINGS) as started:
+        yield started
+
+
+@pytest.fixture
+def run(llm):
+    """Run an async test on the AsyncLLM inside `llm`, which spares starting a second engine."""
+    return lambda test: llm._wait(test(llm._llm))
+
+
+async def metrics(llm):
+    families = text_string_to_metric_families((await llm._parts()[0].metrics()).decode())
+    return {
+        (s.name.removeprefix("atomlike:"), *s.labels.values()): s.value for f in families for s in f.samples
+    }
+
+
+async def until(llm, name, condition):
+    async with asyncio.timeout(60):
+        while not condition((await metrics(llm))[(name,)]):
+            await asyncio.sleep(0.01)
+
+
+def test_strings_ids_and_arrays_give_the_same_outputs(llm):
+    params = SamplingParams(n=2, max_tokens=8, seed=1, logprobs=1, prompt_logprobs=0, ignore_eos=True)
+    outputs = llm.generate(["Hello", "Bye"], params)
+    assert [(out.index, len(out.token_ids), out.finish_reason) for out in outputs] == [
+        (0, 8, "length"),
+        (1, 8, "length"),
+    ] * 2
+    ids = outputs[0].prompt_token_ids
+    assert len(outputs[1].prompt_logprobs) == len(ids) - 1 and len(outputs[1].logprobs) == 8
+    for same in ("Hello", ids, [ids], np.array(ids), np.array([ids])):
+        assert llm.generate(same, params) == outputs[:2]
+    assert llm.generate([]) == []
+
+
+def test_each_prompt_may_have_its_own_params(llm):
+    each = [SamplingParams(max_tokens=count, ignore_eos=True) for count in (1, 3)]
+    assert [len(out.token_ids) for out in llm.generate(["a\ud83d", "b"], each)] == [1, 3]
+
+
+def test_chat_parses_calls_and_binds_answers(llm):
+    named = {"type": "function", "function": {"name": "now"}}
+    [out] = llm.chat(HELLO, SamplingParams(temperature=0), tools=TOOLS, tool_choice=named)
+    assert (out.text, out.tool_calls[0].name, out.finish_reason) == ("", "now", "tool_calls")
+    required = llm.chat(HELLO, SamplingParams(n=8, seed=0), tools=TOOLS, tool_choice="required")
+    assert [len(out.tool_calls) for out in required] == [1] * 8  # this template knows no tools
+    assert [out.text for out in llm.chat([HELLO, HELLO], choice=["yes"])] == ["yes", "yes"]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "params", "field"),
+    [
+        (["ok", ""], ENDLESS, "prompt"),
+        ([[VOCAB_SIZE]], None, "prompt"),
+        ([[1.5]], None, "prompt"),
+        ([b"abcd"], None, "prompt"),
+        (["ok"], SamplingParams(logit_bias={VOCAB_SIZE: 1}), "logit_bias"),
+        (["ok"], [ENDLESS] * 2, "params"),
+    ],
+)
+def test_one_bad_prompt_refuses_the_batch_and_leaves_nothing_running(llm, run, prompts, params, field):
+    with pytest.raises(RequestError) as refusal:
+        llm.generate(prompts, params)
+    assert refusal.value.field == field
+    run(lambda inner: until(inner, "kv_cache_blocks_used", lambda used: used == 0))
+
+
+def test_steps_that_pile_up_reach_a_late_reader_once_and_in_order(llm, run, caplog):
+    params = SamplingParams(n=2, max_tokens=400, ignore_eos=True, logprobs=1, seed=2)
+
+    async def read_late(inner):
+        before = await metrics(inner)
+        stream = inner.generate([5, 6], params)
+        deltas = [await anext(stream)]
+        await until(
+            inner,
+            "generation_tokens_total",
+            lambda count: count == before[("generation_tokens_total",)] + 800,
+        )
+        await asyncio.sleep(0.1)
+        deltas += [delta async for delta in stream]
+        assert (await metrics(inner))[("stream_deltas_merged_total",)] > before[
+            ("stream_deltas_merged_total",)
+        ]
+        return deltas
+
+    with caplog.at_level(logging.WARNING):
+        deltas = run(read_late)
+    assert len(deltas) < 400 and caplog.text.count("back-pressure") == 1
+    for whole in llm.generate([5, 6], params):
+        own = [delta for delta in deltas if delta.index == whole.index]
+        assert [token for delta in own for token in delta.token_ids] == whole.token_ids
+        assert [entry for delta in own for entry in delta.logprobs] == whole.logprobs
+        assert "".join(delta.text for delta in own) == whole.text
+        assert [delta.finish_reason for delta in own] == [None] * (len(own) - 1) + ["length"]
+
+
+def test_a_stop_inside_a_merged_chunk_cuts_ids_and_logprobs(run):
+    async def read_late(inner):
+        stream = inner.generate(
+            [5], SamplingParams(stop="!", logprobs=0), choice=["#" * 300 + "!" + "#" * 50]
+        )
+        deltas = [await anext(stream)]
+        await until(inner, "kv_cache_blocks_used", lambda used: used == 0)
+        return deltas + [delta async for delta in stream]
+
+    deltas = run(read_late)
+    assert "".join(delta.text for delta in deltas) == "#" * 300 and deltas[-1].finish_reason == "stop"
+    assert (
+        sum(len(delta.token_ids) for delta in deltas) == sum(len(delta.logprobs) for delta in deltas) == 301
+    )
+
+
+@pytest.mark.parametrize("prompt", ["text", [5, 6]])
+@pytest.mark.parametrize("how", ["close", "cancel"])
+def test_closing_or_cancelling_aborts_every_choice_and_keeps_nothing(run, prompt, how):
+    async def leave(inner):
+        series, stream, begun = (
+            (await metrics(inner)).keys(),
+            inner.generate(prompt, ENDLESS),
+            asyncio.Event(),
+        )
+
+        async def read():
+            async for _ in stream:
+                begun.set()
+
+        if how == "close":
+            await anext(stream)
+            await stream.aclose()
+        else:
+            reading = asyncio.create_task(read())
+            await begun.wait()
+            reading.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await reading
+        assert not inner._parts()[0]._open
+        await until(inner, "kv_cache_blocks_used", lambda used: used == 0)
+        assert (await metrics(inner)).keys() == series
+
+    run(leave)
+    gc.collect()
+    assert not [thing for thing in gc.get_objects() if type(thing) in (Generation, Mailbox)]
+
+
+def test_waiting_for_tokens_sets_no_timer(run):
+    async def count_timers(inner):
+        loop, timers = asyncio.get_running_loop(), []
+        call_at = loop.call_at
+        loop.call_at = lambda when, callback, *args, **kw: (
+            timers.append(callback) or call_at(when, callback, *args, **kw)
+        )
+        try:
+            async for _ in inner.generate([5], SamplingParams(max_tokens=200, ignore_eos=True)):
+                pass
+        finally:
+            del loop.call_at
+        return [
+            timer for timer in timers if timer != inner._parts()[0]._tick
+        ]  # that one measures the loop's lag
+
+    assert run(count_timers) == []
+
+
+def test_a_worker_with_no_tokenizer_until_its_engine_dies():
+    async def embed():
+        others = set(psutil.Process().children())
+        async with AsyncLLM(long_model(), skip_tokenizer_init=True, **SETTINGS) as llm:
+            ids = [[], []]
+            async for delta in llm.generate(
+                [1, 2, 3], SamplingParams(n=2, min_tokens=4, logit_bias={EOS: 100})
+            ):
+                ids[delta.index] += delta.token_ids
+            assert [choice[4:] for choice in ids] == [[EOS], [EOS]]
+            with pytest.raises(RequestError, match="stop"):
+                await anext(llm.generate([1], SamplingParams(stop=".")))
+            stream = llm.generate([1], ENDLESS)
+            await anext(stream)
+            [engine] = set(psutil.Process().children()) - others
+            engine.kill()
+            with pytest.raises(EngineError):
+                async for delta in stream:
+                    assert delta.finish_reason is None
+        with pytest.raises(EngineError, match="not running"):
+            await anext(llm.generate([1]))
+
+    asyncio.run(embed())
+
+
+def test_a_start_that_fails_says_why_and_leaves_no_process(tmp_path):
+    with pytest.raises(ConfigError, match="max_model_len"):
+        LLM(long_model(), max_model_length=9)
+    others = set(psutil.Process().children())
+    with pytest.raises(ConfigError, match="chat template"):
+        LLM(long_model(), chat_template=str(tmp_path / "absent.jinja"))
+    wait_until(lambda: set(psutil.Process().children()) <= others, "the engine to exit")
+
+
+def test_the_package_imports_nothing_until_asked_and_never_torch():
+    code = (
+        "import sys, atomlike; assert 'msgspec' not in sys.modules\n"
+        "from atomlike import *; assert LLM and 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, env=environment())
+    assert not hasattr(atomlike, "Generation")

@@ -1,0 +1,60 @@
+import gc
+import os
+from unittest import mock
+
+import pytest
+
+from atomlike.kv_transfer.transports import mooncake
+from atomlike.kv_transfer.transports.mooncake import load_engine_class
+from tests.kv_transfer import rig
+
+SPARE_ENGINES = []
+
+
+class BorrowedEngine:
+    """A real Mooncake engine that goes on to the next test, because destroying one takes a second."""
+
+    def initialize(self, *settings):
+        self._addresses = []
+        if SPARE_ENGINES:
+            self._engine = SPARE_ENGINES.pop()
+            return 0
+        self._engine = load_engine_class()()
+        return self._engine.initialize(*settings)
+
+    def register_memory(self, address, nbytes):
+        self._addresses.append(address)
+        return self._engine.register_memory(address, nbytes)
+
+    def __getattr__(self, name):
+        return getattr(self._engine, name)
+
+    def __del__(self):
+        for address in self._addresses:
+            self._engine.unregister_memory(address)
+        SPARE_ENGINES.append(self._engine)
+
+
+@pytest.fixture(autouse=True)
+def close_sides(monkeypatch):
+    """Each side has sockets and mappings, which go when it is collected."""
+    monkeypatch.setattr(mooncake, "load_engine_class", lambda: BorrowedEngine)
+    yield
+    while rig.OPEN:
+        rig.OPEN.pop().close()
+    gc.collect()
+
+
+@pytest.fixture(autouse=True)
+def restore_environment():
+    """A transport sets Mooncake's variables for its process, which in a server holds only that one."""
+    with mock.patch.dict(os.environ):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="package")
+def quick_collections():
+    gc.freeze()
+    yield
+    SPARE_ENGINES.clear()
+    gc.unfreeze()
