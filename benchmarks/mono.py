@@ -23,14 +23,15 @@ from atomlike.config import make_config
 from atomlike.doctor.trial import bytes_moved, copy_bandwidth
 from atomlike.executor.uniproc import UniProcExecutor
 from atomlike.mono.program import bucket
+from atomlike.protocol.cache_spec import ZERO_STATE
 from atomlike.protocol.executor import MonoInfo
-from atomlike.protocol.plan import EMPTY_STATE, Plan, Seat, TableWrite
-from atomlike.worker.model_runner import Worker
+from atomlike.protocol.plan import BlockTableUpdate, Plan, SamplingMetadata
+from atomlike.worker.model_runner import ModelRunner
 
 BLOCK = 16
 
 
-def plans(worker: Worker, rows: int, context: int, steps: int) -> Iterator[Plan]:
+def plans(worker: ModelRunner, rows: int, context: int, steps: int) -> Iterator[Plan]:
     """Each sequence's prompt, then `steps` decode steps. Tokens are random, so that experts vary."""
     info, random, blocks = worker.info, np.random.default_rng(0), -(-(context + steps) // BLOCK)
     tabled = [index for index, group in enumerate(info.groups) if group.kind.name != "recurrent"]
@@ -38,18 +39,18 @@ def plans(worker: Worker, rows: int, context: int, steps: int) -> Iterator[Plan]
     def plan(lanes: list[int], start: int, count: int, turn: int) -> Plan:
         first = [lane for lane in lanes if not start]
         return Plan(
-            lanes=lanes,
-            starts=[start] * len(lanes),
-            counts=[count] * len(lanes),
-            samples=[1] * len(lanes),
-            tokens=random.integers(info.vocab_size, size=count * len(lanes), dtype=np.int32).tobytes(),
-            seats=[Seat(lane=lane, prompt_length=context) for lane in first],
-            table_writes=[
-                TableWrite(group, lane, 0, list(range(lane * blocks, (lane + 1) * blocks)))
+            req_pool_indices=lanes,
+            start_positions=[start] * len(lanes),
+            query_lens=[count] * len(lanes),
+            num_samples=[1] * len(lanes),
+            token_ids=random.integers(info.vocab_size, size=count * len(lanes), dtype=np.int32).tobytes(),
+            sampling_metadata=[SamplingMetadata(req_pool_idx=lane, prompt_len=context) for lane in first],
+            block_table_updates=[
+                BlockTableUpdate(group, lane, 0, list(range(lane * blocks, (lane + 1) * blocks)))
                 for group in tabled
                 for lane in first
             ],
-            state_reads=[3 * lane + (turn - 1) % 3 if start else EMPTY_STATE for lane in lanes],
+            state_reads=[3 * lane + (turn - 1) % 3 if start else ZERO_STATE for lane in lanes],
             state_writes=[((i + 1) * count - 1, 3 * lane + turn % 3) for i, lane in enumerate(lanes)],
         )
 
@@ -57,7 +58,7 @@ def plans(worker: Worker, rows: int, context: int, steps: int) -> Iterator[Plan]
     yield from (plan(list(range(rows)), context + step, 1, step + 1) for step in range(steps))
 
 
-def seconds_a_step(worker: Worker, steps: list[Plan], mono: bool) -> float:
+def seconds_a_step(worker: ModelRunner, steps: list[Plan], mono: bool) -> float:
     began, depth = time.perf_counter(), worker.info.depth
     for index in range(len(steps) + depth - 1):
         if index < len(steps):
@@ -67,7 +68,7 @@ def seconds_a_step(worker: Worker, steps: list[Plan], mono: bool) -> float:
     return (time.perf_counter() - began) / len(steps)
 
 
-def compare(worker: Worker, steps: list[Plan], rounds: int) -> tuple[float, float]:
+def compare(worker: ModelRunner, steps: list[Plan], rounds: int) -> tuple[float, float]:
     """The median seconds of a standard step and of a mono step. The first round only warms up."""
     enabled, times = worker.resident.info, {False: list[float](), True: list[float]()}
     for _ in range(rounds + 1):
@@ -77,9 +78,9 @@ def compare(worker: Worker, steps: list[Plan], rounds: int) -> tuple[float, floa
     return statistics.median(times[False][1:]), statistics.median(times[True][1:])
 
 
-def bytes_a_step(worker: Worker, plan: Plan) -> int:
+def bytes_a_step(worker: ModelRunner, plan: Plan) -> int:
     """The least that this decode step moves. Each call is run, so that only the chosen experts count."""
-    padded, total = bucket(len(plan.lanes)), 0
+    padded, total = bucket(len(plan.req_pool_indices)), 0
     worker.fill(plan, padded)
     for call in worker.decode_calls(padded):
         worker.ops.run(call)
@@ -119,7 +120,7 @@ def main() -> None:
     if envs.emulated_arch() or torch.cuda.is_available():
         start_logging()  # start-up compiles for a minute or more, and says there if it captured no graphs
     worker = UniProcExecutor(config).runner
-    assert isinstance(worker, Worker)
+    assert isinstance(worker, ModelRunner)
     if not worker.info.mono.enabled:
         raise SystemExit(f"mono is off: {worker.info.mono.reason}")
     print(f"{args.model} on {worker.info.device}, context {args.context}", flush=True)

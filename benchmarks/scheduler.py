@@ -6,18 +6,18 @@ import time
 import numpy as np
 
 from atomlike.config import make_config
-from atomlike.engine.core import Core
+from atomlike.engine.core import EngineCore
 from atomlike.protocol.cache_spec import CacheGroup, CacheKind
-from atomlike.protocol.engine_messages import Add, Request
+from atomlike.protocol.engine_messages import AddRequest, EngineCoreRequest
 from atomlike.protocol.executor import MonoInfo, WorkerInfo
-from atomlike.protocol.metrics import Board
-from atomlike.protocol.plan import StepResult
+from atomlike.protocol.metrics import SharedStats
+from atomlike.protocol.plan import ModelRunnerOutput
 from atomlike.protocol.sampling import SamplingParams
 
 PAGED, WINDOWED, RECURRENT = CacheKind("paged"), CacheKind("windowed", 128), CacheKind("recurrent")
 
 
-def make_core(*kinds: CacheKind) -> Core:
+def make_core(*kinds: CacheKind) -> EngineCore:
     info = WorkerInfo(
         architecture="none",
         fingerprint="",
@@ -29,30 +29,30 @@ def make_core(*kinds: CacheKind) -> Core:
         eos_token_ids=(0,),
         max_model_len=1 << 21,
         max_num_batched_tokens=16384,
-        lanes=512,
+        max_num_seqs=512,
         groups=tuple(CacheGroup(kind=kind, blocks=200_000, block_tokens=16) for kind in kinds),
         depth=1,
-        resolves_pending=False,
+        async_scheduling=False,
         ops={},
         mono=MonoInfo(enabled=False),
     )
-    return Core(make_config(model="none"), info, Board(), lambda news: None)
+    return EngineCore(make_config(model="none"), info, SharedStats(), lambda news: None)
 
 
-def add(core: Core, id: int, length: int, max_tokens: int, seed: int) -> None:
+def add(core: EngineCore, id: int, length: int, max_tokens: int, seed: int) -> None:
     prompt = np.random.default_rng(seed).integers(1, 50_000, length, dtype=np.int32).tobytes()
-    request = Request(prompt=prompt, params=SamplingParams(max_tokens=max_tokens))
-    core.start(core.open(Add(id, request, time.monotonic())))
+    request = EngineCoreRequest(prompt=prompt, params=SamplingParams(max_tokens=max_tokens))
+    core.start(core.open(AddRequest(id, request, time.monotonic())))
 
 
-def step(core: Core) -> tuple[float, float]:
+def step(core: EngineCore) -> tuple[float, float]:
     """Milliseconds to build a plan, and to commit its result."""
     began = time.perf_counter()
     scheduled = core.schedule()
     assert scheduled is not None
     plan = scheduled.plan()
     planned = time.perf_counter()
-    core.commit(scheduled, StepResult(tokens=[7] * sum(plan.samples)))
+    core.commit(scheduled, ModelRunnerOutput(sampled_token_ids=[7] * sum(plan.num_samples)))
     core.flush()
     return (planned - began) * 1000, (time.perf_counter() - planned) * 1000
 

@@ -12,7 +12,7 @@ from atomlike import envs, hub, machine
 from atomlike.cli.flags import add_flags, given
 from atomlike.config import EngineConfig, make_config
 from atomlike.deploy.shrink import shrink
-from atomlike.distributed.parallel_state import World
+from atomlike.distributed.parallel_state import ParallelState
 from atomlike.doctor import findings, trial
 from atomlike.doctor.findings import Finding
 from atomlike.doctor.presets import PRESETS
@@ -55,7 +55,7 @@ def _examine(config: EngineConfig, *, named: bool) -> Iterator[Finding]:
         yield Finding("switches", "problem", str(error), "`atomlike env` lists them")
         return
     try:
-        device = World(config).device
+        device = ParallelState(config).device
     except ConfigError as error:
         device = torch.device("cpu")
         yield Finding("--device", "problem", str(error), "install a GPU build of torch, or use --device cpu")

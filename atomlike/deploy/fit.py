@@ -20,11 +20,11 @@ from atomlike.worker.sizing import (
     CPU_STEP_TOKENS,
     CPU_WORKING_BYTES,
     GPU_STEP_TOKENS,
-    Room,
-    Sizes,
+    PoolSizes,
+    RankMemory,
     block_bytes,
     cache_dtype,
-    carries_held,
+    intermediates_held,
     size_pools,
 )
 
@@ -61,7 +61,7 @@ class RoleFit:
             for tp_rank in range(config.tensor_parallel_size)
         ]
         self.problems: list[str] = []
-        self.sizes: Sizes | None = None
+        self.sizes: PoolSizes | None = None
         try:
             self.sizes = self._size_pools()
         except ConfigError as error:
@@ -99,12 +99,14 @@ class RoleFit:
 
     def exchange_bytes(self, rank: Rank) -> int:
         """What `rank` needs beyond that for the activations that it exchanges under PP and DCP."""
-        sent = next((other.holds.carried for other in self.ranks if other.stage == rank.stage + 1), 0)
-        carries = carries_held(rank.holds.carried, sent) * self.spec.hidden_size
+        sent = next(
+            (other.holds.num_intermediate_tensors for other in self.ranks if other.stage == rank.stage + 1), 0
+        )
+        carries = intermediates_held(rank.holds.num_intermediate_tensors, sent) * self.spec.hidden_size
         item_bytes = ITEM_BYTES[self._dtype if self._recipe.on_gpu else "float32"]
         return self._step_tokens * (carries + rank.holds.dcp_features) * item_bytes
 
-    def _size_pools(self) -> Sizes:
+    def _size_pools(self) -> PoolSizes:
         config, on_gpu, trained = self.config, self._recipe.on_gpu, self.spec.max_position_embeddings
         if (config.max_model_len or 0) > trained:
             raise ConfigError(f"--max-model-len {config.max_model_len} is more than the model's {trained}")
@@ -119,7 +121,7 @@ class RoleFit:
             )
         preferred, most = (1, 1) if on_gpu else CPU_SHARES
         rooms = [
-            Room(int(left * preferred), int(left * most), rank.block_bytes)
+            RankMemory(int(left * preferred), int(left * most), rank.block_bytes)
             for left, rank in zip(free, self.ranks, strict=True)
         ]
         depth = config.pipeline_parallel_size + on_gpu
@@ -141,7 +143,7 @@ class RoleFit:
     def concurrency(self, context: int) -> int:
         """How many requests of `context` tokens fit at once, sharing nothing."""
         assert self.sizes is not None
-        counts = [self.sizes.lanes]
+        counts = [self.sizes.max_num_seqs]
         for group in self.sizes.groups:
             if group.kind.name != "recurrent":
                 held = min(context, group.kind.window + group.block_tokens) if group.kind.window else context

@@ -9,10 +9,10 @@ from torch import Tensor
 from atomlike import envs
 from atomlike.config import EngineConfig
 from atomlike.errors import ConfigError
-from atomlike.ops.calls import Group
+from atomlike.ops.calls import ProcessGroup
 
 
-class World:
+class ParallelState:
     """A rank on its own. `ConnectedWorld` adds the others."""
 
     def __init__(
@@ -34,8 +34,8 @@ class World:
         self.is_last_stage = self.stage == config.pipeline_parallel_size - 1
         self.neighbours = local_ranks * config.data_parallel_size  # ranks that share this host
         self.device = _device(config, replica * local_ranks + local_rank if gpu is None else gpu)
-        self.tensor: Group | None = None
-        self.context: Group | None = None
+        self.tensor: ProcessGroup | None = None
+        self.context: ProcessGroup | None = None
 
     def share(self, value: Any, kind: Any) -> list[Any]:
         """Every rank's value, decoded as `kind`."""

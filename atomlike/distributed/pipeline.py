@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from atomlike.distributed import CARRIES_IN_FLIGHT
+from atomlike.distributed import SEND_BUFFERS
 
 
 class CarrySender:
@@ -22,7 +22,7 @@ class CarrySender:
         """A carry has at most `size` elements, with the type and the device of `like`."""
         self._group, self._to = group, to
         self._buffers: deque[tuple[Tensor, Any]] = deque(
-            (like.new_empty(size), None) for _ in range(CARRIES_IN_FLIGHT)
+            (like.new_empty(size), None) for _ in range(SEND_BUFFERS)
         )
 
     def send(self, carry: Sequence[Tensor]) -> None:

@@ -16,7 +16,7 @@ from torch.distributed.distributed_c10d import _set_pg_timeout
 from atomlike import envs
 from atomlike.config import EngineConfig
 from atomlike.distributed.network import interface_towards
-from atomlike.distributed.parallel_state import World
+from atomlike.distributed.parallel_state import ParallelState
 from atomlike.distributed.pipeline import CarrySender
 
 _GATHERING = timedelta(minutes=15)  # for all ranks to arrive at the rendezvous
@@ -84,7 +84,7 @@ class Channel:
         return self._receive_tensor(torch.empty(size, dtype=torch.uint8), source).numpy().tobytes()
 
 
-class ConnectedWorld(World):
+class DistributedParallelState(ParallelState):
     def __init__(
         self, config: EngineConfig, replica: int, rank: int, local: tuple[int, int], store: str | None
     ) -> None:

@@ -14,13 +14,13 @@ from atomlike.models.loader.checkpoint import Checkpoint, resolve_dtype
 from atomlike.models.loader.load import load_decoder
 from atomlike.models.registry import read_spec, text_config
 from atomlike.models.shard import Shard, check_layout
-from atomlike.ops.batch import Batch
+from atomlike.ops.batch import ForwardBatch
 from atomlike.ops.calls import Call
 from atomlike.ops.ops import Ops
 from atomlike.ops.probes import make_pages, make_states
 from atomlike.ops.record import record
 from atomlike.protocol.cache_spec import CacheGroup
-from atomlike.worker.kv_pools import Pools
+from atomlike.worker.kv_pools import KVPools
 from atomlike.worker.sizing import block_bytes
 
 # The settings that change a rank's shapes or types.
@@ -86,11 +86,11 @@ class Sketch:
             if device.type == "meta":  # Triton compiles differently for a pool of a server's size
                 blocks = max(blocks, _SERVING_POOL_BYTES // size)
             groups.append(CacheGroup(kind=kind, blocks=blocks, block_tokens=config.block_size))
-        self.caches = Pools(groups, parts, device).caches
+        self.caches = KVPools(groups, parts, device).caches
         # As in a worker's decode step, the bound on the length is the model's.
         pages = replace(pages, max_length=max(checkpoint.spec.max_position_embeddings, _CACHED + 1))
         tokens = torch.arange(rows, dtype=torch.int32, device=device) % checkpoint.spec.vocab_size
-        self.batch = Batch(tokens, pages.lengths - 1, {group.kind: pages for group in groups}, states)
+        self.batch = ForwardBatch(tokens, pages.lengths - 1, {group.kind: pages for group in groups}, states)
 
     def decode(self, ops: Ops) -> Sequence[Tensor]:
         """A decode step's logits."""
@@ -103,7 +103,7 @@ class Sketch:
         """A decode step's calls, and those that a prefill and the sampler add."""
 
         def rest(ops: Ops) -> Sequence[Tensor]:
-            picked = replace(self.batch, picks=self.batch.tokens)
+            picked = replace(self.batch, logits_indices=self.batch.input_ids)
             logits = self.decoder.logits(ops, *self.decoder.forward(ops, picked, self.caches))
             settings = ops.empty(self.rows, 5, dtype=torch.float32)
             return [ops.sample(logits, settings), ops.log_sum_exp(logits)]

@@ -79,13 +79,13 @@ def bytes_moved(call: Call) -> int:
     match call:
         case calls.Embed():
             return total + weights // call.weight.n * len(call.ids)
-        case calls.Experts():
+        case calls.FusedMoE():
             return total + weights // len(call.down.data) * len(call.ids.unique())
         case calls.Attend():
             entry = call.k_cache[0, 0].nbytes
             entry += 0 if call.v_cache.data_ptr() == call.k_cache.data_ptr() else call.v_cache[0, 0].nbytes
             return total + entry * int(call.pages.lengths.clamp(max=call.window or 2**30).sum())
-        case calls.Conv() | calls.Delta():
+        case calls.CausalConv1d() | calls.GatedDeltaRule():
             return total + call.cache[0].nbytes * int(
                 (call.states.reads >= 0).sum() + (call.states.writes >= 0).sum()
             )

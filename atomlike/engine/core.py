@@ -6,42 +6,42 @@ from collections.abc import Callable
 from typing import Any
 
 from atomlike.config import EngineConfig
-from atomlike.engine.batch import Step
-from atomlike.engine.output import Outbox, extend
+from atomlike.engine.batch import ScheduledBatch
+from atomlike.engine.output import OutputBuffer, extend
 from atomlike.engine.scheduler import Scheduler
-from atomlike.engine.sequence import STEM, Job, Sequence, State
+from atomlike.engine.sequence import PARENT, Sequence, SequenceGroup, SequenceStatus
 from atomlike.engine.spec_decode.speculator import Proposer, Speculator
 from atomlike.engine.structured_output.grammar import Matcher
 from atomlike.engine.transfers import Transfers, first_token
 from atomlike.errors import RequestError
 from atomlike.protocol import metrics
-from atomlike.protocol.engine_messages import Add, Deltas
+from atomlike.protocol.engine_messages import AddRequest, EngineCoreOutputs
 from atomlike.protocol.executor import WorkerInfo
-from atomlike.protocol.kv_connector import Connector, Event, Failed, FirstToken, Landed
-from atomlike.protocol.metrics import Board
-from atomlike.protocol.plan import FAILED, Logprobs, Sampled, StepResult
+from atomlike.protocol.kv_connector import FirstTokenPair, KVConnector, Landed, LoadFailed, TransferEvent
+from atomlike.protocol.metrics import SharedStats
+from atomlike.protocol.plan import FAILED_TOKEN, Logprobs, ModelRunnerOutput, SampledToken
 
 _NOT_FINITE = "the model's logits were not finite, or the masks left no token"
 _QUARANTINED = "there is no room in the KV cache: a silent prefill server may still write to its blocks"
 _QUARANTINE_PATIENCE_S = 10.0
 
 
-class Core:
+class EngineCore:
     def __init__(
         self,
         config: EngineConfig,
         info: WorkerInfo,
-        board: Board,
-        send: Callable[[Deltas], None],
-        connector: Connector | None = None,
+        board: SharedStats,
+        send: Callable[[EngineCoreOutputs], None],
+        connector: KVConnector | None = None,
         proposer: Proposer | None = None,
         early_t0: bool = False,
     ) -> None:
         self.info = info
         self.board = board
-        self.jobs: dict[int, Job] = {}
+        self.jobs: dict[int, SequenceGroup] = {}
         self.scheduler = Scheduler(info, config.enable_prefix_caching, speculating=proposer is not None)
-        self.outbox = Outbox(board)
+        self.outbox = OutputBuffer(board)
         self.transfers = Transfers(config.kv_transfer_config, connector, self.scheduler, board)
         self.speculator = None
         if proposer:
@@ -53,15 +53,15 @@ class Core:
         self._stuck_since: float | None = None
         board.values[metrics.BLOCKS] = sum(group.blocks for group in info.groups)
 
-    def open(self, add: Add) -> Job:
+    def open(self, add: AddRequest) -> SequenceGroup:
         """Take a request in, or raise RequestError. It runs once `start` has its grammar, if any."""
-        job = Job(add, self.info, self._stride)
+        job = SequenceGroup(add, self.info, self._stride)
         self.transfers.claim(job)
         self.jobs[job.id] = job
         self._unstarted.add(job.id)
         return job
 
-    def start(self, job: Job, grammar: Any = None) -> None:
+    def start(self, job: SequenceGroup, grammar: Any = None) -> None:
         """Raises RequestError, and then the caller aborts the job."""
         self._unstarted.discard(job.id)
         ended = []
@@ -88,18 +88,18 @@ class Core:
         elif index is None:
             self.transfers.cancel(id)  # it may have ended with a ticket that nobody will read
 
-    def schedule(self) -> Step | None:
+    def schedule(self) -> ScheduledBatch | None:
         if self.speculator:
             self.speculator.draft()
         return self.scheduler.schedule()
 
-    def commit(self, step: Step, result: StepResult) -> None:
+    def commit(self, step: ScheduledBatch, result: ModelRunnerOutput) -> None:
         """Take the result of the oldest step in flight."""
         now, scheduler, after = time.monotonic(), self.scheduler, 0
-        finished = State.FINISHED  # an enum lookup is slow
+        finished = SequenceStatus.FINISHED  # an enum lookup is slow
         scheduler.in_flight -= 1
         self._stuck_since = None
-        rows = zip(step.sequences, step.starts, step.counts, step.samples, strict=True)
+        rows = zip(step.sequences, step.start_positions, step.query_lens, step.num_samples, strict=True)
         for row, (sequence, start, count, samples) in enumerate(rows):
             at, after = after, after + samples
             sequence.in_flight -= 1
@@ -107,18 +107,20 @@ class Core:
                 if not sequence.in_flight:
                     scheduler.vacate(sequence)
                 continue
-            tokens, job, end = result.tokens[at:after], sequence.job, start + count
+            tokens, job, end = result.sampled_token_ids[at:after], sequence.job, start + count
             if samples > 1:
                 tokens = self._verify(sequence, step.drafts[row], tokens)
-            if FAILED in tokens or (row in result.prompt_logprobs and not _score(job, start, result, row)):
+            if FAILED_TOKEN in tokens or (
+                row in result.prompt_logprobs and not _score(job, start, result, row)
+            ):
                 self._fail(sequence, tokens[:-1], _logprobs(job, result, at, len(tokens) - 1), now)
             elif not samples:
                 scheduler.settle(sequence, end, end)
-                if sequence.index == STEM and end == sequence.known:
+                if sequence.index == PARENT and end == sequence.known:
                     scheduler.branch(job)
             elif job.exports:
                 scheduler.settle(sequence, end, end)
-                sampled = self.transfers.export(sequence, FirstToken(*result.both_ways[row]))
+                sampled = self.transfers.export(sequence, FirstTokenPair(*result.first_token_pairs[row]))
                 self._deliver(sequence, *_as_lists(job, sampled), now)
             else:
                 logprobs = None if job.params.logprobs is None else _logprobs(job, result, at, len(tokens))
@@ -134,14 +136,14 @@ class Core:
         if self.speculator:
             self.speculator.observe(step, result)
 
-    def on_transfer(self, event: Event) -> None:
+    def on_transfer(self, event: TransferEvent) -> None:
         self.transfers.account(event)
         job = self.jobs.get(event.key)
-        if job is None or job.stem is None or job.stem.state is not State.PARKED:
+        if job is None or job.stem is None or job.stem.state is not SequenceStatus.PARKED:
             return
         if isinstance(event, Landed):
             self._land(job, job.stem, event.at)
-        elif isinstance(event, Failed):
+        elif isinstance(event, LoadFailed):
             self.scheduler.remove(job.stem)
             job.stem = job.handoff = job.cached_tokens = None
             self.scheduler.add(job, urgent=True)
@@ -168,12 +170,12 @@ class Core:
         values, scheduler, quarantined = self.board.values, self.scheduler, self.transfers.quarantined
         values[metrics.RUNNING] = len(scheduler.running)
         values[metrics.WAITING] = len(scheduler.waiting) + len(scheduler.ready) + len(self._unstarted)
-        values[metrics.PARKED] = len(scheduler.parked)
+        values[metrics.WAITING_FOR_REMOTE_KVS] = len(scheduler.parked)
         values[metrics.BLOCKS_USED] = scheduler.memory.used - quarantined
         values[metrics.QUARANTINED] = quarantined
         values[metrics.PREEMPTIONS] = scheduler.preemptions
 
-    def _land(self, job: Job, stem: Sequence, at: float) -> None:
+    def _land(self, job: SequenceGroup, stem: Sequence, at: float) -> None:
         handoff, job.handoff = job.handoff, None
         assert handoff is not None
         job.landed_at = at
@@ -222,7 +224,7 @@ class Core:
 
     def _end_in_error(self, sequence: Sequence, error: str) -> None:
         job = sequence.job
-        for choice in job.unfinished() if sequence.index == STEM or job.exports else [sequence]:
+        for choice in job.unfinished() if sequence.index == PARENT or job.exports else [sequence]:
             self.outbox.end(choice, "error", time.monotonic(), error)
             self._finish(choice)
 
@@ -243,16 +245,16 @@ class Core:
         job.stem, job.choices = None, []  # without the cycle, a long prompt is freed at once
 
 
-def _as_lists(job: Job, sampled: Sampled) -> tuple[list[int], list[Logprobs] | None]:
+def _as_lists(job: SequenceGroup, sampled: SampledToken) -> tuple[list[int], list[Logprobs] | None]:
     wanted = job.params.logprobs is not None
     return [sampled.token], [sampled.logprobs] if wanted and sampled.logprobs else None
 
 
-def _logprobs(job: Job, result: StepResult, at: int, count: int) -> list[Logprobs] | None:
+def _logprobs(job: SequenceGroup, result: ModelRunnerOutput, at: int, count: int) -> list[Logprobs] | None:
     return None if job.params.logprobs is None else [result.logprobs[i] for i in range(at, at + count)]
 
 
-def _score(job: Job, start: int, result: StepResult, row: int) -> bool:
+def _score(job: SequenceGroup, start: int, result: ModelRunnerOutput, row: int) -> bool:
     """Keep a chunk's prompt logprobs, which may repeat some from before a preemption. False for a NaN."""
     scores = result.prompt_logprobs[row]
     if job.scores is None or any(math.isnan(score.logprob) for score in scores):

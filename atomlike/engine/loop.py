@@ -10,15 +10,22 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 from atomlike import envs
-from atomlike.engine.batch import Step
-from atomlike.engine.core import Core
-from atomlike.engine.sequence import Job
+from atomlike.engine.batch import ScheduledBatch
+from atomlike.engine.core import EngineCore
+from atomlike.engine.sequence import SequenceGroup
 from atomlike.engine.structured_output.grammar import Grammars
 from atomlike.errors import ConfigError, RequestError
 from atomlike.protocol import metrics
-from atomlike.protocol.engine_messages import Abort, Add, Command, News, Profile, Reply
+from atomlike.protocol.engine_messages import (
+    AbortRequest,
+    AddRequest,
+    EngineCommand,
+    EngineMessage,
+    EngineReply,
+    ProfileEngine,
+)
 from atomlike.protocol.executor import Executor
-from atomlike.protocol.kv_connector import Connector, Landed
+from atomlike.protocol.kv_connector import KVConnector, Landed
 
 # How long the loop may go without turning before /health calls it stuck.
 _PATIENCE_S = 30.0
@@ -37,10 +44,10 @@ logger = logging.getLogger(__name__)
 class Channel(Protocol):
     """The loop's end of the link to the API process."""
 
-    def receive(self) -> list[Command]:
+    def receive(self) -> list[EngineCommand]:
         """All that has arrived. Never waits."""
 
-    def send(self, news: News) -> None: ...
+    def send(self, news: EngineMessage) -> None: ...
 
     def wait(self, seconds: float, also: int | None) -> None:
         """Until there is something to receive, `wake` is called, or the descriptor `also` is readable."""
@@ -49,9 +56,14 @@ class Channel(Protocol):
         """From any thread."""
 
 
-class Loop:
+class EngineLoop:
     def __init__(
-        self, core: Core, executor: Executor, channel: Channel, grammars: Grammars, fresh_wait_s: float = 0
+        self,
+        core: EngineCore,
+        executor: Executor,
+        channel: Channel,
+        grammars: Grammars,
+        fresh_wait_s: float = 0,
     ) -> None:
         self.stopping = False
         self._core = core
@@ -61,8 +73,8 @@ class Loop:
         self._grammars = grammars
         self._connector = core.transfers.connector
         self._fresh_wait_s = fresh_wait_s
-        self._flights: deque[Step] = deque()
-        self._compiling: deque[tuple[Job, Future[Any]]] = deque()  # they finish in order
+        self._flights: deque[ScheduledBatch] = deque()
+        self._compiling: deque[tuple[SequenceGroup, Future[Any]]] = deque()  # they finish in order
         self._gathered = False  # the last turn ran a forward, and read the connector after it
         self._step_began = 0.0
         self._slowness = _EMULATED_PATIENCE if envs.emulated_arch() else 1
@@ -110,23 +122,23 @@ class Loop:
         self._board.observe(metrics.STEP_TIME, seconds)
         self._core.flush()
 
-    def _promise_steps(self, steps: Iterable[Step]) -> None:
+    def _promise_steps(self, steps: Iterable[ScheduledBatch]) -> None:
         """Allow time for these steps, going by their rows and by the cached tokens that they attend to."""
         rows = pairs = 0
         for step in steps:
             rows += step.rows
-            pairs += sum(map(operator.mul, step.counts, step.starts))
+            pairs += sum(map(operator.mul, step.query_lens, step.start_positions))
         for_rows = min(_PATIENCE_S + rows * _PATIENCE_PER_ROW_S, _MOST_PATIENCE_S)
         self._promise(self._slowness * (for_rows + pairs * _PATIENCE_PER_PAIR_S))
 
     def _promise(self, allowed: float) -> None:
         """Say when the loop will turn again, however slow the machine has shown itself to be."""
-        self._board.values[metrics.DUE] = time.monotonic() + max(allowed, 3 * self._slowest_step)
+        self._board.values[metrics.DEADLINE] = time.monotonic() + max(allowed, 3 * self._slowest_step)
 
-    def _obey(self, command: Command) -> None:
-        if isinstance(command, Add):
+    def _obey(self, command: EngineCommand) -> None:
+        if isinstance(command, AddRequest):
             self._add(command)
-        elif isinstance(command, Abort):
+        elif isinstance(command, AbortRequest):
             self._core.abort(command.id, command.index)
             for job, compiled in self._compiling:
                 if not job.open:
@@ -134,7 +146,7 @@ class Loop:
         else:
             self._profile(command)
 
-    def _add(self, add: Add) -> None:
+    def _add(self, add: AddRequest) -> None:
         try:
             job = self._core.open(add)
         except RequestError as error:
@@ -147,7 +159,7 @@ class Loop:
         self._compiling.append((job, compiled))
         compiled.add_done_callback(lambda _: self._channel.wake())
 
-    def _start(self, job: Job, compiled: Future[Any] | None) -> None:
+    def _start(self, job: SequenceGroup, compiled: Future[Any] | None) -> None:
         if not job.open:
             return
         try:
@@ -157,12 +169,12 @@ class Loop:
             self._refuse(job.id, error)
             return
         if job.request.needs_reply:
-            self._channel.send(Reply(job.id))
+            self._channel.send(EngineReply(job.id))
 
     def _refuse(self, id: int, error: RequestError) -> None:
-        self._channel.send(Reply(id, (error.field, error.reason, error.status)))
+        self._channel.send(EngineReply(id, (error.field, error.reason, error.status)))
 
-    def _profile(self, command: Profile) -> None:
+    def _profile(self, command: ProfileEngine) -> None:
         while self._flights:
             self._commit()
         self._promise(_MOST_PATIENCE_S)
@@ -170,19 +182,19 @@ class Loop:
             if command.start:
                 self._executor.start_profile()
             self._channel.send(
-                Reply(command.id, paths=[] if command.start else self._executor.stop_profile())
+                EngineReply(command.id, paths=[] if command.start else self._executor.stop_profile())
             )
         except ConfigError as error:
             self._refuse(command.id, RequestError(None, str(error)))
 
-    def _gather(self, connector: Connector) -> tuple[int, int]:
+    def _gather(self, connector: KVConnector) -> tuple[int, int]:
         """Act on the connector's events. Returns how many there were, and how many were landings."""
         events = connector.poll()
         for event in events:
             self._core.on_transfer(event)
         return len(events), sum([isinstance(event, Landed) for event in events])
 
-    def _move_kv(self, connector: Connector) -> bool:
+    def _move_kv(self, connector: KVConnector) -> bool:
         """Start loads, and look for completions that the last forward's look came too early for."""
         core = self._core
         fresh = bool(self._fresh_wait_s)
@@ -199,12 +211,12 @@ class Loop:
             self._log_fresh_polls()
         return bool(events or started)
 
-    def _fresh_poll(self, connector: Connector, most_s: float) -> int:
+    def _fresh_poll(self, connector: KVConnector, most_s: float) -> int:
         events, landings = self._gather(connector)
         deadline = time.monotonic() + most_s
         while not landings and self._core.transfers.loading and (left := deadline - time.monotonic()) > 0:
             self._core.flush()
-            self._board.values[metrics.DUE] += left
+            self._board.values[metrics.DEADLINE] += left
             select.select([connector.fileno()], [], [], left)
             self._board.add(metrics.FRESH_BLOCKED, time.monotonic() - (deadline - left))
             more, landings = self._gather(connector)

@@ -18,21 +18,21 @@ import msgspec
 
 from atomlike import envs
 from atomlike.config import EngineConfig
-from atomlike.engine.core import Core
-from atomlike.engine.loop import Loop
+from atomlike.engine.core import EngineCore
+from atomlike.engine.loop import EngineLoop
 from atomlike.engine.spec_decode.draft_model import DraftProposer
 from atomlike.engine.spec_decode.ngram import NgramProposer
 from atomlike.engine.spec_decode.speculator import Proposer
 from atomlike.engine.structured_output.grammar import Grammars
 from atomlike.errors import ConfigError, EngineError
-from atomlike.executor.rendezvous import find_launch
+from atomlike.executor.rendezvous import read_launcher_env
 from atomlike.executor.startup import start_executor
 from atomlike.protocol import metrics
 from atomlike.protocol.engine_link import EngineEnd, Launch, board_path
-from atomlike.protocol.engine_messages import Died, Ready
+from atomlike.protocol.engine_messages import EngineDied, EngineReady
 from atomlike.protocol.executor import Executor, WorkerInfo, context_length
-from atomlike.protocol.kv_connector import Connector
-from atomlike.protocol.metrics import Board
+from atomlike.protocol.kv_connector import KVConnector
+from atomlike.protocol.metrics import SharedStats
 
 StartExecutor = Callable[[EngineConfig, int, int | None], Executor]
 
@@ -46,9 +46,9 @@ logger = logging.getLogger("atomlike.engine")
 class _Lifeline(threading.Thread):
     """Shows the parent that this process runs, and ends it when the parent goes or closes its input."""
 
-    def __init__(self, directory: Path, board: Board, channel: EngineEnd) -> None:
+    def __init__(self, directory: Path, board: SharedStats, channel: EngineEnd) -> None:
         super().__init__(name="lifeline", daemon=True)
-        self.loop: Loop | None = None
+        self.loop: EngineLoop | None = None
         self._directory = directory
         self._board = board
         self._channel = channel
@@ -56,7 +56,7 @@ class _Lifeline(threading.Thread):
 
     def run(self) -> None:
         while os.getppid() == self._parent:  # a fork of the parent could keep the input open
-            self._board.values[metrics.PULSE] = time.monotonic()
+            self._board.values[metrics.HEARTBEAT] = time.monotonic()
             if select.select([sys.stdin], [], [], _PULSE_S)[0]:
                 break
         shutil.rmtree(self._directory, ignore_errors=True)
@@ -93,8 +93,8 @@ def _grammar_tokenizer(config: EngineConfig, info: WorkerInfo) -> Any:
 
 
 def _build(
-    launch: Launch, start: StartExecutor, board: Board, channel: EngineEnd, parts: contextlib.ExitStack
-) -> tuple[Loop, Ready]:
+    launch: Launch, start: StartExecutor, board: SharedStats, channel: EngineEnd, parts: contextlib.ExitStack
+) -> tuple[EngineLoop, EngineReady]:
     config = launch.config
     if config.kv_transfer_config:
         from atomlike.kv_transfer.pd.connector import check_transport, open_connector
@@ -103,7 +103,7 @@ def _build(
     proposer: Proposer | None = NgramProposer() if config.method == "ngram" else None
     drafter = None
     if config.method == "draft":  # first, because the target takes the memory that is left
-        gpu = find_launch(config).first_gpu(config, launch.replica)
+        gpu = read_launcher_env(config).first_gpu(config, launch.replica)
         drafter = start(_draft_config(config), launch.replica, gpu)
         proposer = DraftProposer(drafter, config.enable_prefix_caching)
     if proposer:
@@ -116,15 +116,15 @@ def _build(
         raise ConfigError(f"--draft-model must share the model's vocabulary, but its own has {sizes}")
     if context_length(info) < 2:
         raise ConfigError("the KV cache is too small for any request; raise --num-kv-blocks")
-    connector: Connector | None = None
+    connector: KVConnector | None = None
     if config.kv_transfer_config:
         connector = open_connector(config, info, executor.kv_endpoints, launch.replica)
         parts.callback(connector.close)
     grammars = Grammars(lambda: _grammar_tokenizer(config, info))
     parts.callback(grammars.close)
-    core = Core(config, info, board, channel.send, connector, proposer, envs.PD_EARLY_T0.get())
-    loop = Loop(core, executor, channel, grammars, envs.KV_POLL_FRESH_WAIT_MS.get() / 1000)
-    return loop, Ready(info, connector.info if connector else None)
+    core = EngineCore(config, info, board, channel.send, connector, proposer, envs.PD_EARLY_T0.get())
+    loop = EngineLoop(core, executor, channel, grammars, envs.KV_POLL_FRESH_WAIT_MS.get() / 1000)
+    return loop, EngineReady(info, connector.info if connector else None)
 
 
 def main(start: StartExecutor = start_executor) -> NoReturn:
@@ -136,7 +136,7 @@ def main(start: StartExecutor = start_executor) -> NoReturn:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("atomlike").setLevel(launch.log_level)
     directory = Path(launch.directory)
-    board, channel = Board(board_path(directory)), EngineEnd(directory)
+    board, channel = SharedStats(board_path(directory)), EngineEnd(directory)
     lifeline = _Lifeline(directory, board, channel)
     lifeline.start()
     code = 0
@@ -152,7 +152,7 @@ def main(start: StartExecutor = start_executor) -> NoReturn:
             if not (explained := isinstance(error, ConfigError | EngineError)):
                 logger.exception("the engine has failed")
             cause = str(error) if explained else f"the engine has failed: {type(error).__name__}: {error}"
-            channel.send(Died(cause.encode(errors="replace").decode(), isinstance(error, ConfigError)))
+            channel.send(EngineDied(cause.encode(errors="replace").decode(), isinstance(error, ConfigError)))
     channel.close(linger_s=_GRACE_S if code else 0)
     sys.stdout.flush()
     os._exit(code)  # tearing down torch takes a second and does nothing of use

@@ -4,8 +4,8 @@ from collections import defaultdict
 
 from atomlike.engine.sequence import Sequence
 from atomlike.protocol import metrics
-from atomlike.protocol.engine_messages import Delta, Deltas, FinishReason
-from atomlike.protocol.metrics import Board
+from atomlike.protocol.engine_messages import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from atomlike.protocol.metrics import SharedStats
 from atomlike.protocol.plan import Logprobs
 
 
@@ -26,13 +26,13 @@ def extend(sequence: Sequence, tokens: list[int]) -> tuple[int, FinishReason | N
     return len(tokens), None
 
 
-class Outbox:
+class OutputBuffer:
     """Gathers deltas, so that a whole step's output crosses to the API process in one message."""
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: SharedStats) -> None:
         self._board = board
         self._ids: list[int] = []
-        self._deltas: list[Delta] = []
+        self._deltas: list[EngineCoreOutput] = []
         self._gaps: defaultdict[float, int] = defaultdict(int)  # tokens by latency; a step's mostly share one
         self._first_tokens = 0
 
@@ -46,7 +46,7 @@ class Outbox:
     ) -> FinishReason | None:
         """Take a choice's next tokens. Deferred ones leave with the choice's next delta, if there is one."""
         taken, reason = extend(sequence, tokens)
-        delta = Delta(sequence.index, tokens[:taken], reason, logprobs and logprobs[:taken])
+        delta = EngineCoreOutput(sequence.index, tokens[:taken], reason, logprobs and logprobs[:taken])
         if reason == "error" and sequence.matcher:
             delta.error = sequence.matcher.error
         if defer and reason is None:
@@ -57,9 +57,9 @@ class Outbox:
 
     def end(self, sequence: Sequence, reason: FinishReason, now: float, error: str | None = None) -> None:
         """End a choice with no further token."""
-        self._post(sequence, Delta(sequence.index, [], reason, error=error), now)
+        self._post(sequence, EngineCoreOutput(sequence.index, [], reason, error=error), now)
 
-    def take(self) -> Deltas | None:
+    def take(self) -> EngineCoreOutputs | None:
         if not self._ids:
             return None
         self._board.add(metrics.GENERATION_TOKENS, self._first_tokens + sum(self._gaps.values()))
@@ -67,11 +67,11 @@ class Outbox:
             self._board.observe(metrics.INTER_TOKEN_LATENCY, seconds, tokens)
         self._gaps.clear()
         self._first_tokens = 0
-        news = Deltas(self._ids, self._deltas)
+        news = EngineCoreOutputs(self._ids, self._deltas)
         self._ids, self._deltas = [], []
         return news
 
-    def _post(self, sequence: Sequence, delta: Delta, now: float) -> None:
+    def _post(self, sequence: Sequence, delta: EngineCoreOutput, now: float) -> None:
         job = sequence.job
         if sequence.unsent:
             sequence.unsent.absorb(delta)
@@ -90,7 +90,7 @@ class Outbox:
         self._ids.append(job.id)
         self._deltas.append(delta)
 
-    def _introduce(self, sequence: Sequence, delta: Delta, now: float) -> None:
+    def _introduce(self, sequence: Sequence, delta: EngineCoreOutput, now: float) -> None:
         job, board = sequence.job, self._board
         delta.cached_tokens = job.cached_tokens or 0
         delta.prompt_logprobs = None if job.scoring else job.scores

@@ -3,13 +3,13 @@
 from array import array
 from collections import OrderedDict
 
-from atomlike.engine.batch import Step
-from atomlike.engine.kv_cache.block_table import States
-from atomlike.engine.kv_cache.manager import STATES_PER_SEAT, Memory
-from atomlike.engine.sequence import STEM, Job, Sequence, State
+from atomlike.engine.batch import ScheduledBatch
+from atomlike.engine.kv_cache.block_table import StateBlocks
+from atomlike.engine.kv_cache.manager import STATES_PER_SEQUENCE, KVCacheManager
+from atomlike.engine.sequence import PARENT, Sequence, SequenceGroup, SequenceStatus
 from atomlike.protocol.executor import WorkerInfo
-from atomlike.protocol.kv_connector import Span
-from atomlike.protocol.plan import PENDING
+from atomlike.protocol.kv_connector import BlockSpan
+from atomlike.protocol.plan import PLACEHOLDER_TOKEN
 
 
 class Scheduler:
@@ -17,7 +17,7 @@ class Scheduler:
     youngest sequence gives up its own and is computed again later."""
 
     def __init__(self, info: WorkerInfo, caching: bool, speculating: bool = False) -> None:
-        self.memory = Memory(info.groups, caching)
+        self.memory = KVCacheManager(info.groups, caching)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.parked: set[Sequence] = set()
         self.ready: OrderedDict[Sequence, None] = OrderedDict()
@@ -25,25 +25,25 @@ class Scheduler:
         self.preemptions = 0
         self.in_flight = 0  # steps
         self._budget = info.max_num_batched_tokens
-        self._seats = min(info.lanes, self._budget)
+        self._seats = min(info.max_num_seqs, self._budget)
         if self.memory.states:
-            self._seats = min(self._seats, max(self.memory.states.size // STATES_PER_SEAT, 1))
+            self._seats = min(self._seats, max(self.memory.states.size // STATES_PER_SEQUENCE, 1))
         self._lanes = list(reversed(range(self._seats)))
-        self._runs_ahead = info.resolves_pending and not speculating  # a draft follows known tokens
-        self._stages = 1 if info.resolves_pending else info.depth
+        self._runs_ahead = info.async_scheduling and not speculating  # a draft follows known tokens
+        self._stages = 1 if info.async_scheduling else info.depth
         self._short = False  # of blocks, in the last step that was built
 
-    def add(self, job: Job, urgent: bool = False) -> None:
+    def add(self, job: SequenceGroup, urgent: bool = False) -> None:
         """Queue a job's unfinished choices, behind one stem if they have a prompt to share or to load."""
         queued = job.unfinished()
         if queued and (job.handoff or (len(queued) > 1 and job.length > 1)):
-            job.stem = Sequence(job, STEM)
+            job.stem = Sequence(job, PARENT)
             job.stem.known -= not job.handoff  # each choice samples from a last prompt row of its own
             queued = [job.stem]
         for sequence in queued:
             self._queue(sequence, urgent)
 
-    def branch(self, job: Job) -> None:
+    def branch(self, job: SequenceGroup) -> None:
         """The stem has its whole prompt: let every unfinished choice go on from there."""
         stem, job.stem = job.stem, None
         assert stem is not None
@@ -51,20 +51,20 @@ class Scheduler:
             choice.cache = stem.cache.fork(stem.committed)
             choice.tokens.inherit_keys(stem.tokens)
             choice.scheduled = choice.committed = stem.committed
-            choice.move(State.READY)
+            choice.move(SequenceStatus.READY)
             self.ready[choice] = None
         self.remove(stem)
 
     def remove(self, sequence: Sequence) -> None:
         """Finish a sequence, in whatever state."""
         state = sequence.state
-        sequence.move(State.FINISHED)
+        sequence.move(SequenceStatus.FINISHED)
         self.waiting.pop(sequence, None)
         self.ready.pop(sequence, None)
         self.parked.discard(sequence)
-        if state is State.RUNNING:
+        if state is SequenceStatus.RUNNING:
             self.running.remove(sequence)
-        if state not in (State.NEW, State.WAITING) and not sequence.in_flight:
+        if state not in (SequenceStatus.NEW, SequenceStatus.WAITING) and not sequence.in_flight:
             self.vacate(sequence)
 
     def vacate(self, sequence: Sequence) -> None:
@@ -84,7 +84,7 @@ class Scheduler:
         if length >= cache.due or cache.states:
             cache.settle(length, end, sequence.tokens if self.memory.caching else None)
 
-    def park(self) -> tuple[Sequence, list[Span]] | None:
+    def park(self) -> tuple[Sequence, list[BlockSpan]] | None:
         """If the head of the queue is a prompt to load and there is room, give it blocks to load into."""
         stem = next(iter(self.waiting), None)
         admitted = len(self.running) + len(self.ready) + len(self.parked)
@@ -95,7 +95,7 @@ class Scheduler:
             return None
         stem.cache, spans, stem.job.cached_tokens = opened
         del self.waiting[stem]
-        stem.move(State.PARKED)
+        stem.move(SequenceStatus.PARKED)
         self.parked.add(stem)
         return stem, spans
 
@@ -103,7 +103,7 @@ class Scheduler:
         while self.ready and self._lanes:
             self._seat(self.ready.popitem(last=False)[0])
 
-    def schedule(self) -> Step | None:
+    def schedule(self) -> ScheduledBatch | None:
         """The next step, or None if nothing can run until a step comes back or a transfer ends."""
         if self._short and self.in_flight:
             return None  # those steps may free blocks, and only a sequence in none of them can be preempted
@@ -111,7 +111,7 @@ class Scheduler:
         # A pipeline stays full only if its decodes are spread over its stages.
         most_decodes = len(self.running) if self._short else -(-len(self.running) // self._stages)
         self._short = False
-        step = Step()
+        step = ScheduledBatch()
         prefilling = [s for s in self.running if s.scheduled < s.prefill_end]
         self._add_decodes(step, self._decodable()[:most_decodes])
         for sequence in prefilling:
@@ -138,7 +138,7 @@ class Scheduler:
             return behind + ahead[: self.memory.spare_states(len(behind))]
         return decodable
 
-    def _add_decodes(self, step: Step, sequences: list[Sequence]) -> None:
+    def _add_decodes(self, step: ScheduledBatch, sequences: list[Sequence]) -> None:
         """The hot path. Most sequences need only a row, and are added together, a column at a time."""
         simple = [s for s in sequences if s.scheduled < s.room and not s.drafts]
         preemptions = self.preemptions
@@ -148,20 +148,20 @@ class Scheduler:
             else:
                 self._add_rows(step, sequence)
         if preemptions != self.preemptions:
-            simple = [s for s in simple if s.state is State.RUNNING]
+            simple = [s for s in simple if s.state is SequenceStatus.RUNNING]
         states = self.memory.states
         fitting = min(self._budget - step.rows, states.available if states else len(simple))
         simple, left_over = simple[:fitting], simple[fitting:]
         if states:
             each = [s.cache.states for s in simple if s.cache.states]
-            States.advance_all(states, each, [s.scheduled + 1 for s in simple], step)
+            StateBlocks.advance_all(states, each, [s.scheduled + 1 for s in simple], step)
         step.add_decodes(simple)
         for sequence in left_over:
             self._add_rows(step, sequence)
 
-    def _add_rows(self, step: Step, sequence: Sequence) -> None:
+    def _add_rows(self, step: ScheduledBatch, sequence: Sequence) -> None:
         """Schedule as much of a sequence as the budget and the pools allow."""
-        if sequence.state is not State.RUNNING:
+        if sequence.state is not SequenceStatus.RUNNING:
             return  # preempted while this step was being built
         start, known, cache = sequence.scheduled, sequence.known, sequence.cache
         wanted = max(known, start + 1) + len(sequence.drafts)
@@ -176,16 +176,16 @@ class Scheduler:
         if sequence.drafts:
             end = min(end, known + self.memory.spare_states(owed))
         drafts = sequence.drafts[: max(end - known, 0)]
-        samples = 0 if end < known or sequence.index == STEM else 1 + len(drafts)
+        samples = 0 if end < known or sequence.index == PARENT else 1 + len(drafts)
         packed = array("i", drafts).tobytes()
         if extra := sequence.extra(start, end, samples, packed):
             step.extras[len(step.sequences)] = extra
         if drafts:
             step.drafts[len(step.sequences)] = drafts
         if start < known:
-            step.tokens.frombytes(sequence.tokens.packed(start, min(end, known)) + packed)
+            step.token_ids.frombytes(sequence.tokens.packed(start, min(end, known)) + packed)
         else:
-            step.tokens.append(PENDING)
+            step.token_ids.append(PLACEHOLDER_TOKEN)
         if start < sequence.prefill_end:
             step.prefill_rows += end - start
         step.add(sequence, end - start, samples)
@@ -213,16 +213,16 @@ class Scheduler:
         return True
 
     def _seat(self, sequence: Sequence) -> None:
-        sequence.move(State.RUNNING)
+        sequence.move(SequenceStatus.RUNNING)
         sequence.lane = self._lanes.pop()
         sequence.seated = False
         sequence.room = 0
         sequence.prefill_end = max(sequence.job.length, sequence.known - 1)
-        sequence.runs_ahead = self._runs_ahead and sequence.plain and sequence.index != STEM
+        sequence.runs_ahead = self._runs_ahead and sequence.plain and sequence.index != PARENT
         self.running.append(sequence)
 
     def _queue(self, sequence: Sequence, urgent: bool) -> None:
-        sequence.move(State.WAITING)
+        sequence.move(SequenceStatus.WAITING)
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=not urgent)
 

@@ -4,21 +4,21 @@ import secrets
 from enum import Enum, auto
 from typing import Any
 
-from atomlike.engine.batch import Step
-from atomlike.engine.kv_cache.manager import Cache
-from atomlike.engine.kv_cache.tokens import Tokens
+from atomlike.engine.batch import ScheduledBatch
+from atomlike.engine.kv_cache.manager import KVCacheBlocks
+from atomlike.engine.kv_cache.tokens import SequenceTokens
 from atomlike.engine.structured_output.grammar import Matcher
-from atomlike.protocol.engine_messages import Add, Delta
+from atomlike.protocol.engine_messages import AddRequest, EngineCoreOutput
 from atomlike.protocol.executor import WorkerInfo, context_length
-from atomlike.protocol.kv_connector import FirstToken, Handoff
-from atomlike.protocol.plan import Extra, Logprobs, Seat
+from atomlike.protocol.kv_connector import FirstTokenPair, Handoff
+from atomlike.protocol.plan import Logprobs, SamplingExtras, SamplingMetadata
 from atomlike.protocol.sampling import GREEDY_BELOW
 from atomlike.protocol.token_ids import ID_BYTES
 
-STEM = -1  # the index of a sequence that computes or loads the prompt for all of a request's choices
+PARENT = -1  # the index of a sequence that computes or loads the prompt for all of a request's choices
 
 
-class State(Enum):
+class SequenceStatus(Enum):
     NEW = auto()  # waits for its grammar or its stem
     WAITING = auto()  # queued, with no blocks
     PARKED = auto()  # a transfer is filling its blocks
@@ -28,19 +28,19 @@ class State(Enum):
 
 
 _MOVES = {
-    State.NEW: {State.WAITING, State.READY, State.FINISHED},
-    State.WAITING: {State.RUNNING, State.PARKED, State.FINISHED},
-    State.PARKED: {State.FINISHED},
-    State.READY: {State.RUNNING, State.WAITING, State.FINISHED},
-    State.RUNNING: {State.WAITING, State.FINISHED},
-    State.FINISHED: set(),
+    SequenceStatus.NEW: {SequenceStatus.WAITING, SequenceStatus.READY, SequenceStatus.FINISHED},
+    SequenceStatus.WAITING: {SequenceStatus.RUNNING, SequenceStatus.PARKED, SequenceStatus.FINISHED},
+    SequenceStatus.PARKED: {SequenceStatus.FINISHED},
+    SequenceStatus.READY: {SequenceStatus.RUNNING, SequenceStatus.WAITING, SequenceStatus.FINISHED},
+    SequenceStatus.RUNNING: {SequenceStatus.WAITING, SequenceStatus.FINISHED},
+    SequenceStatus.FINISHED: set(),
 }
 
 
-class Job:
+class SequenceGroup:
     """What a request's choices share."""
 
-    def __init__(self, add: Add, info: WorkerInfo, stride: int) -> None:
+    def __init__(self, add: AddRequest, info: WorkerInfo, stride: int) -> None:
         self.id = add.id
         self.arrived = add.arrived
         self.request = request = add.request
@@ -61,7 +61,7 @@ class Job:
         self.stem: Sequence | None = None
         self.choices = [Sequence(self, index) for index in range(params.n)]
         self.open = params.n  # choices not yet finished
-        self.first_tokens: dict[int, FirstToken] = {}  # prefill: by choice
+        self.first_tokens: dict[int, FirstTokenPair] = {}  # prefill: by choice
         self.ticket: dict[str, Any] | None = None  # prefill: the reply's kv_transfer_params
         self.handoff: Handoff | None = None  # decode: set while the prompt is expected from prefill
         self.landed_at: float | None = None
@@ -72,7 +72,7 @@ class Job:
         return self.scores is not None and len(self.scores) < self.length - 1
 
     def unfinished(self) -> list["Sequence"]:
-        return [choice for choice in self.choices if choice.state is not State.FINISHED]
+        return [choice for choice in self.choices if choice.state is not SequenceStatus.FINISHED]
 
 
 class Sequence:
@@ -84,13 +84,13 @@ class Sequence:
         "matcher", "prefill_end", "room", "runs_ahead", "scheduled", "seated", "state", "tokens", "unsent",
     )  # fmt: skip
 
-    cache: Cache  # in PARKED, READY and RUNNING
+    cache: KVCacheBlocks  # in PARKED, READY and RUNNING
 
-    def __init__(self, job: Job, index: int) -> None:
+    def __init__(self, job: SequenceGroup, index: int) -> None:
         self.job = job
         self.index = index
-        self.state = State.NEW
-        self.tokens = Tokens(job.request.prompt, job.request.cache_salt, job.stride)
+        self.state = SequenceStatus.NEW
+        self.tokens = SequenceTokens(job.request.prompt, job.request.cache_salt, job.stride)
         self.known = job.length
         self.scheduled = 0
         self.committed = 0
@@ -102,10 +102,10 @@ class Sequence:
         self.runs_ahead = False  # may be scheduled before its last token is known
         self.drafts: list[int] = []
         self.matcher: Matcher | None = None
-        self.unsent: Delta | None = None
+        self.unsent: EngineCoreOutput | None = None
         self.last_sent_at: float | None = None
 
-    def move(self, state: State) -> None:
+    def move(self, state: SequenceStatus) -> None:
         assert state in _MOVES[self.state], f"{self.state.name} cannot become {state.name}"
         self.state = state
 
@@ -114,16 +114,16 @@ class Sequence:
         """Whether sampling can do without the tokens so far."""
         return self.matcher is None and not self.job.penalized
 
-    def describe(self, step: Step) -> None:
+    def describe(self, step: ScheduledBatch) -> None:
         """Add what the workers do not yet know about its settings and blocks."""
         if not self.seated:
-            step.seats.append(self._seat())
+            step.sampling_metadata.append(self._seat())
             self.seated = True
         for pages in self.cache.pages:
             pages.describe(self.lane, step)
         self.room = self.cache.room if self.plain else 0
 
-    def grow(self, step: Step) -> bool:
+    def grow(self, step: ScheduledBatch) -> bool:
         """Make room for one more position of a seated sequence, if no pool is empty."""
         cache = self.cache
         if cache.states and not cache.states.pool.available:
@@ -137,13 +137,13 @@ class Sequence:
         self.room = cache.room
         return True
 
-    def _seat(self) -> Seat:
+    def _seat(self) -> SamplingMetadata:
         job, params = self.job, self.job.params
-        if self.index == STEM:
-            return Seat(lane=self.lane, prompt_length=job.length)
-        return Seat(
-            lane=self.lane,
-            prompt_length=job.length,
+        if self.index == PARENT:
+            return SamplingMetadata(req_pool_idx=self.lane, prompt_len=job.length)
+        return SamplingMetadata(
+            req_pool_idx=self.lane,
+            prompt_len=job.length,
             temperature=params.temperature if params.temperature >= GREEDY_BELOW else 0.0,
             top_k=max(params.top_k, 0),
             top_p=params.top_p,
@@ -160,16 +160,18 @@ class Sequence:
             logprobs=params.logprobs,
         )
 
-    def extra(self, start: int, end: int, samples: int, drafts: bytes) -> Extra | None:
+    def extra(self, start: int, end: int, samples: int, drafts: bytes) -> SamplingExtras | None:
         """What a step over positions `start` to `end` needs beyond its rows."""
         job = self.job
         targets = job.request.prompt[(start + 1) * ID_BYTES : (end + 1) * ID_BYTES] if job.scoring else b""
         if not targets and (not samples or (self.plain and not job.exports)):
             return None
-        return Extra(
-            history=self.tokens.packed(0, self.known) + drafts if samples and job.penalized else None,
-            masks=self.matcher.masks(self.drafts[: samples - 1]) if samples and self.matcher else None,
-            targets=targets or None,
-            target_alternatives=job.params.prompt_logprobs or 0,
-            both_ways=bool(samples) and job.exports,
+        return SamplingExtras(
+            token_history=self.tokens.packed(0, self.known) + drafts if samples and job.penalized else None,
+            grammar_bitmasks=self.matcher.masks(self.drafts[: samples - 1])
+            if samples and self.matcher
+            else None,
+            prompt_logprob_ids=targets or None,
+            num_prompt_logprobs=job.params.prompt_logprobs or 0,
+            first_token_pair=bool(samples) and job.exports,
         )

@@ -5,17 +5,25 @@ from dataclasses import dataclass
 from atomlike.config import KVTransferConfig
 from atomlike.engine.kv_cache.block_pool import BlockPool
 from atomlike.engine.scheduler import Scheduler
-from atomlike.engine.sequence import Job, Sequence
+from atomlike.engine.sequence import Sequence, SequenceGroup
 from atomlike.errors import RequestError
 from atomlike.protocol import metrics
-from atomlike.protocol.kv_connector import Connector, Event, Failed, FirstToken, Handoff, Landed, Quarantined
-from atomlike.protocol.metrics import Board
-from atomlike.protocol.plan import FAILED, Logprobs, Sampled
+from atomlike.protocol.kv_connector import (
+    FirstTokenPair,
+    Handoff,
+    KVConnector,
+    Landed,
+    LoadFailed,
+    Quarantined,
+    TransferEvent,
+)
+from atomlike.protocol.metrics import SharedStats
+from atomlike.protocol.plan import FAILED_TOKEN, Logprobs, SampledToken
 
 _ROLES = {"do_remote_decode": "kv_producer", "do_remote_prefill": "kv_consumer"}
 
 
-def first_token(job: Job, both: FirstToken) -> Sampled:
+def first_token(job: SequenceGroup, both: FirstTokenPair) -> SampledToken:
     return both.masked if job.params.min_tokens else both.allowed
 
 
@@ -29,7 +37,11 @@ class Transfers:
     """A transfer's key is its job's id. With no connector, this only refuses P/D requests."""
 
     def __init__(
-        self, config: KVTransferConfig | None, connector: Connector | None, scheduler: Scheduler, board: Board
+        self,
+        config: KVTransferConfig | None,
+        connector: KVConnector | None,
+        scheduler: Scheduler,
+        board: SharedStats,
     ) -> None:
         self.connector = connector
         self.loading: set[int] = set()  # neither landed nor failed yet
@@ -39,7 +51,7 @@ class Transfers:
         self._board = board
         self._leases: dict[int, _Lease] = {}
 
-    def claim(self, job: Job) -> None:
+    def claim(self, job: SequenceGroup) -> None:
         """Check what a new request asks of P/D, and claim its ticket if it has one."""
         asked = job.request.kv_transfer_params or {}
         for flag, role in _ROLES.items():
@@ -48,7 +60,7 @@ class Transfers:
         if self.connector and asked.get("do_remote_prefill"):
             job.handoff = self.connector.claim(job.id, job.request.prompt, asked)
 
-    def vet(self, job: Job) -> None:
+    def vet(self, job: SequenceGroup) -> None:
         """Decline a ticket that does not answer this request, which then runs as a local one."""
         if job.handoff and not _answers(job.handoff, job):
             self.cancel(job.id)
@@ -69,11 +81,11 @@ class Transfers:
             started = True
         return started
 
-    def export(self, choice: Sequence, both: FirstToken) -> Sampled:
+    def export(self, choice: Sequence, both: FirstTokenPair) -> SampledToken:
         """Prefill has sampled a choice's T0. With the last of them, offer the prompt. Returns its own T0."""
         job = choice.job
-        if both.masked.token == FAILED:  # only a stop can come next, as when a grammar is complete
-            both = FirstToken(both.allowed, both.allowed)
+        if both.masked.token == FAILED_TOKEN:  # only a stop can come next, as when a grammar is complete
+            both = FirstTokenPair(both.allowed, both.allowed)
         job.first_tokens[choice.index] = both
         if self.connector and len(job.first_tokens) == job.params.n:
             spans = choice.cache.spans(job.length)
@@ -83,9 +95,9 @@ class Transfers:
             job.ticket = self.connector.hold(job.id, job.request.prompt, spans, handoff)
         return first_token(job, both)
 
-    def account(self, event: Event) -> None:
-        if isinstance(event, Landed | Failed):
-            if isinstance(event, Failed) and event.key in self.loading:
+    def account(self, event: TransferEvent) -> None:
+        if isinstance(event, Landed | LoadFailed):
+            if isinstance(event, LoadFailed) and event.key in self.loading:
                 self._board.add(metrics.FAILED_LOADS)
             self.loading.discard(event.key)
         elif event.key not in self._leases:
@@ -110,7 +122,7 @@ class Transfers:
             pool.lease(held)
 
 
-def _answers(handoff: Handoff, job: Job) -> bool:
+def _answers(handoff: Handoff, job: SequenceGroup) -> bool:
     params = job.params
     if len(handoff.first_tokens) < params.n:
         return False

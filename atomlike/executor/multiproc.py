@@ -12,23 +12,23 @@ import zmq
 from atomlike import children
 from atomlike.config import EngineConfig
 from atomlike.errors import ConfigError, EngineError
-from atomlike.executor.rendezvous import Launch
-from atomlike.protocol.plan import Plan, StepResult
+from atomlike.executor.rendezvous import LauncherEnv
+from atomlike.protocol.plan import ModelRunnerOutput, Plan
 from atomlike.protocol.worker_messages import (
-    Assignment,
-    Collect,
-    Command,
-    Done,
-    Failed,
-    Profile,
-    Profiled,
-    Ready,
-    Reply,
-    Step,
-    Stop,
+    CollectOutput,
+    ExecutePlan,
+    PlanDone,
+    ProfileDone,
+    ProfileRanks,
+    RankArgs,
+    RankCommand,
+    RankFailed,
+    RankReply,
+    RanksReady,
+    StopRanks,
 )
 
-_R = TypeVar("_R", Ready, Done, Profiled)
+_R = TypeVar("_R", RanksReady, PlanDone, ProfileDone)
 _WORKER_MODULE = "atomlike.worker.main"
 _LOOK_MS = 250  # how often a wait checks that the ranks are alive
 
@@ -36,24 +36,24 @@ _LOOK_MS = 250  # how often a wait checks that the ranks are alive
 class LocalRanks:
     """This process's share of a replica's ranks. Each exits when its standard input closes."""
 
-    def __init__(self, config: EngineConfig, launch: Launch, replica: int) -> None:
+    def __init__(self, config: EngineConfig, launch: LauncherEnv, replica: int) -> None:
         self.folder = str(children.socket_folder())
         self._context = zmq.Context()
         self._replies = self._context.socket(zmq.PULL)
         self._replies.bind(f"ipc://{self.folder}/replies")
-        self._decoder: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
+        self._decoder: msgspec.msgpack.Decoder[RankReply] = msgspec.msgpack.Decoder(RankReply)
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         ranks, store = launch.ranks(config), f"{self.folder}/store" if launch.processes == 1 else None
         for index, rank in enumerate(ranks):
             local = launch.place_on_host * len(ranks) + index, launch.processes_on_host * len(ranks)
-            assignment = Assignment(config, replica, rank, local, self.folder, store)
+            assignment = RankArgs(config, replica, rank, local, self.folder, store)
             self._processes[rank] = children.start(_WORKER_MODULE, msgspec.json.encode(assignment))
 
-    def listen(self, milliseconds: int) -> Reply | None:
+    def listen(self, milliseconds: int) -> RankReply | None:
         """The next reply, if one comes in time. Raises if a rank has failed."""
         if self._replies.poll(milliseconds):
             reply = self._decoder.decode(self._replies.recv())
-            if isinstance(reply, Failed):
+            if isinstance(reply, RankFailed):
                 raise (ConfigError if reply.misconfigured else EngineError)(reply.message)
             return reply
         for rank, process in self._processes.items():
@@ -83,23 +83,23 @@ class LocalRanks:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-class RankExecutor(LocalRanks):
-    def __init__(self, config: EngineConfig, launch: Launch, replica: int) -> None:
+class MultiprocExecutor(LocalRanks):
+    def __init__(self, config: EngineConfig, launch: LauncherEnv, replica: int) -> None:
         super().__init__(config, launch, replica)
         self._commands = self._context.socket(zmq.PUSH)
         self._commands.connect(f"ipc://{self.folder}/commands")
         self._unread: defaultdict[type, deque[Any]] = defaultdict(deque)
         try:
-            ready = self._await(Ready)
+            ready = self._await(RanksReady)
         except BaseException:
             super().close()
             raise
         self.info, self.kv_endpoints = ready.info, ready.attachments
 
-    def _send(self, command: Command) -> None:
+    def _send(self, command: RankCommand) -> None:
         self._commands.send(msgspec.msgpack.encode(command))
 
-    def _keep(self, reply: Reply | None) -> None:
+    def _keep(self, reply: RankReply | None) -> None:
         if reply is not None:
             self._unread[type(reply)].append(reply)
 
@@ -109,19 +109,19 @@ class RankExecutor(LocalRanks):
         return self._unread[kind].popleft()
 
     def submit(self, plan: Plan) -> None:
-        self._send(Step(plan))
+        self._send(ExecutePlan(plan))
 
-    def collect(self) -> StepResult:
-        if self.info.resolves_pending:
-            self._send(Collect())
-        return self._await(Done).result
+    def collect(self) -> ModelRunnerOutput:
+        if self.info.async_scheduling:
+            self._send(CollectOutput())
+        return self._await(PlanDone).result
 
     def check(self) -> None:
         self._keep(self.listen(0))
 
     def _profile(self, start: bool) -> list[str]:
-        self._send(Profile(start))
-        reply = self._await(Profiled)
+        self._send(ProfileRanks(start))
+        reply = self._await(ProfileDone)
         if reply.error:
             raise ConfigError(reply.error)
         return reply.paths
@@ -134,7 +134,7 @@ class RankExecutor(LocalRanks):
 
     def close(self) -> None:
         if self._processes:
-            self._send(Stop())  # so that ranks on other hosts exit with 0
+            self._send(StopRanks())  # so that ranks on other hosts exit with 0
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._processes[0].wait(2)
         super().close()

@@ -8,7 +8,7 @@ from atomlike.errors import ConfigError
 
 
 @dataclass(frozen=True)
-class Launch:
+class LauncherEnv:
     """One of the `processes` that a launcher started with the same command. Process 0 serves HTTP."""
 
     process: int = 0
@@ -35,10 +35,10 @@ def _number(*names: str, default: int) -> int:
     return default
 
 
-def find_launch(config: EngineConfig) -> Launch:
+def read_launcher_env(config: EngineConfig) -> LauncherEnv:
     processes = _number("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", default=1)
     if config.ranks == 1 or processes == 1:
-        return Launch()
+        return LauncherEnv()
     process = _number("RANK", "SLURM_PROCID", default=-1)
     fitting = [count for count in range(1, config.ranks + 1) if config.ranks % count == 0]
     if processes not in fitting:
@@ -55,4 +55,4 @@ def find_launch(config: EngineConfig) -> Launch:
         raise ConfigError("-dp works on one host; across hosts, put the replicas behind `atomlike route`")
     place = _number("LOCAL_RANK", "SLURM_LOCALID", default=0)
     on_host = _number("LOCAL_WORLD_SIZE", "SLURM_STEP_TASKS_PER_NODE", default=1)
-    return Launch(process, processes, place, max(on_host, place + 1))
+    return LauncherEnv(process, processes, place, max(on_host, place + 1))

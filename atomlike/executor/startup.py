@@ -4,8 +4,8 @@ import contextlib
 import signal
 
 from atomlike.config import EngineConfig
-from atomlike.executor.multiproc import LocalRanks, RankExecutor
-from atomlike.executor.rendezvous import find_launch
+from atomlike.executor.multiproc import LocalRanks, MultiprocExecutor
+from atomlike.executor.rendezvous import read_launcher_env
 from atomlike.models.loader.checkpoint import open_checkpoint
 from atomlike.protocol.executor import Executor
 
@@ -17,12 +17,12 @@ def start_executor(config: EngineConfig, replica: int = 0, gpu: int | None = Non
 
         return UniProcExecutor(config, replica, gpu)
     open_checkpoint(config)  # refuses a bad layout, and downloads once, before any rank starts
-    return RankExecutor(config, find_launch(config), replica)
+    return MultiprocExecutor(config, read_launcher_env(config), replica)
 
 
 def follow(config: EngineConfig) -> bool:
     """If a launcher made this a process other than the first, run its ranks until they stop, and say so."""
-    launch = find_launch(config)
+    launch = read_launcher_env(config)
     if launch.process == 0:
         return False
     open_checkpoint(config)

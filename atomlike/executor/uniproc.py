@@ -1,15 +1,15 @@
 """The executor for a model of one rank, whose model runner lives in the engine's process."""
 
 from atomlike.config import EngineConfig
-from atomlike.distributed.parallel_state import World
+from atomlike.distributed.parallel_state import ParallelState
 from atomlike.protocol.executor import WorkerInfo
-from atomlike.protocol.plan import Plan, StepResult
+from atomlike.protocol.plan import ModelRunnerOutput, Plan
 from atomlike.worker.startup import make_model_runner, start_kv_endpoint
 
 
 class UniProcExecutor:
     def __init__(self, config: EngineConfig, replica: int = 0, gpu: int | None = None) -> None:
-        self.runner = make_model_runner(config, World(config, replica, gpu=gpu))
+        self.runner = make_model_runner(config, ParallelState(config, replica, gpu=gpu))
         self.kv_endpoints = [start_kv_endpoint(self.runner)]
 
     @property
@@ -19,7 +19,7 @@ class UniProcExecutor:
     def submit(self, plan: Plan) -> None:
         self.runner.submit(plan)
 
-    def collect(self) -> StepResult:
+    def collect(self) -> ModelRunnerOutput:
         return self.runner.collect()
 
     def check(self) -> None:

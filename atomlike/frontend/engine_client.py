@@ -12,14 +12,21 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from atomlike.config import EngineConfig
 from atomlike.errors import RequestError
-from atomlike.frontend.engine_process import Replica
-from atomlike.frontend.metrics import BoardCollector
-from atomlike.frontend.output_collector import Mailbox
+from atomlike.frontend.engine_process import EngineProcess
+from atomlike.frontend.metrics import StatsCollector
+from atomlike.frontend.output_collector import RequestOutputCollector
 from atomlike.frontend.validation import check_request
 from atomlike.protocol import metrics
-from atomlike.protocol.engine_messages import Abort, Add, Deltas, Profile, Reply, Request
+from atomlike.protocol.engine_messages import (
+    AbortRequest,
+    AddRequest,
+    EngineCoreOutputs,
+    EngineCoreRequest,
+    EngineReply,
+    ProfileEngine,
+)
 from atomlike.protocol.executor import WorkerInfo, context_length
-from atomlike.protocol.metrics import Board
+from atomlike.protocol.metrics import SharedStats
 
 MAX_WAITING = 4096  # choices per replica, beyond those that can run
 MAX_PROMPT_BYTES = 1 << 30  # of all the open requests on a replica
@@ -33,8 +40,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class _Open:
-    mailbox: Mailbox
-    replica: Replica
+    mailbox: RequestOutputCollector
+    replica: EngineProcess
     prompt_bytes: int
     counted: int  # its choices in the replica's load
 
@@ -50,19 +57,19 @@ class EngineClient:
         self._ids = itertools.count()
         self._open: dict[int, _Open] = {}
         self._prompt_bytes = 0
-        self._replies: dict[int, asyncio.Future[Reply]] = {}
+        self._replies: dict[int, asyncio.Future[EngineReply]] = {}
         self._refusing: str | None = None
         self._cause_of_death: str | None = None
         self._dead = asyncio.Event()
         self._warned_at = -_WARN_EVERY_S
         self._ticker: asyncio.TimerHandle | None = None
-        self._board = Board()
+        self._board = SharedStats()
         count = config.data_parallel_size
-        self._replicas = [Replica(config, index, self._receive, self._die) for index in range(count)]
+        self._replicas = [EngineProcess(config, index, self._receive, self._die) for index in range(count)]
         self._dispatched = [0] * count
         self.registry = CollectorRegistry()
         boards = [self._board, *(replica.board for replica in self._replicas)]
-        self.registry.register(BoardCollector(boards, self._dispatched))
+        self.registry.register(StatsCollector(boards, self._dispatched))
 
     @classmethod
     async def start(cls, config: EngineConfig) -> Self:
@@ -81,7 +88,7 @@ class EngineClient:
         client._tick(time.monotonic())
         return client
 
-    async def submit(self, request: Request, limited: bool = True) -> Mailbox:
+    async def submit(self, request: EngineCoreRequest, limited: bool = True) -> RequestOutputCollector:
         """Raises RequestError before anything streams. With `limited` off, a full queue refuses nothing."""
         if self._refusing:
             raise RequestError(None, self._refusing, 503)
@@ -90,8 +97,8 @@ class EngineClient:
         replica, id, choices = self._replicas[index], next(self._ids), request.params.n
         if limited:
             self._check_queue(replica, request)
-        message = _encode(Add(id, request, time.monotonic()))
-        mailbox = Mailbox(choices, lambda choice: self._abort(replica, id, choice))
+        message = _encode(AddRequest(id, request, time.monotonic()))
+        mailbox = RequestOutputCollector(choices, lambda choice: self._abort(replica, id, choice))
         self._open[id] = _Open(mailbox, replica, len(request.prompt), choices)
         self._prompt_bytes += len(request.prompt)
         self._dispatched[index] += 1
@@ -137,13 +144,13 @@ class EngineClient:
         self._die("the engine has been closed")
         await asyncio.gather(*(replica.close() for replica in self._replicas))
 
-    def _check_queue(self, replica: Replica, request: Request) -> None:
-        if replica.load + request.params.n > self.info.lanes + MAX_WAITING:
+    def _check_queue(self, replica: EngineProcess, request: EngineCoreRequest) -> None:
+        if replica.load + request.params.n > self.info.max_num_seqs + MAX_WAITING:
             raise RequestError(None, f"the queue is full: {MAX_WAITING} sequences are waiting", 429)
         if self._open and self._prompt_bytes + len(request.prompt) > MAX_PROMPT_BYTES * len(self._replicas):
             raise RequestError(None, "the queue is full: too many prompt tokens are waiting", 429)
 
-    async def _reply(self, id: int) -> Reply:
+    async def _reply(self, id: int) -> EngineReply:
         self._replies[id] = self._loop.create_future()
         try:
             reply = await self._replies[id]
@@ -158,12 +165,12 @@ class EngineClient:
         for replica in self._replicas:
             if self._cause_of_death:
                 raise RequestError(None, self._cause_of_death, 503)
-            replica.send(Profile(id := next(self._ids), start))
+            replica.send(ProfileEngine(id := next(self._ids), start))
             paths += (await self._reply(id)).paths
         return paths
 
-    def _receive(self, news: Deltas | Reply) -> None:
-        if isinstance(news, Reply):
+    def _receive(self, news: EngineCoreOutputs | EngineReply) -> None:
+        if isinstance(news, EngineReply):
             if (waiter := self._replies.get(news.id)) and not waiter.done():
                 waiter.set_result(news)
             return
@@ -189,14 +196,14 @@ class EngineClient:
             self._prompt_bytes -= entry.prompt_bytes
             del self._open[id]
 
-    def _abort(self, replica: Replica, id: int, index: int | None) -> None:
-        replica.send(Abort(id, index))
+    def _abort(self, replica: EngineProcess, id: int, index: int | None) -> None:
+        replica.send(AbortRequest(id, index))
         if entry := self._open.get(id):
             self._recount(id, entry)
 
     def _fail_all(self, cause: str) -> None:
         for id in self._replies:
-            self._receive(Reply(id, (None, cause, 503)))
+            self._receive(EngineReply(id, (None, cause, 503)))
         for entry in list(self._open.values()):
             entry.mailbox.fail(cause)
 
@@ -216,14 +223,16 @@ class EngineClient:
         self._ticker = self._loop.call_later(pause, self._tick, now + pause)
 
 
-def _encode(add: Add) -> bytes:
+def _encode(add: AddRequest) -> bytes:
     """Nothing that the engine could not decode may leave, since that would end it for everyone."""
     request = add.request
     for field in ("cache_salt", "grammar", "resume", "kv_transfer_params"):
         value = getattr(request, field)
         try:
             if value:
-                msgspec.msgpack.decode(msgspec.msgpack.encode(value), type=Request.__annotations__[field])
+                msgspec.msgpack.decode(
+                    msgspec.msgpack.encode(value), type=EngineCoreRequest.__annotations__[field]
+                )
         except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
             name = request.grammar.field if field == "grammar" and request.grammar else field
             raise RequestError(name, f"is not valid: {error}") from None

@@ -17,31 +17,38 @@ from atomlike.config import EngineConfig
 from atomlike.errors import ConfigError, EngineError
 from atomlike.protocol import metrics
 from atomlike.protocol.engine_link import ClientEnd, Launch, board_path
-from atomlike.protocol.engine_messages import Command, Deltas, Died, News, Ready, Reply
-from atomlike.protocol.metrics import Board
+from atomlike.protocol.engine_messages import (
+    EngineCommand,
+    EngineCoreOutputs,
+    EngineDied,
+    EngineMessage,
+    EngineReady,
+    EngineReply,
+)
+from atomlike.protocol.metrics import SharedStats
 
 ENGINE_MODULE = "atomlike.engine.main"
 _SILENCE_S = 15.0  # the pulse comes every second
 _EXIT_S = 10.0
 
 
-class Replica:
+class EngineProcess:
     def __init__(
         self,
         config: EngineConfig,
         index: int,
-        on_news: Callable[[Deltas | Reply], None],
+        on_news: Callable[[EngineCoreOutputs | EngineReply], None],
         on_death: Callable[[str], None],
     ) -> None:
         self.load = 0  # unfinished choices
         self._on_news = on_news
         self._on_death = on_death
         self._loop = asyncio.get_running_loop()
-        self._ready: asyncio.Future[Ready | Died] = self._loop.create_future()
+        self._ready: asyncio.Future[EngineReady | EngineDied] = self._loop.create_future()
         self._exited = asyncio.Event()
-        self._last_words: Died | None = None
+        self._last_words: EngineDied | None = None
         self._directory = children.socket_folder()
-        self.board = Board(board_path(self._directory))
+        self.board = SharedStats(board_path(self._directory))
         self._end = ClientEnd(self._directory, self._receive)
         level = logging.getLogger("atomlike").getEffectiveLevel()
         launch = msgspec.json.encode(Launch(config, index, str(self._directory), level))
@@ -49,13 +56,13 @@ class Replica:
         self._process = children.start(ENGINE_MODULE, launch, own_group=True)
         threading.Thread(target=self._watch, name="engine watcher", daemon=True).start()
 
-    async def ready(self) -> Ready:
+    async def ready(self) -> EngineReady:
         outcome = await self._ready
-        if isinstance(outcome, Died):
+        if isinstance(outcome, EngineDied):
             raise (ConfigError if outcome.misconfigured else EngineError)(outcome.cause)
         return outcome
 
-    def send(self, command: Command) -> None:
+    def send(self, command: EngineCommand) -> None:
         self.send_encoded(msgspec.msgpack.encode(command))
 
     def send_encoded(self, message: bytes) -> None:
@@ -63,9 +70,9 @@ class Replica:
 
     def problem(self) -> str | None:
         now, values = time.monotonic(), self.board.values
-        if (silent := now - values[metrics.PULSE]) > _SILENCE_S:
+        if (silent := now - values[metrics.HEARTBEAT]) > _SILENCE_S:
             return f"the engine process has not run for {silent:.0f} s"
-        if (late := now - values[metrics.DUE]) > 0:
+        if (late := now - values[metrics.DEADLINE]) > 0:
             return f"the step loop is making no progress: a step is {late:.0f} s past its deadline"
         return None
 
@@ -86,10 +93,10 @@ class Replica:
             self._end.close()
             shutil.rmtree(self._directory, ignore_errors=True)
 
-    def _receive(self, news: News) -> None:
-        if isinstance(news, Deltas | Reply):
+    def _receive(self, news: EngineMessage) -> None:
+        if isinstance(news, EngineCoreOutputs | EngineReply):
             self._on_news(news)
-        elif isinstance(news, Died):
+        elif isinstance(news, EngineDied):
             self._last_words = news
             self._mourn(news)
         elif not self._ready.done():
@@ -108,9 +115,9 @@ class Replica:
         how = (
             f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
         )
-        self._mourn(self._last_words or Died(f"the engine process {how}"))
+        self._mourn(self._last_words or EngineDied(f"the engine process {how}"))
 
-    def _mourn(self, died: Died) -> None:
+    def _mourn(self, died: EngineDied) -> None:
         if not self._ready.done():
             self._ready.set_result(died)
         self._on_death(died.cause)

@@ -14,7 +14,7 @@ from atomlike.config import EngineConfig
 from atomlike.errors import RequestError
 from atomlike.models.loader.checkpoint import read_config
 from atomlike.models.registry import read_spec
-from atomlike.protocol.engine_messages import Request
+from atomlike.protocol.engine_messages import EngineCoreRequest
 from atomlike.protocol.sampling import SamplingParams
 from atomlike.protocol.token_ids import unpack_ids
 from atomlike.text.chat import ChatTemplate, load_template
@@ -36,8 +36,8 @@ class TooSlow(Exception):
     """This work would hold up an event loop; repeat it elsewhere, with a prompter that is not hasty."""
 
 
-class Job(Struct, frozen=True):
-    request: Request
+class ProcessedRequest(Struct, frozen=True):
+    request: EngineCoreRequest
     layout: Layout | None = None  # None: the output is not parsed
 
 
@@ -56,7 +56,7 @@ def well_formed(text: str) -> str:
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-class Prompter:
+class InputProcessor:
     vocab_size: int  # these two come from the engine, once it is up
     max_model_len: int
 
@@ -152,7 +152,7 @@ class Prompter:
         params: SamplingParams,
         constraint: Constraint | None = None,
         conversation: Conversation | None = None,
-    ) -> Job:
+    ) -> ProcessedRequest:
         """`prompt` is packed ids: those of `conversation`, if there is one."""
         if params.stop:
             self.need_tokenizer("stop")
@@ -161,8 +161,8 @@ class Prompter:
         if constraint or calls:
             tokenizer = self.need_tokenizer(constraint.field if constraint else "tool_choice")
             grammar = build_grammar(tokenizer, layout, constraint, calls)
-        request = Request(prompt=prompt, params=params, grammar=grammar)
-        return Job(request, None if layout == Layout() else layout)
+        request = EngineCoreRequest(prompt=prompt, params=params, grammar=grammar)
+        return ProcessedRequest(request, None if layout == Layout() else layout)
 
     def _layout(
         self, prompt: bytes, conversation: Conversation, constraint: Constraint | None

@@ -13,8 +13,8 @@ from atomlike import envs
 from atomlike.config import make_config
 from atomlike.errors import EngineError, RequestError
 from atomlike.frontend.engine_client import EngineClient
-from atomlike.frontend.input_processor import Conversation, Job, Prompter
-from atomlike.frontend.output_processor import Generation, all_or_none
+from atomlike.frontend.input_processor import Conversation, InputProcessor, ProcessedRequest
+from atomlike.frontend.output_processor import OutputProcessor, all_or_none
 from atomlike.frontend.outputs import Output, Update, fold, merge
 from atomlike.frontend.startup import start_engine
 from atomlike.protocol.sampling import SamplingParams
@@ -58,8 +58,8 @@ class AsyncLLM:
         self._config = make_config(model=model, **settings)
         choose_tool_format(tool_call_parser)
         choose_reasoning_format(reasoning_parser)
-        self._load_prompter = partial(Prompter, self._config, tool_call_parser, reasoning_parser)
-        self._running: tuple[EngineClient, Prompter] | None = None
+        self._load_prompter = partial(InputProcessor, self._config, tool_call_parser, reasoning_parser)
+        self._running: tuple[EngineClient, InputProcessor] | None = None
 
     async def __aenter__(self) -> Self:
         if self._running is None:
@@ -89,14 +89,16 @@ class AsyncLLM:
         """As `generate`, through the chat template, with reasoning and tool calls parsed out."""
         return self._stream(partial(self._chat_job, messages, params, options), slow=True)
 
-    def _parts(self) -> tuple[EngineClient, Prompter]:
+    def _parts(self) -> tuple[EngineClient, InputProcessor]:
         if self._running is None:
             raise EngineError(
                 "the engine is not running: it has been closed, or `async with` has not started it"
             )
         return self._running
 
-    def _text_job(self, prompt: Prompt, params: SamplingParams | None, structure: Mapping[str, Any]) -> Job:
+    def _text_job(
+        self, prompt: Prompt, params: SamplingParams | None, structure: Mapping[str, Any]
+    ) -> ProcessedRequest:
         _, prompter = self._parts()
         if unknown := structure.keys() - Structure.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
@@ -107,17 +109,21 @@ class AsyncLLM:
         )
         return prompter.job(packed, params or SamplingParams(), _constraint(structure))
 
-    def _chat_job(self, messages: Messages, params: SamplingParams | None, options: Mapping[str, Any]) -> Job:
+    def _chat_job(
+        self, messages: Messages, params: SamplingParams | None, options: Mapping[str, Any]
+    ) -> ProcessedRequest:
         _, prompter = self._parts()
         others = {name: value for name, value in options.items() if name not in Structure.__annotations__}
         conversation = Conversation(messages=messages, **others)
         prompt = prompter.encode_chat(conversation)
         return prompter.job(prompt, params or SamplingParams(), _constraint(options), conversation)
 
-    async def _stream(self, make_job: Callable[[], Job], *, slow: bool) -> AsyncGenerator[Output, None]:
+    async def _stream(
+        self, make_job: Callable[[], ProcessedRequest], *, slow: bool
+    ) -> AsyncGenerator[Output, None]:
         job = await asyncio.to_thread(make_job) if slow else make_job()
         engine, prompter = self._parts()
-        generation = await Generation.start(engine, prompter.tokenizer, job)
+        generation = await OutputProcessor.start(engine, prompter.tokenizer, job)
         begun: set[int] = set()
         try:
             while updates := await generation.get():
@@ -127,11 +133,11 @@ class AsyncLLM:
         finally:
             generation.close()
 
-    async def _complete(self, jobs: list[Job]) -> list[Output]:
+    async def _complete(self, jobs: list[ProcessedRequest]) -> list[Output]:
         engine, prompter = self._parts()
 
-        async def one(job: Job) -> list[Output]:
-            generation = await Generation.start(engine, prompter.tokenizer, job, limited=False)
+        async def one(job: ProcessedRequest) -> list[Output]:
+            generation = await OutputProcessor.start(engine, prompter.tokenizer, job, limited=False)
             choices: list[list[Update]] = [[] for _ in range(job.request.params.n)]
             try:
                 while updates := await generation.get():
@@ -189,7 +195,7 @@ class LLM:
         return self._run(self._llm._chat_job, messages if several else [messages], params, options)
 
     def _run(
-        self, make_job: Callable[..., Job], inputs: Sequence[Any], params: Any, options: Any
+        self, make_job: Callable[..., ProcessedRequest], inputs: Sequence[Any], params: Any, options: Any
     ) -> list[Output]:
         self._llm._parts()
         each = params if isinstance(params, Sequence) else [params] * len(inputs)
@@ -223,7 +229,7 @@ def _constraint(options: Mapping[str, Any]) -> Constraint | None:
     return only_constraint([Constraint(kind, options.get(kind), kind) for kind in kinds])
 
 
-def _output(update: Update, job: Job, generation: Generation, *, first: bool) -> Output:
+def _output(update: Update, job: ProcessedRequest, generation: OutputProcessor, *, first: bool) -> Output:
     text, reasoning, tool_calls = fold(update, job.layout)
     return Output(
         index=update.index,

@@ -14,14 +14,14 @@ from atomlike.protocol.metrics import (
     HISTOGRAM_SLOTS,
     METRICS,
     PREFIX,
-    Board,
+    SharedStats,
 )
 
 
-class BoardCollector(Collector):
+class StatsCollector(Collector):
     """Reports the sum of some boards, and how the requests were spread over the replicas."""
 
-    def __init__(self, boards: Sequence[Board], dispatched: Sequence[int]) -> None:
+    def __init__(self, boards: Sequence[SharedStats], dispatched: Sequence[int]) -> None:
         self._boards = boards
         self._dispatched = dispatched
 

@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Callable
 
-from atomlike.protocol.engine_messages import Delta
+from atomlike.protocol.engine_messages import EngineCoreOutput
 
 
-class Mailbox:
+class RequestOutputCollector:
     """Unread deltas of a choice merge, so a slow reader loses nothing and costs no queue."""
 
     __slots__ = ("_cancel", "_unread", "_waiter", "open")
@@ -14,7 +14,7 @@ class Mailbox:
     def __init__(self, choices: int, cancel: Callable[[int | None], None]) -> None:
         self.open = set(range(choices))  # those whose last delta has not arrived
         self._cancel = cancel  # tells the engine, after `open` has changed
-        self._unread: dict[int, Delta] = {}
+        self._unread: dict[int, EngineCoreOutput] = {}
         self._waiter: asyncio.Future[None] | None = None
 
     @property
@@ -22,7 +22,7 @@ class Mailbox:
         """Whether every choice's last delta has been read."""
         return not self.open and not self._unread
 
-    async def get(self) -> list[Delta]:
+    async def get(self) -> list[EngineCoreOutput]:
         """Wait for news: at most one delta per choice. Empty only once finished. Safe to cancel."""
         while self.open and not self._unread:
             self._waiter = asyncio.get_running_loop().create_future()
@@ -31,7 +31,7 @@ class Mailbox:
         self._unread.clear()
         return deltas
 
-    def put(self, delta: Delta) -> int:
+    def put(self, delta: EngineCoreOutput) -> int:
         """If the choice's delta before is still unread, returns how many tokens now wait. Otherwise 0."""
         if delta.index not in self.open:
             return 0
@@ -49,7 +49,7 @@ class Mailbox:
         ending = [choice for choice in sorted(self.open) if index in (None, choice)]
         unread_ticket = index is None and any(delta.kv_transfer_params for delta in self._unread.values())
         for choice in ending:
-            self.put(Delta(choice, [], "abort"))
+            self.put(EngineCoreOutput(choice, [], "abort"))
         if ending or unread_ticket:
             self._cancel(index)
 
@@ -63,7 +63,7 @@ class Mailbox:
 
     def fail(self, error: str) -> None:
         for choice in sorted(self.open):
-            self.put(Delta(choice, [], "error", error=error))
+            self.put(EngineCoreOutput(choice, [], "error", error=error))
         self._cancel(None)
 
     def _wake(self) -> None:

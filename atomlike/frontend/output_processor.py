@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 from atomlike.errors import EngineError, RequestError
 from atomlike.frontend.engine_client import EngineClient
-from atomlike.frontend.input_processor import Job
-from atomlike.frontend.output_collector import Mailbox
+from atomlike.frontend.input_processor import ProcessedRequest
+from atomlike.frontend.output_collector import RequestOutputCollector
 from atomlike.frontend.outputs import Update
-from atomlike.protocol.engine_messages import Delta
+from atomlike.protocol.engine_messages import EngineCoreOutput
 from atomlike.protocol.token_ids import unpack_ids
 from atomlike.text.detokenizer import CONTEXT_TOKENS, Detokenizer
 from atomlike.text.parser import Parser
@@ -35,7 +35,7 @@ class Choice:
 
     __slots__ = ("_calls", "_characters", "_detokenizer", "_floor", "_parser", "_stops", "count", "done")
 
-    def __init__(self, job: Job, tokenizer: Tokenizer | None, hidden: Container[int]) -> None:
+    def __init__(self, job: ProcessedRequest, tokenizer: Tokenizer | None, hidden: Container[int]) -> None:
         params = job.request.params
         prompt_end = unpack_ids(job.request.prompt[-4 * CONTEXT_TOKENS :]).tolist()
         self._detokenizer = Detokenizer(tokenizer, hidden, prompt_end) if tokenizer else None
@@ -45,7 +45,7 @@ class Choice:
         self._characters = self._calls = self.count = 0
         self.done = False
 
-    def read(self, delta: Delta, finish_reason: str | None) -> Update:
+    def read(self, delta: EngineCoreOutput, finish_reason: str | None) -> Update:
         update = Update(
             delta.index, delta.token_ids, "", finish_reason, delta.logprobs, None, delta.prompt_logprobs
         )
@@ -84,7 +84,9 @@ class Choice:
             update.offsets = offsets
 
 
-def hidden_ids(job: Job, tokenizer: Tokenizer | None, eos_token_ids: tuple[int, ...]) -> set[int]:
+def hidden_ids(
+    job: ProcessedRequest, tokenizer: Tokenizer | None, eos_token_ids: tuple[int, ...]
+) -> set[int]:
     """The tokens that add no text."""
     params = job.request.params
     hidden = set(tokenizer.special_ids) if tokenizer and params.skip_special_tokens else set()
@@ -93,24 +95,24 @@ def hidden_ids(job: Job, tokenizer: Tokenizer | None, eos_token_ids: tuple[int, 
     return hidden | job.request.stop_ids(eos_token_ids)
 
 
-class Generation:
+class OutputProcessor:
     """Whoever starts one must `close` it, which aborts the choices that are unfinished."""
 
     @classmethod
     async def start(
-        cls, engine: EngineClient, tokenizer: Tokenizer | None, job: Job, *, limited: bool = True
-    ) -> "Generation":
+        cls, engine: EngineClient, tokenizer: Tokenizer | None, job: ProcessedRequest, *, limited: bool = True
+    ) -> "OutputProcessor":
         hidden = hidden_ids(job, tokenizer, engine.info.eos_token_ids)
         choices = [Choice(job, tokenizer, hidden) for _ in range(job.request.params.n)]
         generation = cls(await engine.submit(job.request, limited=limited), choices)
         generation._replay(job.request.resume or [])
         return generation
 
-    def __init__(self, mailbox: Mailbox, choices: list[Choice]) -> None:
+    def __init__(self, mailbox: RequestOutputCollector, choices: list[Choice]) -> None:
         self._mailbox = mailbox
         self._choices = choices
         self._ready: list[Update] = []
-        self._failure: Delta | None = None
+        self._failure: EngineCoreOutput | None = None
         self.replayed: list[Update] = []  # what another server has already sent
         self.cached_tokens: int | None = None
         self.kv_transfer_params: dict[str, Any] | None = None
@@ -146,7 +148,7 @@ class Generation:
     def close(self) -> None:
         self._mailbox.abort()
 
-    def _read(self, delta: Delta, finish_reason: str | None) -> Update:
+    def _read(self, delta: EngineCoreOutput, finish_reason: str | None) -> Update:
         update = self._choices[delta.index].read(delta, finish_reason)
         if update.stop_string is not None:
             self._mailbox.stop(delta.index)
@@ -155,7 +157,7 @@ class Generation:
     def _replay(self, resume: list[list[int]]) -> None:
         for index, token_ids in enumerate(resume):
             if token_ids:
-                update = self._read(Delta(index, token_ids), None)
+                update = self._read(EngineCoreOutput(index, token_ids), None)
                 if update.finish_reason:  # every choice still gets its one ending
                     self._ready.append(
                         Update(index, [], "", update.finish_reason, stop_string=update.stop_string)

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 import numpy as np
 
 from atomlike.errors import RequestError
-from atomlike.protocol.engine_messages import Request
+from atomlike.protocol.engine_messages import EngineCoreRequest
 from atomlike.protocol.executor import WorkerInfo, context_length
 from atomlike.protocol.token_ids import ID_BYTES
 
 
-def check_request(request: Request, info: WorkerInfo) -> None:
+def check_request(request: EngineCoreRequest, info: WorkerInfo) -> None:
     params = request.params
     if not request.prompt:
         raise RequestError("prompt", "has no tokens")
@@ -37,7 +37,7 @@ def _check_ids(field: str, ids: Iterable[int], info: WorkerInfo) -> None:
             raise RequestError(field, f"token id {token} is not from 0 to {info.vocab_size - 1}")
 
 
-def _check_length(request: Request, info: WorkerInfo) -> None:
+def _check_length(request: EngineCoreRequest, info: WorkerInfo) -> None:
     params, length, most = request.params, len(request.prompt) // ID_BYTES, context_length(info)
     bound = f"the context length is {most}" if most == info.max_model_len else f"the KV cache holds {most}"
     if length + (params.max_tokens != 0) > most:
@@ -47,7 +47,9 @@ def _check_length(request: Request, info: WorkerInfo) -> None:
             raise RequestError(field, f"{wanted} after a prompt of {length} tokens is too many: {bound}")
 
 
-def _check_resume(request: Request, resume: list[list[int]], stops: frozenset[int], info: WorkerInfo) -> None:
+def _check_resume(
+    request: EngineCoreRequest, resume: list[list[int]], stops: frozenset[int], info: WorkerInfo
+) -> None:
     field, params = "resume_token_ids", request.params
     if len(resume) != params.n:
         raise RequestError(field, f"has {len(resume)} lists, but n is {params.n}")

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from atomlike.layers.context import Heads, Rotary, Step
-from atomlike.layers.linear import Fused, Linear, Norm
-from atomlike.ops.calls import Activation, Group
+from atomlike.layers.context import ForwardContext, Heads, Rotary
+from atomlike.layers.linear import LinearLayer, MergedLinearLayer, RMSNormLayer
+from atomlike.ops.calls import Activation, ProcessGroup
 from atomlike.ops.weights import Weight
 from atomlike.protocol.cache_spec import CacheKind, CachePart
 
@@ -23,13 +23,13 @@ class Attention:
     scale: float
     window: int
     rotary: Rotary | None
-    qkv: Fused
+    qkv: MergedLinearLayer
     gated: bool  # each head's query is followed by a gate for its output
     q_norm: Tensor | None
     k_norm: Tensor | None
     eps: float
     sinks: Tensor | None
-    out: Linear
+    out: LinearLayer
 
     @property
     def kind(self) -> CacheKind:
@@ -40,8 +40,8 @@ class Attention:
             self.kv_heads.part(self.kind, self.layer, name, kv_dtype, block_size, self.width) for name in "kv"
         ]
 
-    def __call__(self, step: Step, x: Tensor) -> Tensor:
-        ops, pages = step.ops, step.batch.pages[self.kind]
+    def __call__(self, step: ForwardContext, x: Tensor) -> Tensor:
+        ops, pages = step.ops, step.batch.attention[self.kind]
         k_cache, v_cache = step.caches[self.layer, "k"], step.caches[self.layer, "v"]
         q, k, v = self.qkv(ops, x)
         q = self.heads.split(q)
@@ -70,20 +70,21 @@ class LatentAttention:
     rope_width: int
     scale: float
     rotary: Rotary | None
-    inputs: Fused  # the query or its low-rank form, the latent, the key that all heads share, perhaps a gate
-    q_up: tuple[Norm, Linear] | None
-    latent_norm: Norm
+    # Gives the query or its low-rank form, the latent, the key that all heads share, and perhaps a gate.
+    inputs: MergedLinearLayer
+    q_up: tuple[RMSNormLayer, LinearLayer] | None
+    latent_norm: RMSNormLayer
     into_latent: Weight  # [heads, latent, key width without RoPE]
     from_latent: Weight  # [heads, value width, latent]
-    context: Group | None  # the ranks that the cache is dealt out among
-    out: Linear
+    context: ProcessGroup | None  # the ranks that the cache is dealt out among
+    out: LinearLayer
 
     def cache_parts(self, block_size: int, kv_dtype: str) -> list[CachePart]:
         width = self.into_latent.n + self.rope_width
         return [Heads(0, 1, 1).part(_PAGED, self.layer, "latent", kv_dtype, block_size, width)]
 
-    def __call__(self, step: Step, x: Tensor) -> Tensor:
-        ops, pages, cache = step.ops, step.batch.pages[_PAGED], step.caches[self.layer, "latent"]
+    def __call__(self, step: ForwardContext, x: Tensor) -> Tensor:
+        ops, pages, cache = step.ops, step.batch.attention[_PAGED], step.caches[self.layer, "latent"]
         rank, plain = self.into_latent.n, self.into_latent.k
         q, latent, shared_key, *gate = self.inputs(ops, x)
         for stage in self.q_up or ():

@@ -6,8 +6,8 @@ from typing import Protocol
 
 from torch import Tensor
 
-from atomlike.layers.linear import Linear
-from atomlike.ops.batch import Batch
+from atomlike.layers.linear import LinearLayer
+from atomlike.ops.batch import ForwardBatch
 from atomlike.ops.ops import Ops
 from atomlike.protocol.cache_spec import CacheKind, CachePart
 
@@ -23,9 +23,9 @@ class Rotary:
 
 
 @dataclass(frozen=True)
-class Step:
+class ForwardContext:
     ops: Ops
-    batch: Batch
+    batch: ForwardBatch
     caches: Caches
     rotations: Mapping[Rotary, Tensor]
 
@@ -66,9 +66,9 @@ class Mixer(Protocol):
     """Moves information between tokens. The decoder applies `out`, to just the rows that it still needs."""
 
     @property
-    def out(self) -> Linear: ...
+    def out(self) -> LinearLayer: ...
 
     def cache_parts(self, block_size: int, kv_dtype: str) -> list[CachePart]: ...
 
-    def __call__(self, step: Step, x: Tensor) -> Tensor:
+    def __call__(self, step: ForwardContext, x: Tensor) -> Tensor:
         """[T, hidden] gives [T, heads, width]."""

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from atomlike.layers.context import Heads, Step
-from atomlike.layers.linear import Fused, Linear, Norm
-from atomlike.ops.batch import States
+from atomlike.layers.context import ForwardContext, Heads
+from atomlike.layers.linear import LinearLayer, MergedLinearLayer, RMSNormLayer
+from atomlike.ops.batch import RecurrentMetadata
 from atomlike.ops.calls import Activation
 from atomlike.protocol.cache_spec import CacheKind, CachePart
 
@@ -28,33 +28,33 @@ class ShortConv:
     def cache_part(self, layer: int) -> CachePart:
         return self.heads.part(_RECURRENT, layer, self.name, "float32", len(self.taps) - 1, self.width)
 
-    def __call__(self, step: Step, states: States, layer: int, x: Tensor) -> Tensor:
+    def __call__(self, step: ForwardContext, states: RecurrentMetadata, layer: int, x: Tensor) -> Tensor:
         cache = step.caches[layer, self.name].flatten(2)
-        return self.heads.split(step.ops.conv(x, self.taps, states, cache))
+        return self.heads.split(step.ops.causal_conv1d(x, self.taps, states, cache))
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaRule:
     layer: int
     heads: Heads
-    inputs: Fused  # q, k, v, the output gate, beta and the decay
-    gate_up: Linear | None  # KDA makes its gate and its decay through a low rank
-    decay_up: Linear | None
+    inputs: MergedLinearLayer  # q, k, v, the output gate, beta and the decay
+    gate_up: LinearLayer | None  # KDA makes its gate and its decay through a low rank
+    decay_up: LinearLayer | None
     convs: tuple[ShortConv, ...]  # of q, k and v
     decay_bias: Tensor
     rate: Tensor
     bound: float | None
-    norm: Norm
+    norm: RMSNormLayer
     gating: Activation
-    out: Linear
+    out: LinearLayer
 
     def cache_parts(self, block_size: int, kv_dtype: str) -> list[CachePart]:
         _, k, v = self.convs
         state = self.heads.part(_RECURRENT, self.layer, "state", "float32", 1, k.width * v.width)
         return [state, *(conv.cache_part(self.layer) for conv in self.convs)]
 
-    def __call__(self, step: Step, x: Tensor) -> Tensor:
-        ops, states = step.ops, step.batch.states
+    def __call__(self, step: ForwardContext, x: Tensor) -> Tensor:
+        ops, states = step.ops, step.batch.recurrent
         assert states is not None
         *qkv, gate, beta, decay = self.inputs(ops, x)
         if self.gate_up is not None:
@@ -62,7 +62,7 @@ class DeltaRule:
         if self.decay_up is not None:
             decay = self.decay_up(ops, decay)
         q, k, v = (conv(step, states, self.layer, part) for conv, part in zip(self.convs, qkv, strict=True))
-        y = ops.delta(
+        y = ops.gated_delta_rule(
             q,
             k,
             v,

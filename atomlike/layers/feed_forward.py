@@ -5,16 +5,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from atomlike.layers.linear import Fused, Linear, Norm
-from atomlike.ops.calls import Activation, Group, Routing
+from atomlike.layers.linear import LinearLayer, MergedLinearLayer, RMSNormLayer
+from atomlike.ops.calls import Activation, ProcessGroup, Routing
 from atomlike.ops.ops import Ops
 
 
 @dataclass(frozen=True)
 class MLP:
-    inputs: Fused  # gate, up, and perhaps one logit whose sigmoid scales the result
+    inputs: MergedLinearLayer  # gate, up, and perhaps one logit whose sigmoid scales the result
     activation: Activation
-    down: Linear
+    down: LinearLayer
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
         gate, up, *logit = self.inputs(ops, x)
@@ -26,11 +26,11 @@ class MLP:
 class Bottleneck:
     """Into and out of the narrower space that the experts of a latent MoE work in."""
 
-    down: Linear
-    norm: Norm | None
-    up: Linear  # takes only the `features` that are this rank's
+    down: LinearLayer
+    norm: RMSNormLayer | None
+    up: LinearLayer  # takes only the `features` that are this rank's
     features: slice
-    group: Group | None
+    group: ProcessGroup | None
 
     def leave(self, ops: Ops, y: Tensor) -> Tensor:
         y = ops.all_reduce(y, self.group)
@@ -41,19 +41,19 @@ class Bottleneck:
 
 @dataclass(frozen=True, kw_only=True)
 class MoE:
-    router: Linear
+    router: LinearLayer
     choice_bias: Tensor | None
     routing: Routing
     first: int  # the id of this rank's first expert
-    gate_up: Linear  # stacks, with a matrix and a bias for each expert
-    down: Linear
+    gate_up: LinearLayer  # stacks, with a matrix and a bias for each expert
+    down: LinearLayer
     activation: Activation
     bottleneck: Bottleneck | None
     shared: MLP | None
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        ids, weights = ops.route(self.router(ops, x, torch.float32), self.routing, self.choice_bias)
-        y = ops.experts(
+        ids, weights = ops.select_experts(self.router(ops, x, torch.float32), self.routing, self.choice_bias)
+        y = ops.fused_moe(
             x if self.bottleneck is None else self.bottleneck.down(ops, x),
             ids,
             weights,

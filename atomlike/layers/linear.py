@@ -10,7 +10,7 @@ from atomlike.ops.weights import Weight
 
 
 @dataclass(frozen=True)
-class Linear:
+class LinearLayer:
     weight: Weight
     bias: Tensor | None = None
 
@@ -19,19 +19,19 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Fused:
+class MergedLinearLayer:
     """Several projections of one input: one product, unless their formats differ."""
 
-    products: tuple[tuple[Linear, tuple[int, ...]], ...]  # each with the widths that it is split into
+    products: tuple[tuple[LinearLayer, tuple[int, ...]], ...]  # each with the widths that it is split into
 
     def __call__(self, ops: Ops, x: Tensor) -> list[Tensor]:
         return [part for linear, widths in self.products for part in linear(ops, x).split(widths, -1)]
 
 
 @dataclass(frozen=True)
-class Norm:
+class RMSNormLayer:
     weight: Tensor
     eps: float
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        return ops.norm(x, self.weight, self.eps)
+        return ops.rms_norm(x, self.weight, self.eps)

@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from atomlike.layers.linear import Norm
+from atomlike.layers.linear import RMSNormLayer
 from atomlike.ops.ops import Ops
 
 
@@ -15,7 +15,7 @@ from atomlike.ops.ops import Ops
 class Tap:
     """A place where the stream is read. The last two fields are for attention residuals."""
 
-    norm: Norm
+    norm: RMSNormLayer
     scorer: Tensor | None = None
     banks: bool = False  # whether a new block starts here
 
@@ -35,7 +35,7 @@ class Stream:
         if len(self.tensors) == 1:
             return tap.norm(self.ops, self.tensors[0])
         total, waiting = self.tensors
-        x, total = self.ops.add_norm(waiting, total, tap.norm.weight, tap.norm.eps, self.scale)
+        x, total = self.ops.add_rms_norm(waiting, total, tap.norm.weight, tap.norm.eps, self.scale)
         self.tensors = [total]
         return x
 
@@ -54,7 +54,11 @@ class BankedStream(Stream):
 
     def read(self, tap: Tap) -> Tensor:
         self.starts_block = tap.banks
-        x = self.tensors[0] if tap.scorer is None else self.ops.mix(self.tensors, tap.scorer, tap.norm.eps)
+        x = (
+            self.tensors[0]
+            if tap.scorer is None
+            else self.ops.attention_residual(self.tensors, tap.scorer, tap.norm.eps)
+        )
         return tap.norm(self.ops, x)
 
     def add(self, x: Tensor) -> None:

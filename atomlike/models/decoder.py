@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from atomlike.layers.context import Caches, Mixer, Rotary, Step
+from atomlike.layers.context import Caches, ForwardContext, Mixer, Rotary
 from atomlike.layers.feed_forward import MLP, MoE
 from atomlike.layers.residual import BankedStream, Stream, Tap
 from atomlike.models.loader.weight_reader import Use
 from atomlike.models.spec import ModelSpec
-from atomlike.ops.batch import Batch
-from atomlike.ops.calls import Group
+from atomlike.ops.batch import ForwardBatch
+from atomlike.ops.calls import ProcessGroup
 from atomlike.ops.ops import Ops
 from atomlike.ops.weights import Weight
 from atomlike.protocol.cache_spec import CachePart
@@ -29,7 +29,7 @@ class Layer:
 @dataclass(frozen=True, kw_only=True)
 class Decoder:
     spec: ModelSpec
-    tp: Group | None
+    tp: ProcessGroup | None
     span: range  # this stage's layers
     layers: Sequence[Layer]
     rotaries: Sequence[Rotary]
@@ -44,7 +44,7 @@ class Decoder:
         return sum(self.bytes_by_use.values())
 
     @property
-    def carried(self) -> int:
+    def num_intermediate_tensors(self) -> int:
         """How many [T, hidden] tensors come from the stage before."""
         if self.span.start == 0:
             return 0
@@ -55,24 +55,24 @@ class Decoder:
         return [part for layer in self.layers for part in layer.mixer.cache_parts(block_size, kv_dtype)]
 
     def forward(
-        self, ops: Ops, batch: Batch, caches: Caches, carry: Sequence[Tensor] = ()
+        self, ops: Ops, batch: ForwardBatch, caches: Caches, carry: Sequence[Tensor] = ()
     ) -> Sequence[Tensor]:
         """The next stage's carry or, on the last stage, the final hidden states of `batch.picks`."""
         spec = self.spec
         kind = BankedStream if spec.residual_block else Stream
         if self.embedding is not None:
-            x = ops.embed(batch.tokens, self.embedding, self.first_token, spec.embedding_scale, kind.dtype)
+            x = ops.embed(batch.input_ids, self.embedding, self.first_token, spec.embedding_scale, kind.dtype)
             carry = [ops.all_reduce(x, self.tp)]
         stream = kind(ops, carry, spec.residual_scale)
         angles = {each: ops.angles(batch.positions, each.frequencies, each.scale) for each in self.rotaries}
-        step = Step(ops, batch, caches, angles)
+        step = ForwardContext(ops, batch, caches, angles)
         for layer in self.layers:
             x = layer.mixer(step, stream.read(layer.before_mixer)).flatten(1)
             if self.final is not None and layer is self.layers[-1]:  # nothing later looks across rows
-                if batch.picks is not None and len(batch.picks) == 0:
+                if batch.logits_indices is not None and len(batch.logits_indices) == 0:
                     return [ops.empty(0, spec.hidden_size)]
-                x = ops.take(x, batch.picks)
-                stream.take(batch.picks)
+                x = ops.take(x, batch.logits_indices)
+                stream.take(batch.logits_indices)
             stream.add(ops.all_reduce(layer.mixer.out(ops, x), self.tp))
             x = layer.feed_forward(ops, stream.read(layer.before_feed_forward))
             stream.add(ops.all_reduce(x, self.tp))

@@ -10,7 +10,7 @@ from atomlike.errors import ConfigError
 from atomlike.models.spec import AttentionSpec, DeltaNetSpec, LatentAttentionSpec, ModelSpec, MoESpec
 
 if TYPE_CHECKING:
-    from atomlike.ops.calls import Group
+    from atomlike.ops.calls import ProcessGroup
 
 _GRAINS = (128, 32, 16)  # FP8 blocks, MXFP4 groups and packed panels
 _IMBALANCE = 1.07  # how much more than its share a rank may take, to cut at a coarser grain
@@ -18,10 +18,10 @@ _IMBALANCE = 1.07  # how much more than its share a rank may take, to cut at a c
 
 @dataclass(frozen=True)
 class Shard:
-    tp: "Group | None" = None
+    tp: "ProcessGroup | None" = None
     stage: int = 0
     stages: int = 1
-    context: "Group | None" = None  # adjacent TP ranks that split an MLA cache
+    context: "ProcessGroup | None" = None  # adjacent TP ranks that split an MLA cache
     expert_parallel: bool = False
 
     @property

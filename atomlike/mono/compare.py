@@ -15,11 +15,15 @@ from dataclasses import replace
 from torch import Tensor
 
 from atomlike.mono.program import Program
-from atomlike.ops.calls import Add, AddNorm, Call, Route
+from atomlike.ops.calls import Add, AddRMSNorm, Call, SelectExperts
 from atomlike.ops.guard import row_error
 from atomlike.ops.ops import Ops
 
-_FOLLOWED: dict[type[Call], str] = {Add: "x", AddNorm: "x", Route: "logits"}  # an input of each of these ops
+_FOLLOWED: dict[type[Call], str] = {
+    Add: "x",
+    AddRMSNorm: "x",
+    SelectExperts: "logits",
+}  # an input of each of these ops
 
 
 def _followed(calls: Sequence[Call]) -> Iterator[Tensor]:

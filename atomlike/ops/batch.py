@@ -6,12 +6,11 @@ from torch import Tensor
 
 from atomlike.protocol.cache_spec import CacheKind
 
-ZERO_STATE = -1
 PREVIOUS_ROW = -2
 
 
 @dataclass(frozen=True, eq=False)
-class Pages:
+class AttentionMetadata:
     """Where the rows live in one paged or windowed cache. Entry e of a lane is row
     `e % block_size` of block `table[lane, e // block_size]`."""
 
@@ -25,7 +24,7 @@ class Pages:
 
 
 @dataclass(frozen=True, eq=False)
-class States:
+class RecurrentMetadata:
     """Which recurrent blocks the rows read and write. No block is both read and written."""
 
     reads: Tensor  # [T]: for a sequence's first row a block or ZERO_STATE; PREVIOUS_ROW for the others
@@ -35,9 +34,9 @@ class States:
 
 
 @dataclass(frozen=True, eq=False)
-class Batch:
-    tokens: Tensor  # [T]
+class ForwardBatch:
+    input_ids: Tensor  # [T]
     positions: Tensor  # [T]
-    pages: dict[CacheKind, Pages]
-    states: States | None
-    picks: Tensor | None = None  # the rows whose hidden states are wanted, ascending; None: all
+    attention: dict[CacheKind, AttentionMetadata]
+    recurrent: RecurrentMetadata | None
+    logits_indices: Tensor | None = None  # the rows whose hidden states are wanted, ascending; None: all

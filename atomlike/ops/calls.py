@@ -10,7 +10,7 @@ from typing import ClassVar, Literal, Protocol
 
 from torch import Tensor
 
-from atomlike.ops.batch import Pages, States
+from atomlike.ops.batch import AttentionMetadata, RecurrentMetadata
 from atomlike.ops.weights import Weight
 
 
@@ -43,7 +43,7 @@ class Routing:
     top_groups: int = 1
 
 
-class Group(Protocol):
+class ProcessGroup(Protocol):
     """Ranks that take part in a collective. A reduction gives every rank the same bits."""
 
     @property
@@ -64,8 +64,9 @@ class Call:
     writes: ClassVar[tuple[str, ...]] = ("out",)
     name: ClassVar[str]
 
-    def __init_subclass__(cls) -> None:
-        cls.name = "".join(f"_{c.lower()}" if c.isupper() else c for c in cls.__name__)[1:]
+    def __init_subclass__(cls, name: str = "") -> None:
+        """`name` defaults to the class's, in snake case. /server_info and traces show it, so it must stay."""
+        cls.name = name or "".join(f"_{c.lower()}" if c.isupper() else c for c in cls.__name__)[1:]
 
 
 @dataclass(eq=False)
@@ -108,7 +109,7 @@ class Concat(Call):
 
 
 @dataclass(eq=False)
-class Norm(Call):
+class RMSNorm(Call, name="norm"):
     """RMSNorm over the last axis of [T, width] or [T, heads, width]. `x` may be float32."""
 
     x: Tensor
@@ -118,7 +119,7 @@ class Norm(Call):
 
 
 @dataclass(eq=False)
-class AddNorm(Call):
+class AddRMSNorm(Call, name="add_norm"):
     """total = residual + scale * x, and out = RMSNorm(total). `total` is float32, and `residual` may be."""
 
     writes = ("out", "total")
@@ -187,7 +188,7 @@ class RopeWrite(Call):
     eps: float
     angles: Tensor | None
     rotary_start: int
-    pages: Pages
+    pages: AttentionMetadata
     k_cache: Tensor  # [blocks, block size, kv heads, width]; only the first stride is free
     v_cache: Tensor | None
     out: Tensor
@@ -204,7 +205,7 @@ class Attend(Call):
     q: Tensor  # [T, heads, width]
     k_cache: Tensor
     v_cache: Tensor  # may be the first features of `k_cache`
-    pages: Pages
+    pages: AttentionMetadata
     scale: float
     window: int
     sinks: Tensor | None
@@ -213,7 +214,7 @@ class Attend(Call):
 
 
 @dataclass(eq=False)
-class Merge(Call):
+class MergeAttnStates(Call, name="merge"):
     """Attention over a whole cache, from attention over its parts."""
 
     parts: Tensor  # [T, parts, heads, width]
@@ -222,7 +223,7 @@ class Merge(Call):
 
 
 @dataclass(eq=False)
-class Route(Call):
+class SelectExperts(Call, name="route"):
     writes = ("ids", "weights")
     logits: Tensor  # float32 [T, experts]
     bias: Tensor | None
@@ -232,7 +233,7 @@ class Route(Call):
 
 
 @dataclass(eq=False)
-class Experts(Call):
+class FusedMoE(Call, name="experts"):
     """The weighted sum of the chosen experts' MLPs. Experts outside this shard add nothing."""
 
     x: Tensor
@@ -248,19 +249,19 @@ class Experts(Call):
 
 
 @dataclass(eq=False)
-class Conv(Call):
+class CausalConv1d(Call, name="conv"):
     """SiLU of a depthwise causal convolution. The state is the last taps - 1 inputs, oldest first."""
 
     writes = ("out", "cache")
     x: Tensor  # [T, channels]
     weight: Tensor  # [taps, channels], oldest tap first
-    states: States
+    states: RecurrentMetadata
     cache: Tensor  # float32 [blocks, taps - 1, channels]
     out: Tensor
 
 
 @dataclass(eq=False)
-class Delta(Call):
+class GatedDeltaRule(Call, name="delta"):
     """The gated delta rule. q and k are L2-normalized (1e-6 under the root); q is scaled by width^-0.5.
 
     With z = decay + decay_bias and r = rate, g = -r softplus(z), or `bound` * sigmoid(r z) if there is one.
@@ -277,13 +278,13 @@ class Delta(Call):
     decay_bias: Tensor  # [heads, 1 or key width]
     rate: Tensor  # [heads]: exp(A_log)
     bound: float | None
-    states: States
+    states: RecurrentMetadata
     cache: Tensor  # float32 [blocks, heads, key width, value width]
     out: Tensor
 
 
 @dataclass(eq=False)
-class Mix(Call):
+class AttentionResidual(Call, name="mix"):
     """The sum of `vectors`, weighted by the softmax of their scores: weight . v / rms(v)."""
 
     vectors: tuple[Tensor, ...]
@@ -316,7 +317,7 @@ class LogSumExp(Call):
 @dataclass(eq=False)
 class AllReduce(Call):
     x: Tensor
-    group: Group
+    group: ProcessGroup
     out: Tensor
 
 
@@ -325,7 +326,7 @@ class AllGather(Call):
     """[T, ...] from each rank gives [T, ranks, ...]."""
 
     x: Tensor
-    group: Group
+    group: ProcessGroup
     out: Tensor
 
 
@@ -334,7 +335,7 @@ class AllToAll(Call):
     """Both tensors are [T, ranks, ...]. Rank a's `x[:, b]` becomes rank b's `out[:, a]`."""
 
     x: Tensor
-    group: Group
+    group: ProcessGroup
     out: Tensor
 
 

@@ -133,7 +133,7 @@ def filled(probe: Call) -> Iterator[None]:
 
 
 def _results(call: Call) -> list[Tensor]:
-    if isinstance(call, op.Route):  # the order of a row's choices does not matter
+    if isinstance(call, op.SelectExperts):  # the order of a row's choices does not matter
         ids, order = call.ids.sort()
         return [ids, call.weights.gather(1, order)]
     return [result for name in call.writes if (result := getattr(call, name)) is not None]

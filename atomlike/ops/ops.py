@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from atomlike.ops import calls
-from atomlike.ops.batch import Pages, States
-from atomlike.ops.calls import Activation, Call, Group, Routing
+from atomlike.ops.batch import AttentionMetadata, RecurrentMetadata
+from atomlike.ops.calls import Activation, Call, ProcessGroup, Routing
 from atomlike.ops.weights import Weight
 
 Kernel = Callable[[Any], None]
@@ -73,12 +73,12 @@ class Ops:
         self.run(calls.Concat(left, right, out))
         return out
 
-    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = self.empty(*x.shape)
-        self.run(calls.Norm(x, weight, eps, out))
+        self.run(calls.RMSNorm(x, weight, eps, out))
         return out
 
-    def add_norm(
+    def add_rms_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, scale: float = 1.0
     ) -> tuple[Tensor, Tensor]:
         """The normalized sum, and the sum.
@@ -87,7 +87,7 @@ class Ops:
         double the error of the logprobs.
         """
         out, total = self.empty(*x.shape), self.empty(*x.shape, dtype=torch.float32)
-        self.run(calls.AddNorm(x, residual, scale, weight, eps, out, total))
+        self.run(calls.AddRMSNorm(x, residual, scale, weight, eps, out, total))
         return out, total
 
     def linear(
@@ -117,7 +117,7 @@ class Ops:
         q: Tensor,
         k: Tensor,
         v: Tensor | None,
-        pages: Pages,
+        pages: AttentionMetadata,
         k_cache: Tensor,
         v_cache: Tensor | None,
         *,
@@ -136,7 +136,7 @@ class Ops:
     def attend(
         self,
         q: Tensor,
-        pages: Pages,
+        pages: AttentionMetadata,
         k_cache: Tensor,
         v_cache: Tensor,
         scale: float,
@@ -148,7 +148,13 @@ class Ops:
         return out
 
     def attend_across(
-        self, q: Tensor, pages: Pages, k_cache: Tensor, v_cache: Tensor, scale: float, group: Group
+        self,
+        q: Tensor,
+        pages: AttentionMetadata,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        scale: float,
+        group: ProcessGroup,
     ) -> Tensor:
         """Attention for this rank's heads over a cache whose blocks are dealt out among `group`."""
         rows, heads = q.shape[:2]
@@ -160,17 +166,19 @@ class Ops:
         # Each rank receives the partial results for its own heads only: [T, ranks, heads, ...].
         parts, lses = (self.all_to_all(x.unflatten(1, (group.size, heads)), group) for x in (part, lse))
         out = self.empty(rows, heads, v_cache.shape[-1])
-        self.run(calls.Merge(parts, lses, out))
+        self.run(calls.MergeAttnStates(parts, lses, out))
         return out
 
-    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def select_experts(
+        self, logits: Tensor, routing: Routing, bias: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The chosen experts' ids and weights."""
         ids = self.empty(logits.shape[0], routing.top_k, dtype=torch.int32)
         weights = self.empty(logits.shape[0], routing.top_k, dtype=torch.float32)
-        self.run(calls.Route(logits, bias, routing, ids, weights))
+        self.run(calls.SelectExperts(logits, bias, routing, ids, weights))
         return ids, weights
 
-    def experts(
+    def fused_moe(
         self,
         x: Tensor,
         ids: Tensor,
@@ -185,21 +193,21 @@ class Ops:
     ) -> Tensor:
         out = self.empty(x.shape[0], down.n)
         self.run(
-            calls.Experts(x, ids, weights, gate_up, down, gate_up_bias, down_bias, activation, first, out)
+            calls.FusedMoE(x, ids, weights, gate_up, down, gate_up_bias, down_bias, activation, first, out)
         )
         return out
 
-    def conv(self, x: Tensor, weight: Tensor, states: States, cache: Tensor) -> Tensor:
+    def causal_conv1d(self, x: Tensor, weight: Tensor, states: RecurrentMetadata, cache: Tensor) -> Tensor:
         out = self.empty(*x.shape)
-        self.run(calls.Conv(x, weight, states, cache, out))
+        self.run(calls.CausalConv1d(x, weight, states, cache, out))
         return out
 
-    def delta(
+    def gated_delta_rule(
         self,
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        states: States,
+        states: RecurrentMetadata,
         cache: Tensor,
         *,
         decay: Tensor,
@@ -209,12 +217,12 @@ class Ops:
         bound: float | None = None,
     ) -> Tensor:
         out = self.empty(*v.shape)
-        self.run(calls.Delta(q, k, v, decay, beta, decay_bias, rate, bound, states, cache, out))
+        self.run(calls.GatedDeltaRule(q, k, v, decay, beta, decay_bias, rate, bound, states, cache, out))
         return out
 
-    def mix(self, vectors: Sequence[Tensor], weight: Tensor, eps: float) -> Tensor:
+    def attention_residual(self, vectors: Sequence[Tensor], weight: Tensor, eps: float) -> Tensor:
         out = self.empty(*vectors[0].shape)
-        self.run(calls.Mix(tuple(vectors), weight, eps, out))
+        self.run(calls.AttentionResidual(tuple(vectors), weight, eps, out))
         return out
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
@@ -227,21 +235,21 @@ class Ops:
         self.run(calls.LogSumExp(logits, out))
         return out
 
-    def all_reduce(self, x: Tensor, group: Group | None) -> Tensor:
+    def all_reduce(self, x: Tensor, group: ProcessGroup | None) -> Tensor:
         if group is None or group.size == 1:
             return x
         out = self.empty(*x.shape, dtype=x.dtype)
         self.run(calls.AllReduce(x, group, out))
         return out
 
-    def all_gather(self, x: Tensor, group: Group | None) -> Tensor:
+    def all_gather(self, x: Tensor, group: ProcessGroup | None) -> Tensor:
         if group is None or group.size == 1:
             return x.unsqueeze(1)
         out = self.empty(x.shape[0], group.size, *x.shape[1:], dtype=x.dtype)
         self.run(calls.AllGather(x, group, out))
         return out
 
-    def all_to_all(self, x: Tensor, group: Group) -> Tensor:
+    def all_to_all(self, x: Tensor, group: ProcessGroup) -> Tensor:
         out = self.empty(*x.shape, dtype=x.dtype)
         self.run(calls.AllToAll(x, group, out))
         return out

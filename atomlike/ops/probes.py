@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from atomlike.ops import calls
-from atomlike.ops.batch import PREVIOUS_ROW, ZERO_STATE, Pages, States
+from atomlike.ops.batch import PREVIOUS_ROW, AttentionMetadata, RecurrentMetadata
 from atomlike.ops.calls import Call
+from atomlike.protocol.cache_spec import ZERO_STATE
 
 Shape = Sequence[tuple[int, int]]  # a step: each sequence's cached entries and new rows
 
@@ -40,7 +41,7 @@ def _signature(value: Any) -> object:
         return value.shape, value.stride(), value.dtype
     if isinstance(value, tuple):
         return tuple(map(_signature, value))
-    if isinstance(value, Pages | States):
+    if isinstance(value, AttentionMetadata | RecurrentMetadata):
         return None
     if is_dataclass(value):
         return type(value), *(_signature(getattr(value, field.name)) for field in fields(value))
@@ -56,16 +57,16 @@ def distinct(recorded: Iterable[Call]) -> list[Call]:
 def _shapes(call: Call, most_rows: int) -> list[Shape]:
     if isinstance(call, calls.Attend):
         return [_DECODE, _DRAFTS, _PREFILL, _LONG_DECODE, _LONG_PREFILL]
-    if isinstance(call, calls.Delta):
+    if isinstance(call, calls.GatedDeltaRule):
         return [_DECODE, _DRAFTS, _PREFILL]
-    if isinstance(call, calls.RopeWrite | calls.Conv):
+    if isinstance(call, calls.RopeWrite | calls.CausalConv1d):
         return [_DECODE, _PREFILL]
     rows = [len(_SETTINGS)]
-    if isinstance(call, calls.Linear | calls.HeadLinear | calls.Experts):
+    if isinstance(call, calls.Linear | calls.HeadLinear | calls.FusedMoE):
         rows = [1, 48, 130]
     if isinstance(call, calls.Linear) and call.weight.scale is not None and call.out.dtype == call.x.dtype:
         rows.append(600)
-    if isinstance(call, calls.Experts):
+    if isinstance(call, calls.FusedMoE):
         rows += [-(-load * len(call.down.data) // call.ids.shape[1]) for load in _EXPERT_LOADS]
     return [((0, min(count, most_rows)),) for count in rows]
 
@@ -113,7 +114,7 @@ def _ints(values: Any, device: torch.device) -> Tensor:
     return torch.as_tensor(values, dtype=torch.int32).to(device)
 
 
-def make_pages(shape: Shape, block_size: int, device: torch.device) -> tuple[Pages, int]:
+def make_pages(shape: Shape, block_size: int, device: torch.device) -> tuple[AttentionMetadata, int]:
     """The pages, and how many blocks they use. Blocks are dealt out from the last to the first."""
     counts = [-(-(cached + new) // block_size) for cached, new in shape]
     blocks = iter(reversed(range(sum(counts))))
@@ -127,17 +128,17 @@ def make_pages(shape: Shape, block_size: int, device: torch.device) -> tuple[Pag
     table_, lanes_, lengths_, slots_, starts = (
         _ints(values, device) for values in (table, lanes, lengths, slots, [0, *accumulate(news)])
     )
-    return Pages(table_, lanes_, lengths_, slots_, starts, max(news), max(lengths)), sum(counts)
+    return AttentionMetadata(table_, lanes_, lengths_, slots_, starts, max(news), max(lengths)), sum(counts)
 
 
-def make_states(shape: Shape, device: torch.device) -> tuple[States, int]:
+def make_states(shape: Shape, device: torch.device) -> tuple[RecurrentMetadata, int]:
     """Sequence s reads block 2 s and writes the next."""
     reads, writes, news = [], [], [new for _, new in shape]
     for sequence, (cached, new) in enumerate(shape):
         reads += [2 * sequence if cached else ZERO_STATE] + [PREVIOUS_ROW] * (new - 1)
         writes += [-1] * (new - 1) + [2 * sequence + 1]
     starts = _ints([0, *accumulate(news)], device)
-    return States(_ints(reads, device), _ints(writes, device), starts, max(news)), 2 * len(shape)
+    return RecurrentMetadata(_ints(reads, device), _ints(writes, device), starts, max(news)), 2 * len(shape)
 
 
 class _Activations:
@@ -180,7 +181,7 @@ def probe_at(call: Any, shape: Shape) -> Call:
             changes["rows"] = counting.flip(0)
         case calls.Angles():
             changes["positions"] = counting * 20011
-        case calls.Experts():
+        case calls.FusedMoE():
             top_k = call.ids.shape[1]
             changes["ids"] = (
                 call.first + made.normal(rows, max(top_k, len(call.down.data))).topk(top_k)[1].int()
@@ -193,7 +194,7 @@ def probe_at(call: Any, shape: Shape) -> Call:
         case calls.Attend() | calls.RopeWrite():
             changes["pages"], blocks = make_pages(shape, call.k_cache.shape[1], device)
             changes |= _first_blocks(call, blocks)
-        case calls.Conv() | calls.Delta():
+        case calls.CausalConv1d() | calls.GatedDeltaRule():
             changes["states"], blocks = make_states(shape, device)
             changes |= _first_blocks(call, blocks)
     return replace(call, **changes)

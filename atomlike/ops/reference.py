@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from atomlike.ops import calls
-from atomlike.ops.batch import PREVIOUS_ROW, ZERO_STATE
+from atomlike.ops.batch import PREVIOUS_ROW
 from atomlike.ops.ops import Backend
+from atomlike.protocol.cache_spec import ZERO_STATE
 
 _QUERY_ROWS = 256  # attention scores are made for this many rows at a time
 
@@ -47,11 +48,11 @@ def concat(call: calls.Concat) -> None:
     call.out.copy_(torch.cat((call.left, call.right), dim=-1))
 
 
-def norm(call: calls.Norm) -> None:
+def norm(call: calls.RMSNorm) -> None:
     call.out.copy_(_rms(call.x, call.weight, call.eps))
 
 
-def add_norm(call: calls.AddNorm) -> None:
+def add_norm(call: calls.AddRMSNorm) -> None:
     total = call.residual.float() + call.scale * call.x.float()
     call.total.copy_(total)
     call.out.copy_(_rms(total, call.weight, call.eps))
@@ -127,7 +128,7 @@ def _attend_rows(call: calls.Attend, lane: int, rows: slice) -> None:
         call.lse[rows] = lse.flatten(1)
 
 
-def merge(call: calls.Merge) -> None:
+def merge(call: calls.MergeAttnStates) -> None:
     call.out.copy_((call.parts.float() * call.lse.softmax(1)[..., None]).sum(1))
 
 
@@ -135,7 +136,7 @@ def _best(values: Tensor, count: int) -> Tensor:
     return values.argsort(dim=-1, descending=True, stable=True)[..., :count]
 
 
-def route(call: calls.Route) -> None:
+def route(call: calls.SelectExperts) -> None:
     routing = call.routing
     scores = call.logits.softmax(-1) if routing.scoring == "softmax" else call.logits.sigmoid()
     merit = scores if call.bias is None else scores + call.bias
@@ -153,7 +154,7 @@ def route(call: calls.Route) -> None:
     call.weights.copy_(weights * routing.scale)
 
 
-def experts(call: calls.Experts) -> None:
+def experts(call: calls.FusedMoE) -> None:
     total = torch.zeros_like(call.out, dtype=torch.float32)
     local = call.ids - call.first
     for expert in local[(local >= 0) & (local < call.down.data.shape[0])].unique().tolist():
@@ -171,7 +172,7 @@ def _resumed(state: Tensor, cache: Tensor, read: int) -> Tensor:
     return torch.zeros_like(state) if read == ZERO_STATE else cache[read]
 
 
-def conv(call: calls.Conv) -> None:
+def conv(call: calls.CausalConv1d) -> None:
     state = call.cache[0]
     for row, (read, write) in enumerate(
         zip(call.states.reads.tolist(), call.states.writes.tolist(), strict=True)
@@ -183,7 +184,7 @@ def conv(call: calls.Conv) -> None:
             call.cache[write] = state
 
 
-def delta(call: calls.Delta) -> None:
+def delta(call: calls.GatedDeltaRule) -> None:
     def unit(x: Tensor) -> Tensor:
         x = x.float().repeat_interleave(call.v.shape[1] // x.shape[1], dim=1)
         return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
@@ -203,7 +204,7 @@ def delta(call: calls.Delta) -> None:
             call.cache[write] = state
 
 
-def mix(call: calls.Mix) -> None:
+def mix(call: calls.AttentionResidual) -> None:
     vectors = torch.stack(call.vectors, dim=1).float()
     shares = _rms(vectors, call.weight, call.eps).sum(-1).softmax(-1)
     call.out.copy_((vectors * shares[..., None]).sum(1))

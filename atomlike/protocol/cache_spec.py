@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+ZERO_STATE = -1  # in place of a recurrent block: the sequence starts here, from a state of zeros
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "float8_e4m3fnuz": 1}
 
 

@@ -10,7 +10,7 @@ import zmq
 from msgspec import Struct, msgpack
 
 from atomlike.config import EngineConfig
-from atomlike.protocol.engine_messages import Command, News
+from atomlike.protocol.engine_messages import EngineCommand, EngineMessage
 
 MAX_MESSAGE_BYTES = 1 << 30
 
@@ -47,18 +47,18 @@ class EngineEnd:
         self._context = zmq.Context()
         self._commands = _open(self._context, zmq.PULL, directory / "commands")
         self._news = _open(self._context, zmq.PUSH, directory / "news")
-        self._decode = msgpack.Decoder(Command).decode
+        self._decode = msgpack.Decoder(EngineCommand).decode
         self._encode = msgpack.Encoder().encode
         self._bell, self._clapper = socket.socketpair()
         self._clapper.setblocking(False)
 
-    def receive(self) -> list[Command]:
+    def receive(self) -> list[EngineCommand]:
         commands = []
         while _readable(self._commands):
             commands.append(self._decode(self._commands.recv()))
         return commands
 
-    def send(self, news: News) -> None:
+    def send(self, news: EngineMessage) -> None:
         self._news.send(self._encode(news))
 
     def wait(self, seconds: float, also: int | None) -> None:
@@ -81,11 +81,11 @@ class EngineEnd:
 class ClientEnd:
     """Calls `on_news` from the running event loop."""
 
-    def __init__(self, directory: Path, on_news: Callable[[News], None]) -> None:
+    def __init__(self, directory: Path, on_news: Callable[[EngineMessage], None]) -> None:
         self._context = zmq.Context()
         self._commands = _open(self._context, zmq.PUSH, directory / "commands")
         self._news = _open(self._context, zmq.PULL, directory / "news")
-        self._decode = msgpack.Decoder(News).decode
+        self._decode = msgpack.Decoder(EngineMessage).decode
         self._on_news = on_news
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._news.fileno(), self.read)

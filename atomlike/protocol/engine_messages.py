@@ -16,7 +16,7 @@ class Grammar(Struct, frozen=True, kw_only=True):
     field: str  # the request field to blame if it does not compile
 
 
-class Request(Struct, frozen=True, kw_only=True):
+class EngineCoreRequest(Struct, frozen=True, kw_only=True):
     prompt: bytes  # little-endian int32
     params: SamplingParams
     cache_salt: str = ""  # requests with different salts never share cached blocks
@@ -34,7 +34,7 @@ class Request(Struct, frozen=True, kw_only=True):
         return frozenset([*self.params.stop_token_ids, *(eos_token_ids if ends_at_eos else ())])
 
 
-class Delta(Struct, array_like=True):
+class EngineCoreOutput(Struct, array_like=True):
     """News about one choice. Exactly one delta per choice has a `finish_reason`, and it is the last."""
 
     index: int
@@ -47,7 +47,7 @@ class Delta(Struct, array_like=True):
     kv_transfer_params: dict[str, Any] | None = None  # in the last delta of a request with do_remote_decode
     blamed: str | None = None  # with `error`: the request's field, if that is at fault and not the engine
 
-    def absorb(self, later: "Delta") -> None:
+    def absorb(self, later: "EngineCoreOutput") -> None:
         """Take in the same choice's next delta."""
         self.token_ids += later.token_ids
         if later.logprobs:
@@ -58,50 +58,50 @@ class Delta(Struct, array_like=True):
         self.kv_transfer_params = later.kv_transfer_params
 
 
-class Add(Struct, frozen=True, tag=True, array_like=True):
+class AddRequest(Struct, frozen=True, tag=True, array_like=True):
     id: int  # never reused
-    request: Request
+    request: EngineCoreRequest
     arrived: float  # time.monotonic()
 
 
-class Abort(Struct, frozen=True, tag=True, array_like=True):
+class AbortRequest(Struct, frozen=True, tag=True, array_like=True):
     """The reader has left, so the choices get no last delta."""
 
     id: int
     index: int | None  # None: every choice
 
 
-class Profile(Struct, frozen=True, tag=True, array_like=True):
+class ProfileEngine(Struct, frozen=True, tag=True, array_like=True):
     id: int
     start: bool
 
 
-Command = Add | Abort | Profile
+EngineCommand = AddRequest | AbortRequest | ProfileEngine
 
 
-class Ready(Struct, frozen=True, tag=True, array_like=True):
+class EngineReady(Struct, frozen=True, tag=True, array_like=True):
     info: WorkerInfo
     transfer_info: dict[str, Any] | None
 
 
-class Deltas(Struct, frozen=True, tag=True, array_like=True):
+class EngineCoreOutputs(Struct, frozen=True, tag=True, array_like=True):
     """One step's output for every request."""
 
     ids: list[int]
-    deltas: list[Delta]
+    deltas: list[EngineCoreOutput]
 
 
-class Reply(Struct, frozen=True, tag=True, array_like=True):
-    """The answer to a `Profile`, or to an `Add` whose request `needs_reply`."""
+class EngineReply(Struct, frozen=True, tag=True, array_like=True):
+    """The answer to a `ProfileEngine`, or to an `AddRequest` whose request `needs_reply`."""
 
     id: int
     refusal: tuple[str | None, str, int] | None = None  # a RequestError's arguments
     paths: list[str] = []
 
 
-class Died(Struct, frozen=True, tag=True, array_like=True):
+class EngineDied(Struct, frozen=True, tag=True, array_like=True):
     cause: str
     misconfigured: bool = False
 
 
-News = Ready | Deltas | Reply | Died
+EngineMessage = EngineReady | EngineCoreOutputs | EngineReply | EngineDied

@@ -5,7 +5,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from atomlike.protocol.cache_spec import CacheGroup, capacity
-from atomlike.protocol.plan import Plan, StepResult
+from atomlike.protocol.plan import ModelRunnerOutput, Plan
 
 
 class MonoInfo(Struct, frozen=True, kw_only=True):
@@ -28,10 +28,10 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     eos_token_ids: tuple[int, ...]
     max_model_len: int
     max_num_batched_tokens: int
-    lanes: int
+    max_num_seqs: int
     groups: tuple[CacheGroup, ...]  # plans name a group by its index here
     depth: int  # plans that may be in flight
-    resolves_pending: bool  # whether a plan may use PENDING; a pipeline's first stage cannot
+    async_scheduling: bool  # whether a plan may use PENDING; a pipeline's first stage cannot
     ops: dict[str, str]
     mono: MonoInfo
 
@@ -48,7 +48,7 @@ class Executor(Protocol):
 
     def submit(self, plan: Plan) -> None: ...
 
-    def collect(self) -> StepResult:
+    def collect(self) -> ModelRunnerOutput:
         """Wait for the oldest plan in flight. Raises EngineError if a worker has died."""
 
     def check(self) -> None:

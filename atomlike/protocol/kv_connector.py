@@ -15,10 +15,10 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from atomlike.protocol.plan import Logprobs, Sampled
+from atomlike.protocol.plan import Logprobs, SampledToken
 
 
-class Span(Struct, frozen=True, array_like=True):
+class BlockSpan(Struct, frozen=True, array_like=True):
     """Where one cache group keeps a prompt from position `start` to its end.
 
     paged: prefill holds from 0, and decode loads from the end of its own prefix hit.
@@ -32,17 +32,17 @@ class Span(Struct, frozen=True, array_like=True):
     blocks: list[int]
 
 
-class FirstToken(Struct, frozen=True, array_like=True):
+class FirstTokenPair(Struct, frozen=True, array_like=True):
     """One choice's T0. Decode takes `masked` if its own min_tokens is above zero."""
 
-    masked: Sampled
-    allowed: Sampled
+    masked: SampledToken
+    allowed: SampledToken
 
 
 class Handoff(Struct, frozen=True, array_like=True):
     """What prefill sampled. It is good only once the KV has landed."""
 
-    first_tokens: list[FirstToken]  # by choice
+    first_tokens: list[FirstTokenPair]  # by choice
     prompt_logprobs: list[Logprobs] | None = None
 
 
@@ -53,7 +53,7 @@ class Landed(Struct, frozen=True):
     at: float  # time.monotonic() when the transport saw the last part arrive
 
 
-class Failed(Struct, frozen=True):
+class LoadFailed(Struct, frozen=True):
     """The KV will not come. Its blocks may still be written, so compute the prompt in others."""
 
     key: int
@@ -73,15 +73,15 @@ class Released(Struct, frozen=True):
     nbytes: int = 0  # sent or received
 
 
-Event = Landed | Failed | Quarantined | Released
+TransferEvent = Landed | LoadFailed | Quarantined | Released
 
 
-class Connector(Protocol):
+class KVConnector(Protocol):
     @property
     def info(self) -> dict[str, Any]:
         """The reply to /kv_transfer_info."""
 
-    def hold(self, key: int, prompt: bytes, spans: Sequence[Span], handoff: Handoff) -> dict[str, Any]:
+    def hold(self, key: int, prompt: bytes, spans: Sequence[BlockSpan], handoff: Handoff) -> dict[str, Any]:
         """Prefill: offer a computed prompt, with a span per cache group, and return its `kv_transfer_params`.
 
         The hold ends when a decode has fetched it, has declined it, or has not renewed it in time.
@@ -95,7 +95,7 @@ class Connector(Protocol):
         but the numbers of choices and logprobs are whatever prefill was asked for.
         """
 
-    def load(self, key: int, spans: Sequence[Span]) -> None:
+    def load(self, key: int, spans: Sequence[BlockSpan]) -> None:
         """Decode: fetch a claimed prompt. No plan in flight may still touch the blocks."""
 
     def cancel(self, key: int) -> None:
@@ -104,7 +104,7 @@ class Connector(Protocol):
         Does nothing for a key that has ended.
         """
 
-    def poll(self) -> list[Event]:
+    def poll(self) -> list[TransferEvent]:
         """The events since the last call, in order. With none it makes no system call."""
 
     def fileno(self) -> int:

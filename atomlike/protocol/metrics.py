@@ -46,8 +46,8 @@ class Metric:
 
 METRICS: list[Metric] = []
 # Both are time.monotonic() values.
-PULSE = 0  # when the process last showed that it runs
-DUE = 1  # when the step loop should next have turned
+HEARTBEAT = 0  # when the process last showed that it runs
+DEADLINE = 1  # when the step loop should next have turned
 _slots = 2
 
 
@@ -60,7 +60,7 @@ def _declare(kind: _Kind, name: str, meaning: str, **labels: str) -> int:
 
 RUNNING = _declare("gauge", "requests_running", "Sequences that have a lane")
 WAITING = _declare("gauge", "requests_waiting", "Sequences that wait for blocks, a lane or a grammar")
-PARKED = _declare("gauge", "requests_parked_kv_load", "Requests whose KV is being loaded")
+WAITING_FOR_REMOTE_KVS = _declare("gauge", "requests_parked_kv_load", "Requests whose KV is being loaded")
 BLOCKS = _declare("gauge", "kv_cache_blocks_total", "Blocks in all cache groups")
 BLOCKS_USED = _declare("gauge", "kv_cache_blocks_used", "Blocks that a request or a transfer holds")
 QUARANTINED = _declare("gauge", "kv_cache_blocks_quarantined", "Blocks that a silent peer may still write")
@@ -95,7 +95,7 @@ STEP_TIME = _declare("histogram", "step_seconds", "From one step's result to the
 EVENT_LOOP_LAG = _declare("histogram", "event_loop_lag_seconds", "How late the API's event loop runs a timer")
 
 
-class Board:
+class SharedStats:
     """One process's values, as doubles. With a path, another process can read them."""
 
     def __init__(self, path: Path | None = None) -> None:

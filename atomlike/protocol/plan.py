@@ -1,21 +1,24 @@
 """What the scheduler asks of the workers for one step, and what they answer.
 
-A running sequence sits in a lane: a small integer under which workers keep its block tables, sampling
-settings and last token. A plan therefore carries only what changed, in columns.
+A running sequence has a `req_pool_idx`: a small integer under which the workers keep its block tables, its
+sampling settings and its last token. A plan therefore carries only what has changed since the plan before.
 """
 
 from msgspec import Struct
 
-PENDING = -1  # in `Plan.tokens`: the token that this lane sampled in the plan before
-FAILED = -1  # in `StepResult.tokens`: the logits were not finite, or the masks left no token
-EMPTY_STATE = -1  # in `Plan.state_reads`: the sequence starts here
+from atomlike.protocol.token_ids import count_ids
+
+# In `Plan.token_ids`, under async scheduling: the token that this sequence samples in the previous plan.
+PLACEHOLDER_TOKEN = -1
+# In `ModelRunnerOutput.sampled_token_ids`: the logits were not finite, or the masks left no token.
+FAILED_TOKEN = -1
 
 
-class Seat(Struct, frozen=True, kw_only=True):
-    """How to sample for the sequence that takes over `lane`."""
+class SamplingMetadata(Struct, frozen=True, kw_only=True):
+    """How to sample for a sequence. It is sent once, when the sequence takes over `req_pool_idx`."""
 
-    lane: int
-    prompt_length: int
+    req_pool_idx: int
+    prompt_len: int
     temperature: float = 0.0  # 0: greedy
     top_k: int = 0  # 0: off
     top_p: float = 1.0
@@ -24,54 +27,69 @@ class Seat(Struct, frozen=True, kw_only=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
-    seed: int = 0  # in [0, 2**64); a draw depends on (seed, choice, position) alone
-    choice: int = 0
+    seed: int = 0  # in [0, 2**64); a random draw depends only on the seed, the choice and the position
+    choice: int = 0  # which of the request's `n` choices this is
     stop_ids: tuple[int, ...] = ()
-    stops_allowed_from: int = 0  # a token sampled for an earlier position is never one of `stop_ids`
+    stops_allowed_from: int = 0  # for min_tokens: `stop_ids` are masked at earlier positions
     logprobs: int | None = None  # how many alternatives to report; None: no logprobs
 
 
-class TableWrite(Struct, frozen=True, array_like=True):
-    """Entries `first` onwards of a lane's block table in a paged or windowed group."""
+class BlockTableUpdate(Struct, frozen=True, array_like=True):
+    """New entries of a sequence's block table, from entry `first` on, in a paged or windowed cache group."""
 
     group: int
-    lane: int
+    req_pool_idx: int
     first: int
     blocks: list[int]
 
 
 class BlockCopy(Struct, frozen=True, array_like=True):
+    """Copy-on-write: a choice is about to append to a partly filled block that it shares."""
+
     group: int
     source: int
     target: int
 
 
-class Extra(Struct, frozen=True, kw_only=True):
-    """What only some sequences need in a step."""
+class SamplingExtras(Struct, frozen=True, kw_only=True):
+    """Sampling inputs that change with every step, and that only some sequences need."""
 
-    history: bytes | None = None  # penalties: int32 ids from position 0 to the end of this step's tokens
-    masks: list[bytes] | None = None  # per sampled row: bit i (little-endian) set if token i is allowed
-    targets: bytes | None = None  # prompt logprobs: int32 ids that follow this step's first len(targets) rows
-    target_alternatives: int = 0
-    both_ways: bool = False  # also sample the last row with and without the stop mask
+    # For penalties: packed ids from position 0 to the end of this step's tokens.
+    token_history: bytes | None = None
+    # One for each sampled row. Bit i (little-endian) is set if the grammar allows token i.
+    grammar_bitmasks: list[bytes] | None = None
+    # For prompt logprobs: the packed id of the token that follows each of this step's leading rows.
+    prompt_logprob_ids: bytes | None = None
+    num_prompt_logprobs: int = 0  # alternatives to report beside each of those
+    # For P/D: also sample the last row with and without the stop tokens masked. Routers do not always tell
+    # the prefill server a request's min_tokens, so the decode server picks one of the two.
+    first_token_pair: bool = False
 
 
 class Plan(Struct, frozen=True, kw_only=True):
-    """Sequence i computes positions `starts[i]` to `starts[i] + counts[i]`, and its last `samples[i]` rows
-    each yield a token. Seats, table writes and copies apply first, in that order; a plan may have no rows."""
+    """One step's work, which vLLM calls SchedulerOutput. The first four lists have an entry per sequence.
 
-    lanes: list[int]
-    starts: list[int]
-    counts: list[int]
-    samples: list[int]
-    tokens: bytes  # int32, sum(counts) of them
-    seats: list[Seat] = []
-    table_writes: list[TableWrite] = []
-    copies: list[BlockCopy] = []
-    # Recurrent models only. A step never writes a block that it reads, so it can be redone.
-    state_reads: list[int] = []  # per sequence: the block that holds the state before `starts[i]`
+    Sequence i computes `query_lens[i]` tokens from position `start_positions[i]`. Each token is one row of
+    the forward pass, and the sequence's last `num_samples[i]` rows each sample a token. Sampling metadata,
+    block table updates and block copies apply before the forward, in that order. A plan may have no rows.
+    """
+
+    req_pool_indices: list[int]
+    start_positions: list[int]
+    query_lens: list[int]
+    num_samples: list[int]
+    token_ids: bytes  # packed int32, sum(query_lens) of them
+    sampling_metadata: list[SamplingMetadata] = []
+    block_table_updates: list[BlockTableUpdate] = []
+    block_copies: list[BlockCopy] = []
+    # These two are for recurrent models. A step never writes a block that it reads, so it can be redone.
+    state_reads: list[int] = []  # per sequence: the block with the state before its first row, or ZERO_STATE
     state_writes: list[tuple[int, int]] = []  # (row of the step, block that gets the state after that row)
-    extras: dict[int, Extra] = {}  # by sequence index
+    extras: dict[int, SamplingExtras] = {}  # by sequence index
+
+    @property
+    def num_tokens(self) -> int:
+        return count_ids(self.token_ids)
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
@@ -82,15 +100,18 @@ class Logprobs(Struct, frozen=True, array_like=True):
     top_logprobs: list[float]
 
 
-class Sampled(Struct, frozen=True, array_like=True):
+class SampledToken(Struct, frozen=True, array_like=True):
     token: int
     logprobs: Logprobs | None
 
 
-class StepResult(Struct, frozen=True, kw_only=True):
-    tokens: list[int]  # sum(samples) of them, in row order
-    mono: bool = False
-    logprobs: dict[int, Logprobs] = {}  # by index into `tokens`
+class ModelRunnerOutput(Struct, frozen=True, kw_only=True):
+    """The result of one plan."""
+
+    sampled_token_ids: list[int]  # sum(num_samples) of them, in row order
+    mono: bool = False  # whether the step ran on the mono kernel
+    logprobs: dict[int, Logprobs] = {}  # by index into `sampled_token_ids`
     prompt_logprobs: dict[int, list[Logprobs]] = {}  # by sequence index
-    both_ways: dict[int, tuple[Sampled, Sampled]] = {}  # by sequence index: (stops masked, stops allowed)
+    # By sequence index: the token with stop tokens masked, and the token with them allowed.
+    first_token_pairs: dict[int, tuple[SampledToken, SampledToken]] = {}
     emulated_instructions: int = 0  # all that the rank's emulator has executed since it started

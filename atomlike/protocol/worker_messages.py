@@ -4,10 +4,10 @@ from msgspec import Struct
 
 from atomlike.config import EngineConfig
 from atomlike.protocol.executor import WorkerInfo
-from atomlike.protocol.plan import Plan, StepResult
+from atomlike.protocol.plan import ModelRunnerOutput, Plan
 
 
-class Assignment(Struct):
+class RankArgs(Struct):
     """The first line of a rank's standard input."""
 
     config: EngineConfig
@@ -18,40 +18,40 @@ class Assignment(Struct):
     store: str | None
 
 
-class Step(Struct, tag=True):
+class ExecutePlan(Struct, tag=True):
     plan: Plan
 
 
-class Collect(Struct, tag=True):
-    """Only for workers that overlap their steps. The others answer each `Step` as soon as they can."""
+class CollectOutput(Struct, tag=True):
+    """Only for workers that overlap their steps. The others answer each `ExecutePlan` as soon as they can."""
 
 
-class Profile(Struct, tag=True):
+class ProfileRanks(Struct, tag=True):
     start: bool
 
 
-class Stop(Struct, tag=True):
+class StopRanks(Struct, tag=True):
     pass
 
 
-class Ready(Struct, tag=True):
+class RanksReady(Struct, tag=True):
     info: WorkerInfo
     attachments: list[bytes]
 
 
-class Done(Struct, tag=True):
-    result: StepResult
+class PlanDone(Struct, tag=True):
+    result: ModelRunnerOutput
 
 
-class Profiled(Struct, tag=True):
+class ProfileDone(Struct, tag=True):
     paths: list[str]
     error: str | None
 
 
-class Failed(Struct, tag=True):
+class RankFailed(Struct, tag=True):
     message: str
     misconfigured: bool = False
 
 
-Command = Step | Collect | Profile | Stop
-Reply = Ready | Done | Profiled | Failed
+RankCommand = ExecutePlan | CollectOutput | ProfileRanks | StopRanks
+RankReply = RanksReady | PlanDone | ProfileDone | RankFailed

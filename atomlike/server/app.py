@@ -19,7 +19,7 @@ from starlette.types import Receive, Scope, Send
 from atomlike.config import EngineConfig
 from atomlike.errors import EngineError, RequestError
 from atomlike.frontend.engine_client import EngineClient
-from atomlike.frontend.input_processor import Prompter
+from atomlike.frontend.input_processor import InputProcessor
 from atomlike.server import openapi
 from atomlike.server.exchange import Exchange, until_disconnect
 from atomlike.server.helper import Setup
@@ -84,7 +84,7 @@ class App:
     def __init__(
         self,
         engine: EngineClient,
-        prompter: Prompter,
+        prompter: InputProcessor,
         config: EngineConfig,
         settings: ServerConfig,
         keys: Keys,
@@ -186,7 +186,7 @@ class App:
     async def _server_info(self, _: Request) -> Response:
         """The settings in force, each op's back end, and whether mono decode is on"""
         config, info = self._config, msgspec.structs.asdict(self._engine.info)
-        hidden = ("groups", "lanes", "resolves_pending")
+        hidden = ("groups", "max_num_seqs", "async_scheduling")
         return _json(
             {
                 "version": openapi.package_version(),

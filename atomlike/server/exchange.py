@@ -13,7 +13,7 @@ from starlette.types import Receive, Send
 
 from atomlike.errors import EngineError, RequestError
 from atomlike.frontend.engine_client import EngineClient
-from atomlike.frontend.output_processor import Generation, all_or_none
+from atomlike.frontend.output_processor import OutputProcessor, all_or_none
 from atomlike.frontend.outputs import Update, merge
 from atomlike.server.order import Order, renaming
 from atomlike.server.reply import Reply
@@ -56,7 +56,7 @@ class Exchange:
         self._tokenizer = tokenizer
         self._order = order
         self._n = order.jobs[0].request.params.n
-        self._generations: list[Generation] = []
+        self._generations: list[OutputProcessor] = []
 
     async def run(self, kind: type[Reply], model: str, caller: str, send: Send) -> Response | None:
         """Stream the reply, or return it. However this ends, no choice is left running."""
@@ -93,10 +93,10 @@ class Exchange:
                     await asyncio.sleep(0)  # a thousand prompts would hold up the other streams
                 # A batch is admitted or refused as a whole.
                 self._generations.append(
-                    await Generation.start(self._engine, self._tokenizer, salted, limited=i == 0)
+                    await OutputProcessor.start(self._engine, self._tokenizer, salted, limited=i == 0)
                 )
 
-    def _numbered(self) -> list[tuple[int, Generation]]:
+    def _numbered(self) -> list[tuple[int, OutputProcessor]]:
         return [(i * self._n, generation) for i, generation in enumerate(self._generations)]
 
     async def _stream(self, reply: Reply, send: Send) -> str:
@@ -105,7 +105,7 @@ class Exchange:
         def write(updates: list[Update]) -> bytes:
             return b"".join(map(reply.chunk, updates))
 
-        async def follow(first: int, generation: Generation) -> None:
+        async def follow(first: int, generation: OutputProcessor) -> None:
             while updates := await generation.get():
                 if first:
                     _renumbered(updates, first)
@@ -127,7 +127,7 @@ class Exchange:
     async def _collect(self, reply: Reply) -> Response:
         choices: list[list[Update]] = [[] for _ in range(len(self._generations) * self._n)]
 
-        async def follow(first: int, generation: Generation) -> None:
+        async def follow(first: int, generation: OutputProcessor) -> None:
             while updates := await generation.get():
                 for update in _renumbered(updates, first):
                     choices[update.index].append(update)

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from atomlike.config import EngineConfig
 from atomlike.errors import RequestError
-from atomlike.frontend.input_processor import Prompter
+from atomlike.frontend.input_processor import InputProcessor
 from atomlike.server import allocator, routes
 from atomlike.server.order import Order
 from atomlike.server.settings import ServerConfig
@@ -32,7 +32,7 @@ class Outcome(Struct, frozen=True):
     refusal: tuple[str | None, str, int] | None = None  # RequestError's arguments
 
 
-def _outcome(prompter: Prompter, path: str, body: bytes) -> Outcome:
+def _outcome(prompter: InputProcessor, path: str, body: bytes) -> Outcome:
     try:
         return Outcome(routes.prepare(prompter, path, body))
     except RequestError as error:
@@ -52,7 +52,7 @@ def main(descriptor: int) -> None:
 
     try:
         setup = msgspec.msgpack.decode(read(), type=Setup)
-        prompter = Prompter(setup.engine, setup.server.tool_call_parser, setup.server.reasoning_parser)
+        prompter = InputProcessor(setup.engine, setup.server.tool_call_parser, setup.server.reasoning_parser)
         prompter.vocab_size, prompter.max_model_len = setup.vocab_size, setup.max_model_len
         while True:
             answer = msgspec.msgpack.encode(_outcome(prompter, read().decode(), read()))

@@ -12,7 +12,7 @@ import msgspec
 import atomlike
 from atomlike import envs
 from atomlike.errors import RequestError
-from atomlike.frontend.input_processor import Prompter, TooSlow
+from atomlike.frontend.input_processor import InputProcessor, TooSlow
 from atomlike.server import routes
 from atomlike.server.helper import LENGTH, Outcome, Setup
 from atomlike.server.http.limits import MAX_BODY_BYTES, too_large
@@ -67,7 +67,7 @@ class _Helper:
 
 
 class Intake:
-    def __init__(self, prompter: Prompter, setup: Setup) -> None:
+    def __init__(self, prompter: InputProcessor, setup: Setup) -> None:
         self._prompter = prompter
         self._setup = setup
         self._held = 0

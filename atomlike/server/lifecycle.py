@@ -22,7 +22,7 @@ from atomlike.server.http.auth import Keys
 from atomlike.server.settings import ServerConfig
 
 if TYPE_CHECKING:
-    from atomlike.frontend.input_processor import Prompter
+    from atomlike.frontend.input_processor import InputProcessor
     from atomlike.server.app import App
 
 _LAST_WORDS_SECONDS = 1  # for streams to tell their clients that the engine has stopped
@@ -48,18 +48,18 @@ async def serve(config: EngineConfig, settings: ServerConfig, keys: Keys, sock: 
         await engine.close()
 
 
-def _load_front_end(config: EngineConfig, settings: ServerConfig) -> "Prompter":
+def _load_front_end(config: EngineConfig, settings: ServerConfig) -> "InputProcessor":
     """The slow imports are made here, while the engine loads."""
     import atomlike.server.app
     import atomlike.server.http.listener  # noqa: F401
-    from atomlike.frontend.input_processor import Prompter
+    from atomlike.frontend.input_processor import InputProcessor
 
-    return Prompter(config, settings.tool_call_parser, settings.reasoning_parser, hasty=True)
+    return InputProcessor(config, settings.tool_call_parser, settings.reasoning_parser, hasty=True)
 
 
 async def _run(
     engine: EngineClient,
-    prompter: "Prompter",
+    prompter: "InputProcessor",
     config: EngineConfig,
     settings: ServerConfig,
     keys: Keys,
@@ -119,7 +119,7 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def _announce(url: str, model: str, prompter: "Prompter", keyed: bool) -> None:
+def _announce(url: str, model: str, prompter: "InputProcessor", keyed: bool) -> None:
     body: dict[str, Any] = {"prompt": "Once upon a time" if prompter.tokenizer else [1, 2, 3]}
     path = "/v1/completions"
     if prompter.template:

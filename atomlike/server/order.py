@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from atomlike import envs
 from atomlike.errors import RequestError
-from atomlike.frontend.input_processor import Conversation, Job, Prompter
+from atomlike.frontend.input_processor import Conversation, InputProcessor, ProcessedRequest
 from atomlike.protocol.sampling import SamplingParams
 from atomlike.protocol.token_ids import unpack_ids
 from atomlike.server.fields import Envelope
@@ -28,7 +28,7 @@ class Echo(Struct, frozen=True):
 
 
 class Order(Struct, kw_only=True):
-    jobs: list[Job]  # one per prompt
+    jobs: list[ProcessedRequest]  # one per prompt
     model: str
     request_id: str
     stream: bool
@@ -59,7 +59,11 @@ def renaming(names: Mapping[str, str]) -> Iterator[None]:
 
 
 def find_prompts(
-    prompter: Prompter, request: Envelope, given: Sequence[Any], field: str, encode: Callable[[Any], bytes]
+    prompter: InputProcessor,
+    request: Envelope,
+    given: Sequence[Any],
+    field: str,
+    encode: Callable[[Any], bytes],
 ) -> tuple[list[bytes], str]:
     """Packed prompts, and the field that they came from. Ids sent beside a prompt spare tokenizing it."""
     transfer = request.kv_transfer_params
@@ -111,7 +115,7 @@ def split_batch(prompt: str | list[Any] | None, field: str) -> list[Any]:
 
 
 def make_order(
-    prompter: Prompter,
+    prompter: InputProcessor,
     request: Envelope,
     prompts: list[bytes],
     sampling: dict[str, Any],
@@ -143,7 +147,7 @@ def make_order(
 
     order = Order(
         jobs=[
-            Job(replace(shared, prompt=p, params=limited(p), resume=r), jobs[0].layout)
+            ProcessedRequest(replace(shared, prompt=p, params=limited(p), resume=r), jobs[0].layout)
             for p, r in zip(prompts, resumes, strict=True)
         ],
         model=request.model,
@@ -170,7 +174,7 @@ def _prefill_params(sampling: dict[str, Any]) -> SamplingParams:
     return replace(SamplingParams(**sampling | limits), stop=())
 
 
-def _check_length(prompter: Prompter, prompt: bytes) -> None:
+def _check_length(prompter: InputProcessor, prompt: bytes) -> None:
     """The engine checks too, but by then an earlier prompt of the same request would have started."""
     if not prompt:
         raise RequestError("prompt", "has no tokens")
@@ -180,7 +184,7 @@ def _check_length(prompter: Prompter, prompt: bytes) -> None:
         )
 
 
-def _resumes(prompter: Prompter, given: list[list[int]] | None, prompts: int, n: int) -> list[Any]:
+def _resumes(prompter: InputProcessor, given: list[list[int]] | None, prompts: int, n: int) -> list[Any]:
     if not given:
         return [None] * prompts
     if len(given) != prompts * n:

@@ -15,7 +15,7 @@ from atomlike.server.order import Order
 from atomlike.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from atomlike.frontend.output_processor import Generation
+    from atomlike.frontend.output_processor import OutputProcessor
 
 Json = dict[str, Any]
 DONE = b"data: [DONE]\n\n"
@@ -36,7 +36,7 @@ class Reply(ABC):
     id_prefix = ""
 
     def __init__(
-        self, order: Order, generations: Sequence["Generation"], tokenizer: Tokenizer | None, model: str
+        self, order: Order, generations: Sequence["OutputProcessor"], tokenizer: Tokenizer | None, model: str
     ) -> None:
         self.order = order
         self.generations = generations

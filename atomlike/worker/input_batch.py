@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from atomlike.ops.batch import PREVIOUS_ROW, ZERO_STATE, Batch, Pages, States
-from atomlike.ops.calls import Group
-from atomlike.protocol.cache_spec import CacheGroup
+from atomlike.ops.batch import PREVIOUS_ROW, AttentionMetadata, ForwardBatch, RecurrentMetadata
+from atomlike.ops.calls import ProcessGroup
+from atomlike.protocol.cache_spec import ZERO_STATE, CacheGroup
 from atomlike.protocol.plan import Plan
 
 # Puts a host array on the device, without waiting for the device.
@@ -19,7 +19,7 @@ Send = Callable[[NDArray], Tensor]
 _TOKENS, _POSITIONS, _LANES, _STARTS, _LENGTHS, _READS, _WRITES, _SLOTS = range(8)  # then slots per group
 
 
-class Inputs:
+class InputBatch:
     """Host arrays, which on a CPU are the tensors too. With `send`, the tensors are copies on `device`."""
 
     def __init__(
@@ -29,7 +29,7 @@ class Inputs:
         lanes: int,
         max_rows: int,
         max_model_len: int,
-        context: Group | None,
+        context: ProcessGroup | None,
         device: torch.device,
         send: Send | None,
     ) -> None:
@@ -51,23 +51,23 @@ class Inputs:
         self.tokens = self._device_frame[_TOKENS]
 
     def write_tables(self, plan: Plan) -> None:
-        for write in plan.table_writes:
-            self._tables[write.group, write.lane, write.first : write.first + len(write.blocks)] = (
+        for write in plan.block_table_updates:
+            self._tables[write.group, write.req_pool_idx, write.first : write.first + len(write.blocks)] = (
                 write.blocks
             )
-        if self._send and plan.table_writes:
+        if self._send and plan.block_table_updates:
             _, lanes, width = self._tables.shape
             places = np.concatenate(
                 [
-                    np.arange(len(w.blocks)) + (w.group * lanes + w.lane) * width + w.first
-                    for w in plan.table_writes
+                    np.arange(len(w.blocks)) + (w.group * lanes + w.req_pool_idx) * width + w.first
+                    for w in plan.block_table_updates
                 ]
             )
             self._device_tables.view(-1)[self._send(places)] = self._send(self._tables.ravel()[places])
 
     def fill(self, plan: Plan, padded_rows: int = 0) -> None:
         """Write the plan's rows, then rows that touch no cache up to `padded_rows`."""
-        rows, sequences = len(plan.tokens) // 4, len(plan.lanes)
+        rows, sequences = plan.num_tokens, len(plan.req_pool_indices)
         if rows == 1 and padded_rows <= 1 and self._plain:
             self._fill_one(plan)
             return
@@ -75,15 +75,15 @@ class Inputs:
         starts = self._frame[_STARTS]
         if padded_rows > rows:
             self._frame[:, rows:padded_rows] = self._padding
-        frame[_TOKENS] = np.frombuffer(plan.tokens, np.int32)
+        frame[_TOKENS] = np.frombuffer(plan.token_ids, np.int32)
         if rows == sequences:
             starts[: rows + 1] = self._counting[: rows + 1]
-            frame[_LANES], frame[_POSITIONS] = plan.lanes, plan.starts
+            frame[_LANES], frame[_POSITIONS] = plan.req_pool_indices, plan.start_positions
         else:
-            starts[0], starts[1 : sequences + 1] = 0, np.cumsum(plan.counts)
-            frame[_LANES] = np.repeat(plan.lanes, plan.counts)
+            starts[0], starts[1 : sequences + 1] = 0, np.cumsum(plan.query_lens)
+            frame[_LANES] = np.repeat(plan.req_pool_indices, plan.query_lens)
             frame[_POSITIONS] = self._counting[:rows] + np.repeat(
-                plan.starts - starts[:sequences], plan.counts
+                plan.start_positions - starts[:sequences], plan.query_lens
             )
         if padded_rows > sequences:  # each padding row is a sequence, and the remaining ones are empty
             later = rows + self._counting[: padded_rows + 1 - sequences]
@@ -101,9 +101,9 @@ class Inputs:
     def _fill_one(self, plan: Plan) -> None:
         """`fill` without NumPy, whose code a CPU step has pushed out of the cache."""
         frame, tables = self._frame.data, self._tables.data
-        [lane], [position] = plan.lanes, plan.starts
+        [lane], [position] = plan.req_pool_indices, plan.start_positions
         index, offset = divmod(position, self._block_tokens)
-        frame[_TOKENS, 0] = memoryview(plan.tokens).cast("i")[0]
+        frame[_TOKENS, 0] = memoryview(plan.token_ids).cast("i")[0]
         frame[_LANES, 0], frame[_POSITIONS, 0], frame[_LENGTHS, 0] = lane, position, position + 1
         frame[_STARTS, 0], frame[_STARTS, 1] = 0, 1
         for group in self._tabled:
@@ -122,24 +122,24 @@ class Inputs:
         frame[_LENGTHS] = index * size + np.clip(offset + 1, 0, size)
         frame[_SLOTS:] = np.where((offset >= 0) & (offset < size), frame[_SLOTS:] - rank * size, -1)
 
-    def batch(self, plan: Plan, picks: Tensor | None) -> Batch:
+    def batch(self, plan: Plan, picks: Tensor | None) -> ForwardBatch:
         """The rows of the plan last filled."""
-        rows = len(plan.tokens) // 4
+        rows = plan.num_tokens
         longest = int(self._frame[_LENGTHS, :rows].max())
-        return self._batch(rows, len(plan.lanes), max(plan.counts), longest, picks)
+        return self._batch(rows, len(plan.req_pool_indices), max(plan.query_lens), longest, picks)
 
-    def padded_batch(self, rows: int, rows_per_sequence: int) -> Batch:
+    def padded_batch(self, rows: int, rows_per_sequence: int) -> ForwardBatch:
         """Valid for any plan filled with this padding."""
         longest = self._tables.shape[2] * self._block_tokens // self._context[1]
         return self._batch(rows, rows, min(rows, rows_per_sequence), longest, None)
 
     def _batch(
         self, rows: int, sequences: int, max_rows: int, max_length: int, picks: Tensor | None
-    ) -> Batch:
+    ) -> ForwardBatch:
         frame, starts = self._device_frame[:, :rows], self._device_frame[_STARTS, : sequences + 1]
         lanes, lengths = frame[_LANES], frame[_LENGTHS]
         pages = {
-            self._groups[group].kind: Pages(
+            self._groups[group].kind: AttentionMetadata(
                 self._device_tables[group],
                 lanes,
                 lengths,
@@ -150,23 +150,25 @@ class Inputs:
             )
             for group in self._tabled
         }
-        states = States(frame[_READS], frame[_WRITES], starts, max_rows) if self._recurrent else None
-        return Batch(frame[_TOKENS], frame[_POSITIONS], pages, states, picks)
+        states = (
+            RecurrentMetadata(frame[_READS], frame[_WRITES], starts, max_rows) if self._recurrent else None
+        )
+        return ForwardBatch(frame[_TOKENS], frame[_POSITIONS], pages, states, picks)
 
 
 class Picks:
     """The rows of a plan whose hidden states are needed: to sample from, or to score the prompt."""
 
     def __init__(self, plan: Plan) -> None:
-        ends = list(accumulate(plan.counts))
+        ends = list(accumulate(plan.query_lens))
         self.sampled = [
-            row for end, count in zip(ends, plan.samples, strict=True) for row in range(end - count, end)
+            row for end, count in zip(ends, plan.num_samples, strict=True) for row in range(end - count, end)
         ]
         self.scored: dict[int, range] = {}  # by sequence
         for sequence, extra in plan.extras.items():
-            if extra.targets:
-                first = ends[sequence] - plan.counts[sequence]
-                self.scored[sequence] = range(first, first + len(extra.targets) // 4)
+            if extra.prompt_logprob_ids:
+                first = ends[sequence] - plan.query_lens[sequence]
+                self.scored[sequence] = range(first, first + len(extra.prompt_logprob_ids) // 4)
         self._total = ends[-1]
         self._rows = sorted(set(self.sampled).union(*self.scored.values())) or [0]  # no op takes zero rows
 

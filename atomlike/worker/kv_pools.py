@@ -7,19 +7,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from atomlike.ops.calls import Group
+from atomlike.ops.calls import ProcessGroup
 from atomlike.ops.cpu.memory import reserve
 from atomlike.protocol.cache_spec import CacheGroup, CachePart, PoolLayout
 from atomlike.worker.sizing import part_offsets
 
 
-class Pools:
+class KVPools:
     def __init__(
         self,
         groups: Sequence[CacheGroup],
         parts: Sequence[CachePart],
         device: torch.device,
-        context: Group | None = None,
+        context: ProcessGroup | None = None,
         *,
         shared: bool = False,
     ) -> None:

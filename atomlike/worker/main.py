@@ -15,20 +15,20 @@ import zmq
 
 from atomlike.errors import ConfigError
 from atomlike.protocol.worker_messages import (
-    Assignment,
-    Collect,
-    Command,
-    Done,
-    Failed,
-    Profiled,
-    Ready,
-    Reply,
-    Step,
-    Stop,
+    CollectOutput,
+    ExecutePlan,
+    PlanDone,
+    ProfileDone,
+    RankArgs,
+    RankCommand,
+    RankFailed,
+    RankReply,
+    RanksReady,
+    StopRanks,
 )
 
 if TYPE_CHECKING:  # an engine whose ranks are processes never loads torch
-    from atomlike.worker.model_runner import Worker
+    from atomlike.worker.model_runner import ModelRunner
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _QUIET_S = 5.0  # a rank that was asked to leave does so after this long without a command
@@ -36,7 +36,7 @@ logger = logging.getLogger("atomlike.worker")
 
 
 class _Rank:
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, assignment: RankArgs) -> None:
         self._assignment, self._number = assignment, assignment.rank
         self._context = zmq.Context()
         self._replies = self._context.socket(zmq.PUSH)
@@ -46,11 +46,11 @@ class _Rank:
         self._needed_until = 0.0
 
     def run(self) -> None:
-        from atomlike.distributed.process_groups import ConnectedWorld
+        from atomlike.distributed.process_groups import DistributedParallelState
         from atomlike.worker.startup import make_model_runner, start_kv_endpoint
 
         given = self._assignment
-        self._world = world = ConnectedWorld(
+        self._world = world = DistributedParallelState(
             given.config, given.replica, given.rank, given.local, given.store
         )
         for peer in range(1, world.size) if self._number == 0 else [0]:
@@ -61,23 +61,23 @@ class _Rank:
         if self._number == 0:
             from_engine = zmq.Context().socket(zmq.PULL)  # `fail` ends the other context, from any thread
             from_engine.bind(f"ipc://{given.folder}/commands")
-            self._reply(Ready(worker.info, attachments))
-        decoder: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
+            self._reply(RanksReady(worker.info, attachments))
+        decoder: msgspec.msgpack.Decoder[RankCommand] = msgspec.msgpack.Decoder(RankCommand)
         # Ranks that overlap steps collect on command, so that all have the same plans in flight at a redo.
-        overlaps = worker.info.resolves_pending
+        overlaps = worker.info.async_scheduling
         while True:
             message = from_engine.recv() if self._number == 0 else world.commands.receive(world.upstream)
             self._needed_until = math.inf
             command = decoder.decode(message)
-            if isinstance(command, Stop):
+            if isinstance(command, StopRanks):
                 self._stop_all()
             for rank in world.downstream:
                 world.commands.send(message, rank)
-            if isinstance(command, Step):
+            if isinstance(command, ExecutePlan):
                 worker.submit(command.plan)
                 if not overlaps:
                     self._collect(worker)
-            elif isinstance(command, Collect):
+            elif isinstance(command, CollectOutput):
                 self._collect(worker)
             else:
                 self._profile(worker, command.start)
@@ -92,16 +92,16 @@ class _Rank:
         shutil.rmtree(self._assignment.folder, ignore_errors=True)  # a parent that was killed has left it
         os._exit(1)
 
-    def _collect(self, worker: "Worker") -> None:
-        done = Done(worker.collect())
+    def _collect(self, worker: "ModelRunner") -> None:
+        done = PlanDone(worker.collect())
         if self._number == self._world.size - self._assignment.config.tensor_parallel_size:
             if self._number == 0:
                 self._reply(done)
             else:
                 self._world.lifeline.send(msgspec.msgpack.encode(done), 0)
 
-    def _profile(self, worker: "Worker", start: bool) -> None:
-        own = Profiled([], None)
+    def _profile(self, worker: "ModelRunner", start: bool) -> None:
+        own = ProfileDone([], None)
         try:
             if start:
                 worker.start_profile()
@@ -109,11 +109,11 @@ class _Rank:
                 own.paths = worker.stop_profile()
         except ConfigError as error:
             own.error = str(error)
-        outcomes = self._world.share(own, Profiled)
+        outcomes = self._world.share(own, ProfileDone)
         if self._number == 0:
             errors = (outcome.error for outcome in outcomes if outcome.error)
             self._reply(
-                Profiled([path for outcome in outcomes for path in outcome.paths], next(errors, None))
+                ProfileDone([path for outcome in outcomes for path in outcome.paths], next(errors, None))
             )
 
     def _watch(self, peer: int) -> None:
@@ -127,7 +127,7 @@ class _Rank:
                     self._replies.send(message)
         except RuntimeError:
             if not self._stopping:
-                self.fail(Failed(f"rank {peer} died, or cannot be reached"))
+                self.fail(RankFailed(f"rank {peer} died, or cannot be reached"))
 
     def _stop_all(self) -> NoReturn:
         self._stopping = True
@@ -135,11 +135,11 @@ class _Rank:
             self._world.lifeline.send(b"stop", rank)
         os._exit(0)
 
-    def _reply(self, reply: Reply) -> None:
+    def _reply(self, reply: RankReply) -> None:
         with self._replying:
             self._replies.send(msgspec.msgpack.encode(reply))
 
-    def fail(self, failure: Failed) -> NoReturn:
+    def fail(self, failure: RankFailed) -> NoReturn:
         with self._replying:
             self._replies.send(msgspec.msgpack.encode(failure))
             self._context.destroy(linger=1000)
@@ -153,17 +153,17 @@ def _main() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("atomlike").setLevel(logging.INFO)
     pipe = os.fdopen(0, "rb", buffering=0)
-    assignment = msgspec.json.decode(pipe.readline(), type=Assignment)
+    assignment = msgspec.json.decode(pipe.readline(), type=RankArgs)
     rank = _Rank(assignment)
     threading.Thread(target=rank.watch_parent, args=(pipe,), daemon=True).start()
     try:
         rank.run()
     except ConfigError as error:
-        rank.fail(Failed(str(error), misconfigured=True))
+        rank.fail(RankFailed(str(error), misconfigured=True))
     except Exception as error:
         time.sleep(0.5)  # if this is only the echo of another rank's end, let the lifeline report that
         logger.exception("rank %d failed", assignment.rank)
-        rank.fail(Failed(f"rank {assignment.rank} failed: {error!r}"))
+        rank.fail(RankFailed(f"rank {assignment.rank} failed: {error!r}"))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import torch
 
 from atomlike import envs, machine
 from atomlike.config import EngineConfig
-from atomlike.distributed.parallel_state import World
+from atomlike.distributed.parallel_state import ParallelState
 from atomlike.errors import ConfigError
 from atomlike.models.loader.checkpoint import open_checkpoint
 from atomlike.models.loader.load import load_decoder
@@ -20,8 +20,8 @@ from atomlike.worker.sizing import cache_dtype
 logger = logging.getLogger(__name__)
 
 
-class Model:
-    def __init__(self, config: EngineConfig, world: World) -> None:
+class LoadedModel:
+    def __init__(self, config: EngineConfig, world: ParallelState) -> None:
         started = time.monotonic()
         self.config = config
         self.checkpoint = open_checkpoint(config)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from atomlike import envs
-from atomlike.distributed.parallel_state import World
+from atomlike.distributed.parallel_state import ParallelState
 from atomlike.errors import ConfigError
 from atomlike.mono.admission import mono_refusals
 from atomlike.mono.cpu import CpuRuntime
@@ -20,15 +20,17 @@ from atomlike.ops.device import acting_as
 from atomlike.ops.ops import Ops
 from atomlike.protocol.executor import MonoInfo
 from atomlike.protocol.plan import Plan
-from atomlike.worker.model import Model
+from atomlike.worker.model import LoadedModel
 from atomlike.worker.sampler import SETTINGS, Shortcut
 
 _SLOW_S = 2
 logger = logging.getLogger(__name__)
 
 
-class Resident:
-    def __init__(self, model: Model, world: World, forward: Callable[[Ops, int], Sequence[Tensor]]) -> None:
+class MonoRunner:
+    def __init__(
+        self, model: LoadedModel, world: ParallelState, forward: Callable[[Ops, int], Sequence[Tensor]]
+    ) -> None:
         """`forward(ops, rows)` is a decode step over the padded inputs."""
         self._ops, self._world, self._forward = model.ops, world, forward
         self._programs: dict[int, Program] = {}
@@ -68,7 +70,7 @@ class Resident:
                 logger.info("built mono for %d row(s) in %.0f s", rows, seconds)
         return None
 
-    def _refusals(self, model: Model) -> Iterator[tuple[bool, str]]:
+    def _refusals(self, model: LoadedModel) -> Iterator[tuple[bool, str]]:
         """Each condition is looked at only if those before it have passed."""
         yield envs.MONO_ENABLE.get() == "0", "ATOMLIKE_MONO_ENABLE=0"
         yield self.runtime is None, "the reference back end has no resident kernels"
@@ -84,8 +86,12 @@ class Resident:
 
     def admits(self, plan: Plan) -> bool:
         """Whether this is a decode step that is small enough: every row yields a token."""
-        small = len(plan.tokens) // 4 <= self.info.max_rows
-        return small and plan.counts == plan.samples and not any(e.targets for e in plan.extras.values())
+        small = plan.num_tokens <= self.info.max_rows
+        return (
+            small
+            and plan.query_lens == plan.num_samples
+            and not any(e.prompt_logprob_ids for e in plan.extras.values())
+        )
 
     def program(self, rows: int) -> Program:
         padded = bucket(rows)

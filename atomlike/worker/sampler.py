@@ -10,11 +10,18 @@ import torch
 from torch import Tensor
 
 from atomlike.ops.ops import Ops
-from atomlike.protocol.plan import Extra, Logprobs, Plan, Sampled, Seat, StepResult
+from atomlike.protocol.plan import (
+    Logprobs,
+    ModelRunnerOutput,
+    Plan,
+    SampledToken,
+    SamplingExtras,
+    SamplingMetadata,
+)
 from atomlike.worker.input_batch import Send
 
 _WORD = (1 << 64) - 1
-_NO_EXTRA = Extra()
+_NO_EXTRA = SamplingExtras()
 SETTINGS = 5  # floats a row; `Sample` lists them
 
 # Draws from a step's logits as they are, given each row's settings.
@@ -35,7 +42,7 @@ def uniform(seed: int, choice: int, position: int) -> float:
 
 
 class _Row(NamedTuple):
-    seat: Seat
+    seat: SamplingMetadata
     position: int  # of the token to be drawn
     stops_masked: bool
     history: bytes | None
@@ -69,7 +76,7 @@ class Draw:
     mono: bool = False
     known: list[int] = field(default_factory=list)  # in place of `tokens`, when they are on the host already
 
-    def read(self) -> StepResult:
+    def read(self) -> ModelRunnerOutput:
         tokens = self.known if self.tokens is None else self.tokens.tolist()
         logprobs = {
             i: score for rows, some in self.scores for i, score in zip(rows, some.read(), strict=True)
@@ -79,21 +86,25 @@ class Draw:
             prompts.setdefault(sequence, []).extend(some.read())
         both_ways = {}
         for sequence in reversed(self.both_ways):
-            allowed, masked = (Sampled(tokens.pop(), logprobs.pop(len(tokens), None)) for _ in range(2))
+            allowed, masked = (SampledToken(tokens.pop(), logprobs.pop(len(tokens), None)) for _ in range(2))
             both_ways[sequence] = masked, allowed
-        return StepResult(
-            tokens=tokens, mono=self.mono, logprobs=logprobs, prompt_logprobs=prompts, both_ways=both_ways
+        return ModelRunnerOutput(
+            sampled_token_ids=tokens,
+            mono=self.mono,
+            logprobs=logprobs,
+            prompt_logprobs=prompts,
+            first_token_pairs=both_ways,
         )
 
 
 class Sampler:
     def __init__(self, ops: Ops, send: Send) -> None:
         self._ops, self._send = ops, send
-        self._seats: dict[int, Seat] = {}
+        self._seats: dict[int, SamplingMetadata] = {}
 
-    def seat(self, seats: Sequence[Seat]) -> None:
+    def seat(self, seats: Sequence[SamplingMetadata]) -> None:
         for seat in seats:
-            self._seats[seat.lane] = seat
+            self._seats[seat.req_pool_idx] = seat
 
     def draw(self, plan: Plan, logits: Tensor, shortcut: Shortcut | None = None) -> Draw:
         """`logits` has the plan's sampled rows, and is left as it is."""
@@ -101,9 +112,9 @@ class Sampler:
         if shortcut and not (plan.extras or any(r.adjusted or r.seat.logprobs is not None for r in rows)):
             draw.known = shortcut([_settings(row) for row in rows])
             return draw
-        draw.both_ways = [sequence for sequence, extra in plan.extras.items() if extra.both_ways]
+        draw.both_ways = [sequence for sequence, extra in plan.extras.items() if extra.first_token_pair]
         if draw.both_ways:
-            ends = np.cumsum(plan.samples)
+            ends = np.cumsum(plan.num_samples)
             again = [int(ends[sequence]) - 1 for sequence in draw.both_ways]
             rows += [rows[row]._replace(stops_masked=masked) for row in again for masked in (True, False)]
             logits = torch.cat((logits, logits[self._send(np.repeat(again, 2))]))
@@ -125,12 +136,15 @@ class Sampler:
         return Scores((chosen - total)[:, 0], top.indices, top.values - total)
 
     def _rows(self, plan: Plan) -> Iterator[_Row]:
-        for sequence, lane in enumerate(plan.lanes):
-            extra, samples = plan.extras.get(sequence, _NO_EXTRA), plan.samples[sequence]
-            first = plan.starts[sequence] + plan.counts[sequence] - samples + 1
+        for sequence, lane in enumerate(plan.req_pool_indices):
+            extra, samples = plan.extras.get(sequence, _NO_EXTRA), plan.num_samples[sequence]
+            first = plan.start_positions[sequence] + plan.query_lens[sequence] - samples + 1
             for position in range(first, first + samples):
-                seat, mask = self._seats[lane], extra.masks[position - first] if extra.masks else None
-                yield _Row(seat, position, position < seat.stops_allowed_from, extra.history, mask)
+                seat, mask = (
+                    self._seats[lane],
+                    extra.grammar_bitmasks[position - first] if extra.grammar_bitmasks else None,
+                )
+                yield _Row(seat, position, position < seat.stops_allowed_from, extra.token_history, mask)
 
     def _adjusted(self, logits: Tensor, rows: Sequence[_Row]) -> Tensor:
         """The logits after penalties, bias and masks."""
@@ -154,7 +168,7 @@ class Sampler:
                 values.masked_fill_(self._send(allowed == 0), -math.inf)
         return logits
 
-    def _penalize(self, logits: Tensor, seat: Seat, history: np.ndarray) -> None:
+    def _penalize(self, logits: Tensor, seat: SamplingMetadata, history: np.ndarray) -> None:
         if seat.repetition_penalty != 1:
             seen = self._send(np.flatnonzero(np.bincount(history)))
             values, limit = logits[seen], torch.finfo(torch.float32).max
@@ -163,7 +177,7 @@ class Sampler:
             )
             logits[seen] = penalized.clamp(-limit, limit)
         if seat.presence_penalty or seat.frequency_penalty:
-            ids, counts = np.unique(history[seat.prompt_length :], return_counts=True)
+            ids, counts = np.unique(history[seat.prompt_len :], return_counts=True)
             cost = seat.presence_penalty + seat.frequency_penalty * counts
             logits[self._send(ids.astype(np.int64))] -= self._send(cost.astype(np.float32))
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from atomlike.config import EngineConfig
-from atomlike.distributed import CARRIES_IN_FLIGHT
+from atomlike.distributed import SEND_BUFFERS
 from atomlike.errors import ConfigError
 from atomlike.protocol.cache_spec import CacheGroup, CacheKind, CachePart
 
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Room:
+class RankMemory:
     """One rank's memory for pools, and the bytes that a block of each kind takes there."""
 
     preferred: int  # on a CPU, which other programs share, less than the most
@@ -29,9 +29,9 @@ class Room:
 
 
 @dataclass(frozen=True)
-class Sizes:
+class PoolSizes:
     groups: tuple[CacheGroup, ...]
-    lanes: int
+    max_num_seqs: int
     max_model_len: int
 
 
@@ -42,12 +42,12 @@ def cache_dtype(asked: str, weights: str, arch: str) -> str:
     return {"auto": weights, "bf16": "bfloat16"}.get(asked, asked)
 
 
-def carries_held(received: int, sent: int) -> int:
+def intermediates_held(received: int, sent: int) -> int:
     """How many [rows, hidden] tensors a pipeline stage holds for carries of these many tensors.
 
     The incoming carry is held twice: in the buffer that receives it, and as the model's input.
     """
-    return 2 * received + CARRIES_IN_FLIGHT * sent
+    return 2 * received + SEND_BUFFERS * sent
 
 
 def part_offsets(parts: Iterable[CachePart]) -> list[int]:
@@ -61,8 +61,8 @@ def block_bytes(parts: Sequence[CachePart]) -> list[tuple[CacheKind, int]]:
 
 
 def size_pools(
-    config: EngineConfig, rooms: Sequence[Room], context: int, step_tokens: int, depth: int
-) -> Sizes:
+    config: EngineConfig, rooms: Sequence[RankMemory], context: int, step_tokens: int, depth: int
+) -> PoolSizes:
     """Block counts that fit every rank. `context` is the longest wanted; less may be granted."""
     budget = _Budget(config, rooms, context, step_tokens, depth)
     lanes = budget.lanes()
@@ -81,14 +81,14 @@ def size_pools(
     groups = tuple(
         CacheGroup(kind=k, blocks=counts[k], block_tokens=budget.block_tokens) for k in budget.kinds
     )
-    return Sizes(groups, lanes, min(context, fitting))
+    return PoolSizes(groups, lanes, min(context, fitting))
 
 
 class _Budget:
     """A pool grows with the tokens held or, for recurrent state and most windows, with the lanes."""
 
     def __init__(
-        self, config: EngineConfig, rooms: Sequence[Room], context: int, step_tokens: int, depth: int
+        self, config: EngineConfig, rooms: Sequence[RankMemory], context: int, step_tokens: int, depth: int
     ) -> None:
         self.kinds = sorted({kind for room in rooms for kind, _ in room.block_bytes})
         self.block_tokens = config.block_size * config.decode_context_parallel_size

@@ -2,20 +2,20 @@
 
 from atomlike import envs
 from atomlike.config import EngineConfig
-from atomlike.distributed.parallel_state import World
-from atomlike.worker.model_runner import Worker
+from atomlike.distributed.parallel_state import ParallelState
+from atomlike.worker.model_runner import ModelRunner
 
 
-def make_model_runner(config: EngineConfig, world: World) -> Worker:
+def make_model_runner(config: EngineConfig, world: ParallelState) -> ModelRunner:
     on_cpu = envs.emulated_arch() or envs.BACKEND.get() == "triton"  # emulated, or interpreted
     if world.device.type == "cuda" or on_cpu:
-        from atomlike.worker.gpu import GpuWorker
+        from atomlike.worker.gpu import GpuModelRunner
 
-        return GpuWorker(config, world)
-    return Worker(config, world)
+        return GpuModelRunner(config, world)
+    return ModelRunner(config, world)
 
 
-def start_kv_endpoint(runner: Worker) -> bytes:
+def start_kv_endpoint(runner: ModelRunner) -> bytes:
     """Start moving this rank's KV, if the server has a P/D role. The result describes it to the connector."""
     if runner.config.kv_transfer_config is None:
         return b""

@@ -14,12 +14,12 @@ from atomlike.distributed import process_groups as connected
 from atomlike.models.loader.checkpoint import Checkpoint
 from atomlike.models.loader.load import load_decoder
 from atomlike.models.shard import Shard
-from atomlike.ops.batch import Batch
+from atomlike.ops.batch import ForwardBatch
 from atomlike.ops.ops import Backend, Ops, choose
 from atomlike.ops.probes import make_pages, make_states
 from atomlike.ops.reference import REFERENCE
 from atomlike.protocol.cache_spec import CacheGroup
-from atomlike.worker.kv_pools import Pools
+from atomlike.worker.kv_pools import KVPools
 from atomlike.worker.sizing import GPU_STEP_TOKENS
 from tests.deploy.recipes import AGENTIC
 
@@ -50,10 +50,10 @@ def peak_bytes(fit, stage):
     triton = pytest.importorskip("atomlike.ops.triton")
     from atomlike.ops.triton.cards import CARDS
 
-    config, rows, world = fit.config, GPU_STEP_TOKENS, object.__new__(connected.ConnectedWorld)
+    config, rows, world = fit.config, GPU_STEP_TOKENS, object.__new__(connected.DistributedParallelState)
     world.rank, world._tp, world._pipeline = stage, 1, None
     world.is_last_stage = stage == config.pipeline_parallel_size - 1
-    world.share = lambda *_: [rank.holds.carried for rank in fit.ranks]
+    world.share = lambda *_: [rank.holds.num_intermediate_tensors for rank in fit.ranks]
     planned = Backend(
         "planned", dict.fromkeys(triton.TRITON.kernels, lambda call: triton.plan(call, CARDS["gfx950"]))
     )
@@ -68,10 +68,10 @@ def peak_bytes(fit, stage):
     (pages, blocks), (states, _) = make_pages(shape, config.block_size, META), make_states(shape, META)
     kinds = sorted({part.kind for part in parts})
     groups = [CacheGroup(kind=kind, blocks=blocks, block_tokens=config.block_size) for kind in kinds]
-    caches, tokens = Pools(groups, parts, META).caches, ops.empty(rows, dtype=torch.int32)
-    batch = Batch(tokens, tokens, dict.fromkeys(kinds, pages), states, tokens[: config.max_num_seqs])
+    caches, tokens = KVPools(groups, parts, META).caches, ops.empty(rows, dtype=torch.int32)
+    batch = ForwardBatch(tokens, tokens, dict.fromkeys(kinds, pages), states, tokens[: config.max_num_seqs])
     with LiveBytes() as memory:
-        carry = ops.empty(decoder.carried, rows, fit.spec.hidden_size)
+        carry = ops.empty(decoder.num_intermediate_tensors, rows, fit.spec.hidden_size)
         world.reserve_carries(carry)
         for _ in range(1 if world.is_last_stage else 4):
             if stage:

@@ -14,15 +14,15 @@ import torch
 from atomlike import machine
 from atomlike.config import make_config
 from atomlike.distributed import process_groups as connected
-from atomlike.distributed.process_groups import ConnectedWorld
-from atomlike.worker.model_runner import Worker
+from atomlike.distributed.process_groups import DistributedParallelState
+from atomlike.worker.model_runner import ModelRunner
 from atomlike.worker.sizing import CPU_SHARES, CPU_WORKING_BYTES
 from tests.support.checkpoints import tiny
 from tests.support.processes import wait_until
 
 
 def _join(work, config, rank, store):
-    return work(ConnectedWorld(config, 0, rank, (rank, config.ranks), store))
+    return work(DistributedParallelState(config, 0, rank, (rank, config.ranks), store))
 
 
 def on_ranks(work, folder, model="unused", **layout):
@@ -74,7 +74,7 @@ def test_a_stage_keeps_two_carries_in_flight_and_none_is_overwritten(tmp_path):
 def _room_for_pools(world, free=1 << 32):
     config = make_config(model=tiny("llama"), device="cpu", pipeline_parallel_size=2, num_kv_blocks=8)
     with mock.patch.object(machine, "free_memory", lambda: free * world.neighbours):
-        worker = Worker(config, world)
+        worker = ModelRunner(config, world)
         left = worker.pool_memory()[0] / CPU_SHARES[0]
     return (free - CPU_WORKING_BYTES - left) / (worker.most_rows * worker.model.spec.hidden_size * 4)
 
@@ -135,10 +135,10 @@ def test_older_rocm_gets_no_watchdog_beside_a_graph_capture(monkeypatch, hip, ea
     dist = mock.Mock()
     dist.new_group = lambda *_, backend, timeout: backend == "nccl" and seen.add(os.environ.get(name))
     monkeypatch.setattr(connected, "dist", dist)
-    monkeypatch.setattr(ConnectedWorld, "_connect", lambda _: None)
+    monkeypatch.setattr(DistributedParallelState, "_connect", lambda _: None)
     monkeypatch.setattr("atomlike.distributed.parallel_state._device", lambda *_: torch.device("cuda", 0))
     monkeypatch.setattr(torch.version, "hip", hip)
     config = make_config(model="unused", tensor_parallel_size=2, enforce_eager=eager)
     with mock.patch.dict(os.environ, {name: users} if users else {}, clear=True):
-        ConnectedWorld(config, 0, 0, (0, 2), "unused")
+        DistributedParallelState(config, 0, 0, (0, 2), "unused")
     assert seen == {wanted}

@@ -79,10 +79,19 @@ def test_fp8_caches_compile(arch):
 
 
 def _kimi_k3s_ops():
-    own = calls.Conv, calls.Delta, calls.Attend, calls.Concat, calls.Route, calls.Experts, calls.Activate
+    own = (
+        calls.CausalConv1d,
+        calls.GatedDeltaRule,
+        calls.Attend,
+        calls.Concat,
+        calls.SelectExperts,
+        calls.FusedMoE,
+        calls.Activate,
+    )
     recording = recorded(KIMI_K3, "gfx950", tensor_parallel_size=8)
     widest = max(
-        (call for call in recording if isinstance(call, calls.Mix)), key=lambda call: len(call.vectors)
+        (call for call in recording if isinstance(call, calls.AttentionResidual)),
+        key=lambda call: len(call.vectors),
     )
     names = check_compiled([widest, *(call for call in recording if isinstance(call, own))], "gfx950")
     assert {"conv", "delta_recurrent", "delta_prepare", "delta_scan", "mix", "concat"} <= names
@@ -95,7 +104,7 @@ def test_kimi_k3s_ops_compile_for_mi355x():
 
 
 def _deepseeks_ops():
-    own = calls.RopeWrite, calls.Attend, calls.Merge, calls.Route, calls.HeadLinear
+    own = calls.RopeWrite, calls.Attend, calls.MergeAttnStates, calls.SelectExperts, calls.HeadLinear
     recording = recorded(DEEPSEEK_V3, "gfx950", tensor_parallel_size=8, decode_context_parallel_size=2)
     fp8 = next(call for call in recording if isinstance(call, calls.Linear) and call.weight.scale is not None)
     check_compiled([fp8, *(call for call in recording if isinstance(call, own))], "gfx950")

@@ -10,9 +10,9 @@ import torch
 
 from atomlike import hub
 from atomlike.errors import ConfigError
-from atomlike.frontend.metrics import BoardCollector
+from atomlike.frontend.metrics import StatsCollector
 from atomlike.ops.select import make_ops
-from atomlike.protocol.metrics import Board
+from atomlike.protocol.metrics import SharedStats
 from tests.models import harness
 from tests.support.checkpoints import oracle_logprobs, tiny
 from tests.support.processes import SMOL, Service, environment, run
@@ -80,7 +80,9 @@ def test_doctor_checks_every_kernel_and_mono_and_times_nothing():
 @pytest.mark.parametrize("emulating", [False, True])
 def test_the_count_of_instructions_is_a_metric_only_when_emulating(monkeypatch, emulating):
     monkeypatch.setenv("ATOMLIKE_EMULATE", "gfx950" if emulating else "")
-    names = {sample.name for family in BoardCollector([Board()], [0]).collect() for sample in family.samples}
+    names = {
+        sample.name for family in StatsCollector([SharedStats()], [0]).collect() for sample in family.samples
+    }
     assert ("atomlike:emulated_instructions_total" in names) == emulating
 
 

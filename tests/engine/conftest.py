@@ -18,7 +18,7 @@ def row_clock(monkeypatch):
     now, submit = [0.0], SimulatedWorker.submit
 
     def timed(worker, plan):
-        now[0] += 1 + 0.1 * sum(plan.counts) if worker.info.lanes > 4 else 0.1
+        now[0] += 1 + 0.1 * sum(plan.query_lens) if worker.info.max_num_seqs > 4 else 0.1
         submit(worker, plan)
 
     monkeypatch.setattr(SimulatedWorker, "submit", timed)

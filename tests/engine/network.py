@@ -5,7 +5,7 @@ import socket
 import time
 
 from atomlike.errors import RequestError
-from atomlike.protocol.kv_connector import Failed, Landed, Quarantined, Released
+from atomlike.protocol.kv_connector import Landed, LoadFailed, Quarantined, Released
 
 GARBAGE = 12345
 
@@ -108,7 +108,7 @@ class Network:
     def fail(self, key, silently=False):
         if key not in self.failed:
             self.failed.add(key)
-            self.consumer.post(Failed(key, "the test said so"))
+            self.consumer.post(LoadFailed(key, "the test said so"))
         if silently:
             self.consumer.post(Quarantined(key))
 

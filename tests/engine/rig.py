@@ -7,12 +7,18 @@ from collections import Counter
 import msgspec
 
 from atomlike.config import make_config
-from atomlike.engine.core import Core
-from atomlike.engine.loop import Loop
+from atomlike.engine.core import EngineCore
+from atomlike.engine.loop import EngineLoop
 from atomlike.frontend.validation import check_request
 from atomlike.protocol import metrics
-from atomlike.protocol.engine_messages import Abort, Add, Deltas, News, Request
-from atomlike.protocol.metrics import Board
+from atomlike.protocol.engine_messages import (
+    AbortRequest,
+    AddRequest,
+    EngineCoreOutputs,
+    EngineCoreRequest,
+    EngineMessage,
+)
+from atomlike.protocol.metrics import SharedStats
 from atomlike.protocol.sampling import SamplingParams
 from tests.engine.simulation import SimulatedWorker, expected, pack, worker_info
 
@@ -55,8 +61,8 @@ class Rig:
             block_size=groups[0].block_tokens,
             kv_transfer_config={"kv_role": connector.role} if connector else None,
         )
-        self.core = Core(config, self.info, Board(), self.send, connector, proposer, early_t0)
-        self.loop = Loop(self.core, self.worker, self, grammars, fresh_wait_s)
+        self.core = EngineCore(config, self.info, SharedStats(), self.send, connector, proposer, early_t0)
+        self.loop = EngineLoop(self.core, self.worker, self, grammars, fresh_wait_s)
         self.answers = {}
         self._commands = []
         self._ids = itertools.count()
@@ -68,8 +74,8 @@ class Rig:
         return commands
 
     def send(self, news):
-        news = msgspec.msgpack.decode(msgspec.msgpack.encode(news), type=News)
-        if not isinstance(news, Deltas):
+        news = msgspec.msgpack.decode(msgspec.msgpack.encode(news), type=EngineMessage)
+        if not isinstance(news, EngineCoreOutputs):
             self.answers[news.id].reply = news
             return
         for id, delta in zip(news.ids, news.deltas, strict=True):
@@ -81,7 +87,7 @@ class Rig:
 
     def add(self, prompt, salt="", grammar=None, resume=None, transfer=None, **params):
         params = SamplingParams(**{"max_tokens": 8, "seed": 1, "logprobs": 1, "ignore_eos": True, **params})
-        request = Request(
+        request = EngineCoreRequest(
             prompt=pack(prompt),
             params=params,
             cache_salt=salt,
@@ -92,12 +98,12 @@ class Rig:
         check_request(request, self.info)
         answer = Answer(next(self._ids), prompt, request)
         self.answers[answer.id] = answer
-        self._commands.append(Add(answer.id, request, time.monotonic()))
+        self._commands.append(AddRequest(answer.id, request, time.monotonic()))
         return answer
 
     def abort(self, answer, index=None):
         answer.aborted.update(range(answer.params.n) if index is None else [index])
-        self._commands.append(Abort(answer.id, index))
+        self._commands.append(AbortRequest(answer.id, index))
 
     def turn(self):
         busy = self.loop.turn()
@@ -166,5 +172,5 @@ class Rig:
     def assert_empty(self):
         assert not self.core.jobs and not self.core.transfers.loading
         assert self.core.scheduler.memory.used == 0
-        for gauge in ("RUNNING", "WAITING", "PARKED", "BLOCKS_USED", "QUARANTINED", "HOLDS"):
+        for gauge in ("RUNNING", "WAITING", "WAITING_FOR_REMOTE_KVS", "BLOCKS_USED", "QUARANTINED", "HOLDS"):
             assert self.metric(getattr(metrics, gauge)) == 0, gauge

@@ -8,9 +8,17 @@ import math
 from array import array
 from collections import deque
 
-from atomlike.protocol.cache_spec import CacheGroup, CacheKind
+from atomlike.protocol.cache_spec import ZERO_STATE, CacheGroup, CacheKind
 from atomlike.protocol.executor import MonoInfo, WorkerInfo
-from atomlike.protocol.plan import EMPTY_STATE, FAILED, PENDING, Extra, Logprobs, Sampled, Seat, StepResult
+from atomlike.protocol.plan import (
+    FAILED_TOKEN,
+    PLACEHOLDER_TOKEN,
+    Logprobs,
+    ModelRunnerOutput,
+    SampledToken,
+    SamplingExtras,
+    SamplingMetadata,
+)
 
 VOCAB = 32
 EOS = 2
@@ -40,10 +48,10 @@ def worker_info(groups, depth=1, pending=True, lanes=8, budget=16, max_model_len
         eos_token_ids=(EOS,),
         max_model_len=max_model_len,
         max_num_batched_tokens=budget,
-        lanes=lanes,
+        max_num_seqs=lanes,
         groups=groups,
         depth=depth,
-        resolves_pending=pending,
+        async_scheduling=pending,
         ops={},
         mono=MonoInfo(enabled=True, segments=1, max_rows=64),
     )
@@ -65,7 +73,7 @@ def logprobs(value, token, alternatives):
 def draw(value, token, position, seat, history, mask, mask_stops):
     """The token for `position`. Mostly the successor of `token`, so that there is something to predict."""
     if value == NAN:
-        return FAILED
+        return FAILED_TOKEN
     luck = hash((value, seat.seed, seat.choice, position) if seat.temperature else (value,))
     if seat.presence_penalty:
         assert len(history) == position
@@ -75,15 +83,15 @@ def draw(value, token, position, seat, history, mask, mask_stops):
     for candidate in order:
         if (mask is None or mask >> candidate & 1) and not (mask_stops and candidate in seat.stop_ids):
             return candidate
-    return FAILED
+    return FAILED_TOKEN
 
 
 def expected(groups, prompt, params, choice):
     """(tokens, logprobs, finish reason, prompt logprobs) by plain decoding, with no cache to get wrong."""
     stops = (*params.stop_token_ids, *(() if params.ignore_eos else (EOS,)))
-    seat = Seat(
-        lane=0,
-        prompt_length=len(prompt),
+    seat = SamplingMetadata(
+        req_pool_idx=0,
+        prompt_len=len(prompt),
         temperature=params.temperature,
         seed=params.seed or 0,
         choice=choice,
@@ -124,9 +132,9 @@ class SimulatedWorker:
         self.most_in_flight = 0
 
     def submit(self, plan):
-        assert sum(plan.counts) == len(plan.tokens) // 4 <= self.info.max_num_batched_tokens
-        assert len(set(plan.lanes)) == len(plan.lanes)
-        assert all(0 <= lane < self.info.lanes for lane in plan.lanes)
+        assert sum(plan.query_lens) == plan.num_tokens <= self.info.max_num_batched_tokens
+        assert len(set(plan.req_pool_indices)) == len(plan.req_pool_indices)
+        assert all(0 <= lane < self.info.max_num_seqs for lane in plan.req_pool_indices)
         self.queue.append(plan)
         self.plans.append(plan)
         self.most_in_flight = max(self.most_in_flight, len(self.queue))
@@ -135,9 +143,9 @@ class SimulatedWorker:
     def collect(self):
         plan = self.queue.popleft()
         self._prepare(plan)
-        result = StepResult(tokens=[], mono=plan.counts == plan.samples)
-        ids, row = array("i", plan.tokens), 0
-        for index, count in enumerate(plan.counts):
+        result = ModelRunnerOutput(sampled_token_ids=[], mono=plan.query_lens == plan.num_samples)
+        ids, row = array("i", plan.token_ids), 0
+        for index, count in enumerate(plan.query_lens):
             self._run(plan, index, ids[row : row + count], row, result)
             row += count
         return result
@@ -149,15 +157,17 @@ class SimulatedWorker:
         pass
 
     def _prepare(self, plan):
-        for seat in plan.seats:
-            self.seats[seat.lane] = seat
-            self.last.pop(seat.lane, None)
-            self.tables = [{at: b for at, b in table.items() if at[0] != seat.lane} for table in self.tables]
-        for write in plan.table_writes:
+        for seat in plan.sampling_metadata:
+            self.seats[seat.req_pool_idx] = seat
+            self.last.pop(seat.req_pool_idx, None)
+            self.tables = [
+                {at: b for at, b in table.items() if at[0] != seat.req_pool_idx} for table in self.tables
+            ]
+        for write in plan.block_table_updates:
             for entry, block in enumerate(write.blocks, write.first):
                 assert 0 <= block < self.info.groups[write.group].blocks
-                self.tables[write.group][write.lane, entry] = block
-        for copy in plan.copies:
+                self.tables[write.group][write.req_pool_idx, entry] = block
+        for copy in plan.block_copies:
             memory = self.memory[copy.group]
             for row in range(self.info.groups[copy.group].block_tokens):
                 memory[copy.target, row] = memory.get((copy.source, row))
@@ -169,7 +179,7 @@ class SimulatedWorker:
         return self.tables[group][lane, entry], row
 
     def _compute(self, plan, index, position, token, row, before):
-        lane, views = plan.lanes[index], []
+        lane, views = plan.req_pool_indices[index], []
         for g, (group, memory) in enumerate(zip(self.info.groups, self.memory, strict=True)):
             if group.kind.name != "recurrent":
                 first = max(position - group.kind.window + 1, 0) if group.kind.window else 0
@@ -178,7 +188,7 @@ class SimulatedWorker:
                 views.append((before,))
             else:
                 read = plan.state_reads[index]
-                views.append(() if read == EMPTY_STATE else (memory[read, 0],))
+                views.append(() if read == ZERO_STATE else (memory[read, 0],))
         value = digest(token, views)
         for g, (group, memory) in enumerate(zip(self.info.groups, self.memory, strict=True)):
             if group.kind.name != "recurrent":
@@ -188,29 +198,31 @@ class SimulatedWorker:
         return value
 
     def _run(self, plan, index, ids, first_row, result):
-        lane, extra, value = plan.lanes[index], plan.extras.get(index, Extra()), None
-        seat, targets = self.seats[lane], array("i", extra.targets or b"")
+        lane, extra, value = plan.req_pool_indices[index], plan.extras.get(index, SamplingExtras()), None
+        seat, targets = self.seats[lane], array("i", extra.prompt_logprob_ids or b"")
         for offset, token in enumerate(ids):
-            if token == PENDING:
-                assert self.info.resolves_pending
+            if token == PLACEHOLDER_TOKEN:
+                assert self.info.async_scheduling
                 token = max(self.last[lane], 0)
-            position = plan.starts[index] + offset
+            position = plan.start_positions[index] + offset
             value = self._compute(plan, index, position, token, first_row + offset, value)
             if offset < len(targets):
-                score = logprobs(value, targets[offset], extra.target_alternatives)
+                score = logprobs(value, targets[offset], extra.num_prompt_logprobs)
                 result.prompt_logprobs.setdefault(index, []).append(score)
-            if (sample := offset - len(ids) + plan.samples[index]) < 0:
+            if (sample := offset - len(ids) + plan.num_samples[index]) < 0:
                 continue
-            history = array("i", extra.history or b"")[: position + 1]
-            mask = int.from_bytes(extra.masks[sample], "little") if extra.masks else None
+            history = array("i", extra.token_history or b"")[: position + 1]
+            mask = (
+                int.from_bytes(extra.grammar_bitmasks[sample], "little") if extra.grammar_bitmasks else None
+            )
             masked, allowed = (
-                Sampled(drawn, None if seat.logprobs is None else logprobs(value, drawn, seat.logprobs))
+                SampledToken(drawn, None if seat.logprobs is None else logprobs(value, drawn, seat.logprobs))
                 for drawn in (draw(value, token, position + 1, seat, history, mask, m) for m in (True, False))
             )
             sampled = masked if position + 1 < seat.stops_allowed_from else allowed
             if sampled.logprobs:
-                result.logprobs[len(result.tokens)] = sampled.logprobs
-            result.tokens.append(sampled.token)
+                result.logprobs[len(result.sampled_token_ids)] = sampled.logprobs
+            result.sampled_token_ids.append(sampled.token)
             self.last[lane] = sampled.token
-            if extra.both_ways:
-                result.both_ways[index] = (masked, allowed)
+            if extra.first_token_pair:
+                result.first_token_pairs[index] = (masked, allowed)

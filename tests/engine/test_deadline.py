@@ -4,22 +4,22 @@ import time
 
 import pytest
 
-from atomlike.engine.batch import Step
+from atomlike.engine.batch import ScheduledBatch
 from atomlike.protocol import metrics
-from atomlike.protocol.plan import StepResult
+from atomlike.protocol.plan import ModelRunnerOutput
 from tests.engine.rig import Rig
 from tests.engine.simulation import groups
 
 
 def allowed_seconds(starts, counts):
     """For one such step: while it is submitted, while it is collected, and on the idle turn after it."""
-    rig, step, allowed = Rig(groups("p"), depth=8), Step(), []
-    step.starts, step.counts, step.rows = starts, counts, sum(counts)
+    rig, step, allowed = Rig(groups("p"), depth=8), ScheduledBatch(), []
+    step.start_positions, step.query_lens, step.rows = starts, counts, sum(counts)
     steps = [step]
 
     def note(*_):
-        allowed.append(rig.metric(metrics.DUE) - time.monotonic())
-        return StepResult(tokens=[])
+        allowed.append(rig.metric(metrics.DEADLINE) - time.monotonic())
+        return ModelRunnerOutput(sampled_token_ids=[])
 
     rig.core.schedule = lambda: steps.pop() if steps else None
     rig.core.commit = lambda *_: None

@@ -2,15 +2,15 @@ import json
 import re
 from pathlib import Path
 
-from atomlike.frontend.metrics import BoardCollector
+from atomlike.frontend.metrics import StatsCollector
 from atomlike.protocol import metrics
-from atomlike.protocol.metrics import Board
+from atomlike.protocol.metrics import SharedStats
 
 DOCS = Path(__file__).parents[2] / "docs"
 
 
 def samples(*boards):
-    return [sample for family in BoardCollector(boards, [0]).collect() for sample in family.samples]
+    return [sample for family in StatsCollector(boards, [0]).collect() for sample in family.samples]
 
 
 def stem(name):
@@ -18,7 +18,7 @@ def stem(name):
 
 
 def test_boards_are_shared_through_their_file_and_summed(tmp_path):
-    reader, writer, other = Board(tmp_path / "board"), Board(tmp_path / "board"), Board()
+    reader, writer, other = SharedStats(tmp_path / "board"), SharedStats(tmp_path / "board"), SharedStats()
     writer.observe(metrics.STEP_TIME, 0.001, times=2)
     other.observe(metrics.STEP_TIME, 1000)
     steps = [s for s in samples(reader, other) if stem(s.name) == "step_seconds"]
@@ -30,10 +30,10 @@ def test_boards_are_shared_through_their_file_and_summed(tmp_path):
 def test_the_dashboard_shows_every_metric_and_no_other():
     panels = json.loads((DOCS / "grafana-dashboard.json").read_text())["panels"]
     used = set(re.findall(r"atomlike:\w+", " ".join(t["expr"] for panel in panels for t in panel["targets"])))
-    served = {sample.name for sample in samples(Board())}
+    served = {sample.name for sample in samples(SharedStats())}
     assert used <= served and set(map(stem, used)) == set(map(stem, served))
 
 
 def test_every_metric_is_documented():
     named = set(re.findall(r"`(\w+)[`{]", (DOCS / "metrics.md").read_text()))
-    assert {stem(sample.name) for sample in samples(Board())} <= named
+    assert {stem(sample.name) for sample in samples(SharedStats())} <= named

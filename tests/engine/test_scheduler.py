@@ -4,11 +4,11 @@ import weakref
 import pytest
 
 from atomlike.engine.kv_cache import tokens
-from atomlike.engine.kv_cache.tokens import Tokens
-from atomlike.engine.sequence import State
+from atomlike.engine.kv_cache.tokens import SequenceTokens
+from atomlike.engine.sequence import SequenceStatus
 from atomlike.errors import RequestError
 from atomlike.protocol import metrics
-from atomlike.protocol.plan import PENDING
+from atomlike.protocol.plan import PLACEHOLDER_TOKEN
 from tests.engine.rig import Rig
 from tests.engine.simulation import EOS, POISON, groups, pack
 
@@ -23,14 +23,14 @@ def test_a_decode_is_not_held_up_by_a_long_prompt():
     rig.add(PROMPT)
     for _ in range(4):
         rig.turn()
-    assert [plan.counts for plan in rig.worker.plans[1:]] == [[1, 7]] * 4
+    assert [plan.query_lens for plan in rig.worker.plans[1:]] == [[1, 7]] * 4
     assert len(first.tokens()) == 5
 
 
 def test_depth_two_plans_before_the_token_is_known_and_not_past_max_tokens():
     rig = Rig(groups("p"), depth=2)
     rig.run([3, 4], max_tokens=4)
-    assert [plan.tokens for plan in rig.worker.plans] == [pack([3, 4])] + [pack([PENDING])] * 3
+    assert [plan.token_ids for plan in rig.worker.plans] == [pack([3, 4])] + [pack([PLACEHOLDER_TOKEN])] * 3
     assert rig.worker.most_in_flight == 2
 
 
@@ -45,7 +45,7 @@ def test_decodes_are_spread_over_a_pipeline():
     for token in range(8):
         rig.add([token], max_tokens=12)
     rig.settle()
-    assert [len(plan.lanes) for plan in rig.worker.plans[1:20]] == [2] * 19
+    assert [len(plan.req_pool_indices) for plan in rig.worker.plans[1:20]] == [2] * 19
 
 
 @pytest.mark.parametrize("kinds", KINDS)
@@ -178,13 +178,13 @@ def test_a_finished_sequence_cannot_run_again():
     [sequence] = rig.core.scheduler.running
     rig.settle()
     with pytest.raises(AssertionError, match="FINISHED cannot become RUNNING"):
-        sequence.move(State.RUNNING)
+        sequence.move(SequenceStatus.RUNNING)
 
 
 def test_each_id_is_hashed_once(monkeypatch):
     hashed, real = [], tokens.sha256
     monkeypatch.setattr(tokens, "sha256", lambda data: hashed.append(len(data)) or real(data))
-    ids = Tokens(bytes(4 * 100_000), "", 16)
+    ids = SequenceTokens(bytes(4 * 100_000), "", 16)
     keys = {ids.key(length) for length in [*range(0, 50_000, 16), 100_000, 16]}
     assert len(keys) == 3126 and sum(hashed[1:]) == 6250 * (32 + 64)
 

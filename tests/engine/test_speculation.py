@@ -31,7 +31,9 @@ def test_a_drafter_equal_to_the_target_is_always_right(kinds, params):
     rig.run(PROMPT, max_tokens=60, **params)
     assert rig.metric(metrics.ACCEPTED_TOKENS) == rig.metric(metrics.DRAFT_TOKENS) > 40
     drafter = rig.core.speculator._proposer._executor
-    shapes = {shape for plan in drafter.plans for shape in zip(plan.counts, plan.samples, strict=True)}
+    shapes = {
+        shape for plan in drafter.plans for shape in zip(plan.query_lens, plan.num_samples, strict=True)
+    }
     assert (2, 2) in shapes and (2, 1) not in shapes  # which would take the drafter off mono
     assert rig.metric(metrics.MONO_STEPS) < 15 and rig.metric(metrics.STANDARD_STEPS) == 0
 
@@ -74,7 +76,7 @@ def test_drafts_never_push_a_step_off_mono():
     for seed in range(30):
         rig.add(PROMPT, max_tokens=20, seed=seed)
     rig.settle()
-    assert 30 < max(sum(plan.counts) for plan in rig.worker.plans[1:]) <= 64
+    assert 30 < max(sum(plan.query_lens) for plan in rig.worker.plans[1:]) <= 64
 
 
 def test_the_length_is_the_one_with_the_best_rate():

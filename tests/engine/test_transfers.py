@@ -8,7 +8,7 @@ import pytest
 from atomlike.engine import core, loop
 from atomlike.engine.spec_decode.ngram import NgramProposer
 from atomlike.protocol import metrics
-from atomlike.protocol.kv_connector import Failed, Landed, Released
+from atomlike.protocol.kv_connector import Landed, LoadFailed, Released
 from tests.engine.rig import Rig
 from tests.engine.simulation import EOS, POISON, expected, groups
 
@@ -89,7 +89,7 @@ def test_a_resumed_request_loads_the_prompt_and_computes_only_what_was_sent(netw
 def test_a_silent_writers_blocks_stay_out_of_use_while_decode_recomputes(network):
     prefill, decode = pair(network)
     answer = park(prefill, decode)
-    assert (decode.metric(metrics.PARKED), decode.metric(metrics.BLOCKS_USED)) == (1, 8)
+    assert (decode.metric(metrics.WAITING_FOR_REMOTE_KVS), decode.metric(metrics.BLOCKS_USED)) == (1, 8)
     network.fail(answer.id, silently=True)
     while decode.turn():
         network.scribble(answer.id)
@@ -120,7 +120,7 @@ def test_an_abort_does_not_free_blocks_that_are_being_written(network):
     prefill, decode = pair(network)
     decode.abort(park(prefill, decode))
     decode.settle()
-    assert (decode.metric(metrics.PARKED), decode.metric(metrics.BLOCKS_USED)) == (0, 8)
+    assert (decode.metric(metrics.WAITING_FOR_REMOTE_KVS), decode.metric(metrics.BLOCKS_USED)) == (0, 8)
     network.land_all()
     decode.settle()
     decode.assert_empty()
@@ -189,7 +189,7 @@ def test_the_fresh_poll_catches_kv_that_lands_between_forwards(network, fresh_wa
     decode.turn()
     network.land_all()
     decode.turn()
-    assert len(decode.worker.plans[-1].lanes) == rows
+    assert len(decode.worker.plans[-1].req_pool_indices) == rows
 
 
 def test_the_fresh_poll_wakes_when_kv_lands(network):
@@ -197,7 +197,7 @@ def test_the_fresh_poll_wakes_when_kv_lands(network):
     load = network.consumer.load
     network.consumer.load = lambda *what: load(*what) or threading.Timer(0.05, network.land_all).start()
     decode.turn()
-    assert len(decode.worker.plans[-1].lanes) == 2
+    assert len(decode.worker.plans[-1].req_pool_indices) == 2
     assert 0 < decode.metric(metrics.FRESH_BLOCKED) < 60 and decode.metric(metrics.FRESH_LANDINGS) == 1
 
 
@@ -227,7 +227,7 @@ def misbehave(network, luck):
         network.land(key)
         if luck.random() < 0.3:
             network.consumer.post(
-                luck.choice([Landed(key, time.monotonic()), Failed(key, "")]), Released(key)
+                luck.choice([Landed(key, time.monotonic()), LoadFailed(key, "")]), Released(key)
             )
     elif roll < 0.38:
         network.fail(key, silently=luck.random() < 0.5)

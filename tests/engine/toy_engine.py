@@ -16,8 +16,8 @@ class Worker(SimulatedWorker):
 
     def collect(self):
         self.plans.clear()
-        time.sleep(600 if pack(HANG) in self.queue[0].tokens else self.pause)
-        if pack(CRASH) in self.queue[0].tokens:
+        time.sleep(600 if pack(HANG) in self.queue[0].token_ids else self.pause)
+        if pack(CRASH) in self.queue[0].token_ids:
             raise MemoryError("the card is full")
         return super().collect()
 

@@ -17,7 +17,7 @@ from atomlike.errors import ConfigError, EngineError, RequestError
 from atomlike.frontend import engine_client as client_module
 from atomlike.frontend import engine_process as replica
 from atomlike.frontend.engine_client import EngineClient
-from atomlike.protocol.engine_messages import Request
+from atomlike.protocol.engine_messages import EngineCoreRequest
 from atomlike.protocol.sampling import SamplingParams
 from tests.engine.simulation import expected, pack
 from tests.engine.toy_engine import CRASH, HANG
@@ -54,7 +54,7 @@ async def engine(replicas=1, **quirks):
 
 def request(prompt=(3, 4), transfer=None, **params):
     params = SamplingParams(**{"max_tokens": 8, "seed": 1, "ignore_eos": True, **params})
-    return Request(prompt=pack(prompt), params=params, kv_transfer_params=transfer)
+    return EngineCoreRequest(prompt=pack(prompt), params=params, kv_transfer_params=transfer)
 
 
 async def read(mailbox):

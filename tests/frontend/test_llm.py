@@ -12,8 +12,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import atomlike
 from atomlike import LLM, AsyncLLM, ConfigError, EngineError, RequestError, SamplingParams
-from atomlike.frontend.output_collector import Mailbox
-from atomlike.frontend.output_processor import Generation
+from atomlike.frontend.output_collector import RequestOutputCollector
+from atomlike.frontend.output_processor import OutputProcessor
 from tests.server.tools import CONTEXT, HELLO, TOOLS, long_model
 from tests.support.checkpoints import EOS, VOCAB_SIZE
 from tests.support.processes import environment, wait_until
@@ -168,7 +168,9 @@ def test_closing_or_cancelling_aborts_every_choice_and_keeps_nothing(run, prompt
 
     run(leave)
     gc.collect()
-    assert not [thing for thing in gc.get_objects() if type(thing) in (Generation, Mailbox)]
+    assert not [
+        thing for thing in gc.get_objects() if type(thing) in (OutputProcessor, RequestOutputCollector)
+    ]
 
 
 def test_waiting_for_tokens_sets_no_timer(run):
@@ -230,4 +232,4 @@ def test_the_package_imports_nothing_until_asked_and_never_torch():
         "from atomlike import *; assert LLM and 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True, env=environment())
-    assert not hasattr(atomlike, "Generation")
+    assert not hasattr(atomlike, "OutputProcessor")

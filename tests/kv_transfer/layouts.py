@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from atomlike.protocol.cache_spec import ITEM_BYTES, CacheKind, CachePart, PoolLayout
-from atomlike.protocol.kv_connector import Span
+from atomlike.protocol.kv_connector import BlockSpan
 
 PAGED, WINDOWED, RECURRENT = CacheKind("paged"), CacheKind("windowed", 24), CacheKind("recurrent")
 
@@ -99,7 +99,7 @@ def spans_for(layouts, shape, length, random, cached=0, free=None):
         blocks = random.sample(sorted(free[group]) if free else range(layout.blocks), count)
         if free:
             free[group] -= set(blocks)
-        spans.append(Span(start, blocks))
+        spans.append(BlockSpan(start, blocks))
     return spans
 
 

@@ -24,13 +24,13 @@ import torch
 from atomlike.config import make_config
 from atomlike.kv_transfer.pd.connector import open_connector
 from atomlike.kv_transfer.pd.endpoint import Endpoint
-from atomlike.protocol.kv_connector import FirstToken, Handoff, Released
-from atomlike.protocol.plan import Logprobs, Sampled
+from atomlike.protocol.kv_connector import FirstTokenPair, Handoff, Released
+from atomlike.protocol.plan import Logprobs, SampledToken
 from tests.kv_transfer.layouts import MIXED, Shape, cells, layouts_by_rank, spans_for
 from tests.support.mooncake import need_mooncake
 from tests.support.processes import ROOT, environment
 
-HANDOFF = Handoff([FirstToken(Sampled(7, None), Sampled(2, Logprobs(-0.1, [2], [-0.1])))])
+HANDOFF = Handoff([FirstTokenPair(SampledToken(7, None), SampledToken(2, Logprobs(-0.1, [2], [-0.1])))])
 BLOCKS = 256
 OPEN = []  # closed after each test
 

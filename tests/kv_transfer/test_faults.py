@@ -20,7 +20,7 @@ from atomlike.kv_transfer.pd.planner import BATCH_BYTES, Pieces
 from atomlike.kv_transfer.transports import TransportError
 from atomlike.kv_transfer.transports.mooncake import MooncakeTransport
 from atomlike.kv_transfer.transports.shm import ShmTransport
-from atomlike.protocol.kv_connector import Failed, Landed, Quarantined, Released
+from atomlike.protocol.kv_connector import Landed, LoadFailed, Quarantined, Released
 from tests.kv_transfer.layouts import Shape
 from tests.kv_transfer.rig import RemotePrefill, Side, prompt_of
 from tests.support import flaky
@@ -130,7 +130,7 @@ def test_an_aborted_load_keeps_its_blocks_until_the_writer_stops(meddle):
     decode.connector.cancel(key)
     assert stays_quiet(decode)
     go.set()
-    assert kinds(decode.wait(key)) == [Failed, Released]
+    assert kinds(decode.wait(key)) == [LoadFailed, Released]
     prefill.wait(held)
 
 
@@ -142,7 +142,7 @@ def test_silence_fails_a_load_but_does_not_free_it(meddle, monkeypatch):
         impatient.setattr(channel, "SILENCE_S", 0.5)
         key = decode.claim(PROMPT, prefill.hold(PROMPT)[1])
         decode.load(key, PROMPT)
-        assert kinds(decode.wait(key, Quarantined)) == [Failed, Quarantined]
+        assert kinds(decode.wait(key, Quarantined)) == [LoadFailed, Quarantined]
     assert isinstance(fetch(decode, prefill.hold(PROMPT)[1]), Landed)  # a new session, beside the stuck one
     assert stays_quiet(decode) and key in decode.leases
     go.set()
@@ -319,7 +319,7 @@ def test_seeded_faults_end_with_right_bytes_and_no_lease(connector, seed, monkey
                 time.sleep(draw.random() / 200)
                 decode.connector.cancel(key)
         for key, (spans, prompt) in loads.items():
-            if isinstance(decode.wait(key, Landed | Failed)[0], Landed):
+            if isinstance(decode.wait(key, Landed | LoadFailed)[0], Landed):
                 assert decode.has(spans, prompt)
                 landed += 1
     wait_until(
@@ -330,8 +330,8 @@ def test_seeded_faults_end_with_right_bytes_and_no_lease(connector, seed, monkey
     for key in {event.key for event in decode.events}:
         assert kinds(decode.wait(key)) in (
             [Landed, Released],
-            [Failed, Released],
-            [Failed, Quarantined, Released],
+            [LoadFailed, Released],
+            [LoadFailed, Quarantined, Released],
         )
     assert landed > 5 and seen == flaky.FAULTS.keys()
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from atomlike.kv_transfer.pd import planner
 from atomlike.kv_transfer.pd.planner import Pieces, PlanError, find_route, plan
-from atomlike.protocol.kv_connector import Span
+from atomlike.protocol.kv_connector import BlockSpan
 from tests.kv_transfer.layouts import KIMI_K3, MIXED, Shape, attention, cells, layouts_by_rank, spans_for
 
 
@@ -95,7 +95,9 @@ def paged(model, shape, blocks=64):
 
 def test_neighbouring_blocks_go_as_one_piece():
     [layout] = paged([attention()] * 3, Shape())
-    [(_, batch)] = batches_for([layout], layout, 0, Span(0, [3, 4, 5, 9]), Span(0, [7, 8, 9, 10]), 64)
+    [(_, batch)] = batches_for(
+        [layout], layout, 0, BlockSpan(0, [3, 4, 5, 9]), BlockSpan(0, [7, 8, 9, 10]), 64
+    )
     size = layout.block_bytes
     assert batch.sources.tolist() == [3 * size, 9 * size]
     assert batch.lengths.tolist() == [3 * size, size]
@@ -126,8 +128,10 @@ def test_a_layer_that_prefill_lacks_is_named():
         find_route(paged([attention()], Shape()), 0, paged([attention()] * 2, Shape())[0], 0)
 
 
-@pytest.mark.parametrize("wanted", [Span(0, [1]), Span(0, [1, 64]), Span(0, [-1, 2]), Span(-16, [1, 2, 3])])
+@pytest.mark.parametrize(
+    "wanted", [BlockSpan(0, [1]), BlockSpan(0, [1, 64]), BlockSpan(0, [-1, 2]), BlockSpan(-16, [1, 2, 3])]
+)
 def test_blocks_that_do_not_fit_are_refused(wanted):
     [layout] = paged([attention()], Shape())
     with pytest.raises(PlanError):
-        list(batches_for([layout], layout, 0, Span(0, [1, 2]), wanted, 32))
+        list(batches_for([layout], layout, 0, BlockSpan(0, [1, 2]), wanted, 32))

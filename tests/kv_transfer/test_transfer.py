@@ -17,7 +17,7 @@ from atomlike.kv_transfer.pd.messages import Region
 from atomlike.kv_transfer.pd.planner import Pieces
 from atomlike.kv_transfer.transports import TransportError, mooncake
 from atomlike.kv_transfer.transports.shm import ShmTransport
-from atomlike.protocol.kv_connector import Failed, Landed, Released
+from atomlike.protocol.kv_connector import Landed, LoadFailed, Released
 from tests.kv_transfer.layouts import Shape, attention, delta, latent
 from tests.kv_transfer.rig import Side, prompt_of
 from tests.support.processes import wait_until
@@ -166,7 +166,7 @@ def test_a_ticket_works_once(pair):
     keys = [decode.claim(PROMPT, ticket) for _ in range(2)]
     for key in keys:
         decode.load(key, PROMPT)
-    assert [type(decode.wait(key)[0]) for key in keys] == [Landed, Failed]
+    assert [type(decode.wait(key)[0]) for key in keys] == [Landed, LoadFailed]
 
 
 def test_a_ticket_for_another_prompt_is_declined(pair):

@@ -14,7 +14,8 @@ from atomlike.models.loader.checkpoint import open_checkpoint
 from atomlike.models.loader.load import load_decoder
 from atomlike.models.shard import Shard
 from atomlike.ops import select
-from atomlike.ops.batch import PREVIOUS_ROW, ZERO_STATE, Batch, Pages, States
+from atomlike.ops.batch import PREVIOUS_ROW, AttentionMetadata, ForwardBatch, RecurrentMetadata
+from atomlike.protocol.cache_spec import ZERO_STATE
 from tests.support.checkpoints import tiny
 
 BLOCK = 8
@@ -68,11 +69,13 @@ def make_batch(parts, tokens, start, end, step, context=None, picks=None):
     lengths = list(accumulate(map(int, mine)))
     slots = ints(lengths[position] - 1 if mine[position] else -1 for position in range(start, end))
     rows, table = end - start, ints(range(len(tokens) // BLOCK + 1))[None]
-    pages = Pages(table, ints([0] * rows), ints(lengths[start:]), slots, ints([0, rows]), rows, lengths[-1])
+    pages = AttentionMetadata(
+        table, ints([0] * rows), ints(lengths[start:]), slots, ints([0, rows]), rows, lengths[-1]
+    )
     reads = [(step + 1) % 2 if start else ZERO_STATE] + [PREVIOUS_ROW] * (rows - 1)
-    states = States(ints(reads), ints([-1] * (rows - 1) + [step % 2]), ints([0, rows]), rows)
+    states = RecurrentMetadata(ints(reads), ints([-1] * (rows - 1) + [step % 2]), ints([0, rows]), rows)
     kinds = {part.kind: pages for part in parts if part.kind.name != "recurrent"}
-    return Batch(ints(tokens[start:end]), ints(range(start, end)), kinds, states, picks)
+    return ForwardBatch(ints(tokens[start:end]), ints(range(start, end)), kinds, states, picks)
 
 
 def make_caches(parts, tokens):
@@ -86,7 +89,7 @@ def run(ops, stages, tokens=TOKENS, chunks=CHUNKS, context=None):
     for step, (start, end) in enumerate(pairwise([0, *accumulate(chunks)])):
         batch, carry = make_batch(parts, tokens, start, end, step, context), ()
         for stage in stages:
-            assert len(carry) == stage.carried
+            assert len(carry) == stage.num_intermediate_tensors
             carry = stage.forward(ops, batch, caches, carry)
         logits.append(stages[-1].logits(ops, *carry))
     return torch.cat(logits).log_softmax(-1)

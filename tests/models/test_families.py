@@ -143,7 +143,7 @@ def test_a_recording_replays_on_other_tokens(family):
     parts = decoder.cache_parts(BLOCK, "float32")
     batch, caches = make_batch(parts, [0] * 9, 0, 9, 0, picks=ints([2, 8])), make_caches(parts, TOKENS)
     recording = record(ops, lambda ops: [decoder.logits(ops, *decoder.forward(ops, batch, caches))])
-    batch.tokens.copy_(ints(TOKENS[:9]))
+    batch.input_ids.copy_(ints(TOKENS[:9]))
     for call in recording.calls:
         ops.run(call)
     assert_close(recording.outputs[0].log_softmax(-1), logprobs(tiny(family))[[2, 8]])

@@ -60,13 +60,13 @@ def crash(call):
     raise RuntimeError("hipErrorNoBinaryForGpu")
 
 
-@pytest.mark.parametrize("backend", [flawed(calls.Norm, crash), flawed(calls.Norm, id, accepts=crash)])
+@pytest.mark.parametrize("backend", [flawed(calls.RMSNorm, crash), flawed(calls.RMSNorm, id, accepts=crash)])
 def test_a_kernel_that_fails_is_replaced_for_its_op_alone(backend):
     backend = Backend("flawed", {**REFERENCE.kernels, **backend.kernels}, backend.accepts)
     ops = ops_with(backend)
     [verdict] = guard(ops, [op_cases.build("norm-rows")])
     assert verdict.reason == "flawed failed with RuntimeError: hipErrorNoBinaryForGpu"
-    assert (names(ops, calls.Norm), names(ops, calls.Add)) == (["reference"], ["flawed", "reference"])
+    assert (names(ops, calls.RMSNorm), names(ops, calls.Add)) == (["reference"], ["flawed", "reference"])
 
 
 @pytest.mark.parametrize(
@@ -174,25 +174,25 @@ def test_running_out_of_memory_is_no_fault_of_a_kernel():
     def exhaust(call):
         raise torch.OutOfMemoryError
 
-    ops = ops_with(flawed(calls.Norm, exhaust))
+    ops = ops_with(flawed(calls.RMSNorm, exhaust))
     assert "for want of memory" in guard(ops, [op_cases.build("norm-rows")])[0].reason
-    assert names(ops, calls.Norm) == ["flawed", "reference"]
+    assert names(ops, calls.RMSNorm) == ["flawed", "reference"]
 
 
 def test_a_successor_must_pass_the_shapes_that_went_before():
-    first = flawed(calls.Norm, lambda call: call.x.dim() == 3 and call.out.fill_(math.nan), "first")
-    second = flawed(calls.Norm, lambda call: call.x.dim() == 2 and call.out.fill_(math.nan), "second")
+    first = flawed(calls.RMSNorm, lambda call: call.x.dim() == 3 and call.out.fill_(math.nan), "first")
+    second = flawed(calls.RMSNorm, lambda call: call.x.dim() == 2 and call.out.fill_(math.nan), "second")
     ops = ops_with(first, second, SOUND)
     guard(ops, [op_cases.build("norm-rows"), op_cases.build("norm-heads")])
-    assert names(ops, calls.Norm) == ["sound", "reference"]
+    assert names(ops, calls.RMSNorm) == ["sound", "reference"]
 
 
 def test_the_choice_and_its_reason_are_logged(caplog):
-    ops = ops_with(flawed(calls.Norm, crash, "choosy", accepts=lambda call: False), SOUND)
+    ops = ops_with(flawed(calls.RMSNorm, crash, "choosy", accepts=lambda call: False), SOUND)
     with caplog.at_level(logging.INFO):
         guard(ops, [op_cases.build("norm-rows")])
     assert "norm runs on sound (choosy does not take these shapes or types)" in caplog.text
-    assert names(ops, calls.Norm) == ["choosy", "sound", "reference"]
+    assert names(ops, calls.RMSNorm) == ["choosy", "sound", "reference"]
 
 
 def test_layers_of_one_shape_are_probed_once_and_with_their_strides():

@@ -7,10 +7,10 @@ from itertools import pairwise
 import pytest
 
 from atomlike.config import make_config
-from atomlike.frontend.input_processor import Prompter
-from atomlike.frontend.output_collector import Mailbox
-from atomlike.frontend.output_processor import Choice, Generation, hidden_ids
-from atomlike.protocol.engine_messages import Delta
+from atomlike.frontend.input_processor import InputProcessor
+from atomlike.frontend.output_collector import RequestOutputCollector
+from atomlike.frontend.output_processor import Choice, OutputProcessor, hidden_ids
+from atomlike.protocol.engine_messages import EngineCoreOutput
 from atomlike.protocol.plan import Logprobs
 from atomlike.server import routes
 from tests.server.tools import CONTEXT, HELLO, SPEECH, TEMPLATE, TOOLS, WEATHER, long_model
@@ -38,7 +38,7 @@ BODIES = {
 
 @pytest.fixture(scope="module")
 def prompter():
-    prompter = Prompter(make_config(model=long_model(), chat_template=TEMPLATE))
+    prompter = InputProcessor(make_config(model=long_model(), chat_template=TEMPLATE))
     prompter.vocab_size, prompter.max_model_len = VOCAB_SIZE, CONTEXT
     return prompter
 
@@ -47,15 +47,15 @@ async def stream(prompter, path, token_ids, reads):
     """The events that a client gets if it reads once after each of these counts of tokens, and at the end."""
     order = routes.prepare(prompter, path, json.dumps(BODIES[path] | {"stream": True}).encode())
     [job], tokenizer = order.jobs, prompter.tokenizer
-    mailbox = Mailbox(1, cancel=lambda index: None)
-    generation = Generation(mailbox, [Choice(job, tokenizer, hidden_ids(job, tokenizer, ()))])
+    mailbox = RequestOutputCollector(1, cancel=lambda index: None)
+    generation = OutputProcessor(mailbox, [Choice(job, tokenizer, hidden_ids(job, tokenizer, ()))])
     reply = routes.ROUTES[path].reply(order, [generation], tokenizer, "tiny")
     sent = b""
     for start, end in pairwise([0, *reads, len(token_ids)]):
         for position in range(start, end):
             finish_reason = "length" if position == len(token_ids) - 1 else None
             scores = None if reply.params.logprobs is None else [Logprobs(-position, [], [])]
-            mailbox.put(Delta(0, [token_ids[position]], finish_reason, scores))
+            mailbox.put(EngineCoreOutput(0, [token_ids[position]], finish_reason, scores))
         sent += b"".join(map(reply.chunk, await generation.get()))
     return [json.loads(line[6:]) for line in sent.splitlines() if line.startswith(b"data: {")]
 

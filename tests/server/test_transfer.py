@@ -8,7 +8,7 @@ import pytest
 
 from atomlike.config import make_config
 from atomlike.errors import RequestError
-from atomlike.frontend.input_processor import Prompter
+from atomlike.frontend.input_processor import InputProcessor
 from atomlike.server import routes
 from tests.server.tools import CONTEXT, HELLO, long_model
 from tests.support.checkpoints import VOCAB_SIZE
@@ -30,7 +30,7 @@ def packed(*ids):
 
 @pytest.fixture(scope="module")
 def prepare():
-    prompter = Prompter(make_config(model=long_model()))
+    prompter = InputProcessor(make_config(model=long_model()))
     prompter.vocab_size, prompter.max_model_len = VOCAB_SIZE, CONTEXT
     return lambda body, path="/v1/completions": routes.prepare(prompter, path, json.dumps(body).encode())
 

@@ -11,11 +11,12 @@ from itertools import accumulate
 import torch
 
 from atomlike.ops import calls
-from atomlike.ops.batch import PREVIOUS_ROW, ZERO_STATE, Pages, States
+from atomlike.ops.batch import PREVIOUS_ROW, AttentionMetadata, RecurrentMetadata
 from atomlike.ops.calls import Activation, Routing
 from atomlike.ops.record import operands
 from atomlike.ops.reference import REFERENCE
 from atomlike.ops.weights import MXFP4_GROUP, Weight, quantize
+from atomlike.protocol.cache_spec import ZERO_STATE
 
 FP8 = torch.float8_e4m3fn
 FORMATS = ("float32", "bfloat16", "float16", "int8", "int8_rows", "fp8", "fp8_rows", "mxfp4")
@@ -108,7 +109,7 @@ class Maker:
                 slots.append(int(places[-1]) if stored else -1)
         counts = [new for _, new in sequences]
         tensors = map(self.ints, (table, lanes, lengths, slots, [0, *accumulate(counts)]))
-        return Pages(*tensors, max(counts), max(lengths)), live
+        return AttentionMetadata(*tensors, max(counts), max(lengths)), live
 
     def states(self, sequences, snapshots, *shape):
         """The states and their cache. A sequence saves after its last row and every `snapshots` positions."""
@@ -123,7 +124,7 @@ class Maker:
         values[[block for block in range(blocks + 1) if block not in reads]] = math.nan
         counts = [new for _, new in sequences]
         tensors = map(self.ints, (reads, writes, [0, *accumulate(counts)]))
-        return States(*tensors, max(counts)), self.pool(values, "float32")
+        return RecurrentMetadata(*tensors, max(counts)), self.pool(values, "float32")
 
 
 def case(**variants):
@@ -164,13 +165,15 @@ def concat(m):
 
 @case(rows={}, heads={"shape": (5, 3, 20)}, residual={"dtype": torch.float32})
 def norm(m, shape=(5, 70), dtype=None):
-    return calls.Norm(m.x(*shape, dtype=dtype), m.floats(shape[-1], mean=1.0), 1e-2, m.out(*shape))
+    return calls.RMSNorm(m.x(*shape, dtype=dtype), m.floats(shape[-1], mean=1.0), 1e-2, m.out(*shape))
 
 
-@case(plain={}, carried={"residual": None})  # a pipeline stage gets its residual in the activations' type
+@case(
+    plain={}, num_intermediate_tensors={"residual": None}
+)  # a pipeline stage gets its residual in the activations' type
 def add_norm(m, residual=torch.float32):
     weight, total = m.floats(70, mean=1.0), m.out(5, 70, dtype=torch.float32)
-    return calls.AddNorm(m.x(5, 70), m.x(5, 70, dtype=residual), 0.22, weight, 1e-2, m.out(5, 70), total)
+    return calls.AddRMSNorm(m.x(5, 70), m.x(5, 70, dtype=residual), 0.22, weight, 1e-2, m.out(5, 70), total)
 
 
 @case(
@@ -274,7 +277,7 @@ def attend(
 def merge(m):
     lse = 3 * m.normal(5, 3, 2)
     lse[1, 0] = lse[2, 1:] = -math.inf
-    return calls.Merge(m.x(5, 3, 2, 20), m.view(lse, torch.float32), m.out(5, 2, 20))
+    return calls.MergeAttnStates(m.x(5, 3, 2, 20), m.view(lse, torch.float32), m.out(5, 2, 20))
 
 
 @case(
@@ -288,7 +291,7 @@ def route(m, routing, bias=False):
     logits[2] = 0.5  # all tied
     bias = m.floats(30, mean=-0.7, spread=0.2) if bias else None
     ids, weights = (m.out(7, routing.top_k, dtype=dtype) for dtype in (torch.int32, torch.float32))
-    return calls.Route(m.view(logits, torch.float32), bias, routing, ids, weights)
+    return calls.SelectExperts(m.view(logits, torch.float32), bias, routing, ids, weights)
 
 
 @case(
@@ -306,7 +309,7 @@ def experts(m, format="own", rows=5, kind="silu", bias=False, first=0, held=6):
     gate_up, down = m.weight(format, held, 2 * inner, hidden), m.weight(format, held, hidden, inner)
     biases = (m.floats(held, width) if bias else None for width in (2 * inner, hidden))
     x, out = m.x(rows, hidden), m.out(rows, hidden)
-    return calls.Experts(
+    return calls.FusedMoE(
         x, m.ints(ids), weights.to(m.device), gate_up, down, *biases, ACTIVATIONS[kind], first, out
     )
 
@@ -322,7 +325,7 @@ _STEPS = {
 def conv(m, sequences, snapshots=48, taps=4):
     states, cache = m.states(sequences, snapshots, taps - 1, 70)
     rows = len(states.reads)
-    return calls.Conv(m.x(rows, 70), m.floats(taps, 70), states, cache, m.out(rows, 70))
+    return calls.CausalConv1d(m.x(rows, 70), m.floats(taps, 70), states, cache, m.out(rows, 70))
 
 
 @case(
@@ -341,13 +344,13 @@ def delta(m, sequences, snapshots=48, keyed=False, bound=None, rate=0.1):
     decay_bias = m.floats(heads, decays, mean=-2.0 if bound else 0.0)
     rates = m.floats(heads, spread=0.3).exp() * (1.0 if bound else rate)
     out = m.out(rows, heads, value_width)
-    return calls.Delta(q, k, v, decay, beta, decay_bias, rates, bound, states, cache, out)
+    return calls.GatedDeltaRule(q, k, v, decay, beta, decay_bias, rates, bound, states, cache, out)
 
 
 @case(one={"count": 1}, three={"count": 3})
 def mix(m, count):
     vectors = tuple(m.x(5, 70, spread=1.0 + index) for index in range(count))
-    return calls.Mix(vectors, m.floats(70, spread=0.2), 1e-2, m.out(5, 70))
+    return calls.AttentionResidual(vectors, m.floats(70, spread=0.2), 1e-2, m.out(5, 70))
 
 
 # temperature, top_k, top_p, min_p

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from atomlike.ops.select import make_ops
-from atomlike.protocol.plan import FAILED, Extra, Plan, Seat
+from atomlike.protocol.plan import FAILED_TOKEN, Plan, SamplingExtras, SamplingMetadata
 from atomlike.worker.sampler import Sampler, uniform
 
 ODDS = [0.05, 0.4, 0.1, 0.25, 0.2]
@@ -13,9 +13,14 @@ ODDS = [0.05, 0.4, 0.1, 0.25, 0.2]
 
 def draw(rows=1, extra=None, logits=None, **settings):
     sampler = Sampler(make_ops(torch.device("cpu"), torch.float32, 1, "cpu"), torch.from_numpy)
-    sampler.seat([Seat(lane=0, **{"prompt_length": 1} | settings)])
+    sampler.seat([SamplingMetadata(req_pool_idx=0, **{"prompt_len": 1} | settings)])
     plan = Plan(
-        lanes=[0], starts=[3], counts=[rows], samples=[rows], tokens=b"", extras={0: extra} if extra else {}
+        req_pool_indices=[0],
+        start_positions=[3],
+        query_lens=[rows],
+        num_samples=[rows],
+        token_ids=b"",
+        extras={0: extra} if extra else {},
     )
     return sampler.draw(plan, torch.tensor(logits or np.log(ODDS).tolist()).repeat(rows, 1)).read()
 
@@ -40,7 +45,7 @@ def packed(*ids):
     ids=str,
 )
 def test_draws_follow_the_distribution(settings, weights):
-    counts = Counter(draw(5000, **{"temperature": 1.0, "seed": 7} | settings).tokens)
+    counts = Counter(draw(5000, **{"temperature": 1.0, "seed": 7} | settings).sampled_token_ids)
     assert set(counts) == {token for token, weight in enumerate(weights) if weight}
     assert [counts[token] / 5000 for token in range(5)] == pytest.approx(
         np.divide(weights, sum(weights)), abs=0.025
@@ -58,34 +63,40 @@ def test_seeds_choices_and_positions_give_separate_streams():
 
 
 def test_stop_ids_are_masked_only_below_the_floor():
-    assert draw(4, stop_ids=(1, 3), stops_allowed_from=6).tokens == [4, 4, 1, 1]
+    assert draw(4, stop_ids=(1, 3), stops_allowed_from=6).sampled_token_ids == [4, 4, 1, 1]
 
 
 def test_logprobs_are_the_models_own():
     result = draw(temperature=0.1, logprobs=2, stop_ids=(1,), stops_allowed_from=9, logit_bias={2: 50})
     scores = result.logprobs[0]
-    assert (result.tokens, scores.top_ids) == ([2], [1, 3])
+    assert (result.sampled_token_ids, scores.top_ids) == ([2], [1, 3])
     assert [scores.logprob, *scores.top_logprobs] == pytest.approx(np.log([0.1, 0.4, 0.25]))
 
 
 def test_repetition_counts_the_prompt_and_the_other_penalties_do_not():
-    history = Extra(history=packed(1, 0, 0, 0))
-    assert draw(extra=history, repetition_penalty=2.0).tokens == [3]
-    assert draw(extra=history, presence_penalty=2.0).tokens == [1]
-    assert draw(extra=history, frequency_penalty=-0.8).tokens == [0]  # 3 x 0.8 passes ln 8
-    assert draw(extra=history, presence_penalty=-0.8).tokens == [1]
+    history = SamplingExtras(token_history=packed(1, 0, 0, 0))
+    assert draw(extra=history, repetition_penalty=2.0).sampled_token_ids == [3]
+    assert draw(extra=history, presence_penalty=2.0).sampled_token_ids == [1]
+    assert draw(extra=history, frequency_penalty=-0.8).sampled_token_ids == [0]  # 3 x 0.8 passes ln 8
+    assert draw(extra=history, presence_penalty=-0.8).sampled_token_ids == [1]
 
 
 def test_a_drafted_row_is_penalized_only_for_what_precedes_it():
-    assert draw(3, Extra(history=packed(0, 0, 0, 0, 1, 3)), presence_penalty=2.0).tokens == [1, 3, 4]
+    assert draw(
+        3, SamplingExtras(token_history=packed(0, 0, 0, 0, 1, 3)), presence_penalty=2.0
+    ).sampled_token_ids == [
+        1,
+        3,
+        4,
+    ]
 
 
 def test_masks_that_leave_nothing_fail_the_row():
-    assert draw(2, Extra(masks=[b"\x05", b"\x00"])).tokens == [2, FAILED]
+    assert draw(2, SamplingExtras(grammar_bitmasks=[b"\x05", b"\x00"])).sampled_token_ids == [2, FAILED_TOKEN]
 
 
 def test_both_ways_gives_the_token_with_and_without_the_stop_mask():
-    result = draw(extra=Extra(both_ways=True), stop_ids=(1,), logprobs=0)
-    masked, allowed = result.both_ways[0]
-    assert (result.tokens, masked.token, allowed.token, list(result.logprobs)) == ([1], 3, 1, [0])
+    result = draw(extra=SamplingExtras(first_token_pair=True), stop_ids=(1,), logprobs=0)
+    masked, allowed = result.first_token_pairs[0]
+    assert (result.sampled_token_ids, masked.token, allowed.token, list(result.logprobs)) == ([1], 3, 1, [0])
     assert (masked.logprobs.logprob, allowed.logprobs.logprob) == pytest.approx(np.log([0.25, 0.4]))

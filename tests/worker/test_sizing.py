@@ -3,10 +3,10 @@ import pytest
 from atomlike.config import make_config
 from atomlike.errors import ConfigError
 from atomlike.protocol.cache_spec import CacheKind
-from atomlike.worker.sizing import Room, size_pools
+from atomlike.worker.sizing import RankMemory, size_pools
 
 PAGED, RECURRENT = CacheKind("paged"), CacheKind("recurrent")
-ROOM = Room(preferred=500_000, most=900_000, block_bytes=[(PAGED, 1000)])
+ROOM = RankMemory(preferred=500_000, most=900_000, block_bytes=[(PAGED, 1000)])
 
 
 def sizes(rooms=(ROOM,), context=2048, **settings):
@@ -31,6 +31,6 @@ def test_more_blocks_than_memory_holds_are_refused():
 
 
 def test_every_rank_fits_though_stages_hold_different_kinds():
-    found = sizes([ROOM, Room(500_000, 900_000, [(PAGED, 2000), (RECURRENT, 10_000)])], context=1024)
+    found = sizes([ROOM, RankMemory(500_000, 900_000, [(PAGED, 2000), (RECURRENT, 10_000)])], context=1024)
     paged, recurrent = found.groups
-    assert (found.lanes, recurrent.blocks, paged.blocks) == (7, 24, 130)
+    assert (found.max_num_seqs, recurrent.blocks, paged.blocks) == (7, 24, 130)

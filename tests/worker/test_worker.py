@@ -7,7 +7,7 @@ import pytest
 
 from atomlike.errors import ConfigError
 from atomlike.ops.cpu import supported_isas
-from atomlike.protocol.plan import FAILED
+from atomlike.protocol.plan import FAILED_TOKEN
 from tests.support.checkpoints import FAMILIES, tiny
 from tests.worker.harness import Driver
 
@@ -58,7 +58,7 @@ def test_the_native_draw_gives_the_samplers_tokens(rows):
     def tokens(logprobs):  # asking for any sends the step through the sampler
         driver = Driver(tiny("llama"))
         lanes = [driver.seat(temperature=1.5, top_p=0.9, seed=row, logprobs=logprobs) for row in range(rows)]
-        return [driver.step({lane: [token] for lane in lanes}).tokens for token in TOKENS[:20]]
+        return [driver.step({lane: [token] for lane in lanes}).sampled_token_ids for token in TOKENS[:20]]
 
     assert tokens(None) == tokens(0)
 
@@ -96,9 +96,9 @@ def test_nan_fails_its_own_row_and_stale_nan_fails_none():
     poisoned.step({victim: TOKENS[:4]})
     poisoned.worker.pools.memory[0][32:64] = 0xFF
     other = poisoned.seat()
-    assert poisoned.step({victim: [5], other: [5]}).tokens == [
-        FAILED,
-        *clean.step({clean.seat(): [5]}).tokens,
+    assert poisoned.step({victim: [5], other: [5]}).sampled_token_ids == [
+        FAILED_TOKEN,
+        *clean.step({clean.seat(): [5]}).sampled_token_ids,
     ]
 
 

@@ -6,17 +6,18 @@ plan in flight touches, and it is safe to hand to a transfer.
 
 from collections import deque
 
-from atomlike.engine.batch import Step
+from atomlike.engine.batch import ScheduledBatch
 from atomlike.engine.kv_cache.block_pool import BlockPool
-from atomlike.engine.kv_cache.tokens import Tokens
-from atomlike.protocol.kv_connector import Span
-from atomlike.protocol.plan import EMPTY_STATE, BlockCopy, TableWrite
+from atomlike.engine.kv_cache.tokens import SequenceTokens
+from atomlike.protocol.cache_spec import ZERO_STATE
+from atomlike.protocol.kv_connector import BlockSpan
+from atomlike.protocol.plan import BlockCopy, BlockTableUpdate
 
 _DROPPED = -1
 _ROOM_FOR_OUTPUT_SNAPSHOTS = 4  # free state blocks; with fewer, they would evict the prompt's snapshot
 
 
-class Pages:
+class BlockTable:
     """A block table, paged or windowed. Entries before `first` have left the window."""
 
     __slots__ = ("_borrowed", "_copy", "_described", "_published", "_source", "blocks", "first", "pool")
@@ -37,8 +38,8 @@ class Pages:
     def room(self) -> int:
         return len(self.blocks) * self.pool.block_tokens
 
-    def fork(self, length: int) -> "Pages":
-        twin = Pages(self.pool, self.first, self.blocks[self.first : self.pool.blocks_for(length)])
+    def fork(self, length: int) -> "BlockTable":
+        twin = BlockTable(self.pool, self.first, self.blocks[self.first : self.pool.blocks_for(length)])
         twin._published = self._published
         twin._borrowed = length < twin.room
         return twin
@@ -56,24 +57,24 @@ class Pages:
             blocks.append(pool.take())
         return min(end, self.room)
 
-    def grow(self, lane: int, step: Step) -> None:
+    def grow(self, lane: int, step: ScheduledBatch) -> None:
         """`reserve` and `describe` for one more block, which the pool has."""
         block = self.pool.take()
-        step.table_writes.append(TableWrite(self.pool.index, lane, len(self.blocks), [block]))
+        step.block_table_updates.append(BlockTableUpdate(self.pool.index, lane, len(self.blocks), [block]))
         self.blocks.append(block)
         self._described += 1
 
-    def describe(self, lane: int, step: Step) -> None:
+    def describe(self, lane: int, step: ScheduledBatch) -> None:
         """Tell the workers what has changed."""
         if self._described < len(self.blocks):
             news = self.blocks[self._described :]
-            step.table_writes.append(TableWrite(self.pool.index, lane, self._described, news))
+            step.block_table_updates.append(BlockTableUpdate(self.pool.index, lane, self._described, news))
             self._described = len(self.blocks)
         if self._copy:
-            step.copies.append(self._copy)
+            step.block_copies.append(self._copy)
             self._copy = None
 
-    def settle(self, length: int, tokens: Tokens | None) -> int:
+    def settle(self, length: int, tokens: SequenceTokens | None) -> int:
         """`length` positions are computed: publish full blocks under `tokens`, and drop what has left the
         window. Returns the next length at which there is more of either to do."""
         pool, size = self.pool, self.pool.block_tokens
@@ -90,17 +91,17 @@ class Pages:
             due = min(due, (first + 1) * size + pool.kind.window - 1)
         return due
 
-    def reserve_for_load(self, length: int) -> Span:
+    def reserve_for_load(self, length: int) -> BlockSpan:
         """Take the blocks that a transfer must fill."""
         have, size = len(self.blocks), self.pool.block_tokens
         start = max(self.room, self.pool.first_read(length))
         self.reserve(length)
         self._published = self.pool.blocks_for(start)  # a block that is written only in part is not whole
         assert have == start // size
-        return Span(start, self.blocks[have:])
+        return BlockSpan(start, self.blocks[have:])
 
-    def span(self, length: int) -> Span:
-        return Span(self.pool.first_read(length), self.blocks[self.first : self.pool.blocks_for(length)])
+    def span(self, length: int) -> BlockSpan:
+        return BlockSpan(self.pool.first_read(length), self.blocks[self.first : self.pool.blocks_for(length)])
 
     def release(self) -> None:
         self._release_source()
@@ -112,7 +113,7 @@ class Pages:
             self._source = None
 
 
-class States:
+class StateBlocks:
     """A recurrent state: the committed one, and those that plans in flight are writing."""
 
     __slots__ = ("_output_snapshot", "_writes", "block", "pool", "snapshots")
@@ -122,13 +123,15 @@ class States:
         if block is not None:
             pool.lease([block])
         self.pool = pool
-        self.block = EMPTY_STATE if block is None else block
+        self.block = ZERO_STATE if block is None else block
         self.snapshots: list[int] = []  # lengths at which to keep the state for prefix hits, best first
         self._writes: deque[tuple[int, int]] = deque()  # (length, block), in order of length
         self._output_snapshot: bytes | None = None
 
     @staticmethod
-    def advance_all(pool: BlockPool, each: "list[States]", ends: list[int], step: Step) -> None:
+    def advance_all(
+        pool: BlockPool, each: "list[StateBlocks]", ends: list[int], step: ScheduledBatch
+    ) -> None:
         """`advance` for States that are about to get one row each."""
         blocks = pool.take_many(len(each))
         step.state_reads += [states._writes[-1][1] if states._writes else states.block for states in each]
@@ -136,7 +139,7 @@ class States:
         for states, write in zip(each, zip(ends, blocks, strict=True), strict=True):
             states._writes.append(write)
 
-    def advance(self, step: Step, lengths: list[int]) -> None:
+    def advance(self, step: ScheduledBatch, lengths: list[int]) -> None:
         """Read the newest state, and write one at each of `lengths`, which ascend to the step's last row."""
         step.state_reads.append(self._writes[-1][1] if self._writes else self.block)
         for length in lengths:
@@ -144,7 +147,7 @@ class States:
             step.state_writes.append((step.rows - 1 - lengths[-1] + length, block))
             self._writes.append((length, block))
 
-    def settle(self, length: int, end: int, tokens: Tokens | None) -> None:
+    def settle(self, length: int, end: int, tokens: SequenceTokens | None) -> None:
         """A step that ran to `end` is good up to `length`. Later states belong to rejected drafts."""
         pool, writes = self.pool, self._writes
         while writes and writes[0][0] <= end:
@@ -153,10 +156,10 @@ class States:
                 self._publish(at, block, tokens)
             if at == length:
                 block, self.block = self.block, block
-            if block != EMPTY_STATE:
+            if block != ZERO_STATE:
                 pool.release((block,))
 
-    def _publish(self, length: int, block: int, tokens: Tokens) -> None:
+    def _publish(self, length: int, block: int, tokens: SequenceTokens) -> None:
         if length in self.snapshots:
             self.pool.publish(block, tokens.key(length))
         elif self.pool.available >= _ROOM_FOR_OUTPUT_SNAPSHOTS and self.pool.find(tokens.key(length)) is None:
@@ -168,5 +171,5 @@ class States:
 
     def release(self) -> None:
         self.pool.release(block for _, block in self._writes)
-        if self.block != EMPTY_STATE:
+        if self.block != ZERO_STATE:
             self.pool.release([self.block])

@@ -5,21 +5,21 @@ import sys
 from collections.abc import Sequence
 
 from atomlike.engine.kv_cache.block_pool import BlockPool
-from atomlike.engine.kv_cache.block_table import Pages, States
-from atomlike.engine.kv_cache.tokens import Tokens
+from atomlike.engine.kv_cache.block_table import BlockTable, StateBlocks
+from atomlike.engine.kv_cache.tokens import SequenceTokens
 from atomlike.protocol.cache_spec import CacheGroup, window_blocks
-from atomlike.protocol.kv_connector import Span
+from atomlike.protocol.kv_connector import BlockSpan
 
-STATES_PER_SEAT = 3  # one to read, one to write, and one for a snapshot or a second plan in flight
+STATES_PER_SEQUENCE = 3  # one to read, one to write, and one for a snapshot or a second plan in flight
 _STATES_PER_EXTRA_SNAPSHOT = 8
 
 
-class Cache:
+class KVCacheBlocks:
     """One sequence's leases."""
 
     __slots__ = ("due", "pages", "states")
 
-    def __init__(self, pages: list[Pages], states: States | None) -> None:
+    def __init__(self, pages: list[BlockTable], states: StateBlocks | None) -> None:
         self.pages = pages
         self.states = states
         self.due = 0  # the pages need no settling below this length
@@ -28,10 +28,10 @@ class Cache:
     def room(self) -> int:
         return min([pages.room for pages in self.pages], default=sys.maxsize)
 
-    def fork(self, length: int) -> "Cache":
+    def fork(self, length: int) -> "KVCacheBlocks":
         """A second lease on the first `length` positions, which is all that is computed."""
-        states = self.states and States(self.states.pool, self.states.block)
-        return Cache([pages.fork(length) for pages in self.pages], states)
+        states = self.states and StateBlocks(self.states.pool, self.states.block)
+        return KVCacheBlocks([pages.fork(length) for pages in self.pages], states)
 
     def reserve(self, end: int) -> int:
         """How far a step can go, up to `end`."""
@@ -41,16 +41,16 @@ class Cache:
             end = pages.reserve(end)
         return end
 
-    def settle(self, length: int, end: int, tokens: Tokens | None) -> None:
+    def settle(self, length: int, end: int, tokens: SequenceTokens | None) -> None:
         if self.states:
             self.states.settle(length, end, tokens)
         if length >= self.due:
             self.due = min([pages.settle(length, tokens) for pages in self.pages], default=sys.maxsize)
 
-    def spans(self, length: int) -> list[Span]:
+    def spans(self, length: int) -> list[BlockSpan]:
         spans = {pages.pool.index: pages.span(length) for pages in self.pages}
         if self.states:
-            spans[self.states.pool.index] = Span(0, [self.states.block])
+            spans[self.states.pool.index] = BlockSpan(0, [self.states.block])
         return [spans[index] for index in sorted(spans)]
 
     def release(self) -> None:
@@ -60,7 +60,7 @@ class Cache:
             self.states.release()
 
 
-class Memory:
+class KVCacheManager:
     def __init__(self, groups: Sequence[CacheGroup], caching: bool) -> None:
         self.pools = [BlockPool(index, group) for index, group in enumerate(groups)]
         self.caching = caching
@@ -73,17 +73,19 @@ class Memory:
     def used(self) -> int:
         return sum([pool.size - pool.available for pool in self.pools])
 
-    def open(self, tokens: Tokens, length: int, reusable: int, running: int) -> tuple[Cache, int] | None:
+    def open(
+        self, tokens: SequenceTokens, length: int, reusable: int, running: int
+    ) -> tuple[KVCacheBlocks, int] | None:
         """Leases for computing `length` tokens, and how many of the first `reusable` are already there."""
         hit, shared = self._longest_hit(tokens, reusable if self.caching else 0)
         pages = []
         for pool in self._tables:
             first = pool.first_read(hit) // pool.block_tokens
-            pages.append(Pages(pool, first, self._run(pool, tokens, first, hit)))
+            pages.append(BlockTable(pool, first, self._run(pool, tokens, first, hit)))
         states = None
         if self.states:
-            states = States(self.states, self.states.find(tokens.key(hit)) if hit else None)
-        cache = Cache(pages, states)
+            states = StateBlocks(self.states, self.states.find(tokens.key(hit)) if hit else None)
+        cache = KVCacheBlocks(pages, states)
         if not self._fits(cache, length, running, 1 if hit else 2):
             cache.release()
             return None
@@ -94,15 +96,17 @@ class Memory:
             states.snapshots = self._snapshot_lengths(states.pool, hit, shared, length)
         return cache, hit
 
-    def open_for_load(self, tokens: Tokens, running: int) -> tuple[Cache, list[Span], int] | None:
+    def open_for_load(
+        self, tokens: SequenceTokens, running: int
+    ) -> tuple[KVCacheBlocks, list[BlockSpan], int] | None:
         """Leases for a prompt computed elsewhere, the parts to fetch, and how many tokens were cached."""
         length = tokens.prompt_length
         reusable = length - 1 if self.caching else 0
         pages = []
         for pool in self._tables:
             first = pool.first_read(length) // pool.block_tokens
-            pages.append(Pages(pool, first, self._run(pool, tokens, first, reusable)))
-        cache = Cache(pages, States(self.states, None) if self.states else None)
+            pages.append(BlockTable(pool, first, self._run(pool, tokens, first, reusable)))
+        cache = KVCacheBlocks(pages, StateBlocks(self.states, None) if self.states else None)
         if not self._fits(cache, length, running, running + 2):
             cache.release()
             return None
@@ -110,10 +114,10 @@ class Memory:
         spans = {table.pool.index: table.reserve_for_load(length) for table in pages}
         if cache.states:
             cache.states.block = cache.states.pool.take()
-            spans[cache.states.pool.index] = Span(0, [cache.states.block])
+            spans[cache.states.pool.index] = BlockSpan(0, [cache.states.block])
         return cache, [spans[index] for index in sorted(spans)], hit
 
-    def forget(self, tokens: Tokens) -> None:
+    def forget(self, tokens: SequenceTokens) -> None:
         """Take every prefix of these tokens out of the index."""
         for key in tokens.keys_so_far():
             for pool in self.pools:
@@ -124,10 +128,10 @@ class Memory:
         this step, short of evicting the last snapshots."""
         if self.states is None:
             return sys.maxsize
-        unclaimed = max(self.states.blank, self.states.available - self.states.size // STATES_PER_SEAT)
+        unclaimed = max(self.states.blank, self.states.available - self.states.size // STATES_PER_SEQUENCE)
         return max(unclaimed - owed, 0)
 
-    def _fits(self, cache: Cache, length: int, running: int, states: int) -> bool:
+    def _fits(self, cache: KVCacheBlocks, length: int, running: int, states: int) -> bool:
         for pages in cache.pages:
             pool = pages.pool
             needed = pool.blocks_for(length) - pages.first
@@ -138,7 +142,7 @@ class Memory:
                 return False
         return self.states is None or self.states.available >= states
 
-    def _run(self, pool: BlockPool, tokens: Tokens, first: int, length: int) -> list[int]:
+    def _run(self, pool: BlockPool, tokens: SequenceTokens, first: int, length: int) -> list[int]:
         """The cached blocks from entry `first`, up to the first gap or to `length` tokens."""
         blocks = []
         for entry in range(first, length // pool.block_tokens):
@@ -148,7 +152,7 @@ class Memory:
             blocks.append(block)
         return blocks
 
-    def _longest_hit(self, tokens: Tokens, length: int) -> tuple[int, int]:
+    def _longest_hit(self, tokens: SequenceTokens, length: int) -> tuple[int, int]:
         """Where every group can resume, and where the paged ones alone could."""
         paged = [pool for pool in self.pools if pool.kind.name == "paged"]
         others = [pool for pool in self.pools if pool.kind.name != "paged"]
@@ -159,7 +163,7 @@ class Memory:
             hit = lower - lower % self._align
         return hit, shared if paged else 0
 
-    def _retreat(self, pool: BlockPool, tokens: Tokens, length: int) -> int:
+    def _retreat(self, pool: BlockPool, tokens: SequenceTokens, length: int) -> int:
         """`length` if a windowed or recurrent group can resume there; else the next length worth trying."""
         size = pool.block_tokens
         if not pool.kind.window:

@@ -8,7 +8,7 @@ from atomlike.protocol.token_ids import ID_BYTES
 _KEY_VERSION = b"atomlike prefix key 1"
 
 
-class Tokens:
+class SequenceTokens:
     """The prompt stays packed, and is shared by a request's choices."""
 
     __slots__ = ("_keys", "_stride", "output", "prompt", "prompt_length")
@@ -38,7 +38,7 @@ class Tokens:
                 keys.append(sha256(keys[-1] + ids[at : at + size]).digest())
         return keys[index]
 
-    def inherit_keys(self, other: "Tokens") -> None:
+    def inherit_keys(self, other: "SequenceTokens") -> None:
         """Take over the hashing that was done for the same prompt."""
         self._keys = other._keys[: self.prompt_length // self._stride + 1]
 

@@ -3,11 +3,11 @@
 from array import array
 from itertools import accumulate
 
-from atomlike.engine.batch import Step
-from atomlike.engine.kv_cache.manager import Memory
+from atomlike.engine.batch import ScheduledBatch
+from atomlike.engine.kv_cache.manager import KVCacheManager
 from atomlike.engine.sequence import Sequence
 from atomlike.protocol.executor import Executor, context_length
-from atomlike.protocol.plan import FAILED, Extra, StepResult
+from atomlike.protocol.plan import FAILED_TOKEN, ModelRunnerOutput, SamplingExtras
 
 
 class _Shadow(Sequence):
@@ -25,8 +25,8 @@ class DraftProposer:
         self._executor = executor
         self._info = executor.info
         self._longest = context_length(self._info)
-        self.memory = Memory(self._info.groups, caching)
-        self._lanes = list(reversed(range(self._info.lanes)))
+        self.memory = KVCacheManager(self._info.groups, caching)
+        self._lanes = list(reversed(range(self._info.max_num_seqs)))
         self._shadows: dict[Sequence, _Shadow] = {}
 
     def propose(self, sequences: list[Sequence], counts: list[int]) -> list[list[int]]:
@@ -42,7 +42,7 @@ class DraftProposer:
         shadows = [self._shadows.get(sequence) for sequence in sequences]
         return [list(shadow.drafts) if shadow in wanted and shadow else [] for shadow in shadows]
 
-    def observe(self, step: Step, result: StepResult) -> None:
+    def observe(self, step: ScheduledBatch, result: ModelRunnerOutput) -> None:
         """The tokens are all that it needs."""
 
     def forget(self, sequence: Sequence) -> None:
@@ -83,21 +83,21 @@ class DraftProposer:
 
     def _step(self, shadows: list[_Shadow]) -> list[_Shadow]:
         """Run one step, and return the shadows that got a draft from it."""
-        step = Step()
+        step = ScheduledBatch()
         added = [shadow for shadow in shadows if self._add(step, shadow)]
         if not added:
             return []
         self._executor.submit(step.plan())
-        tokens, drafted = self._executor.collect().tokens, []
-        for shadow, samples, after in zip(added, step.samples, accumulate(step.samples), strict=True):
+        tokens, drafted = self._executor.collect().sampled_token_ids, []
+        for shadow, samples, after in zip(added, step.num_samples, accumulate(step.num_samples), strict=True):
             if shadow.scheduled <= shadow.known:
                 self._settle(shadow, shadow.scheduled)
-            if samples and (token := tokens[after - 1]) != FAILED:
+            if samples and (token := tokens[after - 1]) != FAILED_TOKEN:
                 shadow.drafts.append(token)
                 drafted.append(shadow)
         return drafted
 
-    def _add(self, step: Step, shadow: _Shadow) -> bool:
+    def _add(self, step: ScheduledBatch, shadow: _Shadow) -> bool:
         start, cache, drafts = shadow.scheduled, shadow.cache, array("i", shadow.drafts).tobytes()
         end = min(shadow.known + len(shadow.drafts), start + self._info.max_num_batched_tokens - step.rows)
         if end == start or (end := cache.reserve(end)) <= start:
@@ -106,11 +106,13 @@ class DraftProposer:
         if samples and end - start == 2:  # usual after a round with every draft right
             samples = 2  # only a step that samples every row runs on mono
         if samples and shadow.job.penalized:
-            step.extras[len(step.sequences)] = Extra(history=shadow.tokens.packed(0, shadow.known) + drafts)
+            step.extras[len(step.sequences)] = SamplingExtras(
+                token_history=shadow.tokens.packed(0, shadow.known) + drafts
+            )
         if shadow.drafts:
-            step.tokens.append(shadow.drafts[-1])
+            step.token_ids.append(shadow.drafts[-1])
         else:
-            step.tokens.frombytes(shadow.tokens.packed(start, end))
+            step.token_ids.frombytes(shadow.tokens.packed(start, end))
         step.add(shadow, end - start, samples)
         if cache.states:
             cache.states.advance(step, [end])

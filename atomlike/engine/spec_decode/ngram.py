@@ -2,9 +2,9 @@
 
 from array import array
 
-from atomlike.engine.batch import Step
+from atomlike.engine.batch import ScheduledBatch
 from atomlike.engine.sequence import Sequence
-from atomlike.protocol.plan import StepResult
+from atomlike.protocol.plan import ModelRunnerOutput
 from atomlike.protocol.token_ids import ID_BYTES
 
 _SUFFIXES = (2, 3, 5, 8)  # lengths to look for; the longest that is found wins
@@ -37,7 +37,7 @@ class NgramProposer:
             for sequence, count in zip(sequences, counts, strict=True)
         ]
 
-    def observe(self, step: Step, result: StepResult) -> None:
+    def observe(self, step: ScheduledBatch, result: ModelRunnerOutput) -> None:
         """The tokens are all that it needs."""
 
     def forget(self, sequence: Sequence) -> None:

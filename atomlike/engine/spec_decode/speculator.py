@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Protocol
 
-from atomlike.engine.batch import Step
+from atomlike.engine.batch import ScheduledBatch
 from atomlike.engine.scheduler import Scheduler
 from atomlike.engine.sequence import Sequence
 from atomlike.protocol.executor import WorkerInfo
-from atomlike.protocol.plan import StepResult
+from atomlike.protocol.plan import ModelRunnerOutput
 
 _MEMORY = 0.9  # how much of a record survives each judged token
 _TIMING_WEIGHT = 0.2
@@ -29,7 +29,7 @@ class Proposer(Protocol):
     def propose(self, sequences: list[Sequence], counts: list[int]) -> list[list[int]]:
         """Up to `counts[i]` tokens that may follow the known tokens of `sequences[i]`."""
 
-    def observe(self, step: Step, result: StepResult) -> None:
+    def observe(self, step: ScheduledBatch, result: ModelRunnerOutput) -> None:
         """Called for each committed step, prefills included. A drafter that feeds on the target's hidden
         states learns here which rows of which lanes were kept: those below each sequence's `committed`."""
 
@@ -134,7 +134,7 @@ class Speculator:
         if record.hits >= _PROVEN:
             record.rested = False
 
-    def observe(self, step: Step, result: StepResult) -> None:
+    def observe(self, step: ScheduledBatch, result: ModelRunnerOutput) -> None:
         if not step.prefill_rows and not self._catching_up:
             sequences = len(step.sequences)
             self._timing(sequences).note(perf_counter() - self._began, sequences, step.rows - sequences)

@@ -1,4 +1,4 @@
-"""The engine's `Connector`. It runs in the engine process, loads no torch, and moves no KV itself."""
+"""The engine's `KVConnector`. It runs in the engine process, loads no torch, and moves no KV itself."""
 
 import logging
 import math
@@ -22,7 +22,7 @@ from atomlike.kv_transfer.pd.ticket import Ticket
 from atomlike.kv_transfer.rdma.selection import select_nics
 from atomlike.kv_transfer.transports.mooncake import choose_address_family, load_engine_class
 from atomlike.protocol.executor import WorkerInfo
-from atomlike.protocol.kv_connector import Connector, Handoff, Span
+from atomlike.protocol.kv_connector import BlockSpan, Handoff, KVConnector
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def check_transport(config: EngineConfig) -> None:
 
 def open_connector(
     config: EngineConfig, info: WorkerInfo, endpoints: Sequence[bytes], replica: int = 0
-) -> Connector:
+) -> KVConnector:
     assert config.kv_transfer_config is not None
     ranks = [msgspec.msgpack.decode(endpoint, type=Rank) for endpoint in endpoints]
     for number, rank in enumerate(ranks):
@@ -79,13 +79,13 @@ class _Side:
             "ib_devices": [rank.nics for rank in ranks],
         }
 
-    def hold(self, key: int, prompt: bytes, spans: Sequence[Span], handoff: Handoff) -> dict[str, Any]:
+    def hold(self, key: int, prompt: bytes, spans: Sequence[BlockSpan], handoff: Handoff) -> dict[str, Any]:
         raise RequestError("kv_transfer_params.do_remote_decode", "this server is not a kv_producer")
 
     def claim(self, key: int, prompt: bytes, kv_transfer_params: Mapping[str, Any]) -> Handoff | None:
         raise RequestError("kv_transfer_params.do_remote_prefill", "this server is not a kv_consumer")
 
-    def load(self, key: int, spans: Sequence[Span]) -> None:
+    def load(self, key: int, spans: Sequence[BlockSpan]) -> None:
         raise KeyError(key)
 
     def _transport(self) -> str:
@@ -109,7 +109,7 @@ class _Prefill(_Side):
         self.info |= {"host": self._host, "handshake_port": self._port, "engine_id": self._engine_id}
         logger.info("serving KV over %s; decodes pair at %s:%d", self._transport(), self._host, self._port)
 
-    def hold(self, key: int, prompt: bytes, spans: Sequence[Span], handoff: Handoff) -> dict[str, Any]:
+    def hold(self, key: int, prompt: bytes, spans: Sequence[BlockSpan], handoff: Handoff) -> dict[str, Any]:
         ticket = Ticket(
             **msgspec.structs.asdict(self._identity),
             remote_host=self._host,
@@ -155,7 +155,7 @@ class _Decode(_Side):
         self._decline(ticket)
         return None
 
-    def load(self, key: int, spans: Sequence[Span]) -> None:
+    def load(self, key: int, spans: Sequence[BlockSpan]) -> None:
         self._soon(self._consumer.load, key, _copied(spans))
 
     def cancel(self, key: int) -> None:
@@ -168,6 +168,6 @@ class _Decode(_Side):
         self._soon(spawn, tickets.release(ticket))
 
 
-def _copied(spans: Sequence[Span]) -> list[Span]:
+def _copied(spans: Sequence[BlockSpan]) -> list[BlockSpan]:
     """The scheduler goes on changing its block tables while another thread reads these."""
-    return [Span(span.start, list(span.blocks)) for span in spans]
+    return [BlockSpan(span.start, list(span.blocks)) for span in spans]

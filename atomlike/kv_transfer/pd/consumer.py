@@ -28,7 +28,7 @@ from atomlike.kv_transfer.pd.messages import (
     Renew,
 )
 from atomlike.kv_transfer.pd.ticket import Ticket, release
-from atomlike.protocol.kv_connector import Failed, Landed, Quarantined, Released, Span
+from atomlike.protocol.kv_connector import BlockSpan, Landed, LoadFailed, Quarantined, Released
 
 RENEW_S = 1.0  # or a third of the lease, if that is shorter
 
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 @dataclass
 class _Claim:
     ticket: Ticket
-    spans: list[Span] | None = None  # once the engine has given blocks
+    spans: list[BlockSpan] | None = None  # once the engine has given blocks
     pulled: bool = False  # prefill may be writing them
     cancelled: bool = False
 
@@ -56,11 +56,11 @@ class Consumer:
             channels.spawn(self.peers[address].run(on_end=lambda: self.peers.pop(address)))
         self.peers[address].claim(key, ticket)
 
-    def load(self, key: int, spans: list[Span]) -> None:
+    def load(self, key: int, spans: list[BlockSpan]) -> None:
         if peer := self._peer_of(key):
             peer.load(key, spans)
         else:
-            self.events.post(Failed(key, self.lost.pop(key, "it was not claimed")), Released(key))
+            self.events.post(LoadFailed(key, self.lost.pop(key, "it was not claimed")), Released(key))
 
     def cancel(self, key: int) -> None:
         self.lost.pop(key, None)
@@ -90,7 +90,7 @@ class _Peer:
         if self._renewal is None:
             self._renew()
 
-    def load(self, key: int, spans: list[Span]) -> None:
+    def load(self, key: int, spans: list[BlockSpan]) -> None:
         self.claims[key].spans = spans
         self._pull(key)
 
@@ -193,7 +193,7 @@ class _Peer:
                 "transfer %s failed, so decode computes the prompt: %s", claim.ticket.transfer_id, reason
             )
         if claim.spans is not None:
-            self._events.post(Failed(key, reason), outcome(key))
+            self._events.post(LoadFailed(key, reason), outcome(key))
         elif not claim.cancelled:
             self._consumer.lost[key] = reason
 

@@ -3,22 +3,22 @@
 import socket
 import threading
 
-from atomlike.protocol.kv_connector import Event
+from atomlike.protocol.kv_connector import TransferEvent
 
 
 class Events:
     def __init__(self) -> None:
-        self._waiting: list[Event] = []
+        self._waiting: list[TransferEvent] = []
         self._lock = threading.Lock()
         self._readable, self._writable = socket.socketpair()
 
-    def post(self, *events: Event) -> None:
+    def post(self, *events: TransferEvent) -> None:
         with self._lock:
             if not self._waiting:
                 self._writable.send(b"!")
             self._waiting += events
 
-    def poll(self) -> list[Event]:
+    def poll(self) -> list[TransferEvent]:
         with self._lock:
             events, self._waiting = self._waiting, []
             if events:

@@ -12,7 +12,7 @@ Hello, Pair, Scatter, Verify, Seal, Admit and Fence get Ready, and Link gets Inb
 from msgspec import Struct
 
 from atomlike.protocol.cache_spec import PoolLayout
-from atomlike.protocol.kv_connector import Span
+from atomlike.protocol.kv_connector import BlockSpan
 
 LAYOUT_VERSION = 1  # of tickets, of these messages, and of what a PoolLayout means
 
@@ -74,7 +74,7 @@ class Hello(Message, frozen=True):
 class Pull(Message, frozen=True):
     key: int  # decode's own name for the transfer
     transfer_id: str
-    spans: list[Span]
+    spans: list[BlockSpan]
 
 
 class Renew(Message, frozen=True):
@@ -113,8 +113,8 @@ class Pair(Message, frozen=True):
 class Send(Message, frozen=True):
     key: int
     length: int
-    held: list[Span]
-    wanted: list[Span]
+    held: list[BlockSpan]
+    wanted: list[BlockSpan]
 
 
 class Link(Message, frozen=True):

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from atomlike.protocol.cache_spec import ITEM_BYTES, CachePart, PoolLayout
-from atomlike.protocol.kv_connector import Span
+from atomlike.protocol.kv_connector import BlockSpan
 
 Ints = NDArray[np.int64]
 
@@ -138,7 +138,7 @@ def _is_state(holder: CachePart | PoolLayout) -> bool:
     return holder.kind.name == "recurrent"
 
 
-def plan(route: Route, held: Span, wanted: Span, length: int) -> Iterator[Pieces]:
+def plan(route: Route, held: BlockSpan, wanted: BlockSpan, length: int) -> Iterator[Pieces]:
     """Batches that fill `wanted` from `held`, for a prompt of `length` tokens, each in target order."""
     if not wanted.blocks:
         return
@@ -173,7 +173,7 @@ def _token_runs(route: Route, start: int, end: int) -> tuple[Ints, Ints]:
     return starts[owned], counts[owned]
 
 
-def _locate(layout: PoolLayout, span: Span, length: int, positions: Ints) -> tuple[Ints, Ints]:
+def _locate(layout: PoolLayout, span: BlockSpan, length: int, positions: Ints) -> tuple[Ints, Ints]:
     """For each position, its block's offset in the pool and its row in the block."""
     rows = layout.parts[0].rows
     tokens = rows * layout.context_size
@@ -182,7 +182,7 @@ def _locate(layout: PoolLayout, span: Span, length: int, positions: Ints) -> tup
     return offsets[positions // tokens - first], positions % rows
 
 
-def _block_offsets(layout: PoolLayout, span: Span, needed: int) -> Ints:
+def _block_offsets(layout: PoolLayout, span: BlockSpan, needed: int) -> Ints:
     if len(span.blocks) < needed:
         raise PlanError(f"the prompt needs {needed} {layout.kind.name} blocks, not {len(span.blocks)}")
     blocks = span.blocks[:needed]

@@ -27,7 +27,7 @@ from atomlike.kv_transfer.pd.messages import (
     Renew,
     Send,
 )
-from atomlike.protocol.kv_connector import Released, Span
+from atomlike.protocol.kv_connector import BlockSpan, Released
 
 _GONE = "prefill no longer holds it: its lease ran out, or the ticket was used before"
 
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 class Hold:
     key: int
     length: int
-    spans: list[Span]
+    spans: list[BlockSpan]
     expiry: asyncio.TimerHandle | None = None
 
 
@@ -175,7 +175,7 @@ class _Session:
             case _:
                 raise self._decode.unexpected(message)
 
-    def _fits(self, spans: list[Span]) -> bool:
+    def _fits(self, spans: list[BlockSpan]) -> bool:
         return len(spans) == len(self._producer.ranks[0].layouts)
 
     def _tell_ranks(self, message: Message) -> None:

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from functools import partial
 
 from atomlike.layers.feed_forward import MLP, Bottleneck, MoE
-from atomlike.layers.linear import Linear
+from atomlike.layers.linear import LinearLayer
 from atomlike.models.loader.weight_reader import Reader
 from atomlike.models.loader.weight_transforms import rows, select
 from atomlike.models.spec import MLPSpec, MoESpec
 from atomlike.ops.calls import Activation, Routing
 
-Opener = Callable[[int], Linear]  # an expert's id gives one of its projections
+Opener = Callable[[int], LinearLayer]  # an expert's id gives one of its projections
 
 
 def build_feed_forward(reader: Reader, spec: MLPSpec | MoESpec, at: str) -> MLP | MoE:
@@ -63,7 +63,7 @@ def _bottleneck(reader: Reader, spec: MoESpec, stem: str) -> Bottleneck:
     )
 
 
-def _experts(reader: Reader, spec: MoESpec, block: str) -> tuple[int, Linear, Linear]:
+def _experts(reader: Reader, spec: MoESpec, block: str) -> tuple[int, LinearLayer, LinearLayer]:
     """The first id and the two stacks: some whole experts under expert parallelism, or else part of each."""
     gate, up, down = _openers(reader, spec, block)
     if reader.shard.expert_parallel:
@@ -87,7 +87,7 @@ def _openers(reader: Reader, spec: MoESpec, block: str) -> tuple[Opener, Opener,
     def stack(name: str, n: int, k: int) -> Opener:
         weight = source.matrix(f"{block}.{name}", (spec.experts, n, k), transposed=names.transposed)
         bias = source.bias(f"{block}.{name}", (spec.experts, n)) if spec.bias else None
-        return partial(select, Linear(weight, bias))
+        return partial(select, LinearLayer(weight, bias))
 
     if source.has(f"{block}.experts.0.gate_up_proj"):
         both, down = each("gate_up_proj", 2 * inner, width), each("down_proj", width, inner)

@@ -6,7 +6,7 @@ from torch import Tensor
 from atomlike.layers.attention import Attention, LatentAttention
 from atomlike.layers.context import Heads, Mixer
 from atomlike.layers.delta import DeltaRule, ShortConv
-from atomlike.layers.linear import Linear
+from atomlike.layers.linear import LinearLayer
 from atomlike.models.loader.weight_reader import Reader
 from atomlike.models.loader.weight_transforms import as_stack, rows, take_rows
 from atomlike.models.spec import AttentionSpec, DeltaNetSpec, KDASpec, LatentAttentionSpec, MixerSpec
@@ -28,12 +28,14 @@ def build_mixer(reader: Reader, spec: MixerSpec, layer: int, at: str) -> Mixer:
             return _kda(reader, spec, layer, f"{at}.self_attn")
 
 
-def _by_head(reader: Reader, module: str, heads: Heads, width: int, k: int = 0, bias: bool = False) -> Linear:
+def _by_head(
+    reader: Reader, module: str, heads: Heads, width: int, k: int = 0, bias: bool = False
+) -> LinearLayer:
     """This rank's heads of a projection from `k` features, or from the hidden state."""
     return rows(reader.open(module, heads.total * width, k or reader.hidden, bias), heads.features(width))
 
 
-def _from_heads(reader: Reader, module: str, heads: Heads, width: int, bias: bool = False) -> Linear:
+def _from_heads(reader: Reader, module: str, heads: Heads, width: int, bias: bool = False) -> LinearLayer:
     return reader.summed(reader.open(module, reader.hidden, heads.total * width, bias), heads.features(width))
 
 
@@ -123,7 +125,7 @@ def _delta_net(reader: Reader, spec: DeltaNetSpec, layer: int, at: str) -> Delta
     my_keys, my_values = key_heads.features(spec.key_width), heads.features(spec.value_width)
     mine = (my_keys, my_keys, my_values, my_values, heads.features(1), heads.features(1))
 
-    def parts(module: str, *sizes: int) -> list[tuple[Linear, Tensor]]:
+    def parts(module: str, *sizes: int) -> list[tuple[LinearLayer, Tensor]]:
         """A projection with the rows of each of its parts."""
         groups = spec.kv_heads if spec.grouped else 1
         opened = reader.open(f"{at}.{module}", sum(sizes), reader.hidden)

@@ -30,7 +30,7 @@ class Footprint:
     expert_bytes: int  # read only where chosen
     chosen_share: float  # of the experts, by one token
     cache_parts: list[CachePart]
-    carried: int  # how many [rows, hidden] tensors come from the stage before
+    num_intermediate_tensors: int  # how many [rows, hidden] tensors come from the stage before
     dcp_features: int  # the most values for each row that attention under DCP holds at once
 
     def decode_bytes(self, rows: int = 1) -> int:
@@ -75,6 +75,6 @@ def footprint(
         expert_bytes=decoder.bytes_by_use.get("experts", 0),
         chosen_share=sparse[0].top_k / sparse[0].experts if sparse else 0.0,
         cache_parts=decoder.cache_parts(config.block_size, kv_dtype),
-        carried=decoder.carried,
+        num_intermediate_tensors=decoder.num_intermediate_tensors,
         dcp_features=_DCP_COPIES * dcp * query_features if dcp > 1 else 0,
     )

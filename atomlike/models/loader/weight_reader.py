@@ -13,7 +13,7 @@ from torch import Tensor
 
 from atomlike.errors import ConfigError
 from atomlike.layers.context import Heads, Rotary
-from atomlike.layers.linear import Fused, Linear, Norm
+from atomlike.layers.linear import LinearLayer, MergedLinearLayer, RMSNormLayer
 from atomlike.models.loader.checkpoint import Checkpoint
 from atomlike.models.loader.weight_sources import MadeUp, Source, Stored
 from atomlike.models.loader.weight_transforms import (
@@ -60,41 +60,41 @@ class Reader:
         """This rank's run of a matrix's inputs."""
         return self.shard.features(weight.k, MXFP4_GROUP if is_mxfp4(weight) else 1)
 
-    def open(self, module: str, n: int, k: int, bias: bool = False, *, exact: bool = False) -> Linear:
+    def open(self, module: str, n: int, k: int, bias: bool = False, *, exact: bool = False) -> LinearLayer:
         weight = self.source.matrix(module, (n, k), exact=exact)
-        return Linear(weight, self.source.bias(module, (n,)) if bias else None)
+        return LinearLayer(weight, self.source.bias(module, (n,)) if bias else None)
 
-    def linear(self, opened: Linear) -> Linear:
+    def linear(self, opened: LinearLayer) -> LinearLayer:
         return self._placed(self.converted(opened))
 
-    def router(self, opened: Linear) -> Linear:
+    def router(self, opened: LinearLayer) -> LinearLayer:
         """Rounding a router changes which experts run, so it stays as exact as the activations are."""
         if opened.weight.data.dtype == self.ops.dtype:
             return self._placed(opened)
         return self._placed(replace(opened, weight=self.convert(opened.weight, exact=True)))
 
-    def fused(self, *opened: Linear) -> Fused:
+    def fused(self, *opened: LinearLayer) -> MergedLinearLayer:
         runs = groupby(map(self.converted, opened), lambda part: format_of(part.weight))
         products = []
         for parts in (list(run) for _, run in runs):
             whole = self._room(parts)
             fill(whole, parts)
             products.append((self._placed(whole), tuple(part.weight.n for part in parts)))
-        return Fused(tuple(products))
+        return MergedLinearLayer(tuple(products))
 
-    def summed(self, opened: Linear, columns: slice) -> Linear:
+    def summed(self, opened: LinearLayer, columns: slice) -> LinearLayer:
         """A projection of this rank's inputs, whose results the ranks add up."""
         return self._placed(self.inputs(opened, columns))
 
-    def inputs(self, opened: Linear, columns: slice) -> Linear:
+    def inputs(self, opened: LinearLayer, columns: slice) -> LinearLayer:
         """Convert some columns. Whole rows are quantized, so the values do not depend on the layout."""
         weight = self.convert(opened.weight) if self._online else opened.weight
         weight = take_columns(weight, columns, self.ops.dtype)
         if opened.weight.scale is None:
             weight = self.convert(weight)
-        return Linear(weight, opened.bias if columns.start == 0 else None)
+        return LinearLayer(weight, opened.bias if columns.start == 0 else None)
 
-    def stacked(self, count: int, read: Callable[[int], Sequence[Linear]]) -> Linear:
+    def stacked(self, count: int, read: Callable[[int], Sequence[LinearLayer]]) -> LinearLayer:
         """Experts, read one at a time. `read(i)` gives converted projections, whose rows are joined."""
         first = read(0)
         stack = self._room(first, count)
@@ -106,7 +106,7 @@ class Reader:
             fill(select(stack, index), parts)
         return self._placed(stack, "experts")
 
-    def converted(self, opened: Linear) -> Linear:
+    def converted(self, opened: LinearLayer) -> LinearLayer:
         return replace(opened, weight=self.convert(opened.weight))
 
     def convert(self, weight: Weight, *, exact: bool = False) -> Weight:
@@ -133,12 +133,12 @@ class Reader:
 
     def norm(
         self, module: str, width: int, *, eps: float = 0.0, plain: bool = False, gain: float = 1.0
-    ) -> Norm:
+    ) -> RMSNormLayer:
         """A `plain` norm's weight is used as stored, whatever the model's `norm_offset`."""
         weight = self.source.tensor(f"{module}.weight", (width,))
         if not self._meta:
             weight = (weight.float() + (0.0 if plain else self.spec.norm_offset)) * gain
-        return Norm(self.vector(weight), eps or self.spec.eps)
+        return RMSNormLayer(self.vector(weight), eps or self.spec.eps)
 
     def rotary(self, rope: Rope | None) -> Rotary | None:
         if rope is None:
@@ -149,12 +149,12 @@ class Reader:
             self.rotaries[rope] = Rotary(self.vector(frequencies), rope.scale)
         return self.rotaries[rope]
 
-    def _placed(self, linear: Linear, use: Use = "dense") -> Linear:
-        return Linear(
+    def _placed(self, linear: LinearLayer, use: Use = "dense") -> LinearLayer:
+        return LinearLayer(
             self.place(linear.weight, use), None if linear.bias is None else self.vector(linear.bias)
         )
 
-    def _room(self, parts: Sequence[Linear], *stack: int) -> Linear:
+    def _room(self, parts: Sequence[LinearLayer], *stack: int) -> LinearLayer:
         """Space for the rows of all `parts`, which on a CPU lasts only until the next call."""
         like, device = parts[0].weight, self.ops.device
         n = sum(part.weight.n for part in parts)
@@ -172,4 +172,4 @@ class Reader:
             else like.scale.new_empty(*stack, n, like.scale.shape[1], device=device)
         )
         bias = torch.zeros(*stack, n, device=device) if any(part.bias is not None for part in parts) else None
-        return Linear(replace(like, data=data, n=n, scale=scale), bias)
+        return LinearLayer(replace(like, data=data, n=n, scale=scale), bias)

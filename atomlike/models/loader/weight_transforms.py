@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from atomlike.layers.linear import Linear
+from atomlike.layers.linear import LinearLayer
 from atomlike.ops.weights import Weight, quantize
 
 Rows = slice | Tensor
@@ -46,16 +46,16 @@ def take_columns(weight: Weight, columns: slice, plain: torch.dtype) -> Weight:
     return Weight(weight.data[:, columns], weight.n, stop - start, scale, finer)
 
 
-def rows(linear: Linear, index: Rows) -> Linear:
+def rows(linear: LinearLayer, index: Rows) -> LinearLayer:
     """Some of a projection's outputs."""
-    return Linear(take_rows(linear.weight, index), None if linear.bias is None else linear.bias[index])
+    return LinearLayer(take_rows(linear.weight, index), None if linear.bias is None else linear.bias[index])
 
 
-def select(stack: Linear, index: int) -> Linear:
-    return Linear(stack.weight.select(index), None if stack.bias is None else stack.bias[index])
+def select(stack: LinearLayer, index: int) -> LinearLayer:
+    return LinearLayer(stack.weight.select(index), None if stack.bias is None else stack.bias[index])
 
 
-def fill(whole: Linear, parts: Sequence[Linear]) -> None:
+def fill(whole: LinearLayer, parts: Sequence[LinearLayer]) -> None:
     """Copy the rows of `parts`, which have its format, into `whole`."""
     start = 0
     for part in parts:

@@ -154,7 +154,7 @@ def stages(target: Target, call: calls.Call) -> list[Stage]:
     # With one row a sequence as their bound, the planners choose tiles that take any rows one by one.
     if isinstance(call, calls.Attend):
         call = replace(call, pages=replace(call.pages, max_rows=1))
-    elif isinstance(call, calls.Delta):
+    elif isinstance(call, calls.GatedDeltaRule):
         call = replace(call, states=replace(call.states, max_rows=1))
     steps = plan(call, target.tiles(len(getattr(call, call.writes[0]))))
     assert all(isinstance(step, Launch) for step in steps)

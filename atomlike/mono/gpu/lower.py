@@ -29,7 +29,7 @@ def lower(segment: Sequence[calls.Call], target: Target) -> list[Stage]:
             then = pending.pop() if pending and matmuls.fuses(call, pending[-1]) else None
             assert then is None or isinstance(then, calls.Activate)
             stages += matmuls.linear(target, call, then)
-        elif isinstance(call, calls.Experts):
+        elif isinstance(call, calls.FusedMoE):
             stages += matmuls.experts(target, call)
         else:
             stages += borrowed.stages(target, call)

@@ -93,7 +93,7 @@ def linear(
     return [Stage(name, tiles.linear, arguments, np.column_stack((head, first, end)), accesses)]
 
 
-def experts(target: Target, call: calls.Experts) -> list[Stage]:
+def experts(target: Target, call: calls.FusedMoE) -> list[Stage]:
     (rows, top_k), held, width = call.ids.shape, len(call.down.data), call.down.n
     inner = target.scratch("inner", call.x, rows, top_k, call.down.k)
     results = target.scratch("results", call.x, rows, top_k, width, dtype=torch.float32)

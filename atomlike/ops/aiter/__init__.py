@@ -40,14 +40,14 @@ def load() -> Backend | None:
     from atomlike.ops.aiter import attention, matmul, rowwise
 
     adapters: dict[type[calls.Call], tuple[Callable[[Any], bool], Callable[[Any], None]]] = {
-        calls.Norm: (rowwise.takes_norm, rowwise.norm),
+        calls.RMSNorm: (rowwise.takes_norm, rowwise.norm),
         calls.Activate: (rowwise.takes_activate, rowwise.activate),
-        calls.Mix: (rowwise.takes_mix, rowwise.mix),
-        calls.Route: (rowwise.takes_route, rowwise.route),
+        calls.AttentionResidual: (rowwise.takes_mix, rowwise.mix),
+        calls.SelectExperts: (rowwise.takes_route, rowwise.route),
         calls.RopeWrite: (attention.takes_rope_write, attention.rope_write),
         calls.Attend: (attention.takes_attend, attention.attend),
         calls.Linear: (matmul.takes_linear, matmul.linear),
-        calls.Experts: (matmul.takes_experts, matmul.experts),
+        calls.FusedMoE: (matmul.takes_experts, matmul.experts),
     }
     kernels = {op: kernel for op, (_, kernel) in adapters.items()}
     return Backend("aiter", kernels, lambda call: adapters[type(call)][0](call))

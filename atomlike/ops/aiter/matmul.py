@@ -69,14 +69,14 @@ def _quantization(weight: Weight, dtype: torch.dtype) -> str | None:
     return "per_Token" if weight.group >= weight.k else "per_1x128"
 
 
-def takes_experts(call: calls.Experts) -> bool:
+def takes_experts(call: calls.FusedMoE) -> bool:
     kinds = {_quantization(weight, call.x.dtype) for weight in (call.gate_up, call.down)}
     plain = call.activation.kind == "silu" and call.gate_up_bias is None and call.down_bias is None
     busy = call.ids.numel() >= EXPERT_ROWS * len(call.down.data)
     return len(kinds) == 1 and None not in kinds and plain and busy and call.x.dtype == torch.bfloat16
 
 
-def experts(call: calls.Experts) -> None:
+def experts(call: calls.FusedMoE) -> None:
     held, shuffled = len(call.down.data), find("ops.shuffle.shuffle_weight")
     # Experts of other shards all become one more expert, which the mask leaves out.
     local = call.ids - call.first

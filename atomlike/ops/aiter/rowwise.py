@@ -11,12 +11,12 @@ _narrowed = once_per_tensor(Tensor.to)  # AITER's norm weights have the activati
 _ones = once_per_tensor(torch.ones_like)
 
 
-def takes_norm(call: calls.Norm) -> bool:
+def takes_norm(call: calls.RMSNorm) -> bool:
     x = call.x
     return x.dim() == 2 and x.dtype in HALVES and x.shape[1] <= _WIDEST_NORM and aligned(x)
 
 
-def norm(call: calls.Norm) -> None:
+def norm(call: calls.RMSNorm) -> None:
     find("rmsnorm")(call.out, call.x, _narrowed(call.weight, call.x.dtype), call.eps)
 
 
@@ -35,24 +35,24 @@ def activate(call: calls.Activate) -> None:
     find("silu_and_mul")(call.out, call.gate.as_strided((rows, 2 * width), (2 * width, 1)))
 
 
-def takes_mix(call: calls.Mix) -> bool:
+def takes_mix(call: calls.AttentionResidual) -> bool:
     dense = all(x.is_contiguous() and aligned(x) for x in call.vectors)
     return dense and call.out.dtype in HALVES and call.out.shape[1] % 16 == 0
 
 
-def mix(call: calls.Mix) -> None:
+def mix(call: calls.AttentionResidual) -> None:
     mixed = find("ops.triton.fusions.attn_res.attn_res_fwd")
     call.out.copy_(mixed(call.weight, call.vectors, _ones(call.weight), rms_eps=call.eps))
 
 
-def takes_route(call: calls.Route) -> bool:
+def takes_route(call: calls.SelectExperts) -> bool:
     routing = call.routing
     if routing.scoring == "softmax":
         return call.bias is None and routing.groups == 1 and routing.scale == 1
     return call.bias is not None and routing.renormalize and routing.groups in (1, 2, 4, 8)
 
 
-def route(call: calls.Route) -> None:
+def route(call: calls.SelectExperts) -> None:
     # The ids must be valid even for a broken row, and AITER does not promise that.
     logits, routing = call.logits.nan_to_num(0, 0, 0).contiguous(), call.routing
     if call.bias is None:

@@ -206,5 +206,5 @@ def _merged(parts: Tensor, parts_lse: Tensor, out: Tensor, lse: Tensor | None, c
     )  # fmt: skip
 
 
-def plan_merge(call: calls.Merge, card: Card) -> list[Step]:
+def plan_merge(call: calls.MergeAttnStates, card: Card) -> list[Step]:
     return [_merged(call.parts, call.lse, call.out, None, card)]

@@ -37,7 +37,7 @@ def conv(
     store(row_at(out, row, WIDTH) + column, total * tl.sigmoid(total), inside)
 
 
-def plan_conv(call: calls.Conv, card: Card) -> list[Step]:
+def plan_conv(call: calls.CausalConv1d, card: Card) -> list[Step]:
     rows, width = call.x.shape
     tile = cut_vectors(card, width)
     step = launch(

@@ -197,7 +197,7 @@ def delta_scan(
         first = last + 1
 
 
-def plan_delta(call: calls.Delta, card: Card) -> list[Step]:
+def plan_delta(call: calls.GatedDeltaRule, card: Card) -> list[Step]:
     (rows, heads, v_width), (_, key_heads, width), tile = call.v.shape, call.k.shape, card.chunk
     states, n = call.states, min(tile.n, padded(v_width, least=16))
     args: dict[str, Any] = dict(  # noqa: C408

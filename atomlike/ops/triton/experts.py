@@ -77,7 +77,7 @@ def route(
     tl.store(weights + row * TOP_K + place, shares * scale, inside)
 
 
-def plan_route(call: calls.Route, card: Card) -> list[Step]:
+def plan_route(call: calls.SelectExperts, card: Card) -> list[Step]:
     (rows, experts), routing = call.logits.shape, call.routing
     size = experts // routing.groups
     tile = whole_vectors(card, 4 * padded(routing.groups) * padded(size))  # a row needs many registers
@@ -163,7 +163,7 @@ def expert_product(
         store(row_at(out, pair, OUTPUTS) + column, result, (pair >= 0) & (column < OUTPUTS))
 
 
-def plan_experts(call: calls.Experts, card: Card) -> list[Step]:
+def plan_experts(call: calls.FusedMoE, card: Card) -> list[Step]:
     (rows, top_k), held, activation = call.ids.shape, len(call.down.data), call.activation
     pairs, steps = rows * top_k, list[Step]()
     shared = {"ids": call.ids, "first": call.first, "rows": rows, "HELD": held, "TOP_K": top_k}

@@ -105,7 +105,7 @@ def norm(
     store(row_at(out, vector, WIDTH) + column, values * floats(weight + column, column < WIDTH), inside)
 
 
-def plan_norm(call: calls.Norm, card: Card) -> list[Step]:
+def plan_norm(call: calls.RMSNorm, card: Card) -> list[Step]:
     rows, heads, width = by_head(call.x).shape
     tile = whole_vectors(card, width)
     step = launch(
@@ -130,7 +130,7 @@ def add_norm(
     store(row_at(out, row, WIDTH) + column, values * floats(weight + column, column < WIDTH), inside)
 
 
-def plan_add_norm(call: calls.AddNorm, card: Card) -> list[Step]:
+def plan_add_norm(call: calls.AddRMSNorm, card: Card) -> list[Step]:
     rows, width = call.out.shape
     tile = whole_vectors(card, width)
     step = launch(
@@ -184,7 +184,7 @@ def mix(at, sources, strides, weight, eps, out, rows, WIDTH: tl.constexpr, M: tl
     store(row_at(out, row, WIDTH) + column, total / mass, inside)
 
 
-def plan_mix(call: calls.Mix, card: Card) -> list[Step]:
+def plan_mix(call: calls.AttentionResidual, card: Card) -> list[Step]:
     rows, width = call.out.shape
     tile = whole_vectors(card, width)
     step = launch(

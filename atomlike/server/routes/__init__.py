@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from atomlike.frontend.input_processor import Prompter
+from atomlike.frontend.input_processor import InputProcessor
 from atomlike.server.body import parse
 from atomlike.server.order import Order
 from atomlike.server.reply import Reply
@@ -13,7 +13,7 @@ from atomlike.server.routes import chat, completions, generate, messages, tokens
 class Route(NamedTuple):
     summary: str
     request: type
-    prepare: Callable[[Prompter, Any], Order | bytes]  # bytes: the JSON answer, which needs no engine
+    prepare: Callable[[InputProcessor, Any], Order | bytes]  # bytes: the JSON answer, which needs no engine
     reply: type[Reply] | None = None
 
 
@@ -42,7 +42,7 @@ ROUTES = {
 }
 
 
-def prepare(prompter: Prompter, path: str, body: bytes | bytearray) -> Order | bytes:
+def prepare(prompter: InputProcessor, path: str, body: bytes | bytearray) -> Order | bytes:
     """All the work on a request that grows with its size. It runs in the server's process or in a helper."""
     route = ROUTES[path]
     return route.prepare(prompter, parse(body, route.request))

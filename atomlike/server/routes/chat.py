@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from atomlike.errors import RequestError
-from atomlike.frontend.input_processor import Conversation, Prompter
+from atomlike.frontend.input_processor import Conversation, InputProcessor
 from atomlike.frontend.outputs import ToolCall, Update, fold
 from atomlike.server.fields import OpenAIRequest
 from atomlike.server.order import Order, find_prompts, make_order
@@ -47,7 +47,7 @@ def thinking_switch(on: bool) -> Json:
     return {"enable_thinking": on, "thinking": on}
 
 
-def prepare(prompter: Prompter, request: ChatRequest) -> Order:
+def prepare(prompter: InputProcessor, request: ChatRequest) -> Order:
     if request.top_logprobs and not request.logprobs:
         raise RequestError("top_logprobs", "needs logprobs to be true")
     if request.echo or request.add_special_tokens:

@@ -2,7 +2,7 @@
 
 from itertools import accumulate
 
-from atomlike.frontend.input_processor import Prompter
+from atomlike.frontend.input_processor import InputProcessor
 from atomlike.frontend.outputs import Update
 from atomlike.protocol.plan import Logprobs
 from atomlike.protocol.token_ids import unpack_ids
@@ -21,7 +21,7 @@ class CompletionRequest(OpenAIRequest, kw_only=True):
     add_special_tokens: bool = True
 
 
-def prepare(prompter: Prompter, request: CompletionRequest) -> Order:
+def prepare(prompter: InputProcessor, request: CompletionRequest) -> Order:
     def encode(text: str) -> bytes:
         return prompter.encode(text, "prompt", add_special_tokens=request.add_special_tokens)
 
@@ -44,7 +44,7 @@ def prepare(prompter: Prompter, request: CompletionRequest) -> Order:
     return order
 
 
-def _echo(prompter: Prompter, prompt: bytes, given: object) -> Echo:
+def _echo(prompter: InputProcessor, prompt: bytes, given: object) -> Echo:
     ids = unpack_ids(prompt).tolist()
     if prompter.tokenizer is None:
         return Echo("", [0] * len(ids))

@@ -6,7 +6,7 @@ from typing import Any, get_args
 from msgspec import field
 
 from atomlike.errors import RequestError
-from atomlike.frontend.input_processor import Prompter
+from atomlike.frontend.input_processor import InputProcessor
 from atomlike.frontend.outputs import Update
 from atomlike.protocol.plan import Logprobs
 from atomlike.protocol.token_ids import unpack_ids
@@ -58,7 +58,7 @@ def _sampling(request: GenerateRequest) -> dict[str, Any]:
     return sampling
 
 
-def prepare(prompter: Prompter, request: GenerateRequest) -> Order:
+def prepare(prompter: InputProcessor, request: GenerateRequest) -> Order:
     if request.text is not None and request.input_ids is not None:
         raise RequestError("input_ids", "cannot be used together with text")
     name, prompt = ("text", request.text) if request.input_ids is None else ("input_ids", request.input_ids)

@@ -7,7 +7,7 @@ import orjson
 from msgspec import Struct
 
 from atomlike.errors import RequestError
-from atomlike.frontend.input_processor import Conversation, Prompter
+from atomlike.frontend.input_processor import Conversation, InputProcessor
 from atomlike.frontend.outputs import Update
 from atomlike.server.fields import Envelope, Schema
 from atomlike.server.http.errors import error_body
@@ -144,7 +144,7 @@ def _conversation(request: MessagesRequest) -> Conversation:
     )
 
 
-def prepare(prompter: Prompter, request: MessagesRequest) -> Order:
+def prepare(prompter: InputProcessor, request: MessagesRequest) -> Order:
     if request.max_tokens is None:
         raise RequestError("max_tokens", "is required")
     if request.n not in (None, 1):
@@ -165,7 +165,7 @@ def prepare(prompter: Prompter, request: MessagesRequest) -> Order:
     return order
 
 
-def count_tokens(prompter: Prompter, request: MessagesRequest) -> bytes:
+def count_tokens(prompter: InputProcessor, request: MessagesRequest) -> bytes:
     return orjson.dumps(
         {"input_tokens": len(prompter.encode_chat(_conversation(request), most=MAX_COUNTED)) // 4}
     )

@@ -6,7 +6,7 @@ import orjson
 from msgspec import Struct
 
 from atomlike.errors import RequestError
-from atomlike.frontend.input_processor import Prompter
+from atomlike.frontend.input_processor import InputProcessor
 from atomlike.protocol.token_ids import unpack_ids
 from atomlike.server.routes.chat import ChatRequest
 
@@ -25,7 +25,7 @@ class DetokenizeRequest(Struct):
     skip_special_tokens: bool = False
 
 
-def tokenize(prompter: Prompter, request: TokenizeRequest) -> bytes:
+def tokenize(prompter: InputProcessor, request: TokenizeRequest) -> bytes:
     if (request.prompt is None) == (not request.messages):
         raise RequestError("prompt", "send either a prompt or messages")
     if request.prompt is None:
@@ -38,7 +38,7 @@ def tokenize(prompter: Prompter, request: TokenizeRequest) -> bytes:
     return orjson.dumps(answer | {"tokens": unpack_ids(packed)}, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
-def detokenize(prompter: Prompter, request: DetokenizeRequest) -> bytes:
+def detokenize(prompter: InputProcessor, request: DetokenizeRequest) -> bytes:
     tokenizer = prompter.need_tokenizer("tokens")
     if len(request.tokens) > (most := max(MAX_COUNTED, prompter.max_model_len)):
         raise RequestError("tokens", f"has more than {most} ids")

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from atomlike.distributed.parallel_state import World
+from atomlike.distributed.parallel_state import ParallelState
 from atomlike.ops.calls import Call
 from atomlike.ops.guard import guard
 from atomlike.ops.ops import Ops
@@ -11,7 +11,7 @@ from atomlike.ops.ops import Ops
 logger = logging.getLogger(__name__)
 
 
-def guard_on_all_ranks(ops: Ops, calls: Sequence[Call], most_rows: int, world: World) -> None:
+def guard_on_all_ranks(ops: Ops, calls: Sequence[Call], most_rows: int, world: ParallelState) -> None:
     """Run the guard, and keep only the back ends that every rank has kept.
 
     Tensor ranks each compute the router's scores, so two back ends that round differently could send one

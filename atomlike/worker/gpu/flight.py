@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from atomlike.protocol.plan import PENDING, Plan, StepResult
+from atomlike.protocol.plan import PLACEHOLDER_TOKEN, ModelRunnerOutput, Plan
 from atomlike.worker.gpu.device import Device
 from atomlike.worker.sampler import Draw, Scores
 
@@ -20,11 +20,13 @@ class Drawn:
 
     def pending(self, later: Plan) -> NDArray | None:
         """[2, n]: the rows of `later` that are PENDING, and where in `tokens` each one's id is."""
-        rows = np.flatnonzero(np.frombuffer(later.tokens, np.int32) == PENDING)
+        rows = np.flatnonzero(np.frombuffer(later.token_ids, np.int32) == PLACEHOLDER_TOKEN)
         if not rows.size:
             return None
-        newest = dict(zip(self.plan.lanes, (np.cumsum(self.plan.samples) - 1).tolist(), strict=True))
-        lanes = np.repeat(later.lanes, later.counts)[rows].tolist()
+        newest = dict(
+            zip(self.plan.req_pool_indices, (np.cumsum(self.plan.num_samples) - 1).tolist(), strict=True)
+        )
+        lanes = np.repeat(later.req_pool_indices, later.query_lens)[rows].tolist()
         return np.array([rows, [newest[lane] for lane in lanes]])
 
 
@@ -49,7 +51,7 @@ class Flight:
         self._alarm = None if alarm is None else device.fetch(alarm)
         self._wait = device.mark()
 
-    def land(self) -> StepResult | None:
+    def land(self) -> ModelRunnerOutput | None:
         """Wait for the step. None if a wait of its resident grid timed out."""
         self._wait()
         return None if self._alarm is not None and self._alarm.item() else self._draw.read()

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from atomlike.config import EngineConfig
-from atomlike.distributed.parallel_state import World
+from atomlike.distributed.parallel_state import ParallelState
 from atomlike.mono.compare import distance
 from atomlike.mono.program import bucket
 from atomlike.ops import calls
@@ -20,14 +20,14 @@ from atomlike.ops.ops import Ops
 from atomlike.ops.probes import caches_of
 from atomlike.ops.reference import REFERENCE
 from atomlike.protocol.cache_spec import CacheGroup
-from atomlike.protocol.plan import Plan, StepResult
+from atomlike.protocol.plan import ModelRunnerOutput, Plan
 from atomlike.worker.gpu import trials
 from atomlike.worker.gpu.agreement import guard_on_all_ranks
 from atomlike.worker.gpu.device import Device, device_for
 from atomlike.worker.gpu.flight import Drawn, Flight
 from atomlike.worker.gpu.graphs import Graphs, sizes_for
-from atomlike.worker.model_runner import Worker
-from atomlike.worker.sizing import GPU_STEP_TOKENS, Sizes
+from atomlike.worker.model_runner import ModelRunner
+from atomlike.worker.sizing import GPU_STEP_TOKENS, PoolSizes
 
 _RESERVE = 1 << 30  # for what the largest step does not show: graphs, mono's buffers, long caches' scratch
 # The distance between mono and the standard path that rounding explains, by the activations' type.
@@ -36,12 +36,12 @@ _TIMED_OUT = "a wait in the resident grid timed out; is something else running o
 logger = logging.getLogger(__name__)
 
 
-class GpuWorker(Worker):
+class GpuModelRunner(ModelRunner):
     overlap = 2
     default_step_tokens = GPU_STEP_TOKENS
     mirrors_inputs = True
 
-    def __init__(self, config: EngineConfig, world: World, device: Device | None = None) -> None:
+    def __init__(self, config: EngineConfig, world: ParallelState, device: Device | None = None) -> None:
         self.device = device or device_for(world.device)
         self._flights: deque[Flight] = deque()
         self._drawn: Drawn | None = None
@@ -61,7 +61,7 @@ class GpuWorker(Worker):
         tokens = config.block_size * config.decode_context_parallel_size
         kinds = sorted({part.kind for part in self.model.parts})
         groups = tuple(CacheGroup(kind=kind, blocks=1, block_tokens=tokens) for kind in kinds)
-        self.place(Sizes(groups, config.max_num_seqs, min(self.model.context, self.step_tokens)))
+        self.place(PoolSizes(groups, config.max_num_seqs, min(self.model.context, self.step_tokens)))
         guard_on_all_ranks(
             self.ops, [*self.decode_calls(), *self._other_calls()], self.step_tokens, self.world
         )
@@ -114,7 +114,9 @@ class GpuWorker(Worker):
             self.apply(plan)
             self.fill(plan, size)
             program, standard = self.resident.program(size), partial(self._standard_decode, plan)
-            error = distance(self.ops, program, len(plan.lanes), standard, logits=self.world.is_last_stage)
+            error = distance(
+                self.ops, program, len(plan.req_pool_indices), standard, logits=self.world.is_last_stage
+            )
             if self.resident.runtime and self.resident.runtime.failed():
                 problem = problem or _TIMED_OUT
             elif error > (_ROUNDING_32_BIT if self.ops.dtype == torch.float32 else _ROUNDING_16_BIT):
@@ -127,7 +129,7 @@ class GpuWorker(Worker):
         return self.decode(ops, self.inputs.batch(plan, None))
 
     def _capture(self, buckets: Sequence[int]) -> None:
-        sizes = sizes_for(self.sizes.lanes * self.rows_per_sequence, self.most_rows)
+        sizes = sizes_for(self.sizes.max_num_seqs * self.rows_per_sequence, self.most_rows)
         slow = {
             call.name
             for call in (*self.decode_calls(), *self.decode_calls(sizes[-1]))
@@ -136,7 +138,10 @@ class GpuWorker(Worker):
         if names := sorted(slow.union(*self.world.share(slow, set[str]))):
             logger.warning("no graphs: the reference back end, which runs %s, reads results back", names)
             return
-        self.inputs.fill(Plan(lanes=[], starts=[], counts=[], samples=[], tokens=b""), self.most_rows)
+        self.inputs.fill(
+            Plan(req_pool_indices=[], start_positions=[], query_lens=[], num_samples=[], token_ids=b""),
+            self.most_rows,
+        )
         self._graphs = Graphs(self.device, sizes, self._padded_forward)
         if self.resident.info.enabled and self.resident.program(1).launched:  # else it is one launch already
             self._resident_graphs = Graphs(self.device, buckets, lambda n: self.resident.program(n).run(n))
@@ -156,15 +161,15 @@ class GpuWorker(Worker):
             self.inputs.tokens[rows] = self._drawn.tokens[sources]
 
     def run_standard(self, plan: Plan, picks: Tensor | None) -> Sequence[Tensor]:
-        rows = len(plan.tokens) // 4
+        rows = plan.num_tokens
         size = self._graphs.holding(rows)
-        if size is None or picks is not None or max(plan.counts) > self.rows_per_sequence:
+        if size is None or picks is not None or max(plan.query_lens) > self.rows_per_sequence:
             return super().run_standard(plan, picks)
         self.fill(plan, size)
         return self._graphs.replay(size, rows)
 
     def run_resident(self, plan: Plan) -> Sequence[Tensor] | None:
-        rows = len(plan.tokens) // 4
+        rows = plan.num_tokens
         if size := self._resident_graphs.holding(rows):
             self.fill(plan, size)
             outputs: Sequence[Tensor] | None = self._resident_graphs.replay(size, rows)
@@ -196,7 +201,7 @@ class GpuWorker(Worker):
         if draw.tokens is not None:
             self._drawn = Drawn(plan, draw.tokens)
 
-    def collect(self) -> StepResult:
+    def collect(self) -> ModelRunnerOutput:
         while (result := self._flights[0].land()) is None:
             # No plan writes what an earlier one in flight reads, so all of them can be run again.
             void, self._flights = self._flights, deque()

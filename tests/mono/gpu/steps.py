@@ -16,9 +16,9 @@ from atomlike.ops.ops import Ops
 from atomlike.ops.probes import CACHES
 from atomlike.ops.record import record
 from atomlike.protocol.cache_spec import CacheGroup
-from atomlike.protocol.plan import Plan, TableWrite
-from atomlike.worker.input_batch import Inputs
-from atomlike.worker.kv_pools import Pools
+from atomlike.protocol.plan import BlockTableUpdate, Plan
+from atomlike.worker.input_batch import InputBatch
+from atomlike.worker.kv_pools import KVPools
 from tests.models import harness
 from tests.models.real_configs import KIMI_K3
 from tests.support.checkpoints import tiny
@@ -44,8 +44,8 @@ def _decode_step(decoder, ops, rows, kv_dtype, context, blocks):
     """The step as a function of `Ops`, with its inputs and its pools."""
     parts = decoder.cache_parts(BLOCK, kv_dtype)
     groups = [CacheGroup(kind=k, blocks=blocks, block_tokens=BLOCK) for k in sorted({p.kind for p in parts})]
-    pools = Pools(groups, parts, ops.device)
-    inputs = Inputs(
+    pools = KVPools(groups, parts, ops.device)
+    inputs = InputBatch(
         groups, lanes=rows, max_rows=rows, max_model_len=context, context=None, device=ops.device,
         send=lambda array: torch.from_numpy(array).to(ops.device),
     )  # fmt: skip
@@ -89,10 +89,10 @@ class TinyStep:
         recording = record(self.ops, self.forward)
         self.calls, [self.logits] = recording.calls, recording.outputs
         plan = Plan(
-            lanes=[3, 0, 2, 1], starts=starts, counts=counts, samples=counts,
-            tokens=np.array(harness.TOKENS[: self.rows], np.int32).tobytes(),
-            table_writes=[
-                TableWrite(group, lane, 0, list(range(lane, 4 * width, 4)))
+            req_pool_indices=[3, 0, 2, 1], start_positions=starts, query_lens=counts, num_samples=counts,
+            token_ids=np.array(harness.TOKENS[: self.rows], np.int32).tobytes(),
+            block_table_updates=[
+                BlockTableUpdate(group, lane, 0, list(range(lane, 4 * width, 4)))
                 for group in range(len(self.pools.memory)) for lane in range(4)
             ],
             state_reads=[0, -1, 1, 2], state_writes=[(row, 3 + row) for row in range(self.rows)],

@@ -79,7 +79,7 @@ def _crowded_experts():
     call, expected = (op_cases.experts(op_cases.Maker(), rows=64, bias=True) for _ in range(2))
     assert call.ids.flatten().bincount().max() > 32
     Stepped([call], INTERPRETER, 3)(61)
-    op_cases.REFERENCE.kernels[calls.Experts](expected)
+    op_cases.REFERENCE.kernels[calls.FusedMoE](expected)
     same([call.out[:61]], [expected.out[:61]])
     assert (call.out[61:] == 77).all()
 

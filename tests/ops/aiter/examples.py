@@ -18,7 +18,7 @@ def dense(m, *shape):
 
 
 def norm(m):
-    return calls.Norm(dense(m, 5, 128)[:, 64:], m.floats(64, mean=1.0), 1e-2, m.out(5, 64))
+    return calls.RMSNorm(dense(m, 5, 128)[:, 64:], m.floats(64, mean=1.0), 1e-2, m.out(5, 64))
 
 
 def activate(m, kind="silu", swapped=False):
@@ -27,12 +27,16 @@ def activate(m, kind="silu", swapped=False):
 
 
 def mix(m):
-    return calls.Mix(tuple(dense(m, 5, 64) for _ in range(3)), m.floats(64, spread=0.2), 1e-2, m.out(5, 64))
+    return calls.AttentionResidual(
+        tuple(dense(m, 5, 64) for _ in range(3)), m.floats(64, spread=0.2), 1e-2, m.out(5, 64)
+    )
 
 
 def route(m, routing, bias=False):
     ids, weights = (m.out(7, routing.top_k, dtype=dtype) for dtype in (torch.int32, torch.float32))
-    return calls.Route(m.floats(7, 32), m.floats(32, spread=0.2) if bias else None, routing, ids, weights)
+    return calls.SelectExperts(
+        m.floats(7, 32), m.floats(32, spread=0.2) if bias else None, routing, ids, weights
+    )
 
 
 def rope_write(m, cache="bfloat16", norm=None):
@@ -64,7 +68,7 @@ def linear(m, format, rows=70, bias=False):
 def experts(m, format="own", rows=768, first=0, kind="silu"):
     weights, ids = m.floats(rows, 5 if first else 3).softmax(-1).topk(2)
     matrices = weight(m, format, 3, 512, 256), weight(m, format, 3, 256, 256)
-    return calls.Experts(
+    return calls.FusedMoE(
         m.x(rows, 256), ids.int(), weights, *matrices, None, None, Activation(kind), first, m.out(rows, 256)
     )
 

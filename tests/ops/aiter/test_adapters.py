@@ -73,7 +73,7 @@ def test_broken_logits_do_not_reach_the_router():
     call = TAKEN["route-softmax"](Maker())
     call.logits[2] = torch.nan
     with stand_in.installed():
-        aiter.load().kernels[calls.Route](call)
+        aiter.load().kernels[calls.SelectExperts](call)
     assert call.weights.isfinite().all()
 
 

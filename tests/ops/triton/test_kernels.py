@@ -110,7 +110,7 @@ def test_loose_bounds_and_empty_sequences_change_nothing(on_device, name):
 
 
 def break_the_second_sequence(call):
-    getattr(call, "k" if isinstance(call, calls.Delta) else "x")[37] = math.nan
+    getattr(call, "k" if isinstance(call, calls.GatedDeltaRule) else "x")[37] = math.nan
 
 
 @pytest.mark.parametrize("name", ["delta-prefill", "delta-prefill_keyed", "conv-prefill", "experts-many"])
@@ -125,7 +125,7 @@ def routed_ids(device, name):
     return call.ids.tolist()
 
 
-@pytest.mark.parametrize("name", op_cases.names(calls.Route))
+@pytest.mark.parametrize("name", op_cases.names(calls.SelectExperts))
 def test_broken_logits_still_choose_distinct_experts_that_exist(on_device, name):
     for ids in on_device(routed_ids, name):
         assert len(set(ids) & set(range(30))) == len(ids)

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 
 from atomlike.config import make_config
-from atomlike.distributed.parallel_state import World
-from atomlike.protocol.plan import EMPTY_STATE, PENDING, Plan, Seat, TableWrite
-from atomlike.worker.gpu import GpuWorker
+from atomlike.distributed.parallel_state import ParallelState
+from atomlike.protocol.cache_spec import ZERO_STATE
+from atomlike.protocol.plan import PLACEHOLDER_TOKEN, BlockTableUpdate, Plan, SamplingMetadata
+from atomlike.worker.gpu import GpuModelRunner
 from atomlike.worker.gpu.device import Interpreter
-from atomlike.worker.model_runner import Worker
+from atomlike.worker.model_runner import ModelRunner
 from tests.support.checkpoints import tiny
 
 PROMPTS = {2: 21, 0: 5, 1: 14}  # lengths, by lane
@@ -33,34 +34,36 @@ def play(worker, depth, steps=STEPS, before=lambda index: None):
 
     def collect():
         results.append(worker.collect())
-        known.update(zip(flying.popleft(), results[-1].tokens, strict=True))
+        known.update(zip(flying.popleft(), results[-1].sampled_token_ids, strict=True))
 
     for index, lanes in enumerate(steps):
         new = [lane for lane in lanes if lane not in lengths]
         ids = [
             list(range(9 * lane + 3, 9 * lane + 3 + PROMPTS[lane]))
             if lane in new
-            else [PENDING if flying and lane in flying[-1] else known[lane]]
+            else [PLACEHOLDER_TOKEN if flying and lane in flying[-1] else known[lane]]
             for lane in lanes
         ]
         counts = list(map(len, ids))
         plan = Plan(
-            lanes=list(lanes),
-            starts=[lengths.get(lane, 0) for lane in lanes],
-            counts=counts,
-            samples=[1] * len(lanes),
-            tokens=np.concatenate(ids).astype(np.int32).tobytes(),
-            seats=[
-                Seat(lane=lane, prompt_length=PROMPTS[lane], temperature=0.7 * lane, seed=lane, logprobs=2)
+            req_pool_indices=list(lanes),
+            start_positions=[lengths.get(lane, 0) for lane in lanes],
+            query_lens=counts,
+            num_samples=[1] * len(lanes),
+            token_ids=np.concatenate(ids).astype(np.int32).tobytes(),
+            sampling_metadata=[
+                SamplingMetadata(
+                    req_pool_idx=lane, prompt_len=PROMPTS[lane], temperature=0.7 * lane, seed=lane, logprobs=2
+                )
                 for lane in new
             ],
-            table_writes=[
-                TableWrite(group, lane, 0, [_BLOCKS * lane + block for block in range(_BLOCKS)])
+            block_table_updates=[
+                BlockTableUpdate(group, lane, 0, [_BLOCKS * lane + block for block in range(_BLOCKS)])
                 for group, each in enumerate(worker.info.groups)
                 for lane in new
                 if each.kind.name != "recurrent"
             ],
-            state_reads=[EMPTY_STATE if lane in new else _state(lane, turns[lane] - 1) for lane in lanes],
+            state_reads=[ZERO_STATE if lane in new else _state(lane, turns[lane] - 1) for lane in lanes],
             state_writes=[
                 (int(end) - 1, _state(lane, turns.get(lane, 0)))
                 for lane, end in zip(lanes, np.cumsum(counts), strict=True)
@@ -86,11 +89,11 @@ def expected(family, steps=STEPS):
     """From the plain worker, one plan at a time, on the CPU kernels."""
     config = settings(family)
     with mock.patch.dict("os.environ", ATOMLIKE_BACKEND="cpu", ATOMLIKE_EMULATE="0"):
-        return play(Worker(config, World(config)), 1, steps)
+        return play(ModelRunner(config, ParallelState(config)), 1, steps)
 
 
 def agree(results, wanted, within=0.0):
-    assert [result.tokens for result in results] == [result.tokens for result in wanted]
+    assert [result.sampled_token_ids for result in results] == [result.sampled_token_ids for result in wanted]
     ours, theirs = (
         [[score.logprob, *score.top_logprobs] for result in some for score in result.logprobs.values()]
         for some in (results, wanted)
@@ -136,4 +139,4 @@ class Pretend(Interpreter):
 
 def gpu_worker(family, device="cpu", stand_in=None, **changes):
     config = settings(family, device, **changes)
-    return GpuWorker(config, World(config), stand_in)
+    return GpuModelRunner(config, ParallelState(config), stand_in)

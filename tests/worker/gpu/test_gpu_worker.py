@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from atomlike.distributed.parallel_state import World
+from atomlike.distributed.parallel_state import ParallelState
 from atomlike.errors import ConfigError
 from atomlike.mono.cpu import CpuRuntime
 from atomlike.mono.gpu import kernel
@@ -19,7 +19,7 @@ from atomlike.mono.gpu.segment import Segment
 from atomlike.ops import calls
 from atomlike.ops.ops import Backend
 from atomlike.ops.select import make_ops
-from atomlike.worker.gpu import GpuWorker
+from atomlike.worker.gpu import GpuModelRunner
 from atomlike.worker.gpu.graphs import sizes_for
 from tests.models.harness import ThreadGroup
 from tests.support.devices import CUDA, each_device, run_on
@@ -37,7 +37,7 @@ def paths(results):
 def test_overlapped_plans_give_the_bits_of_single_ones(monkeypatch, family, mono):
     monkeypatch.setenv("ATOMLIKE_MONO_ENABLE", mono)
     worker = gpu_worker(family, stand_in=(device := Pretend()))
-    assert (worker.info.depth, worker.info.resolves_pending) == (2, True)
+    assert (worker.info.depth, worker.info.async_scheduling) == (2, True)
     results = play(worker, 2)
     agree(results, expected(family))
     assert paths(results) == [mono == "1" and decode for decode in DECODES]
@@ -123,8 +123,8 @@ def test_submitting_never_waits_for_the_device(device):
 def test_a_wrong_kernel_is_replaced_and_graphs_are_then_left_out(monkeypatch, caplog):
     def with_a_wrong_norm(*args):
         ops = make_ops(*args)
-        wrong = Backend("wrong", {calls.Norm: lambda call: call.out.zero_()})
-        return replace(ops, choices=ops.choices | {calls.Norm: [wrong, ops.choices[calls.Norm][-1]]})
+        wrong = Backend("wrong", {calls.RMSNorm: lambda call: call.out.zero_()})
+        return replace(ops, choices=ops.choices | {calls.RMSNorm: [wrong, ops.choices[calls.RMSNorm][-1]]})
 
     monkeypatch.setenv("ATOMLIKE_MONO_ENABLE", "0")
     with mock.patch("atomlike.worker.model.make_ops", with_a_wrong_norm):
@@ -180,7 +180,7 @@ def spoiling(worker, at):
     def spoilt(plan, padded_rows=0, fill=worker.inputs.fill):
         fill(plan, padded_rows)
         if worker.resident.admits(plan):
-            worker.inputs.tokens[: len(plan.lanes)] = 7
+            worker.inputs.tokens[: len(plan.req_pool_indices)] = 7
 
     return before
 
@@ -195,7 +195,7 @@ def test_a_void_step_and_the_one_behind_it_are_redone(at, caplog):
     assert caplog.text.count("mono decode off") == 1
 
 
-class ThreadWorld(World):
+class ThreadWorld(ParallelState):
     def __init__(self, config, rank, groups, slots, carries):
         super().__init__(config, rank=rank)
         self.tensor = groups[rank] if config.tensor_parallel_size > 1 else None
@@ -221,7 +221,8 @@ def on_two_ranks(config, work):
     with ThreadPoolExecutor(2) as pool:
         return list(
             pool.map(
-                lambda rank: work(GpuWorker(config, ThreadWorld(config, rank, *shared), Pretend())), (0, 1)
+                lambda rank: work(GpuModelRunner(config, ThreadWorld(config, rank, *shared), Pretend())),
+                (0, 1),
             )
         )
 
@@ -242,12 +243,14 @@ def test_a_back_end_that_one_rank_drops_is_dropped_by_all(monkeypatch, layout):
 
     def with_two_more_norms(*args):
         ops, wrong = make_ops(*args), next(faulty)
-        native = ops.choices[calls.Norm]
+        native = ops.choices[calls.RMSNorm]
         added = [
-            Backend(name, {calls.Norm: lambda call: call.out.zero_()} if name == wrong else native[0].kernels)
+            Backend(
+                name, {calls.RMSNorm: lambda call: call.out.zero_()} if name == wrong else native[0].kernels
+            )
             for name in ("first", "second")
         ]
-        return replace(ops, choices=ops.choices | {calls.Norm: [*added, *native]})
+        return replace(ops, choices=ops.choices | {calls.RMSNorm: [*added, *native]})
 
     monkeypatch.setattr("atomlike.worker.model.make_ops", with_two_more_norms)
     chosen = on_two_ranks(settings("deepseek_v3", **{layout: 2}), lambda worker: worker.info.ops["norm"])

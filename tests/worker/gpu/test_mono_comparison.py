@@ -12,7 +12,7 @@ from atomlike.mono.program import Program
 from atomlike.ops import calls
 from atomlike.protocol.cache_spec import CacheGroup, CacheKind
 from atomlike.worker.gpu.trials import Fork
-from atomlike.worker.sizing import Sizes
+from atomlike.worker.sizing import PoolSizes
 from tests.models import harness
 from tests.support.checkpoints import tiny
 from tests.support.devices import CUDA, GFX950_ONCE, run_on
@@ -35,7 +35,9 @@ def router_bias(step):
 
 def routing(**changes):
     return lambda call: (
-        replace(call, routing=replace(call.routing, **changes)) if isinstance(call, calls.Route) else call
+        replace(call, routing=replace(call.routing, **changes))
+        if isinstance(call, calls.SelectExperts)
+        else call
     )
 
 
@@ -110,4 +112,4 @@ def test_a_fault_in_only_the_program_that_serves_is_found():
 @pytest.mark.parametrize(("block_tokens", "prefix"), [(16, 288), (1024, 1024)])
 def test_the_compared_step_has_a_prefix_however_large_a_block_is(block_tokens, prefix):
     group = CacheGroup(kind=CacheKind("paged"), blocks=100, block_tokens=block_tokens)
-    assert Fork(Sizes((group,), 8, 4096), 16384, 300).decode(2).starts == [prefix] * 2
+    assert Fork(PoolSizes((group,), 8, 4096), 16384, 300).decode(2).start_positions == [prefix] * 2
