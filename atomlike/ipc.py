@@ -1,0 +1,272 @@
+"""The one way to start a child process and to talk to it.
+
+The parent makes a `Child`, and the child's `__main__` calls `connect` to get its `Parent`. Each end sends
+typed msgspec messages over ZMQ, through sockets in a private folder. A send never blocks and never drops a
+message, so the caller must bound how much it has outstanding.
+
+Only the parent decides when a child stops. Ctrl-C and service managers signal a whole process group while
+the server may still want to drain, so a child ignores SIGINT and SIGTERM. It ends when its parent does.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Generic, NoReturn, Self, TypeVar
+
+import zmq
+from msgspec import msgpack
+
+from atomlike import envs
+
+T = TypeVar("T")
+A = TypeVar("A")
+
+_MAX_MESSAGE_BYTES = 1 << 30
+_LONGEST_TEMP_DIR = 64  # a socket's whole path must fit in about 104 bytes
+_LAST_MESSAGE_S = 0.2  # what a child sent before it exited may still be in ZMQ's I/O thread
+_FLUSH_MS = 3000
+_PARENT_CHECK_S = 1.0
+
+
+class ChildExitError(Exception):
+    """A child has exited, and every message that it sent has been received."""
+
+    def __init__(self, child: "Child[Any]", status: int) -> None:
+        killed = f"was killed by signal {-status} ({signal.strsignal(-status)})" if status < 0 else None
+        super().__init__(killed or f"exited with {status}")
+        self.child = child
+        self.status = status
+
+
+def start_logging(level: int) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("atomlike").setLevel(level)
+
+
+def make_folder() -> Path:
+    """A private folder for sockets, and for any file that a parent shares with its children."""
+    short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_DIR
+    return Path(tempfile.mkdtemp(prefix="atomlike-", dir=None if short else "/tmp"))
+
+
+def _open(kind: int, path: str) -> zmq.Socket:
+    """Each socket has its own context, so that one can be flushed while another thread waits on the other."""
+    socket = zmq.Context().socket(kind)
+    socket.hwm, socket.linger, socket.maxmsgsize = 0, 0, _MAX_MESSAGE_BYTES
+    socket.reconnect_ivl = 10  # milliseconds; the parent connects before the child has bound
+    # The sender connects, because only that side can queue a message before its peer exists.
+    (socket.connect if kind == zmq.PUSH else socket.bind)(f"ipc://{path}")
+    return socket
+
+
+def _poll(sources: Sequence[zmq.Socket | int], timeout_s: float | None) -> None:
+    zmq.zmq_poll(
+        [(source, zmq.POLLIN) for source in sources], -1 if timeout_s is None else int(timeout_s * 1000)
+    )
+
+
+class _Link(Generic[T]):
+    """What both ends do. Any thread may send, but only one at a time may receive."""
+
+    def __init__(self, inbound: str, outbound: str, receives: Any) -> None:
+        self._inbound, self._outbound = _open(zmq.PULL, inbound), _open(zmq.PUSH, outbound)
+        self._decode: Callable[[bytes], T] = msgpack.Decoder(receives).decode
+        self._sending = threading.Lock()
+
+    def send(self, message: object) -> None:
+        """Queue a message. After this end has been closed, it is discarded."""
+        encoded = msgpack.encode(message)
+        with self._sending:
+            if not self._outbound.closed:
+                self._outbound.send(encoded, zmq.DONTWAIT)
+
+    def receive_nowait(self) -> T | None:
+        if self._inbound.closed or not int(self._inbound.getsockopt(zmq.EVENTS)) & zmq.POLLIN.value:
+            return None
+        return self._decode(self._inbound.recv())
+
+
+class Child(_Link[T]):
+    """The parent's handle on `python -m module`, which sends messages of the type `receives`."""
+
+    def __init__(
+        self,
+        module: str,
+        args: object,
+        receives: Any,
+        *,
+        folder: Path | None = None,
+        own_group: bool = False,
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        """The child gets `args` from `connect`. `folder` comes from `make_folder`, and goes with the child.
+
+        The child is a fresh interpreter, so the user's script is not run again. It finds the same modules
+        as this process and logs at the same level. With `own_group`, it leads a new process group, and
+        `close` kills that whole group.
+        """
+        self._folder, self._own_group = folder or make_folder(), own_group
+        self._loop: asyncio.AbstractEventLoop | None = None
+        name = str(self._folder / secrets.token_hex(4))
+        path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+        level = logging.getLogger("atomlike").getEffectiveLevel()
+        with contextlib.ExitStack() as undo:
+            undo.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            super().__init__(f"{name}.up", f"{name}.down", receives)
+            undo.callback(self._close_sockets)
+            self.send(args)
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, name, str(level)],
+                stdin=subprocess.PIPE,  # nothing is written to it; its closing tells the child to stop
+                env=envs.for_child({"PYTHONPATH": path, **(env or {})}),
+                process_group=0 if own_group else None,
+            )
+            undo.pop_all()
+        self._exit_fd, writable = os.pipe()  # readable once the child has exited
+        self._exited = False
+        threading.Thread(target=self._watch, args=(writable,), name=f"{module} watcher", daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def status(self) -> int | None:
+        """The exit status, or None while the child runs."""
+        return self._process.returncode
+
+    def receive(self, timeout_s: float | None = None) -> T | None:
+        """The next message, or None if none comes in time. Raises ChildExitError if none ever will."""
+        return receive_any([self], timeout_s)
+
+    def subscribe(self, on_message: Callable[[T], None], on_exit: Callable[[ChildExitError], None]) -> None:
+        """Receive through callbacks on the running event loop, until `on_exit` or `close` is called."""
+        loop = self._loop = asyncio.get_running_loop()
+
+        def read() -> None:
+            # ZMQ's descriptor signals only a change, so read until nothing is left.
+            while (message := self.receive_nowait()) is not None:
+                on_message(message)
+
+        def exited() -> None:
+            loop.remove_reader(self._exit_fd)
+            read()
+            on_exit(ChildExitError(self, self._process.returncode))
+
+        loop.add_reader(self._inbound.fileno(), read)
+        loop.add_reader(self._exit_fd, exited)
+        loop.call_soon(read)
+
+    def ask_to_stop(self) -> None:
+        """Make the child run its `on_parent_exit`, as if this process had ended."""
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+
+    def wait(self, timeout_s: float) -> None:
+        """Wait that long at most for the child to exit."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout_s)
+
+    def close(self) -> None:
+        """Kill the child if it still runs, and free the sockets and the folder."""
+        if self._inbound.closed:
+            return
+        if self.status is None:
+            with contextlib.suppress(ProcessLookupError):
+                (os.killpg if self._own_group else os.kill)(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+        if self._loop is not None and not self._loop.is_closed():
+            self._loop.remove_reader(self._inbound.fileno())
+            self._loop.remove_reader(self._exit_fd)
+        self.ask_to_stop()
+        self._close_sockets()
+        os.close(self._exit_fd)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _close_sockets(self) -> None:
+        with self._sending:
+            self._outbound.context.destroy()
+        self._inbound.context.destroy()
+
+    def _watch(self, writable: int) -> None:
+        self._process.wait()
+        time.sleep(_LAST_MESSAGE_S)
+        self._exited = True
+        with contextlib.suppress(BrokenPipeError):  # `close` has been called
+            os.write(writable, b"!")  # closing would not do, because a fork of this process may hold a copy
+        os.close(writable)
+
+
+def receive_any(children: Sequence[Child[T]], timeout_s: float | None = None) -> T | None:
+    """`Child.receive` for several children. Every child's messages come ahead of any child's exit."""
+    deadline = None if timeout_s is None else time.monotonic() + timeout_s
+    while True:
+        exited = [child for child in children if child._exited]
+        for child in children:
+            if (message := child.receive_nowait()) is not None:
+                return message
+        if exited:
+            raise ChildExitError(exited[0], exited[0]._process.returncode)
+        left = None if deadline is None else deadline - time.monotonic()
+        if left is not None and left <= 0:
+            return None
+        _poll([source for child in children for source in (child._inbound, child._exit_fd)], left)
+
+
+class Parent(_Link[T]):
+    """A child's end of the link."""
+
+    def __init__(self, name: str, receives: Any) -> None:
+        super().__init__(f"{name}.down", f"{name}.up", receives)
+        # A background thread calls this when the parent has ended, or has asked this process to stop.
+        self.on_parent_exit: Callable[[], object] = lambda: os._exit(1)
+        self._folder = Path(name).parent
+        self._pid = os.getppid()
+
+    def receive(self) -> T:
+        """Wait for the next message."""
+        return self._decode(self._inbound.recv())
+
+    def wait(self, timeout_s: float, *descriptors: int) -> None:
+        """Wait until there is a message to receive, or one of these file descriptors is readable."""
+        _poll([self._inbound, *descriptors], timeout_s)
+
+    def exit(self, status: int) -> NoReturn:
+        """Deliver what has been sent, and end at once. Tearing down torch would only waste a second."""
+        with self._sending:
+            self._outbound.context.destroy(linger=_FLUSH_MS)
+            sys.stdout.flush()
+            os._exit(status)
+
+    def _watch(self) -> None:
+        # A fork of the parent could keep the pipe open after the parent has died, so check the pid too.
+        while os.getppid() == self._pid and not select.select([sys.stdin], [], [], _PARENT_CHECK_S)[0]:
+            pass
+        shutil.rmtree(self._folder, ignore_errors=True)  # a parent that was killed has left it behind
+        self.on_parent_exit()
+
+
+def connect(args_type: type[A], receives: Any = None) -> tuple[A, Parent[Any]]:
+    """In a child: the `args` that `Child` was given, and a link that takes messages of type `receives`."""
+    # SIGTTOU would stop a child in a background process group that writes to the terminal.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGTTOU):
+        signal.signal(number, signal.SIG_IGN)
+    name, level = sys.argv[1:]
+    start_logging(int(level))
+    parent: Parent[Any] = Parent(name, receives)
+    threading.Thread(target=parent._watch, name="parent watcher", daemon=True).start()
+    return msgpack.decode(parent._inbound.recv(), type=args_type), parent
