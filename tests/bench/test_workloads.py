@@ -1,4 +1,6 @@
+import itertools
 import json
+import math
 
 import numpy as np
 import pytest
@@ -9,10 +11,9 @@ from atomlike.bench.settings import Workload
 from atomlike.bench.vocabulary import Vocabulary, choose_vocabulary
 from atomlike.bench.workloads import make_conversations, read_trace
 from atomlike.errors import ConfigError
-from tests.support.processes import ROOT, SMOL
+from tests.support.processes import SMOL
 
 IDS = Vocabulary(range(1000))
-TRACE = ROOT.parent / "shared" / "data" / "mooncake_conversation_2000.jsonl"
 RECORD = {"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [1, 2]}
 
 
@@ -38,17 +39,35 @@ def test_lengths_and_arrivals_follow_the_flags_and_the_seed():
     assert first != second
 
 
-@pytest.mark.skipif(not TRACE.exists(), reason="needs the Mooncake trace")
-def test_a_scaled_trace_keeps_its_lengths_times_and_shared_prefixes():
+def write_trace(path, requests):
+    """Conversations in Mooncake's format, where an id names a block of 512 tokens and all that precedes it.
+
+    All open with block 0, a system prompt. A later turn repeats the whole blocks of the turn before it.
+    """
+    rng, new_ids = np.random.default_rng(0), itertools.count(1)
+    prefixes, timestamp, lines = [[0]], 0, []
+    for _ in range(requests):
+        prefix = prefixes[rng.integers(len(prefixes)) if rng.random() < 0.6 else 0]
+        length = 512 * len(prefix) + int(rng.integers(1, 4000))
+        hash_ids = [*prefix, *itertools.islice(new_ids, math.ceil(length / 512) - len(prefix))]
+        prefixes.append(hash_ids[: length // 512])
+        lines.append(RECORD | {"timestamp": timestamp, "input_length": length, "hash_ids": hash_ids})
+        timestamp += int(rng.choice([0, 0, 3000]))  # Requests arrive in bursts that share a timestamp.
+    path.write_text("\n".join(map(json.dumps, lines)))
+    return path
+
+
+def test_a_scaled_trace_keeps_its_lengths_times_and_shared_prefixes(tmp_path):
+    trace = write_trace(tmp_path / "trace.jsonl", requests=500)
     workload = Workload(
         dataset_name="mooncake",
-        dataset_path=str(TRACE),
+        dataset_path=str(trace),
         num_prompts=400,
         trace_length_scale=1 / 64,
         trace_time_scale=0.5,
     )
     texts, repeats = {}, 0
-    for record, conversation in zip(read_trace(TRACE), make_conversations(workload, IDS), strict=False):
+    for record, conversation in zip(read_trace(trace), make_conversations(workload, IDS), strict=False):
         ids = prompt(conversation.turns[0])
         assert len(ids) == round(record.input_length / 64)
         assert conversation.arrival == pytest.approx(record.timestamp / 2000)

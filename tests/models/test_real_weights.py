@@ -1,16 +1,13 @@
-import json
 import math
-from pathlib import Path
 from statistics import fmean
 
 import pytest
 
 from atomlike import LLM, SamplingParams, hub
 from tests.support.processes import GRANITE, SMOL, Service
+from tests.support.word_problems import PROBLEMS
 
 pytestmark = pytest.mark.slow
-
-GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k_test_300.jsonl"
 
 
 def test_granite_moe_chats_on_mono():
@@ -27,10 +24,8 @@ def test_granite_moe_chats_on_mono():
         assert server.metric("decode_steps_total", path="mono") >= reply["usage"]["completion_tokens"] - 1
 
 
-@pytest.mark.skipif(not GSM8K.exists(), reason="needs the GSM8K slice")
 def test_int8_keeps_perplexity_within_one_percent():
-    problems = map(json.loads, GSM8K.read_text().splitlines()[:12])
-    texts = [f"{problem['question']}\n{problem['answer']}" for problem in problems]
+    texts = [f"{problem['question']}\n{problem['answer']}" for problem in PROBLEMS]
 
     def perplexity(quantization):
         with LLM(SMOL, quantization=quantization) as llm:

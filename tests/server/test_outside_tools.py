@@ -1,15 +1,17 @@
 """lm-eval and schemathesis, which the `eval` extra installs."""
 
+import json
+
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 
 from tests.server.tools import HELLO, TOOLS
-from tests.support.processes import ROOT, SMOL
+from tests.support.processes import SMOL
+from tests.support.word_problems import PROBLEMS
 
 pytestmark = pytest.mark.slow
 
 EXAMPLES = 12
-GSM8K = ROOT.parent / "shared/data/gsm8k_test_300.jsonl"
 VALID = {
     "/v1/completions": {"prompt": "x", "max_tokens": 3},
     "/v1/chat/completions": {"messages": HELLO, "max_tokens": 3, "tools": TOOLS},
@@ -21,13 +23,16 @@ VALID = {
 }
 
 
-@pytest.mark.skipif(not GSM8K.exists(), reason="needs the GSM8K problems")
-def test_lm_eval_scores_as_its_own_back_end_does():
+def test_lm_eval_scores_as_its_own_back_end_does(tmp_path):
     pytest.importorskip("lm_eval")
     from benchmarks.lm_eval_parity import compare
 
-    served, own = compare(GSM8K, SMOL, problems=2, max_tokens=12)
-    assert served.texts == own.texts and any(own.texts)
+    # With no chat template, this model answers only some questions; after the others it stops at once.
+    answered = [problem for problem in PROBLEMS if problem["question"].startswith(("Priya", "Mei"))]
+    data = tmp_path / "problems.jsonl"
+    data.write_text("\n".join(map(json.dumps, answered)))
+    served, own = compare(data, SMOL, problems=2, max_tokens=12)
+    assert served.texts == own.texts and all(own.texts)
     assert served.loglikelihoods == pytest.approx(own.loglikelihoods, abs=1e-3)
     assert (served.greedy, served.accuracy, served.exact_match) == (own.greedy, own.accuracy, own.exact_match)
 
