@@ -16,8 +16,9 @@ HAS = -c "import importlib.util as u, sys; sys.exit(u.find_spec('$(1)') is None)
 serve: build
 	$(BIN)/atomlike serve $(MODEL) $(ARGS)
 
+# Runs the smoke cell from a built wheel, at the newest dependencies and at their floors.
 smoke: build
-	$(BIN)/atomlike cells run ci/cpu-smoke.yaml --out build/smoke
+	$(BIN)/python -m ci.installs $(ARGS)
 
 test: .venv/dev
 	$(PYTEST) -m "not slow" $(ARGS)
