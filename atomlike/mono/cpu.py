@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
+from torch import Tensor
+
 from atomlike.mono.program import Segment
 from atomlike.ops.calls import Call
 from atomlike.ops.cpu import CpuBackend
@@ -12,6 +14,7 @@ class CpuRuntime:
     def __init__(self, backend: CpuBackend) -> None:
         self._backend = backend
         self.timings: list[tuple[str, int, int]] | None = None
+        self.timeout_flag: Tensor | None = None
 
     def refusal(self) -> None:
         return None

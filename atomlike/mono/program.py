@@ -17,6 +17,13 @@ class Runtime(Protocol):
     # While this is a list, it gets each task's (op, start, end) in `time.monotonic_ns()`.
     timings: list[tuple[str, int, int]] | None
 
+    @property
+    def timeout_flag(self) -> Tensor | None:
+        """A device tensor that is nonzero once a wait has timed out, or None if waits cannot time out.
+
+        It is for callers that must not block on the device, as `failed` does.
+        """
+
     def refusal(self) -> str | None:
         """Why this device cannot keep workers resident."""
 

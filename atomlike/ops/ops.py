@@ -1,6 +1,7 @@
 """`Ops`: all the math that a layer may do. Each method sizes the outputs and hands a call to a kernel."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,8 @@ class Ops:
     dtype: torch.dtype  # of activations
     choices: dict[type[Call], list[Backend]]  # best first
     pack: Callable[[Weight], Weight] = lambda weight: weight  # into the layout that the kernels read
+    # If this is set, each call runs inside the context that it returns. The profiler labels ops this way.
+    observer: Callable[[Call], AbstractContextManager[object]] | None = None
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
@@ -42,7 +45,12 @@ class Ops:
         raise NotImplementedError(f"no back end takes this {call.name} call")
 
     def run(self, call: Call) -> None:
-        self.backend_for(call).kernels[type(call)](call)
+        kernel = self.backend_for(call).kernels[type(call)]
+        if self.observer is None:
+            kernel(call)
+        else:
+            with self.observer(call):
+                kernel(call)
 
     def embed(
         self,

@@ -77,18 +77,18 @@ def wait(task, links, counters, launch, patience):
 
 @triton.jit(do_not_specialize=["rows", "patience"])
 def mono(
-    at, queues, tasks, links, arguments, counters, launches, alarm, rows, patience,
+    at, queues, tasks, links, arguments, counters, launches, timeout_flag, rows, patience,
     DISPATCH: tl.constexpr, XCDS: tl.constexpr,
 ):  # fmt: skip
     """Workgroup w runs tasks `queues[w, 0]` up to `queues[w, 1]`. `at` is None, as in any `Launch`.
 
-    One that has waited `patience` nanoseconds raises `alarm` and leaves, and so in turn do those that wait
-    for it: no tile ever runs without its inputs. While `alarm` stands, a launch touches nothing.
+    A workgroup that has waited `patience` nanoseconds sets `timeout_flag` and exits, and so in turn do those
+    that wait for it. No tile ever runs without its inputs. While the flag is set, a launch touches nothing.
     """
     workgroup = tl.program_id(0)
     index, end = tl.load(queues + 2 * workgroup), tl.load(queues + 2 * workgroup + 1)
     launch = tl.load(launches + workgroup) + 1
-    healthy = tl.atomic_add(alarm, 0, sem="relaxed", scope="gpu") == 0  # one answer for all threads
+    healthy = tl.atomic_add(timeout_flag, 0, sem="relaxed", scope="gpu") == 0  # one answer for all threads
     # Hoisted out of this loop, the addresses of every branch would all hold registers at once.
     while tl.condition(healthy & (index < end), disable_licm=True):
         task = tasks + index * TASK_WORDS
@@ -107,4 +107,4 @@ def mono(
     if healthy:
         tl.store(launches + workgroup, launch)
     else:
-        tl.atomic_xchg(alarm, 1, sem="relaxed", scope="gpu")
+        tl.atomic_xchg(timeout_flag, 1, sem="relaxed", scope="gpu")

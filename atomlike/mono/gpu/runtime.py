@@ -26,7 +26,8 @@ class GpuRuntime:
         self._device, self._card = ops.device, card_of(ops.device)
         # By workgroups for each compute unit. More than two would only add to the traffic on the counters.
         self._targets = {count: Target(self._card, count * self._card.units) for count in (1, 2)}
-        self.alarm = torch.zeros(1, dtype=torch.int32, device=ops.device)  # 1 from a time-out on
+        self.timeout_flag = torch.zeros(1, dtype=torch.int32, device=ops.device)
+        self.alarm = self.timeout_flag
         self._grids: set[int] = set()  # the sizes that have been logged
 
     def refusal(self) -> str | None:
@@ -45,34 +46,34 @@ class GpuRuntime:
         return segment
 
     def _widest(self, calls: Sequence[Call]) -> Segment:
-        segment = _segment(calls, self._targets[1], self.alarm)
+        segment = _segment(calls, self._targets[1], self.timeout_flag)
         room = self._occupancy(segment)
         if room < 1:
             raise ConfigError("a compute unit of this GPU cannot hold a workgroup of the resident kernel")
         if room == 1:
             return segment
-        wider = _segment(calls, self._targets[2], self.alarm)  # other tiles, so another kernel
+        wider = _segment(calls, self._targets[2], self.timeout_flag)  # other tiles, so another kernel
         return wider if self._occupancy(wider) >= 2 else segment
 
     def _occupancy(self, segment: Segment) -> int:
         return residency.occupancy(segment.launch(1), self._card, self._device)
 
     def failed(self) -> bool:
-        """This waits for the device. A worker that overlaps steps fetches `alarm` with their results."""
-        return bool(self.alarm.item())
+        """This waits for the device. Under async scheduling, the worker fetches `timeout_flag` instead."""
+        return bool(self.timeout_flag.item())
 
 
-def _segment(calls: Sequence[Call], target: Target, alarm: torch.Tensor) -> Segment:
-    return Segment(schedule(lower.lower(calls, target), target.workgroups), alarm, target.card.xcds)
+def _segment(calls: Sequence[Call], target: Target, timeout_flag: torch.Tensor) -> Segment:
+    return Segment(schedule(lower.lower(calls, target), target.workgroups), timeout_flag, target.card.xcds)
 
 
 def compile_ahead(calls: Sequence[Call], arch: str) -> list[Binary]:
     """The distinct resident kernels of a decode step that was recorded on the meta device."""
     card = CARDS.get(arch, PORTABLE)
-    target, alarm = Target(card, card.units), torch.empty(1, dtype=torch.int32, device="meta")
+    target, timeout_flag = Target(card, card.units), torch.empty(1, dtype=torch.int32, device="meta")
     sources = {}
     for resident, segment in groupby(calls, lower.takes):
         if resident:
-            source = Source(_segment(list(segment), target, alarm).launch(1), arch)
+            source = Source(_segment(list(segment), target, timeout_flag).launch(1), arch)
             sources[source.key] = source
     return [source.compile() for source in sources.values()]

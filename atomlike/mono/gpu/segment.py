@@ -21,7 +21,7 @@ _LINE = 32  # int32s in a cache line: each counter has its own, so that polling 
 class Segment:
     """Calling it with a number of rows is one launch."""
 
-    def __init__(self, schedule: Schedule, alarm: Tensor, xcds: int = 1) -> None:
+    def __init__(self, schedule: Schedule, timeout_flag: Tensor, xcds: int = 1) -> None:
         self._xcds = xcds
         # The tables hold only addresses; the stages keep the tensors behind them alive.
         self.stages, self.workgroups, self.patience = schedule.stages, schedule.workgroups, PATIENCE
@@ -30,16 +30,16 @@ class Segment:
         tasks, links, queues = _encode(schedule, self.dispatch)
 
         def table(values: Any, dtype: torch.dtype = torch.int32) -> Tensor:
-            return torch.as_tensor(values, dtype=dtype).to(alarm.device)
+            return torch.as_tensor(values, dtype=dtype).to(timeout_flag.device)
 
         self.tables = {
             "queues": table(queues),
             "tasks": table(tasks),
             "links": table([*links, 0]),
             "arguments": table([word for words in self.dispatch.words for word in words], torch.int64),
-            "counters": alarm.new_zeros(_LINE * (len(schedule.targets) + 1)),
-            "launches": alarm.new_zeros(schedule.workgroups),
-            "alarm": alarm,
+            "counters": timeout_flag.new_zeros(_LINE * (len(schedule.targets) + 1)),
+            "launches": timeout_flag.new_zeros(schedule.workgroups),
+            "timeout_flag": timeout_flag,
         }
 
     def launch(self, rows: int) -> Launch:
@@ -49,7 +49,7 @@ class Segment:
         return Launch(kernel.mono, grid, args, WAVES, stages=2, persistent=True, reaches=self._tensors)
 
     def __call__(self, rows: int) -> None:
-        execute([self.launch(rows)], self.tables["alarm"].device)
+        execute([self.launch(rows)], self.tables["timeout_flag"].device)
 
 
 def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:

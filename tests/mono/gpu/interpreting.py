@@ -40,7 +40,7 @@ class Stepped:
                 queues[:, 1] += owners.bincount(minlength=len(queues))
                 launches.copy_(launch)
                 self.segment(rows)
-                assert not self.segment.tables["alarm"], f"stage {stage} waits for a later one"
+                assert not self.segment.tables["timeout_flag"], f"stage {stage} waits for a later one"
         queues.copy_(whole)
         self._check_declarations(touched)
 

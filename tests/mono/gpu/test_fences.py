@@ -46,7 +46,7 @@ def _logits(arch, conditions, edit=str, **arguments):
     """From a device of its own, which runs the assembly after `edit`. NaN if stale data made it fault."""
     step, segment = _llama()
     launch = segment.launch(step.rows)
-    for table in ("counters", "launches", "alarm"):
+    for table in ("counters", "launches", "timeout_flag"):
         segment.tables[table].zero_()
 
     def edited(assembly, *args, **keywords):
@@ -67,7 +67,7 @@ def _logits(arch, conditions, edit=str, **arguments):
 def _sound(arch):
     """The logits of the kernel as it is, on the process's own device."""
     step, segment = _llama()
-    for table in ("counters", "launches", "alarm"):
+    for table in ("counters", "launches", "timeout_flag"):
         segment.tables[table].zero_()
     [logits, *_], [expected, *_] = step.outcome(lambda: segment(step.rows)), step.expected()
     assert row_error(logits, expected) < 0.03

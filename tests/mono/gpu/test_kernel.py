@@ -147,7 +147,7 @@ def _time_out(device, has_poll):
     segment, out, _ = _two_products(device)
     runtime = GpuRuntime(Ops(torch.device(device), torch.float32, {}))
     plan = schedule(lower(segment, Target(card_of(torch.device(device)), 2)), 2)
-    broken = Segment(plan, runtime.alarm)
+    broken = Segment(plan, runtime.timeout_flag)
     broken.patience, broken.workgroups = 20_000, 1  # the second workgroup is never started
     with mock.patch.object(kernel, "HAS_POLL", kernel.tl.constexpr(has_poll)):
         assert not runtime.failed()
@@ -158,8 +158,8 @@ def _time_out(device, has_poll):
         segment, out, expected = _two_products(device)
         sound = runtime.build(segment)
         sound(2)
-        assert (segment[0].out == 77).all(), "a launch ran while the alarm stood"
-        runtime.alarm.zero_()
+        assert (segment[0].out == 77).all(), "a launch ran while the timeout_flag stood"
+        runtime.timeout_flag.zero_()
         sound(2)
         same([out], [expected])
 

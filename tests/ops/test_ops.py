@@ -1,0 +1,22 @@
+from contextlib import contextmanager
+
+import torch
+
+from atomlike.ops.select import make_ops
+
+
+def test_an_observer_wraps_each_call_until_it_is_removed():
+    ops, x = make_ops(torch.device("cpu"), torch.float32, 1, "reference"), torch.ones(2, 8)
+    seen = []
+
+    @contextmanager
+    def observer(call):
+        call.out.zero_()
+        yield
+        seen.append((call.name, call.out.sum().item()))
+
+    ops.observer = observer
+    ops.add(x, x)
+    ops.observer = None
+    ops.add(x, x)
+    assert seen == [("add", 32)]
