@@ -4,9 +4,9 @@ from typing import get_args
 import uvloop
 
 from atomlike import envs
+from atomlike.cli.api_key import add_key_flag, keys_from_args
 from atomlike.errors import ConfigError
 from atomlike.server.http import sockets
-from atomlike.server.http.auth import Keys, add_key_flag
 from atomlike.server.router.app import Router
 from atomlike.server.router.fleet import Fleet
 from atomlike.server.router.policy import Policy
@@ -43,6 +43,6 @@ def run(args: argparse.Namespace) -> int:
     if not 0 <= args.drain_timeout <= 86400:
         raise ConfigError("--drain-timeout must be from 0 to 86400 seconds")
     envs.check()
-    router = Router(Fleet(args.prefill, args.decode or args.worker), args.policy, Keys.from_args(args))
+    router = Router(Fleet(args.prefill, args.decode or args.worker), args.policy, keys_from_args(args))
     uvloop.run(router.run(sockets.reserve(args.host, args.port), args.drain_timeout))
     return 0

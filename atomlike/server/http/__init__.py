@@ -1,1 +1,17 @@
-"""What the server and the router share at the HTTP edge. Tied to no web framework."""
+"""The HTTP stack that the server and the router share: a FastAPI app on uvicorn.
+
+    app.py         `HttpApp`, the FastAPI app. Start here: its docstring shows a whole service.
+    request.py     `RawRequest`, which a handler receives: the unparsed body, the caller and the event stream.
+    responses.py   JSON replies, error replies and server-sent event streams.
+    middleware.py  The key check and the body limit, which run ahead of routing.
+    openapi.py     The OpenAPI schema of routes whose types are msgspec types.
+    listener.py    Runs an app on uvicorn.
+
+The other modules import no web framework, so a command can use them before it makes the slow imports.
+
+    auth.py        API keys.
+    errors.py      The JSON body of an error.
+    limits.py      The largest request.
+    process.py     Stop signals and the limit on open files.
+    sockets.py     Listening sockets.
+"""

@@ -1,6 +1,7 @@
 """API keys."""
 
 import argparse
+import base64
 import hashlib
 from collections.abc import Iterable, Mapping
 
@@ -8,6 +9,7 @@ from atomlike import envs
 from atomlike.errors import ConfigError, RequestError
 
 OPEN_PATHS = frozenset({"/health", "/metrics"})
+DOCS_PATH = "/docs"
 
 
 def add_key_flag(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +26,7 @@ def _digest(key: str) -> str:
 
 
 class Keys:
-    """The keys that may call. With none, anyone may."""
+    """The API keys that a service accepts. If there are none, it accepts every request."""
 
     def __init__(self, keys: Iterable[str] = ()) -> None:
         # Only digests are compared, so the time that a comparison takes says nothing about a key.
@@ -42,13 +44,28 @@ class Keys:
         return bool(self._digests)
 
     def caller(self, path: str, headers: Mapping[str, str]) -> str:
-        """An opaque name for whoever sent these (case-insensitive) headers; "" if no key is needed."""
+        """Check a request's key, and return an opaque name for its holder, or "" if no key is needed.
+
+        `headers` must ignore case. Every name that is not empty has the same length.
+        """
         if not self._digests or path in OPEN_PATHS:
             return ""
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        for key in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+        scheme, _, credentials = headers.get("authorization", "").partition(" ")
+        offered = [credentials if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        # A browser cannot send either header when it opens a page, but it can ask its user for a password.
+        # It then repeats that password by itself, even for another site's forms, so no other route takes it.
+        if path == DOCS_PATH and scheme.lower() == "basic":
+            offered.append(_basic_password(credentials))
+        for key in offered:
             if (digest := _digest(key.strip())) in self._digests:
                 return digest
         raise RequestError(
             None, "a valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key`", 401
         )
+
+
+def _basic_password(credentials: str) -> str:
+    try:
+        return base64.b64decode(credentials).decode().partition(":")[2]
+    except ValueError:
+        return ""

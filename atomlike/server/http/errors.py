@@ -1,6 +1,9 @@
-"""Errors as clients see them."""
+"""The JSON body of an error reply."""
 
-from typing import Any
+from typing import Any, Literal
+
+import msgspec
+from msgspec import UNSET, Struct, UnsetType
 
 from atomlike.errors import RequestError
 
@@ -13,8 +16,28 @@ _TYPES = {
 }
 
 
+class ErrorInfo(Struct):
+    """`param` names the request field that is at fault, and `code` is the HTTP status."""
+
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+class ErrorResponse(Struct, kw_only=True):
+    """An error in OpenAI's format. Under /v1/messages it also has `type`, as Anthropic's format requires."""
+
+    type: Literal["error"] | UnsetType = UNSET
+    error: ErrorInfo
+
+
 def error_body(error: RequestError, path: str = "") -> dict[str, Any]:
-    """OpenAI's shape. On /v1/messages one more key makes it Anthropic's as well."""
+    """Return the `ErrorResponse` for a request to `path`, as a dict."""
     kind = _TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-    body = {"error": {"message": str(error), "type": kind, "param": error.field, "code": error.status}}
-    return {"type": "error", **body} if path.startswith("/v1/messages") else body
+    response = ErrorResponse(
+        type="error" if path.startswith("/v1/messages") else UNSET,
+        error=ErrorInfo(str(error), kind, error.field, error.status),
+    )
+    body: dict[str, Any] = msgspec.to_builtins(response)
+    return body

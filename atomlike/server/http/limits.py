@@ -2,9 +2,12 @@
 
 from atomlike.errors import RequestError
 
-MAX_BODY_BYTES = 32 << 20  # a million-token prompt as text, and again as the ids that a router adds
+# This fits a million-token prompt as text, together with the token ids that a router adds to it.
+MAX_BODY_BYTES = 32 << 20
 MAX_HEADER_BYTES = 64 << 10
 MAX_NESTING = 64
+# A body of up to this size is accepted even while larger ones have used up the app's `max_buffered_bytes`.
+SMALL_BODY_BYTES = 64 << 10
 
 
 def too_large() -> RequestError:

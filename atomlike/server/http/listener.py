@@ -1,22 +1,26 @@
-"""Uvicorn, with a limit on headers and with signals left to the caller."""
+"""Runs an app on uvicorn, with a limit on the size of headers and with signals left to the caller."""
 
+import asyncio
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+import socket
+from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
+from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from atomlike.server.http import sockets
 from atomlike.server.http.limits import MAX_HEADER_BYTES
 
-KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none is closed just as it is reused
+# This is longer than clients keep an idle connection, so that none is closed just as a client reuses it.
+KEEP_ALIVE_SECONDS = 75
 
 
-class _Protocol(HttpToolsProtocol):
-    """httptools would buffer a header for as long as it kept coming."""
+class _HeaderLimitProtocol(HttpToolsProtocol):
+    """Answers 400 to oversized headers. Left alone, httptools buffers a header of any length."""
 
-    _unparsed = 0  # bytes in the reads since the last one that ended the headers or held some body
+    # The bytes received since the last read that completed the headers or contained part of a body.
+    _unparsed = 0
 
     def data_received(self, data: bytes) -> None:
         self._unparsed += len(data)
@@ -30,16 +34,16 @@ class _Protocol(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         if len(self.url) + sum(len(name) + len(value) for name, value in self.headers) > MAX_HEADER_BYTES:
-            raise ValueError("headers too large")  # uvicorn answers 400
+            raise ValueError("headers too large")  # Uvicorn turns this into a 400.
         self._unparsed = 0
         super().on_headers_complete()
 
 
 class Listener(uvicorn.Server):
-    def __init__(self, app: Any) -> None:
+    def __init__(self, app: ASGIApp) -> None:
         config = uvicorn.Config(
             app,
-            http=_Protocol,
+            http=_HeaderLimitProtocol,
             interface="asgi3",
             ws="none",
             lifespan="off",
@@ -56,3 +60,19 @@ class Listener(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
+
+
+@contextlib.asynccontextmanager
+async def listening(app: ASGIApp, sock: socket.socket) -> AsyncIterator[None]:
+    """Serve `app` on a socket from `sockets.reserve` until the block ends.
+
+    Requests that are still running at that point get one more second, and are then cancelled.
+    """
+    listener = Listener(app)
+    sockets.listen(sock)
+    serving = asyncio.create_task(listener.serve([sock]))
+    try:
+        yield
+    finally:
+        listener.should_exit = True
+        await serving

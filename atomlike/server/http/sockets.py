@@ -12,9 +12,11 @@ def reserve(host: str, port: int) -> socket.socket:
     sock = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     try:
         try:
-            sock.bind((host, port))  # without SO_REUSEADDR if it can, which keeps other binders out
+            # Binding without SO_REUSEADDR keeps other processes from binding the port before we listen.
+            sock.bind((host, port))
         except OSError:
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # a last run's connections may linger
+            # The port may be held only by a previous run's connections in TIME_WAIT.
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             sock.bind((host, port))
     except (OSError, OverflowError) as error:
         sock.close()
@@ -23,7 +25,8 @@ def reserve(host: str, port: int) -> socket.socket:
 
 
 def listen(sock: socket.socket) -> None:
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for the next run's sake
+    # Connections inherit this option, which lets the next run bind the port while they are in TIME_WAIT.
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         sock.listen(BACKLOG)
     except OSError as error:
@@ -31,7 +34,7 @@ def listen(sock: socket.socket) -> None:
 
 
 def url_of(sock: socket.socket) -> str:
-    """Where a client on this machine reaches `sock`."""
+    """Return the URL at which a client on this machine reaches `sock`."""
     host, port = sock.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

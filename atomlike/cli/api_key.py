@@ -1,0 +1,24 @@
+"""The --api-key flag, which `serve` and `route` share."""
+
+import argparse
+
+from atomlike import envs
+from atomlike.errors import ConfigError
+from atomlike.server.http.auth import Keys
+
+
+def add_key_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--api-key",
+        action="append",
+        metavar="KEY",
+        help=f"require this key on all but /health and /metrics; may repeat; default: {envs.API_KEY.name}",
+    )
+
+
+def keys_from_args(args: argparse.Namespace) -> Keys:
+    from_env = envs.API_KEY.get()
+    keys = [key.strip() for key in args.api_key or ([from_env] if from_env else [])]
+    if not all(keys):
+        raise ConfigError("--api-key is empty; leave the flag out to serve without a key")
+    return Keys(keys)

@@ -1,0 +1,60 @@
+"""Checks that run ahead of routing, so that no route can be added without them.
+
+Both are pure ASGI middleware, and neither wraps `send`, so they add nothing to the cost of a streamed token.
+"""
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from atomlike.errors import RequestError
+from atomlike.server.http.auth import Keys
+from atomlike.server.http.limits import MAX_BODY_BYTES, too_large
+from atomlike.server.http.responses import BODY_READ, error_response
+
+CALLER = "atomlike.caller"  # This key of the ASGI scope holds the result of `Keys.caller`.
+
+
+class ApiKeyMiddleware:
+    """Answers 401 to a request that needs a key and has no valid one."""
+
+    def __init__(self, app: ASGIApp, keys: Keys) -> None:
+        self._app = app
+        self._keys = keys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] != "lifespan":
+            try:
+                scope[CALLER] = self._keys.caller(scope["path"], Headers(scope=scope))
+            except RequestError as error:
+                app = error_response(scope, error)
+        await app(scope, receive, send)
+
+
+class BodyLimitMiddleware:
+    """Answers 413 to a body over the limit: at once if its length is declared, or else as it is read."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        received = 0
+
+        async def receive_within_limit() -> Message:
+            nonlocal received
+            message = await receive()
+            if not message.get("more_body"):
+                scope[BODY_READ] = True
+            before, received = received, received + len(message.get("body", b""))
+            if before <= MAX_BODY_BYTES < received:  # Raise only once, so that the rest can be discarded.
+                raise too_large()
+            return message
+
+        declared = Headers(scope=scope).get("content-length", "")
+        if declared.isdecimal() and int(declared) > MAX_BODY_BYTES:
+            await error_response(scope, too_large())(scope, receive, send)
+        else:
+            await self._app(scope, receive_within_limit, send)

@@ -1,0 +1,238 @@
+"""The HTTP stack that the server and the router share, under a small app of its own."""
+
+import asyncio
+import base64
+import contextlib
+import json
+
+import aiohttp
+import msgspec
+import pytest
+from fastapi.middleware.cors import CORSMiddleware
+
+from atomlike.errors import EngineError, RequestError
+from atomlike.server.http import sockets
+from atomlike.server.http.app import HttpApp
+from atomlike.server.http.auth import Keys
+from atomlike.server.http.errors import ErrorResponse
+from atomlike.server.http.limits import MAX_BODY_BYTES, SMALL_BODY_BYTES
+from atomlike.server.http.listener import listening
+from atomlike.server.http.openapi import Operation
+from atomlike.server.http.responses import json_response
+from tests.router.tools import in_a_loop, until
+
+ERRORS = {"request": RequestError("n", "is bad"), "engine": EngineError("died"), "bug": KeyError("secret")}
+
+
+class Ask(msgspec.Struct):
+    stream: bool = False
+    wait: bool = False
+    error: str = ""
+
+
+class Answer(msgspec.Struct):
+    caller: str
+
+
+class Piece(msgspec.Struct):
+    text: str
+
+
+class Toy:
+    def __init__(self, keys=(), **options):
+        self.app = HttpApp("toy", Keys(keys), **options)
+        self.app.add_raw_route(Operation("POST", "/ask", "Ask", Ask, Answer, Piece), self.ask)
+        self.app.add_control_route(Operation("GET", "/health", "Health"), self.health)
+        self.go, self.waiting, self.cancelled = asyncio.Event(), 0, 0
+
+    async def health(self, _):
+        return json_response({})
+
+    async def ask(self, request):
+        ask = msgspec.json.decode(b"".join(request.chunks), type=Ask)
+        if ask.error:
+            raise ERRORS[ask.error]
+        if ask.stream:
+            await request.events.start()
+            await request.events.write(b"data: 1\n\n")
+        if ask.wait:
+            self.waiting += 1
+            try:
+                await self.go.wait()
+            except asyncio.CancelledError:
+                self.cancelled += 1
+                raise
+        if ask.stream:
+            return await request.events.end(b"data: 2\n\n")
+        return json_response(Answer(request.caller))
+
+    @contextlib.asynccontextmanager
+    async def client(self):
+        sock = sockets.reserve("127.0.0.1", 0)
+        async with listening(self.app, sock), aiohttp.ClientSession(sockets.url_of(sock)) as client:
+            yield client
+
+
+@in_a_loop
+async def test_a_stream_passes_through_added_middleware_event_by_event():
+    def shouting(app):
+        async def middleware(scope, receive, send):
+            await app(
+                scope, receive, lambda message: send(message | {"body": message.get("body", b"").upper()})
+            )
+
+        return middleware
+
+    toy = Toy()
+    toy.app.add_middleware(shouting)
+    async with toy.client() as client:
+        reply = await client.post("/ask", json={"stream": True, "wait": True})
+        assert reply.content_type == "text/event-stream"
+        assert await reply.content.readuntil(b"\n\n") == b"DATA: 1\n\n"
+        toy.go.set()
+        assert await reply.content.read() == b"DATA: 2\n\n"
+
+
+@in_a_loop
+async def test_cors_middleware_answers_preflights_and_marks_streams_and_errors():
+    toy = Toy(["k"])
+    toy.app.add_middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["*"])
+    origin = {"Origin": "http://127.0.0.1:1"}
+    async with toy.client() as client:
+        replies = [
+            await client.options("/ask", headers=origin | {"Access-Control-Request-Method": "POST"}),
+            await client.post("/ask", json={"stream": True}, headers=origin | {"x-api-key": "k"}),
+            await client.post("/ask", json={"error": "request"}, headers=origin | {"x-api-key": "k"}),
+            await client.post("/ask", json={}, headers=origin),
+        ]
+    assert [reply.status for reply in replies] == [200, 200, 400, 401]
+    assert all(reply.headers["Access-Control-Allow-Origin"] == "*" for reply in replies)
+
+
+@pytest.mark.parametrize("decorated", [False, True])
+@pytest.mark.parametrize("stream", [False, True])
+@in_a_loop
+async def test_a_disconnect_cancels_the_handler(stream, decorated, caplog):
+    toy = Toy()
+    if decorated:
+
+        @toy.app.middleware("http")
+        async def passing(request, call_next):
+            return await call_next(request)
+
+    async def ask():
+        async with client.post("/ask", json={"stream": stream, "wait": True}) as reply:
+            await reply.read()
+
+    async with toy.client() as client:
+        asking = asyncio.create_task(ask())
+        await until(lambda: toy.waiting)
+        asking.cancel()
+        await toy.app.wait_until_idle()
+        assert toy.cancelled == 1
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+@pytest.mark.parametrize(("error", "status"), [("request", 400), ("engine", 503), ("bug", 500)])
+@in_a_loop
+async def test_errors_have_the_documented_type(error, status):
+    async with Toy().client() as client:
+        reply = await client.post("/ask", json={"error": error})
+        body = await reply.read()
+    assert reply.status == msgspec.json.decode(body, type=ErrorResponse).error.code == status
+    assert ("Retry-After" in reply.headers) == (status == 503) and b"secret" not in body
+
+
+@in_a_loop
+async def test_an_ordinary_fastapi_route_needs_the_key_and_is_described():
+    toy = Toy(["k"])
+
+    @toy.app.get("/added")
+    async def added() -> int:
+        return 7
+
+    async with toy.client() as client:
+        refused = await client.get("/added")
+        assert (refused.status, refused.headers["WWW-Authenticate"]) == (401, "Bearer")
+        assert await (await client.get("/added", headers={"x-api-key": "k"})).json() == 7
+    assert set(toy.app.openapi()["paths"]) == {"/added", "/ask", "/health", "/openapi.json"}
+
+
+def test_the_schema_has_requests_replies_events_errors_and_keys():
+    def types(content):
+        return {
+            media: each["schema"]["$ref"].rpartition("/")[2] for media, each in content["content"].items()
+        }
+
+    document = Toy(["k"]).app.openapi()
+    ask = document["paths"]["/ask"]["post"]
+    assert types(ask["requestBody"]) == {"application/json": "Ask"}
+    assert types(ask["responses"]["200"]) == {"application/json": "Answer", "text/event-stream": "Piece"}
+    assert types(ask["responses"]["default"]) == {"application/json": "ErrorResponse"}
+    assert {"Ask", "Answer", "Piece", "ErrorResponse"} < set(document["components"]["schemas"])
+    assert document["security"] == [{name: []} for name in document["components"]["securitySchemes"]]
+    assert document["paths"]["/health"]["get"]["security"] == []
+    assert {} in Toy().app.openapi()["security"]
+
+
+@in_a_loop
+async def test_a_browser_opens_docs_and_nothing_else_with_the_key_as_its_password():
+    def basic(password):
+        return {"Authorization": "Basic " + base64.b64encode(b"anyone:" + password).decode()}
+
+    async with Toy(["k:1"]).client() as client:
+        for wrong in ({}, basic(b"k"), basic(b"\xff"), {"Authorization": "Basic é"}):
+            reply = await client.get("/docs", headers=wrong)
+            assert reply.status == 401 and reply.headers["WWW-Authenticate"].startswith("Basic ")
+        page = await client.get("/docs", headers=basic(b"k:1"))
+        assert page.content_type == "text/html" and '"/ask"' in await page.text()
+        assert (await client.get("/openapi.json", headers=basic(b"k:1"))).status == 401
+        assert (await client.post("/ask", json={}, headers=basic(b"k:1"))).status == 401
+
+
+@in_a_loop
+async def test_draining_refuses_new_work_and_waits_for_the_old():
+    toy = Toy()
+    async with toy.client() as client:
+        running = asyncio.ensure_future(client.post("/ask", json={"wait": True}))
+        await until(lambda: toy.waiting)
+        toy.app.draining = True
+        idle = asyncio.create_task(toy.app.wait_until_idle())
+        refused = await client.post("/ask", json={})
+        assert refused.status == 503 and "the toy is shutting down" in await refused.text()
+        assert (await client.head("/health")).status == 200 and not idle.done()
+        toy.go.set()
+        await idle
+        assert (await running).status == 200
+
+
+@in_a_loop
+async def test_large_bodies_share_a_budget_and_small_ones_always_pass():
+    toy = Toy(max_buffered_bytes=3 * SMALL_BODY_BYTES)
+    large = {"padding": "x" * (3 * SMALL_BODY_BYTES - 100)}
+    async with toy.client() as client:
+        holder = asyncio.ensure_future(client.post("/ask", json=large | {"wait": True}))
+        await until(lambda: toy.waiting)
+        assert (await client.post("/ask", json=large)).status == 429
+        assert (await client.post("/ask", json={"padding": "x" * 999})).status == 200
+        toy.go.set()
+        await holder
+        assert (await client.post("/ask", json=large)).status == 200
+
+
+@pytest.mark.parametrize(("path", "status"), [("/ask", 413), ("/nowhere", 404)])
+@in_a_loop
+async def test_a_client_that_sends_all_of_a_refused_chunked_body_learns_why(path, status):
+    sock = sockets.reserve("127.0.0.1", 0)
+    async with listening(Toy().app, sock):
+        reader, writer = await asyncio.open_connection(*sock.getsockname())
+        writer.write(
+            f"POST {path} HTTP/1.1\r\nConnection: close\r\nTransfer-Encoding: chunked\r\n\r\n".encode()
+        )
+        for _ in range(2 * MAX_BODY_BYTES >> 20):
+            writer.write(b"100000\r\n" + bytes(1 << 20) + b"\r\n")
+            await writer.drain()
+        writer.write(b"0\r\n\r\n")
+        reply = await reader.read()
+        writer.close()
+    assert json.loads(reply.partition(b"\r\n\r\n")[2])["error"]["code"] == status
