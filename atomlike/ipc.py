@@ -29,6 +29,7 @@ import zmq
 from msgspec import msgpack
 
 from atomlike import envs
+from atomlike.log import start_logging
 
 T = TypeVar("T")
 A = TypeVar("A")
@@ -48,11 +49,6 @@ class ChildExitError(Exception):
         super().__init__(killed or f"exited with {status}")
         self.child = child
         self.status = status
-
-
-def start_logging(level: int) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("atomlike").setLevel(level)
 
 
 def make_folder() -> Path:
@@ -127,7 +123,7 @@ class Child(_Link[T]):
             super().__init__(f"{name}.up", f"{name}.down", receives)
             undo.callback(self._close_sockets)
             self.send(args)
-            self._process = subprocess.Popen(
+            self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, name, str(level)],
                 stdin=subprocess.PIPE,  # nothing is written to it; its closing tells the child to stop
                 env=envs.for_child({"PYTHONPATH": path, **(env or {})}),
@@ -147,7 +143,7 @@ class Child(_Link[T]):
     @property
     def status(self) -> int | None:
         """The exit status, or None while the child runs."""
-        return self._process.returncode
+        return self.process.returncode
 
     def receive(self, timeout_s: float | None = None) -> T | None:
         """The next message, or None if none comes in time. Raises ChildExitError if none ever will."""
@@ -165,7 +161,7 @@ class Child(_Link[T]):
         def exited() -> None:
             loop.remove_reader(self._exit_fd)
             read()
-            on_exit(ChildExitError(self, self._process.returncode))
+            on_exit(ChildExitError(self, self.process.returncode))
 
         loop.add_reader(self._inbound.fileno(), read)
         loop.add_reader(self._exit_fd, exited)
@@ -173,13 +169,13 @@ class Child(_Link[T]):
 
     def ask_to_stop(self) -> None:
         """Make the child run its `on_parent_exit`, as if this process had ended."""
-        assert self._process.stdin is not None
-        self._process.stdin.close()
+        assert self.process.stdin is not None
+        self.process.stdin.close()
 
     def wait(self, timeout_s: float) -> None:
         """Wait that long at most for the child to exit."""
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(timeout_s)
+            self.process.wait(timeout_s)
 
     def close(self) -> None:
         """Kill the child if it still runs, and free the sockets and the folder."""
@@ -187,8 +183,8 @@ class Child(_Link[T]):
             return
         if self.status is None:
             with contextlib.suppress(ProcessLookupError):
-                (os.killpg if self._own_group else os.kill)(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+                (os.killpg if self._own_group else os.kill)(self.process.pid, signal.SIGKILL)
+            self.process.wait()
         if self._loop is not None and not self._loop.is_closed():
             self._loop.remove_reader(self._inbound.fileno())
             self._loop.remove_reader(self._exit_fd)
@@ -203,8 +199,9 @@ class Child(_Link[T]):
         self._inbound.context.destroy()
 
     def _watch(self, writable: int) -> None:
-        self._process.wait()
-        time.sleep(_LAST_MESSAGE_S)
+        self.process.wait()
+        if self.process.stdin and not self.process.stdin.closed:  # or the parent expects nothing more
+            time.sleep(_LAST_MESSAGE_S)
         self._exited = True
         with contextlib.suppress(BrokenPipeError):  # `close` has been called
             os.write(writable, b"!")  # closing would not do, because a fork of this process may hold a copy
@@ -220,7 +217,7 @@ def receive_any(children: Sequence[Child[T]], timeout_s: float | None = None) ->
             if (message := child.receive_nowait()) is not None:
                 return message
         if exited:
-            raise ChildExitError(exited[0], exited[0]._process.returncode)
+            raise ChildExitError(exited[0], exited[0].process.returncode)
         left = None if deadline is None else deadline - time.monotonic()
         if left is not None and left <= 0:
             return None

@@ -36,13 +36,13 @@ def make_core(*kinds: CacheKind) -> EngineCore:
         ops={},
         mono=MonoInfo(enabled=False),
     )
-    return EngineCore(make_config(model="none"), info, SharedStats(), lambda news: None)
+    return EngineCore(make_config(model="none"), info, SharedStats(), lambda message: None)
 
 
 def add(core: EngineCore, id: int, length: int, max_tokens: int, seed: int) -> None:
     prompt = np.random.default_rng(seed).integers(1, 50_000, length, dtype=np.int32).tobytes()
     request = EngineCoreRequest(prompt=prompt, params=SamplingParams(max_tokens=max_tokens))
-    core.start(core.open(AddRequest(id, request, time.monotonic())))
+    core.start_request(core.add_request(AddRequest(id, request, time.monotonic())))
 
 
 def step(core: EngineCore) -> tuple[float, float]:
@@ -53,7 +53,7 @@ def step(core: EngineCore) -> tuple[float, float]:
     plan = scheduled.plan()
     planned = time.perf_counter()
     core.commit(scheduled, ModelRunnerOutput(sampled_token_ids=[7] * sum(plan.num_samples)))
-    core.flush()
+    core.flush_outputs()
     return (planned - began) * 1000, (time.perf_counter() - planned) * 1000
 
 
@@ -71,7 +71,7 @@ def admit(length: int) -> None:
     for id in range(2):
         add(core, id, length, 1, seed=0)
         totals.append(0.0)
-        while core.jobs:
+        while core.seq_groups:
             totals[-1] += sum(step(core))
     print(f"a prompt of {length} tokens, all steps: {totals[0]:.0f} ms new, {totals[1]:.0f} ms cached")
 

@@ -2,11 +2,11 @@
 
 import argparse
 import importlib
-import logging
 import sys
 from collections.abc import Sequence
 
 from atomlike.errors import ConfigError, EngineError
+from atomlike.log import start_logging
 
 _COMMANDS = {
     "serve": "serve a model over HTTP",
@@ -22,11 +22,6 @@ _COMMANDS = {
     "models": "list the supported architectures",
     "kernels": "compile the GPU kernels ahead of time",
 }
-
-
-def start_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("atomlike").setLevel(logging.INFO)
 
 
 def _kebab(word: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from atomlike import children, hub
+from atomlike import hub, ipc
 from atomlike.cli.flags import add_flags, given
 from atomlike.config import EngineConfig, make_config
 from atomlike.doctor.presets import PRESETS
@@ -17,7 +17,7 @@ from atomlike.errors import ConfigError
 _ROW = "{:<20} {:>9} {:>6} {:>7} {:>9}  {:<44} {}"
 
 
-class _Job(msgspec.Struct, frozen=True):
+class _CompileTask(msgspec.Struct, frozen=True):
     """All that is compiled for one target."""
 
     arch: str
@@ -62,29 +62,29 @@ def run(args: argparse.Namespace) -> int:
     settings = given(args, EngineConfig)
     models = [(make_config(**settings | {"model": name}), config_json) for name, config_json in named.items()]
     if len(targets) == 1:
-        return _compile(_Job(targets[0], models, args.out and _folder(args.out)))
+        return _compile(_CompileTask(targets[0], models, args.out and _folder(args.out)))
     # Triton 3.6 compiles correctly for only one AMD target in a process.
-    jobs = [_Job(arch, models, args.out and _folder(args.out / arch)) for arch in targets]
-    return max(map(_compile_in_child, jobs))
+    tasks = [_CompileTask(arch, models, args.out and _folder(args.out / arch)) for arch in targets]
+    return max(map(_compile_in_child, tasks))
 
 
-def _compile_in_child(job: _Job) -> int:
-    with children.start(__name__, msgspec.json.encode(job)) as child:
-        status = child.wait()
+def _compile_in_child(task: _CompileTask) -> int:
+    with ipc.Child[None](__name__, task, None) as child:
+        status = child.process.wait()
     if status < 0:
-        print(f"atomlike kernels: compiling for {job.arch} ended with signal {-status}", file=sys.stderr)
+        print(f"atomlike kernels: compiling for {task.arch} ended with signal {-status}", file=sys.stderr)
     return int(status != 0)
 
 
-def _compile(job: _Job) -> int:
+def _compile(task: _CompileTask) -> int:
     """Print the tables and write the files. The status is 1 if the target could not launch some kernel."""
     from atomlike.doctor.build import builds
     from atomlike.ops.triton.compiler import lds_limit, target_of
 
-    arch, limit = job.arch, lds_limit(job.arch)
+    arch, limit = task.arch, lds_limit(task.arch)
     memory, suffix = ("shared", "cubin") if target_of(arch).backend == "cuda" else ("LDS", "hsaco")
     counts, seen, spilling, too_large = Counter[str](), set(), 0, []
-    for config, config_json in job.models:
+    for config, config_json in task.models:
         print(f"\n{config.model} on {arch}")
         print(_ROW.format("kernel", "registers", "spills", memory, "occupancy", "for", "matrix instructions"))
         for build in builds(config_json, config, arch):
@@ -100,9 +100,9 @@ def _compile(job: _Job) -> int:
             print(_ROW.format(name, *figures, build.use, matrix), flush=True)
             if binary.lds > limit:
                 too_large.append(f"{name} ({build.use}) needs {binary.lds} bytes of {memory} memory")
-            if job.folder:
-                Path(job.folder, f"{name}.{suffix}").write_bytes(binary.code)
-    where = f", in {job.folder}" if job.folder else ""
+            if task.folder:
+                Path(task.folder, f"{name}.{suffix}").write_bytes(binary.code)
+    where = f", in {task.folder}" if task.folder else ""
     print(f"\n{len(seen)} kernels for {arch}, {spilling} with spills{where}", flush=True)
     for problem in too_large:
         print(f"atomlike kernels: {problem}; {arch} has {limit}, so it cannot be launched", file=sys.stderr)
@@ -119,8 +119,6 @@ def _folder(path: Path) -> str:
 
 if __name__ == "__main__":
     try:
-        sys.exit(_compile(msgspec.json.decode(sys.stdin.buffer.readline(), type=_Job)))
+        sys.exit(_compile(ipc.connect(_CompileTask)[0]))
     except ConfigError as error:
         sys.exit(f"atomlike kernels: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)

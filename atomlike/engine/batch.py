@@ -1,75 +1,75 @@
-"""A plan while it is being built, and then while it is in flight."""
+"""One step's sequences, while its plan is being built and then while it is in flight."""
 
 from array import array
-from typing import TYPE_CHECKING
 
-from atomlike.protocol.plan import (
-    PLACEHOLDER_TOKEN,
-    BlockCopy,
-    BlockTableUpdate,
-    Plan,
-    SamplingExtras,
-    SamplingMetadata,
-)
-
-if TYPE_CHECKING:
-    from atomlike.engine.sequence import Sequence
+from atomlike.engine.kv_cache.block_table import CacheUpdates
+from atomlike.engine.sampling import sampling_metadata
+from atomlike.engine.sequence import Sequence, mark_decodes_planned
+from atomlike.protocol.plan import PLACEHOLDER_TOKEN, Plan, SamplingExtras, SamplingMetadata
 
 
 class ScheduledBatch:
-    """The columns are those of `Plan`. The rest is what committing its result needs."""
+    """The lists of a `Plan`, with what the engine needs in order to commit its result."""
 
     def __init__(self) -> None:
         self.sequences: list[Sequence] = []
-        self.drafts: dict[int, list[int]] = {}  # by sequence index
-        self.rows = 0
-        self.prefill_rows = 0
+        self.draft_token_ids: dict[int, list[int]] = {}  # by sequence index
+        self.num_tokens = 0
+        self.num_prefill_tokens = 0
         self.start_positions: list[int] = []
         self.query_lens: list[int] = []
         self.num_samples: list[int] = []
         self.token_ids = array("i")
         self.sampling_metadata: list[SamplingMetadata] = []
-        self.block_table_updates: list[BlockTableUpdate] = []
-        self.block_copies: list[BlockCopy] = []
-        self.state_reads: list[int] = []
-        self.state_writes: list[tuple[int, int]] = []
         self.extras: dict[int, SamplingExtras] = {}
+        self.cache_updates = CacheUpdates()
 
-    def add(self, sequence: "Sequence", count: int, samples: int) -> None:
-        """Schedule the sequence's next `count` positions. The caller adds their ids to `tokens`."""
+    def add(
+        self, sequence: Sequence, token_ids: array, num_samples: int, extras: SamplingExtras | None = None
+    ) -> None:
+        """Schedule the sequence's next tokens, and tell the workers of its new settings and blocks."""
+        if extras:
+            self.extras[len(self.sequences)] = extras
         self.sequences.append(sequence)
-        self.start_positions.append(sequence.scheduled)
-        self.query_lens.append(count)
-        self.num_samples.append(samples)
-        self.rows += count
-        sequence.scheduled += count
-        sequence.in_flight += 1
+        self.start_positions.append(sequence.num_planned_tokens)
+        self.query_lens.append(len(token_ids))
+        self.num_samples.append(num_samples)
+        self.token_ids += token_ids
+        self.num_tokens += len(token_ids)
+        sequence.mark_planned(len(token_ids))
+        if not sequence.metadata_sent:
+            self.sampling_metadata.append(sampling_metadata(sequence))
+            sequence.metadata_sent = True
+        sequence.blocks.write_updates(sequence.req_pool_idx, self.cache_updates)
+        sequence.fast_path_end = 0 if sequence.needs_history else sequence.blocks.capacity
 
-    def add_decodes(self, sequences: "list[Sequence]") -> None:
-        """One row for each, from its newest token."""
+    def add_decodes(self, sequences: list[Sequence]) -> None:
+        """The fast path: one row for each sequence, which must need nothing but its newest token."""
         self.sequences += sequences
-        self.start_positions += [s.scheduled for s in sequences]
+        self.start_positions += [s.num_planned_tokens for s in sequences]
         self.query_lens += [1] * len(sequences)
         self.num_samples += [1] * len(sequences)
         self.token_ids.fromlist(
-            [s.tokens.output[-1] if s.scheduled < s.known else PLACEHOLDER_TOKEN for s in sequences]
+            [
+                s.tokens.output[-1] if s.num_planned_tokens < s.num_tokens else PLACEHOLDER_TOKEN
+                for s in sequences
+            ]
         )
-        self.rows += len(sequences)
-        for sequence in sequences:
-            sequence.scheduled += 1
-            sequence.in_flight += 1
+        self.num_tokens += len(sequences)
+        mark_decodes_planned(sequences)
 
     def plan(self) -> Plan:
+        updates = self.cache_updates
         return Plan(
-            req_pool_indices=[sequence.lane for sequence in self.sequences],
+            req_pool_indices=[sequence.req_pool_idx for sequence in self.sequences],
             start_positions=self.start_positions,
             query_lens=self.query_lens,
             num_samples=self.num_samples,
             token_ids=self.token_ids.tobytes(),
             sampling_metadata=self.sampling_metadata,
-            block_table_updates=self.block_table_updates,
-            block_copies=self.block_copies,
-            state_reads=self.state_reads,
-            state_writes=self.state_writes,
+            block_table_updates=updates.block_table_updates,
+            block_copies=updates.block_copies,
+            state_reads=updates.state_reads,
+            state_writes=updates.state_writes,
             extras=self.extras,
         )

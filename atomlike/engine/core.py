@@ -1,4 +1,4 @@
-"""Requests and step results in; steps and deltas out. Nothing here waits."""
+"""The engine's state. Requests and step results go in, batches and outputs come out, and nothing waits."""
 
 import math
 import time
@@ -7,12 +7,12 @@ from typing import Any
 
 from atomlike.config import EngineConfig
 from atomlike.engine.batch import ScheduledBatch
-from atomlike.engine.output import OutputBuffer, extend
+from atomlike.engine.output import OutputBuffer
 from atomlike.engine.scheduler import Scheduler
 from atomlike.engine.sequence import PARENT, Sequence, SequenceGroup, SequenceStatus
 from atomlike.engine.spec_decode.speculator import Proposer, Speculator
-from atomlike.engine.structured_output.grammar import Matcher
-from atomlike.engine.transfers import Transfers, first_token
+from atomlike.engine.structured_output.grammar import GrammarMatcher
+from atomlike.engine.transfers import TransferManager, pick_first_token
 from atomlike.errors import RequestError
 from atomlike.protocol import metrics
 from atomlike.protocol.engine_messages import AddRequest, EngineCoreOutputs
@@ -23,7 +23,7 @@ from atomlike.protocol.plan import FAILED_TOKEN, Logprobs, ModelRunnerOutput, Sa
 
 _NOT_FINITE = "the model's logits were not finite, or the masks left no token"
 _QUARANTINED = "there is no room in the KV cache: a silent prefill server may still write to its blocks"
-_QUARANTINE_PATIENCE_S = 10.0
+_STARVATION_LIMIT_S = 10.0
 
 
 class EngineCore:
@@ -31,233 +31,266 @@ class EngineCore:
         self,
         config: EngineConfig,
         info: WorkerInfo,
-        board: SharedStats,
+        stats: SharedStats,
         send: Callable[[EngineCoreOutputs], None],
         connector: KVConnector | None = None,
         proposer: Proposer | None = None,
         early_t0: bool = False,
     ) -> None:
+        """With `early_t0`, a decode server sends prefill's first token (T0) as soon as the KV has landed."""
         self.info = info
-        self.board = board
-        self.jobs: dict[int, SequenceGroup] = {}
+        self.stats = stats
+        self.seq_groups: dict[int, SequenceGroup] = {}
         self.scheduler = Scheduler(info, config.enable_prefix_caching, speculating=proposer is not None)
-        self.outbox = OutputBuffer(board)
-        self.transfers = Transfers(config.kv_transfer_config, connector, self.scheduler, board)
+        self.outputs = OutputBuffer(stats)
+        self.transfers = TransferManager(config.kv_transfer_config, connector, self.scheduler, stats)
         self.speculator = None
         if proposer:
             self.speculator = Speculator(proposer, config.num_speculative_tokens, self.scheduler, info)
         self._send = send
         self._early_t0 = early_t0
-        self._stride = math.gcd(self.scheduler.memory.stride, config.block_size)  # suits a drafter's too
+        # A draft model shares the block hashes, and its blocks hold `block_size` tokens even under DCP.
+        self._hash_block_size = math.gcd(self.scheduler.kv_cache.hash_block_size, config.block_size)
         self._unstarted: set[int] = set()
-        self._stuck_since: float | None = None
-        board.values[metrics.BLOCKS] = sum(group.blocks for group in info.groups)
+        self._starved_since: float | None = None
+        stats.values[metrics.BLOCKS] = sum(group.blocks for group in info.groups)
 
-    def open(self, add: AddRequest) -> SequenceGroup:
-        """Take a request in, or raise RequestError. It runs once `start` has its grammar, if any."""
-        job = SequenceGroup(add, self.info, self._stride)
-        self.transfers.claim(job)
-        self.jobs[job.id] = job
-        self._unstarted.add(job.id)
-        return job
+    def add_request(self, command: AddRequest) -> SequenceGroup:
+        """Take a request in, or raise RequestError. It runs only after `start_request`."""
+        seq_group = SequenceGroup(command, self.info, self._hash_block_size)
+        self.transfers.claim(seq_group)
+        self.seq_groups[seq_group.id] = seq_group
+        self._unstarted.add(seq_group.id)
+        return seq_group
 
-    def start(self, job: SequenceGroup, grammar: Any = None) -> None:
-        """Raises RequestError, and then the caller aborts the job."""
-        self._unstarted.discard(job.id)
+    def start_request(self, seq_group: SequenceGroup, grammar: Any = None) -> None:
+        """Queue a request, with its compiled grammar if it has one. After a RequestError, abort it."""
+        self._unstarted.discard(seq_group.id)
+        prefill_only, resume = seq_group.do_remote_decode, seq_group.request.resume
         ended = []
-        for choice in job.unfinished():
+        for choice in seq_group.unfinished():
             if grammar is not None:
-                choice.matcher = Matcher(grammar, job.stops, 0 if job.exports else job.params.min_tokens)
-            if job.request.resume and not job.exports and (sent := job.request.resume[choice.index]):
-                taken, reason = extend(choice, sent)
-                if reason == "error" or taken < len(sent):
+                min_tokens = 0 if prefill_only else seq_group.params.min_tokens
+                choice.matcher = GrammarMatcher(grammar, seq_group.stop_ids, min_tokens)
+            if resume and not prefill_only and (already_sent := resume[choice.index]):
+                taken, reason = choice.append_tokens(already_sent)
+                if reason == "error" or taken < len(already_sent):
                     raise RequestError("resume_token_ids", f"choice {choice.index} does not fit the grammar")
                 if reason:
                     ended.append((choice, reason))
         for choice, reason in ended:
-            self.outbox.end(choice, reason, time.monotonic())
+            self.outputs.end(choice, reason, time.monotonic())
             self._finish(choice)
-        self.transfers.vet(job)
-        self.scheduler.add(job)
+        self.transfers.decline_if_unusable(seq_group)
+        self.scheduler.add(seq_group)
 
     def abort(self, id: int, index: int | None = None) -> None:
-        if job := self.jobs.get(id):
-            for choice in job.unfinished():
+        """End one choice of a request, or all of them, with no further output."""
+        if seq_group := self.seq_groups.get(id):
+            for choice in seq_group.unfinished():
                 if index in (None, choice.index):
                     self._finish(choice)
         elif index is None:
-            self.transfers.cancel(id)  # it may have ended with a ticket that nobody will read
+            self.transfers.cancel(id)  # it may have ended with a ticket that nobody will now read
 
     def schedule(self) -> ScheduledBatch | None:
         if self.speculator:
-            self.speculator.draft()
+            self.speculator.propose_drafts()
         return self.scheduler.schedule()
 
-    def commit(self, step: ScheduledBatch, result: ModelRunnerOutput) -> None:
-        """Take the result of the oldest step in flight."""
-        now, scheduler, after = time.monotonic(), self.scheduler, 0
+    def commit(self, batch: ScheduledBatch, output: ModelRunnerOutput) -> None:
+        """Take the result of the oldest plan in flight."""
+        now, last = time.monotonic(), 0
         finished = SequenceStatus.FINISHED  # an enum lookup is slow
-        scheduler.in_flight -= 1
-        self._stuck_since = None
-        rows = zip(step.sequences, step.start_positions, step.query_lens, step.num_samples, strict=True)
-        for row, (sequence, start, count, samples) in enumerate(rows):
-            at, after = after, after + samples
-            sequence.in_flight -= 1
-            if sequence.state is finished:
-                if not sequence.in_flight:
-                    scheduler.vacate(sequence)
+        self.scheduler.on_batch_returned(batch)
+        self._starved_since = None
+        entries = zip(
+            batch.sequences, batch.start_positions, batch.query_lens, batch.num_samples, strict=True
+        )
+        for i, (sequence, start, query_len, num_samples) in enumerate(entries):
+            first, last = last, last + num_samples  # this sequence's part of the sampled tokens
+            if sequence.status is finished:
                 continue
-            tokens, job, end = result.sampled_token_ids[at:after], sequence.job, start + count
-            if samples > 1:
-                tokens = self._verify(sequence, step.drafts[row], tokens)
-            if FAILED_TOKEN in tokens or (
-                row in result.prompt_logprobs and not _score(job, start, result, row)
+            token_ids, seq_group, end = (
+                output.sampled_token_ids[first:last],
+                sequence.seq_group,
+                start + query_len,
+            )
+            if num_samples > 1:
+                token_ids = self._verify_drafts(sequence, batch.draft_token_ids[i], token_ids)
+            if FAILED_TOKEN in token_ids or (
+                i in output.prompt_logprobs
+                and not _keep_prompt_logprobs(seq_group, start, output.prompt_logprobs[i])
             ):
-                self._fail(sequence, tokens[:-1], _logprobs(job, result, at, len(tokens) - 1), now)
-            elif not samples:
-                scheduler.settle(sequence, end, end)
-                if sequence.index == PARENT and end == sequence.known:
-                    scheduler.branch(job)
-            elif job.exports:
-                scheduler.settle(sequence, end, end)
-                sampled = self.transfers.export(sequence, FirstTokenPair(*result.first_token_pairs[row]))
-                self._deliver(sequence, *_as_lists(job, sampled), now)
+                self._fail(
+                    sequence, token_ids[:-1], _logprobs(seq_group, output, first, len(token_ids) - 1), now
+                )
+            elif not num_samples:  # a chunk of a prompt
+                sequence.mark_computed(end, end)
+                if sequence.index == PARENT and end == sequence.num_tokens:
+                    self.scheduler.fork(seq_group)
+            elif seq_group.do_remote_decode:
+                sequence.mark_computed(end, end)
+                sampled = self.transfers.offer(sequence, FirstTokenPair(*output.first_token_pairs[i]))
+                self._emit(sequence, *_as_lists(seq_group, sampled), now)
             else:
-                logprobs = None if job.params.logprobs is None else _logprobs(job, result, at, len(tokens))
-                reason = self.outbox.emit(sequence, tokens, logprobs, now)
-                scheduler.settle(sequence, sequence.known - 1 if samples > 1 else end, end)
+                logprobs = None
+                if seq_group.params.logprobs is not None:
+                    logprobs = _logprobs(seq_group, output, first, len(token_ids))
+                reason = self.outputs.emit(sequence, token_ids, logprobs, now)
+                # After drafts, the KV is right for every known token but the one that was just sampled.
+                sequence.mark_computed(sequence.num_tokens - 1 if num_samples > 1 else end, end)
                 if reason:
                     self._finish(sequence)
-        if step.prefill_rows:
-            self.board.add(metrics.PREFILL_TOKENS, step.prefill_rows)
+        if batch.num_prefill_tokens:
+            self.stats.add(metrics.PREFILL_TOKENS, batch.num_prefill_tokens)
         else:
-            self.board.add(metrics.MONO_STEPS if result.mono else metrics.STANDARD_STEPS)
-        self.board.values[metrics.EMULATED_INSTRUCTIONS] = result.emulated_instructions
+            self.stats.add(metrics.MONO_STEPS if output.mono else metrics.STANDARD_STEPS)
+        self.stats.values[metrics.EMULATED_INSTRUCTIONS] = output.emulated_instructions
         if self.speculator:
-            self.speculator.observe(step, result)
+            self.speculator.observe(batch, output)
 
-    def on_transfer(self, event: TransferEvent) -> None:
-        self.transfers.account(event)
-        job = self.jobs.get(event.key)
-        if job is None or job.stem is None or job.stem.state is not SequenceStatus.PARKED:
+    def on_transfer_event(self, event: TransferEvent) -> None:
+        self.transfers.record(event)
+        seq_group = self.seq_groups.get(event.key)
+        parent = seq_group.parent if seq_group else None
+        if parent is None or parent.status is not SequenceStatus.WAITING_FOR_REMOTE_KVS:
             return
         if isinstance(event, Landed):
-            self._land(job, job.stem, event.at)
-        elif isinstance(event, LoadFailed):
-            self.scheduler.remove(job.stem)
-            job.stem = job.handoff = job.cached_tokens = None
-            self.scheduler.add(job, urgent=True)
+            self._on_landed(parent, event.at)
+        elif isinstance(event, LoadFailed):  # so compute the prompt here, in other blocks
+            self.scheduler.finish(parent)
+            seq_group = parent.seq_group
+            seq_group.parent = seq_group.handoff = seq_group.num_cached_tokens = None
+            self.scheduler.add(seq_group, at_front=True)
 
-    def shed(self) -> bool:
-        """Nothing can run. If quarantine has long been the cause, fail the sequence that it holds up."""
+    def fail_if_starved(self) -> bool:
+        """Call this when nothing can run. Returns whether it has ended a sequence.
+
+        Quarantined blocks may never be freed, so a sequence that has long been waiting for them fails.
+        """
         scheduler, now = self.scheduler, time.monotonic()
-        stuck = scheduler.running[-1] if scheduler.running else next(iter(scheduler.waiting), None)
-        if stuck is None or not self.transfers.quarantined or self.transfers.loading:
-            self._stuck_since = None
+        starved = scheduler.running[-1] if scheduler.running else next(iter(scheduler.waiting), None)
+        if starved is None or not self.transfers.num_quarantined_blocks or self.transfers.loading:
+            self._starved_since = None
             return False
-        self._stuck_since = self._stuck_since or now
-        if now - self._stuck_since < _QUARANTINE_PATIENCE_S:
+        self._starved_since = self._starved_since or now
+        if now - self._starved_since < _STARVATION_LIMIT_S:
             return False
-        self._end_in_error(stuck, _QUARANTINED)
+        self._end_in_error(starved, _QUARANTINED)
         return True
 
-    def flush(self) -> None:
-        self.publish_gauges()  # first, so that whoever has an answer sees its blocks freed
-        if news := self.outbox.take():
-            self._send(news)
+    def flush_outputs(self) -> None:
+        self.publish_gauges()  # first, so that a client that has its answer also sees its blocks freed
+        if outputs := self.outputs.take():
+            self._send(outputs)
 
     def publish_gauges(self) -> None:
-        values, scheduler, quarantined = self.board.values, self.scheduler, self.transfers.quarantined
+        values, scheduler, quarantined = (
+            self.stats.values,
+            self.scheduler,
+            self.transfers.num_quarantined_blocks,
+        )
         values[metrics.RUNNING] = len(scheduler.running)
         values[metrics.WAITING] = len(scheduler.waiting) + len(scheduler.ready) + len(self._unstarted)
-        values[metrics.WAITING_FOR_REMOTE_KVS] = len(scheduler.parked)
-        values[metrics.BLOCKS_USED] = scheduler.memory.used - quarantined
+        values[metrics.WAITING_FOR_REMOTE_KVS] = len(scheduler.waiting_for_remote_kvs)
+        values[metrics.BLOCKS_USED] = scheduler.kv_cache.num_used_blocks - quarantined
         values[metrics.QUARANTINED] = quarantined
-        values[metrics.PREEMPTIONS] = scheduler.preemptions
+        values[metrics.PREEMPTIONS] = scheduler.num_preemptions
 
-    def _land(self, job: SequenceGroup, stem: Sequence, at: float) -> None:
-        handoff, job.handoff = job.handoff, None
+    def _on_landed(self, parent: Sequence, landed_at: float) -> None:
+        """The prompt's KV has arrived, so each choice takes prefill's first token and can then decode."""
+        seq_group = parent.seq_group
+        handoff, seq_group.handoff = seq_group.handoff, None
         assert handoff is not None
-        job.landed_at = at
-        if job.scores is not None:
-            job.scores = handoff.prompt_logprobs
+        seq_group.landed_at = landed_at
+        if seq_group.prompt_logprobs is not None:
+            seq_group.prompt_logprobs = handoff.prompt_logprobs
         now, ended = time.monotonic(), []
-        for choice in job.unfinished():
-            if not choice.tokens.output:  # or it is resumed, and its T0 is long gone
-                tokens, logprobs = _as_lists(job, first_token(job, handoff.first_tokens[choice.index]))
-                if self.outbox.emit(choice, tokens, logprobs, now, defer=not self._early_t0):
+        for choice in seq_group.unfinished():
+            if not choice.tokens.output:  # a resumed choice has had its first token from another server
+                sampled = pick_first_token(seq_group, handoff.first_tokens[choice.index])
+                if self.outputs.emit(choice, *_as_lists(seq_group, sampled), now, defer=not self._early_t0):
                     ended.append(choice)
         if self._early_t0 and not ended:
-            self.flush()  # ahead even of indexing the prompt, which takes time in proportion to its length
-        stem.scheduled = job.length
-        self.scheduler.settle(stem, job.length, job.length)
-        self.scheduler.branch(job)
-        self.board.observe(metrics.LANDED_TO_SCHEDULABLE, time.monotonic() - at)
+            self.flush_outputs()  # even before the prompt is hashed, which takes longer the longer it is
+        parent.mark_computed(seq_group.prompt_len, seq_group.prompt_len)
+        self.scheduler.fork(seq_group)
+        self.stats.observe(metrics.LANDED_TO_SCHEDULABLE, time.monotonic() - landed_at)
         for choice in ended:
             self._finish(choice)
 
-    def _deliver(
-        self, choice: Sequence, tokens: list[int], logprobs: list[Logprobs] | None, now: float
+    def _emit(
+        self, choice: Sequence, token_ids: list[int], logprobs: list[Logprobs] | None, now: float
     ) -> bool:
-        """Returns whether that ended the choice."""
-        reason = self.outbox.emit(choice, tokens, logprobs, now)
+        """Returns whether these tokens ended the choice."""
+        reason = self.outputs.emit(choice, token_ids, logprobs, now)
         if reason:
             self._finish(choice)
         return reason is not None
 
-    def _verify(self, sequence: Sequence, drafts: list[int], sampled: list[int]) -> list[int]:
-        """A draw depends only on its position and the tokens before it. So while the drafts equal the draws,
-        the next draw is the one that plain decoding would have made."""
+    def _verify_drafts(self, sequence: Sequence, drafts: list[int], sampled: list[int]) -> list[int]:
+        """The sampled tokens that plain decoding would also have produced.
+
+        A sampled token depends only on its position and on the tokens before it. So the token sampled after
+        a draft is right as long as every draft so far equals the token that was sampled in its place.
+        """
         accepted = next((i for i, draft in enumerate(drafts) if draft != sampled[i]), len(drafts))
-        self.board.add(metrics.DRAFT_TOKENS, len(drafts))
-        self.board.add(metrics.ACCEPTED_TOKENS, accepted)
+        self.stats.add(metrics.DRAFT_TOKENS, len(drafts))
+        self.stats.add(metrics.ACCEPTED_TOKENS, accepted)
         assert self.speculator is not None
-        self.speculator.score(sequence, len(drafts), accepted)
+        self.speculator.record_acceptance(sequence, len(drafts), accepted)
         return sampled[: accepted + 1]
 
     def _fail(self, sequence: Sequence, good: list[int], logprobs: list[Logprobs] | None, now: float) -> None:
-        """The row after the `good` tokens gave no usable logits."""
-        if good and self._deliver(sequence, good, logprobs, now):
+        """No token could be sampled after the `good` ones."""
+        if good and self._emit(sequence, good, logprobs, now):
             return
-        self.scheduler.memory.forget(sequence.tokens)  # an earlier chunk may be where the NaN began
+        # A NaN may have begun in the KV of an earlier chunk, which other requests must not reuse.
+        self.scheduler.kv_cache.evict_prefixes(sequence.tokens)
         self._end_in_error(sequence, (sequence.matcher and sequence.matcher.error) or _NOT_FINITE)
 
     def _end_in_error(self, sequence: Sequence, error: str) -> None:
-        job = sequence.job
-        for choice in job.unfinished() if sequence.index == PARENT or job.exports else [sequence]:
-            self.outbox.end(choice, "error", time.monotonic(), error)
+        seq_group = sequence.seq_group
+        affects_all = sequence.index == PARENT or seq_group.do_remote_decode
+        for choice in seq_group.unfinished() if affects_all else [sequence]:
+            self.outputs.end(choice, "error", time.monotonic(), error)
             self._finish(choice)
 
     def _finish(self, choice: Sequence) -> None:
-        job = choice.job
-        self.scheduler.remove(choice)
+        seq_group = choice.seq_group
+        self.scheduler.finish(choice)
         if self.speculator:
-            self.speculator.forget(choice)
-        job.open -= 1
-        if job.open:
+            self.speculator.remove(choice)
+        seq_group.num_unfinished -= 1
+        if seq_group.num_unfinished:
             return
-        if job.stem:
-            self.scheduler.remove(job.stem)
-        if job.handoff:
-            self.transfers.cancel(job.id)
-        del self.jobs[job.id]
-        self._unstarted.discard(job.id)
-        job.stem, job.choices = None, []  # without the cycle, a long prompt is freed at once
+        if seq_group.parent:
+            self.scheduler.finish(seq_group.parent)
+        if seq_group.handoff:
+            self.transfers.cancel(seq_group.id)
+        del self.seq_groups[seq_group.id]
+        self._unstarted.discard(seq_group.id)
+        # Breaking the reference cycle frees a long prompt at once, and not at the next garbage collection.
+        seq_group.parent, seq_group.choices = None, []
 
 
-def _as_lists(job: SequenceGroup, sampled: SampledToken) -> tuple[list[int], list[Logprobs] | None]:
-    wanted = job.params.logprobs is not None
+def _as_lists(seq_group: SequenceGroup, sampled: SampledToken) -> tuple[list[int], list[Logprobs] | None]:
+    wanted = seq_group.params.logprobs is not None
     return [sampled.token], [sampled.logprobs] if wanted and sampled.logprobs else None
 
 
-def _logprobs(job: SequenceGroup, result: ModelRunnerOutput, at: int, count: int) -> list[Logprobs] | None:
-    return None if job.params.logprobs is None else [result.logprobs[i] for i in range(at, at + count)]
+def _logprobs(
+    seq_group: SequenceGroup, output: ModelRunnerOutput, first: int, count: int
+) -> list[Logprobs] | None:
+    if seq_group.params.logprobs is None:
+        return None
+    return [output.logprobs[i] for i in range(first, first + count)]
 
 
-def _score(job: SequenceGroup, start: int, result: ModelRunnerOutput, row: int) -> bool:
-    """Keep a chunk's prompt logprobs, which may repeat some from before a preemption. False for a NaN."""
-    scores = result.prompt_logprobs[row]
-    if job.scores is None or any(math.isnan(score.logprob) for score in scores):
+def _keep_prompt_logprobs(seq_group: SequenceGroup, start: int, logprobs: list[Logprobs]) -> bool:
+    """Store a chunk's prompt logprobs, which may repeat some from before a preemption. False for a NaN."""
+    if seq_group.prompt_logprobs is None or any(math.isnan(entry.logprob) for entry in logprobs):
         return False
-    job.scores[start : start + len(scores)] = scores
+    seq_group.prompt_logprobs[start : start + len(logprobs)] = logprobs
     return True

@@ -1,4 +1,8 @@
-"""The one step loop. Depth 1 is synchronous, 2 overlaps scheduling with compute, and N is a pipeline."""
+"""The one step loop: take commands, schedule plans, and commit their results.
+
+It keeps up to `depth` plans in flight. A depth of 1 is synchronous, 2 overlaps scheduling with the forward
+pass (async scheduling), and N fills a pipeline. P/D and speculation are inputs to this same loop.
+"""
 
 import logging
 import operator
@@ -7,232 +11,240 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future
-from typing import Any, Protocol
+from typing import Any
 
 from atomlike import envs
 from atomlike.engine.batch import ScheduledBatch
 from atomlike.engine.core import EngineCore
+from atomlike.engine.link import FrontendLink
 from atomlike.engine.sequence import SequenceGroup
-from atomlike.engine.structured_output.grammar import Grammars
+from atomlike.engine.structured_output.grammar import GrammarCompiler
 from atomlike.errors import ConfigError, RequestError
 from atomlike.protocol import metrics
 from atomlike.protocol.engine_messages import (
     AbortRequest,
     AddRequest,
     EngineCommand,
-    EngineMessage,
     EngineReply,
     ProfileEngine,
 )
 from atomlike.protocol.executor import Executor
 from atomlike.protocol.kv_connector import KVConnector, Landed
 
-# How long the loop may go without turning before /health calls it stuck.
-_PATIENCE_S = 30.0
-_PATIENCE_PER_ROW_S = 0.5
-_MOST_PATIENCE_S = 300.0
-# Attention over cached tokens adds to that, for each pair of a row and a cached token. This is about four
-# times the estimate for Kimi-K3 through PP8: 400 s for 16,384 rows behind a million tokens.
-_PATIENCE_PER_PAIR_S = 1e-7
-_EMULATED_PATIENCE = 100  # times as much: an emulated step is slow, and may first compile its kernels
-_IDLE_CHECK_S = 1.0  # for a worker's death
+# How long the loop may take to come round again before /health calls it stuck.
+_DEADLINE_S = 30.0
+_DEADLINE_PER_TOKEN_S = 0.5
+_LONGEST_DEADLINE_S = 300.0
+# Attention adds to that, for each pair of a new token and a cached one. This is about four times the
+# estimate for Kimi-K3 through PP8, which is 400 s for 16,384 new tokens behind a million cached ones.
+_DEADLINE_PER_PAIR_S = 1e-7
+_EMULATED_SLOWDOWN = 100  # an emulated step is slow, and may first have to compile its kernels
+_IDLE_CHECK_S = 1.0  # how often an idle loop checks that the workers are alive
 _LOG_EVERY_S = 30.0
 
 logger = logging.getLogger(__name__)
 
 
-class Channel(Protocol):
-    """The loop's end of the link to the API process."""
-
-    def receive(self) -> list[EngineCommand]:
-        """All that has arrived. Never waits."""
-
-    def send(self, news: EngineMessage) -> None: ...
-
-    def wait(self, seconds: float, also: int | None) -> None:
-        """Until there is something to receive, `wake` is called, or the descriptor `also` is readable."""
-
-    def wake(self) -> None:
-        """From any thread."""
-
-
 class EngineLoop:
+    """All of the engine's waiting happens here. `EngineCore` holds the state, and never waits."""
+
     def __init__(
         self,
         core: EngineCore,
         executor: Executor,
-        channel: Channel,
-        grammars: Grammars,
+        link: FrontendLink,
+        grammars: GrammarCompiler,
         fresh_wait_s: float = 0,
     ) -> None:
-        self.stopping = False
+        """`fresh_wait_s` is ATOMLIKE_KV_POLL_FRESH_WAIT_MS in seconds; 0 turns the fresh poll off."""
+        self._stopping = False
         self._core = core
-        self._board = core.board
+        self._stats = core.stats
         self._executor = executor
-        self._channel = channel
+        self._link = link
         self._grammars = grammars
         self._connector = core.transfers.connector
         self._fresh_wait_s = fresh_wait_s
-        self._flights: deque[ScheduledBatch] = deque()
-        self._compiling: deque[tuple[SequenceGroup, Future[Any]]] = deque()  # they finish in order
-        self._gathered = False  # the last turn ran a forward, and read the connector after it
-        self._step_began = 0.0
-        self._slowness = _EMULATED_PATIENCE if envs.emulated_arch() else 1
-        self._slowest_step = 0.0
-        self._logged = time.monotonic(), [0.0, 0.0, 0.0]
+        self._in_flight: deque[ScheduledBatch] = deque()  # oldest first
+        self._compiling: deque[tuple[SequenceGroup, Future[Any]]] = deque()  # grammars finish in this order
+        self._polled_after_forward = False  # the previous iteration has only just polled the connector
+        self._step_started_at = 0.0
+        self._slowdown = _EMULATED_SLOWDOWN if envs.emulated_arch() else 1
+        self._slowest_step_s = 0.0
+        self._last_logged = time.monotonic(), [0.0, 0.0, 0.0]  # when, and the fresh poll's totals then
 
     def run(self) -> None:
-        while not self.stopping:
-            if not self.turn():
-                self._channel.wait(_IDLE_CHECK_S, self._connector.fileno() if self._connector else None)
+        while not self._stopping:
+            if not self.step():
+                self._link.wait(_IDLE_CHECK_S, self._connector.fileno() if self._connector else None)
                 self._executor.check()
 
-    def turn(self) -> bool:
-        """Take news, fill the pipe, and commit the oldest step. False if there was nothing to do."""
+    def stop(self) -> None:
+        """Make `run` return after its current step. Any thread may call this."""
+        self._stopping = True
+        self._link.wake()
+
+    def step(self) -> bool:
+        """Take commands, submit as many plans as may be in flight, and commit the oldest.
+
+        Returns False if there was nothing to do.
+        """
         core = self._core
-        self._promise_steps(())
-        for command in self._channel.receive():
-            self._obey(command)
+        self._set_deadline_for(())
+        for command in self._link.receive():
+            self._handle_command(command)
         while self._compiling and self._compiling[0][1].done():
-            self._start(*self._compiling.popleft())
-        changed = self._connector is not None and self._move_kv(self._connector)
-        if not self._flights:
-            self._step_began = time.monotonic()
-        core.flush()
-        while len(self._flights) < core.info.depth and (step := core.schedule()):
-            self._flights.append(step)
-            self._promise_steps(self._flights)
+            self._start_request(*self._compiling.popleft())
+        transfers_changed = self._connector is not None and self._advance_transfers(self._connector)
+        if not self._in_flight:
+            self._step_started_at = time.monotonic()
+        core.flush_outputs()
+        while len(self._in_flight) < core.info.depth and (batch := core.schedule()):
+            self._in_flight.append(batch)
+            self._set_deadline_for(self._in_flight)
             core.publish_gauges()
-            self._executor.submit(step.plan())
-        if not self._flights:
-            return changed or core.shed()
-        self._commit()
+            self._executor.submit(batch.plan())
+        if not self._in_flight:
+            return transfers_changed or core.fail_if_starved()
+        self._commit_oldest()
         return True
 
-    def _commit(self) -> None:
-        self._promise_steps([self._flights[0]])
-        result = self._executor.collect()
+    def _commit_oldest(self) -> None:
+        self._set_deadline_for([self._in_flight[0]])
+        output = self._executor.collect()
         if self._connector:
-            self._gather(self._connector)
-            self._gathered = True
-        self._core.commit(self._flights.popleft(), result)
+            self._poll_connector(self._connector)
+            self._polled_after_forward = True
+        self._core.commit(self._in_flight.popleft(), output)
         now = time.monotonic()
-        seconds, self._step_began = now - self._step_began, now
-        self._slowest_step = max(seconds, self._slowest_step * 0.999)
-        self._board.observe(metrics.STEP_TIME, seconds)
-        self._core.flush()
+        seconds, self._step_started_at = now - self._step_started_at, now
+        self._slowest_step_s = max(seconds, self._slowest_step_s * 0.999)
+        self._stats.observe(metrics.STEP_TIME, seconds)
+        self._core.flush_outputs()
 
-    def _promise_steps(self, steps: Iterable[ScheduledBatch]) -> None:
-        """Allow time for these steps, going by their rows and by the cached tokens that they attend to."""
-        rows = pairs = 0
-        for step in steps:
-            rows += step.rows
-            pairs += sum(map(operator.mul, step.query_lens, step.start_positions))
-        for_rows = min(_PATIENCE_S + rows * _PATIENCE_PER_ROW_S, _MOST_PATIENCE_S)
-        self._promise(self._slowness * (for_rows + pairs * _PATIENCE_PER_PAIR_S))
+    # The deadline that /health reads.
 
-    def _promise(self, allowed: float) -> None:
-        """Say when the loop will turn again, however slow the machine has shown itself to be."""
-        self._board.values[metrics.DEADLINE] = time.monotonic() + max(allowed, 3 * self._slowest_step)
+    def _set_deadline_for(self, batches: Iterable[ScheduledBatch]) -> None:
+        """Allow time for these batches, going by their tokens and the cached tokens that those attend to."""
+        num_tokens = num_pairs = 0
+        for batch in batches:
+            num_tokens += batch.num_tokens
+            num_pairs += sum(map(operator.mul, batch.query_lens, batch.start_positions))
+        for_tokens = min(_DEADLINE_S + num_tokens * _DEADLINE_PER_TOKEN_S, _LONGEST_DEADLINE_S)
+        self._set_deadline(self._slowdown * (for_tokens + num_pairs * _DEADLINE_PER_PAIR_S))
 
-    def _obey(self, command: EngineCommand) -> None:
+    def _set_deadline(self, allowed_s: float) -> None:
+        """A machine that has recently shown itself to be slower than that gets longer."""
+        self._stats.values[metrics.DEADLINE] = time.monotonic() + max(allowed_s, 3 * self._slowest_step_s)
+
+    # Commands from the API process.
+
+    def _handle_command(self, command: EngineCommand) -> None:
         if isinstance(command, AddRequest):
-            self._add(command)
+            self._add_request(command)
         elif isinstance(command, AbortRequest):
             self._core.abort(command.id, command.index)
-            for job, compiled in self._compiling:
-                if not job.open:
+            for seq_group, compiled in self._compiling:
+                if not seq_group.num_unfinished:
                     compiled.cancel()
         else:
             self._profile(command)
 
-    def _add(self, add: AddRequest) -> None:
+    def _add_request(self, command: AddRequest) -> None:
         try:
-            job = self._core.open(add)
+            seq_group = self._core.add_request(command)
         except RequestError as error:
-            self._refuse(add.id, error)
+            self._refuse(command.id, error)
             return
-        if add.request.grammar is None:
-            self._start(job, None)
+        if command.request.grammar is None:
+            self._start_request(seq_group, None)
             return
-        compiled = self._grammars.compile(add.request.grammar)
-        self._compiling.append((job, compiled))
-        compiled.add_done_callback(lambda _: self._channel.wake())
+        compiled = self._grammars.compile(command.request.grammar)
+        self._compiling.append((seq_group, compiled))
+        compiled.add_done_callback(lambda _: self._link.wake())
 
-    def _start(self, job: SequenceGroup, compiled: Future[Any] | None) -> None:
-        if not job.open:
-            return
+    def _start_request(self, seq_group: SequenceGroup, compiled: Future[Any] | None) -> None:
+        if not seq_group.num_unfinished:
+            return  # it was aborted while its grammar compiled
         try:
-            self._core.start(job, compiled and compiled.result())
+            self._core.start_request(seq_group, compiled and compiled.result())
         except RequestError as error:
-            self._core.abort(job.id)
-            self._refuse(job.id, error)
+            self._core.abort(seq_group.id)
+            self._refuse(seq_group.id, error)
             return
-        if job.request.needs_reply:
-            self._channel.send(EngineReply(job.id))
+        if seq_group.request.needs_reply:
+            self._link.send(EngineReply(seq_group.id))
 
     def _refuse(self, id: int, error: RequestError) -> None:
-        self._channel.send(EngineReply(id, (error.field, error.reason, error.status)))
+        self._link.send(EngineReply(id, (error.field, error.reason, error.status)))
 
     def _profile(self, command: ProfileEngine) -> None:
-        while self._flights:
-            self._commit()
-        self._promise(_MOST_PATIENCE_S)
+        while self._in_flight:
+            self._commit_oldest()
+        self._set_deadline(_LONGEST_DEADLINE_S)
         try:
             if command.start:
                 self._executor.start_profile()
-            self._channel.send(
+            self._link.send(
                 EngineReply(command.id, paths=[] if command.start else self._executor.stop_profile())
             )
         except ConfigError as error:
             self._refuse(command.id, RequestError(None, str(error)))
 
-    def _gather(self, connector: KVConnector) -> tuple[int, int]:
+    # KV transfers.
+
+    def _poll_connector(self, connector: KVConnector) -> tuple[int, int]:
         """Act on the connector's events. Returns how many there were, and how many were landings."""
         events = connector.poll()
         for event in events:
-            self._core.on_transfer(event)
+            self._core.on_transfer_event(event)
         return len(events), sum([isinstance(event, Landed) for event in events])
 
-    def _move_kv(self, connector: KVConnector) -> bool:
-        """Start loads, and look for completions that the last forward's look came too early for."""
-        core = self._core
+    def _advance_transfers(self, connector: KVConnector) -> bool:
+        """Start KV loads, and take the connector's events. Returns whether anything happened.
+
+        The connector is always polled right after a forward pass. A load that lands just after that would
+        wait for a whole further step, so the fresh poll looks once more here, just before scheduling.
+        """
+        transfers = self._core.transfers
         fresh = bool(self._fresh_wait_s)
-        events = 0
-        if not self._gathered and not (fresh and core.transfers.loading):
-            events = self._gather(connector)[0]
-        self._gathered = False
-        started = core.transfers.start_loads()
-        if fresh and core.transfers.loading:
-            # Waiting holds up the running sequences, so each load is waited for once: a quick one makes this
-            # step, and a slow one does not tax every step that it lasts. An idle loop wakes by itself.
-            events += self._fresh_poll(connector, self._fresh_wait_s if started and not self._flights else 0)
+        num_events = 0
+        if not self._polled_after_forward and not (fresh and transfers.loading):
+            num_events = self._poll_connector(connector)[0]
+        self._polled_after_forward = False
+        started = transfers.start_loads()
+        if fresh and transfers.loading:
+            # Waiting holds up the running sequences, so the loop waits only when a load has just started.
+            # A quick load then joins this step, and a slow one does not delay every step that it outlasts.
+            wait_s = self._fresh_wait_s if started and not self._in_flight else 0
+            num_events += self._fresh_poll(connector, wait_s)
         if fresh:
             self._log_fresh_polls()
-        return bool(events or started)
+        return bool(num_events or started)
 
-    def _fresh_poll(self, connector: KVConnector, most_s: float) -> int:
-        events, landings = self._gather(connector)
-        deadline = time.monotonic() + most_s
+    def _fresh_poll(self, connector: KVConnector, wait_s: float) -> int:
+        """Poll until a load lands, for `wait_s` at most. Returns the number of events."""
+        num_events, landings = self._poll_connector(connector)
+        deadline = time.monotonic() + wait_s
         while not landings and self._core.transfers.loading and (left := deadline - time.monotonic()) > 0:
-            self._core.flush()
-            self._board.values[metrics.DEADLINE] += left
+            self._core.flush_outputs()
+            self._stats.values[metrics.DEADLINE] += left
             select.select([connector.fileno()], [], [], left)
-            self._board.add(metrics.FRESH_BLOCKED, time.monotonic() - (deadline - left))
-            more, landings = self._gather(connector)
-            events += more
-        self._board.add(metrics.FRESH_POLLS)
-        self._board.add(metrics.FRESH_LANDINGS, landings)
-        return events
+            self._stats.add(metrics.FRESH_BLOCKED, time.monotonic() - (deadline - left))
+            more, landings = self._poll_connector(connector)
+            num_events += more
+        self._stats.add(metrics.FRESH_POLLS)
+        self._stats.add(metrics.FRESH_LANDINGS, landings)
+        return num_events
 
     def _log_fresh_polls(self) -> None:
-        then, before = self._logged
+        then, before = self._last_logged
         if (now := time.monotonic()) - then < _LOG_EVERY_S:
             return
-        slots = (metrics.FRESH_POLLS, metrics.FRESH_LANDINGS, metrics.FRESH_BLOCKED)
-        totals = [self._board.values[slot] for slot in slots]
+        counters = (metrics.FRESH_POLLS, metrics.FRESH_LANDINGS, metrics.FRESH_BLOCKED)
+        totals = [self._stats.values[counter] for counter in counters]
         polls, landings, blocked = (total - old for total, old in zip(totals, before, strict=True))
-        self._logged = now, totals
+        self._last_logged = now, totals
         if polls:
             message = "fresh KV poll: %d looks, %d landings, %.1f ms blocked in the last %.0f s"
             logger.info(message, polls, landings, blocked * 1000, now - then)

@@ -1,4 +1,4 @@
-"""The one path by which tokens leave, whether sampled here, drafted, or supplied by prefill."""
+"""The one path by which tokens leave the engine, whether sampled here, drafted, or supplied by prefill."""
 
 from collections import defaultdict
 
@@ -9,96 +9,85 @@ from atomlike.protocol.metrics import SharedStats
 from atomlike.protocol.plan import Logprobs
 
 
-def extend(sequence: Sequence, tokens: list[int]) -> tuple[int, FinishReason | None]:
-    """Append tokens until one ends the choice. Returns how many were taken, and the reason."""
-    job, output, matcher = sequence.job, sequence.tokens.output, sequence.matcher
-    if sequence.known >= job.limit:  # max_tokens is 0
-        return 0, "length"
-    for taken, token in enumerate(tokens, 1):
-        output.append(token)
-        sequence.known += 1
-        if token in job.stops:
-            return taken, "stop"
-        if matcher and not matcher.advance(token):
-            return taken, "error" if matcher.error else "stop"
-        if sequence.known >= job.limit:
-            return taken, "length"
-    return len(tokens), None
-
-
 class OutputBuffer:
-    """Gathers deltas, so that a whole step's output crosses to the API process in one message."""
+    """Gathers outputs and their metrics, so that a whole step's cross to the API process in one message."""
 
-    def __init__(self, board: SharedStats) -> None:
-        self._board = board
-        self._ids: list[int] = []
-        self._deltas: list[EngineCoreOutput] = []
-        self._gaps: defaultdict[float, int] = defaultdict(int)  # tokens by latency; a step's mostly share one
-        self._first_tokens = 0
+    def __init__(self, stats: SharedStats) -> None:
+        self._stats = stats
+        self._request_ids: list[int] = []
+        self._outputs: list[EngineCoreOutput] = []
+        # Token counts by inter-token latency. Most of a step's tokens have the same one.
+        self._latencies: defaultdict[float, int] = defaultdict(int)
+        self._num_first_tokens = 0
 
     def emit(
         self,
         sequence: Sequence,
-        tokens: list[int],
+        token_ids: list[int],
         logprobs: list[Logprobs] | None,
         now: float,
         defer: bool = False,
     ) -> FinishReason | None:
-        """Take a choice's next tokens. Deferred ones leave with the choice's next delta, if there is one."""
-        taken, reason = extend(sequence, tokens)
-        delta = EngineCoreOutput(sequence.index, tokens[:taken], reason, logprobs and logprobs[:taken])
+        """Append a choice's next tokens, and queue them for the client. Returns why it ended, if it did.
+
+        With `defer`, the tokens leave together with the choice's next output, unless they end the choice.
+        """
+        taken, reason = sequence.append_tokens(token_ids)
+        output = EngineCoreOutput(sequence.index, token_ids[:taken], reason, logprobs and logprobs[:taken])
         if reason == "error" and sequence.matcher:
-            delta.error = sequence.matcher.error
+            output.error = sequence.matcher.error
         if defer and reason is None:
-            sequence.unsent = delta
+            sequence.deferred_output = output
         else:
-            self._post(sequence, delta, now)
+            self._queue(sequence, output, now)
         return reason
 
     def end(self, sequence: Sequence, reason: FinishReason, now: float, error: str | None = None) -> None:
         """End a choice with no further token."""
-        self._post(sequence, EngineCoreOutput(sequence.index, [], reason, error=error), now)
+        self._queue(sequence, EngineCoreOutput(sequence.index, [], reason, error=error), now)
 
     def take(self) -> EngineCoreOutputs | None:
-        if not self._ids:
+        """Everything that has been queued since the last call."""
+        if not self._request_ids:
             return None
-        self._board.add(metrics.GENERATION_TOKENS, self._first_tokens + sum(self._gaps.values()))
-        for seconds, tokens in self._gaps.items():
-            self._board.observe(metrics.INTER_TOKEN_LATENCY, seconds, tokens)
-        self._gaps.clear()
-        self._first_tokens = 0
-        news = EngineCoreOutputs(self._ids, self._deltas)
-        self._ids, self._deltas = [], []
-        return news
+        self._stats.add(metrics.GENERATION_TOKENS, self._num_first_tokens + sum(self._latencies.values()))
+        for seconds, count in self._latencies.items():
+            self._stats.observe(metrics.INTER_TOKEN_LATENCY, seconds, count)
+        self._latencies.clear()
+        self._num_first_tokens = 0
+        outputs = EngineCoreOutputs(self._request_ids, self._outputs)
+        self._request_ids, self._outputs = [], []
+        return outputs
 
-    def _post(self, sequence: Sequence, delta: EngineCoreOutput, now: float) -> None:
-        job = sequence.job
-        if sequence.unsent:
-            sequence.unsent.absorb(delta)
-            delta, sequence.unsent = sequence.unsent, None
-        count = len(delta.token_ids)
-        if sequence.last_sent_at is None:
-            self._introduce(sequence, delta, now)
-            self._first_tokens += count
+    def _queue(self, sequence: Sequence, output: EngineCoreOutput, now: float) -> None:
+        seq_group = sequence.seq_group
+        if sequence.deferred_output:
+            sequence.deferred_output.absorb(output)
+            output, sequence.deferred_output = sequence.deferred_output, None
+        count = len(output.token_ids)
+        if sequence.last_output_time is None:
+            self._fill_first_output(sequence, output, now)
+            self._num_first_tokens += count
         elif count:
-            self._gaps[(now - sequence.last_sent_at) / count] += count
-        sequence.last_sent_at = now
-        if delta.error and job.request.grammar and sequence.matcher and sequence.matcher.error:
-            delta.blamed = job.request.grammar.field
-        if delta.finish_reason and job.open == 1:
-            delta.kv_transfer_params = job.ticket
-        self._ids.append(job.id)
-        self._deltas.append(delta)
+            self._latencies[(now - sequence.last_output_time) / count] += count
+        sequence.last_output_time = now
+        if output.error and seq_group.request.grammar and sequence.matcher and sequence.matcher.error:
+            output.blamed = seq_group.request.grammar.field
+        if output.finish_reason and seq_group.num_unfinished == 1:
+            output.kv_transfer_params = seq_group.ticket
+        self._request_ids.append(seq_group.id)
+        self._outputs.append(output)
 
-    def _introduce(self, sequence: Sequence, delta: EngineCoreOutput, now: float) -> None:
-        job, board = sequence.job, self._board
-        delta.cached_tokens = job.cached_tokens or 0
-        delta.prompt_logprobs = None if job.scoring else job.scores
-        if job.answered or job.cached_tokens is None or delta.error:
+    def _fill_first_output(self, sequence: Sequence, output: EngineCoreOutput, now: float) -> None:
+        """A choice's first output reports on the prompt. A request's first also adds to the metrics."""
+        seq_group, stats = sequence.seq_group, self._stats
+        output.cached_tokens = seq_group.num_cached_tokens or 0
+        output.prompt_logprobs = None if seq_group.needs_prompt_logprobs else seq_group.prompt_logprobs
+        if seq_group.first_token_sent or seq_group.num_cached_tokens is None or output.error:
             return
-        job.answered = True
-        board.add(metrics.PROMPT_TOKENS, job.length)
-        board.add(metrics.CACHED_TOKENS, job.cached_tokens)
-        board.observe(metrics.TIME_TO_FIRST_TOKEN, now - job.arrived)
-        if job.landed_at is not None:
-            board.observe(metrics.LANDED_TO_FIRST_TOKEN, now - job.landed_at)
+        seq_group.first_token_sent = True
+        stats.add(metrics.PROMPT_TOKENS, seq_group.prompt_len)
+        stats.add(metrics.CACHED_TOKENS, seq_group.num_cached_tokens)
+        stats.observe(metrics.TIME_TO_FIRST_TOKEN, now - seq_group.arrival_time)
+        if seq_group.landed_at is not None:
+            stats.observe(metrics.LANDED_TO_FIRST_TOKEN, now - seq_group.landed_at)

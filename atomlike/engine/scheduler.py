@@ -1,244 +1,272 @@
-"""Who runs in the next step, and who holds which blocks and lanes meanwhile."""
+"""Decides which sequences run in the next step, and gives them KV blocks and request-pool indices."""
 
 from array import array
 from collections import OrderedDict
 
 from atomlike.engine.batch import ScheduledBatch
-from atomlike.engine.kv_cache.block_table import StateBlocks
 from atomlike.engine.kv_cache.manager import STATES_PER_SEQUENCE, KVCacheManager
-from atomlike.engine.sequence import PARENT, Sequence, SequenceGroup, SequenceStatus
+from atomlike.engine.kv_cache.state_blocks import advance_decodes
+from atomlike.engine.sampling import sampling_extras
+from atomlike.engine.sequence import PARENT, Sequence, SequenceGroup, SequenceStatus, mark_plan_returned
 from atomlike.protocol.executor import WorkerInfo
 from atomlike.protocol.kv_connector import BlockSpan
 from atomlike.protocol.plan import PLACEHOLDER_TOKEN
 
 
 class Scheduler:
-    """First come, first served, with decodes ahead of prefills in each step. When blocks run out, the
-    youngest sequence gives up its own and is computed again later."""
+    """First come, first served, with decodes ahead of prefills in each step.
 
-    def __init__(self, info: WorkerInfo, caching: bool, speculating: bool = False) -> None:
-        self.memory = KVCacheManager(info.groups, caching)
+    When blocks run out, the youngest sequence is preempted: it gives up its blocks, and is recomputed later.
+    """
+
+    def __init__(self, info: WorkerInfo, enable_prefix_caching: bool, speculating: bool = False) -> None:
+        self.kv_cache = KVCacheManager(info.groups, enable_prefix_caching)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self.parked: set[Sequence] = set()
+        self.waiting_for_remote_kvs: set[Sequence] = set()
         self.ready: OrderedDict[Sequence, None] = OrderedDict()
         self.running: list[Sequence] = []  # oldest first
-        self.preemptions = 0
-        self.in_flight = 0  # steps
-        self._budget = info.max_num_batched_tokens
-        self._seats = min(info.max_num_seqs, self._budget)
-        if self.memory.states:
-            self._seats = min(self._seats, max(self.memory.states.size // STATES_PER_SEQUENCE, 1))
-        self._lanes = list(reversed(range(self._seats)))
-        self._runs_ahead = info.async_scheduling and not speculating  # a draft follows known tokens
-        self._stages = 1 if info.async_scheduling else info.depth
-        self._short = False  # of blocks, in the last step that was built
+        self.num_preemptions = 0
+        self._num_plans_in_flight = 0
+        self._token_budget = info.max_num_batched_tokens
+        self._max_num_seqs = min(info.max_num_seqs, self._token_budget)
+        if state_pool := self.kv_cache.state_pool:
+            self._max_num_seqs = min(self._max_num_seqs, max(state_pool.size // STATES_PER_SEQUENCE, 1))
+        self._free_indices = list(reversed(range(self._max_num_seqs)))
+        # A proposer needs a sequence's last token before it can draft, so speculation rules this out.
+        self._async_scheduling = info.async_scheduling and not speculating
+        self._num_microbatches = 1 if info.async_scheduling else info.depth
+        self._out_of_blocks = False  # when the last batch was built
 
-    def add(self, job: SequenceGroup, urgent: bool = False) -> None:
-        """Queue a job's unfinished choices, behind one stem if they have a prompt to share or to load."""
-        queued = job.unfinished()
-        if queued and (job.handoff or (len(queued) > 1 and job.length > 1)):
-            job.stem = Sequence(job, PARENT)
-            job.stem.known -= not job.handoff  # each choice samples from a last prompt row of its own
-            queued = [job.stem]
+    # A sequence's life.
+
+    def add(self, seq_group: SequenceGroup, at_front: bool = False) -> None:
+        """Queue a request's unfinished choices, behind a parent if they have a prompt to share or load."""
+        queued = seq_group.unfinished()
+        if queued and (seq_group.handoff or (len(queued) > 1 and seq_group.prompt_len > 1)):
+            # Unless prefill has sampled, each choice computes the last prompt token, to sample from it.
+            num_tokens = seq_group.prompt_len if seq_group.handoff else seq_group.prompt_len - 1
+            seq_group.parent = Sequence(seq_group, PARENT, num_tokens)
+            queued = [seq_group.parent]
         for sequence in queued:
-            self._queue(sequence, urgent)
+            self._enqueue(sequence, at_front)
 
-    def branch(self, job: SequenceGroup) -> None:
-        """The stem has its whole prompt: let every unfinished choice go on from there."""
-        stem, job.stem = job.stem, None
-        assert stem is not None
-        for choice in job.unfinished():
-            choice.cache = stem.cache.fork(stem.committed)
-            choice.tokens.inherit_keys(stem.tokens)
-            choice.scheduled = choice.committed = stem.committed
-            choice.move(SequenceStatus.READY)
+    def fork(self, seq_group: SequenceGroup) -> None:
+        """The parent has all of its tokens, so every unfinished choice now goes on from its blocks."""
+        parent, seq_group.parent = seq_group.parent, None
+        assert parent is not None
+        for choice in seq_group.unfinished():
+            choice.start_from(parent.blocks.fork(parent.num_computed_tokens), parent.num_computed_tokens)
+            choice.tokens.inherit_hashes(parent.tokens)
+            choice.set_status(SequenceStatus.READY)
             self.ready[choice] = None
-        self.remove(stem)
+        self.finish(parent)
 
-    def remove(self, sequence: Sequence) -> None:
-        """Finish a sequence, in whatever state."""
-        state = sequence.state
-        sequence.move(SequenceStatus.FINISHED)
+    def finish(self, sequence: Sequence) -> None:
+        """End a sequence, whatever its status."""
+        status = sequence.status
+        sequence.set_status(SequenceStatus.FINISHED)
         self.waiting.pop(sequence, None)
         self.ready.pop(sequence, None)
-        self.parked.discard(sequence)
-        if state is SequenceStatus.RUNNING:
+        self.waiting_for_remote_kvs.discard(sequence)
+        if status is SequenceStatus.RUNNING:
             self.running.remove(sequence)
-        if state not in (SequenceStatus.NEW, SequenceStatus.WAITING) and not sequence.in_flight:
-            self.vacate(sequence)
+        if status not in (SequenceStatus.NEW, SequenceStatus.WAITING) and not sequence.num_plans_in_flight:
+            self._free(sequence)
 
-    def vacate(self, sequence: Sequence) -> None:
-        """Free the blocks and lane of a sequence that no plan in flight includes."""
-        sequence.cache.release()
-        del sequence.cache
-        if sequence.lane >= 0:
-            self._lanes.append(sequence.lane)
-        sequence.lane = -1
+    def on_batch_returned(self, batch: ScheduledBatch) -> None:
+        """The oldest plan is back. Sequences that finished while it was in flight can now be freed."""
+        self._num_plans_in_flight -= 1
+        mark_plan_returned(batch.sequences)
+        finished = SequenceStatus.FINISHED  # an enum lookup is slow
+        for sequence in [s for s in batch.sequences if s.status is finished and not s.num_plans_in_flight]:
+            self._free(sequence)
 
-    def settle(self, sequence: Sequence, length: int, end: int) -> None:
-        """A step that computed up to `end` is good up to `length`."""
-        sequence.committed = length
-        if length < end:
-            sequence.scheduled = length
-        cache = sequence.cache
-        if length >= cache.due or cache.states:
-            cache.settle(length, end, sequence.tokens if self.memory.caching else None)
-
-    def park(self) -> tuple[Sequence, list[BlockSpan]] | None:
-        """If the head of the queue is a prompt to load and there is room, give it blocks to load into."""
-        stem = next(iter(self.waiting), None)
-        admitted = len(self.running) + len(self.ready) + len(self.parked)
-        if stem is None or not stem.job.handoff or admitted >= self._seats:
+    def allocate_for_remote_kvs(self) -> tuple[Sequence, list[BlockSpan]] | None:
+        """If the head of the queue expects its prompt from prefill, give it blocks to load the KV into."""
+        parent = next(iter(self.waiting), None)
+        admitted = len(self.running) + len(self.ready) + len(self.waiting_for_remote_kvs)
+        if parent is None or not parent.seq_group.handoff or admitted >= self._max_num_seqs:
             return None
-        opened = self.memory.open_for_load(stem.tokens, admitted)
-        if opened is None:
+        allocated = self.kv_cache.allocate_for_load(parent.tokens, admitted)
+        if allocated is None:
             return None
-        stem.cache, spans, stem.job.cached_tokens = opened
-        del self.waiting[stem]
-        stem.move(SequenceStatus.PARKED)
-        self.parked.add(stem)
-        return stem, spans
+        blocks, spans, parent.seq_group.num_cached_tokens = allocated
+        parent.start_from(blocks, 0)
+        del self.waiting[parent]
+        parent.set_status(SequenceStatus.WAITING_FOR_REMOTE_KVS)
+        self.waiting_for_remote_kvs.add(parent)
+        return parent, spans
 
-    def seat_ready(self) -> None:
-        while self.ready and self._lanes:
-            self._seat(self.ready.popitem(last=False)[0])
+    def run_ready_sequences(self) -> None:
+        while self.ready and self._free_indices:
+            self._set_running(self.ready.popitem(last=False)[0])
+
+    # Building a batch.
 
     def schedule(self) -> ScheduledBatch | None:
-        """The next step, or None if nothing can run until a step comes back or a transfer ends."""
-        if self._short and self.in_flight:
-            return None  # those steps may free blocks, and only a sequence in none of them can be preempted
-        self.seat_ready()
-        # A pipeline stays full only if its decodes are spread over its stages.
-        most_decodes = len(self.running) if self._short else -(-len(self.running) // self._stages)
-        self._short = False
-        step = ScheduledBatch()
-        prefilling = [s for s in self.running if s.scheduled < s.prefill_end]
-        self._add_decodes(step, self._decodable()[:most_decodes])
+        """The next batch, or None if nothing can run until a plan comes back or a transfer ends."""
+        if self._out_of_blocks and self._num_plans_in_flight:
+            return None  # those plans may free blocks, and a sequence cannot be preempted while it is in one
+        self.run_ready_sequences()
+        # A pipeline stays full only if the decodes are spread over as many batches as it has stages.
+        max_decodes = -(-len(self.running) // (1 if self._out_of_blocks else self._num_microbatches))
+        self._out_of_blocks = False
+        batch = ScheduledBatch()
+        prefilling = [s for s in self.running if s.num_planned_tokens < s.prefill_end]
+        self._add_decodes(batch, self._decodable()[:max_decodes])
         for sequence in prefilling:
-            if sequence.scheduled < sequence.known:
-                self._add_rows(step, sequence)
-        while self.waiting and self._lanes and not self._short and step.rows < self._budget:
-            if not self._admit(next(iter(self.waiting))):
+            if sequence.num_planned_tokens < sequence.num_tokens:
+                self._add_tokens(batch, sequence)
+        while self.waiting and self._free_indices and not self._out_of_blocks:
+            if batch.num_tokens >= self._token_budget or not self._admit(next(iter(self.waiting))):
                 break
-            self._add_rows(step, self.running[-1])
-        if not step.rows:
+            self._add_tokens(batch, self.running[-1])
+        if not batch.num_tokens:
             return None
-        self.in_flight += 1
-        return step
+        self._num_plans_in_flight += 1
+        return batch
 
     def _decodable(self) -> list[Sequence]:
+        """The running sequences that are past their prefill, and whose next token can be scheduled."""
         decodable = [
             s
             for s in self.running
-            if s.prefill_end <= s.scheduled
-            and (s.scheduled < s.known or (s.runs_ahead and s.scheduled + 1 < s.job.limit))
+            if s.prefill_end <= s.num_planned_tokens
+            and (
+                s.num_planned_tokens < s.num_tokens
+                or (s.can_run_ahead and s.num_planned_tokens + 1 < s.seq_group.max_len)
+            )
         ]
-        if self.memory.states and self.in_flight:  # running ahead takes a state block more
-            behind, ahead = [s for s in decodable if not s.in_flight], [s for s in decodable if s.in_flight]
-            return behind + ahead[: self.memory.spare_states(len(behind))]
+        if self.kv_cache.state_pool and self._num_plans_in_flight:  # running ahead takes one more state block
+            idle = [s for s in decodable if not s.num_plans_in_flight]
+            ahead = [s for s in decodable if s.num_plans_in_flight]
+            return idle + ahead[: self.kv_cache.num_spare_states(len(idle))]
         return decodable
 
-    def _add_decodes(self, step: ScheduledBatch, sequences: list[Sequence]) -> None:
-        """The hot path. Most sequences need only a row, and are added together, a column at a time."""
-        simple = [s for s in sequences if s.scheduled < s.room and not s.drafts]
-        preemptions = self.preemptions
-        for sequence in [s for s in sequences if s.scheduled >= s.room or s.drafts]:
-            if sequence.room and not sequence.drafts and sequence.grow(step):
-                simple.append(sequence)
+    def _add_decodes(self, batch: ScheduledBatch, sequences: list[Sequence]) -> None:
+        """This is the hot path. Most sequences need only their token, and those are added all together."""
+        fast = [s for s in sequences if s.num_planned_tokens < s.fast_path_end and not s.draft_token_ids]
+        num_preemptions = self.num_preemptions
+        for sequence in [
+            s for s in sequences if s.num_planned_tokens >= s.fast_path_end or s.draft_token_ids
+        ]:
+            only_lacks_a_block = sequence.fast_path_end and not sequence.draft_token_ids
+            if only_lacks_a_block and sequence.blocks.append_block(
+                sequence.req_pool_idx, batch.cache_updates
+            ):
+                sequence.fast_path_end = sequence.blocks.capacity
+                fast.append(sequence)
             else:
-                self._add_rows(step, sequence)
-        if preemptions != self.preemptions:
-            simple = [s for s in simple if s.state is SequenceStatus.RUNNING]
-        states = self.memory.states
-        fitting = min(self._budget - step.rows, states.available if states else len(simple))
-        simple, left_over = simple[:fitting], simple[fitting:]
-        if states:
-            each = [s.cache.states for s in simple if s.cache.states]
-            StateBlocks.advance_all(states, each, [s.scheduled + 1 for s in simple], step)
-        step.add_decodes(simple)
+                self._add_tokens(batch, sequence)
+        if num_preemptions != self.num_preemptions:
+            fast = [s for s in fast if s.status is SequenceStatus.RUNNING]
+        state_pool = self.kv_cache.state_pool
+        fitting = min(self._token_budget - batch.num_tokens, state_pool.num_free if state_pool else len(fast))
+        fast, left_over = fast[:fitting], fast[fitting:]
+        if state_pool:
+            states = [s.blocks.states for s in fast if s.blocks.states]
+            lengths = [s.num_planned_tokens + 1 for s in fast]
+            advance_decodes(state_pool, states, lengths, batch.num_tokens, batch.cache_updates)
+        batch.add_decodes(fast)
         for sequence in left_over:
-            self._add_rows(step, sequence)
+            self._add_tokens(batch, sequence)
 
-    def _add_rows(self, step: ScheduledBatch, sequence: Sequence) -> None:
-        """Schedule as much of a sequence as the budget and the pools allow."""
-        if sequence.state is not SequenceStatus.RUNNING:
-            return  # preempted while this step was being built
-        start, known, cache = sequence.scheduled, sequence.known, sequence.cache
-        wanted = max(known, start + 1) + len(sequence.drafts)
-        wanted = min(wanted, start + self._budget - step.rows)
-        if wanted == start:
+    def _add_tokens(self, batch: ScheduledBatch, sequence: Sequence) -> None:
+        """Schedule as many of a sequence's tokens and drafts as the budget and the block pools allow."""
+        if sequence.status is not SequenceStatus.RUNNING:
+            return  # it was preempted while this batch was being built
+        start, num_tokens, blocks = sequence.num_planned_tokens, sequence.num_tokens, sequence.blocks
+        wanted_end = max(num_tokens, start + 1) + len(sequence.draft_token_ids)
+        wanted_end = min(wanted_end, start + self._token_budget - batch.num_tokens)
+        if wanted_end == start:
             return
-        while (end := cache.reserve(wanted)) <= start:
-            self._short = True
+        while (end := blocks.allocate(wanted_end)) <= start:
+            self._out_of_blocks = True
             if not self._preempt_for(sequence):
                 return
-        owed = len(self.running) - len(step.sequences)  # state blocks that this step may yet need
-        if sequence.drafts:
-            end = min(end, known + self.memory.spare_states(owed))
-        drafts = sequence.drafts[: max(end - known, 0)]
-        samples = 0 if end < known or sequence.index == PARENT else 1 + len(drafts)
-        packed = array("i", drafts).tobytes()
-        if extra := sequence.extra(start, end, samples, packed):
-            step.extras[len(step.sequences)] = extra
-        if drafts:
-            step.drafts[len(step.sequences)] = drafts
-        if start < known:
-            step.token_ids.frombytes(sequence.tokens.packed(start, min(end, known)) + packed)
+        # Each running sequence that is not in the batch yet may still need a state block in this step.
+        states_needed = len(self.running) - len(batch.sequences)
+        if sequence.draft_token_ids:
+            end = min(end, num_tokens + self.kv_cache.num_spare_states(states_needed))
+        drafts, sequence.draft_token_ids = sequence.draft_token_ids[: max(end - num_tokens, 0)], []
+        num_samples = 0 if end < num_tokens or sequence.index == PARENT else 1 + len(drafts)
+        if start < num_tokens:
+            token_ids = array("i", sequence.tokens.packed(start, min(end, num_tokens))) + array("i", drafts)
         else:
-            step.token_ids.append(PLACEHOLDER_TOKEN)
+            token_ids = array("i", [PLACEHOLDER_TOKEN])
+        if drafts:
+            batch.draft_token_ids[len(batch.sequences)] = drafts
         if start < sequence.prefill_end:
-            step.prefill_rows += end - start
-        step.add(sequence, end - start, samples)
-        sequence.drafts = []
-        if cache.states:
-            wanted_states = [at for at in cache.states.snapshots if start < at < end]
-            inner = wanted_states[: max(cache.states.pool.available - owed, 0)]
-            cache.states.advance(step, sorted({*inner, *range(end - len(drafts), end + 1)}))
-        sequence.describe(step)
+            batch.num_prefill_tokens += end - start
+        batch.add(
+            sequence, token_ids, num_samples, sampling_extras(sequence, start, end, num_samples, drafts)
+        )
+        if states := blocks.states:
+            # Keep the state after each token that may turn out to be the last right one, and at snapshots.
+            snapshots = [length for length in states.snapshot_lengths if start < length < end]
+            affordable = snapshots[: max(states.pool.num_free - states_needed, 0)]
+            lengths = sorted({*affordable, *range(end - len(drafts), end + 1)})
+            states.advance(lengths, batch.num_tokens - 1, batch.cache_updates)
 
     def _admit(self, sequence: Sequence) -> bool:
-        job = sequence.job
-        if job.handoff:
+        """Move a waiting sequence to `running`, starting from its longest cached prefix, if it fits."""
+        seq_group = sequence.seq_group
+        if seq_group.handoff:
+            return False  # `allocate_for_remote_kvs` admits it
+        # A cached token yields no logits. The last token's are needed, and so are any for prompt logprobs.
+        max_hit = sequence.num_tokens - 1
+        if seq_group.needs_prompt_logprobs:
+            max_hit = len(seq_group.prompt_logprobs or ())
+        allocated = self.kv_cache.allocate(sequence.tokens, sequence.num_tokens, max_hit, len(self.running))
+        if allocated is None:
             return False
-        reusable = len(job.scores or ()) if job.scoring else sequence.known - 1
-        opened = self.memory.open(sequence.tokens, sequence.known, reusable, len(self.running))
-        if opened is None:
-            return False
-        sequence.cache, hit = opened
-        sequence.scheduled = sequence.committed = hit
-        if job.cached_tokens is None:
-            job.cached_tokens = min(hit, job.length)
+        sequence.start_from(*allocated)
+        if seq_group.num_cached_tokens is None:
+            seq_group.num_cached_tokens = min(sequence.num_computed_tokens, seq_group.prompt_len)
         del self.waiting[sequence]
-        self._seat(sequence)
+        self._set_running(sequence)
         return True
 
-    def _seat(self, sequence: Sequence) -> None:
-        sequence.move(SequenceStatus.RUNNING)
-        sequence.lane = self._lanes.pop()
-        sequence.seated = False
-        sequence.room = 0
-        sequence.prefill_end = max(sequence.job.length, sequence.known - 1)
-        sequence.runs_ahead = self._runs_ahead and sequence.plain and sequence.index != PARENT
+    def _set_running(self, sequence: Sequence) -> None:
+        sequence.set_status(SequenceStatus.RUNNING)
+        sequence.req_pool_idx = self._free_indices.pop()
+        sequence.metadata_sent = False
+        sequence.fast_path_end = 0
+        sequence.prefill_end = max(sequence.seq_group.prompt_len, sequence.num_tokens - 1)
+        sequence.can_run_ahead = (
+            self._async_scheduling and not sequence.needs_history and sequence.index != PARENT
+        )
         self.running.append(sequence)
 
-    def _queue(self, sequence: Sequence, urgent: bool) -> None:
-        sequence.move(SequenceStatus.WAITING)
+    def _enqueue(self, sequence: Sequence, at_front: bool) -> None:
+        sequence.set_status(SequenceStatus.WAITING)
         self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=not urgent)
+        self.waiting.move_to_end(sequence, last=not at_front)
 
     def _preempt_for(self, sequence: Sequence) -> bool:
-        """Take the blocks of a younger sequence. The youngest just waits: what it lacks is held by its
-        elders or by transfers, since every request fits alone."""
-        if self.in_flight:
+        """Free the blocks of a younger sequence, if there is one.
+
+        The youngest sequence just waits. Every request fits the cache alone, so the blocks that it lacks are
+        held by older sequences or by transfers, and will be freed.
+        """
+        if self._num_plans_in_flight:
             return False
         if self.ready:
             victim, _ = self.ready.popitem()
-        elif self.running[-1] is not sequence and not self.running[-1].in_flight:
+        elif self.running[-1] is not sequence and not self.running[-1].num_plans_in_flight:
             victim = self.running.pop()
         else:
             return False
-        self.vacate(victim)
-        victim.drafts, victim.room = [], 0
-        self._queue(victim, urgent=True)
-        self.preemptions += 1
+        self._free(victim)
+        victim.draft_token_ids, victim.fast_path_end = [], 0
+        self._enqueue(victim, at_front=True)
+        self.num_preemptions += 1
         return True
+
+    def _free(self, sequence: Sequence) -> None:
+        """Free the blocks and the request-pool index of a sequence that is in no plan in flight."""
+        sequence.blocks.free()
+        del sequence.blocks
+        if sequence.req_pool_idx >= 0:
+            self._free_indices.append(sequence.req_pool_idx)
+        sequence.req_pool_idx = -1

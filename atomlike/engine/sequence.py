@@ -1,177 +1,190 @@
-"""A request inside the engine, and the state machine of each of its choices."""
+"""A request inside the engine, and the state of each of its choices.
+
+A sequence's token counters are written only in this module. Everything else calls its methods.
+"""
 
 import secrets
 from enum import Enum, auto
 from typing import Any
 
-from atomlike.engine.batch import ScheduledBatch
 from atomlike.engine.kv_cache.manager import KVCacheBlocks
 from atomlike.engine.kv_cache.tokens import SequenceTokens
-from atomlike.engine.structured_output.grammar import Matcher
-from atomlike.protocol.engine_messages import AddRequest, EngineCoreOutput
+from atomlike.engine.structured_output.grammar import GrammarMatcher
+from atomlike.protocol.engine_messages import AddRequest, EngineCoreOutput, FinishReason
 from atomlike.protocol.executor import WorkerInfo, context_length
 from atomlike.protocol.kv_connector import FirstTokenPair, Handoff
-from atomlike.protocol.plan import Logprobs, SamplingExtras, SamplingMetadata
-from atomlike.protocol.sampling import GREEDY_BELOW
-from atomlike.protocol.token_ids import ID_BYTES
+from atomlike.protocol.plan import Logprobs
+from atomlike.protocol.token_ids import count_ids
 
-PARENT = -1  # the index of a sequence that computes or loads the prompt for all of a request's choices
+# The index of a parent sequence. It computes or loads a request's prompt once, and the choices fork from it.
+PARENT = -1
 
 
 class SequenceStatus(Enum):
-    NEW = auto()  # waits for its grammar or its stem
-    WAITING = auto()  # queued, with no blocks
-    PARKED = auto()  # a transfer is filling its blocks
-    READY = auto()  # has blocks, but no lane
+    NEW = auto()  # waits for its grammar to compile, or for its parent to have the prompt
+    WAITING = auto()  # is in the queue, and has no blocks
+    WAITING_FOR_REMOTE_KVS = auto()  # a KV transfer is filling its blocks
+    READY = auto()  # has forked from its parent, so it has blocks but no request-pool index yet
     RUNNING = auto()
-    FINISHED = auto()  # keeps its blocks and lane until its last plan in flight is back
+    FINISHED = auto()  # keeps its blocks and its index until the last plan that includes it is back
 
 
-_MOVES = {
-    SequenceStatus.NEW: {SequenceStatus.WAITING, SequenceStatus.READY, SequenceStatus.FINISHED},
-    SequenceStatus.WAITING: {SequenceStatus.RUNNING, SequenceStatus.PARKED, SequenceStatus.FINISHED},
-    SequenceStatus.PARKED: {SequenceStatus.FINISHED},
-    SequenceStatus.READY: {SequenceStatus.RUNNING, SequenceStatus.WAITING, SequenceStatus.FINISHED},
-    SequenceStatus.RUNNING: {SequenceStatus.WAITING, SequenceStatus.FINISHED},
-    SequenceStatus.FINISHED: set(),
-}
+_TRANSITIONS = {
+    SequenceStatus.NEW: {SequenceStatus.WAITING, SequenceStatus.READY},
+    SequenceStatus.WAITING: {SequenceStatus.RUNNING, SequenceStatus.WAITING_FOR_REMOTE_KVS},
+    SequenceStatus.WAITING_FOR_REMOTE_KVS: set(),
+    SequenceStatus.READY: {SequenceStatus.RUNNING, SequenceStatus.WAITING},
+    SequenceStatus.RUNNING: {SequenceStatus.WAITING},
+}  # Each of these can also become FINISHED.
 
 
 class SequenceGroup:
-    """What a request's choices share."""
+    """One request: what its `n` choices share."""
 
-    def __init__(self, add: AddRequest, info: WorkerInfo, stride: int) -> None:
-        self.id = add.id
-        self.arrived = add.arrived
-        self.request = request = add.request
+    def __init__(self, command: AddRequest, info: WorkerInfo, hash_block_size: int) -> None:
+        self.id = command.id
+        self.arrival_time = command.arrived
+        self.request = request = command.request
         self.params = params = request.params
-        self.stride = stride
-        self.length = len(request.prompt) // ID_BYTES
+        self.hash_block_size = hash_block_size
+        self.prompt_len = count_ids(request.prompt)
         self.seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
-        self.exports = bool((request.kv_transfer_params or {}).get("do_remote_decode"))
-        wanted = int(params.max_tokens != 0) if self.exports else params.max_tokens
-        self.limit = context_length(info) if wanted is None else self.length + wanted  # on a choice's length
-        self.stops = request.stop_ids(info.eos_token_ids)
-        self.penalized = (
+        # If so, this server only computes the prompt and the first token, and a decode server does the rest.
+        self.do_remote_decode = bool((request.kv_transfer_params or {}).get("do_remote_decode"))
+        max_tokens = int(params.max_tokens != 0) if self.do_remote_decode else params.max_tokens
+        self.max_len = context_length(info) if max_tokens is None else self.prompt_len + max_tokens
+        self.stop_ids = request.stop_ids(info.eos_token_ids)
+        self.has_penalties = (
             params.repetition_penalty != 1 or params.presence_penalty != 0 or params.frequency_penalty != 0
         )
-        self.cached_tokens: int | None = None  # set when the prompt first gets blocks
-        self.scores: list[Logprobs] | None = None if params.prompt_logprobs is None else []
-        self.answered = False  # a token has gone out
-        self.stem: Sequence | None = None
+        self.num_cached_tokens: int | None = None  # the prefix hit; set when the prompt first gets blocks
+        self.prompt_logprobs: list[Logprobs] | None = None if params.prompt_logprobs is None else []
+        self.first_token_sent = False
+        self.parent: Sequence | None = None
         self.choices = [Sequence(self, index) for index in range(params.n)]
-        self.open = params.n  # choices not yet finished
-        self.first_tokens: dict[int, FirstTokenPair] = {}  # prefill: by choice
-        self.ticket: dict[str, Any] | None = None  # prefill: the reply's kv_transfer_params
-        self.handoff: Handoff | None = None  # decode: set while the prompt is expected from prefill
+        self.num_unfinished = params.n
+        # On a prefill server.
+        self.first_tokens: dict[int, FirstTokenPair] = {}  # by choice
+        self.ticket: dict[str, Any] | None = None  # the reply's kv_transfer_params
+        # On a decode server.
+        self.handoff: Handoff | None = None  # set for as long as the prompt's KV is expected from prefill
         self.landed_at: float | None = None
 
     @property
-    def scoring(self) -> bool:
+    def needs_prompt_logprobs(self) -> bool:
         """Whether some of the prompt's logprobs are still to be computed."""
-        return self.scores is not None and len(self.scores) < self.length - 1
+        return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_len - 1
 
     def unfinished(self) -> list["Sequence"]:
-        return [choice for choice in self.choices if choice.state is not SequenceStatus.FINISHED]
+        return [choice for choice in self.choices if choice.status is not SequenceStatus.FINISHED]
 
 
 class Sequence:
-    """There are no phases, only counts of positions: `committed <= scheduled`, and both catch up with
-    `known`. `scheduled` passes `known` by drafts, or by a token that is still being sampled."""
+    """One choice, or a parent. It has no prefill phase and no decode phase, only three counters.
+
+    `num_tokens` counts the tokens that are known: the prompt, and the output so far.
+    `num_planned_tokens` counts those that some plan has covered, whether it is back or still in flight.
+    `num_computed_tokens` counts those whose KV is in the cache, so it is never more than the planned ones.
+
+    Each step schedules `num_tokens - num_planned_tokens` rows, up to its budget. A prefix hit or a KV
+    transfer raises the second number without computing anything. Draft tokens, and under async scheduling
+    a token that is still being sampled, let the second number pass the first for a while.
+    """
 
     __slots__ = (
-        "cache", "committed", "drafts", "in_flight", "index", "job", "known", "lane", "last_sent_at",
-        "matcher", "prefill_end", "room", "runs_ahead", "scheduled", "seated", "state", "tokens", "unsent",
+        "blocks", "can_run_ahead", "deferred_output", "draft_token_ids", "fast_path_end", "index",
+        "last_output_time", "matcher", "metadata_sent", "num_computed_tokens", "num_planned_tokens",
+        "num_plans_in_flight", "num_tokens", "prefill_end", "req_pool_idx", "seq_group", "status", "tokens",
     )  # fmt: skip
 
-    cache: KVCacheBlocks  # in PARKED, READY and RUNNING
+    blocks: KVCacheBlocks  # set by `start_from`, and deleted when the blocks are freed
 
-    def __init__(self, job: SequenceGroup, index: int) -> None:
-        self.job = job
+    def __init__(self, seq_group: SequenceGroup, index: int, num_tokens: int | None = None) -> None:
+        """`num_tokens` defaults to the whole prompt."""
+        self.seq_group = seq_group
         self.index = index
-        self.state = SequenceStatus.NEW
-        self.tokens = SequenceTokens(job.request.prompt, job.request.cache_salt, job.stride)
-        self.known = job.length
-        self.scheduled = 0
-        self.committed = 0
-        self.in_flight = 0  # plans
-        self.lane = -1
-        self.seated = False  # the workers have its Seat
-        self.prefill_end = 0  # positions below this are prompt, or output that is being recomputed
-        self.room = 0  # a position below this needs nothing in a plan but its row
-        self.runs_ahead = False  # may be scheduled before its last token is known
-        self.drafts: list[int] = []
-        self.matcher: Matcher | None = None
-        self.unsent: EngineCoreOutput | None = None
-        self.last_sent_at: float | None = None
+        self.status = SequenceStatus.NEW
+        request = seq_group.request
+        self.tokens = SequenceTokens(request.prompt, request.cache_salt, seq_group.hash_block_size)
+        self.num_tokens = seq_group.prompt_len if num_tokens is None else num_tokens
+        self.num_planned_tokens = 0
+        self.num_computed_tokens = 0
+        self.num_plans_in_flight = 0
+        self.req_pool_idx = -1
+        self.metadata_sent = False  # whether the workers have its SamplingMetadata
+        self.prefill_end = 0  # earlier positions are prompt, or output that is being recomputed
+        self.fast_path_end = 0  # to decode at an earlier position, a plan needs nothing but the token
+        self.can_run_ahead = False  # whether it may be scheduled before its last token is known
+        self.draft_token_ids: list[int] = []
+        self.matcher: GrammarMatcher | None = None
+        self.deferred_output: EngineCoreOutput | None = None
+        self.last_output_time: float | None = None
 
-    def move(self, state: SequenceStatus) -> None:
-        assert state in _MOVES[self.state], f"{self.state.name} cannot become {state.name}"
-        self.state = state
+    def set_status(self, status: SequenceStatus) -> None:
+        allowed = _TRANSITIONS.get(self.status)
+        assert allowed is not None and (status is SequenceStatus.FINISHED or status in allowed), (
+            f"{self.status.name} cannot become {status.name}"
+        )
+        self.status = status
 
     @property
-    def plain(self) -> bool:
-        """Whether sampling can do without the tokens so far."""
-        return self.matcher is None and not self.job.penalized
+    def needs_history(self) -> bool:
+        """Whether sampling depends on the tokens so far, through a grammar or through penalties."""
+        return self.matcher is not None or self.seq_group.has_penalties
 
-    def describe(self, step: ScheduledBatch) -> None:
-        """Add what the workers do not yet know about its settings and blocks."""
-        if not self.seated:
-            step.sampling_metadata.append(self._seat())
-            self.seated = True
-        for pages in self.cache.pages:
-            pages.describe(self.lane, step)
-        self.room = self.cache.room if self.plain else 0
+    def append_tokens(self, token_ids: list[int]) -> tuple[int, FinishReason | None]:
+        """Append output tokens until one ends the choice. Returns how many were taken, and why it ended."""
+        seq_group, output, matcher = self.seq_group, self.tokens.output, self.matcher
+        if self.num_tokens >= seq_group.max_len:  # max_tokens is 0
+            return 0, "length"
+        for taken, token in enumerate(token_ids, 1):
+            output.append(token)
+            self.num_tokens += 1
+            if token in seq_group.stop_ids:
+                return taken, "stop"
+            if matcher and not matcher.advance(token):
+                return taken, "error" if matcher.error else "stop"
+            if self.num_tokens >= seq_group.max_len:
+                return taken, "length"
+        return len(token_ids), None
 
-    def grow(self, step: ScheduledBatch) -> bool:
-        """Make room for one more position of a seated sequence, if no pool is empty."""
-        cache = self.cache
-        if cache.states and not cache.states.pool.available:
-            return False
-        for pages in cache.pages:
-            if not pages.pool.available:
-                return False
-        for pages in cache.pages:
-            if pages.room == self.room:
-                pages.grow(self.lane, step)
-        self.room = cache.room
-        return True
+    def start_from(self, blocks: KVCacheBlocks, num_computed_tokens: int) -> None:
+        """Take these blocks, which already hold the KV of that many tokens."""
+        self.blocks = blocks
+        self.num_planned_tokens = self.num_computed_tokens = num_computed_tokens
 
-    def _seat(self) -> SamplingMetadata:
-        job, params = self.job, self.job.params
-        if self.index == PARENT:
-            return SamplingMetadata(req_pool_idx=self.lane, prompt_len=job.length)
-        return SamplingMetadata(
-            req_pool_idx=self.lane,
-            prompt_len=job.length,
-            temperature=params.temperature if params.temperature >= GREEDY_BELOW else 0.0,
-            top_k=max(params.top_k, 0),
-            top_p=params.top_p,
-            min_p=params.min_p,
-            repetition_penalty=params.repetition_penalty,
-            presence_penalty=params.presence_penalty,
-            frequency_penalty=params.frequency_penalty,
-            logit_bias=dict(params.logit_bias or {}),
-            seed=job.seed,
-            choice=self.index,
-            stop_ids=tuple(sorted(job.stops)),
-            # A grammar's masks carry min_tokens themselves, since it must yield when the grammar ends.
-            stops_allowed_from=0 if self.matcher else job.length + params.min_tokens,
-            logprobs=params.logprobs,
-        )
+    def mark_planned(self, num_tokens: int) -> None:
+        """A new plan covers that many more tokens."""
+        self.num_planned_tokens += num_tokens
+        self.num_plans_in_flight += 1
 
-    def extra(self, start: int, end: int, samples: int, drafts: bytes) -> SamplingExtras | None:
-        """What a step over positions `start` to `end` needs beyond its rows."""
-        job = self.job
-        targets = job.request.prompt[(start + 1) * ID_BYTES : (end + 1) * ID_BYTES] if job.scoring else b""
-        if not targets and (not samples or (self.plain and not job.exports)):
-            return None
-        return SamplingExtras(
-            token_history=self.tokens.packed(0, self.known) + drafts if samples and job.penalized else None,
-            grammar_bitmasks=self.matcher.masks(self.drafts[: samples - 1])
-            if samples and self.matcher
-            else None,
-            prompt_logprob_ids=targets or None,
-            num_prompt_logprobs=job.params.prompt_logprobs or 0,
-            first_token_pair=bool(samples) and job.exports,
-        )
+    def mark_computed(self, num_tokens: int, end: int) -> None:
+        """A step or a transfer has written KV up to position `end`, and the first `num_tokens` are right.
+
+        The rest belongs to rejected draft tokens, and will be planned again.
+        """
+        self.num_computed_tokens = num_tokens
+        if num_tokens < end or self.num_planned_tokens < num_tokens:
+            self.num_planned_tokens = num_tokens
+        blocks = self.blocks
+        if num_tokens >= blocks.next_commit or blocks.states:
+            blocks.commit(num_tokens, end, self.tokens)
+
+    def follow(self, target: "Sequence") -> None:
+        """For a draft model's copy of `target`: know the tokens that it knows."""
+        self.tokens, self.num_tokens = target.tokens, target.num_tokens
+
+
+# These two run over every sequence of every step, so they avoid a call for each.
+
+
+def mark_decodes_planned(sequences: list[Sequence]) -> None:
+    """`mark_planned(1)` for each."""
+    for sequence in sequences:
+        sequence.num_planned_tokens += 1
+        sequence.num_plans_in_flight += 1
+
+
+def mark_plan_returned(sequences: list[Sequence]) -> None:
+    for sequence in sequences:
+        sequence.num_plans_in_flight -= 1

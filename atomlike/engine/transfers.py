@@ -1,4 +1,8 @@
-"""The engine's side of P/D: tickets, and the leases that transfers hold on blocks."""
+"""The engine's side of prefill/decode disaggregation (P/D).
+
+It passes requests to the KV connector, and keeps a reference on every block that a transfer may still read
+or write. `protocol/kv_connector.py` describes a transfer's events.
+"""
 
 from dataclasses import dataclass
 
@@ -9,6 +13,7 @@ from atomlike.engine.sequence import Sequence, SequenceGroup
 from atomlike.errors import RequestError
 from atomlike.protocol import metrics
 from atomlike.protocol.kv_connector import (
+    BlockSpan,
     FirstTokenPair,
     Handoff,
     KVConnector,
@@ -23,125 +28,138 @@ from atomlike.protocol.plan import FAILED_TOKEN, Logprobs, SampledToken
 _ROLES = {"do_remote_decode": "kv_producer", "do_remote_prefill": "kv_consumer"}
 
 
-def first_token(job: SequenceGroup, both: FirstTokenPair) -> SampledToken:
-    return both.masked if job.params.min_tokens else both.allowed
+def pick_first_token(seq_group: SequenceGroup, pair: FirstTokenPair) -> SampledToken:
+    return pair.masked if seq_group.params.min_tokens else pair.allowed
 
 
 @dataclass
-class _Lease:
-    blocks: list[tuple[BlockPool, list[int]]]
-    quarantined: int = 0
+class _PinnedBlocks:
+    """The blocks on which one transfer has a reference."""
+
+    by_pool: list[tuple[BlockPool, list[int]]]
+    num_quarantined: int = 0
 
 
-class Transfers:
-    """A transfer's key is its job's id. With no connector, this only refuses P/D requests."""
+class TransferManager:
+    """A transfer's key is its request's id. With no connector, this only refuses P/D requests."""
 
     def __init__(
         self,
         config: KVTransferConfig | None,
         connector: KVConnector | None,
         scheduler: Scheduler,
-        board: SharedStats,
+        stats: SharedStats,
     ) -> None:
         self.connector = connector
-        self.loading: set[int] = set()  # neither landed nor failed yet
-        self.quarantined = 0  # blocks
+        self.loading: set[int] = set()  # the loads that have neither landed nor failed yet
+        self.num_quarantined_blocks = 0
         self._role = config.kv_role if config and connector else None
         self._scheduler = scheduler
-        self._board = board
-        self._leases: dict[int, _Lease] = {}
+        self._stats = stats
+        self._pinned: dict[int, _PinnedBlocks] = {}
 
-    def claim(self, job: SequenceGroup) -> None:
+    def claim(self, seq_group: SequenceGroup) -> None:
         """Check what a new request asks of P/D, and claim its ticket if it has one."""
-        asked = job.request.kv_transfer_params or {}
+        asked = seq_group.request.kv_transfer_params or {}
         for flag, role in _ROLES.items():
             if asked.get(flag) and self._role != role:
                 raise RequestError("kv_transfer_params", f"{flag} needs a server whose kv_role is {role}")
         if self.connector and asked.get("do_remote_prefill"):
-            job.handoff = self.connector.claim(job.id, job.request.prompt, asked)
+            seq_group.handoff = self.connector.claim(seq_group.id, seq_group.request.prompt, asked)
 
-    def vet(self, job: SequenceGroup) -> None:
-        """Decline a ticket that does not answer this request, which then runs as a local one."""
-        if job.handoff and not _answers(job.handoff, job):
-            self.cancel(job.id)
-            job.handoff = None
+    def decline_if_unusable(self, seq_group: SequenceGroup) -> None:
+        """If prefill did not sample what this request needs, give up the ticket and compute locally."""
+        if seq_group.handoff and not _is_usable(seq_group.handoff, seq_group):
+            self.cancel(seq_group.id)
+            seq_group.handoff = None
 
     def cancel(self, key: int) -> None:
         if self.connector:
             self.connector.cancel(key)
 
     def start_loads(self) -> bool:
-        """Park the prompts at the head of the queue, and ask for their KV. Returns whether there were any."""
+        """Ask for the KV of the prompts at the head of the queue. Returns whether there were any."""
         started = False
-        while self.connector and (parked := self._scheduler.park()):
-            stem, spans = parked
-            self._lease(stem.job.id, [span.blocks for span in spans])
-            self.loading.add(stem.job.id)
-            self.connector.load(stem.job.id, spans)
+        while self.connector and (allocated := self._scheduler.allocate_for_remote_kvs()):
+            parent, spans = allocated
+            self._pin(parent.seq_group.id, spans)
+            self.loading.add(parent.seq_group.id)
+            self.connector.load(parent.seq_group.id, spans)
             started = True
         return started
 
-    def export(self, choice: Sequence, both: FirstTokenPair) -> SampledToken:
-        """Prefill has sampled a choice's T0. With the last of them, offer the prompt. Returns its own T0."""
-        job = choice.job
-        if both.masked.token == FAILED_TOKEN:  # only a stop can come next, as when a grammar is complete
-            both = FirstTokenPair(both.allowed, both.allowed)
-        job.first_tokens[choice.index] = both
-        if self.connector and len(job.first_tokens) == job.params.n:
-            spans = choice.cache.spans(job.length)
-            handoff = Handoff([job.first_tokens[index] for index in range(job.params.n)], job.scores)
-            self._lease(job.id, [span.blocks for span in spans])
-            self._board.add(metrics.HOLDS)
-            job.ticket = self.connector.hold(job.id, job.request.prompt, spans, handoff)
-        return first_token(job, both)
+    def offer(self, choice: Sequence, pair: FirstTokenPair) -> SampledToken:
+        """On prefill: keep a choice's first token, and offer the prompt's KV once every choice has one.
 
-    def account(self, event: TransferEvent) -> None:
+        Returns the token for this server's own reply.
+        """
+        seq_group = choice.seq_group
+        if (
+            pair.masked.token == FAILED_TOKEN
+        ):  # only a stop token can come next, as when a grammar is complete
+            pair = FirstTokenPair(pair.allowed, pair.allowed)
+        first_tokens = seq_group.first_tokens
+        first_tokens[choice.index] = pair
+        if self.connector and len(first_tokens) == seq_group.params.n:
+            spans = choice.blocks.spans(seq_group.prompt_len)
+            handoff = Handoff(
+                [first_tokens[index] for index in sorted(first_tokens)], seq_group.prompt_logprobs
+            )
+            self._pin(seq_group.id, spans)
+            self._stats.add(metrics.HOLDS)
+            seq_group.ticket = self.connector.hold(seq_group.id, seq_group.request.prompt, spans, handoff)
+        return pick_first_token(seq_group, pair)
+
+    def record(self, event: TransferEvent) -> None:
+        """Count an event, and drop the transfer's references to its blocks if it is `Released`."""
         if isinstance(event, Landed | LoadFailed):
             if isinstance(event, LoadFailed) and event.key in self.loading:
-                self._board.add(metrics.FAILED_LOADS)
+                self._stats.add(metrics.FAILED_LOADS)
             self.loading.discard(event.key)
-        elif event.key not in self._leases:
-            return  # a repeat
+        elif event.key not in self._pinned:
+            return  # the transfer has been released already
         elif isinstance(event, Quarantined):
-            lease = self._leases[event.key]
-            count = sum(len(blocks) for _, blocks in lease.blocks)
-            self.quarantined += count - lease.quarantined
-            lease.quarantined = count
+            pinned = self._pinned[event.key]
+            count = sum(len(blocks) for _, blocks in pinned.by_pool)
+            self.num_quarantined_blocks += count - pinned.num_quarantined
+            pinned.num_quarantined = count
         else:
-            lease = self._leases.pop(event.key)
-            self.quarantined -= lease.quarantined
-            for pool, blocks in lease.blocks:
-                pool.release(reversed(blocks))
-            self._board.add(metrics.TRANSFER_BYTES, event.nbytes)
+            pinned = self._pinned.pop(event.key)
+            self.num_quarantined_blocks -= pinned.num_quarantined
+            for pool, blocks in pinned.by_pool:
+                pool.free(reversed(blocks))
+            self._stats.add(metrics.TRANSFER_BYTES, event.nbytes)
             if self._role == "kv_producer":
-                self._board.add(metrics.HOLDS, -1)
+                self._stats.add(metrics.HOLDS, -1)
 
-    def _lease(self, key: int, blocks: list[list[int]]) -> None:
-        lease = self._leases[key] = _Lease(list(zip(self._scheduler.memory.pools, blocks, strict=True)))
-        for pool, held in lease.blocks:
-            pool.lease(held)
+    def _pin(self, key: int, spans: list[BlockSpan]) -> None:
+        by_pool = list(zip(self._scheduler.kv_cache.pools, [span.blocks for span in spans], strict=True))
+        self._pinned[key] = _PinnedBlocks(by_pool)
+        for pool, blocks in by_pool:
+            pool.share(blocks)
 
 
-def _answers(handoff: Handoff, job: SequenceGroup) -> bool:
-    params = job.params
+def _is_usable(handoff: Handoff, seq_group: SequenceGroup) -> bool:
+    """Whether the hand-off has a first token for each choice, with the logprobs that the request asks for."""
+    params = seq_group.params
     if len(handoff.first_tokens) < params.n:
         return False
     if params.prompt_logprobs is not None:
-        scores = handoff.prompt_logprobs
-        if scores is None or len(scores) != job.length - 1:
+        logprobs = handoff.prompt_logprobs
+        if logprobs is None or len(logprobs) != seq_group.prompt_len - 1:
             return False
-        if scores and not _has(scores[0], params.prompt_logprobs):
+        if logprobs and not _has_alternatives(logprobs[0], params.prompt_logprobs):
             return False
-    for choice in job.unfinished():
+    for choice in seq_group.unfinished():
         if choice.tokens.output:
-            continue  # resumed, so its T0 is long gone
-        sampled = first_token(job, handoff.first_tokens[choice.index])
-        if params.logprobs is not None and not _has(sampled.logprobs, params.logprobs):
+            continue  # a resumed choice has had its first token from another server
+        sampled = pick_first_token(seq_group, handoff.first_tokens[choice.index])
+        if params.logprobs is not None and not _has_alternatives(sampled.logprobs, params.logprobs):
             return False
         if choice.matcher and not choice.matcher.allows(sampled.token):
             return False
     return True
 
 
-def _has(logprobs: Logprobs | None, alternatives: int) -> bool:
-    return logprobs is not None and len(logprobs.top_ids) == alternatives
+def _has_alternatives(logprobs: Logprobs | None, count: int) -> bool:
+    return logprobs is not None and len(logprobs.top_ids) == count

@@ -1,4 +1,8 @@
-"""What layers declare about their caches. Allocator, prefix index and transfer planner read only this."""
+"""What layers declare about their caches.
+
+Layers with the same kind of cache form a cache group, which has one pool of blocks. The KV cache manager
+and the planner of KV transfers go by these declarations, and know nothing about models.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -11,11 +15,11 @@ ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "fl
 
 
 class CacheKind(Struct, frozen=True, order=True):
-    """How a group of layers remembers.
+    """What a cache group's blocks hold, and so where a sequence can resume from the prefix cache.
 
-    paged: a block holds a run of tokens; a sequence resumes wherever all earlier blocks are present.
-    windowed: the same, but only the last `window` tokens, the newest included, are ever read.
-    recurrent: a block holds the whole state after one position; a sequence resumes only there.
+    paged: a block holds the KV of consecutive tokens. A sequence resumes after any unbroken run of blocks.
+    windowed: the same, but attention reads only the last `window` tokens, the newest one included.
+    recurrent: a block holds the whole state after some token. A sequence resumes only at that token.
     """
 
     name: Literal["paged", "windowed", "recurrent"]
@@ -23,17 +27,20 @@ class CacheKind(Struct, frozen=True, order=True):
 
 
 class CachePart(Struct, frozen=True, kw_only=True):
-    """One layer's array in every block: [rows, heads, width], dense, in that order."""
+    """An array that one layer has in every block, such as its keys. It is a dense [rows, heads, width].
+
+    P/D peers exchange this and `PoolLayout`, so their field names are part of the layout version.
+    """
 
     kind: CacheKind
-    layer: int  # counted over the whole model, not the stage
+    layer: int  # counted over the whole model, and not within a pipeline stage
     name: str
     dtype: str  # a key of ITEM_BYTES
     rows: int  # the block size, or a constant for recurrent parts
-    first_head: int  # of the model's `total_heads`; ranks that replicate a head declare the same range
+    first_head: int  # this rank's first of `total_heads`; ranks that replicate a head have the same range
     heads: int
     total_heads: int
-    width: int
+    width: int  # head_dim for attention; the last axis of a recurrent state
 
     @property
     def nbytes(self) -> int:
@@ -41,10 +48,11 @@ class CachePart(Struct, frozen=True, kw_only=True):
 
 
 class PoolLayout(Struct, frozen=True, kw_only=True):
-    """One rank's memory for one cache kind. Block-major: part i of block b is at
-    `address + b * block_bytes + offsets[i]`. The address never changes.
+    """One rank's memory for one cache group. Its address never changes.
 
-    Under decode context parallelism a paged block spans `rows * context_size` positions,
+    The layout is block-major: part i of block b is at `address + b * block_bytes + offsets[i]`.
+
+    Under decode context parallelism (DCP) a paged block spans `rows * context_size` positions,
     of which this rank holds the run of `rows` that starts at `rows * context_rank`.
     """
 
@@ -61,7 +69,7 @@ class PoolLayout(Struct, frozen=True, kw_only=True):
 
 
 class CacheGroup(Struct, frozen=True, kw_only=True):
-    """The scheduler's view of one cache kind, the same on every rank."""
+    """The scheduler's view of one cache group, which is the same on every rank."""
 
     kind: CacheKind
     blocks: int
@@ -74,7 +82,7 @@ def window_blocks(kind: CacheKind, block_tokens: int) -> int:
 
 
 def capacity(groups: Sequence[CacheGroup]) -> int:
-    """The longest sequence that fits, alone."""
+    """The longest sequence that fits these groups if nothing else is running."""
 
     def longest(group: CacheGroup) -> int:
         if group.kind.name == "recurrent":

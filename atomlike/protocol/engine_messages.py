@@ -4,11 +4,20 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from atomlike.config import EngineConfig
 from atomlike.protocol.executor import WorkerInfo
 from atomlike.protocol.plan import Logprobs
 from atomlike.protocol.sampling import SamplingParams
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+class EngineArgs(Struct, frozen=True):
+    """What an engine process is started with."""
+
+    config: EngineConfig
+    replica: int
+    stats_path: str  # the file behind its SharedStats
 
 
 class Grammar(Struct, frozen=True, kw_only=True):
@@ -17,7 +26,9 @@ class Grammar(Struct, frozen=True, kw_only=True):
 
 
 class EngineCoreRequest(Struct, frozen=True, kw_only=True):
-    prompt: bytes  # little-endian int32
+    """A request as the engine takes it: tokenized, and checked against the model's limits."""
+
+    prompt: bytes  # packed token ids
     params: SamplingParams
     cache_salt: str = ""  # requests with different salts never share cached blocks
     grammar: Grammar | None = None
@@ -26,29 +37,30 @@ class EngineCoreRequest(Struct, frozen=True, kw_only=True):
 
     @property
     def needs_reply(self) -> bool:
-        """Whether the engine may still refuse it, after the checks that the client can make."""
+        """Whether the engine may still refuse it, for a reason that the API process cannot check."""
         return self.grammar is not None or bool(self.kv_transfer_params)
 
     def stop_ids(self, eos_token_ids: tuple[int, ...]) -> frozenset[int]:
-        ends_at_eos = self.grammar is not None or not self.params.ignore_eos  # a finished grammar has no more
+        # A complete grammar allows nothing but the end, so it overrides ignore_eos.
+        ends_at_eos = self.grammar is not None or not self.params.ignore_eos
         return frozenset([*self.params.stop_token_ids, *(eos_token_ids if ends_at_eos else ())])
 
 
 class EngineCoreOutput(Struct, array_like=True):
-    """News about one choice. Exactly one delta per choice has a `finish_reason`, and it is the last."""
+    """What is new in one choice. A choice's last output has a `finish_reason`, and no other one does."""
 
     index: int
     token_ids: list[int]  # a stop token is included
     finish_reason: FinishReason | None = None
     logprobs: list[Logprobs] | None = None  # one per token, if asked for
-    cached_tokens: int | None = None  # in a choice's first delta
-    prompt_logprobs: list[Logprobs] | None = None  # there too: for prompt tokens 1 onwards
+    cached_tokens: int | None = None  # only in a choice's first output
+    prompt_logprobs: list[Logprobs] | None = None  # likewise; from the prompt's second token on
     error: str | None = None
-    kv_transfer_params: dict[str, Any] | None = None  # in the last delta of a request with do_remote_decode
+    kv_transfer_params: dict[str, Any] | None = None  # the ticket, in a prefill request's last output
     blamed: str | None = None  # with `error`: the request's field, if that is at fault and not the engine
 
     def absorb(self, later: "EngineCoreOutput") -> None:
-        """Take in the same choice's next delta."""
+        """Merge the same choice's next output into this one."""
         self.token_ids += later.token_ids
         if later.logprobs:
             self.logprobs = self.logprobs or []
@@ -65,7 +77,7 @@ class AddRequest(Struct, frozen=True, tag=True, array_like=True):
 
 
 class AbortRequest(Struct, frozen=True, tag=True, array_like=True):
-    """The reader has left, so the choices get no last delta."""
+    """The reader has left, so the aborted choices get no last output."""
 
     id: int
     index: int | None  # None: every choice

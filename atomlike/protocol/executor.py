@@ -10,13 +10,13 @@ from atomlike.protocol.plan import ModelRunnerOutput, Plan
 
 class MonoInfo(Struct, frozen=True, kw_only=True):
     enabled: bool
-    reason: str | None = None
-    segments: int = 0
-    max_rows: int = 0
+    reason: str | None = None  # why it is off
+    segments: int = 0  # resident launches in one decode step
+    max_rows: int = 0  # the most tokens in a step that mono takes
 
 
 class WorkerInfo(Struct, frozen=True, kw_only=True):
-    """The limits that a replica's workers settled on."""
+    """What a replica's workers have loaded, and their limits. /server_info shows most of it by name."""
 
     architecture: str
     fingerprint: str  # of the model's math and weights; P/D peers must agree on it
@@ -31,8 +31,8 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     max_num_seqs: int
     groups: tuple[CacheGroup, ...]  # plans name a group by its index here
     depth: int  # plans that may be in flight
-    async_scheduling: bool  # whether a plan may use PENDING; a pipeline's first stage cannot
-    ops: dict[str, str]
+    async_scheduling: bool  # whether a plan may use PLACEHOLDER_TOKEN; a pipeline's first stage cannot
+    ops: dict[str, str]  # the back end that runs each op
     mono: MonoInfo
 
 
@@ -46,13 +46,14 @@ class Executor(Protocol):
     def kv_endpoints(self) -> list[bytes]:
         """By rank: how the KV connector reaches it. Only the connector reads these."""
 
-    def submit(self, plan: Plan) -> None: ...
+    def submit(self, plan: Plan) -> None:
+        """Start a plan. At most `info.depth` may be in flight."""
 
     def collect(self) -> ModelRunnerOutput:
         """Wait for the oldest plan in flight. Raises EngineError if a worker has died."""
 
     def check(self) -> None:
-        """Raise EngineError if a worker has died. Cheap; for an idle engine."""
+        """Raise EngineError if a worker has died. An idle engine calls this, so it must be cheap."""
 
     def start_profile(self) -> None: ...
 

@@ -1,13 +1,13 @@
 """All that the step loop knows about moving KV between servers. No method here blocks.
 
-A transfer carries one request's prompt, whatever its number of choices, and is named by a key that the
-engine picks and never reuses. `hold` and `load` each take a lease on their blocks, which ends with the
-transfer's one `Released` event and with nothing else:
+A transfer moves the KV of one request's prompt, whatever its number of choices. The engine names it with a
+key that is never reused. After `hold` or `load`, the engine keeps the transfer's blocks until its one
+`Released` event, and nothing else frees them. These are the possible courses of a transfer:
 
     prefill   hold ................................... Released
     decode    claim, load ... Landed, Released                        (in the same poll)
-              claim, load ... Failed ... [Quarantined] ... Released
-              claim, cancel                                           (no lease, and no event)
+              claim, load ... LoadFailed ... [Quarantined] ... Released
+              claim, cancel                                           (no blocks, and no event)
 """
 
 from collections.abc import Mapping, Sequence
@@ -33,21 +33,24 @@ class BlockSpan(Struct, frozen=True, array_like=True):
 
 
 class FirstTokenPair(Struct, frozen=True, array_like=True):
-    """One choice's T0. Decode takes `masked` if its own min_tokens is above zero."""
+    """One choice's first token, sampled with stop tokens masked and with them allowed.
+
+    Decode takes `masked` if the request's min_tokens is above zero.
+    """
 
     masked: SampledToken
     allowed: SampledToken
 
 
 class Handoff(Struct, frozen=True, array_like=True):
-    """What prefill sampled. It is good only once the KV has landed."""
+    """What prefill sampled. It travels in the ticket, and decode uses it only once the KV has landed."""
 
     first_tokens: list[FirstTokenPair]  # by choice
     prompt_logprobs: list[Logprobs] | None = None
 
 
 class Landed(Struct, frozen=True):
-    """Every rank has its part of the prompt."""
+    """The whole transfer has arrived: every rank has its part of the prompt's KV."""
 
     key: int
     at: float  # time.monotonic() when the transport saw the last part arrive
@@ -61,7 +64,7 @@ class LoadFailed(Struct, frozen=True):
 
 
 class Quarantined(Struct, frozen=True):
-    """The writer of a failed load is silent, so `Released` may be long in coming."""
+    """The sender of a failed load does not answer, so its blocks may stay out of use for a long time."""
 
     key: int
 
@@ -99,7 +102,7 @@ class KVConnector(Protocol):
         """Decode: fetch a claimed prompt. No plan in flight may still touch the blocks."""
 
     def cancel(self, key: int) -> None:
-        """Give up a hold, a claim or a load. A load still gets its events, and may yet land.
+        """Give up a hold, a claim or a load. A load still gets its events, and may still land.
 
         Does nothing for a key that has ended.
         """
@@ -108,6 +111,6 @@ class KVConnector(Protocol):
         """The events since the last call, in order. With none it makes no system call."""
 
     def fileno(self) -> int:
-        """For select or a poller: readable exactly while `poll` has events."""
+        """A descriptor that is readable exactly while `poll` has events."""
 
     def close(self) -> None: ...

@@ -1,6 +1,7 @@
 """Every metric, and the shared memory that carries an engine's values to the API process.
 
-Nothing is sent and nothing is asked for, so a scrape neither waits for a step nor disturbs one.
+The engine writes its values in place, so a scrape neither waits for a step nor disturbs one. Each constant
+below is the index of a metric's values in `SharedStats.values`.
 """
 
 import mmap
@@ -46,8 +47,8 @@ class Metric:
 
 METRICS: list[Metric] = []
 # Both are time.monotonic() values.
-HEARTBEAT = 0  # when the process last showed that it runs
-DEADLINE = 1  # when the step loop should next have turned
+HEARTBEAT = 0  # when the engine process last showed that it runs
+DEADLINE = 1  # by when the step loop should have come round again
 _slots = 2
 
 
@@ -58,8 +59,8 @@ def _declare(kind: _Kind, name: str, meaning: str, **labels: str) -> int:
     return METRICS[-1].slot
 
 
-RUNNING = _declare("gauge", "requests_running", "Sequences that have a lane")
-WAITING = _declare("gauge", "requests_waiting", "Sequences that wait for blocks, a lane or a grammar")
+RUNNING = _declare("gauge", "requests_running", "Sequences that are running")
+WAITING = _declare("gauge", "requests_waiting", "Sequences that wait to run, or for a grammar")
 WAITING_FOR_REMOTE_KVS = _declare("gauge", "requests_parked_kv_load", "Requests whose KV is being loaded")
 BLOCKS = _declare("gauge", "kv_cache_blocks_total", "Blocks in all cache groups")
 BLOCKS_USED = _declare("gauge", "kv_cache_blocks_used", "Blocks that a request or a transfer holds")
@@ -75,12 +76,12 @@ MONO_STEPS = _declare("counter", "decode_steps", "Steps with no prefill in them"
 STANDARD_STEPS = _declare("counter", "decode_steps", "Steps with no prefill in them", path="standard")
 TRANSFER_BYTES = _declare("counter", "kv_transfer_bytes", "KV bytes sent or received")
 FAILED_LOADS = _declare("counter", "kv_load_failures", "Loads that failed, so that the prompt was recomputed")
-FRESH_POLLS = _declare("counter", "kv_fresh_polls", "Second looks for landed KV")
-FRESH_LANDINGS = _declare("counter", "kv_fresh_poll_landings", "Loads that a second look found landed")
-FRESH_BLOCKED = _declare("counter", "kv_fresh_poll_blocked_seconds", "Time that second looks waited")
+FRESH_POLLS = _declare("counter", "kv_fresh_polls", "Fresh polls for landed KV")
+FRESH_LANDINGS = _declare("counter", "kv_fresh_poll_landings", "Loads that a fresh poll found landed")
+FRESH_BLOCKED = _declare("counter", "kv_fresh_poll_blocked_seconds", "Time that fresh polls waited")
 DRAFT_TOKENS = _declare("counter", "spec_draft_tokens", "Draft tokens verified")
 ACCEPTED_TOKENS = _declare("counter", "spec_accepted_tokens", "Draft tokens accepted")
-MERGED_DELTAS = _declare("counter", "stream_deltas_merged", "Deltas that found the one before still unread")
+MERGED_DELTAS = _declare("counter", "stream_deltas_merged", "Outputs merged into an earlier, unread one")
 EMULATED_INSTRUCTIONS = _declare("counter", "emulated_instructions", "Wave-instructions that were emulated")
 
 TIME_TO_FIRST_TOKEN = _declare("histogram", "time_to_first_token_seconds", "From submission to first token")
@@ -96,7 +97,7 @@ EVENT_LOOP_LAG = _declare("histogram", "event_loop_lag_seconds", "How late the A
 
 
 class SharedStats:
-    """One process's values, as doubles. With a path, another process can read them."""
+    """One process's metric values, as doubles. With a path they live in a file that others can map too."""
 
     def __init__(self, path: Path | None = None) -> None:
         size = _slots * 8

@@ -1,6 +1,6 @@
 import pytest
 
-from atomlike.engine.spec_decode import speculator as speculation
+from atomlike.engine.spec_decode import speculator
 from tests.engine.network import Network
 from tests.engine.simulation import SimulatedWorker
 
@@ -14,7 +14,7 @@ def network():
 
 @pytest.fixture(autouse=True)
 def row_clock(monkeypatch):
-    """Makes draft lengths repeatable: a step costs 1 and a row 0.1. A drafter (few lanes) is quick."""
+    """Makes draft lengths repeatable: a step costs 1 and a row 0.1. A step of the draft model costs 0.1."""
     now, submit = [0.0], SimulatedWorker.submit
 
     def timed(worker, plan):
@@ -22,5 +22,5 @@ def row_clock(monkeypatch):
         submit(worker, plan)
 
     monkeypatch.setattr(SimulatedWorker, "submit", timed)
-    monkeypatch.setattr(speculation, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(speculator, "perf_counter", lambda: now[0])
     return now

@@ -1,4 +1,4 @@
-"""The real step loop over the simulated worker, turned by hand."""
+"""The real step loop over the simulated worker, stepped by hand."""
 
 import itertools
 import time
@@ -73,12 +73,12 @@ class Rig:
         commands, self._commands = self._commands, []
         return commands
 
-    def send(self, news):
-        news = msgspec.msgpack.decode(msgspec.msgpack.encode(news), type=EngineMessage)
-        if not isinstance(news, EngineCoreOutputs):
-            self.answers[news.id].reply = news
+    def send(self, message):
+        message = msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=EngineMessage)
+        if not isinstance(message, EngineCoreOutputs):
+            self.answers[message.id].reply = message
             return
-        for id, delta in zip(news.ids, news.deltas, strict=True):
+        for id, delta in zip(message.ids, message.deltas, strict=True):
             assert self.answers[id].reason(delta.index) is None, "a delta came after the last"
             self.answers[id].deltas[delta.index].append(delta)
 
@@ -105,33 +105,33 @@ class Rig:
         answer.aborted.update(range(answer.params.n) if index is None else [index])
         self._commands.append(AbortRequest(answer.id, index))
 
-    def turn(self):
-        busy = self.loop.turn()
+    def step(self):
+        busy = self.loop.step()
         self.audit()
         return busy
 
-    def settle(self):
-        """Turn until there is nothing to do."""
+    def run_until_idle(self):
+        """Step until there is nothing to do."""
         for _ in range(20_000):
-            for _job, compiled in self.loop._compiling:
+            for _seq_group, compiled in self.loop._compiling:
                 if not compiled.cancelled():
                     compiled.exception()
-            if not self.turn() and not self.loop._compiling:
+            if not self.step() and not self.loop._compiling:
                 return
         raise AssertionError("the engine is going round in circles")
 
     def run(self, prompt, **params):
         answer = self.add(prompt, **params)
-        self.settle()
+        self.run_until_idle()
         if answer.request.grammar is None:
             self.check(answer)
         return answer
 
     def metric(self, slot):
-        return self.core.board.values[slot]
+        return self.core.stats.values[slot]
 
     def observations(self, slot):
-        return sum(self.core.board.values[slot : slot + metrics.HISTOGRAM_SLOTS - 1])
+        return sum(self.core.stats.values[slot : slot + metrics.HISTOGRAM_SLOTS - 1])
 
     def check(self, answer):
         """The answer is whole, and is what plain decoding gives."""
@@ -149,28 +149,28 @@ class Rig:
                 assert deltas[0].prompt_logprobs == (None if params.prompt_logprobs is None else scored)
 
     def audit(self):
-        """Every lease has exactly one holder, and every block is in exactly one place."""
+        """Every reference to a block has exactly one holder, and every block is in exactly one place."""
         scheduler, held = self.core.scheduler, Counter()
-        holders = {*scheduler.running, *scheduler.ready, *scheduler.parked}
-        holders.update(sequence for step in self.loop._flights for sequence in step.sequences)
+        holders = {*scheduler.running, *scheduler.ready, *scheduler.waiting_for_remote_kvs}
+        holders.update(sequence for step in self.loop._in_flight for sequence in step.sequences)
         for sequence in holders:
-            for pages in sequence.cache.pages:
-                held.update((pages.pool, b) for b in [*pages.blocks[pages.first :], pages._source])
-            if states := sequence.cache.states:
+            for table in sequence.blocks.tables:
+                held.update((table.pool, b) for b in [*table.blocks[table.first :], table._copy_source])
+            if states := sequence.blocks.states:
                 held.update((states.pool, b) for b in [states.block, *(b for _, b in states._writes)])
-        for lease in self.core.transfers._leases.values():
-            held.update((pool, block) for pool, blocks in lease.blocks for block in blocks)
-        for pool in scheduler.memory.pools:
-            assert pool.leases == [held[pool, block] for block in range(len(pool.leases))]
-            free = [block for block, leases in enumerate(pool.leases) if not leases]
-            assert sorted([*pool._blank, *pool._idle]) == free
-            assert pool.available == pool.size - len(pool.leases) + len(free)
-            assert {block: key for key, block in pool._by_key.items()} == pool._key_of
-        lanes = [sequence.lane for sequence in holders if sequence.lane >= 0]
-        assert sorted(lanes + scheduler._lanes) == list(range(scheduler._seats))
+        for pinned in self.core.transfers._pinned.values():
+            held.update((pool, block) for pool, blocks in pinned.by_pool for block in blocks)
+        for pool in scheduler.kv_cache.pools:
+            assert pool.ref_count == [held[pool, block] for block in range(len(pool.ref_count))]
+            free_blocks = [block for block, ref_count in enumerate(pool.ref_count) if not ref_count]
+            assert sorted([*pool._empty, *pool._evictable]) == free_blocks
+            assert pool.num_free == pool.size - len(pool.ref_count) + len(free_blocks)
+            assert {block: key for key, block in pool._block_by_hash.items()} == pool._hash_by_block
+        indices = [sequence.req_pool_idx for sequence in holders if sequence.req_pool_idx >= 0]
+        assert sorted(indices + scheduler._free_indices) == list(range(scheduler._max_num_seqs))
 
     def assert_empty(self):
-        assert not self.core.jobs and not self.core.transfers.loading
-        assert self.core.scheduler.memory.used == 0
+        assert not self.core.seq_groups and not self.core.transfers.loading
+        assert self.core.scheduler.kv_cache.num_used_blocks == 0
         for gauge in ("RUNNING", "WAITING", "WAITING_FOR_REMOTE_KVS", "BLOCKS_USED", "QUARANTINED", "HOLDS"):
             assert self.metric(getattr(metrics, gauge)) == 0, gauge

@@ -36,7 +36,7 @@ def groups(kinds, blocks=64, block_tokens=4, window=6):
     )
 
 
-def worker_info(groups, depth=1, pending=True, lanes=8, budget=16, max_model_len=4096):
+def worker_info(groups, depth=1, async_scheduling=True, max_num_seqs=8, budget=16, max_model_len=4096):
     return WorkerInfo(
         architecture="Toy",
         fingerprint="toy",
@@ -48,10 +48,10 @@ def worker_info(groups, depth=1, pending=True, lanes=8, budget=16, max_model_len
         eos_token_ids=(EOS,),
         max_model_len=max_model_len,
         max_num_batched_tokens=budget,
-        max_num_seqs=lanes,
+        max_num_seqs=max_num_seqs,
         groups=groups,
         depth=depth,
-        async_scheduling=pending,
+        async_scheduling=async_scheduling,
         ops={},
         mono=MonoInfo(enabled=True, segments=1, max_rows=64),
     )
@@ -70,18 +70,18 @@ def logprobs(value, token, alternatives):
     return Logprobs(logprob, list(range(alternatives)), [logprob] * alternatives)
 
 
-def draw(value, token, position, seat, history, mask, mask_stops):
+def draw(value, token, position, metadata, history, mask, mask_stops):
     """The token for `position`. Mostly the successor of `token`, so that there is something to predict."""
     if value == NAN:
         return FAILED_TOKEN
-    luck = hash((value, seat.seed, seat.choice, position) if seat.temperature else (value,))
-    if seat.presence_penalty:
+    luck = hash((value, metadata.seed, metadata.choice, position) if metadata.temperature else (value,))
+    if metadata.presence_penalty:
         assert len(history) == position
         luck = hash((luck, *history))
     first = luck // 8 % POISON if luck % 8 == 0 else 3 + (token - 2) % 5
-    order = sorted(range(POISON), key=lambda t: (-seat.logit_bias.get(t, 0), (t - first) % POISON))
+    order = sorted(range(POISON), key=lambda t: (-metadata.logit_bias.get(t, 0), (t - first) % POISON))
     for candidate in order:
-        if (mask is None or mask >> candidate & 1) and not (mask_stops and candidate in seat.stop_ids):
+        if (mask is None or mask >> candidate & 1) and not (mask_stops and candidate in metadata.stop_ids):
             return candidate
     return FAILED_TOKEN
 
@@ -89,7 +89,7 @@ def draw(value, token, position, seat, history, mask, mask_stops):
 def expected(groups, prompt, params, choice):
     """(tokens, logprobs, finish reason, prompt logprobs) by plain decoding, with no cache to get wrong."""
     stops = (*params.stop_token_ids, *(() if params.ignore_eos else (EOS,)))
-    seat = SamplingMetadata(
+    metadata = SamplingMetadata(
         req_pool_idx=0,
         prompt_len=len(prompt),
         temperature=params.temperature,
@@ -110,7 +110,7 @@ def expected(groups, prompt, params, choice):
     scored = [logprobs(v, t, params.prompt_logprobs or 0) for v, t in zip(values, prompt[1:], strict=False)]
     reason = "error" if values[-1] == NAN else "length"
     while reason == "length" and len(scores) < params.max_tokens:
-        token = draw(values[-1], ids[-1], len(ids), seat, ids, None, len(scores) < params.min_tokens)
+        token = draw(values[-1], ids[-1], len(ids), metadata, ids, None, len(scores) < params.min_tokens)
         scores.append(logprobs(values[-1], token, params.logprobs or 0))
         ids.append(token)
         compute(token)
@@ -124,8 +124,8 @@ class SimulatedWorker:
     def __init__(self, info):
         self.info = info
         self.memory = [{} for _ in info.groups]  # (block, row) -> digest. A state is row 0
-        self.tables = [{} for _ in info.groups]  # (lane, entry) -> block
-        self.seats = {}
+        self.tables = [{} for _ in info.groups]  # (req_pool_idx, entry) -> block
+        self.metadata_by_index = {}
         self.last = {}
         self.queue = deque()
         self.plans = []
@@ -134,7 +134,7 @@ class SimulatedWorker:
     def submit(self, plan):
         assert sum(plan.query_lens) == plan.num_tokens <= self.info.max_num_batched_tokens
         assert len(set(plan.req_pool_indices)) == len(plan.req_pool_indices)
-        assert all(0 <= lane < self.info.max_num_seqs for lane in plan.req_pool_indices)
+        assert all(0 <= req_pool_idx < self.info.max_num_seqs for req_pool_idx in plan.req_pool_indices)
         self.queue.append(plan)
         self.plans.append(plan)
         self.most_in_flight = max(self.most_in_flight, len(self.queue))
@@ -157,11 +157,11 @@ class SimulatedWorker:
         pass
 
     def _prepare(self, plan):
-        for seat in plan.sampling_metadata:
-            self.seats[seat.req_pool_idx] = seat
-            self.last.pop(seat.req_pool_idx, None)
+        for metadata in plan.sampling_metadata:
+            self.metadata_by_index[metadata.req_pool_idx] = metadata
+            self.last.pop(metadata.req_pool_idx, None)
             self.tables = [
-                {at: b for at, b in table.items() if at[0] != seat.req_pool_idx} for table in self.tables
+                {at: b for at, b in table.items() if at[0] != metadata.req_pool_idx} for table in self.tables
             ]
         for write in plan.block_table_updates:
             for entry, block in enumerate(write.blocks, write.first):
@@ -174,16 +174,16 @@ class SimulatedWorker:
         written = [block for _, block in plan.state_writes]
         assert len(set(written)) == len(written) and not set(written) & set(plan.state_reads)
 
-    def _slot(self, group, lane, position):
+    def _slot(self, group, req_pool_idx, position):
         entry, row = divmod(position, self.info.groups[group].block_tokens)
-        return self.tables[group][lane, entry], row
+        return self.tables[group][req_pool_idx, entry], row
 
     def _compute(self, plan, index, position, token, row, before):
-        lane, views = plan.req_pool_indices[index], []
+        req_pool_idx, views = plan.req_pool_indices[index], []
         for g, (group, memory) in enumerate(zip(self.info.groups, self.memory, strict=True)):
             if group.kind.name != "recurrent":
                 first = max(position - group.kind.window + 1, 0) if group.kind.window else 0
-                views.append(tuple(memory[self._slot(g, lane, at)] for at in range(first, position)))
+                views.append(tuple(memory[self._slot(g, req_pool_idx, at)] for at in range(first, position)))
             elif before is not None:
                 views.append((before,))
             else:
@@ -192,18 +192,22 @@ class SimulatedWorker:
         value = digest(token, views)
         for g, (group, memory) in enumerate(zip(self.info.groups, self.memory, strict=True)):
             if group.kind.name != "recurrent":
-                memory[self._slot(g, lane, position)] = value
+                memory[self._slot(g, req_pool_idx, position)] = value
             else:
                 memory.update({(block, 0): value for at, block in plan.state_writes if at == row})
         return value
 
     def _run(self, plan, index, ids, first_row, result):
-        lane, extra, value = plan.req_pool_indices[index], plan.extras.get(index, SamplingExtras()), None
-        seat, targets = self.seats[lane], array("i", extra.prompt_logprob_ids or b"")
+        req_pool_idx, extra, value = (
+            plan.req_pool_indices[index],
+            plan.extras.get(index, SamplingExtras()),
+            None,
+        )
+        metadata, targets = self.metadata_by_index[req_pool_idx], array("i", extra.prompt_logprob_ids or b"")
         for offset, token in enumerate(ids):
             if token == PLACEHOLDER_TOKEN:
                 assert self.info.async_scheduling
-                token = max(self.last[lane], 0)
+                token = max(self.last[req_pool_idx], 0)
             position = plan.start_positions[index] + offset
             value = self._compute(plan, index, position, token, first_row + offset, value)
             if offset < len(targets):
@@ -216,13 +220,17 @@ class SimulatedWorker:
                 int.from_bytes(extra.grammar_bitmasks[sample], "little") if extra.grammar_bitmasks else None
             )
             masked, allowed = (
-                SampledToken(drawn, None if seat.logprobs is None else logprobs(value, drawn, seat.logprobs))
-                for drawn in (draw(value, token, position + 1, seat, history, mask, m) for m in (True, False))
+                SampledToken(
+                    drawn, None if metadata.logprobs is None else logprobs(value, drawn, metadata.logprobs)
+                )
+                for drawn in (
+                    draw(value, token, position + 1, metadata, history, mask, m) for m in (True, False)
+                )
             )
-            sampled = masked if position + 1 < seat.stops_allowed_from else allowed
+            sampled = masked if position + 1 < metadata.stops_allowed_from else allowed
             if sampled.logprobs:
                 result.logprobs[len(result.sampled_token_ids)] = sampled.logprobs
             result.sampled_token_ids.append(sampled.token)
-            self.last[lane] = sampled.token
+            self.last[req_pool_idx] = sampled.token
             if extra.first_token_pair:
                 result.first_token_pairs[index] = (masked, allowed)

@@ -14,7 +14,7 @@ from tests.engine.simulation import groups
 def allowed_seconds(starts, counts):
     """For one such step: while it is submitted, while it is collected, and on the idle turn after it."""
     rig, step, allowed = Rig(groups("p"), depth=8), ScheduledBatch(), []
-    step.start_positions, step.query_lens, step.rows = starts, counts, sum(counts)
+    step.start_positions, step.query_lens, step.num_tokens = starts, counts, sum(counts)
     steps = [step]
 
     def note(*_):
@@ -24,8 +24,8 @@ def allowed_seconds(starts, counts):
     rig.core.schedule = lambda: steps.pop() if steps else None
     rig.core.commit = lambda *_: None
     rig.worker.submit = rig.worker.collect = note
-    rig.loop.turn()
-    rig.loop.turn()
+    rig.loop.step()
+    rig.loop.step()
     note()
     return allowed
 

@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 import threading
 from typing import ClassVar
 
@@ -7,8 +8,8 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from atomlike.engine.spec_decode.ngram import NgramProposer
-from atomlike.engine.structured_output import trial as grammar_trial
-from atomlike.engine.structured_output.grammar import Grammars
+from atomlike.engine.structured_output import trial
+from atomlike.engine.structured_output.grammar import GrammarCompiler
 from atomlike.protocol import metrics
 from atomlike.protocol.engine_messages import Grammar
 from tests.engine.rig import Rig
@@ -30,7 +31,7 @@ TOKENIZER = LLTokenizer(TokenizerWrapper(Letters()), slices=[])
 OBJECT = {"type": "object", "properties": {"a": {"type": "boolean"}}, "additionalProperties": False}
 
 
-GRAMMARS = Grammars(lambda: TOKENIZER)
+GRAMMARS = GrammarCompiler(lambda: TOKENIZER)
 
 
 def teardown_module():
@@ -104,7 +105,7 @@ def test_t0_obeys_the_grammar_through_pd(network, pattern, floor):
     leg = prefill.run([3, 4], transfer={"do_remote_decode": True}, max_tokens=1, min_tokens=1, **params)
     answer = decode.run([3, 4], transfer=leg.ticket, min_tokens=floor, **params)
     network.land_all()
-    decode.settle()
+    decode.run_until_idle()
     local = engine().run([3, 4], min_tokens=floor, **params)
     assert [text(answer, index) for index in (0, 1)] == [text(local, index) for index in (0, 1)]
     assert answer.done and decode.metric(metrics.PREFILL_TOKENS) == 0
@@ -124,8 +125,8 @@ def test_a_grammar_that_does_not_compile_is_refused_by_field():
 
 
 def test_a_grammar_that_would_crash_or_hog_the_compiler_is_refused(monkeypatch):
-    monkeypatch.setattr(grammar_trial, "CPU_SECONDS", 0.5)
-    GRAMMARS._trial.close()
+    monkeypatch.setattr(trial, "CPU_SECONDS", 0.5)
+    GRAMMARS._trial.kill()
     links = {f"a{i}": {"$ref": f"#/$defs/a{i + 1}"} for i in range(5000)} | {"a5000": {"type": "boolean"}}
     wide = {"type": "object", "properties": {f"a{i}": {"type": "boolean"} for i in range(8000)}}
     rig = engine()
@@ -144,24 +145,24 @@ def test_a_grammar_that_nothing_matches_says_so():
 
 
 def test_a_trial_that_cannot_start_fails_only_its_request(monkeypatch, tmp_path):
-    GRAMMARS._trial.close()
+    GRAMMARS._trial.kill()
     rig = engine()
     with monkeypatch.context() as patch:
-        patch.setattr(grammar_trial.sys, "executable", str(tmp_path / "gone"))
+        patch.setattr(sys, "executable", str(tmp_path / "gone"))
         assert rig.run([3], grammar=regex("bac")).reply.refusal[2] == 503
     assert text(rig.run([3], grammar=regex("bac"))) == "bac\0"
 
 
 def test_others_run_and_an_abort_works_while_a_grammar_compiles():
     rig, gate = engine(), threading.Event()
-    rig.loop._grammars = Grammars(lambda: gate.wait(60) and TOKENIZER)
+    rig.loop._grammars = GrammarCompiler(lambda: gate.wait(60) and TOKENIZER)
     slow, left, other = rig.add([3], grammar=regex("ab")), rig.add([3], grammar=regex("a")), rig.add([4])
-    while rig.turn():
+    while rig.step():
         pass
     assert other.done and slow.reply is None and rig.metric(metrics.WAITING) == 2
     rig.abort(left)
     gate.set()
-    rig.settle()
+    rig.run_until_idle()
     rig.loop._grammars.close()
     assert (text(slow), text(left)) == ("ab\0", "")
     rig.assert_empty()

@@ -4,7 +4,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
-from atomlike.engine.spec_decode.draft_model import DraftProposer
+from atomlike.engine.spec_decode.draft_model import DraftModelProposer
 from atomlike.engine.spec_decode.ngram import NgramProposer
 from atomlike.protocol.executor import context_length
 from tests.engine.rig import Rig
@@ -23,7 +23,7 @@ class Engine(RuleBasedStateMachine):
         block_tokens=st.sampled_from([1, 3, 4]),
         window=st.sampled_from([2, 5, 9]),
         flight=st.sampled_from([(1, True), (2, True), (2, False), (4, False)]),
-        lanes=st.sampled_from([1, 3, 8]),
+        max_num_seqs=st.sampled_from([1, 3, 8]),
         budget=st.sampled_from([1, 5, 64]),
         caching=st.sampled_from([True, True, False]),
         method=st.sampled_from([None, None, "ngram", "twin", "stranger"]),
@@ -33,9 +33,11 @@ class Engine(RuleBasedStateMachine):
         self.proposer = NgramProposer() if method else None
         if method in ("twin", "stranger"):
             drafts = groups(kinds if method == "twin" else "wr", draft_blocks, block_tokens, window)
-            self.proposer = DraftProposer(SimulatedWorker(worker_info(drafts, lanes=2, budget=7)), caching)
+            self.proposer = DraftModelProposer(
+                SimulatedWorker(worker_info(drafts, max_num_seqs=2, budget=7)), caching
+            )
         caches = groups(kinds, blocks[: len(kinds)], block_tokens, window)
-        self.rig = Rig(caches, caching, self.proposer, depth=flight[0], pending=flight[1], **limits)
+        self.rig = Rig(caches, caching, self.proposer, depth=flight[0], async_scheduling=flight[1], **limits)
 
     @rule(
         trunk=st.sampled_from(sorted(TRUNKS)),
@@ -75,19 +77,19 @@ class Engine(RuleBasedStateMachine):
         self.rig.abort(answer, data.draw(st.none() | st.integers(0, answer.params.n - 1)))
 
     @rule(turns=st.integers(1, 8))
-    def turn(self, turns):
+    def step(self, turns):
         for _ in range(turns):
-            self.rig.turn()
+            self.rig.step()
 
     def teardown(self):
         if self.rig is None:
             return
-        self.rig.settle()
+        self.rig.run_until_idle()
         for answer in self.rig.answers.values():
             self.rig.check(answer)
         self.rig.assert_empty()
-        if isinstance(self.proposer, DraftProposer):
-            assert self.proposer.memory.used == 0
+        if isinstance(self.proposer, DraftModelProposer):
+            assert self.proposer.kv_cache.num_used_blocks == 0
 
 
 TestEngine = Engine.TestCase

@@ -19,10 +19,10 @@ KINDS = ["p", "w", "r", "pw", "pr"]
 def test_a_decode_is_not_held_up_by_a_long_prompt():
     rig = Rig(groups("p"), budget=8)
     first = rig.add([3, 4], max_tokens=20)
-    rig.turn()
+    rig.step()
     rig.add(PROMPT)
     for _ in range(4):
-        rig.turn()
+        rig.step()
     assert [plan.query_lens for plan in rig.worker.plans[1:]] == [[1, 7]] * 4
     assert len(first.tokens()) == 5
 
@@ -35,16 +35,16 @@ def test_depth_two_plans_before_the_token_is_known_and_not_past_max_tokens():
 
 
 def test_chunks_of_one_prompt_fill_a_pipeline():
-    rig = Rig(groups("pr"), depth=4, pending=False, budget=5)
+    rig = Rig(groups("pr"), depth=4, async_scheduling=False, budget=5)
     rig.run(PROMPT)
     assert rig.worker.most_in_flight == 4
 
 
 def test_decodes_are_spread_over_a_pipeline():
-    rig = Rig(groups("p"), depth=4, pending=False)
+    rig = Rig(groups("p"), depth=4, async_scheduling=False)
     for token in range(8):
         rig.add([token], max_tokens=12)
-    rig.settle()
+    rig.run_until_idle()
     assert [len(plan.req_pool_indices) for plan in rig.worker.plans[1:20]] == [2] * 19
 
 
@@ -105,9 +105,9 @@ def test_choices_fit_where_their_prompts_would_not():
 
 @pytest.mark.parametrize("flight", [(1, True), (2, True), (3, False)])
 def test_preemption_changes_no_answer(flight):
-    rig = Rig(groups("p", blocks=12), depth=flight[0], pending=flight[1])
+    rig = Rig(groups("p", blocks=12), depth=flight[0], async_scheduling=flight[1])
     answers = [rig.add([token, 4], max_tokens=40, prompt_logprobs=1) for token in range(4)]
-    rig.settle()
+    rig.run_until_idle()
     for answer in answers:
         rig.check(answer)
     assert rig.metric(metrics.PREEMPTIONS) > 0
@@ -118,7 +118,7 @@ def test_preemption_changes_no_answer(flight):
 def test_stops_are_masked_below_min_tokens_and_honoured_after(floor, most, length):
     rig = Rig(groups("p"), depth=2)
     answer = rig.add([3], logit_bias={EOS: 9}, ignore_eos=False, min_tokens=floor, max_tokens=most)
-    rig.settle()
+    rig.run_until_idle()
     assert len(answer.tokens()) == length and EOS not in answer.tokens()[:floor]
     assert answer.reason() == ("length" if floor == most else "stop")
 
@@ -126,7 +126,7 @@ def test_stops_are_masked_below_min_tokens_and_honoured_after(floor, most, lengt
 def test_no_max_tokens_means_until_the_pool_is_full():
     rig = Rig(groups("p", blocks=5))
     answer = rig.add([3, 4], max_tokens=None)
-    rig.settle()
+    rig.run_until_idle()
     assert (len(answer.tokens()), answer.reason()) == (18, "length")
 
 
@@ -141,10 +141,10 @@ def test_prompt_logprobs_are_whole_on_a_cached_prompt():
 def test_a_nan_fails_one_request_and_leaves_nothing_in_the_prefix_cache(kinds):
     rig = Rig(groups(kinds), budget=8)
     bad, good = rig.add([5, POISON, *PROMPT]), rig.add([9, 9, 9], max_tokens=1)
-    rig.settle()
+    rig.run_until_idle()
     rig.check(good)
     assert bad.reason() == "error" and "not finite" in bad.deltas[0][-1].error
-    assert not any(pool._by_key for pool in rig.core.scheduler.memory.pools)
+    assert not any(pool._block_by_hash for pool in rig.core.scheduler.kv_cache.pools)
 
 
 @pytest.mark.parametrize("turns", range(7))
@@ -152,21 +152,21 @@ def test_an_abort_frees_everything_within_the_plans_in_flight(turns):
     rig = Rig(groups("pwr"), depth=2, budget=8)
     answer = rig.add(PROMPT, n=3, max_tokens=50)
     for _ in range(turns):
-        rig.turn()
+        rig.step()
     rig.abort(answer)
-    rig.turn()
+    rig.step()
     rig.assert_empty()
 
 
 def test_a_finished_request_is_freed_without_the_collector():
     rig = Rig(groups("pr"), depth=2)
     rig.add(PROMPT, n=2)
-    rig.turn()
-    job = weakref.ref(rig.core.jobs[0])
+    rig.step()
+    seq_group = weakref.ref(rig.core.seq_groups[0])
     gc.disable()
     try:
-        rig.settle()
-        assert job() is None
+        rig.run_until_idle()
+        assert seq_group() is None
     finally:
         gc.enable()
 
@@ -174,18 +174,18 @@ def test_a_finished_request_is_freed_without_the_collector():
 def test_a_finished_sequence_cannot_run_again():
     rig = Rig(groups("p"))
     rig.add(PROMPT)
-    rig.turn()
+    rig.step()
     [sequence] = rig.core.scheduler.running
-    rig.settle()
+    rig.run_until_idle()
     with pytest.raises(AssertionError, match="FINISHED cannot become RUNNING"):
-        sequence.move(SequenceStatus.RUNNING)
+        sequence.set_status(SequenceStatus.RUNNING)
 
 
 def test_each_id_is_hashed_once(monkeypatch):
     hashed, real = [], tokens.sha256
     monkeypatch.setattr(tokens, "sha256", lambda data: hashed.append(len(data)) or real(data))
     ids = SequenceTokens(bytes(4 * 100_000), "", 16)
-    keys = {ids.key(length) for length in [*range(0, 50_000, 16), 100_000, 16]}
+    keys = {ids.block_hash(length) for length in [*range(0, 50_000, 16), 100_000, 16]}
     assert len(keys) == 3126 and sum(hashed[1:]) == 6250 * (32 + 64)
 
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from atomlike.engine.spec_decode.draft_model import DraftProposer
+from atomlike.engine.spec_decode.draft_model import DraftModelProposer
 from atomlike.engine.spec_decode.ngram import NgramProposer, continuation
 from atomlike.engine.spec_decode.speculator import best_length
 from atomlike.protocol import metrics
@@ -13,12 +13,14 @@ PROMPT = [3 + i % 5 for i in range(12)]
 
 
 def twin(kinds):
-    return DraftProposer(SimulatedWorker(worker_info(groups(kinds), lanes=4)), caching=True)
+    return DraftModelProposer(
+        SimulatedWorker(worker_info(groups(kinds), max_num_seqs=4)), enable_prefix_caching=True
+    )
 
 
 class Wrong(NgramProposer):
-    def __init__(self, free):
-        self.free = free
+    def __init__(self, is_cheap):
+        self.is_cheap = is_cheap
 
     def propose(self, sequences, counts):
         return [[31] * count for count in counts]  # it even makes the rows after it NaN
@@ -51,11 +53,12 @@ def test_ids_and_logprobs_are_cut_together_at_a_stop_among_the_drafts():
     assert answer.reason() == "stop" and 1 < len(answer.deltas[0][-1].token_ids) < 6
 
 
-@pytest.mark.parametrize("free", [True, False])
-def test_text_with_nothing_to_predict_loses_under_three_percent(row_clock, free):
+@pytest.mark.parametrize("is_cheap", [True, False])
+def test_drafts_that_are_never_accepted_soon_stop(row_clock, is_cheap):
+    """On the simulated clock, which leaves out what proposing costs. docs/performance.md has real timings."""
     Rig(groups("p", 100)).run(PROMPT, max_tokens=300)
     plain = row_clock[0]
-    rig = Rig(groups("p", 100), proposer=Wrong(free))
+    rig = Rig(groups("p", 100), proposer=Wrong(is_cheap))
     rig.run(PROMPT, max_tokens=300)
     assert rig.metric(metrics.DRAFT_TOKENS) > 0 and row_clock[0] - plain < 1.03 * plain
 
@@ -72,10 +75,10 @@ def test_drafting_resumes_when_the_text_becomes_predictable():
 
 
 def test_drafts_never_push_a_step_off_mono():
-    rig = Rig(groups("p", 400), proposer=NgramProposer(), lanes=32, budget=512)
+    rig = Rig(groups("p", 400), proposer=NgramProposer(), max_num_seqs=32, budget=512)
     for seed in range(30):
         rig.add(PROMPT, max_tokens=20, seed=seed)
-    rig.settle()
+    rig.run_until_idle()
     assert 30 < max(sum(plan.query_lens) for plan in rig.worker.plans[1:]) <= 64
 
 

@@ -14,7 +14,7 @@ from tests.engine.simulation import EOS, POISON, expected, groups
 
 PROMPT = [i * 7 % 29 for i in range(30)]
 EXPORT = {"do_remote_decode": True}
-FLIGHTS = [{"depth": 1}, {"depth": 2}, {"depth": 3, "pending": False}]
+FLIGHTS = [{"depth": 1}, {"depth": 2}, {"depth": 3, "async_scheduling": False}]
 
 
 def pair(network, kinds="p", **decode):
@@ -29,9 +29,9 @@ def prefill_leg(prefill, prompt, **params):
 
 def park(prefill, decode, prompt=PROMPT, **params):
     leg = prefill_leg(prefill, prompt, **params)
-    prefill.settle()
+    prefill.run_until_idle()
     answer = decode.add(prompt, transfer=leg.ticket, **params)
-    decode.turn()
+    decode.step()
     return answer
 
 
@@ -39,7 +39,7 @@ def relay(network, prefill, decode, prompt=PROMPT, **params):
     answer = park(prefill, decode, prompt, **params)
     network.land_all()
     for rig in (prefill, decode):
-        rig.settle()
+        rig.run_until_idle()
         rig.assert_empty()
     decode.check(answer)
     return answer
@@ -69,7 +69,7 @@ def test_early_t0_leaves_ahead_of_the_forward(network, early_t0, before_the_forw
     answer, seen, submit = park(prefill, decode), [], decode.worker.submit
     decode.worker.submit = lambda plan: seen.append(len(answer.tokens())) or submit(plan)
     network.land_all()
-    decode.turn()
+    decode.step()
     assert (seen, len(answer.deltas[0][0].token_ids)) == (before_the_forward, first_delta)
 
 
@@ -91,7 +91,7 @@ def test_a_silent_writers_blocks_stay_out_of_use_while_decode_recomputes(network
     answer = park(prefill, decode)
     assert (decode.metric(metrics.WAITING_FOR_REMOTE_KVS), decode.metric(metrics.BLOCKS_USED)) == (1, 8)
     network.fail(answer.id, silently=True)
-    while decode.turn():
+    while decode.step():
         network.scribble(answer.id)
     decode.check(answer)
     gauges = [
@@ -99,7 +99,7 @@ def test_a_silent_writers_blocks_stay_out_of_use_while_decode_recomputes(network
     ]
     assert gauges == [8, 0, 1]
     network.release(answer.id)
-    decode.settle()
+    decode.run_until_idle()
     decode.assert_empty()
 
 
@@ -108,10 +108,10 @@ def test_a_request_that_quarantine_leaves_no_room_for_fails_and_blocks_nobody(ne
     answer = park(prefill, decode)
     network.fail(answer.id, silently=True)
     small = decode.add([3, 4])
-    decode.settle()
+    decode.run_until_idle()
     assert not answer.done
-    monkeypatch.setattr(core, "_QUARANTINE_PATIENCE_S", 0)
-    decode.settle()
+    monkeypatch.setattr(core, "_STARVATION_LIMIT_S", 0)
+    decode.run_until_idle()
     assert "silent prefill" in answer.deltas[0][-1].error
     decode.check(small)
 
@@ -119,31 +119,31 @@ def test_a_request_that_quarantine_leaves_no_room_for_fails_and_blocks_nobody(ne
 def test_an_abort_does_not_free_blocks_that_are_being_written(network):
     prefill, decode = pair(network)
     decode.abort(park(prefill, decode))
-    decode.settle()
+    decode.run_until_idle()
     assert (decode.metric(metrics.WAITING_FOR_REMOTE_KVS), decode.metric(metrics.BLOCKS_USED)) == (0, 8)
     network.land_all()
-    decode.settle()
+    decode.run_until_idle()
     decode.assert_empty()
 
 
 def test_an_abort_in_decodes_queue_releases_prefill(network):
-    prefill, decode = pair(network, lanes=1)
+    prefill, decode = pair(network, max_num_seqs=1)
     decode.add([3], max_tokens=50)
-    decode.turn()
+    decode.step()
     decode.abort(park(prefill, decode))
     assert prefill.metric(metrics.HOLDS) == 1 and not network.loads
-    decode.turn()
-    prefill.settle()
+    decode.step()
+    prefill.run_until_idle()
     prefill.assert_empty()
 
 
 def test_a_ticket_that_nobody_read_is_released(network):
     prefill, _ = pair(network)
     leg = prefill_leg(prefill, PROMPT, n=2)
-    prefill.settle()
+    prefill.run_until_idle()
     assert prefill.metric(metrics.BLOCKS_USED) == 10
     prefill.abort(leg)
-    prefill.settle()
+    prefill.run_until_idle()
     prefill.assert_empty()
 
 
@@ -151,7 +151,7 @@ def test_a_ticket_that_nobody_read_is_released(network):
 def test_a_ticket_that_does_not_answer_the_request_is_declined(network, more):
     prefill, decode = pair(network)
     leg = prefill_leg(prefill, PROMPT)
-    prefill.settle()
+    prefill.run_until_idle()
     decode.run(PROMPT, transfer=leg.ticket, **more)
     assert not network.holds and decode.metric(metrics.PREFILL_TOKENS) >= 30
 
@@ -159,7 +159,7 @@ def test_a_ticket_that_does_not_answer_the_request_is_declined(network, more):
 def test_a_nan_in_prefill_gives_no_ticket(network):
     prefill, _ = pair(network)
     leg = prefill_leg(prefill, [*PROMPT, POISON], n=2)
-    prefill.settle()
+    prefill.run_until_idle()
     assert (leg.reason(0), leg.reason(1), leg.ticket) == ("error", "error", None)
     prefill.assert_empty()
 
@@ -169,7 +169,7 @@ def test_the_wrong_role_and_a_bad_ticket_are_refused(network):
     imports = {"do_remote_prefill": True}
     for rig, asked in [(prefill, imports), (decode, EXPORT), (Rig(groups("p")), EXPORT), (decode, imports)]:
         answer = rig.add(PROMPT, transfer=asked)
-        rig.settle()
+        rig.run_until_idle()
         assert answer.reply.refusal[0] == "kv_transfer_params" and not answer.deltas[0]
         rig.assert_empty()
 
@@ -177,18 +177,18 @@ def test_the_wrong_role_and_a_bad_ticket_are_refused(network):
 def park_beside_a_stream(network, **decode):
     prefill, decode = pair(network, **decode)
     decode.add([3], max_tokens=100)
-    decode.turn()
+    decode.step()
     leg = prefill_leg(prefill, PROMPT)
-    prefill.settle()
+    prefill.run_until_idle()
     return decode, decode.add(PROMPT, transfer=leg.ticket)
 
 
 @pytest.mark.parametrize(("fresh_wait_s", "rows"), [(0, 1), (0.001, 2)])
 def test_the_fresh_poll_catches_kv_that_lands_between_forwards(network, fresh_wait_s, rows):
     decode, _ = park_beside_a_stream(network, fresh_wait_s=fresh_wait_s)
-    decode.turn()
+    decode.step()
     network.land_all()
-    decode.turn()
+    decode.step()
     assert len(decode.worker.plans[-1].req_pool_indices) == rows
 
 
@@ -196,7 +196,7 @@ def test_the_fresh_poll_wakes_when_kv_lands(network):
     decode, _ = park_beside_a_stream(network, fresh_wait_s=60)
     load = network.consumer.load
     network.consumer.load = lambda *what: load(*what) or threading.Timer(0.05, network.land_all).start()
-    decode.turn()
+    decode.step()
     assert len(decode.worker.plans[-1].req_pool_indices) == 2
     assert 0 < decode.metric(metrics.FRESH_BLOCKED) < 60 and decode.metric(metrics.FRESH_LANDINGS) == 1
 
@@ -205,9 +205,9 @@ def test_the_fresh_poll_gives_up_and_logs(network, monkeypatch, caplog):
     monkeypatch.setattr(loop, "_LOG_EVERY_S", 0)
     decode, _ = park_beside_a_stream(network, fresh_wait_s=0.02)
     with caplog.at_level(logging.INFO, "atomlike"):
-        decode.turn()
+        decode.step()
     blocked = decode.metric(metrics.FRESH_BLOCKED)
-    decode.turn()
+    decode.step()
     assert 0.015 <= blocked == decode.metric(metrics.FRESH_BLOCKED)
     assert "fresh KV poll: 1 looks, 0 landings" in caplog.text
 
@@ -215,7 +215,7 @@ def test_the_fresh_poll_gives_up_and_logs(network, monkeypatch, caplog):
 def test_the_fresh_poll_never_blocks_with_a_plan_in_flight_or_no_load(network):
     decode, _ = park_beside_a_stream(network, fresh_wait_s=5, depth=2)
     assert decode.metric(metrics.FRESH_POLLS) == 0
-    decode.turn()
+    decode.step()
     assert (decode.metric(metrics.FRESH_POLLS), decode.metric(metrics.FRESH_BLOCKED)) == (1, 0)
 
 
@@ -264,7 +264,7 @@ def test_faults_end_with_right_answers_and_no_block_in_use(network, seed):
             rig.abort(luck.choice(live), luck.choice([None, 0]) if rig is decode else None)
         if network.loads:
             misbehave(network, luck)
-        busy = [prefill.turn(), decode.turn()]
+        busy = [prefill.step(), decode.step()]
         unheard = network.producer.events + network.consumer.events
         if tick >= 200 and not (any(busy) or legs or network.loads or unheard):
             break
@@ -278,7 +278,7 @@ def test_faults_end_with_right_answers_and_no_block_in_use(network, seed):
 def test_prefill_answers_its_own_client_by_its_own_min_tokens(network):
     prefill, _ = pair(network)
     leg = prefill_leg(prefill, PROMPT, logit_bias={EOS: 9}, ignore_eos=False)
-    prefill.settle()
+    prefill.run_until_idle()
     [both] = network.holds[leg.id][2].first_tokens
     assert leg.tokens() == [both.masked.token] == expected(prefill.info.groups, PROMPT, leg.params, 0)[0]
     assert both.allowed.token == EOS

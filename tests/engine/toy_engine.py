@@ -38,7 +38,7 @@ def start(config, replica, gpu):
         os._exit(asked["exit"])
     time.sleep(asked.get("load_s", 0))
     if "patience_s" in asked:
-        loop._PATIENCE_S, loop._PATIENCE_PER_ROW_S = asked["patience_s"], 0
+        loop._DEADLINE_S, loop._DEADLINE_PER_TOKEN_S = asked["patience_s"], 0
     Worker.pause = asked.get("pause_s", 0)
     return Worker(worker_info(groups("w", 64), depth=2, max_model_len=10**6))
 

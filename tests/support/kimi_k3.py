@@ -28,8 +28,8 @@ def save(folder, config, random):
 def _shapes(c):
     hidden = c["hidden_size"]
 
-    def scorer(stem):
-        return {f"{stem}_res_norm.weight": (hidden,), f"{stem}_res_proj.weight": (1, hidden)}
+    def scorer(prefix):
+        return {f"{prefix}_res_norm.weight": (hidden,), f"{prefix}_res_proj.weight": (1, hidden)}
 
     shapes = {"model.embed_tokens.weight": (c["vocab_size"], hidden), "model.norm.weight": (hidden,)}
     shapes |= {"lm_head.weight": (c["vocab_size"], hidden), **scorer("model.output_attn")}
@@ -125,12 +125,12 @@ def logprobs(folder, token_ids):
     model, eps, block = root.under("model"), c["rms_norm_eps"], c.get("attn_res_block_size")
     bank, p = [], model["embed_tokens.weight"][token_ids]
 
-    def mix(w, stem):
+    def mix(w, prefix):
         if not block:
             return p
         vectors = torch.stack([*bank, p])
         return (
-            w.project(f"{stem}_res_proj", w.norm(f"{stem}_res_norm", vectors, eps)).softmax(0) * vectors
+            w.project(f"{prefix}_res_proj", w.norm(f"{prefix}_res_norm", vectors, eps)).softmax(0) * vectors
         ).sum(0)
 
     for layer in range(c["num_hidden_layers"]):

@@ -1,175 +1,142 @@
-"""What one sequence holds in one cache group.
+"""One sequence's blocks in a paged or windowed cache group.
 
-A block is given back only once the step that last needs it is committed. So a free block is one that no
-plan in flight touches, and it is safe to hand to a transfer.
+A block is freed only once the last step that needs it has been committed. So no plan in flight touches a
+free block, and it is safe to hand one to a KV transfer.
 """
 
-from collections import deque
-
-from atomlike.engine.batch import ScheduledBatch
 from atomlike.engine.kv_cache.block_pool import BlockPool
 from atomlike.engine.kv_cache.tokens import SequenceTokens
-from atomlike.protocol.cache_spec import ZERO_STATE
 from atomlike.protocol.kv_connector import BlockSpan
 from atomlike.protocol.plan import BlockCopy, BlockTableUpdate
 
-_DROPPED = -1
-_ROOM_FOR_OUTPUT_SNAPSHOTS = 4  # free state blocks; with fewer, they would evict the prompt's snapshot
+_OUTSIDE_WINDOW = -1
+
+
+class CacheUpdates:
+    """The fields of a `Plan` that tell the workers about blocks, while the plan is being built."""
+
+    def __init__(self) -> None:
+        self.block_table_updates: list[BlockTableUpdate] = []
+        self.block_copies: list[BlockCopy] = []
+        self.state_reads: list[int] = []
+        self.state_writes: list[tuple[int, int]] = []
 
 
 class BlockTable:
-    """A block table, paged or windowed. Entries before `first` have left the window."""
+    """Entry i of `blocks` holds positions from `i * block_tokens`. Entries before `first` have left the
+    sliding window, and their blocks have been freed."""
 
-    __slots__ = ("_borrowed", "_copy", "_described", "_published", "_source", "blocks", "first", "pool")
+    __slots__ = (
+        "_copy",
+        "_copy_source",
+        "_num_cached",
+        "_num_sent",
+        "_shares_tail",
+        "blocks",
+        "first",
+        "pool",
+    )
 
     def __init__(self, pool: BlockPool, first: int, blocks: list[int]) -> None:
-        """Share `blocks`, which become the entries from `first` on."""
-        pool.lease(blocks)
+        """Add a reference to `blocks`, which become the entries from `first` on."""
+        pool.share(blocks)
         self.pool = pool
         self.first = first
-        self.blocks = [_DROPPED] * first + blocks
-        self._published = len(self.blocks)  # entries offered to the prefix index
-        self._described = first  # entries that the workers know
-        self._borrowed = False  # the last block is part full, and a sibling may have it too
-        self._copy: BlockCopy | None = None  # of that block, not yet in a plan
-        self._source: int | None = None  # of that copy, leased until it has run
+        self.blocks = [_OUTSIDE_WINDOW] * first + blocks
+        self._num_cached = len(self.blocks)  # entries that have been offered to the prefix cache
+        self._num_sent = first  # entries that the workers know
+        # After a fork, the last block may be partly filled and shared, so it is copied before it is written.
+        self._shares_tail = False
+        self._copy: BlockCopy | None = None  # that copy, until it is in a plan
+        self._copy_source: int | None = None  # its source block, which is kept until the copy has run
 
     @property
-    def room(self) -> int:
+    def capacity(self) -> int:
+        """The number of positions that have a block."""
         return len(self.blocks) * self.pool.block_tokens
 
-    def fork(self, length: int) -> "BlockTable":
-        twin = BlockTable(self.pool, self.first, self.blocks[self.first : self.pool.blocks_for(length)])
-        twin._published = self._published
-        twin._borrowed = length < twin.room
-        return twin
+    def fork(self, num_tokens: int) -> "BlockTable":
+        forked = BlockTable(self.pool, self.first, self.blocks[self.first : self.pool.blocks_for(num_tokens)])
+        forked._num_cached = self._num_cached
+        forked._shares_tail = num_tokens < forked.capacity
+        return forked
 
-    def reserve(self, end: int) -> int:
-        """Make positions below `end` writable, as far as the pool allows. Returns how far that is."""
+    def allocate(self, end: int) -> int:
+        """Make the positions below `end` writable, as far as the pool allows. Returns how far that is."""
         pool, blocks = self.pool, self.blocks
-        if self._borrowed and pool.leases[blocks[-1]] > 1:
-            if not pool.available:
+        if self._shares_tail and pool.ref_count[blocks[-1]] > 1:
+            if not pool.num_free:
                 return 0
-            self._source, blocks[-1] = blocks[-1], pool.take()
-            self._copy = BlockCopy(pool.index, self._source, blocks[-1])
-        self._borrowed = False
-        for _ in range(min(pool.blocks_for(end) - len(blocks), pool.available)):
-            blocks.append(pool.take())
-        return min(end, self.room)
+            self._copy_source, blocks[-1] = blocks[-1], pool.allocate()
+            self._copy = BlockCopy(pool.index, self._copy_source, blocks[-1])
+        self._shares_tail = False
+        for _ in range(min(pool.blocks_for(end) - len(blocks), pool.num_free)):
+            blocks.append(pool.allocate())
+        return min(end, self.capacity)
 
-    def grow(self, lane: int, step: ScheduledBatch) -> None:
-        """`reserve` and `describe` for one more block, which the pool has."""
-        block = self.pool.take()
-        step.block_table_updates.append(BlockTableUpdate(self.pool.index, lane, len(self.blocks), [block]))
+    def append_block(self, req_pool_idx: int, updates: CacheUpdates) -> None:
+        """A quick `allocate` and `write_updates` for one more block. The caller has checked `num_free`."""
+        block = self.pool.allocate()
+        updates.block_table_updates.append(
+            BlockTableUpdate(self.pool.index, req_pool_idx, len(self.blocks), [block])
+        )
         self.blocks.append(block)
-        self._described += 1
+        self._num_sent += 1
 
-    def describe(self, lane: int, step: ScheduledBatch) -> None:
+    def write_updates(self, req_pool_idx: int, updates: CacheUpdates) -> None:
         """Tell the workers what has changed."""
-        if self._described < len(self.blocks):
-            news = self.blocks[self._described :]
-            step.block_table_updates.append(BlockTableUpdate(self.pool.index, lane, self._described, news))
-            self._described = len(self.blocks)
+        if self._num_sent < len(self.blocks):
+            unsent = self.blocks[self._num_sent :]
+            updates.block_table_updates.append(
+                BlockTableUpdate(self.pool.index, req_pool_idx, self._num_sent, unsent)
+            )
+            self._num_sent = len(self.blocks)
         if self._copy:
-            step.block_copies.append(self._copy)
+            updates.block_copies.append(self._copy)
             self._copy = None
 
-    def settle(self, length: int, tokens: SequenceTokens | None) -> int:
-        """`length` positions are computed: publish full blocks under `tokens`, and drop what has left the
-        window. Returns the next length at which there is more of either to do."""
+    def commit(self, num_computed_tokens: int, tokens: SequenceTokens | None) -> int:
+        """Cache the blocks that are now full, unless `tokens` is None, and free those that left the window.
+
+        Returns the next value of `num_computed_tokens` at which there is more of either to do.
+        """
         pool, size = self.pool, self.pool.block_tokens
-        self._release_source()
+        num_full = num_computed_tokens // size
+        self._free_copy_source()
         if tokens is not None:
-            for entry in range(self._published, length // size):
-                pool.publish(self.blocks[entry], tokens.key((entry + 1) * size))
-        self._published = max(self._published, length // size)
-        due = (length // size + 1) * size
+            for entry in range(self._num_cached, num_full):
+                pool.cache_block(self.blocks[entry], tokens.block_hash((entry + 1) * size))
+        self._num_cached = max(self._num_cached, num_full)
+        next_commit = (num_full + 1) * size
         if pool.kind.window:
-            first = pool.first_read(length) // size
-            pool.release(self.blocks[self.first : first])
+            first = pool.window_start(num_computed_tokens) // size
+            pool.free(self.blocks[self.first : first])
             self.first = first
-            due = min(due, (first + 1) * size + pool.kind.window - 1)
-        return due
+            next_commit = min(next_commit, (first + 1) * size + pool.kind.window - 1)
+        return next_commit
 
-    def reserve_for_load(self, length: int) -> BlockSpan:
-        """Take the blocks that a transfer must fill."""
-        have, size = len(self.blocks), self.pool.block_tokens
-        start = max(self.room, self.pool.first_read(length))
-        self.reserve(length)
-        self._published = self.pool.blocks_for(start)  # a block that is written only in part is not whole
-        assert have == start // size
-        return BlockSpan(start, self.blocks[have:])
+    def allocate_for_load(self, prompt_len: int) -> BlockSpan:
+        """Allocate the blocks that a KV transfer must fill: those after the prefix hit, within the window."""
+        num_hit, size = len(self.blocks), self.pool.block_tokens
+        start = max(self.capacity, self.pool.window_start(prompt_len))
+        self.allocate(prompt_len)
+        # If the window starts inside a block, the transfer fills only part of it, so it must not be cached.
+        self._num_cached = self.pool.blocks_for(start)
+        assert num_hit == start // size
+        return BlockSpan(start, self.blocks[num_hit:])
 
-    def span(self, length: int) -> BlockSpan:
-        return BlockSpan(self.pool.first_read(length), self.blocks[self.first : self.pool.blocks_for(length)])
+    def span(self, prompt_len: int) -> BlockSpan:
+        """The blocks that a decode server needs in order to go on from this prompt."""
+        return BlockSpan(
+            self.pool.window_start(prompt_len), self.blocks[self.first : self.pool.blocks_for(prompt_len)]
+        )
 
-    def release(self) -> None:
-        self._release_source()
-        self.pool.release(reversed(self.blocks[self.first :]))  # a prefix is of use without its tail
+    def free(self) -> None:
+        self._free_copy_source()
+        # The last block is evicted first, because a prefix is still of use without its tail.
+        self.pool.free(reversed(self.blocks[self.first :]))
 
-    def _release_source(self) -> None:
-        if self._source is not None:
-            self.pool.release([self._source])
-            self._source = None
-
-
-class StateBlocks:
-    """A recurrent state: the committed one, and those that plans in flight are writing."""
-
-    __slots__ = ("_output_snapshot", "_writes", "block", "pool", "snapshots")
-
-    def __init__(self, pool: BlockPool, block: int | None) -> None:
-        """Share `block` as the committed state."""
-        if block is not None:
-            pool.lease([block])
-        self.pool = pool
-        self.block = ZERO_STATE if block is None else block
-        self.snapshots: list[int] = []  # lengths at which to keep the state for prefix hits, best first
-        self._writes: deque[tuple[int, int]] = deque()  # (length, block), in order of length
-        self._output_snapshot: bytes | None = None
-
-    @staticmethod
-    def advance_all(
-        pool: BlockPool, each: "list[StateBlocks]", ends: list[int], step: ScheduledBatch
-    ) -> None:
-        """`advance` for States that are about to get one row each."""
-        blocks = pool.take_many(len(each))
-        step.state_reads += [states._writes[-1][1] if states._writes else states.block for states in each]
-        step.state_writes += enumerate(blocks, step.rows)
-        for states, write in zip(each, zip(ends, blocks, strict=True), strict=True):
-            states._writes.append(write)
-
-    def advance(self, step: ScheduledBatch, lengths: list[int]) -> None:
-        """Read the newest state, and write one at each of `lengths`, which ascend to the step's last row."""
-        step.state_reads.append(self._writes[-1][1] if self._writes else self.block)
-        for length in lengths:
-            block = self.pool.take()
-            step.state_writes.append((step.rows - 1 - lengths[-1] + length, block))
-            self._writes.append((length, block))
-
-    def settle(self, length: int, end: int, tokens: SequenceTokens | None) -> None:
-        """A step that ran to `end` is good up to `length`. Later states belong to rejected drafts."""
-        pool, writes = self.pool, self._writes
-        while writes and writes[0][0] <= end:
-            at, block = writes.popleft()
-            if tokens is not None and at <= length and not at % pool.block_tokens:
-                self._publish(at, block, tokens)
-            if at == length:
-                block, self.block = self.block, block
-            if block != ZERO_STATE:
-                pool.release((block,))
-
-    def _publish(self, length: int, block: int, tokens: SequenceTokens) -> None:
-        if length in self.snapshots:
-            self.pool.publish(block, tokens.key(length))
-        elif self.pool.available >= _ROOM_FOR_OUTPUT_SNAPSHOTS and self.pool.find(tokens.key(length)) is None:
-            # Only the newest is kept: it serves the conversation's next turn, or a return from preemption.
-            if self._output_snapshot:
-                self.pool.forget(self._output_snapshot)
-            self._output_snapshot = tokens.key(length)
-            self.pool.publish(block, self._output_snapshot)
-
-    def release(self) -> None:
-        self.pool.release(block for _, block in self._writes)
-        if self.block != ZERO_STATE:
-            self.pool.release([self.block])
+    def _free_copy_source(self) -> None:
+        if self._copy_source is not None:
+            self.pool.free([self._copy_source])
+            self._copy_source = None

@@ -1,182 +1,223 @@
-"""All the cache groups together: prefix hits, admission, and one sequence's share."""
+"""All the cache groups together: finding prefix hits, admitting sequences, and one sequence's blocks."""
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection
 
 from atomlike.engine.kv_cache.block_pool import BlockPool
-from atomlike.engine.kv_cache.block_table import BlockTable, StateBlocks
+from atomlike.engine.kv_cache.block_table import BlockTable, CacheUpdates
+from atomlike.engine.kv_cache.state_blocks import StateBlocks
 from atomlike.engine.kv_cache.tokens import SequenceTokens
 from atomlike.protocol.cache_spec import CacheGroup, window_blocks
 from atomlike.protocol.kv_connector import BlockSpan
 
 STATES_PER_SEQUENCE = 3  # one to read, one to write, and one for a snapshot or a second plan in flight
-_STATES_PER_EXTRA_SNAPSHOT = 8
+_FREE_STATES_PER_EXTRA_SNAPSHOT = 8
+_MAX_EXTRA_SNAPSHOTS = 6
 
 
 class KVCacheBlocks:
-    """One sequence's leases."""
+    """One sequence's blocks: a table for each paged or windowed group, and its recurrent states if any."""
 
-    __slots__ = ("due", "pages", "states")
+    __slots__ = ("_enable_caching", "next_commit", "states", "tables")
 
-    def __init__(self, pages: list[BlockTable], states: StateBlocks | None) -> None:
-        self.pages = pages
+    def __init__(self, tables: list[BlockTable], states: StateBlocks | None, enable_caching: bool) -> None:
+        self.tables = tables
         self.states = states
-        self.due = 0  # the pages need no settling below this length
+        self.next_commit = 0  # with fewer computed tokens than this, `commit` has nothing to do to the tables
+        self._enable_caching = enable_caching
 
     @property
-    def room(self) -> int:
-        return min([pages.room for pages in self.pages], default=sys.maxsize)
+    def capacity(self) -> int:
+        """The number of positions that have a block in every table."""
+        return min([table.capacity for table in self.tables], default=sys.maxsize)
 
-    def fork(self, length: int) -> "KVCacheBlocks":
-        """A second lease on the first `length` positions, which is all that is computed."""
+    def fork(self, num_computed_tokens: int) -> "KVCacheBlocks":
+        """Share all that has been computed with another sequence."""
         states = self.states and StateBlocks(self.states.pool, self.states.block)
-        return KVCacheBlocks([pages.fork(length) for pages in self.pages], states)
+        return KVCacheBlocks(
+            [table.fork(num_computed_tokens) for table in self.tables], states, self._enable_caching
+        )
 
-    def reserve(self, end: int) -> int:
-        """How far a step can go, up to `end`."""
-        if self.states and not self.states.pool.available:
+    def allocate(self, end: int) -> int:
+        """Allocate blocks for positions below `end`, as far as the pools allow. Returns how far that is."""
+        if self.states and not self.states.pool.num_free:
             return 0
-        for pages in self.pages:
-            end = pages.reserve(end)
+        for table in self.tables:
+            end = table.allocate(end)
         return end
 
-    def settle(self, length: int, end: int, tokens: SequenceTokens | None) -> None:
-        if self.states:
-            self.states.settle(length, end, tokens)
-        if length >= self.due:
-            self.due = min([pages.settle(length, tokens) for pages in self.pages], default=sys.maxsize)
+    def append_block(self, req_pool_idx: int, updates: CacheUpdates) -> bool:
+        """Raise `capacity` by one block, for a running sequence. False if some pool has no free block."""
+        if self.states and not self.states.pool.num_free:
+            return False
+        for table in self.tables:
+            if not table.pool.num_free:
+                return False
+        capacity = self.capacity
+        for table in self.tables:
+            if table.capacity == capacity:
+                table.append_block(req_pool_idx, updates)
+        return True
 
-    def spans(self, length: int) -> list[BlockSpan]:
-        spans = {pages.pool.index: pages.span(length) for pages in self.pages}
+    def write_updates(self, req_pool_idx: int, updates: CacheUpdates) -> None:
+        for table in self.tables:
+            table.write_updates(req_pool_idx, updates)
+
+    def commit(self, num_computed_tokens: int, end: int, tokens: SequenceTokens) -> None:
+        """A step has run up to `end`: cache the blocks that it filled, and free those no longer needed."""
+        cached = tokens if self._enable_caching else None
+        if self.states:
+            self.states.commit(num_computed_tokens, end, cached)
+        if num_computed_tokens >= self.next_commit:
+            each = [table.commit(num_computed_tokens, cached) for table in self.tables]
+            self.next_commit = min(each, default=sys.maxsize)
+
+    def spans(self, prompt_len: int) -> list[BlockSpan]:
+        """By cache group: the blocks that a decode server needs in order to go on from this prompt."""
+        spans = {table.pool.index: table.span(prompt_len) for table in self.tables}
         if self.states:
             spans[self.states.pool.index] = BlockSpan(0, [self.states.block])
         return [spans[index] for index in sorted(spans)]
 
-    def release(self) -> None:
-        for pages in self.pages:
-            pages.release()
+    def free(self) -> None:
+        for table in self.tables:
+            table.free()
         if self.states:
-            self.states.release()
+            self.states.free()
 
 
 class KVCacheManager:
-    def __init__(self, groups: Sequence[CacheGroup], caching: bool) -> None:
+    def __init__(self, groups: Collection[CacheGroup], enable_caching: bool) -> None:
         self.pools = [BlockPool(index, group) for index, group in enumerate(groups)]
-        self.caching = caching
-        self.stride = math.gcd(*(group.block_tokens for group in groups))  # of prefix keys
-        self._align = math.lcm(*(group.block_tokens for group in groups))  # of prefix hits
-        self._tables = [pool for pool in self.pools if pool.kind.name != "recurrent"]
-        self.states = next((pool for pool in self.pools if pool.kind.name == "recurrent"), None)
+        self.state_pool = next((pool for pool in self.pools if pool.kind.name == "recurrent"), None)
+        self.hash_block_size = math.gcd(*(group.block_tokens for group in groups))
+        self._enable_caching = enable_caching
+        self._hit_alignment = math.lcm(*(group.block_tokens for group in groups))
+        self._table_pools = [pool for pool in self.pools if pool.kind.name != "recurrent"]
 
     @property
-    def used(self) -> int:
-        return sum([pool.size - pool.available for pool in self.pools])
+    def num_used_blocks(self) -> int:
+        return sum([pool.size - pool.num_free for pool in self.pools])
 
-    def open(
-        self, tokens: SequenceTokens, length: int, reusable: int, running: int
+    def allocate(
+        self, tokens: SequenceTokens, num_tokens: int, max_hit: int, num_running: int
     ) -> tuple[KVCacheBlocks, int] | None:
-        """Leases for computing `length` tokens, and how many of the first `reusable` are already there."""
-        hit, shared = self._longest_hit(tokens, reusable if self.caching else 0)
-        pages = []
-        for pool in self._tables:
-            first = pool.first_read(hit) // pool.block_tokens
-            pages.append(BlockTable(pool, first, self._run(pool, tokens, first, hit)))
+        """Blocks in which to compute `num_tokens` tokens, and the length of the prefix hit among them.
+
+        The hit is `max_hit` tokens at most. Returns None if the sequence does not fit now.
+        """
+        hit, paged_hit = self._longest_hit(tokens, max_hit if self._enable_caching else 0)
         states = None
-        if self.states:
-            states = StateBlocks(self.states, self.states.find(tokens.key(hit)) if hit else None)
-        cache = KVCacheBlocks(pages, states)
-        if not self._fits(cache, length, running, 1 if hit else 2):
-            cache.release()
+        if self.state_pool:
+            states = StateBlocks(
+                self.state_pool, self.state_pool.find(tokens.block_hash(hit)) if hit else None
+            )
+        blocks = KVCacheBlocks(self._cached_tables(tokens, hit, hit), states, self._enable_caching)
+        if not self._fits(blocks, num_tokens, num_running, num_states=1 if hit else 2):
+            blocks.free()
             return None
-        for table in pages:
-            if not table.pool.kind.window:  # a prompt that has begun can then always end
-                table.reserve(length)
-        if states and self.caching:
-            states.snapshots = self._snapshot_lengths(states.pool, hit, shared, length)
-        return cache, hit
+        for table in blocks.tables:
+            if not table.pool.kind.window:  # with all its blocks now, a prompt cannot run out halfway
+                table.allocate(num_tokens)
+        if states and self._enable_caching:
+            states.snapshot_lengths = self._snapshot_lengths(states.pool, hit, paged_hit, num_tokens)
+        return blocks, hit
 
-    def open_for_load(
-        self, tokens: SequenceTokens, running: int
+    def allocate_for_load(
+        self, tokens: SequenceTokens, num_running: int
     ) -> tuple[KVCacheBlocks, list[BlockSpan], int] | None:
-        """Leases for a prompt computed elsewhere, the parts to fetch, and how many tokens were cached."""
-        length = tokens.prompt_length
-        reusable = length - 1 if self.caching else 0
-        pages = []
-        for pool in self._tables:
-            first = pool.first_read(length) // pool.block_tokens
-            pages.append(BlockTable(pool, first, self._run(pool, tokens, first, reusable)))
-        cache = KVCacheBlocks(pages, StateBlocks(self.states, None) if self.states else None)
-        if not self._fits(cache, length, running, running + 2):
-            cache.release()
+        """Blocks for a prompt that a prefill server has computed, the spans to fetch, and the prefix hit."""
+        prompt_len = tokens.prompt_len
+        tables = self._cached_tables(tokens, prompt_len, prompt_len - 1 if self._enable_caching else 0)
+        states = StateBlocks(self.state_pool, None) if self.state_pool else None
+        blocks = KVCacheBlocks(tables, states, self._enable_caching)
+        if not self._fits(blocks, prompt_len, num_running, num_states=num_running + 2):
+            blocks.free()
             return None
-        hit = min([table.room if len(table.blocks) > table.first else 0 for table in pages], default=0)
-        spans = {table.pool.index: table.reserve_for_load(length) for table in pages}
-        if cache.states:
-            cache.states.block = cache.states.pool.take()
-            spans[cache.states.pool.index] = BlockSpan(0, [cache.states.block])
-        return cache, [spans[index] for index in sorted(spans)], hit
+        hit = min([table.capacity if len(table.blocks) > table.first else 0 for table in tables], default=0)
+        spans = {table.pool.index: table.allocate_for_load(prompt_len) for table in tables}
+        if states:
+            states.block = states.pool.allocate()
+            spans[states.pool.index] = BlockSpan(0, [states.block])
+        return blocks, [spans[index] for index in sorted(spans)], hit
 
-    def forget(self, tokens: SequenceTokens) -> None:
-        """Take every prefix of these tokens out of the index."""
-        for key in tokens.keys_so_far():
+    def evict_prefixes(self, tokens: SequenceTokens) -> None:
+        """Take every prefix of these tokens out of the prefix cache."""
+        for block_hash in tokens.hashes_so_far():
             for pool in self.pools:
-                pool.forget(key)
+                pool.evict(block_hash)
 
-    def spare_states(self, owed: int) -> int:
-        """State blocks free for drafts and for running ahead: those that `owed` sequences will not need in
-        this step, short of evicting the last snapshots."""
-        if self.states is None:
+    def num_spare_states(self, num_needed: int) -> int:
+        """How many state blocks drafts and async scheduling may use, once `num_needed` are set aside.
+
+        They may evict snapshots, but leave the newest ones: as many as the pool can run sequences.
+        """
+        pool = self.state_pool
+        if pool is None:
             return sys.maxsize
-        unclaimed = max(self.states.blank, self.states.available - self.states.size // STATES_PER_SEQUENCE)
-        return max(unclaimed - owed, 0)
+        return max(max(pool.num_empty, pool.num_free - pool.size // STATES_PER_SEQUENCE) - num_needed, 0)
 
-    def _fits(self, cache: KVCacheBlocks, length: int, running: int, states: int) -> bool:
-        for pages in cache.pages:
-            pool = pages.pool
-            needed = pool.blocks_for(length) - pages.first
+    def _fits(self, blocks: KVCacheBlocks, num_tokens: int, num_running: int, num_states: int) -> bool:
+        for table in blocks.tables:
+            pool = table.pool
+            needed = pool.blocks_for(num_tokens) - table.first
             if pool.kind.window:
                 needed = min(needed, window_blocks(pool.kind, pool.block_tokens))
-            headroom = min(running, pool.size // 16)  # or the newcomer is preempted at once
-            if pool.available < needed - (len(pages.blocks) - pages.first) + headroom:
+            # Leave the running sequences a block each to grow into, or this one would be preempted at once.
+            watermark = min(num_running, pool.size // 16)
+            if pool.num_free < needed - (len(table.blocks) - table.first) + watermark:
                 return False
-        return self.states is None or self.states.available >= states
+        return self.state_pool is None or self.state_pool.num_free >= num_states
 
-    def _run(self, pool: BlockPool, tokens: SequenceTokens, first: int, length: int) -> list[int]:
-        """The cached blocks from entry `first`, up to the first gap or to `length` tokens."""
+    def _cached_tables(self, tokens: SequenceTokens, position: int, max_hit: int) -> list[BlockTable]:
+        """Tables with the cached blocks that the token at `position` attends to, up to `max_hit` tokens."""
+        tables = []
+        for pool in self._table_pools:
+            first = pool.window_start(position) // pool.block_tokens
+            tables.append(BlockTable(pool, first, self._cached_blocks(pool, tokens, first, max_hit)))
+        return tables
+
+    def _cached_blocks(self, pool: BlockPool, tokens: SequenceTokens, first: int, max_hit: int) -> list[int]:
+        """The cached blocks from table entry `first`, up to the first miss or to `max_hit` tokens."""
         blocks = []
-        for entry in range(first, length // pool.block_tokens):
-            block = pool.find(tokens.key((entry + 1) * pool.block_tokens))
+        for entry in range(first, max_hit // pool.block_tokens):
+            block = pool.find(tokens.block_hash((entry + 1) * pool.block_tokens))
             if block is None:
                 break
             blocks.append(block)
         return blocks
 
-    def _longest_hit(self, tokens: SequenceTokens, length: int) -> tuple[int, int]:
-        """Where every group can resume, and where the paged ones alone could."""
+    def _longest_hit(self, tokens: SequenceTokens, max_hit: int) -> tuple[int, int]:
+        """The longest prefix from which every group can resume, and the longest that the paged ones have."""
         paged = [pool for pool in self.pools if pool.kind.name == "paged"]
         others = [pool for pool in self.pools if pool.kind.name != "paged"]
         for pool in paged:
-            length = len(self._run(pool, tokens, 0, length)) * pool.block_tokens
-        hit = shared = length - length % self._align
-        while (lower := min([self._retreat(pool, tokens, hit) for pool in others], default=hit)) < hit:
-            hit = lower - lower % self._align
-        return hit, shared if paged else 0
+            max_hit = len(self._cached_blocks(pool, tokens, 0, max_hit)) * pool.block_tokens
+        hit = paged_hit = max_hit - max_hit % self._hit_alignment
+        while (lower := min([self._resumable(pool, tokens, hit) for pool in others], default=hit)) < hit:
+            hit = lower - lower % self._hit_alignment
+        return hit, paged_hit if paged else 0
 
-    def _retreat(self, pool: BlockPool, tokens: SequenceTokens, length: int) -> int:
-        """`length` if a windowed or recurrent group can resume there; else the next length worth trying."""
+    def _resumable(self, pool: BlockPool, tokens: SequenceTokens, length: int) -> int:
+        """`length` if a windowed or recurrent group can resume there, or else a shorter length to try."""
         size = pool.block_tokens
         if not pool.kind.window:
-            return next((at for at in range(length, 0, -size) if pool.find(tokens.key(at)) is not None), 0)
-        for entry in reversed(range(pool.first_read(length) // size, length // size)):
-            if pool.find(tokens.key((entry + 1) * size)) is None:
+            cached = (n for n in range(length, 0, -size) if pool.find(tokens.block_hash(n)) is not None)
+            return next(cached, 0)
+        for entry in reversed(range(pool.window_start(length) // size, length // size)):
+            if pool.find(tokens.block_hash((entry + 1) * size)) is None:
                 return entry * size
         return length
 
-    def _snapshot_lengths(self, pool: BlockPool, hit: int, shared: int, length: int) -> list[int]:
-        """Where this prompt parted from an earlier one; its own end; and, with blocks to spare, ever longer
-        steps back from its end, for prompts that differ only there."""
-        last = (length - 1) // self._align * self._align
-        extras = min(pool.available // _STATES_PER_EXTRA_SNAPSHOT, 6)
-        lengths = [shared, last, *(last - (self._align << power) for power in range(extras))]
-        return [at for at in dict.fromkeys(lengths) if at > hit]
+    def _snapshot_lengths(self, pool: BlockPool, hit: int, paged_hit: int, num_tokens: int) -> list[int]:
+        """The prefixes of a new prompt whose recurrent state is worth caching, best first.
+
+        The first is where this prompt diverges from an earlier one, since a third may share that much too.
+        The second is its last block boundary, for the conversation's next turn. If there are blocks to spare,
+        the rest lie 1, 2, 4... blocks before that, for prompts that differ from this one only near the end.
+        """
+        last = (num_tokens - 1) // self._hit_alignment * self._hit_alignment
+        num_extra = min(pool.num_free // _FREE_STATES_PER_EXTRA_SNAPSHOT, _MAX_EXTRA_SNAPSHOTS)
+        lengths = [paged_hit, last, *(last - (self._hit_alignment << power) for power in range(num_extra))]
+        return [length for length in dict.fromkeys(lengths) if length > hit]

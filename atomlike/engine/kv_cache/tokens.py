@@ -1,46 +1,52 @@
-"""A sequence's token ids, and the keys under which its prefixes are cached."""
+"""A sequence's token ids, and the block hashes under which its prefixes are cached."""
 
 from array import array
 from hashlib import sha256
 
-from atomlike.protocol.token_ids import ID_BYTES
+from atomlike.protocol.token_ids import ID_BYTES, count_ids
 
-_KEY_VERSION = b"atomlike prefix key 1"
+_HASH_VERSION = b"atomlike prefix key 1"
 
 
 class SequenceTokens:
-    """The prompt stays packed, and is shared by a request's choices."""
+    """The prompt stays packed, and all of a request's choices share the same bytes."""
 
-    __slots__ = ("_keys", "_stride", "output", "prompt", "prompt_length")
+    __slots__ = ("_hash_block_size", "_hashes", "output", "prompt", "prompt_len")
 
-    def __init__(self, prompt: bytes, salt: str, stride: int) -> None:
+    def __init__(self, prompt: bytes, salt: str, hash_block_size: int) -> None:
         self.prompt = prompt
-        self.prompt_length = len(prompt) // ID_BYTES
+        self.prompt_len = count_ids(prompt)
         self.output = array("i")
-        self._stride = stride
-        # A root starts with a label and a link with a digest, and both have one reading.
-        self._keys = [sha256(_KEY_VERSION + b"\0salt=" + salt.encode()).digest()]
+        self._hash_block_size = hash_block_size
+        # Entry i covers the salt and the first i blocks. Entry 0 hashes a fixed label and the salt, and each
+        # later one hashes the previous digest and a block's ids, so no salt can pose as a run of tokens.
+        self._hashes = [sha256(_HASH_VERSION + b"\0salt=" + salt.encode()).digest()]
 
     def __len__(self) -> int:
-        return self.prompt_length + len(self.output)
+        return self.prompt_len + len(self.output)
 
     def packed(self, start: int, end: int) -> bytes:
-        split = self.prompt_length
+        """The ids at positions `start` to `end`."""
+        split = self.prompt_len
         head = self.prompt[start * ID_BYTES : end * ID_BYTES]
         return head if end <= split else head + self.output[max(start - split, 0) : end - split].tobytes()
 
-    def key(self, length: int) -> bytes:
-        """Names the salt and the first `length` ids, a multiple of the stride. No id is hashed twice."""
-        keys, index = self._keys, length // self._stride
-        if index >= len(keys):
-            ids, size = self.packed((len(keys) - 1) * self._stride, length), self._stride * ID_BYTES
-            for at in range(0, len(ids), size):
-                keys.append(sha256(keys[-1] + ids[at : at + size]).digest())
-        return keys[index]
+    def block_hash(self, num_tokens: int) -> bytes:
+        """The hash of the salt and the first `num_tokens` ids, which must be whole hash blocks.
 
-    def inherit_keys(self, other: "SequenceTokens") -> None:
-        """Take over the hashing that was done for the same prompt."""
-        self._keys = other._keys[: self.prompt_length // self._stride + 1]
+        Hashes are computed when they are first asked for, and only once.
+        """
+        hashes, index = self._hashes, num_tokens // self._hash_block_size
+        if index >= len(hashes):
+            ids = self.packed((len(hashes) - 1) * self._hash_block_size, num_tokens)
+            size = self._hash_block_size * ID_BYTES
+            for offset in range(0, len(ids), size):
+                hashes.append(sha256(hashes[-1] + ids[offset : offset + size]).digest())
+        return hashes[index]
 
-    def keys_so_far(self) -> list[bytes]:
-        return self._keys[1:]
+    def inherit_hashes(self, other: "SequenceTokens") -> None:
+        """Take the hashes that another sequence has computed for the same prompt."""
+        self._hashes = other._hashes[: self.prompt_len // self._hash_block_size + 1]
+
+    def hashes_so_far(self) -> list[bytes]:
+        return self._hashes[1:]

@@ -1,120 +1,135 @@
-"""Drafts with a smaller model, which runs on an executor and in block pools of its own."""
+"""Drafts with a smaller model, which has an executor and a KV cache of its own.
+
+For each of the target model's sequences, the proposer keeps a copy with its own blocks and counters. The
+copy's computed tokens are real ones, and its planned tokens after those are its drafts. It samples with the
+target's settings and random numbers, so the two models agree wherever their distributions do.
+"""
 
 from array import array
 from itertools import accumulate
 
+from atomlike.config import EngineConfig
 from atomlike.engine.batch import ScheduledBatch
 from atomlike.engine.kv_cache.manager import KVCacheManager
-from atomlike.engine.sequence import Sequence
+from atomlike.engine.sampling import token_history
+from atomlike.engine.sequence import Sequence, mark_plan_returned
 from atomlike.protocol.executor import Executor, context_length
 from atomlike.protocol.plan import FAILED_TOKEN, ModelRunnerOutput, SamplingExtras
 
-
-class _Shadow(Sequence):
-    """A target sequence as the drafter has it. Up to `committed` it has computed true tokens, and from
-    there to `scheduled` its own `drafts`. It samples with the target's settings and random numbers, so the
-    two agree wherever their distributions do."""
-
-    __slots__ = ()
+_DEFAULT_CACHE_TOKENS = 65536
 
 
-class DraftProposer:
-    free = False
+def draft_config(config: EngineConfig) -> EngineConfig:
+    """The draft model's settings. It has one rank, whatever the target's layout."""
+    return EngineConfig(
+        model=config.draft_model or "",
+        device=config.device,
+        dtype=config.dtype,
+        quantization=config.quantization,
+        threads=config.threads,
+        data_parallel_size=config.data_parallel_size,
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=config.max_num_batched_tokens,
+        block_size=config.block_size,
+        num_kv_blocks=config.num_kv_blocks or -(-_DEFAULT_CACHE_TOKENS // config.block_size),
+        method=config.method,  # so that its model runner, too, has rows and state blocks for drafts
+        num_speculative_tokens=config.num_speculative_tokens,
+        load_dummy=config.load_dummy,
+        enforce_eager=config.enforce_eager,
+    )
 
-    def __init__(self, executor: Executor, caching: bool) -> None:
+
+class DraftModelProposer:
+    is_cheap = False
+
+    def __init__(self, executor: Executor, enable_prefix_caching: bool) -> None:
         self._executor = executor
         self._info = executor.info
-        self._longest = context_length(self._info)
-        self.memory = KVCacheManager(self._info.groups, caching)
-        self._lanes = list(reversed(range(self._info.max_num_seqs)))
-        self._shadows: dict[Sequence, _Shadow] = {}
+        self._max_len = context_length(self._info)
+        self.kv_cache = KVCacheManager(self._info.groups, enable_prefix_caching)
+        self._free_indices = list(reversed(range(self._info.max_num_seqs)))
+        self._copies: dict[Sequence, Sequence] = {}  # by the target's sequence
 
     def propose(self, sequences: list[Sequence], counts: list[int]) -> list[list[int]]:
         wanted = {}
         for sequence, count in zip(sequences, counts, strict=True):
-            count = min(count, self._longest - sequence.known)
-            if count > 0 and (shadow := self._follow(sequence)):
-                wanted[shadow] = count
-        # A long prompt is caught up with over several calls, so that it holds up nobody for long.
-        drafting = sorted(wanted, key=lambda shadow: shadow.known - shadow.scheduled)
+            count = min(count, self._max_len - sequence.num_tokens)
+            if count > 0 and (copy := self._synchronize(sequence)):
+                wanted[copy] = count
+        # Copies with the least to catch up on get the token budget first. A long prompt is computed over
+        # several calls, so that it does not hold up the other sequences for long.
+        drafting = sorted(wanted, key=lambda copy: copy.num_tokens - copy.num_planned_tokens)
         while drafting := self._step(drafting):
-            drafting = [shadow for shadow in drafting if len(shadow.drafts) < wanted[shadow]]
-        shadows = [self._shadows.get(sequence) for sequence in sequences]
-        return [list(shadow.drafts) if shadow in wanted and shadow else [] for shadow in shadows]
+            drafting = [copy for copy in drafting if len(copy.draft_token_ids) < wanted[copy]]
+        copies = [self._copies.get(sequence) for sequence in sequences]
+        return [list(copy.draft_token_ids) if copy and copy in wanted else [] for copy in copies]
 
-    def observe(self, step: ScheduledBatch, result: ModelRunnerOutput) -> None:
-        """The tokens are all that it needs."""
+    def observe(self, batch: ScheduledBatch, output: ModelRunnerOutput) -> None:
+        """The sequences' tokens are all that it needs."""
 
-    def forget(self, sequence: Sequence) -> None:
-        if shadow := self._shadows.pop(sequence, None):
-            shadow.cache.release()
-            self._lanes.append(shadow.lane)
+    def remove(self, sequence: Sequence) -> None:
+        if copy := self._copies.pop(sequence, None):
+            copy.blocks.free()
+            self._free_indices.append(copy.req_pool_idx)
 
     def close(self) -> None:
         self._executor.close()
 
-    def _follow(self, sequence: Sequence) -> _Shadow | None:
-        """Roll the sequence's shadow back to its last true token. None if it cannot draft now."""
-        shadow = self._shadows.get(sequence) or self._open(sequence)
-        if shadow is None or shadow.committed >= sequence.known:
+    def _synchronize(self, sequence: Sequence) -> Sequence | None:
+        """The sequence's copy, with its wrong drafts rolled back. None if it cannot draft now."""
+        copy = self._copies.get(sequence) or self._make_copy(sequence)
+        if copy is None or copy.num_computed_tokens >= sequence.num_tokens:
             return None
-        true = array("i", sequence.tokens.packed(shadow.committed, min(shadow.scheduled, sequence.known - 1)))
-        kept = next((i for i, token in enumerate(true) if token != shadow.drafts[i]), len(true))
-        self._settle(shadow, shadow.committed + kept)
-        shadow.known, shadow.drafts = sequence.known, []
-        return shadow
+        end = min(copy.num_planned_tokens, sequence.num_tokens - 1)
+        real = array("i", sequence.tokens.packed(copy.num_computed_tokens, end))
+        num_right = next((i for i, token in enumerate(real) if token != copy.draft_token_ids[i]), len(real))
+        copy.follow(sequence)
+        copy.mark_computed(copy.num_computed_tokens + num_right, copy.num_planned_tokens)
+        copy.draft_token_ids = []
+        return copy
 
-    def _open(self, sequence: Sequence) -> _Shadow | None:
-        known = sequence.known
-        opened = (
-            self.memory.open(sequence.tokens, known, known - 1, len(self._shadows)) if self._lanes else None
-        )
-        if opened is None:
+    def _make_copy(self, sequence: Sequence) -> Sequence | None:
+        if not self._free_indices:
             return None
-        shadow = self._shadows[sequence] = _Shadow(sequence.job, sequence.index)
-        shadow.tokens, shadow.lane = sequence.tokens, self._lanes.pop()
-        shadow.cache, shadow.committed = opened
-        shadow.scheduled = shadow.committed
-        return shadow
+        num_tokens = sequence.num_tokens
+        allocated = self.kv_cache.allocate(sequence.tokens, num_tokens, num_tokens - 1, len(self._copies))
+        if allocated is None:
+            return None
+        copy = self._copies[sequence] = Sequence(sequence.seq_group, sequence.index)
+        copy.req_pool_idx = self._free_indices.pop()
+        copy.start_from(*allocated)
+        return copy
 
-    def _settle(self, shadow: _Shadow, length: int) -> None:
-        shadow.cache.settle(length, shadow.scheduled, shadow.tokens if self.memory.caching else None)
-        shadow.committed = shadow.scheduled = length
-
-    def _step(self, shadows: list[_Shadow]) -> list[_Shadow]:
-        """Run one step, and return the shadows that got a draft from it."""
-        step = ScheduledBatch()
-        added = [shadow for shadow in shadows if self._add(step, shadow)]
-        if not added:
+    def _step(self, copies: list[Sequence]) -> list[Sequence]:
+        """Run one step of the draft model, and return the copies that got a draft token from it."""
+        batch = ScheduledBatch()
+        for copy in copies:
+            self._add_tokens(batch, copy)
+        if not batch.sequences:
             return []
-        self._executor.submit(step.plan())
-        tokens, drafted = self._executor.collect().sampled_token_ids, []
-        for shadow, samples, after in zip(added, step.num_samples, accumulate(step.num_samples), strict=True):
-            if shadow.scheduled <= shadow.known:
-                self._settle(shadow, shadow.scheduled)
-            if samples and (token := tokens[after - 1]) != FAILED_TOKEN:
-                shadow.drafts.append(token)
-                drafted.append(shadow)
+        self._executor.submit(batch.plan())
+        token_ids, drafted = self._executor.collect().sampled_token_ids, []
+        mark_plan_returned(batch.sequences)
+        entries = zip(batch.sequences, batch.num_samples, accumulate(batch.num_samples), strict=True)
+        for copy, num_samples, last in entries:
+            if copy.num_planned_tokens <= copy.num_tokens:  # the step's input was real tokens, not a draft
+                copy.mark_computed(copy.num_planned_tokens, copy.num_planned_tokens)
+            if num_samples and (token := token_ids[last - 1]) != FAILED_TOKEN:
+                copy.draft_token_ids.append(token)
+                drafted.append(copy)
         return drafted
 
-    def _add(self, step: ScheduledBatch, shadow: _Shadow) -> bool:
-        start, cache, drafts = shadow.scheduled, shadow.cache, array("i", shadow.drafts).tobytes()
-        end = min(shadow.known + len(shadow.drafts), start + self._info.max_num_batched_tokens - step.rows)
-        if end == start or (end := cache.reserve(end)) <= start:
-            return False
-        samples = int(end >= shadow.known)
-        if samples and end - start == 2:  # usual after a round with every draft right
-            samples = 2  # only a step that samples every row runs on mono
-        if samples and shadow.job.penalized:
-            step.extras[len(step.sequences)] = SamplingExtras(
-                token_history=shadow.tokens.packed(0, shadow.known) + drafts
-            )
-        if shadow.drafts:
-            step.token_ids.append(shadow.drafts[-1])
-        else:
-            step.token_ids.frombytes(shadow.tokens.packed(start, end))
-        step.add(shadow, end - start, samples)
-        if cache.states:
-            cache.states.advance(step, [end])
-        shadow.describe(step)
-        return True
+    def _add_tokens(self, batch: ScheduledBatch, copy: Sequence) -> None:
+        """Schedule the real tokens that the copy has yet to compute, or else its newest draft."""
+        start, drafts = copy.num_planned_tokens, copy.draft_token_ids
+        end = min(copy.num_tokens + len(drafts), start + self._info.max_num_batched_tokens - batch.num_tokens)
+        if end == start or (end := copy.blocks.allocate(end)) <= start:
+            return
+        num_samples = int(end >= copy.num_tokens)
+        if num_samples and end - start == 2:  # this is usual after a round in which every draft was right
+            num_samples = 2  # only a step that samples every row can run on mono
+        history = token_history(copy, drafts) if num_samples else None
+        token_ids = array("i", drafts[-1:] or copy.tokens.packed(start, end))
+        batch.add(copy, token_ids, num_samples, SamplingExtras(token_history=history) if history else None)
+        if copy.blocks.states:
+            copy.blocks.states.advance([end], batch.num_tokens - 1, batch.cache_updates)

@@ -1,4 +1,4 @@
-"""Drafts by looking up the latest tokens earlier in the same sequence."""
+"""Drafts by prompt lookup: find the latest tokens earlier in the sequence, and propose what followed them."""
 
 from array import array
 
@@ -7,16 +7,17 @@ from atomlike.engine.sequence import Sequence
 from atomlike.protocol.plan import ModelRunnerOutput
 from atomlike.protocol.token_ids import ID_BYTES
 
-_SUFFIXES = (2, 3, 5, 8)  # lengths to look for; the longest that is found wins
-_STEP_TOKENS, _LEAST_TOKENS = 65536, 1024  # searched in one step, and for one sequence however many share it
+_NGRAM_SIZES = (2, 3, 5, 8)  # the longest one that is found wins
+# The sequences of a step share this many tokens of search, but each gets at least the second number.
+_SEARCHED_PER_STEP, _MIN_SEARCHED = 65536, 1024
 
 
 def continuation(ids: bytes, count: int) -> list[int]:
-    """What followed the latest earlier occurrence of the ids' longest listed suffix."""
-    follows, before = 0, len(ids) - ID_BYTES
-    for length in _SUFFIXES:
-        suffix = ids[-length * ID_BYTES :]
-        while (at := ids.rfind(suffix, 0, before)) > 0 and at % ID_BYTES:  # bytes that straddle two ids
+    """The `count` tokens that followed the latest earlier occurrence of the n-gram that ends `ids`."""
+    follows, before = 0, len(ids) - ID_BYTES  # byte offsets
+    for size in _NGRAM_SIZES:
+        suffix = ids[-size * ID_BYTES :]
+        while (at := ids.rfind(suffix, 0, before)) > 0 and at % ID_BYTES:  # skip a match that straddles ids
             before = at + len(suffix) - 1
         if at < 0:
             break
@@ -24,24 +25,26 @@ def continuation(ids: bytes, count: int) -> list[int]:
     if not follows:
         return []
     seen = array("i", ids[follows : follows + count * ID_BYTES]).tolist()
-    return (seen * count)[:count]  # a match close to the end is a cycle
+    return (seen * count)[:count]  # a match close to the end means that the text repeats, so repeat it
 
 
 class NgramProposer:
-    free = True
+    is_cheap = True
 
     def propose(self, sequences: list[Sequence], counts: list[int]) -> list[list[int]]:
-        horizon = max(_STEP_TOKENS // max(len(sequences), 1), _LEAST_TOKENS)
+        searched = max(_SEARCHED_PER_STEP // max(len(sequences), 1), _MIN_SEARCHED)
         return [
-            continuation(sequence.tokens.packed(max(sequence.known - horizon, 0), sequence.known), count)
+            continuation(
+                sequence.tokens.packed(max(sequence.num_tokens - searched, 0), sequence.num_tokens), count
+            )
             for sequence, count in zip(sequences, counts, strict=True)
         ]
 
-    def observe(self, step: ScheduledBatch, result: ModelRunnerOutput) -> None:
-        """The tokens are all that it needs."""
+    def observe(self, batch: ScheduledBatch, output: ModelRunnerOutput) -> None:
+        """The sequences' tokens are all that it needs."""
 
-    def forget(self, sequence: Sequence) -> None:
-        """It keeps nothing."""
+    def remove(self, sequence: Sequence) -> None:
+        """It keeps nothing about a sequence."""
 
     def close(self) -> None:
         """It holds nothing."""

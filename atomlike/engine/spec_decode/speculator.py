@@ -1,4 +1,8 @@
-"""How many tokens to draft for each sequence. Drafts change the time an answer takes, never its tokens."""
+"""Decides how many tokens to draft for each sequence.
+
+Drafts change the time that an answer takes, and never its tokens. The length that pays follows from two
+running estimates: each sequence's acceptance rate, and what one draft token costs at this batch size.
+"""
 
 from dataclasses import dataclass
 from time import perf_counter
@@ -10,161 +14,177 @@ from atomlike.engine.sequence import Sequence
 from atomlike.protocol.executor import WorkerInfo
 from atomlike.protocol.plan import ModelRunnerOutput
 
-_MEMORY = 0.9  # how much of a record survives each judged token
-_TIMING_WEIGHT = 0.2
-_COST_DECAY = 0.002  # per plain step, or one dear spell would stop drafting, and so measuring, for good
-_STEPS_PER_BASELINE = 64  # one step in this many has no drafts, so that their cost stays known
-# A draft's cost, in plain steps of its sequence. The ceiling lets near-certain drafts through a noisy clock.
-_FIRST_COST, _LEAST_COST, _MOST_COST = 0.15, 0.03, 0.8
-_MARGIN = 1.1  # on that cost: near break-even, a noisy chance loses more than it wins
-_REST = 8  # tokens before a second chance, for a proposer whose tries are not free
-_PROVEN = 4  # recent hits that earn another
+_ACCEPTANCE_DECAY = 0.9  # the weight that a sequence's earlier results keep at each new one
+_TIMING_WEIGHT = 0.2  # the weight of each new timing
+# After a slow spell the cost may be so high that nothing is drafted, and then it is never measured again.
+# So each step without drafts moves it this share of the way back to its initial value.
+_COST_DECAY = 0.002
+_STEPS_PER_BASELINE = 64  # one step in this many has no drafts, so that the time of a plain step stays known
+# A draft token's cost, as a share of its sequence's plain step. The cap keeps drafts that are nearly
+# certain to be accepted going when the clock is noisy.
+_INITIAL_COST, _MIN_COST, _MAX_COST = 0.15, 0.03, 0.8
+_COST_MARGIN = 1.1  # near break-even, a noisy acceptance rate loses more than it wins
+# An expensive proposer that has been stopped for a sequence gets one retry, this many tokens later.
+_RETRY_AFTER_TOKENS = 8
+_ACCEPTED_TO_EARN_RETRY = 4  # with this many recently accepted drafts, it earns another retry
 
 
 class Proposer(Protocol):
+    """A source of draft tokens."""
+
     @property
-    def free(self) -> bool:
-        """Whether proposing costs next to nothing. Then guesses are judged even when not worth verifying."""
+    def is_cheap(self) -> bool:
+        """Whether proposing costs next to nothing.
+
+        If so, it is asked even while its drafts are not worth verifying, and they are only compared with
+        the real tokens. That keeps the acceptance rate up to date.
+        """
 
     def propose(self, sequences: list[Sequence], counts: list[int]) -> list[list[int]]:
         """Up to `counts[i]` tokens that may follow the known tokens of `sequences[i]`."""
 
-    def observe(self, step: ScheduledBatch, result: ModelRunnerOutput) -> None:
-        """Called for each committed step, prefills included. A drafter that feeds on the target's hidden
-        states learns here which rows of which lanes were kept: those below each sequence's `committed`."""
+    def observe(self, batch: ScheduledBatch, output: ModelRunnerOutput) -> None:
+        """Called after each step of the target model has been committed, prefill steps included."""
 
-    def forget(self, sequence: Sequence) -> None:
+    def remove(self, sequence: Sequence) -> None:
         """The sequence has finished."""
 
     def close(self) -> None: ...
 
 
 @dataclass
-class _Record:
-    """One sequence's recent luck."""
+class _Acceptance:
+    """How one sequence's recent drafts have fared. The counts decay, and start at a rate of 0.7."""
 
-    hits: float = 1.4
-    tries: float = 2.0
-    guess: tuple[int, int] | None = None  # (index in the output, token): proposed but not verified
-    verified_at: int = 0  # the known length after its drafts were last verified
-    rested: bool = False
-    resume_at: int = 0  # output length
+    accepted: float = 1.4
+    drafted: float = 2.0
+    unverified: tuple[int, int] | None = None  # (index in the output, token) of a draft that was not run
+    verified_at: int = 0  # `num_tokens` just after its drafts were last verified
+    retried: bool = False
+    retry_at: int = 0  # a length of the output
 
     @property
-    def chance(self) -> float:
-        return self.hits / self.tries
+    def rate(self) -> float:
+        return self.accepted / self.drafted
 
-    def note(self, hit: bool) -> None:
-        self.hits = self.hits * _MEMORY + hit
-        self.tries = self.tries * _MEMORY + 1
+    def record(self, accepted: bool) -> None:
+        self.accepted = self.accepted * _ACCEPTANCE_DECAY + accepted
+        self.drafted = self.drafted * _ACCEPTANCE_DECAY + 1
 
 
-def best_length(chance: float, cost: float, most: int) -> int:
-    """The draft length that gives most tokens per unit of time, if each draft is right with `chance`."""
-    length, tokens, reached = 0, 1.0, chance
-    while length < most and reached * (1 + length * cost) > tokens * cost:
-        length, tokens, reached = length + 1, tokens + reached, reached * chance
+def best_length(acceptance_rate: float, cost: float, max_length: int) -> int:
+    """The number of drafts that gives the most tokens per unit of time. A plain step takes one unit."""
+    length, expected_tokens, next_accepted = 0, 1.0, acceptance_rate
+    while length < max_length and next_accepted * (1 + length * cost) > expected_tokens * cost:
+        length, expected_tokens = length + 1, expected_tokens + next_accepted
+        next_accepted *= acceptance_rate
     return length
 
 
 @dataclass
-class _Timing:
+class _StepTiming:
     """What steps cost at about one batch size."""
 
-    plain: float = 0.0  # seconds per sequence, with no drafts
-    cost: float = _FIRST_COST
-    since_plain: int = _STEPS_PER_BASELINE
+    plain_s: float = 0.0  # per sequence, in a step with no drafts
+    cost: float = _INITIAL_COST
+    steps_since_plain: int = _STEPS_PER_BASELINE
 
-    def note(self, seconds: float, sequences: int, drafts: int) -> None:
-        if not drafts:
-            seconds /= sequences
-            # A step is often slowed by chance and never sped up, so a quicker one is believed at once.
-            self.plain = (
-                min(seconds, self.plain + _TIMING_WEIGHT * (seconds - self.plain)) if self.plain else seconds
-            )
-            self.since_plain = 0
-            self.cost += _COST_DECAY * (min(_FIRST_COST, self.cost) - self.cost)
-        elif self.plain:
-            cost = min(max((seconds / self.plain - sequences) / drafts, _LEAST_COST), _MOST_COST)
+    def record(self, seconds: float, num_sequences: int, num_drafts: int) -> None:
+        if not num_drafts:
+            seconds /= num_sequences
+            # Noise only ever slows a step down, so a quicker timing is believed at once.
+            averaged = self.plain_s + _TIMING_WEIGHT * (seconds - self.plain_s)
+            self.plain_s = min(seconds, averaged) if self.plain_s else seconds
+            self.steps_since_plain = 0
+            self.cost += _COST_DECAY * (min(_INITIAL_COST, self.cost) - self.cost)
+        elif self.plain_s:
+            cost = min(max((seconds / self.plain_s - num_sequences) / num_drafts, _MIN_COST), _MAX_COST)
             self.cost += _TIMING_WEIGHT * (cost - self.cost)
-            self.since_plain += 1
+            self.steps_since_plain += 1
 
 
 class Speculator:
-    def __init__(self, proposer: Proposer, most: int, scheduler: Scheduler, info: WorkerInfo) -> None:
+    def __init__(self, proposer: Proposer, max_drafts: int, scheduler: Scheduler, info: WorkerInfo) -> None:
         self._proposer = proposer
-        self._most = most
+        self._max_drafts = max_drafts
         self._scheduler = scheduler
         self._info = info
-        self._records: dict[Sequence, _Record] = {}
-        self._timings: dict[int, _Timing] = {}
-        self._began = 0.0  # the newest round of drafting
-        self._catching_up = False  # in that round, which therefore says little about the next
+        self._acceptance: dict[Sequence, _Acceptance] = {}
+        self._timings: dict[int, _StepTiming] = {}  # by the batch size's power of two
+        self._round_started_at = 0.0  # a round is one call of the proposer, and the step that verifies it
+        self._catching_up = False  # the proposer had old tokens to compute, so this round's time is untypical
 
-    def draft(self) -> None:
-        """Set `drafts` on the sequences that the next step can decode."""
-        self._scheduler.seat_ready()
+    def propose_drafts(self) -> None:
+        """Set `draft_token_ids` on the sequences that the next step can decode."""
+        self._scheduler.run_ready_sequences()
         decoding = [
-            sequence
-            for sequence in self._scheduler.running
-            if sequence.prefill_end <= sequence.scheduled < sequence.known and not sequence.in_flight
+            s
+            for s in self._scheduler.running
+            if s.prefill_end <= s.num_planned_tokens < s.num_tokens and not s.num_plans_in_flight
         ]
         if not decoding:
             return
-        self._began, self._catching_up = perf_counter(), False
+        self._round_started_at, self._catching_up = perf_counter(), False
         timing = self._timing(len(decoding))
-        if timing.since_plain >= _STEPS_PER_BASELINE or not (most := self._most_for(len(decoding))):
+        if timing.steps_since_plain >= _STEPS_PER_BASELINE or not (limit := self._limit(len(decoding))):
             return
-        lengths = {s: self._length(s, timing.cost, most) for s in decoding if not s.drafts}
-        asked = [sequence for sequence, length in lengths.items() if length or self._proposer.free]
-        if not self._proposer.free:
-            self._catching_up = any(self._records[s].verified_at < s.known - 1 for s in asked)
+        lengths = {s: self._draft_length(s, timing.cost, limit) for s in decoding if not s.draft_token_ids}
+        asked = [sequence for sequence, length in lengths.items() if length or self._proposer.is_cheap]
+        if not self._proposer.is_cheap:
+            self._catching_up = any(self._acceptance[s].verified_at < s.num_tokens - 1 for s in asked)
         proposals = self._proposer.propose(asked, [max(lengths[sequence], 1) for sequence in asked])
         for sequence, drafts in zip(asked, proposals, strict=True):
             if lengths[sequence]:
-                sequence.drafts = sequence.matcher.trim(drafts) if sequence.matcher else drafts
+                sequence.draft_token_ids = (
+                    sequence.matcher.valid_prefix(drafts) if sequence.matcher else drafts
+                )
             elif drafts:
-                self._records[sequence].guess = (len(sequence.tokens.output), drafts[0])
+                self._acceptance[sequence].unverified = (len(sequence.tokens.output), drafts[0])
 
-    def score(self, sequence: Sequence, drafted: int, accepted: int) -> None:
-        record = self._records[sequence]
-        record.verified_at = sequence.known + accepted + 1
-        for hit in [True] * accepted + [False] * (accepted < drafted):
-            record.note(hit)
-        if record.hits >= _PROVEN:
-            record.rested = False
+    def record_acceptance(self, sequence: Sequence, num_drafted: int, num_accepted: int) -> None:
+        acceptance = self._acceptance[sequence]
+        acceptance.verified_at = sequence.num_tokens + num_accepted + 1
+        # The drafts after the first rejected one say nothing, because they followed a wrong token.
+        for accepted in [True] * num_accepted + [False] * (num_accepted < num_drafted):
+            acceptance.record(accepted)
+        if acceptance.accepted >= _ACCEPTED_TO_EARN_RETRY:
+            acceptance.retried = False
 
-    def observe(self, step: ScheduledBatch, result: ModelRunnerOutput) -> None:
-        if not step.prefill_rows and not self._catching_up:
-            sequences = len(step.sequences)
-            self._timing(sequences).note(perf_counter() - self._began, sequences, step.rows - sequences)
-        self._proposer.observe(step, result)
+    def observe(self, batch: ScheduledBatch, output: ModelRunnerOutput) -> None:
+        if not batch.num_prefill_tokens and not self._catching_up:
+            seconds, num_sequences = perf_counter() - self._round_started_at, len(batch.sequences)
+            self._timing(num_sequences).record(seconds, num_sequences, batch.num_tokens - num_sequences)
+        self._proposer.observe(batch, output)
 
-    def forget(self, sequence: Sequence) -> None:
-        self._records.pop(sequence, None)
-        self._proposer.forget(sequence)
+    def remove(self, sequence: Sequence) -> None:
+        self._acceptance.pop(sequence, None)
+        self._proposer.remove(sequence)
 
-    def _timing(self, sequences: int) -> _Timing:
-        return self._timings.setdefault(sequences.bit_length(), _Timing())
+    def _timing(self, num_sequences: int) -> _StepTiming:
+        return self._timings.setdefault(num_sequences.bit_length(), _StepTiming())
 
-    def _most_for(self, sequences: int) -> int:
-        """Drafts take no row or state block that a sequence needs, and never push a step off mono."""
-        rows, mono = self._info.max_num_batched_tokens, self._info.mono
-        if mono.enabled and sequences <= mono.max_rows:
-            rows = min(rows, mono.max_rows)
-        spare = self._scheduler.memory.spare_states(sequences)
-        return max(min(self._most, rows // sequences - 1, spare // sequences), 0)
+    def _limit(self, num_sequences: int) -> int:
+        """The most drafts for each sequence.
 
-    def _length(self, sequence: Sequence, cost: float, most: int) -> int:
-        record, output = self._records.setdefault(sequence, _Record()), sequence.tokens.output
-        if record.guess and record.guess[0] < len(output):
-            record.note(output[record.guess[0]] == record.guess[1])
-            record.guess = None
-        length = best_length(record.chance, cost * _MARGIN, most)
-        if not length and not self._proposer.free and not record.rested:
-            if not record.resume_at:
-                record.resume_at = len(output) + _REST
-            elif len(output) >= record.resume_at:
-                self._records[sequence] = _Record(rested=True)
+        Drafts take no row or state block that a sequence needs, and never make a step too large for mono.
+        """
+        max_tokens, mono = self._info.max_num_batched_tokens, self._info.mono
+        if mono.enabled and num_sequences <= mono.max_rows:
+            max_tokens = min(max_tokens, mono.max_rows)
+        spare_states = self._scheduler.kv_cache.num_spare_states(num_sequences)
+        return max(min(self._max_drafts, max_tokens // num_sequences - 1, spare_states // num_sequences), 0)
+
+    def _draft_length(self, sequence: Sequence, cost: float, limit: int) -> int:
+        acceptance, output = self._acceptance.setdefault(sequence, _Acceptance()), sequence.tokens.output
+        if acceptance.unverified and acceptance.unverified[0] < len(output):
+            index, token = acceptance.unverified
+            acceptance.record(output[index] == token)
+            acceptance.unverified = None
+        length = best_length(acceptance.rate, cost * _COST_MARGIN, limit)
+        if not length and not self._proposer.is_cheap and not acceptance.retried:
+            if not acceptance.retry_at:
+                acceptance.retry_at = len(output) + _RETRY_AFTER_TOKENS
+            elif len(output) >= acceptance.retry_at:
+                self._acceptance[sequence] = _Acceptance(retried=True)
                 length = 1
-        return min(length, sequence.job.limit - sequence.known - 1)
+        return min(length, sequence.seq_group.max_len - sequence.num_tokens - 1)

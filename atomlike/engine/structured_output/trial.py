@@ -1,73 +1,80 @@
-"""Tries each grammar in a process that can be lost.
+"""Compiles each new grammar in a child process first, where a crash or a hang harms nobody.
 
 llguidance overflows its stack on a long chain of `$ref`s, and takes minutes over some small schemas. In the
 engine's process, the first would end every request and the second would hold up every other grammar.
 """
 
 import contextlib
-import json
 import resource
 import signal
-import subprocess
-import sys
+import threading
 from types import SimpleNamespace
+
+from atomlike import ipc
 
 CPU_SECONDS = 5.0
 _MEMORY_BYTES = 4 << 30
 
 
-class Trial:
+class GrammarTrial:
     def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
+        self._child: ipc.Child[bool] | None = None
+        self._in_use = threading.Lock()
 
     def survives(self, source: str, vocab_size: int) -> bool:
         """Whether compiling ends within the limits. It may still end in an error."""
-        if self._process is None or self._process.poll() is not None:
-            self.close()
-            command = [sys.executable, "-P", __file__, str(vocab_size), str(CPU_SECONDS)]
-            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        process = self._process
-        assert process.stdin and process.stdout
-        with contextlib.suppress(BrokenPipeError):
-            process.stdin.write(json.dumps(source).encode() + b"\n")
-            process.stdin.flush()
-        if process.stdout.readline():
-            return True
-        self.close()
-        return False
+        with self._in_use:
+            if self._child is None or self._child.status is not None:
+                self._close()
+                self._child = ipc.Child(__name__, (vocab_size, CPU_SECONDS), bool)
+            self._child.send(source)
+            try:
+                return bool(self._child.receive())
+            except ipc.ChildExitError:
+                self._close()
+                return False
 
-    def close(self) -> None:
-        process, self._process = self._process, None
-        if process:
-            with contextlib.suppress(BrokenPipeError), process:
-                process.kill()
+    def kill(self) -> None:
+        """End the child, and with it any trial that another thread is waiting for."""
+        if child := self._child:
+            child.process.kill()
+        with self._in_use:
+            self._close()
+
+    def _close(self) -> None:
+        child, self._child = self._child, None
+        if child:
+            child.close()
 
 
-class _Bytes(SimpleNamespace):
+class _ByteVocabulary(SimpleNamespace):
     """A vocabulary of single bytes, padded with special tokens so that a grammar can name any id."""
 
     def __call__(self, text: bytes) -> list[int]:
         return list(text)
 
 
-def _main(vocab_size: int, seconds: float) -> None:
+def _main() -> None:
+    (vocab_size, seconds), parent = ipc.connect(tuple[int, float], str)
     from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(ValueError):  # it is lower already
+    with contextlib.suppress(ValueError):  # the limit is lower already
         resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
     special = range(256, max(vocab_size, 257))
     tokens = [bytes([byte]) for byte in range(256)] + [b"<%d>" % token for token in special]
-    vocabulary = _Bytes(tokens=tokens, special_token_ids=special, eos_token_id=256, bos_token_id=None)
+    vocabulary = _ByteVocabulary(
+        tokens=tokens, special_token_ids=special, eos_token_id=256, bos_token_id=None
+    )
     tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), slices=[])
-    for line in sys.stdin:
-        signal.setitimer(
-            signal.ITIMER_PROF, seconds
-        )  # processor time, so that a busy machine refuses no more
-        LLMatcher(tokenizer, json.loads(line), log_level=0).compute_bitmask()
+    while True:
+        source = parent.receive()
+        # SIGPROF ends this process. It counts CPU time, so a busy machine refuses no more grammars.
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        LLMatcher(tokenizer, source, log_level=0).compute_bitmask()
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(flush=True)
+        parent.send(True)
 
 
 if __name__ == "__main__":
-    _main(int(sys.argv[1]), float(sys.argv[2]))
+    _main()

@@ -5,15 +5,10 @@ the life of the process. The question is therefore asked in a child process, whi
 """
 
 import ctypes
-import os
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
 import msgspec
 
-from atomlike import children, envs
+from atomlike import envs, ipc
 
 TIMEOUT_S = 120.0
 
@@ -25,17 +20,11 @@ class Probe(msgspec.Struct, frozen=True):
 
 
 def probe() -> Probe:
-    with tempfile.NamedTemporaryFile(prefix="atomlike-nics-") as reply:
-        with children.start(__name__, os.fsencode(reply.name)) as child:
-            try:
-                status = child.wait(TIMEOUT_S)
-            except subprocess.TimeoutExpired:
-                return Probe(failure=f"did not finish within {TIMEOUT_S:g} s")
-            finally:
-                child.kill()
-        if answer := reply.read():
-            return msgspec.json.decode(answer, type=Probe)
-    return Probe(failure=f"ended with status {status}")
+    with ipc.Child[Probe](__name__, None, Probe) as child:
+        try:
+            return child.receive(TIMEOUT_S) or Probe(failure=f"did not finish within {TIMEOUT_S:g} s")
+        except ipc.ChildExitError as error:
+            return Probe(failure=f"ended with status {error.status}")
 
 
 def _opened_by_mooncake() -> list[str]:
@@ -59,8 +48,9 @@ def _listed_by_libibverbs() -> list[str]:
 
 
 def _main() -> None:
-    reply = Path(os.fsdecode(sys.stdin.buffer.readline().rstrip(b"\n")))
-    reply.write_bytes(msgspec.json.encode(Probe(_opened_by_mooncake(), _listed_by_libibverbs())))
+    _, parent = ipc.connect(type(None))
+    parent.send(Probe(_opened_by_mooncake(), _listed_by_libibverbs()))
+    parent.receive()  # nothing comes: the parent ends this process once it has the answer
 
 
 if __name__ == "__main__":
