@@ -4,16 +4,20 @@ import contextlib
 import signal
 
 from atomlike.config import EngineConfig
-from atomlike.executor.multiproc import LocalRanks, MultiprocExecutor
+from atomlike.executor.local_ranks import LocalRanks
+from atomlike.executor.multiproc import MultiprocExecutor
 from atomlike.executor.rendezvous import read_launcher_env
 from atomlike.models.loader.checkpoint import open_checkpoint
 from atomlike.protocol.executor import Executor
+from atomlike.protocol.worker_messages import ExitWhenIdle
+
+_SIGNAL_CHECK_S = 0.25
 
 
 def start_executor(config: EngineConfig, replica: int = 0, gpu: int | None = None) -> Executor:
-    """`gpu` places a model of one rank on the GPU with that index."""
+    """Start one replica's ranks. For a model of one rank, `gpu` may give the index of its GPU."""
     if config.ranks == 1:
-        from atomlike.executor.uniproc import UniProcExecutor  # loads torch, which the other one never does
+        from atomlike.executor.uniproc import UniProcExecutor  # only this executor loads torch
 
         return UniProcExecutor(config, replica, gpu)
     open_checkpoint(config)  # refuses a bad layout, and downloads once, before any rank starts
@@ -21,14 +25,26 @@ def start_executor(config: EngineConfig, replica: int = 0, gpu: int | None = Non
 
 
 def follow(config: EngineConfig) -> bool:
-    """If a launcher made this a process other than the first, run its ranks until they stop, and say so."""
-    launch = read_launcher_env(config)
-    if launch.process == 0:
+    """In a launcher's process other than process 0, run its ranks until they stop, and return True.
+
+    In any other process, return False at once.
+    """
+    launcher = read_launcher_env(config)
+    if launcher.process == 0:
         return False
     open_checkpoint(config)
-    with contextlib.closing(LocalRanks(config, launch, 0)) as ranks:
-        # A launcher signals every process, and process 0 needs these ranks while it drains.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: ranks.ask_to_leave())
-        ranks.wait()
+    # The handler only takes a note. It may interrupt a send, whose lock it would then wait for forever.
+    signals: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda received, _: signals.append(received))
+    with contextlib.closing(LocalRanks(config, launcher, 0)) as ranks:
+        while ranks.running and not signals:
+            ranks.receive(_SIGNAL_CHECK_S)
+        # A launcher signals every process, and process 0 still needs these ranks while it drains.
+        for child in ranks.running:
+            child.send(ExitWhenIdle())
+        while ranks.running:
+            if len(signals) > 1:
+                ranks.stop()
+            ranks.receive(_SIGNAL_CHECK_S)
     return True

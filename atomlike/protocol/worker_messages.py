@@ -1,4 +1,4 @@
-"""What passes between an engine and its rank processes."""
+"""The messages between an executor and the rank processes that it starts."""
 
 from msgspec import Struct
 
@@ -8,14 +8,13 @@ from atomlike.protocol.plan import ModelRunnerOutput, Plan
 
 
 class RankArgs(Struct):
-    """The first line of a rank's standard input."""
+    """What a rank process is started with."""
 
     config: EngineConfig
     replica: int
     rank: int
-    local: tuple[int, int]
-    folder: str  # private; holds the sockets
-    store: str | None
+    local: tuple[int, int]  # this rank's index among the replica's ranks on this host, and their number
+    store: str | None  # the file through which the ranks meet; None: MASTER_ADDR and MASTER_PORT
 
 
 class ExecutePlan(Struct, tag=True):
@@ -23,24 +22,30 @@ class ExecutePlan(Struct, tag=True):
 
 
 class CollectOutput(Struct, tag=True):
-    """Only for workers that overlap their steps. The others answer each `ExecutePlan` as soon as they can."""
+    """Asks for the oldest plan's output under async scheduling. Otherwise the ranks send it unasked."""
 
 
 class ProfileRanks(Struct, tag=True):
+    """Starts or stops the profiler on every rank."""
+
     start: bool
 
 
 class StopRanks(Struct, tag=True):
-    pass
+    """Makes every rank, on every host, exit with status 0."""
+
+
+class ExitWhenIdle(Struct, tag=True):
+    """Asks one rank, never rank 0, to exit once commands have stopped coming. Its parent got a signal."""
 
 
 class RanksReady(Struct, tag=True):
     info: WorkerInfo
-    attachments: list[bytes]
+    kv_endpoints: list[bytes]  # by rank
 
 
 class PlanDone(Struct, tag=True):
-    result: ModelRunnerOutput
+    output: ModelRunnerOutput
 
 
 class ProfileDone(Struct, tag=True):
@@ -50,8 +55,10 @@ class ProfileDone(Struct, tag=True):
 
 class RankFailed(Struct, tag=True):
     message: str
-    misconfigured: bool = False
+    misconfigured: bool = False  # whether the executor raises ConfigError rather than EngineError
 
 
+# The executor sends a command to rank 0, which passes it on to the others.
 RankCommand = ExecutePlan | CollectOutput | ProfileRanks | StopRanks
+# Any rank may report a failure to its parent. All other replies come from rank 0.
 RankReply = RanksReady | PlanDone | ProfileDone | RankFailed

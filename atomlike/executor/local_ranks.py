@@ -1,0 +1,54 @@
+"""The rank processes that this process starts: all of a replica's, or under a launcher its share of them."""
+
+from atomlike import ipc
+from atomlike.config import EngineConfig
+from atomlike.errors import ConfigError, EngineError
+from atomlike.executor.rendezvous import LauncherEnv
+from atomlike.protocol.worker_messages import RankArgs, RankFailed, RankReply
+
+_WORKER_MODULE = "atomlike.worker.main"
+
+
+class LocalRanks:
+    def __init__(self, config: EngineConfig, launcher: LauncherEnv, replica: int) -> None:
+        self.children: dict[int, ipc.Child[RankReply]] = {}  # by rank
+        self.running: list[ipc.Child[RankReply]] = []  # those that have not been seen to exit with status 0
+        folder, ranks = ipc.make_folder(), launcher.ranks(config)
+        store = str(folder / "store") if launcher.processes == 1 else None
+        try:
+            for index, rank in enumerate(ranks):
+                local = launcher.place_on_host * len(ranks) + index, launcher.processes_on_host * len(ranks)
+                args = RankArgs(config, replica, rank, local, store)
+                self.children[rank] = ipc.Child(_WORKER_MODULE, args, RankReply, folder=folder)
+        except BaseException:
+            self.close()
+            raise
+        self.running += self.children.values()
+
+    def receive(self, timeout_s: float | None = None) -> RankReply | None:
+        """The next reply. None if the time runs out, or if a rank exits with status 0.
+
+        Raises ConfigError or EngineError if a rank has reported a failure or has died.
+        """
+        try:
+            reply = ipc.receive_any(self.running, timeout_s)
+        except ipc.ChildExitError as exited:
+            if exited.status:
+                [rank] = (rank for rank, child in self.children.items() if child is exited.child)
+                raise EngineError(f"rank {rank} died with exit code {exited.status}") from None
+            self.running.remove(exited.child)
+            return None
+        if isinstance(reply, RankFailed):
+            raise (ConfigError if reply.misconfigured else EngineError)(reply.message)
+        return reply
+
+    def stop(self) -> None:
+        """Make every rank exit now, with status 1."""
+        for child in self.children.values():
+            child.ask_to_stop()
+
+    def close(self) -> None:
+        self.stop()  # so that the ranks release their devices at the same time, and not one after another
+        for child in self.children.values():
+            child.close()
+        self.running.clear()
