@@ -97,13 +97,13 @@ class EngineClient:
         replica, id, choices = self._replicas[index], next(self._ids), request.params.n
         if limited:
             self._check_queue(replica, request)
-        message = _encode(AddRequest(id, request, time.monotonic()))
+        _check_encodable(request)
         mailbox = RequestOutputCollector(choices, lambda choice: self._abort(replica, id, choice))
         self._open[id] = _Open(mailbox, replica, len(request.prompt), choices)
         self._prompt_bytes += len(request.prompt)
         self._dispatched[index] += 1
         replica.load += choices
-        replica.send_encoded(message)
+        replica.send(AddRequest(id, request, time.monotonic()))
         if request.needs_reply:
             try:
                 await self._reply(id)
@@ -223,9 +223,8 @@ class EngineClient:
         self._ticker = self._loop.call_later(pause, self._tick, now + pause)
 
 
-def _encode(add: AddRequest) -> bytes:
+def _check_encodable(request: EngineCoreRequest) -> None:
     """Nothing that the engine could not decode may leave, since that would end it for everyone."""
-    request = add.request
     for field in ("cache_salt", "grammar", "resume", "kv_transfer_params"):
         value = getattr(request, field)
         try:
@@ -236,4 +235,3 @@ def _encode(add: AddRequest) -> bytes:
         except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
             name = request.grammar.field if field == "grammar" and request.grammar else field
             raise RequestError(name, f"is not valid: {error}") from None
-    return msgspec.msgpack.encode(add)
