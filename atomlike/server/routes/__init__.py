@@ -5,40 +5,80 @@ from typing import Any, NamedTuple
 
 from atomlike.frontend.input_processor import InputProcessor
 from atomlike.server.body import parse
+from atomlike.server.http.openapi import Operation
 from atomlike.server.order import Order
 from atomlike.server.reply import Reply
 from atomlike.server.routes import chat, completions, generate, messages, tokens
+from atomlike.server.schemas import anthropic, openai, sglang
 
 
 class Route(NamedTuple):
     summary: str
     request: type
+    response: Any  # The msgspec type of a reply that is not streamed.
     prepare: Callable[[InputProcessor, Any], Order | bytes]  # bytes: the JSON answer, which needs no engine
     reply: type[Reply] | None = None
+    event: Any = None  # The msgspec type of a stream's events, if the route generates.
+
+    @property
+    def generates(self) -> bool:
+        return self.reply is not None
+
+    def operation(self, path: str) -> Operation:
+        return Operation("POST", path, self.summary, self.request, self.response, self.event)
 
 
 ROUTES = {
     "/v1/completions": Route(
-        "Continue a text", completions.CompletionRequest, completions.prepare, completions.CompletionReply
+        "Continue a text",
+        request=completions.CompletionRequest,
+        response=openai.CompletionResponse,
+        event=openai.CompletionChunk,
+        prepare=completions.prepare,
+        reply=completions.CompletionReply,
     ),
-    "/v1/chat/completions": Route("Answer a conversation", chat.ChatRequest, chat.prepare, chat.ChatReply),
+    "/v1/chat/completions": Route(
+        "Answer a conversation",
+        request=chat.ChatRequest,
+        response=openai.ChatResponse,
+        event=openai.ChatChunk,
+        prepare=chat.prepare,
+        reply=chat.ChatReply,
+    ),
     "/v1/messages": Route(
         "Answer a conversation, in Anthropic's format",
-        messages.MessagesRequest,
-        messages.prepare,
-        messages.MessagesReply,
+        request=messages.MessagesRequest,
+        response=anthropic.MessagesResponse,
+        event=anthropic.MessagesEvent,
+        prepare=messages.prepare,
+        reply=messages.MessagesReply,
     ),
     "/v1/messages/count_tokens": Route(
-        "Count a conversation's tokens", messages.MessagesRequest, messages.count_tokens
+        "Count a conversation's tokens",
+        request=messages.MessagesRequest,
+        response=anthropic.CountTokensResponse,
+        prepare=messages.count_tokens,
     ),
     "/generate": Route(
         "Continue a text, in SGLang's format",
-        generate.GenerateRequest,
-        generate.prepare,
-        generate.GenerateReply,
+        request=generate.GenerateRequest,
+        response=sglang.GenerateResponse | list[sglang.GenerateResponse],
+        event=sglang.GenerateResponse,
+        prepare=generate.prepare,
+        reply=generate.GenerateReply,
     ),
-    "/tokenize": Route("Turn a text or a conversation into ids", tokens.TokenizeRequest, tokens.tokenize),
-    "/detokenize": Route("Turn ids into text", tokens.DetokenizeRequest, tokens.detokenize),
+    "/tokenize": Route(
+        "Turn a text or a conversation into ids",
+        request=tokens.TokenizeRequest,
+        response=tokens.TokenizeResponse,
+        prepare=tokens.tokenize,
+    ),
+    "/detokenize": Route(
+        "Turn ids into text",
+        request=tokens.DetokenizeRequest,
+        response=tokens.DetokenizeResponse,
+        prepare=tokens.detokenize,
+    ),
 }
 
 

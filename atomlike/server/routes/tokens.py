@@ -25,6 +25,16 @@ class DetokenizeRequest(Struct):
     skip_special_tokens: bool = False
 
 
+class TokenizeResponse(Struct):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+
+
+class DetokenizeResponse(Struct):
+    prompt: str
+
+
 def tokenize(prompter: InputProcessor, request: TokenizeRequest) -> bytes:
     if (request.prompt is None) == (not request.messages):
         raise RequestError("prompt", "send either a prompt or messages")

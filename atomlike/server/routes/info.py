@@ -1,0 +1,86 @@
+"""The replies of the routes that take no body: health, the model list, settings and profiling."""
+
+from typing import Literal
+
+from msgspec import UNSET, Struct, UnsetType
+
+from atomlike.config import EngineConfig
+from atomlike.protocol.executor import MonoInfo
+
+
+class HealthResponse(Struct):
+    """`tokenizer` is false if the server has none, which tells a router that replies hold only token ids."""
+
+    status: Literal["ok"]
+    tokenizer: bool | UnsetType = UNSET
+
+
+class ModelCard(Struct):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int
+
+
+class ModelList(Struct):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+class ParallelInfo(Struct, kw_only=True):
+    tp_size: int
+    pp_size: int
+    dp_size: int
+    dcp_size: int
+    kv_role: str | None
+
+
+class ServerInfo(ParallelInfo, kw_only=True):
+    """`config` has the settings as they were given. The other fields have the values that are in force."""
+
+    version: str
+    model_id: str
+    served_model_name: str
+    architecture: str
+    fingerprint: str
+    device: str
+    dtype: str
+    kv_cache_dtype: str
+    threads: int
+    vocab_size: int
+    eos_token_ids: list[int]
+    max_model_len: int
+    max_num_batched_tokens: int
+    depth: int
+    ops: dict[str, str]
+    mono: MonoInfo
+    tool_call_parser: str | None
+    reasoning_parser: str | None
+    config: EngineConfig
+
+
+class KVTransferInfo(ParallelInfo, kw_only=True):
+    """The optional fields need a `kv_role`, and only a prefill server has `host` and `engine_id`."""
+
+    handshake_port: int | None = None
+    layout_version: int | UnsetType = UNSET
+    kv_connector: str | UnsetType = UNSET
+    protocol: str | UnsetType = UNSET
+    dtype: str | UnsetType = UNSET
+    kv_cache_dtype: str | UnsetType = UNSET
+    model: str | UnsetType = UNSET
+    block_size: int | UnsetType = UNSET
+    dp_rank: int | UnsetType = UNSET
+    ib_devices: list[list[str]] | UnsetType = UNSET
+    host: str | UnsetType = UNSET
+    engine_id: str | UnsetType = UNSET
+
+
+class StartProfileResponse(Struct):
+    status: Literal["ok"]
+
+
+class StopProfileResponse(Struct):
+    status: Literal["ok"]
+    traces: list[str]
