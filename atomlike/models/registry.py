@@ -54,9 +54,9 @@ def read_spec(config_json: Mapping[str, Any]) -> ModelSpec:
 def text_config(config_json: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The language model's keys at one level, whether or not they were under `text_config`, overridden."""
     config, changes = _flat(config_json), _flat(overrides or {})
-    for spellings in _SPELLINGS:  # an override must win, however the checkpoint spells the key
-        if changes.keys() & spellings:
-            config = {key: value for key, value in config.items() if key not in spellings}
+    for aliases in KEY_ALIASES:  # an override must win, however the checkpoint spells the key
+        if changes.keys() & aliases:
+            config = {key: value for key, value in config.items() if key not in aliases}
     if "rope_parameters" in changes:
         config.pop("rope_scaling", None)
     config |= changes
@@ -66,14 +66,16 @@ def text_config(config_json: Mapping[str, Any], overrides: Mapping[str, Any] | N
     return config
 
 
-_SPELLINGS = (
-    {"dtype", "torch_dtype"},
-    {"max_position_embeddings", "model_max_length"},
-    {"n_routed_experts", "num_experts", "num_local_experts"},
-    {"num_experts_per_tok", "num_experts_per_token"},
-    {"n_shared_experts", "num_shared_experts"},
-    {"norm_topk_prob", "moe_renormalize"},
-    {"n_group", "num_expert_group"},
+# Keys that mean the same, in the order in which they are read. The fingerprint hashes a value under the first
+# name, so a new entry changes the fingerprint of a checkpoint that uses one of its other names.
+KEY_ALIASES = (
+    ("dtype", "torch_dtype"),
+    ("max_position_embeddings", "model_max_length"),
+    ("n_routed_experts", "num_experts", "num_local_experts"),
+    ("num_experts_per_tok", "num_experts_per_token"),
+    ("n_shared_experts", "num_shared_experts"),
+    ("norm_topk_prob", "moe_renormalize"),
+    ("n_group", "num_expert_group"),
 )
 
 

@@ -1,8 +1,7 @@
 """Everything about a checkpoint that can be known without loading it, or torch."""
 
-import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,18 +9,17 @@ from typing import Any
 from atomlike import hub
 from atomlike.config import EngineConfig
 from atomlike.errors import ConfigError
+from atomlike.models.loader.fingerprint import compute_fingerprint
 from atomlike.models.loader.safetensors_index import DTYPES, Entry, list_tensors
 from atomlike.models.registry import read_spec, text_config
 from atomlike.models.shard import check_layout
 from atomlike.models.spec import ModelSpec
 
-_SAMPLED_TENSORS = 1024
-_SAMPLED_BYTES = 256
-
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
     spec: ModelSpec
+    config_json: Mapping[str, Any] = field(default_factory=dict)  # what `spec` was read from
     dtype: str  # of the weights that are not quantized, once loaded
     quantization: str | None = None  # to apply while loading
     eos_token_ids: tuple[int, ...] = ()
@@ -29,15 +27,9 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the math and of a sample of the weights. It does not depend on paths or on how files are cut."""
-        math = replace(self.spec, mono=None, dtype=None, max_position_embeddings=0)  # type: ignore[arg-type]
-        digest = hashlib.sha256(repr((math, self.dtype, self.quantization)).encode())
-        tensors = sorted((self.tensors or {}).items())
-        for name, entry in tensors[:: len(tensors) // _SAMPLED_TENSORS + 1]:
-            with entry.path.open("rb", buffering=0) as file:
-                middle = file.seek((entry.start + entry.end) // 2)
-                digest.update(name.encode() + file.read(min(_SAMPLED_BYTES, entry.end - middle)))
-        return digest.hexdigest()[:32]
+        """What prefill and decode servers compare, to check that they run the same model."""
+        tensors = self.tensors or {}
+        return compute_fingerprint(self.config_json, self.spec, self.dtype, self.quantization, tensors)
 
 
 def read_config(config: EngineConfig) -> dict[str, Any]:
@@ -59,6 +51,7 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint:
     eos = _eos_ids(config_json) + (_eos_ids(hub.read_json(generation)) if generation.exists() else [])
     return Checkpoint(
         spec=spec,
+        config_json=config_json,
         dtype=resolve_dtype(spec, config, tensors),
         quantization=config.quantization,
         eos_token_ids=tuple(token for token in dict.fromkeys(eos) if 0 <= token < spec.vocab_size),
