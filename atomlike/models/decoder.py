@@ -69,8 +69,6 @@ class Decoder:
         for layer in self.layers:
             x = layer.mixer(step, stream.read(layer.before_mixer)).flatten(1)
             if self.final is not None and layer is self.layers[-1]:  # nothing later looks across rows
-                if batch.logits_indices is not None and len(batch.logits_indices) == 0:
-                    return [ops.empty(0, spec.hidden_size)]
                 x = ops.take(x, batch.logits_indices)
                 stream.take(batch.logits_indices)
             stream.add(ops.all_reduce(layer.mixer.out(ops, x), self.tp))

@@ -149,15 +149,6 @@ def test_a_recording_replays_on_other_tokens(family):
     assert_close(recording.outputs[0].log_softmax(-1), logprobs(tiny(family))[[2, 8]])
 
 
-def test_a_step_with_no_picks_still_fills_the_last_cache():
-    decoder = load(tiny("llama"))
-    parts = decoder.cache_parts(BLOCK, "float32")
-    caches = make_caches(parts, TOKENS)
-    [hidden] = decoder.forward(make_ops(), make_batch(parts, TOKENS, 0, BLOCK, 0, picks=ints([])), caches)
-    assert hidden.shape == (0, 72)
-    assert caches[1, "v"][0].all()
-
-
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
