@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import json
 import signal
 
@@ -17,6 +16,7 @@ from atomlike.server.router import fleet
 from atomlike.server.router.app import Router
 from atomlike.server.router.fleet import Fleet
 from atomlike.server.router.transcript import Transcript
+from tests.router.tools import in_a_loop, until
 from tests.support.processes import Service, free_port, run
 
 PATH = "/v1/completions"
@@ -33,10 +33,12 @@ class Scripted:
     def __init__(self, fault=None, fails_at=0, reply=b"{}", status=200):
         self.fault, self.fails_at, self.reply, self.status = fault, fails_at, reply, status
         self.health, self.requests, self.cancelled, self.go = 200, [], 0, asyncio.Event()
+        self.peers = set()
 
     async def handle(self, request):
         if request.path == "/health":
             return web.Response(status=self.health)
+        self.peers.add(request.transport.get_extra_info("peername"))
         self.requests.append((await request.read(), request.headers))
         body = json.loads(self.requests[-1][0] or "{}")
         try:
@@ -51,7 +53,7 @@ class Scripted:
     async def _stream(self, request, body):
         stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await stream.prepare(request)
-        [sent] = body.get("resume_token_ids", [[]])
+        sent = body.get("resume_token_ids", [[]])[0]
         for token in range(len(sent), body["max_tokens"]):
             if token == self.fails_at and await self._fail(request, stream):
                 return stream
@@ -101,23 +103,10 @@ async def routed(*answerers, prefills=(), keys=()):
             yield client
 
 
-def in_a_loop(test):
-    @functools.wraps(test)
-    def run_it(*args, **kwargs):
-        asyncio.run(asyncio.wait_for(test(*args, **kwargs), 60))
-
-    return run_it
-
-
 @pytest.fixture(autouse=True)
 def quick_probes(monkeypatch):
     monkeypatch.setattr(fleet, "PROBE_EVERY_S", 0.02)
     monkeypatch.setattr(fleet, "PROBE_WHILE_DOWN_S", 0.02)
-
-
-async def until(condition):
-    while not condition():
-        await asyncio.sleep(0.01)
 
 
 async def until_health(client, status):
@@ -125,8 +114,8 @@ async def until_health(client, status):
         await asyncio.sleep(0.01)
 
 
-async def streamed(client, **body):
-    reply = await client.post(PATH, json={"stream": True, "max_tokens": 5, **body})
+async def streamed(client, path=PATH, **body):
+    reply = await client.post(path, json={"stream": True, "max_tokens": 5, **body})
     lines = [line[6:] for line in (await reply.read()).split(b"\n\n") if line]
     return [line.decode() if line == b"[DONE]" else json.loads(line) for line in lines]
 
@@ -202,10 +191,80 @@ async def test_a_clients_own_seed_ids_and_resume_are_kept():
     assert (second.bodies[0]["seed"], second.bodies[0]["resume_token_ids"]) == (0, [[0, 1, 2]])
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@in_a_loop
+async def test_a_request_that_succeeds_is_sent_once_even_if_replies_are_false(stream, monkeypatch):
+    """A reply that is also a mapping is false while it is empty, as aiohttp's were before 3.12."""
+    monkeypatch.setattr(web.StreamResponse, "__bool__", lambda _: False)
+    async with routed(worker := Scripted()) as client:
+        async with asyncio.timeout(5):
+            await streamed(client, stream=stream) if stream else await client.post(PATH, json={})
+    assert len(worker.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "choices"),
+    [
+        ("/generate", {"n": 3, "sampling_params": {"n": 2}}, 2),
+        ("/generate", {"n": 3, "sampling_params": {"n": None}}, 3),
+        (PATH, {"sampling_params": {"n": 2}}, 1),
+        (PATH, {"n": 2, "prompt": ["a", "b"]}, 4),
+    ],
+)
+@in_a_loop
+async def test_failover_resumes_as_many_choices_as_the_server_makes(path, body, choices):
+    async with routed(Scripted("cut", 2), second := Scripted()) as client:
+        await streamed(client, path, **body)
+    assert len(second.bodies[0]["resume_token_ids"]) == choices
+
+
+@pytest.mark.parametrize(
+    ("path", "params", "seeded"),
+    [
+        ("/generate", {"sampling_seed": 0}, False),
+        ("/generate", {"seed": 0}, False),
+        ("/generate", {"sampling_seed": None}, True),
+        (PATH, {"seed": 0}, True),
+    ],
+)
+@in_a_loop
+async def test_a_stream_gets_a_seed_unless_the_server_would_find_one(path, params, seeded):
+    async with routed(worker := Scripted()) as client:
+        await streamed(client, path, sampling_params=params)
+    assert ("seed" in worker.bodies[0]) == seeded
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "scored_only"),
+    [
+        (PATH, {"max_tokens": 0}, True),
+        (PATH, {"max_tokens": 5, "max_completion_tokens": 0}, True),
+        (PATH, {"max_tokens": 0, "max_completion_tokens": 5}, False),
+        ("/generate", {"sampling_params": {"max_tokens": 0}}, True),
+        ("/generate", {"sampling_params": {"max_tokens": 5, "max_new_tokens": 0}}, True),
+        ("/generate", {"max_tokens": 0, "sampling_params": {"max_new_tokens": 5}}, False),
+    ],
+)
+@in_a_loop
+async def test_only_a_prompt_that_is_just_scored_goes_on_after_prefill_refuses_it(path, body, scored_only):
+    async with routed(Scripted(), prefills=[Scripted(status=400)]) as client:
+        assert (await client.post(path, json=body)).status == (200 if scored_only else 400)
+
+
+@in_a_loop
+async def test_an_idle_connection_to_a_worker_is_kept_for_reuse(monkeypatch):
+    monkeypatch.setattr(fleet, "PROBE_EVERY_S", 60)  # Health checks would keep the connection busy.
+    async with routed(worker := Scripted()) as client:
+        await client.post(PATH, json={})
+        await asyncio.sleep(2.5)
+        await client.post(PATH, json={})
+    assert len(worker.peers) == 1
+
+
 def test_events_may_be_split_anywhere():
     data = b"".join(chunk("a", token) for token in range(3)) + b"data: [DONE]\n\n"
-    whole, _ = Transcript({}).feed(data)
-    transcript = Transcript({})
+    whole, _ = Transcript(PATH, {}).feed(data)
+    transcript = Transcript(PATH, {})
     assert b"".join(transcript.feed(data[at : at + 1])[0] for at in range(len(data))) == whole
     assert transcript.ended and transcript.next_leg()["resume_token_ids"] == [[0, 1, 2]]
 

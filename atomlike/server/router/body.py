@@ -15,6 +15,7 @@ Fields = dict[str, Any]  # each value is Raw, or was put there by the router
 
 ID_FIELDS = ("prompt_token_ids", "prompt_token_ids_b64")
 _PROMPT_FIELDS = ("tools", "system", "messages", "prompt", "text", "input_ids", "prompt_token_ids")
+_SGLANG_NAMES = {"max_tokens": "max_new_tokens", "seed": "sampling_seed"}
 _SEVERAL = re.compile(rb'\[\s*["\[]')
 _SKIM = msgspec.json.Decoder(dict[str, Raw])
 
@@ -61,20 +62,30 @@ def count_prompts(body: Fields) -> int:
     return len(read({"prompts": several}, "prompts", list[Raw]) or [several])
 
 
-def count_choices(body: Fields) -> int:
-    n = read(body, "n", int) or read(nested(body, "sampling_params"), "n", int) or 1
-    return count_prompts(body) * n
+def _sampling_value(path: str, body: Fields, name: str) -> int | None:
+    """Return the value that a worker will use for `n`, `max_tokens` or `seed`, or None if none is given."""
+    places = [(body, name)]
+    if path == "/generate":
+        params = nested(body, "sampling_params")
+        places = [(params, _SGLANG_NAMES.get(name, name)), (params, name), *places]
+    elif name == "max_tokens" and path != "/v1/messages":
+        places = [(body, "max_completion_tokens"), *places]
+    return next((value for place in places if (value := read(*place, int)) is not None), None)
 
 
-def wants_no_tokens(body: Fields) -> bool:
-    return 0 in (read(body, "max_tokens", int), read(nested(body, "sampling_params"), "max_new_tokens", int))
+def count_choices(path: str, body: Fields) -> int:
+    return count_prompts(body) * (_sampling_value(path, body, "n") or 1)
 
 
-def give_seed(body: Fields) -> None:
+def wants_no_tokens(path: str, body: Fields) -> bool:
+    return _sampling_value(path, body, "max_tokens") == 0
+
+
+def give_seed(path: str, body: Fields) -> None:
     """With a seed, another worker goes on with the tokens that this one would have drawn."""
-    seeds = (body.get("seed"), *map(nested(body, "sampling_params").get, ("seed", "sampling_seed")))
-    # One seed for several prompts would tie their draws together.
-    if all(seed is None or bytes(seed) == b"null" for seed in seeds) and count_prompts(body) == 1:
+    # One seed for several prompts would tie their draws together. A malformed seed is left for the worker.
+    unseeded = _sampling_value(path, body, "seed") is None and bytes(body.get("seed", b"null")) == b"null"
+    if unseeded and count_prompts(body) == 1:
         body["seed"] = secrets.randbits(53)
 
 

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from atomlike.errors import ConfigError
+from atomlike.server.http.listener import KEEP_ALIVE_SECONDS
 from atomlike.server.router.policy import Standing
 
 PROBE_EVERY_S = 1.0
@@ -65,8 +66,8 @@ class Fleet:
 
     @contextlib.asynccontextmanager
     async def watched(self) -> AsyncIterator[None]:
-        # Idle connections go before the workers' own five seconds, so that none is closed under a request.
-        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+        # The router drops an idle connection before the worker does, so that none is closed under a request.
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=0.8 * KEEP_ALIVE_SECONDS)
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=PROBE_TIMEOUT_S)
         jar = aiohttp.DummyCookieJar()
         async with aiohttp.ClientSession(connector=connector, timeout=timeout, cookie_jar=jar) as self._http:

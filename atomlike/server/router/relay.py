@@ -51,13 +51,13 @@ class Relay:
             self._prefixes = list(prefix_hashes(bodies.prompt_bytes(body)))
         transcript = None
         if bodies.read(body, "stream"):
-            bodies.give_seed(body)
-            transcript = Transcript(body, always_ids=not self._fleet.has_tokenizer)
+            bodies.give_seed(self._request.path, body)
+            transcript = Transcript(self._request.path, body, always_ids=not self._fleet.has_tokenizer)
         while any(map(self._may_try, self._fleet.answerers)):
             ticket = await self._prefill(body)
             if isinstance(ticket, web.Response):
                 return await self._refuse(ticket)
-            if reply := await self._decode(body, ticket, transcript):
+            if (reply := await self._decode(body, ticket, transcript)) is not None:
                 return reply
         if transcript and transcript.begun:  # rather than cut an answer short, let a prefill server finish it
             for worker in self._candidates(self._fleet.prefills, self._choose):
@@ -72,7 +72,7 @@ class Relay:
             for worker in self._candidates(self._fleet.prefills, self._choose):
                 with self._trying(worker):
                     reply = await self._ask(worker, leg)
-                    if reply.status == 400 and bodies.wants_no_tokens(body):
+                    if reply.status == 400 and bodies.wants_no_tokens(self._request.path, body):
                         break  # a prompt that is only scored may fill the context, and leave no room for T0
                     assert isinstance(reply.body, bytes)
                     try:
@@ -127,7 +127,9 @@ class Relay:
             self.failures += 1
 
     def _give_up(self) -> web.Response:
-        return self._refusal or error_response(RequestError(None, self._problem, 503), self._request.path)
+        if self._refusal is not None:
+            return self._refusal
+        return error_response(RequestError(None, self._problem, 503), self._request.path)
 
     async def _ask(self, worker: Worker, body: bytes | None) -> web.Response:
         async with self._fleet.call(worker, self._request.path, self._headers, body) as (reply, _):

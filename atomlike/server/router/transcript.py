@@ -43,9 +43,10 @@ class Transcript:
     """Text goes to the client only together with the ids that made it. Workers put those on the last event
     that they cause, so events wait here for one that has ids, and are dropped if their worker fails first."""
 
-    def __init__(self, body: Fields, always_ids: bool = False) -> None:
+    def __init__(self, path: str, body: Fields, always_ids: bool = False) -> None:
         self.begun = False  # something has gone to the client
         self.ended = False
+        self._path = path
         self._body = body
         self._wants_prompt_ids = bool(read(body, "return_token_ids"))
         self._wants_ids = self._wants_prompt_ids or always_ids
@@ -70,7 +71,9 @@ class Transcript:
         if self.begun:
             self._resumed = True
             self._inherited = {index: _logprobs_in(event) for index, event in self._latest.items()}
-            leg["resume_token_ids"] = [self._sent(index) for index in range(count_choices(self._body))]
+            leg["resume_token_ids"] = [
+                self._sent(index) for index in range(count_choices(self._path, self._body))
+            ]
         else:
             self._names = {}
         return leg
