@@ -8,8 +8,8 @@ from atomlike.cli.api_key import add_key_flag, keys_from_args
 from atomlike.errors import ConfigError
 from atomlike.server.http import sockets
 from atomlike.server.router.app import Router
-from atomlike.server.router.fleet import Fleet
 from atomlike.server.router.policy import Policy
+from atomlike.server.router.worker_pool import WorkerPool
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -43,6 +43,6 @@ def run(args: argparse.Namespace) -> int:
     if not 0 <= args.drain_timeout <= 86400:
         raise ConfigError("--drain-timeout must be from 0 to 86400 seconds")
     envs.check()
-    router = Router(Fleet(args.prefill, args.decode or args.worker), args.policy, keys_from_args(args))
+    router = Router(WorkerPool(args.prefill, args.decode or args.worker), args.policy, keys_from_args(args))
     uvloop.run(router.run(sockets.reserve(args.host, args.port), args.drain_timeout))
     return 0

@@ -1,15 +1,17 @@
 import random
 
 from atomlike.server.router import policy
-from atomlike.server.router.policy import Standing, choose, prefix_hashes
+from atomlike.server.router.policy import RoutingStats, choose, prefix_hashes
 
 
-def picks(name, workers, prompts):
+def chosen_indices(name, workers, prompts):
     return [workers.index(choose(name, workers, list(prefix_hashes(prompt)))) for prompt in prompts]
 
 
 def test_round_robin_takes_turns_whatever_the_load():
-    assert picks("round_robin", [Standing(load=9), Standing(), Standing()], [b""] * 7) == [
+    assert chosen_indices(
+        "round_robin", [RoutingStats(load=9), RoutingStats(), RoutingStats()], [b""] * 7
+    ) == [
         0,
         1,
         2,
@@ -21,7 +23,9 @@ def test_round_robin_takes_turns_whatever_the_load():
 
 
 def test_least_loaded_takes_turns_among_the_idlest():
-    assert picks("least_loaded", [Standing(load=2), Standing(load=1), Standing(load=1)], [b""] * 4) == [
+    assert chosen_indices(
+        "least_loaded", [RoutingStats(load=2), RoutingStats(load=1), RoutingStats(load=1)], [b""] * 4
+    ) == [
         1,
         2,
         1,
@@ -30,28 +34,28 @@ def test_least_loaded_takes_turns_among_the_idlest():
 
 
 def test_conversations_stay_with_the_worker_that_has_their_prefix():
-    draw, workers = random.Random(0), [Standing() for _ in range(3)]
+    draw, workers = random.Random(0), [RoutingStats() for _ in range(3)]
     talks = [draw.randbytes(300) for _ in range(6)]
-    homes = picks("prefix_affinity", workers, talks)
+    homes = chosen_indices("prefix_affinity", workers, talks)
     assert homes == [0, 1, 2, 0, 1, 2]
     for _ in range(40):
         which = draw.randrange(6)
         talks[which] += draw.randbytes(draw.randrange(5000))
-        assert picks("prefix_affinity", workers, [talks[which]]) == [homes[which]]
+        assert chosen_indices("prefix_affinity", workers, [talks[which]]) == [homes[which]]
 
 
 def test_affinity_gives_way_to_load_and_then_follows_the_longer_match():
-    workers, shared = [Standing(), Standing()], bytes(1000)
-    assert picks("prefix_affinity", workers, [shared + b"a" * 500]) == [0]
+    workers, shared = [RoutingStats(), RoutingStats()], bytes(1000)
+    assert chosen_indices("prefix_affinity", workers, [shared + b"a" * 500]) == [0]
     workers[0].load = policy.AFFINITY_SLACK + 1
-    assert picks("prefix_affinity", workers, [shared + b"b" * 500]) == [1]
+    assert chosen_indices("prefix_affinity", workers, [shared + b"b" * 500]) == [1]
     workers[0].load = 0
-    assert picks("prefix_affinity", workers, [shared + b"b" * 900, shared + b"a" * 900]) == [1, 0]
+    assert chosen_indices("prefix_affinity", workers, [shared + b"b" * 900, shared + b"a" * 900]) == [1, 0]
 
 
 def test_what_affinity_remembers_is_bounded(monkeypatch):
     monkeypatch.setattr(policy, "REMEMBERED_PREFIXES", 50)
-    worker, draw = Standing(), random.Random(0)
-    picks("prefix_affinity", [worker], [draw.randbytes(999) for _ in range(20)])
+    worker, draw = RoutingStats(), random.Random(0)
+    chosen_indices("prefix_affinity", [worker], [draw.randbytes(999) for _ in range(20)])
     assert len(worker.prefixes) == 50
     assert len(list(prefix_hashes(bytes(32 << 20)))) < 120

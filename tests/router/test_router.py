@@ -12,10 +12,10 @@ from aiohttp import web
 from atomlike.server.http import sockets
 from atomlike.server.http.auth import OPEN_PATHS, Keys
 from atomlike.server.http.limits import MAX_BODY_BYTES
-from atomlike.server.router import fleet
+from atomlike.server.router import worker_pool
 from atomlike.server.router.app import Router
-from atomlike.server.router.fleet import Fleet
-from atomlike.server.router.transcript import Transcript
+from atomlike.server.router.stream_tracker import StreamTracker
+from atomlike.server.router.worker_pool import WorkerPool
 from tests.router.tools import in_a_loop, until
 from tests.support.processes import Service, free_port, run
 
@@ -27,7 +27,7 @@ def chunk(name, token, finish=None):
     return f"data: {json.dumps({'id': name, 'choices': [choice]})}\n\n".encode()
 
 
-class Scripted:
+class FakeWorker:
     """Counts from its resume point to `max_tokens`. After `fails_at` tokens it does what `fault` says."""
 
     def __init__(self, fault=None, fails_at=0, reply=b"{}", status=200):
@@ -93,10 +93,12 @@ async def started(*workers):
 
 
 @contextlib.asynccontextmanager
-async def routed(*answerers, prefills=(), keys=()):
-    async with started(*prefills, *answerers):
+async def routed(*decode_workers, prefill_workers=(), keys=()):
+    async with started(*prefill_workers, *decode_workers):
         router = Router(
-            Fleet([w.url for w in prefills], [w.url for w in answerers]), "round_robin", Keys(keys)
+            WorkerPool([w.url for w in prefill_workers], [w.url for w in decode_workers]),
+            "round_robin",
+            Keys(keys),
         )
         sock = sockets.reserve("127.0.0.1", 0)
         async with router.serving(sock), aiohttp.ClientSession(sockets.url_of(sock)) as client:
@@ -105,8 +107,8 @@ async def routed(*answerers, prefills=(), keys=()):
 
 @pytest.fixture(autouse=True)
 def quick_probes(monkeypatch):
-    monkeypatch.setattr(fleet, "PROBE_EVERY_S", 0.02)
-    monkeypatch.setattr(fleet, "PROBE_WHILE_DOWN_S", 0.02)
+    monkeypatch.setattr(worker_pool, "PROBE_EVERY_S", 0.02)
+    monkeypatch.setattr(worker_pool, "PROBE_WHILE_DOWN_S", 0.02)
 
 
 async def until_health(client, status):
@@ -125,17 +127,17 @@ def text_of(events):
 
 
 @in_a_loop
-async def test_the_two_legs_carry_the_ticket_untouched():
+async def test_the_ticket_goes_from_prefill_to_decode_untouched():
     blob = b'"not\\u0020base64!"'  # a router that parsed this would refuse it, or spell it another way
-    prefill = Scripted(reply=b'{"kv_transfer_params": {"x": 1.10, "prompt_token_ids_b64": ' + blob + b"}}")
-    decode = Scripted(reply=b'{"answer": 42}')
+    prefill = FakeWorker(reply=b'{"kv_transfer_params": {"x": 1.10, "prompt_token_ids_b64": ' + blob + b"}}")
+    decode = FakeWorker(reply=b'{"answer": 42}')
     body = {
         "prompt": "hi",
         "max_completion_tokens": 9,
         "stream_options": {},
         "kv_transfer_params": {"evil": 1},
     }
-    async with routed(decode, prefills=[prefill]) as client:
+    async with routed(decode, prefill_workers=[prefill]) as client:
         assert await (await client.post(PATH, json=body)).json() == {"answer": 42}
         prefill.reply = b'{"kv_transfer_params": {"x": 2}, "prompt_token_ids": [4, 5]}'
         await client.post(PATH, json=body)
@@ -153,15 +155,15 @@ async def test_the_two_legs_carry_the_ticket_untouched():
 
 @in_a_loop
 async def test_a_replica_never_sees_a_clients_ticket():
-    async with routed(worker := Scripted()) as client:
+    async with routed(worker := FakeWorker()) as client:
         await client.post(PATH, data=b'{"kv_transfer_params": {}, "kv\\u005ftransfer_params": {}, "n": 1}')
     assert worker.bodies == [{"n": 1}]
 
 
 @in_a_loop
 async def test_prefills_objection_reaches_the_client_and_its_failure_does_not():
-    prefill, decode = Scripted(status=400, reply=b'{"error": "bad"}'), Scripted()
-    async with routed(decode, prefills=[prefill]) as client:
+    prefill, decode = FakeWorker(status=400, reply=b'{"error": "bad"}'), FakeWorker()
+    async with routed(decode, prefill_workers=[prefill]) as client:
         reply = await client.post(PATH, json={})
         assert (reply.status, await reply.json(), decode.requests) == (400, {"error": "bad"}, [])
         for prefill.status, prefill.reply in ((500, b"{}"), (200, b"<html>")):
@@ -173,7 +175,7 @@ async def test_prefills_objection_reaches_the_client_and_its_failure_does_not():
 @pytest.mark.parametrize("fails_at", [0, 2])
 @in_a_loop
 async def test_a_stream_goes_on_elsewhere(fault, fails_at):
-    first, second = Scripted(fault, fails_at), Scripted()
+    first, second = FakeWorker(fault, fails_at), FakeWorker()
     async with routed(first, second) as client:
         events = await streamed(client)
         assert "atomlike:router_failovers_total 1.0" in await (await client.get("/metrics")).text()
@@ -185,7 +187,7 @@ async def test_a_stream_goes_on_elsewhere(fault, fails_at):
 
 @in_a_loop
 async def test_a_clients_own_seed_ids_and_resume_are_kept():
-    async with routed(Scripted("cut", 3), second := Scripted()) as client:
+    async with routed(FakeWorker("cut", 3), second := FakeWorker()) as client:
         events = await streamed(client, seed=0, return_token_ids=True, resume_token_ids=[[0]])
     assert [event["choices"][0]["token_ids"] for event in events[:-1]] == [[1], [2], [3], [4]]
     assert (second.bodies[0]["seed"], second.bodies[0]["resume_token_ids"]) == (0, [[0, 1, 2]])
@@ -196,7 +198,7 @@ async def test_a_clients_own_seed_ids_and_resume_are_kept():
 async def test_a_request_that_succeeds_is_sent_once_even_if_replies_are_false(stream, monkeypatch):
     """A reply that is also a mapping is false while it is empty, as aiohttp's were before 3.12."""
     monkeypatch.setattr(web.StreamResponse, "__bool__", lambda _: False)
-    async with routed(worker := Scripted()) as client:
+    async with routed(worker := FakeWorker()) as client:
         async with asyncio.timeout(5):
             await streamed(client, stream=stream) if stream else await client.post(PATH, json={})
     assert len(worker.requests) == 1
@@ -213,7 +215,7 @@ async def test_a_request_that_succeeds_is_sent_once_even_if_replies_are_false(st
 )
 @in_a_loop
 async def test_failover_resumes_as_many_choices_as_the_server_makes(path, body, choices):
-    async with routed(Scripted("cut", 2), second := Scripted()) as client:
+    async with routed(FakeWorker("cut", 2), second := FakeWorker()) as client:
         await streamed(client, path, **body)
     assert len(second.bodies[0]["resume_token_ids"]) == choices
 
@@ -229,7 +231,7 @@ async def test_failover_resumes_as_many_choices_as_the_server_makes(path, body, 
 )
 @in_a_loop
 async def test_a_stream_gets_a_seed_unless_the_server_would_find_one(path, params, seeded):
-    async with routed(worker := Scripted()) as client:
+    async with routed(worker := FakeWorker()) as client:
         await streamed(client, path, sampling_params=params)
     assert ("seed" in worker.bodies[0]) == seeded
 
@@ -247,14 +249,14 @@ async def test_a_stream_gets_a_seed_unless_the_server_would_find_one(path, param
 )
 @in_a_loop
 async def test_only_a_prompt_that_is_just_scored_goes_on_after_prefill_refuses_it(path, body, scored_only):
-    async with routed(Scripted(), prefills=[Scripted(status=400)]) as client:
+    async with routed(FakeWorker(), prefill_workers=[FakeWorker(status=400)]) as client:
         assert (await client.post(path, json=body)).status == (200 if scored_only else 400)
 
 
 @in_a_loop
 async def test_an_idle_connection_to_a_worker_is_kept_for_reuse(monkeypatch):
-    monkeypatch.setattr(fleet, "PROBE_EVERY_S", 60)  # Health checks would keep the connection busy.
-    async with routed(worker := Scripted()) as client:
+    monkeypatch.setattr(worker_pool, "PROBE_EVERY_S", 60)  # Health checks would keep the connection busy.
+    async with routed(worker := FakeWorker()) as client:
         await client.post(PATH, json={})
         await asyncio.sleep(2.5)
         await client.post(PATH, json={})
@@ -263,15 +265,15 @@ async def test_an_idle_connection_to_a_worker_is_kept_for_reuse(monkeypatch):
 
 def test_events_may_be_split_anywhere():
     data = b"".join(chunk("a", token) for token in range(3)) + b"data: [DONE]\n\n"
-    whole, _ = Transcript(PATH, {}).feed(data)
-    transcript = Transcript(PATH, {})
-    assert b"".join(transcript.feed(data[at : at + 1])[0] for at in range(len(data))) == whole
-    assert transcript.ended and transcript.next_leg()["resume_token_ids"] == [[0, 1, 2]]
+    whole, _ = StreamTracker(PATH, {}).feed(data)
+    tracker = StreamTracker(PATH, {})
+    assert b"".join(tracker.feed(data[at : at + 1])[0] for at in range(len(data))) == whole
+    assert tracker.ended and tracker.next_request()["resume_token_ids"] == [[0, 1, 2]]
 
 
 @in_a_loop
 async def test_with_nowhere_to_go_a_stream_fails_openly():
-    async with routed(worker := Scripted("error", 2)) as client:
+    async with routed(worker := FakeWorker("error", 2)) as client:
         events = await streamed(client)
     assert text_of(events) == "<0><1>"
     assert worker.url in events[-1]["error"]["message"] and events[-1]["error"]["code"] == 503
@@ -279,7 +281,7 @@ async def test_with_nowhere_to_go_a_stream_fails_openly():
 
 @in_a_loop
 async def test_a_whole_reply_is_retried_and_the_last_refusal_kept():
-    workers = Scripted("cut"), Scripted(status=429), Scripted(reply=b"7")
+    workers = FakeWorker("cut"), FakeWorker(status=429), FakeWorker(reply=b"7")
     async with routed(*workers) as client:
         assert await (await client.post(PATH, json={})).json() == 7
         workers[2].status = 429
@@ -288,8 +290,8 @@ async def test_a_whole_reply_is_retried_and_the_last_refusal_kept():
 
 @in_a_loop
 async def test_a_hung_worker_loses_its_stream(monkeypatch):
-    monkeypatch.setattr(fleet, "STALL_S", 0.1)
-    async with routed(hung := Scripted("wait", 2), Scripted()) as client:
+    monkeypatch.setattr(worker_pool, "STALL_S", 0.1)
+    async with routed(hung := FakeWorker("wait", 2), FakeWorker()) as client:
         events = asyncio.create_task(streamed(client))
         await until(lambda: hung.requests)
         assert not (await asyncio.wait([events], timeout=0.3))[0]  # slow but healthy
@@ -301,8 +303,8 @@ async def test_a_hung_worker_loses_its_stream(monkeypatch):
 @pytest.mark.parametrize(("stage", "stream"), [(0, False), (0, True), (1, False), (1, True)])
 @in_a_loop
 async def test_a_clients_leaving_is_passed_on(stage, stream):
-    workers = [Scripted("wait" if leg == stage else None, 2) for leg in range(2)]
-    async with routed(workers[1], prefills=workers[:1]) as client:
+    workers = [FakeWorker("wait" if leg == stage else None, 2) for leg in range(2)]
+    async with routed(workers[1], prefill_workers=workers[:1]) as client:
         asking = asyncio.create_task(streamed(client, stream=stream))
         await until(lambda: workers[stage].requests)
         asking.cancel()
@@ -313,9 +315,9 @@ async def test_a_clients_leaving_is_passed_on(stage, stream):
 
 @in_a_loop
 async def test_health_follows_the_workers():
-    prefill, decode = Scripted(), Scripted()
+    prefill, decode = FakeWorker(), FakeWorker()
     prefill.health = 503
-    async with routed(decode, prefills=[prefill]) as client:
+    async with routed(decode, prefill_workers=[prefill]) as client:
         assert (await client.get("/health")).status == 503
         prefill.health = 200
         await until_health(client, 200)
@@ -330,8 +332,8 @@ async def test_health_follows_the_workers():
 
 @in_a_loop
 async def test_every_route_but_two_needs_the_key():
-    routes = Router(Fleet([], ["http://127.0.0.1:1"]), "round_robin", Keys()).app.router.routes()
-    async with routed(worker := Scripted(), keys=["k"]) as client:
+    routes = Router(WorkerPool([], ["http://127.0.0.1:1"]), "round_robin", Keys()).app.router.routes()
+    async with routed(worker := FakeWorker(), keys=["k"]) as client:
         for method, path in ((route.method, route.resource.canonical) for route in routes):
             body = {} if method == "POST" else None
             assert (await client.request(method, path, json=body)).status == (
@@ -348,7 +350,7 @@ async def test_bad_bodies_get_an_error_in_openais_shape():
             yield bytes(2**20)
 
     deep = b'{"a":' + b"[" * 10**6
-    async with routed(worker := Scripted()) as client:
+    async with routed(worker := FakeWorker()) as client:
         for body, status in (
             (b"", 400),
             (b"[]", 400),
@@ -371,7 +373,7 @@ async def test_bad_bodies_get_an_error_in_openais_shape():
 
 @in_a_loop
 async def test_sigterm_finishes_streams_and_refuses_new_ones():
-    async with started(worker := Scripted("wait", 2)):
+    async with started(worker := FakeWorker("wait", 2)):
         router = Service(
             "route", "--worker", worker.url, f"http://127.0.0.1:{free_port()}", "--policy", "round-robin"
         )

@@ -15,10 +15,10 @@ from atomlike.errors import RequestError
 from atomlike.server.http import sockets
 from atomlike.server.http.auth import Keys
 from atomlike.server.http.limits import MAX_BODY_BYTES, too_large
-from atomlike.server.router.body import skim
-from atomlike.server.router.fleet import Fleet
+from atomlike.server.router.body import split_fields
+from atomlike.server.router.forwarder import RequestForwarder, error_response
 from atomlike.server.router.policy import Policy
-from atomlike.server.router.relay import Relay, error_response
+from atomlike.server.router.worker_pool import WorkerPool
 
 GENERATING = ("/v1/completions", "/v1/chat/completions", "/v1/messages", "/generate")
 
@@ -26,8 +26,8 @@ logger = logging.getLogger(__name__)
 
 
 class Router:
-    def __init__(self, fleet: Fleet, policy: Policy, keys: Keys) -> None:
-        self._fleet, self._policy, self._keys = fleet, policy, keys
+    def __init__(self, pool: WorkerPool, policy: Policy, keys: Keys) -> None:
+        self._pool, self._policy, self._keys = pool, policy, keys
         self._draining = False
         self._running = 0
         self._idle = asyncio.Event()
@@ -51,7 +51,7 @@ class Router:
     async def serving(self, sock: socket.socket) -> AsyncIterator[None]:
         # With handler_cancellation, a client's leaving cancels its handler, and so its calls to workers.
         runner = web.AppRunner(self.app, handler_cancellation=True, access_log=None, shutdown_timeout=0.1)
-        async with self._fleet.watched():
+        async with self._pool.running():
             await runner.setup()
             try:
                 sockets.listen(sock)
@@ -95,12 +95,12 @@ class Router:
             return error_response(RequestError(None, problem, error.status), request.path)
 
     @contextlib.contextmanager
-    def _relay(self, request: web.Request) -> Iterator[Relay]:
+    def _relay(self, request: web.Request) -> Iterator[RequestForwarder]:
         if self._draining:
             raise RequestError(None, "the router is shutting down", 503)
         self._running += 1
         self._idle.clear()
-        relay = Relay(self._fleet, self._policy, request)
+        relay = RequestForwarder(self._pool, self._policy, request)
         try:
             yield relay
         finally:
@@ -111,14 +111,14 @@ class Router:
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         with self._relay(request) as relay:
-            return await relay.generate(skim(await request.read()))
+            return await relay.generate(split_fields(await request.read()))
 
     async def _forward(self, request: web.Request) -> web.StreamResponse:
         with self._relay(request) as relay:
             return await relay.forward(await request.read() if request.method == "POST" else None)
 
     async def _health(self, request: web.Request) -> web.Response:
-        if problem := "the router is shutting down" if self._draining else self._fleet.problem():
+        if problem := "the router is shutting down" if self._draining else self._pool.problem():
             raise RequestError(None, problem, 503)
         return web.json_response({"status": "ok"})
 
@@ -136,6 +136,6 @@ class Router:
             (CounterMetricFamily, "requests", "Calls made to the worker"),
         ):
             metric = family(f"atomlike:router_worker_{name}", meaning, labels=("worker", "role"))
-            for worker in self._fleet.workers:
+            for worker in self._pool.workers:
                 metric.add_metric((worker.url, worker.role), getattr(worker, name))
             yield metric

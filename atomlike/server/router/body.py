@@ -17,15 +17,15 @@ ID_FIELDS = ("prompt_token_ids", "prompt_token_ids_b64")
 _PROMPT_FIELDS = ("tools", "system", "messages", "prompt", "text", "input_ids", "prompt_token_ids")
 _SGLANG_NAMES = {"max_tokens": "max_new_tokens", "seed": "sampling_seed"}
 _SEVERAL = re.compile(rb'\[\s*["\[]')
-_SKIM = msgspec.json.Decoder(dict[str, Raw])
+_FIELDS_DECODER = msgspec.json.Decoder(dict[str, Raw])
 
 encode = msgspec.json.encode
 
 
-def skim(data: bytes | Raw) -> Fields:
+def split_fields(data: bytes | Raw) -> Fields:
     try:
         try:
-            return _SKIM.decode(data)
+            return _FIELDS_DECODER.decode(data)
         except msgspec.DecodeError:
             # Half a surrogate pair, which the workers mend and msgspec refuses.
             loose = json.loads(bytes(data))
@@ -45,7 +45,7 @@ def read(fields: Fields, name: str, kind: type[T] | Any = Any) -> T | None:
 
 def nested(fields: Fields, name: str) -> Fields:
     value = fields.get(name)
-    return skim(value) if isinstance(value, Raw) and memoryview(value)[:1] == b"{" else {}
+    return split_fields(value) if isinstance(value, Raw) and memoryview(value)[:1] == b"{" else {}
 
 
 def prompt_bytes(body: Fields) -> bytes:
@@ -81,7 +81,7 @@ def wants_no_tokens(path: str, body: Fields) -> bool:
     return _sampling_value(path, body, "max_tokens") == 0
 
 
-def give_seed(path: str, body: Fields) -> None:
+def ensure_seed(path: str, body: Fields) -> None:
     """With a seed, another worker goes on with the tokens that this one would have drawn."""
     # One seed for several prompts would tie their draws together. A malformed seed is left for the worker.
     unseeded = _sampling_value(path, body, "seed") is None and bytes(body.get("seed", b"null")) == b"null"
@@ -89,7 +89,7 @@ def give_seed(path: str, body: Fields) -> None:
         body["seed"] = secrets.randbits(53)
 
 
-def prefill_leg(body: Fields) -> Fields:
+def prefill_request(body: Fields) -> Fields:
     leg = {name: value for name, value in body.items() if name not in ("stream_options", "resume_token_ids")}
     leg.pop("return_prompt_token_ids", None)
     if "max_completion_tokens" in leg:
@@ -102,9 +102,9 @@ def prefill_leg(body: Fields) -> Fields:
     }
 
 
-def ticket_in(reply: bytes) -> Fields:
+def extract_ticket(reply: bytes) -> Fields:
     """The `kv_transfer_params` for decode, from prefill's reply. Empty if it has none."""
-    fields = skim(reply)
+    fields = split_fields(reply)
     ticket = nested(fields, "kv_transfer_params")
     if ticket and "prompt_token_ids" in fields:
         ticket["prompt_token_ids"] = fields["prompt_token_ids"]

@@ -13,7 +13,7 @@ AFFINITY_SLACK = 4  # requests that a worker may have beyond 1.25 times the idle
 
 
 @dataclass(eq=False, kw_only=True)
-class Standing:
+class RoutingStats:
     """What the policies know about a worker."""
 
     load: int = 0  # requests in flight from this router
@@ -21,7 +21,7 @@ class Standing:
     prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)  # least recently sent first
 
 
-W = TypeVar("W", bound=Standing)
+W = TypeVar("W", bound=RoutingStats)
 
 
 def choose(policy: Policy, workers: Sequence[W], prefixes: Sequence[int]) -> W:

@@ -13,7 +13,7 @@ import aiohttp
 
 from atomlike.errors import ConfigError
 from atomlike.server.http.listener import KEEP_ALIVE_SECONDS
-from atomlike.server.router.policy import Standing
+from atomlike.server.router.policy import RoutingStats
 
 PROBE_EVERY_S = 1.0
 PROBE_WHILE_DOWN_S = 0.25
@@ -28,22 +28,22 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Call:
+class WorkerCall:
     deadline: asyncio.Timeout
-    heard_at: float = field(default_factory=time.monotonic)
+    last_data_at: float = field(default_factory=time.monotonic)
 
-    def heard(self) -> None:
-        self.heard_at = time.monotonic()
+    def record_data(self) -> None:
+        self.last_data_at = time.monotonic()
 
 
 @dataclass(eq=False)
-class Worker(Standing):
+class RemoteWorker(RoutingStats):
     url: str
     role: str  # "prefill", "decode" or "worker"
     healthy: bool = False
-    well_at: float | None = None  # its last good probe
+    last_healthy_at: float | None = None  # its last good probe
     requests: int = 0
-    calls: set[Call] = field(default_factory=set)
+    calls: set[WorkerCall] = field(default_factory=set)
 
     def report(self, problem: str | None) -> None:
         if problem and self.healthy:
@@ -53,19 +53,19 @@ class Worker(Standing):
             self.prefixes.clear()  # it may have restarted
         self.healthy = not problem
         if self.healthy:
-            self.well_at = time.monotonic()
+            self.last_healthy_at = time.monotonic()
 
 
-class Fleet:
-    def __init__(self, prefills: Sequence[str], answerers: Sequence[str]) -> None:
-        """`answerers` are the decode servers if there are prefills, and otherwise the replicas."""
-        self.prefills = _workers(prefills, "prefill")
-        self.answerers = _workers(answerers, "decode" if prefills else "worker")
-        self.workers = self.prefills + self.answerers
+class WorkerPool:
+    def __init__(self, prefill_workers: Sequence[str], decode_workers: Sequence[str]) -> None:
+        """`decode_workers` are the decode servers if there are prefill_workers, and otherwise the replicas."""
+        self.prefill_workers = _workers(prefill_workers, "prefill")
+        self.decode_workers = _workers(decode_workers, "decode" if prefill_workers else "worker")
+        self.workers = self.prefill_workers + self.decode_workers
         self.has_tokenizer = True  # without one, ids are the answer, whether or not a client asks for them
 
     @contextlib.asynccontextmanager
-    async def watched(self) -> AsyncIterator[None]:
+    async def running(self) -> AsyncIterator[None]:
         # The router drops an idle connection before the worker does, so that none is closed under a request.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=0.8 * KEEP_ALIVE_SECONDS)
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=PROBE_TIMEOUT_S)
@@ -84,19 +84,19 @@ class Fleet:
 
     def problem(self) -> str | None:
         """Why the router is not ready. Once it has been, it can do without prefill."""
-        if not any(worker.healthy for worker in self.answerers):
-            return f"no {self.answerers[0].role} server is healthy"
-        if self.prefills and all(worker.well_at is None for worker in self.prefills):
+        if not any(worker.healthy for worker in self.decode_workers):
+            return f"no {self.decode_workers[0].role} server is healthy"
+        if self.prefill_workers and all(worker.last_healthy_at is None for worker in self.prefill_workers):
             return "no prefill server has come up yet"
         return None
 
     @contextlib.asynccontextmanager
     async def call(
-        self, worker: Worker, path: str, headers: Mapping[str, str], body: bytes | None
-    ) -> AsyncIterator[tuple[aiohttp.ClientResponse, Call]]:
+        self, worker: RemoteWorker, path: str, headers: Mapping[str, str], body: bytes | None
+    ) -> AsyncIterator[tuple[aiohttp.ClientResponse, WorkerCall]]:
         """Leaving early hangs up, which cancels the worker's request. A stall is a TimeoutError."""
         async with asyncio.timeout(None) as deadline:
-            worker.calls.add(call := Call(deadline))
+            worker.calls.add(call := WorkerCall(deadline))
             worker.load += 1
             worker.requests += 1
             try:
@@ -112,7 +112,7 @@ class Fleet:
                 worker.load -= 1
                 worker.calls.discard(call)
 
-    async def _probe(self, worker: Worker) -> None:
+    async def _probe(self, worker: RemoteWorker) -> None:
         try:
             async with asyncio.timeout(PROBE_TIMEOUT_S), self._http.get(worker.url + "/health") as reply:
                 answer = await reply.read()
@@ -122,23 +122,23 @@ class Fleet:
         except (aiohttp.ClientError, OSError) as error:
             worker.report(str(error) or "/health does not answer")
 
-    async def _watch(self, worker: Worker) -> None:
+    async def _watch(self, worker: RemoteWorker) -> None:
         while True:
             await asyncio.sleep(PROBE_EVERY_S if worker.healthy else PROBE_WHILE_DOWN_S)
             await self._probe(worker)
             if not worker.healthy:
                 self._cut_stalled_calls(worker)
 
-    def _cut_stalled_calls(self, worker: Worker) -> None:
-        elsewhere = worker in self.prefills or any(other.healthy for other in self.answerers)
+    def _cut_stalled_calls(self, worker: RemoteWorker) -> None:
+        elsewhere = worker in self.prefill_workers or any(other.healthy for other in self.decode_workers)
         for call in worker.calls:
-            silent_s = time.monotonic() - max(call.heard_at, worker.well_at or 0)
+            silent_s = time.monotonic() - max(call.last_data_at, worker.last_healthy_at or 0)
             if silent_s > (STALL_S if elsewhere else LAST_STALL_S) and not call.deadline.expired():
                 call.deadline.reschedule(0)
 
 
-def _workers(urls: Sequence[str], role: str) -> list[Worker]:
-    return [Worker(url, role) for url in dict.fromkeys(_checked(url, role) for url in urls)]
+def _workers(urls: Sequence[str], role: str) -> list[RemoteWorker]:
+    return [RemoteWorker(url, role) for url in dict.fromkeys(_checked(url, role) for url in urls)]
 
 
 def _checked(url: str, role: str) -> str:

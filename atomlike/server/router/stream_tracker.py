@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from atomlike.server.router.body import Fields, count_choices, encode, nested, read, skim
+from atomlike.server.router.body import Fields, count_choices, encode, nested, read, split_fields
 
 _DATA = b"data: "
 
@@ -16,35 +16,35 @@ class WorkerFailed(Exception):
     """A worker cannot finish a request that another may."""
 
 
-class _Choice(Struct):
+class _EventChoice(Struct):
     index: int = 0
     token_ids: list[int] | None = None
     finish_reason: str | None = None
 
 
-class _Meta(Struct):
+class _EventMetaInfo(Struct):
     finish_reason: Any = None
 
 
-class _Event(_Choice):
+class _StreamEvent(_EventChoice):
     """The fields that matter here, of an event on any route."""
 
-    choices: list[_Choice] = []
+    choices: list[_EventChoice] = []
     type: str | None = None  # /v1/messages
     output_ids: list[int] | None = None  # /generate: all of them so far
-    meta_info: _Meta | None = None
+    meta_info: _EventMetaInfo | None = None
     error: dict[str, Any] | None = None
 
 
-_EVENT = msgspec.json.Decoder(_Event)
+_EVENT = msgspec.json.Decoder(_StreamEvent)
 
 
-class Transcript:
+class StreamTracker:
     """Text goes to the client only together with the ids that made it. Workers put those on the last event
     that they cause, so events wait here for one that has ids, and are dropped if their worker fails first."""
 
     def __init__(self, path: str, body: Fields, always_ids: bool = False) -> None:
-        self.begun = False  # something has gone to the client
+        self.has_output = False  # something has gone to the client
         self.ended = False
         self._path = path
         self._body = body
@@ -61,14 +61,14 @@ class Transcript:
         self._partial = bytearray()
         self._held: list[bytes] = []
 
-    def next_leg(self) -> Fields:
+    def next_request(self) -> Fields:
         """The body for a worker that is to start, or to take over."""
         self._partial.clear()
         self._held.clear()
         leg = self._body | {"return_token_ids": True}
         if not self._wants_prompt_ids:
             leg["return_prompt_token_ids"] = False
-        if self.begun:
+        if self.has_output:
             self._resumed = True
             self._inherited = {index: _logprobs_in(event) for index, event in self._latest.items()}
             leg["resume_token_ids"] = [
@@ -96,7 +96,7 @@ class Transcript:
                 if self._take(event):
                     ready += self._held
                     self._held.clear()
-                    self.begun = True
+                    self.has_output = True
         except WorkerFailed as error:
             return b"".join(ready), str(error)
         return b"".join(ready), None
@@ -121,7 +121,7 @@ class Transcript:
         if finish := choice.finish_reason or (event.meta_info and event.meta_info.finish_reason):
             self._finished.add(choice.index)
         index = 0 if event.type else choice.index  # a Messages event's index is its content block's
-        data = self._dress(data, index)
+        data = self._rewrite_event(data, index)
         if event.output_ids is not None:
             self._latest[index] = data
             self._tokens[index].extend(event.output_ids[len(self._sent(index)) :])
@@ -131,12 +131,12 @@ class Transcript:
             self._held.append(head + marker + data + b"\n\n")
         return bool(choice.token_ids or event.output_ids or finish or self.ended)
 
-    def _dress(self, data: bytes, index: int) -> bytes:
+    def _rewrite_event(self, data: bytes, index: int) -> bytes:
         """The event as one worker, asked as the client asked, would have sent it."""
         if self._wants_ids and self._names and not self._resumed:
             return data
-        event = skim(data)
-        meta = skim(event["meta_info"]) if "meta_info" in event else None
+        event = split_fields(data)
+        meta = split_fields(event["meta_info"]) if "meta_info" in event else None
         named = event if meta is None else meta
         for name in named.keys() & {"id", "created"}:
             named[name] = self._names.setdefault(name, named[name].copy())
@@ -156,5 +156,5 @@ class Transcript:
 
 
 def _logprobs_in(event: bytes) -> dict[str, Any]:
-    meta = nested(skim(event), "meta_info")
+    meta = nested(split_fields(event), "meta_info")
     return {name: read(meta, name, list[Raw]) or [] for name in meta if name.endswith("_logprobs")}
