@@ -1,13 +1,16 @@
-"""The router against scripted workers. tests/e2e/test_pd*.py put real ones behind it."""
+"""The router against fake workers. tests/e2e/test_pd*.py put real ones behind it."""
 
 import asyncio
 import contextlib
 import json
 import signal
+import subprocess
+import sys
 
 import aiohttp
 import pytest
 from aiohttp import web
+from starlette.responses import Response
 
 from atomlike.server.http import sockets
 from atomlike.server.http.auth import OPEN_PATHS, Keys
@@ -16,24 +19,33 @@ from atomlike.server.router import worker_pool
 from atomlike.server.router.app import Router
 from atomlike.server.router.stream_tracker import StreamTracker
 from atomlike.server.router.worker_pool import WorkerPool
+from atomlike.server.routes import ROUTES
 from tests.router.tools import in_a_loop, until
 from tests.support.processes import Service, free_port, run
 
 PATH = "/v1/completions"
 
 
-def chunk(name, token, finish=None):
+def chunk(name, token, finish=None, padding=0):
     choice = {"index": 0, "text": f"<{token}>", "token_ids": [token], "finish_reason": finish}
-    return f"data: {json.dumps({'id': name, 'choices': [choice]})}\n\n".encode()
+    return f"data: {json.dumps({'id': name, 'choices': [choice], 'padding': 'x' * padding})}\n\n".encode()
+
+
+def reply_headers(request, media_type):
+    return {
+        "Content-Type": media_type,
+        "X-Request-Id": request.headers.get("X-Request-Id", "none"),
+        "X-Private": "1",
+    }
 
 
 class FakeWorker:
-    """Counts from its resume point to `max_tokens`. After `fails_at` tokens it does what `fault` says."""
+    """Streams the numbers from its resume point to `max_tokens`. At token `fails_at` it acts out `fault`."""
 
-    def __init__(self, fault=None, fails_at=0, reply=b"{}", status=200):
+    def __init__(self, fault=None, fails_at=0, reply=b"{}", status=200, padding=0):
         self.fault, self.fails_at, self.reply, self.status = fault, fails_at, reply, status
         self.health, self.requests, self.cancelled, self.go = 200, [], 0, asyncio.Event()
-        self.peers = set()
+        self.padding, self.written, self.peers = padding, 0, set()
 
     async def handle(self, request):
         if request.path == "/health":
@@ -45,19 +57,23 @@ class FakeWorker:
             if body.get("stream") and self.status == 200:
                 return await self._stream(request, body)
             await self._fail(request, None)
-            return web.Response(body=self.reply, status=self.status, content_type="application/json")
+            return web.Response(
+                body=self.reply, status=self.status, headers=reply_headers(request, "application/json")
+            )
         except asyncio.CancelledError:
             self.cancelled += 1
             raise
 
     async def _stream(self, request, body):
-        stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        stream = web.StreamResponse(headers=reply_headers(request, "text/event-stream"))
         await stream.prepare(request)
         sent = body.get("resume_token_ids", [[]])[0]
         for token in range(len(sent), body["max_tokens"]):
             if token == self.fails_at and await self._fail(request, stream):
                 return stream
-            await stream.write(chunk(self.url, token, "length" if token == body["max_tokens"] - 1 else None))
+            finish = "length" if token == body["max_tokens"] - 1 else None
+            await stream.write(chunk(self.url, token, finish, self.padding))
+            self.written += 1
         await stream.write(b"data: [DONE]\n\n")
         return stream
 
@@ -117,7 +133,10 @@ async def until_health(client, status):
 
 
 async def streamed(client, path=PATH, **body):
-    reply = await client.post(path, json={"stream": True, "max_tokens": 5, **body})
+    return await events_of(await client.post(path, json={"stream": True, "max_tokens": 5, **body}))
+
+
+async def events_of(reply):
     lines = [line[6:] for line in (await reply.read()).split(b"\n\n") if line]
     return [line.decode() if line == b"[DONE]" else json.loads(line) for line in lines]
 
@@ -128,7 +147,7 @@ def text_of(events):
 
 @in_a_loop
 async def test_the_ticket_goes_from_prefill_to_decode_untouched():
-    blob = b'"not\\u0020base64!"'  # a router that parsed this would refuse it, or spell it another way
+    blob = b'"not\\u0020base64!"'  # A router that parsed this would refuse it or spell it differently.
     prefill = FakeWorker(reply=b'{"kv_transfer_params": {"x": 1.10, "prompt_token_ids_b64": ' + blob + b"}}")
     decode = FakeWorker(reply=b'{"answer": 42}')
     body = {
@@ -161,7 +180,7 @@ async def test_a_replica_never_sees_a_clients_ticket():
 
 
 @in_a_loop
-async def test_prefills_objection_reaches_the_client_and_its_failure_does_not():
+async def test_prefills_rejection_reaches_the_client_and_its_failure_does_not():
     prefill, decode = FakeWorker(status=400, reply=b'{"error": "bad"}'), FakeWorker()
     async with routed(decode, prefill_workers=[prefill]) as client:
         reply = await client.post(PATH, json={})
@@ -197,7 +216,8 @@ async def test_a_clients_own_seed_ids_and_resume_are_kept():
 @in_a_loop
 async def test_a_request_that_succeeds_is_sent_once_even_if_replies_are_false(stream, monkeypatch):
     """A reply that is also a mapping is false while it is empty, as aiohttp's were before 3.12."""
-    monkeypatch.setattr(web.StreamResponse, "__bool__", lambda _: False)
+    for kind in (Response, aiohttp.ClientResponse):
+        monkeypatch.setattr(kind, "__bool__", lambda _: False, raising=False)
     async with routed(worker := FakeWorker()) as client:
         async with asyncio.timeout(5):
             await streamed(client, stream=stream) if stream else await client.post(PATH, json={})
@@ -294,7 +314,7 @@ async def test_a_hung_worker_loses_its_stream(monkeypatch):
     async with routed(hung := FakeWorker("wait", 2), FakeWorker()) as client:
         events = asyncio.create_task(streamed(client))
         await until(lambda: hung.requests)
-        assert not (await asyncio.wait([events], timeout=0.3))[0]  # slow but healthy
+        assert not (await asyncio.wait([events], timeout=0.3))[0]  # It is slow, but still healthy.
         hung.health = 503
         assert text_of(await events) == "<0><1><2><3><4>"
         await until(lambda: hung.cancelled)
@@ -303,7 +323,7 @@ async def test_a_hung_worker_loses_its_stream(monkeypatch):
 @pytest.mark.parametrize(("stage", "stream"), [(0, False), (0, True), (1, False), (1, True)])
 @in_a_loop
 async def test_a_clients_leaving_is_passed_on(stage, stream):
-    workers = [FakeWorker("wait" if leg == stage else None, 2) for leg in range(2)]
+    workers = [FakeWorker("wait" if index == stage else None, 2) for index in range(2)]
     async with routed(workers[1], prefill_workers=workers[:1]) as client:
         asking = asyncio.create_task(streamed(client, stream=stream))
         await until(lambda: workers[stage].requests)
@@ -332,9 +352,10 @@ async def test_health_follows_the_workers():
 
 @in_a_loop
 async def test_every_route_but_two_needs_the_key():
-    routes = Router(WorkerPool([], ["http://127.0.0.1:1"]), "round_robin", Keys()).app.router.routes()
+    routes = Router(WorkerPool([], ["http://127.0.0.1:1"]), "round_robin", Keys()).app.routes
+    assert {*ROUTES, "/v1/models", "/server_info", "/docs", "/openapi.json"} < {each.path for each in routes}
     async with routed(worker := FakeWorker(), keys=["k"]) as client:
-        for method, path in ((route.method, route.resource.canonical) for route in routes):
+        for method, path in ((method, route.path) for route in routes for method in route.methods):
             body = {} if method == "POST" else None
             assert (await client.request(method, path, json=body)).status == (
                 200 if path in OPEN_PATHS else 401
@@ -390,6 +411,60 @@ async def test_sigterm_finishes_streams_and_refuses_new_ones():
                 assert await asyncio.to_thread(router.process.wait) == 0
             finally:
                 router.kill()
+
+
+@pytest.mark.parametrize("second_signal", [False, True])
+@in_a_loop
+async def test_the_drain_timeout_or_a_second_signal_ends_requests_with_an_error(second_signal):
+    async with started(worker := FakeWorker("wait", 2)):
+        router = Service("route", "--worker", worker.url, "--drain-timeout", 600 if second_signal else 0.5)
+        await asyncio.to_thread(router.__enter__)
+        async with aiohttp.ClientSession(router.url) as client:
+            try:
+                whole = asyncio.ensure_future(client.post(PATH, json={}))
+                stream = await client.post(PATH, json={"stream": True, "max_tokens": 5})
+                await until(lambda: len(worker.requests) == 2)
+                router.process.send_signal(signal.SIGTERM)
+                if second_signal:
+                    await until_health(client, 503)
+                    router.process.send_signal(signal.SIGINT)
+                assert "the router is shutting down" in (await events_of(stream))[-1]["error"]["message"]
+                assert (await whole).status == 503
+                assert await asyncio.to_thread(router.process.wait) == 0
+                assert "Traceback" not in router.log
+            finally:
+                router.kill()
+
+
+@in_a_loop
+async def test_a_slow_client_slows_its_worker_and_loses_nothing_in_a_failover(monkeypatch):
+    monkeypatch.setattr(worker_pool, "STALL_S", 0.1)
+    first, second, count = FakeWorker(padding=1 << 16), FakeWorker(), 2000
+    async with routed(first, second) as client:
+        reply = await client.post(PATH, json={"stream": True, "max_tokens": count})
+        written = None
+        while written != first.written:
+            written = first.written
+            await asyncio.sleep(0.5)
+        assert written < count / 2
+        first.health = 503
+        await until(lambda: second.requests)
+        assert text_of(await events_of(reply)) == "".join(f"<{token}>" for token in range(count))
+
+
+@in_a_loop
+async def test_only_the_listed_headers_are_forwarded_in_each_direction():
+    headers = {"X-Request-Id": "né", "Anthropic-Version": "1", "Cookie": "a=b"}
+    async with routed(worker := FakeWorker()) as client:
+        for body in ({}, {"stream": True, "max_tokens": 1}):
+            reply = await client.post(PATH, json=body, headers=headers)
+            assert reply.headers["X-Request-Id"] == "né" and "X-Private" not in reply.headers
+            assert [worker.requests[-1][1].get(name) for name in headers] == ["né", "1", None]
+
+
+def test_the_router_loads_neither_torch_nor_a_second_http_server():
+    code = "import sys, atomlike.cli.route; print({'torch', 'aiohttp.web'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 @pytest.mark.parametrize(

@@ -83,9 +83,9 @@ class EventStream:
 
     async def start(self, headers: Mapping[str, str] | None = None) -> None:
         """Send the status 200 and the headers. The names in `headers` must be in lower case."""
-        self.started = True
         raw_headers = Headers({**_STREAM_HEADERS, **(headers or {})}).raw
         await self._send({"type": "http.response.start", "status": 200, "headers": raw_headers})
+        self.started = True
 
     def write(self, events: bytes) -> Awaitable[None]:
         """Send events that are already framed. Awaiting the result blocks while the client is not reading."""
