@@ -34,14 +34,14 @@ def test_least_loaded_takes_turns_among_the_idlest():
 
 
 def test_conversations_stay_with_the_worker_that_has_their_prefix():
-    draw, workers = random.Random(0), [RoutingStats() for _ in range(3)]
-    talks = [draw.randbytes(300) for _ in range(6)]
-    homes = chosen_indices("prefix_affinity", workers, talks)
-    assert homes == [0, 1, 2, 0, 1, 2]
+    rng, workers = random.Random(0), [RoutingStats() for _ in range(3)]
+    conversations = [rng.randbytes(300) for _ in range(6)]
+    first_choices = chosen_indices("prefix_affinity", workers, conversations)
+    assert first_choices == [0, 1, 2, 0, 1, 2]
     for _ in range(40):
-        which = draw.randrange(6)
-        talks[which] += draw.randbytes(draw.randrange(5000))
-        assert chosen_indices("prefix_affinity", workers, [talks[which]]) == [homes[which]]
+        which = rng.randrange(6)
+        conversations[which] += rng.randbytes(rng.randrange(5000))
+        assert chosen_indices("prefix_affinity", workers, [conversations[which]]) == [first_choices[which]]
 
 
 def test_affinity_gives_way_to_load_and_then_follows_the_longer_match():
@@ -55,7 +55,7 @@ def test_affinity_gives_way_to_load_and_then_follows_the_longer_match():
 
 def test_what_affinity_remembers_is_bounded(monkeypatch):
     monkeypatch.setattr(policy, "REMEMBERED_PREFIXES", 50)
-    worker, draw = RoutingStats(), random.Random(0)
-    chosen_indices("prefix_affinity", [worker], [draw.randbytes(999) for _ in range(20)])
+    worker, rng = RoutingStats(), random.Random(0)
+    chosen_indices("prefix_affinity", [worker], [rng.randbytes(999) for _ in range(20)])
     assert len(worker.prefixes) == 50
     assert len(list(prefix_hashes(bytes(32 << 20)))) < 120

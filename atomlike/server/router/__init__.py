@@ -1,1 +1,12 @@
-"""Spreads requests over replicas, or over prefill and decode servers."""
+"""The router spreads requests over several servers, which it calls its workers.
+
+The workers are either plain servers, or the prefill and decode servers of P/D (prefill/decode
+disaggregation). If a worker fails, the request moves to another one, even in the middle of a stream.
+
+    app.py             The routes, the metrics and shutdown.
+    forwarder.py       Takes one request through prefill, decode and any failovers.
+    worker_pool.py     The workers, their health checks and the HTTP calls to them.
+    policy.py          Chooses among the healthy workers.
+    stream_tracker.py  Records what a stream has delivered, so that another worker can resume it.
+    body.py            Reads and edits a request's JSON without parsing its prompt.
+"""

@@ -1,4 +1,8 @@
-"""JSON objects whose values stay as the bytes they came in, so that no prompt or id blob is ever parsed."""
+"""Reads and edits the top-level fields of a JSON body.
+
+Each value stays as the bytes in which it arrived until it is asked for. A long prompt or list of token ids
+is therefore never parsed, and reaches the worker unchanged.
+"""
 
 import json
 import re
@@ -11,23 +15,24 @@ from msgspec import Raw
 from atomlike.errors import RequestError
 
 T = TypeVar("T")
-Fields = dict[str, Any]  # each value is Raw, or was put there by the router
+Fields = dict[str, Any]  # Each value is `Raw`, unless the router has set it.
 
 ID_FIELDS = ("prompt_token_ids", "prompt_token_ids_b64")
 _PROMPT_FIELDS = ("tools", "system", "messages", "prompt", "text", "input_ids", "prompt_token_ids")
 _SGLANG_NAMES = {"max_tokens": "max_new_tokens", "seed": "sampling_seed"}
-_SEVERAL = re.compile(rb'\[\s*["\[]')
+_BATCH = re.compile(rb'\[\s*["\[]')  # This matches a list of strings or of lists, but not one of token ids.
 _FIELDS_DECODER = msgspec.json.Decoder(dict[str, Raw])
 
 encode = msgspec.json.encode
 
 
 def split_fields(data: bytes | Raw) -> Fields:
+    """Split a JSON object into its top-level fields."""
     try:
         try:
             return _FIELDS_DECODER.decode(data)
         except msgspec.DecodeError:
-            # Half a surrogate pair, which the workers mend and msgspec refuses.
+            # msgspec rejects half of a surrogate pair, but the workers accept it and replace it.
             loose = json.loads(bytes(data))
             return {name: Raw(json.dumps(value)) for name, value in loose.items() if name.isprintable()}
     except (ValueError, AttributeError, RecursionError):
@@ -35,7 +40,7 @@ def split_fields(data: bytes | Raw) -> Fields:
 
 
 def read(fields: Fields, name: str, kind: type[T] | Any = Any) -> T | None:
-    """A small field's value. None if it is absent or of another type, which a worker will report."""
+    """Parse a small field. Returns None if it is absent, or has the wrong type, which a worker reports."""
     value = fields.get(name)
     try:
         return msgspec.json.decode(value, type=kind) if isinstance(value, Raw) else value
@@ -44,22 +49,24 @@ def read(fields: Fields, name: str, kind: type[T] | Any = Any) -> T | None:
 
 
 def nested(fields: Fields, name: str) -> Fields:
+    """Split a field that holds an object. The result is empty if it holds anything else."""
     value = fields.get(name)
     return split_fields(value) if isinstance(value, Raw) and memoryview(value)[:1] == b"{" else {}
 
 
 def prompt_bytes(body: Fields) -> bytes:
+    """Return the JSON of the fields that make up the prompt, for prefix affinity to hash."""
     return b"".join(body[name] for name in _PROMPT_FIELDS if name in body)
 
 
-def _several_prompts(body: Fields) -> Raw | None:
+def _prompt_batch(body: Fields) -> Raw | None:
     values = (body.get(name) for name in ("prompt", "text", "input_ids"))
-    return next((value for value in values if value and _SEVERAL.match(value)), None)
+    return next((value for value in values if value is not None and _BATCH.match(value)), None)
 
 
 def count_prompts(body: Fields) -> int:
-    several = _several_prompts(body)
-    return len(read({"prompts": several}, "prompts", list[Raw]) or [several])
+    batch = _prompt_batch(body)
+    return len(read({"prompts": batch}, "prompts", list[Raw]) or [batch])
 
 
 def _sampling_value(path: str, body: Fields, name: str) -> int | None:
@@ -82,28 +89,30 @@ def wants_no_tokens(path: str, body: Fields) -> bool:
 
 
 def ensure_seed(path: str, body: Fields) -> None:
-    """With a seed, another worker goes on with the tokens that this one would have drawn."""
-    # One seed for several prompts would tie their draws together. A malformed seed is left for the worker.
+    """Add a seed if there is none, so that after a failover the next worker samples the same tokens."""
+    # A batch of prompts gets no seed, because one seed would correlate their samples. A malformed seed is
+    # left for the worker to reject.
     unseeded = _sampling_value(path, body, "seed") is None and bytes(body.get("seed", b"null")) == b"null"
     if unseeded and count_prompts(body) == 1:
         body["seed"] = secrets.randbits(53)
 
 
 def prefill_request(body: Fields) -> Fields:
-    leg = {name: value for name, value in body.items() if name not in ("stream_options", "resume_token_ids")}
-    leg.pop("return_prompt_token_ids", None)
-    if "max_completion_tokens" in leg:
-        leg["max_completion_tokens"] = 1
-    return leg | {
+    """Return the request that makes a prefill worker compute the prompt and hold its KV for decode."""
+    dropped = ("stream_options", "resume_token_ids", "return_prompt_token_ids")
+    request = {name: value for name, value in body.items() if name not in dropped}
+    if "max_completion_tokens" in request:
+        request["max_completion_tokens"] = 1
+    return request | {
         "stream": False,
         "max_tokens": 1,
-        "return_token_ids": True,  # so that decode need not tokenize
+        "return_token_ids": True,  # With the ids, decode need not tokenize the prompt again.
         "kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False},
     }
 
 
 def extract_ticket(reply: bytes) -> Fields:
-    """The `kv_transfer_params` for decode, from prefill's reply. Empty if it has none."""
+    """Return the `kv_transfer_params` for decode from prefill's reply. They are empty if it has none."""
     fields = split_fields(reply)
     ticket = nested(fields, "kv_transfer_params")
     if ticket and "prompt_token_ids" in fields:

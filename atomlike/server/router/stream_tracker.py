@@ -1,4 +1,4 @@
-"""What a streaming client has been sent, kept so that another worker can go on from there."""
+"""Records what a streaming client has been sent, so that another worker can resume from that point."""
 
 from array import array
 from collections import defaultdict
@@ -13,7 +13,7 @@ _DATA = b"data: "
 
 
 class WorkerFailed(Exception):
-    """A worker cannot finish a request that another may."""
+    """A worker could not finish a request, but another worker might."""
 
 
 class _EventChoice(Struct):
@@ -27,11 +27,11 @@ class _EventMetaInfo(Struct):
 
 
 class _StreamEvent(_EventChoice):
-    """The fields that matter here, of an event on any route."""
+    """The fields that the router reads from an event, whichever route it belongs to."""
 
     choices: list[_EventChoice] = []
-    type: str | None = None  # /v1/messages
-    output_ids: list[int] | None = None  # /generate: all of them so far
+    type: str | None = None  # Only /v1/messages has this.
+    output_ids: list[int] | None = None  # Only /generate has this. It holds all of the ids so far.
     meta_info: _EventMetaInfo | None = None
     error: dict[str, Any] | None = None
 
@@ -40,49 +40,56 @@ _EVENT = msgspec.json.Decoder(_StreamEvent)
 
 
 class StreamTracker:
-    """Text goes to the client only together with the ids that made it. Workers put those on the last event
-    that they cause, so events wait here for one that has ids, and are dropped if their worker fails first."""
+    """Filters the workers' events for one client, and remembers the token ids that they contained.
+
+    To resume a stream exactly, the router must know the ids behind all the text that the client has. A token
+    can cause several events, and the worker puts its id on the last of them. So events are held back until
+    one with ids arrives, and the held events are discarded if the worker fails before that.
+    """
 
     def __init__(self, path: str, body: Fields, always_ids: bool = False) -> None:
-        self.has_output = False  # something has gone to the client
+        self.has_output = False  # Some events have been released to the client.
         self.ended = False
         self._path = path
         self._body = body
         self._wants_prompt_ids = bool(read(body, "return_token_ids"))
         self._wants_ids = self._wants_prompt_ids or always_ids
         self._tokens: dict[int, array[int]] = defaultdict(lambda: array("q"))
-        self._earlier: list[list[int]] = read(body, "resume_token_ids", list[list[int]]) or []
+        # The client may itself be resuming a stream, with these ids for each choice.
+        self._client_resume_ids: list[list[int]] = read(body, "resume_token_ids", list[list[int]]) or []
         self._finished: set[int] = set()
-        self._names: Fields = {}  # the first worker's id and time for the reply
+        self._identity: Fields = {}  # The reply keeps the first worker's `id` and `created`.
         self._resumed = False
-        # Each /generate event repeats all logprobs so far, but a worker has only those of its own tokens.
-        self._latest: dict[int, bytes] = {}  # by choice
-        self._inherited: dict[int, dict[str, Any]] = {}
-        self._partial = bytearray()
+        # Each /generate event repeats all the logprobs so far, but a worker that resumes has only those of
+        # its own tokens. The earlier ones come from each choice's last event before the failover.
+        self._last_event: dict[int, bytes] = {}
+        self._earlier_logprobs: dict[int, dict[str, Any]] = {}
+        self._partial = bytearray()  # The start of an event whose end has not arrived yet.
         self._held: list[bytes] = []
 
     def next_request(self) -> Fields:
-        """The body for a worker that is to start, or to take over."""
+        """Return the body for the next worker, which either starts the stream or resumes it."""
         self._partial.clear()
         self._held.clear()
-        leg = self._body | {"return_token_ids": True}
+        request = self._body | {"return_token_ids": True}
         if not self._wants_prompt_ids:
-            leg["return_prompt_token_ids"] = False
+            request["return_prompt_token_ids"] = False
         if self.has_output:
             self._resumed = True
-            self._inherited = {index: _logprobs_in(event) for index, event in self._latest.items()}
-            leg["resume_token_ids"] = [
-                self._sent(index) for index in range(count_choices(self._path, self._body))
+            self._earlier_logprobs = {index: _logprobs_in(event) for index, event in self._last_event.items()}
+            request["resume_token_ids"] = [
+                self._sent_ids(index) for index in range(count_choices(self._path, self._body))
             ]
         else:
-            self._names = {}
-        return leg
+            self._identity = {}
+        return request
 
-    def _sent(self, index: int) -> list[int]:
-        return (self._earlier[index] if index < len(self._earlier) else []) + self._tokens[index].tolist()
+    def _sent_ids(self, index: int) -> list[int]:
+        earlier = self._client_resume_ids[index] if index < len(self._client_resume_ids) else []
+        return earlier + self._tokens[index].tolist()
 
     def feed(self, data: bytes) -> tuple[bytes, str | None]:
-        """What may now go to the client, and the worker's error if it has reported one."""
+        """Take bytes from the worker. Return the events for the client, and the worker's error if any."""
         searched = max(0, len(self._partial) - 1)
         self._partial += data
         end = self._partial.rfind(b"\n\n", searched)
@@ -93,7 +100,7 @@ class StreamTracker:
         ready: list[bytes] = []
         try:
             for event in events:
-                if self._take(event):
+                if self._hold(event):
                     ready += self._held
                     self._held.clear()
                     self.has_output = True
@@ -101,8 +108,8 @@ class StreamTracker:
             return b"".join(ready), str(error)
         return b"".join(ready), None
 
-    def _take(self, raw: bytes) -> bool:
-        """Hold an event. True if it ends a group."""
+    def _hold(self, raw: bytes) -> bool:
+        """Record and hold one event. Returns True if the held events can now be released."""
         head, marker, data = raw.partition(_DATA)
         if not data.startswith(b"{"):
             self._held.append(raw + b"\n\n")
@@ -117,31 +124,36 @@ class StreamTracker:
         self.ended |= event.type == "message_stop" or event.error is not None
         choice = event.choices[0] if event.choices else event
         if (event.choices or event.output_ids is not None) and choice.index in self._finished:
-            return False  # a worker that takes over ends every choice again
+            return False  # A worker that resumes a stream reports finished choices again.
         if finish := choice.finish_reason or (event.meta_info and event.meta_info.finish_reason):
             self._finished.add(choice.index)
-        index = 0 if event.type else choice.index  # a Messages event's index is its content block's
+        # On /v1/messages there is one choice, and `index` numbers the content blocks instead.
+        index = 0 if event.type else choice.index
         data = self._rewrite_event(data, index)
         if event.output_ids is not None:
-            self._latest[index] = data
-            self._tokens[index].extend(event.output_ids[len(self._sent(index)) :])
+            self._last_event[index] = data
+            self._tokens[index].extend(event.output_ids[len(self._sent_ids(index)) :])
         else:
             self._tokens[index].extend(choice.token_ids or ())
+        # On /v1/messages a worker sends a ping only to deliver ids that produced no other event.
         if self._wants_ids or event.type != "ping":
             self._held.append(head + marker + data + b"\n\n")
         return bool(choice.token_ids or event.output_ids or finish or self.ended)
 
     def _rewrite_event(self, data: bytes, index: int) -> bytes:
-        """The event as one worker, asked as the client asked, would have sent it."""
-        if self._wants_ids and self._names and not self._resumed:
+        """Make an event look as if a single worker had answered the client's own request.
+
+        This restores the first worker's id and logprobs, and removes token ids that only the router wanted.
+        """
+        if self._wants_ids and self._identity and not self._resumed:
             return data
         event = split_fields(data)
         meta = split_fields(event["meta_info"]) if "meta_info" in event else None
         named = event if meta is None else meta
         for name in named.keys() & {"id", "created"}:
-            named[name] = self._names.setdefault(name, named[name].copy())
+            named[name] = self._identity.setdefault(name, named[name].copy())
         if meta is not None:
-            for name, earlier in self._inherited.get(index, {}).items():
+            for name, earlier in self._earlier_logprobs.get(index, {}).items():
                 later = read(meta, name, list[Raw]) if name.startswith("output") else None
                 meta[name] = earlier + (later or [])
             event["meta_info"] = meta

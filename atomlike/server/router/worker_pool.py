@@ -1,4 +1,4 @@
-"""The workers, their health, and calls to them."""
+"""The router's workers, their health checks and the HTTP calls to them."""
 
 import asyncio
 import contextlib
@@ -18,8 +18,8 @@ from atomlike.server.router.policy import RoutingStats
 PROBE_EVERY_S = 1.0
 PROBE_WHILE_DOWN_S = 0.25
 PROBE_TIMEOUT_S = 5.0
-# An unhealthy worker may be draining or hung. Calls that it leaves silent for this long are moved,
-# and those with nowhere to go are given longer.
+# An unhealthy worker may be hung, or may only be draining, so its calls are not dropped at once. A call is
+# dropped after STALL_S without data, or after LAST_STALL_S if no other worker could take over its request.
 STALL_S = 10.0
 LAST_STALL_S = 60.0
 _NO_TOKENIZER = re.compile(rb'"tokenizer":\s*false')
@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class WorkerCall:
+    """One HTTP request in flight to a worker. Expiring its deadline aborts it."""
+
     deadline: asyncio.Timeout
     last_data_at: float = field(default_factory=time.monotonic)
 
@@ -38,34 +40,39 @@ class WorkerCall:
 
 @dataclass(eq=False)
 class RemoteWorker(RoutingStats):
+    """A server behind the router."""
+
     url: str
-    role: str  # "prefill", "decode" or "worker"
+    role: str  # This is "prefill", "decode" or, without P/D, "worker".
     healthy: bool = False
-    last_healthy_at: float | None = None  # its last good probe
+    last_healthy_at: float | None = None  # The time of its last successful health check.
     requests: int = 0
     calls: set[WorkerCall] = field(default_factory=set)
 
-    def report(self, problem: str | None) -> None:
+    def set_health(self, problem: str | None) -> None:
+        """Mark the worker as unhealthy because of `problem`, or as healthy if that is None."""
         if problem and self.healthy:
             logger.warning("%s %s is down: %s", self.role, self.url, problem)
         elif not problem and not self.healthy:
             logger.info("%s %s is up", self.role, self.url)
-            self.prefixes.clear()  # it may have restarted
+            self.prefixes.clear()  # It may have restarted with an empty prefix cache.
         self.healthy = not problem
         if self.healthy:
             self.last_healthy_at = time.monotonic()
 
 
 class WorkerPool:
-    def __init__(self, prefill_workers: Sequence[str], decode_workers: Sequence[str]) -> None:
-        """`decode_workers` are the decode servers if there are prefill_workers, and otherwise the replicas."""
-        self.prefill_workers = _workers(prefill_workers, "prefill")
-        self.decode_workers = _workers(decode_workers, "decode" if prefill_workers else "worker")
+    def __init__(self, prefill_urls: Sequence[str], decode_urls: Sequence[str]) -> None:
+        """Without P/D, `prefill_urls` is empty and `decode_urls` names the plain servers."""
+        self.prefill_workers = _workers(prefill_urls, "prefill")
+        self.decode_workers = _workers(decode_urls, "decode" if prefill_urls else "worker")
         self.workers = self.prefill_workers + self.decode_workers
-        self.has_tokenizer = True  # without one, ids are the answer, whether or not a client asks for them
+        # Workers without a tokenizer answer with token ids, whether or not the client asks for them.
+        self.has_tokenizer = True
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        """Open the HTTP client, check every worker once, and keep checking them until the block ends."""
         # The router drops an idle connection before the worker does, so that none is closed under a request.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=0.8 * KEEP_ALIVE_SECONDS)
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=PROBE_TIMEOUT_S)
@@ -75,15 +82,18 @@ class WorkerPool:
             for worker in self.workers:
                 if not worker.healthy:
                     logger.info("waiting for %s %s", worker.role, worker.url)
-            watches = [asyncio.create_task(self._watch(worker)) for worker in self.workers]
+            monitors = [asyncio.create_task(self._monitor(worker)) for worker in self.workers]
             try:
                 yield
             finally:
-                for watch in watches:
-                    watch.cancel()
+                for monitor in monitors:
+                    monitor.cancel()
 
     def problem(self) -> str | None:
-        """Why the router is not ready. Once it has been, it can do without prefill."""
+        """Return why the router is not ready, or None if it is.
+
+        The router waits for a prefill worker only at start-up. After that, decode can compute the prompts.
+        """
         if not any(worker.healthy for worker in self.decode_workers):
             return f"no {self.decode_workers[0].role} server is healthy"
         if self.prefill_workers and all(worker.last_healthy_at is None for worker in self.prefill_workers):
@@ -94,7 +104,11 @@ class WorkerPool:
     async def call(
         self, worker: RemoteWorker, path: str, headers: Mapping[str, str], body: bytes | None
     ) -> AsyncIterator[tuple[aiohttp.ClientResponse, WorkerCall]]:
-        """Leaving early hangs up, which cancels the worker's request. A stall is a TimeoutError."""
+        """POST `body` to a worker, or send a GET if it is None.
+
+        Leaving the block early closes the connection, which makes the worker abort the request. If the
+        worker is unhealthy and the call stalls, the block raises TimeoutError.
+        """
         async with asyncio.timeout(None) as deadline:
             worker.calls.add(call := WorkerCall(deadline))
             worker.load += 1
@@ -106,7 +120,7 @@ class WorkerPool:
                 ) as reply:
                     yield reply, call
             except aiohttp.ClientConnectorError as error:
-                worker.report(str(error))
+                worker.set_health(str(error))
                 raise
             finally:
                 worker.load -= 1
@@ -118,30 +132,30 @@ class WorkerPool:
                 answer = await reply.read()
             if reply.status == 200:
                 self.has_tokenizer = not _NO_TOKENIZER.search(answer)
-            worker.report(None if reply.status == 200 else f"/health answers {reply.status}")
+            worker.set_health(None if reply.status == 200 else f"/health answers {reply.status}")
         except (aiohttp.ClientError, OSError) as error:
-            worker.report(str(error) or "/health does not answer")
+            worker.set_health(str(error) or "/health does not answer")
 
-    async def _watch(self, worker: RemoteWorker) -> None:
+    async def _monitor(self, worker: RemoteWorker) -> None:
         while True:
             await asyncio.sleep(PROBE_EVERY_S if worker.healthy else PROBE_WHILE_DOWN_S)
             await self._probe(worker)
             if not worker.healthy:
-                self._cut_stalled_calls(worker)
+                self._abort_stalled_calls(worker)
 
-    def _cut_stalled_calls(self, worker: RemoteWorker) -> None:
-        elsewhere = worker in self.prefill_workers or any(other.healthy for other in self.decode_workers)
+    def _abort_stalled_calls(self, worker: RemoteWorker) -> None:
+        can_fail_over = worker in self.prefill_workers or any(other.healthy for other in self.decode_workers)
         for call in worker.calls:
             silent_s = time.monotonic() - max(call.last_data_at, worker.last_healthy_at or 0)
-            if silent_s > (STALL_S if elsewhere else LAST_STALL_S) and not call.deadline.expired():
+            if silent_s > (STALL_S if can_fail_over else LAST_STALL_S) and not call.deadline.expired():
                 call.deadline.reschedule(0)
 
 
 def _workers(urls: Sequence[str], role: str) -> list[RemoteWorker]:
-    return [RemoteWorker(url, role) for url in dict.fromkeys(_checked(url, role) for url in urls)]
+    return [RemoteWorker(url, role) for url in dict.fromkeys(_base_url(url, role) for url in urls)]
 
 
-def _checked(url: str, role: str) -> str:
+def _base_url(url: str, role: str) -> str:
     with contextlib.suppress(ValueError):
         parts = urlsplit(url)
         plain = not (parts.query or parts.fragment or parts.username)
