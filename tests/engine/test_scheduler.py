@@ -1,4 +1,5 @@
 import gc
+import itertools
 import weakref
 
 import pytest
@@ -86,6 +87,18 @@ def test_a_window_frees_its_blocks():
     rig = Rig(groups("w", blocks=3))
     answer = rig.run(PROMPT, max_tokens=100)
     assert len(answer.tokens()) == 100 and rig.metric(metrics.PREEMPTIONS) == 0
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("windowed_blocks", [4, 5, 6, 7, 8])
+def test_a_block_taken_while_another_pool_was_empty_still_reaches_the_workers(windowed_blocks, depth):
+    """The youngest sequence gets its paged block, finds no windowed one, and waits for a later step."""
+    for window, lengths in itertools.product((3, 5, 6), ([8, 8], [8, 2, 1, 8], [1, 8, 4, 1])):
+        rig = Rig(groups("pw", [64, windowed_blocks], window=window), caching=False, depth=depth)
+        answers = [rig.add([3 + i] * length, max_tokens=14) for i, length in enumerate(lengths)]
+        rig.run_until_idle()
+        for answer in answers:
+            rig.check(answer)
 
 
 @pytest.mark.parametrize("kinds", KINDS)

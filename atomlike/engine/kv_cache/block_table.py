@@ -74,15 +74,6 @@ class BlockTable:
             blocks.append(pool.allocate())
         return min(end, self.capacity)
 
-    def append_block(self, req_pool_idx: int, updates: CacheUpdates) -> None:
-        """A quick `allocate` and `write_updates` for one more block. The caller has checked `num_free`."""
-        block = self.pool.allocate()
-        updates.block_table_updates.append(
-            BlockTableUpdate(self.pool.index, req_pool_idx, len(self.blocks), [block])
-        )
-        self.blocks.append(block)
-        self._num_sent += 1
-
     def write_updates(self, req_pool_idx: int, updates: CacheUpdates) -> None:
         """Tell the workers what has changed."""
         if self._num_sent < len(self.blocks):

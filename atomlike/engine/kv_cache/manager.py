@@ -57,7 +57,9 @@ class KVCacheBlocks:
         capacity = self.capacity
         for table in self.tables:
             if table.capacity == capacity:
-                table.append_block(req_pool_idx, updates)
+                table.blocks.append(table.pool.allocate())
+            # A table may also have grown earlier, in an `allocate` that another pool then stopped.
+            table.write_updates(req_pool_idx, updates)
         return True
 
     def write_updates(self, req_pool_idx: int, updates: CacheUpdates) -> None:
