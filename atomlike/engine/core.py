@@ -246,9 +246,12 @@ class EngineCore:
         """No token could be sampled after the `good` ones."""
         if good and self._emit(sequence, good, logprobs, now):
             return
+        if sequence.matcher and (error := sequence.matcher.dead_end()):
+            self._end_in_error(sequence, error)
+            return
         # A NaN may have begun in the KV of an earlier chunk, which other requests must not reuse.
         self.scheduler.kv_cache.evict_prefixes(sequence.tokens)
-        self._end_in_error(sequence, (sequence.matcher and sequence.matcher.error) or _NOT_FINITE)
+        self._end_in_error(sequence, _NOT_FINITE)
 
     def _end_in_error(self, sequence: Sequence, error: str) -> None:
         seq_group = sequence.seq_group

@@ -13,7 +13,7 @@ from atomlike.engine.structured_output.grammar import GrammarCompiler
 from atomlike.protocol import metrics
 from atomlike.protocol.engine_messages import Grammar
 from tests.engine.rig import Rig
-from tests.engine.simulation import EOS, groups
+from tests.engine.simulation import EOS, POISON, groups
 
 LETTERS = '~|\0abcde{}":, truflsn01234567[]'
 
@@ -134,6 +134,22 @@ def test_a_grammar_that_would_crash_or_hog_the_compiler_is_refused(monkeypatch):
         field, reason, status = rig.run([3], grammar=schema(hostile)).reply.refusal
         assert (field, status) == ("response_format", 400) and "too large" in reason
     assert text(rig.run([3], grammar=regex("cab"))) == "cab\0"
+
+
+@pytest.mark.parametrize("speculate", [False, True])
+def test_a_grammar_that_fails_in_an_answer_leaves_the_prefix_cache_alone(speculate):
+    rig, prompt = engine(proposer=NgramProposer() if speculate else None), [3, 4, 5] * 7
+    rig.run(prompt)
+    answer = rig.run(prompt, grammar=regex("[ab]{40}[xy]"), max_tokens=50)  # no token spells x or y
+    assert (len(answer.tokens()), answer.reason(), answer.deltas[0][-1].blamed) == (40, "error", "regex")
+    assert rig.run(prompt).cached == 20
+
+
+def test_a_nan_under_a_grammar_still_evicts_its_prefixes():
+    rig = engine()
+    answer = rig.run([5, POISON, *[3] * 20], grammar=regex("a*"))
+    assert "not finite" in answer.deltas[0][-1].error
+    assert not any(pool._block_by_hash for pool in rig.core.scheduler.kv_cache.pools)
 
 
 def test_a_grammar_that_nothing_matches_says_so():

@@ -40,6 +40,11 @@ class GrammarMatcher:
             return None
         return f"the grammar could not go on: {_error_of(self._parser)}"
 
+    def dead_end(self) -> str | None:
+        """Why the grammar allows no next token, if it allows none."""
+        self._parser.compute_bitmask()  # after drafts, only a copy of the parser has looked at this position
+        return self.error
+
     def advance(self, token: int) -> bool:
         """Take a token. False if the choice must end: on an error, or when complete with no stop ids."""
         self._tokens_to_min -= 1
