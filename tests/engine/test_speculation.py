@@ -2,12 +2,14 @@ import random
 
 import pytest
 
-from atomlike.engine.spec_decode.draft_model import DraftModelProposer
+from atomlike.config import make_config
+from atomlike.engine.spec_decode.draft_model import DraftModelProposer, draft_config
 from atomlike.engine.spec_decode.ngram import NgramProposer, continuation
 from atomlike.engine.spec_decode.speculator import best_length
 from atomlike.protocol import metrics
 from tests.engine.rig import Rig
 from tests.engine.simulation import SimulatedWorker, groups, pack, worker_info
+from tests.support.checkpoints import tiny
 
 PROMPT = [3 + i % 5 for i in range(12)]
 
@@ -80,6 +82,15 @@ def test_drafts_never_push_a_step_off_mono():
         rig.add(PROMPT, max_tokens=20, seed=seed)
     rig.run_until_idle()
     assert 30 < max(sum(plan.query_lens) for plan in rig.worker.plans[1:]) <= 64
+
+
+@pytest.mark.parametrize(("asked", "granted"), [(None, None), (64, 64), (10**6, 96)])
+def test_a_draft_model_takes_the_servers_cache_type_and_as_much_of_its_context_as_it_can(asked, granted):
+    draft = tiny("llama", max_position_embeddings=96)
+    config = make_config(
+        model="target", method="draft", draft_model=draft, kv_cache_dtype="fp8", max_model_len=asked
+    )
+    assert (draft_config(config).kv_cache_dtype, draft_config(config).max_model_len) == ("fp8", granted)
 
 
 def test_the_length_is_the_one_with_the_best_rate():

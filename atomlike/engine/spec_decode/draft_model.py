@@ -8,11 +8,15 @@ target's settings and random numbers, so the two models agree wherever their dis
 from array import array
 from itertools import accumulate
 
+from msgspec.structs import replace
+
 from atomlike.config import EngineConfig
 from atomlike.engine.batch import ScheduledBatch
 from atomlike.engine.kv_cache.manager import KVCacheManager
 from atomlike.engine.sampling import token_history
 from atomlike.engine.sequence import Sequence, mark_plan_returned
+from atomlike.models.loader.checkpoint import read_config
+from atomlike.models.registry import read_spec
 from atomlike.protocol.executor import Executor, context_length
 from atomlike.protocol.plan import FAILED_TOKEN, ModelRunnerOutput, SamplingExtras
 
@@ -21,22 +25,29 @@ _DEFAULT_CACHE_TOKENS = 65536
 
 def draft_config(config: EngineConfig) -> EngineConfig:
     """The draft model's settings. It has one rank, whatever the target's layout."""
-    return EngineConfig(
+    num_kv_blocks = config.num_kv_blocks or -(-_DEFAULT_CACHE_TOKENS // config.block_size)
+    draft = EngineConfig(
         model=config.draft_model or "",
         device=config.device,
         dtype=config.dtype,
+        kv_cache_dtype=config.kv_cache_dtype,
         quantization=config.quantization,
         threads=config.threads,
         data_parallel_size=config.data_parallel_size,
         max_num_seqs=config.max_num_seqs,
         max_num_batched_tokens=config.max_num_batched_tokens,
         block_size=config.block_size,
-        num_kv_blocks=config.num_kv_blocks or -(-_DEFAULT_CACHE_TOKENS // config.block_size),
+        num_kv_blocks=num_kv_blocks,
         method=config.method,  # so that its model runner, too, has rows and state blocks for drafts
         num_speculative_tokens=config.num_speculative_tokens,
         load_dummy=config.load_dummy,
         enforce_eager=config.enforce_eager,
     )
+    if config.max_model_len is None:
+        return draft
+    # A draft model with a shorter context than the server's just stops drafting there.
+    trained = read_spec(read_config(draft)).max_position_embeddings
+    return replace(draft, max_model_len=min(config.max_model_len, trained, num_kv_blocks * config.block_size))
 
 
 class DraftModelProposer:
