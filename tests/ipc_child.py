@@ -1,0 +1,20 @@
+"""A child for test_ipc.py. Its argument says what it does."""
+
+import logging
+import os
+import sys
+
+from atomlike import ipc
+
+if __name__ == "__main__":
+    task, parent = ipc.connect(str, bytes)
+    if task == "fail":
+        parent.send("last words")
+        parent.exit(3)
+    if task == "describe":
+        parent.send(f"{logging.getLogger('atomlike').level} {os.environ['GIVEN']} {sys.path[:9]}")
+    if task == "linger":
+        parent.on_parent_exit = lambda: parent.send("asked to stop")
+        parent.send("ready")
+    while True:
+        parent.send(str(len(parent.receive())))

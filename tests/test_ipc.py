@@ -1,0 +1,100 @@
+"""Real children, started and spoken to through atomlike.ipc."""
+
+import asyncio
+import logging
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from atomlike import ipc
+from tests.support.processes import environment, wait_until
+
+CHILD = "tests.ipc_child"
+
+
+def test_sends_never_block_and_arrive_in_order():
+    sizes = [32 << 20, *range(3000)]
+    with ipc.Child(CHILD, "echo", str) as child:
+        child.process.send_signal(signal.SIGSTOP)
+        for size in sizes:
+            child.send(bytes(size))
+        assert child.receive(0.05) is None
+        child.process.send_signal(signal.SIGCONT)
+        assert [int(child.receive(60)) for _ in sizes] == sizes
+
+
+def test_what_a_child_sent_comes_before_its_exit():
+    with ipc.Child(CHILD, "echo", str) as other, ipc.Child(CHILD, "fail", str) as child:
+        child.wait(60)
+        assert ipc.receive_any([other, child]) == "last words"
+        with pytest.raises(ipc.ChildExitError, match="exited with 3") as exited:
+            ipc.receive_any([other, child])
+        assert exited.value.child is child
+
+
+def test_an_event_loop_gets_the_messages_and_then_the_exit():
+    async def listen():
+        seen, exited = [], asyncio.get_running_loop().create_future()
+        with ipc.Child(CHILD, "fail", str) as child:
+            child.subscribe(seen.append, lambda error: exited.set_result([*seen, error.status]))
+            return await exited
+
+    assert asyncio.run(listen()) == ["last words", 3]
+
+
+def test_a_child_has_its_parents_log_level_and_module_path(monkeypatch, tmp_path, caplog):
+    caplog.set_level(logging.ERROR, "atomlike")
+    monkeypatch.syspath_prepend(tmp_path)
+    with ipc.Child(CHILD, "describe", str, env={"GIVEN": "yes"}) as child:
+        said = child.receive(60)
+    assert said.startswith(f"{logging.ERROR} yes") and str(tmp_path) in said
+
+
+def test_only_the_parent_stops_a_child():
+    with ipc.Child(CHILD, "linger", str) as child:
+        assert child.receive(60) == "ready"
+        for number in (signal.SIGINT, signal.SIGTERM):
+            child.process.send_signal(number)
+        child.send(b"abc")
+        assert child.receive(60) == "3"
+        child.ask_to_stop()
+        assert child.receive(60) == "asked to stop"
+    assert child.status == -signal.SIGKILL
+
+
+def test_nothing_is_left_after_a_close_or_a_failed_start(monkeypatch):
+    me, folders = psutil.Process(), [ipc.make_folder(), ipc.make_folder()]
+    before = me.num_fds(), me.num_threads()
+    ipc.Child(CHILD, "echo", str, folder=folders[0]).close()
+    monkeypatch.setattr(sys, "executable", str(folders[0] / "gone"))
+    with pytest.raises(FileNotFoundError):
+        ipc.Child(CHILD, "echo", str, folder=folders[1])
+    wait_until(
+        lambda: me.num_fds() <= before[0] and me.num_threads() <= before[1], "descriptors to close", 10
+    )
+    assert not any(folder.exists() for folder in folders)
+
+
+PARENT = f"""
+import time
+from atomlike import ipc
+folder = ipc.make_folder()
+child = ipc.Child({CHILD!r}, "echo", str, folder=folder)
+print(child.process.pid, folder, flush=True)
+time.sleep(600)
+"""
+
+
+def test_a_child_ends_and_cleans_up_when_its_parent_is_killed_while_it_starts():
+    with subprocess.Popen(
+        [sys.executable, "-c", PARENT], stdout=subprocess.PIPE, env=environment()
+    ) as parent:
+        pid, folder = parent.stdout.readline().decode().split()
+        child = psutil.Process(int(pid))
+        parent.kill()
+    wait_until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE, "the child to end")
+    assert not Path(folder).exists()
