@@ -75,7 +75,7 @@ class Side:
         for part in (self.connector, *self.endpoints):
             part.close()
 
-    def _lease(self, key, prompt, cached=0):
+    def allocate(self, key, prompt, cached=0):
         spans = spans_for(self.layouts[0], self.shape, len(prompt) // 4, self._random, cached, self.free)
         self.leases[key] = spans
         return spans
@@ -88,7 +88,7 @@ class Side:
     def hold(self, prompt):
         """The key, and the ticket as it is after a trip through JSON."""
         key = next(self._keys)
-        spans = self._lease(key, prompt)
+        spans = self.allocate(key, prompt)
         for pool, offsets, values in self._each_pool(spans, prompt):
             pool[offsets] = values
         return key, json.loads(json.dumps(self.connector.hold(key, prompt, spans, HANDOFF)))
@@ -99,7 +99,7 @@ class Side:
         return key
 
     def load(self, key, prompt, cached=0):
-        spans = self._lease(key, prompt, cached)
+        spans = self.allocate(key, prompt, cached)
         self.connector.load(key, spans)
         return spans
 

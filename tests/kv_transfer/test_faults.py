@@ -20,9 +20,9 @@ from atomlike.kv_transfer.pd.planner import BATCH_BYTES, Pieces
 from atomlike.kv_transfer.transports import TransportError
 from atomlike.kv_transfer.transports.mooncake import MooncakeTransport
 from atomlike.kv_transfer.transports.shm import ShmTransport
-from atomlike.protocol.kv_connector import Landed, LoadFailed, Quarantined, Released
+from atomlike.protocol.kv_connector import BlockSpan, Landed, LoadFailed, Quarantined, Released
 from tests.kv_transfer.layouts import Shape
-from tests.kv_transfer.rig import RemotePrefill, Side, prompt_of
+from tests.kv_transfer.rig import BLOCKS, RemotePrefill, Side, prompt_of
 from tests.support import flaky
 from tests.support.mooncake import need_mooncake, need_no_nic
 from tests.support.processes import environment, free_port, wait_until
@@ -179,6 +179,55 @@ def test_success_reported_early_does_not_count_as_landing(meddle):
     for write, *what in on_the_wire:
         write(*what)
     assert kinds(decode.wait(key)) == [Landed, Released] and decode.has(spans, PROMPT)
+
+
+def interrupt_a_load(meddle, cause):
+    """Start a load that stops after its first batch, while that batch is reported as written but is not.
+
+    Returns the decode side, the load's key and the delayed writes, which end with a seal if one was written.
+    """
+    prefill, decode = Side("kv_producer"), Side("kv_consumer")
+    assert isinstance(fetch(decode, prefill.hold(PROMPT)[1]), Landed)
+    delayed, resume = [], threading.Event()
+
+    def report_early(write, source, pieces):
+        delayed.append((write, source.clone(), pieces))
+        resume.wait(60)
+
+    meddle.write = report_early
+    key = decode.claim(PROMPT, prefill.hold(PROMPT)[1])
+    spans = decode.allocate(key, PROMPT)
+    if cause == "bad plan":  # Each cache group is a batch, and the second one names a block outside its pool.
+        spans = [spans[0], BlockSpan(0, [BLOCKS]), *spans[2:]]
+    decode.connector.load(key, spans)
+    wait_until(lambda: delayed, "the first batch")
+    if cause == "cancel":
+        decode.connector.cancel(key)
+        assert stays_quiet(decode)  # This also gives the cancellation time to reach the sender.
+    resume.set()
+    return decode, key, delayed
+
+
+@pytest.mark.parametrize(("cause", "reason"), [("cancel", "cancelled"), ("bad plan", "outside the")])
+def test_an_interrupted_load_keeps_its_blocks_until_its_writes_have_arrived(
+    meddle, monkeypatch, cause, reason
+):
+    monkeypatch.setattr(receiver, "SEAL_WAIT_S", 60)
+    decode, key, delayed = interrupt_a_load(meddle, cause)
+    assert stays_quiet(decode, 0.5)
+    wait_until(lambda: is_seal(delayed[-1][2]), "the seal")
+    for write, *what in delayed:
+        write(*what)
+    events = decode.wait(key)
+    assert kinds(events) == [LoadFailed, Released] and reason in events[0].reason
+
+
+@pytest.mark.parametrize("cause", ["cancel", "bad plan"])
+def test_an_interrupted_load_whose_writes_never_arrive_is_quarantined(meddle, monkeypatch, cause):
+    monkeypatch.setattr(receiver, "SEAL_WAIT_S", 0.1)
+    decode, key, _ = interrupt_a_load(meddle, cause)
+    events = decode.wait(key)
+    assert kinds(events) == [LoadFailed, Quarantined, Released] and "never arrived" in events[0].reason
 
 
 @pytest.mark.parametrize("asker", ["kv_producer", "kv_consumer"])

@@ -54,7 +54,7 @@ class Sender:
         self._links: list[Channel] = []
         self._targets: list[_Target] = []
         self._jobs: dict[int, asyncio.Task[None]] = {}
-        self._cancelled: set[int] = set()
+        self._errors: dict[int, str] = {}  # by key: why a running transfer is to stop early
         self._turn = asyncio.Lock()  # transfers take turns by the batch, so a long one delays no short one
         self._thread = ThreadPoolExecutor(1, "pd-send")
 
@@ -68,7 +68,8 @@ class Sender:
                     case Send(key=key) as job:
                         self._jobs[key] = channels.spawn(self._send(job))
                     case Cancel(key=key):
-                        self._cancelled |= {key} & self._jobs.keys()
+                        if key in self._jobs:
+                            self._errors.setdefault(key, "it was cancelled")
                     case other:
                         raise self._engine.unexpected(other)
         finally:
@@ -127,40 +128,52 @@ class Sender:
         try:
             nbytes = 0
             for target in self._targets:
-                nbytes += await self._send_to(target, job)
-            self._engine.send(
-                Done(job.key, nbytes, "it was cancelled" if job.key in self._cancelled else None)
-            )
-        except PlanError as error:
-            self._engine.send(Done(job.key, error=str(error)))
+                if job.key not in self._errors:
+                    nbytes += await self._send_to(target, job)
+            self._engine.send(Done(job.key, nbytes, self._errors.get(job.key)))
         except Exception as error:
-            # Bytes may still be on their way, so there is no word to give: the session ends instead.
+            # Bytes may still be on their way, so decode must not hear that the transfer is done. Ending the
+            # session makes it quarantine the blocks instead.
             if not isinstance(error, PeerError | TransportError):
                 logger.exception("a KV transfer failed")
             self._engine.abandon(str(error))
         finally:
             del self._jobs[job.key]
-            self._cancelled.discard(job.key)
+            self._errors.pop(job.key, None)
 
     async def _send_to(self, target: _Target, job: Send) -> int:
-        steps, nbytes, sealed = self._steps(target, job), 0, False
-        while not sealed and job.key not in self._cancelled:
+        """Returns the number of bytes written, once the decode rank has confirmed that all have arrived."""
+        steps, nbytes = self._steps(target, job), 0
+        while True:
             async with self._turn:
                 written, questions = await self._blocking(next, steps)
                 for question in questions:
                     await target.link.call(question, Ready)
-            nbytes, sealed = nbytes + written, not written
-            if written:
-                self._engine.send(Progress())
-        return nbytes
+            if not written:
+                return nbytes
+            nbytes += written
+            self._engine.send(Progress())
 
     def _steps(self, target: _Target, job: Send) -> Iterator[tuple[int, list[Message]]]:
-        """Each step plans and writes a batch, and yields its size. The last has none, and writes the seal."""
+        """Write one batch at a time, and yield its size and the requests for the decode rank.
+
+        The last item has size 0 and seals whatever was written. A transfer that stops early is sealed too,
+        because decode reuses its blocks as soon as it hears that the transfer is done.
+        """
         reached: dict[int, int] = {}
-        for group, route in target.routes.items():
-            for batch in plan(route, job.held[group], job.wanted[group], job.length):
+        batches = (
+            (group, batch)
+            for group, route in target.routes.items()
+            for batch in plan(route, job.held[group], job.wanted[group], job.length)
+        )
+        try:
+            for group, batch in batches:
+                if job.key in self._errors:
+                    break
                 reached[group] = max(reached.get(group, 0), int(batch.targets[-1]))
                 yield batch.nbytes, self._write(target, group, batch)
+        except PlanError as error:
+            self._errors[job.key] = str(error)
         yield 0, [Seal(self._write_seal(target), reached)] if reached else []
 
     def _write(self, target: _Target, group: int, batch: Pieces) -> list[Message]:
