@@ -39,8 +39,8 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class _Open:
-    mailbox: RequestOutputCollector
+class _OpenRequest:
+    collector: RequestOutputCollector
     replica: EngineProcess
     prompt_bytes: int
     counted: int  # its choices in the replica's load
@@ -55,7 +55,7 @@ class EngineClient:
     def __init__(self, config: EngineConfig) -> None:
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count()
-        self._open: dict[int, _Open] = {}
+        self._open: dict[int, _OpenRequest] = {}
         self._prompt_bytes = 0
         self._replies: dict[int, asyncio.Future[EngineReply]] = {}
         self._refusing: str | None = None
@@ -63,13 +63,13 @@ class EngineClient:
         self._dead = asyncio.Event()
         self._warned_at = -_WARN_EVERY_S
         self._ticker: asyncio.TimerHandle | None = None
-        self._board = SharedStats()
+        self._stats = SharedStats()
         count = config.data_parallel_size
         self._replicas = [EngineProcess(config, index, self._receive, self._die) for index in range(count)]
         self._dispatched = [0] * count
         self.registry = CollectorRegistry()
-        boards = [self._board, *(replica.board for replica in self._replicas)]
-        self.registry.register(StatsCollector(boards, self._dispatched))
+        stats = [self._stats, *(replica.board for replica in self._replicas)]
+        self.registry.register(StatsCollector(stats, self._dispatched))
 
     @classmethod
     async def start(cls, config: EngineConfig) -> Self:
@@ -98,8 +98,8 @@ class EngineClient:
         if limited:
             self._check_queue(replica, request)
         _check_encodable(request)
-        mailbox = RequestOutputCollector(choices, lambda choice: self._abort(replica, id, choice))
-        self._open[id] = _Open(mailbox, replica, len(request.prompt), choices)
+        collector = RequestOutputCollector(choices, lambda choice: self._abort(replica, id, choice))
+        self._open[id] = _OpenRequest(collector, replica, len(request.prompt), choices)
         self._prompt_bytes += len(request.prompt)
         self._dispatched[index] += 1
         replica.load += choices
@@ -108,9 +108,9 @@ class EngineClient:
             try:
                 await self._reply(id)
             except BaseException:
-                mailbox.abort()
+                collector.abort()
                 raise
-        return mailbox
+        return collector
 
     def health(self) -> str | None:
         """What is wrong, if anything. An engine that is busy or idle is healthy."""
@@ -169,29 +169,29 @@ class EngineClient:
             paths += (await self._reply(id)).paths
         return paths
 
-    def _receive(self, news: EngineCoreOutputs | EngineReply) -> None:
-        if isinstance(news, EngineReply):
-            if (waiter := self._replies.get(news.id)) and not waiter.done():
-                waiter.set_result(news)
+    def _receive(self, message: EngineCoreOutputs | EngineReply) -> None:
+        if isinstance(message, EngineReply):
+            if (waiter := self._replies.get(message.id)) and not waiter.done():
+                waiter.set_result(message)
             return
-        for id, delta in zip(news.ids, news.deltas, strict=True):
+        for id, delta in zip(message.ids, message.deltas, strict=True):
             if entry := self._open.get(id):
-                if backlog := entry.mailbox.put(delta):
+                if backlog := entry.collector.put(delta):
                     self._note_back_pressure(backlog)
                 if delta.finish_reason:
                     self._recount(id, entry)
 
     def _note_back_pressure(self, backlog: int) -> None:
-        self._board.add(metrics.MERGED_DELTAS)
+        self._stats.add(metrics.MERGED_DELTAS)
         if backlog >= _BEHIND_TOKENS and (now := time.monotonic()) - self._warned_at >= _WARN_EVERY_S:
             self._warned_at = now
             logger.warning(
                 "back-pressure: a reader is %d tokens behind; its chunks are being merged", backlog
             )
 
-    def _recount(self, id: int, entry: _Open) -> None:
-        entry.replica.load -= entry.counted - len(entry.mailbox.open)
-        entry.counted = len(entry.mailbox.open)
+    def _recount(self, id: int, entry: _OpenRequest) -> None:
+        entry.replica.load -= entry.counted - len(entry.collector.open)
+        entry.counted = len(entry.collector.open)
         if not entry.counted:
             self._prompt_bytes -= entry.prompt_bytes
             del self._open[id]
@@ -205,7 +205,7 @@ class EngineClient:
         for id in self._replies:
             self._receive(EngineReply(id, (None, cause, 503)))
         for entry in list(self._open.values()):
-            entry.mailbox.fail(cause)
+            entry.collector.fail(cause)
 
     def _die(self, cause: str) -> None:
         """One replica's death ends them all, so that whatever restarts the server can."""
@@ -218,7 +218,7 @@ class EngineClient:
 
     def _tick(self, due: float) -> None:
         now = time.monotonic()
-        self._board.observe(metrics.EVENT_LOOP_LAG, max(now - due, 0))
+        self._stats.observe(metrics.EVENT_LOOP_LAG, max(now - due, 0))
         pause = _LAG_TICK_S if self._open else _IDLE_LAG_TICK_S
         self._ticker = self._loop.call_later(pause, self._tick, now + pause)
 

@@ -27,12 +27,12 @@ from atomlike.text.tokenizer import Tokenizer, load_tokenizer
 
 MAX_TOOLS = 512
 TEMPLATE_CPU_SECONDS = 5.0
-_HASTY_CPU_SECONDS = 0.02
-_HASTY_CHARACTERS = 16 << 10  # a few milliseconds of tokenizing
+_INLINE_CPU_SECONDS = 0.02
+_INLINE_CHARACTERS = 16 << 10  # a few milliseconds of tokenizing
 _SLICE = 256 << 10
 
 
-class TooSlow(Exception):
+class InlineBudgetExceeded(Exception):
     """This work would hold up an event loop; repeat it elsewhere, with a prompter that is not hasty."""
 
 
@@ -41,7 +41,7 @@ class ProcessedRequest(Struct, frozen=True):
     layout: Layout | None = None  # None: the output is not parsed
 
 
-class Conversation(Struct, frozen=True, kw_only=True):
+class ChatInput(Struct, frozen=True, kw_only=True):
     messages: Sequence[Mapping[str, Any]]
     tools: Sequence[Mapping[str, Any]] | None = None
     tool_choice: str | Mapping[str, Any] | None = None
@@ -51,7 +51,7 @@ class Conversation(Struct, frozen=True, kw_only=True):
     chat_template_kwargs: Mapping[str, Any] | None = None
 
 
-def well_formed(text: str) -> str:
+def replace_surrogates(text: str) -> str:
     """Half a surrogate pair becomes U+FFFD."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
@@ -66,13 +66,13 @@ class InputProcessor:
         tool_call_parser: str = "auto",
         reasoning_parser: str = "auto",
         *,
-        hasty: bool = False,
+        inline: bool = False,
     ) -> None:
         """A `hasty` prompter raises TooSlow in place of any long piece of work."""
         self.tokenizer: Tokenizer | None = None
         self.template: ChatTemplate | None = None
         self.folder: Path | None = None
-        self._hasty = hasty
+        self._inline = inline
         if not config.skip_tokenizer_init:
             folder = self.folder = hub.locate(config.model)
             read_spec(read_config(config))  # an unsupported model is worse news than its missing tokenizer
@@ -85,14 +85,14 @@ class InputProcessor:
         self.tool_format = choose_tool_format(tool_call_parser, *evidence)
         self.reasoning_format = choose_reasoning_format(reasoning_parser, *evidence)
 
-    def need_tokenizer(self, field: str) -> Tokenizer:
+    def require_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
             raise RequestError(field, "needs a tokenizer, and --skip-tokenizer-init is set; use token ids")
         return self.tokenizer
 
-    def afford(self, characters: int) -> None:
-        if self._hasty and characters > _HASTY_CHARACTERS:
-            raise TooSlow
+    def check_inline_budget(self, characters: int) -> None:
+        if self._inline and characters > _INLINE_CHARACTERS:
+            raise InlineBudgetExceeded
 
     def pack(self, ids: Iterable[int] | bytes, field: str) -> bytes:
         """Checked ids, as little-endian int32."""
@@ -107,13 +107,13 @@ class InputProcessor:
             raise out_of_range
         return packed
 
-    def encode(self, text: str, field: str, *, add_special_tokens: bool = True, most: int = 0) -> bytes:
-        tokenizer = self.need_tokenizer(field)
-        text = self._screened(text, field, most)
+    def encode(self, text: str, field: str, *, add_special_tokens: bool = True, limit: int = 0) -> bytes:
+        tokenizer = self.require_tokenizer(field)
+        text = self._screened(text, field, limit)
         return self.pack(tokenizer.encode(text, add_special_tokens=add_special_tokens), field)
 
-    def encode_chat(self, conversation: Conversation, *, most: int = 0) -> bytes:
-        self.need_tokenizer("messages")
+    def encode_chat(self, conversation: ChatInput, *, limit: int = 0) -> bytes:
+        self.require_tokenizer("messages")
         if self.template is None:
             raise RequestError("messages", "this model has no chat template; pass one with --chat-template")
         _tool_parameters(conversation.tools)
@@ -124,54 +124,54 @@ class InputProcessor:
                 add_generation_prompt=conversation.add_generation_prompt,
                 continue_final_message=conversation.continue_final_message,
                 variables=conversation.chat_template_kwargs,
-                cpu_seconds=_HASTY_CPU_SECONDS if self._hasty else TEMPLATE_CPU_SECONDS,
+                cpu_seconds=_INLINE_CPU_SECONDS if self._inline else TEMPLATE_CPU_SECONDS,
             )
         except OutOfTime:
-            if self._hasty:
-                raise TooSlow from None
+            if self._inline:
+                raise InlineBudgetExceeded from None
             raise RequestError(
                 "messages", f"the chat template ran for over {TEMPLATE_CPU_SECONDS:g} s"
             ) from None
-        return self.pack(self.template.encode(self._screened(text, "messages", most)), "messages")
+        return self.pack(self.template.encode(self._screened(text, "messages", limit)), "messages")
 
-    def _screened(self, text: str, field: str, most: int) -> str:
+    def _screened(self, text: str, field: str, limit: int) -> str:
         """Tokenizing takes many times the text's size in memory, so a hopeless text is refused by slices."""
-        self.afford(len(text))
-        text, most = well_formed(text), max(most, self.max_model_len)
-        if len(text) > max(_SLICE, 8 * most):
-            tokenizer, count = self.need_tokenizer(field), 0
+        self.check_inline_budget(len(text))
+        text, limit = replace_surrogates(text), max(limit, self.max_model_len)
+        if len(text) > max(_SLICE, 8 * limit):
+            tokenizer, count = self.require_tokenizer(field), 0
             for start in range(0, len(text), _SLICE):
                 count += len(tokenizer.encode(text[start : start + _SLICE])) - 4  # a cut may add a few
-                if count > most:
-                    raise RequestError(field, f"is longer than the maximum context length, {most} tokens")
+                if count > limit:
+                    raise RequestError(field, f"is longer than the maximum context length, {limit} tokens")
         return text
 
-    def job(
+    def processed(
         self,
         prompt: bytes,
         params: SamplingParams,
         constraint: Constraint | None = None,
-        conversation: Conversation | None = None,
+        conversation: ChatInput | None = None,
     ) -> ProcessedRequest:
         """`prompt` is packed ids: those of `conversation`, if there is one."""
         if params.stop:
-            self.need_tokenizer("stop")
+            self.require_tokenizer("stop")
         layout, calls = self._layout(prompt, conversation, constraint) if conversation else (Layout(), {})
         grammar = None
         if constraint or calls:
-            tokenizer = self.need_tokenizer(constraint.field if constraint else "tool_choice")
+            tokenizer = self.require_tokenizer(constraint.field if constraint else "tool_choice")
             grammar = build_grammar(tokenizer, layout, constraint, calls)
         request = EngineCoreRequest(prompt=prompt, params=params, grammar=grammar)
         return ProcessedRequest(request, None if layout == Layout() else layout)
 
     def _layout(
-        self, prompt: bytes, conversation: Conversation, constraint: Constraint | None
+        self, prompt: bytes, conversation: ChatInput, constraint: Constraint | None
     ) -> tuple[Layout, dict[str, Any]]:
         """How to read the output, and the parameters of the tools that a grammar has to offer."""
         tools, forced = _chosen_tools(conversation)
         if self.tokenizer is None and not tools:
             return Layout(), {}
-        tokenizer = self.need_tokenizer("tools")
+        tokenizer = self.require_tokenizer("tools")
         if forced and constraint:
             raise RequestError(
                 "tool_choice", f"cannot force a call while {constraint.field} binds the answer"
@@ -218,7 +218,7 @@ def _tool_parameters(tools: Sequence[Mapping[str, Any]] | None) -> dict[str, Any
     return found
 
 
-def _chosen_tools(conversation: Conversation) -> tuple[dict[str, Any], bool]:
+def _chosen_tools(conversation: ChatInput) -> tuple[dict[str, Any], bool]:
     """The tools that may be called, and whether one has to be."""
     tools, choice = _tool_parameters(conversation.tools), conversation.tool_choice
     if choice in (None, "auto", "none"):

@@ -13,7 +13,7 @@ from atomlike import envs
 from atomlike.config import make_config
 from atomlike.errors import EngineError, RequestError
 from atomlike.frontend.engine_client import EngineClient
-from atomlike.frontend.input_processor import Conversation, InputProcessor, ProcessedRequest
+from atomlike.frontend.input_processor import ChatInput, InputProcessor, ProcessedRequest
 from atomlike.frontend.output_processor import OutputProcessor, all_or_none
 from atomlike.frontend.outputs import Output, Update, fold, merge
 from atomlike.frontend.startup import start_engine
@@ -27,7 +27,7 @@ Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 
 
-class Structure(TypedDict, total=False):
+class StructureOptions(TypedDict, total=False):
     """At most one of these binds the answer."""
 
     json_schema: Mapping[str, Any]
@@ -35,7 +35,7 @@ class Structure(TypedDict, total=False):
     choice: Sequence[str]
 
 
-class ChatOptions(Structure, total=False):
+class ChatOptions(StructureOptions, total=False):
     tools: Sequence[Mapping[str, Any]]
     tool_choice: str | Mapping[str, Any]
     parallel_tool_calls: bool
@@ -58,15 +58,15 @@ class AsyncLLM:
         self._config = make_config(model=model, **settings)
         choose_tool_format(tool_call_parser)
         choose_reasoning_format(reasoning_parser)
-        self._load_prompter = partial(InputProcessor, self._config, tool_call_parser, reasoning_parser)
+        self._load_inputs = partial(InputProcessor, self._config, tool_call_parser, reasoning_parser)
         self._running: tuple[EngineClient, InputProcessor] | None = None
 
     async def __aenter__(self) -> Self:
         if self._running is None:
             envs.check()
-            engine, prompter = await start_engine(self._config, self._load_prompter)
-            prompter.vocab_size, prompter.max_model_len = engine.info.vocab_size, engine.info.max_model_len
-            self._running = engine, prompter
+            engine, inputs = await start_engine(self._config, self._load_inputs)
+            inputs.vocab_size, inputs.max_model_len = engine.info.vocab_size, engine.info.max_model_len
+            self._running = engine, inputs
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -78,16 +78,18 @@ class AsyncLLM:
             await running[0].close()
 
     def generate(
-        self, prompt: Prompt, params: SamplingParams | None = None, **structure: Unpack[Structure]
+        self, prompt: Prompt, params: SamplingParams | None = None, **structure: Unpack[StructureOptions]
     ) -> AsyncGenerator[Output, None]:
         """What is new in each choice, as it comes. Closing the iterator aborts the unfinished choices."""
-        return self._stream(partial(self._text_job, prompt, params, structure), slow=isinstance(prompt, str))
+        return self._stream(
+            partial(self._process_prompt, prompt, params, structure), slow=isinstance(prompt, str)
+        )
 
     def chat(
         self, messages: Messages, params: SamplingParams | None = None, **options: Unpack[ChatOptions]
     ) -> AsyncGenerator[Output, None]:
         """As `generate`, through the chat template, with reasoning and tool calls parsed out."""
-        return self._stream(partial(self._chat_job, messages, params, options), slow=True)
+        return self._stream(partial(self._process_chat, messages, params, options), slow=True)
 
     def _parts(self) -> tuple[EngineClient, InputProcessor]:
         if self._running is None:
@@ -96,58 +98,62 @@ class AsyncLLM:
             )
         return self._running
 
-    def _text_job(
+    def _process_prompt(
         self, prompt: Prompt, params: SamplingParams | None, structure: Mapping[str, Any]
     ) -> ProcessedRequest:
-        _, prompter = self._parts()
-        if unknown := structure.keys() - Structure.__annotations__.keys():
+        _, inputs = self._parts()
+        if unknown := structure.keys() - StructureOptions.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
         if isinstance(prompt, bytes | bytearray):
             raise RequestError("prompt", "must be a string or a list of token ids")
-        packed = (
-            prompter.encode(prompt, "prompt") if isinstance(prompt, str) else prompter.pack(prompt, "prompt")
-        )
-        return prompter.job(packed, params or SamplingParams(), _constraint(structure))
+        packed = inputs.encode(prompt, "prompt") if isinstance(prompt, str) else inputs.pack(prompt, "prompt")
+        return inputs.processed(packed, params or SamplingParams(), _constraint(structure))
 
-    def _chat_job(
+    def _process_chat(
         self, messages: Messages, params: SamplingParams | None, options: Mapping[str, Any]
     ) -> ProcessedRequest:
-        _, prompter = self._parts()
-        others = {name: value for name, value in options.items() if name not in Structure.__annotations__}
-        conversation = Conversation(messages=messages, **others)
-        prompt = prompter.encode_chat(conversation)
-        return prompter.job(prompt, params or SamplingParams(), _constraint(options), conversation)
+        _, inputs = self._parts()
+        others = {
+            name: value for name, value in options.items() if name not in StructureOptions.__annotations__
+        }
+        conversation = ChatInput(messages=messages, **others)
+        prompt = inputs.encode_chat(conversation)
+        return inputs.processed(prompt, params or SamplingParams(), _constraint(options), conversation)
 
     async def _stream(
-        self, make_job: Callable[[], ProcessedRequest], *, slow: bool
+        self, process: Callable[[], ProcessedRequest], *, slow: bool
     ) -> AsyncGenerator[Output, None]:
-        job = await asyncio.to_thread(make_job) if slow else make_job()
-        engine, prompter = self._parts()
-        generation = await OutputProcessor.start(engine, prompter.tokenizer, job)
+        processed = await asyncio.to_thread(process) if slow else process()
+        engine, inputs = self._parts()
+        processor = await OutputProcessor.start(engine, inputs.tokenizer, processed)
         begun: set[int] = set()
         try:
-            while updates := await generation.get():
+            while updates := await processor.get():
                 for update in updates:
-                    yield _output(update, job, generation, first=update.index not in begun)
+                    yield _output(update, processed, processor, first=update.index not in begun)
                     begun.add(update.index)
         finally:
-            generation.close()
+            processor.close()
 
-    async def _complete(self, jobs: list[ProcessedRequest]) -> list[Output]:
-        engine, prompter = self._parts()
+    async def _complete(self, batch: list[ProcessedRequest]) -> list[Output]:
+        engine, inputs = self._parts()
 
-        async def one(job: ProcessedRequest) -> list[Output]:
-            generation = await OutputProcessor.start(engine, prompter.tokenizer, job, limited=False)
-            choices: list[list[Update]] = [[] for _ in range(job.request.params.n)]
+        async def one(processed: ProcessedRequest) -> list[Output]:
+            processor = await OutputProcessor.start(engine, inputs.tokenizer, processed, limited=False)
+            choices: list[list[Update]] = [[] for _ in range(processed.request.params.n)]
             try:
-                while updates := await generation.get():
+                while updates := await processor.get():
                     for update in updates:
                         choices[update.index].append(update)
             finally:
-                generation.close()
-            return [_output(merge(updates), job, generation, first=True) for updates in choices]
+                processor.close()
+            return [_output(merge(updates), processed, processor, first=True) for updates in choices]
 
-        return [output for outputs in await all_or_none([one(job) for job in jobs]) for output in outputs]
+        return [
+            output
+            for outputs in await all_or_none([one(processed) for processed in batch])
+            for output in outputs
+        ]
 
 
 class LLM:
@@ -178,11 +184,11 @@ class LLM:
         self,
         prompts: Prompt | Sequence[Prompt],
         params: SamplingParams | Sequence[SamplingParams] | None = None,
-        **structure: Unpack[Structure],
+        **structure: Unpack[StructureOptions],
     ) -> list[Output]:
         """The `n` choices of each prompt, in order. `params` is for all the prompts, or has one for each."""
         lone = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
-        return self._run(self._llm._text_job, [prompts] if lone else prompts, params, structure)
+        return self._run(self._llm._process_prompt, [prompts] if lone else prompts, params, structure)
 
     def chat(
         self,
@@ -192,17 +198,17 @@ class LLM:
     ) -> list[Output]:
         """As `generate`, for one conversation or a list of them."""
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        return self._run(self._llm._chat_job, messages if several else [messages], params, options)
+        return self._run(self._llm._process_chat, messages if several else [messages], params, options)
 
     def _run(
-        self, make_job: Callable[..., ProcessedRequest], inputs: Sequence[Any], params: Any, options: Any
+        self, process: Callable[..., ProcessedRequest], inputs: Sequence[Any], params: Any, options: Any
     ) -> list[Output]:
         self._llm._parts()
         each = params if isinstance(params, Sequence) else [params] * len(inputs)
         if len(each) != len(inputs):
             raise RequestError("params", f"has {len(each)} entries for {len(inputs)} prompts")
-        jobs = [make_job(given, settings, options) for given, settings in zip(inputs, each, strict=True)]
-        return self._wait(self._llm._complete(jobs))
+        batch = [process(given, settings, options) for given, settings in zip(inputs, each, strict=True)]
+        return self._wait(self._llm._complete(batch))
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
@@ -229,8 +235,10 @@ def _constraint(options: Mapping[str, Any]) -> Constraint | None:
     return only_constraint([Constraint(kind, options.get(kind), kind) for kind in kinds])
 
 
-def _output(update: Update, job: ProcessedRequest, generation: OutputProcessor, *, first: bool) -> Output:
-    text, reasoning, tool_calls = fold(update, job.layout)
+def _output(
+    update: Update, processed: ProcessedRequest, processor: OutputProcessor, *, first: bool
+) -> Output:
+    text, reasoning, tool_calls = fold(update, processed.layout)
     return Output(
         index=update.index,
         text=text,
@@ -238,8 +246,8 @@ def _output(update: Update, job: ProcessedRequest, generation: OutputProcessor, 
         finish_reason=update.finish_reason,
         logprobs=update.logprobs,
         prompt_logprobs=update.prompt_logprobs,
-        prompt_token_ids=unpack_ids(job.request.prompt).tolist() if first else None,
-        cached_tokens=generation.cached_tokens or 0,
+        prompt_token_ids=unpack_ids(processed.request.prompt).tolist() if first else None,
+        cached_tokens=processor.cached_tokens or 0,
         reasoning=reasoning,
         tool_calls=tool_calls,
     )

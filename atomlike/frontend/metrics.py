@@ -21,12 +21,12 @@ from atomlike.protocol.metrics import (
 class StatsCollector(Collector):
     """Reports the sum of some boards, and how the requests were spread over the replicas."""
 
-    def __init__(self, boards: Sequence[SharedStats], dispatched: Sequence[int]) -> None:
-        self._boards = boards
+    def __init__(self, stats: Sequence[SharedStats], dispatched: Sequence[int]) -> None:
+        self._stats = stats
         self._dispatched = dispatched
 
     def collect(self) -> Iterator[Family]:
-        totals = [sum(column) for column in zip(*(b.values.tolist() for b in self._boards), strict=True)]
+        totals = [sum(column) for column in zip(*(b.values.tolist() for b in self._stats), strict=True)]
         families: dict[str, Family] = {}
         for metric in METRICS:
             if metric.slot == EMULATED_INSTRUCTIONS and not envs.emulated_arch():

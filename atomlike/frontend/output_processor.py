@@ -30,17 +30,19 @@ async def all_or_none(works: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
             tasks.pop().cancel()
 
 
-class Choice:
+class ChoiceState:
     """The text side of one choice. What it has released is a function of the tokens that it has read."""
 
     __slots__ = ("_calls", "_characters", "_detokenizer", "_floor", "_parser", "_stops", "count", "done")
 
-    def __init__(self, job: ProcessedRequest, tokenizer: Tokenizer | None, hidden: Container[int]) -> None:
-        params = job.request.params
-        prompt_end = unpack_ids(job.request.prompt[-4 * CONTEXT_TOKENS :]).tolist()
+    def __init__(
+        self, processed: ProcessedRequest, tokenizer: Tokenizer | None, hidden: Container[int]
+    ) -> None:
+        params = processed.request.params
+        prompt_end = unpack_ids(processed.request.prompt[-4 * CONTEXT_TOKENS :]).tolist()
         self._detokenizer = Detokenizer(tokenizer, hidden, prompt_end) if tokenizer else None
         self._stops = StopStrings(params.stop) if params.stop else None
-        self._parser = Parser(job.layout) if job.layout else None
+        self._parser = Parser(processed.layout) if processed.layout else None
         self._floor = params.min_tokens
         self._characters = self._calls = self.count = 0
         self.done = False
@@ -85,14 +87,14 @@ class Choice:
 
 
 def hidden_ids(
-    job: ProcessedRequest, tokenizer: Tokenizer | None, eos_token_ids: tuple[int, ...]
+    processed: ProcessedRequest, tokenizer: Tokenizer | None, eos_token_ids: tuple[int, ...]
 ) -> set[int]:
     """The tokens that add no text."""
-    params = job.request.params
+    params = processed.request.params
     hidden = set(tokenizer.special_ids) if tokenizer and params.skip_special_tokens else set()
-    if tokenizer and job.layout:
-        hidden -= {tokenizer.added.get(marker) for marker in job.layout.markers()}
-    return hidden | job.request.stop_ids(eos_token_ids)
+    if tokenizer and processed.layout:
+        hidden -= {tokenizer.added.get(marker) for marker in processed.layout.markers()}
+    return hidden | processed.request.stop_ids(eos_token_ids)
 
 
 class OutputProcessor:
@@ -100,16 +102,21 @@ class OutputProcessor:
 
     @classmethod
     async def start(
-        cls, engine: EngineClient, tokenizer: Tokenizer | None, job: ProcessedRequest, *, limited: bool = True
+        cls,
+        engine: EngineClient,
+        tokenizer: Tokenizer | None,
+        processed: ProcessedRequest,
+        *,
+        limited: bool = True,
     ) -> "OutputProcessor":
-        hidden = hidden_ids(job, tokenizer, engine.info.eos_token_ids)
-        choices = [Choice(job, tokenizer, hidden) for _ in range(job.request.params.n)]
-        generation = cls(await engine.submit(job.request, limited=limited), choices)
-        generation._replay(job.request.resume or [])
-        return generation
+        hidden = hidden_ids(processed, tokenizer, engine.info.eos_token_ids)
+        choices = [ChoiceState(processed, tokenizer, hidden) for _ in range(processed.request.params.n)]
+        processor = cls(await engine.submit(processed.request, limited=limited), choices)
+        processor._replay(processed.request.resume or [])
+        return processor
 
-    def __init__(self, mailbox: RequestOutputCollector, choices: list[Choice]) -> None:
-        self._mailbox = mailbox
+    def __init__(self, collector: RequestOutputCollector, choices: list[ChoiceState]) -> None:
+        self._collector = collector
         self._choices = choices
         self._ready: list[Update] = []
         self._failure: EngineCoreOutput | None = None
@@ -130,9 +137,9 @@ class OutputProcessor:
             if failure := self._failure:
                 reason = failure.error or "the request was aborted"
                 raise RequestError(failure.blamed, reason) if failure.blamed else EngineError(reason)
-            if self._mailbox.finished:
+            if self._collector.finished:
                 break
-            for delta in await self._mailbox.get():
+            for delta in await self._collector.get():
                 if self.cached_tokens is None:
                     self.cached_tokens = delta.cached_tokens
                 if delta.kv_transfer_params is not None:
@@ -146,12 +153,12 @@ class OutputProcessor:
         return updates
 
     def close(self) -> None:
-        self._mailbox.abort()
+        self._collector.abort()
 
     def _read(self, delta: EngineCoreOutput, finish_reason: str | None) -> Update:
         update = self._choices[delta.index].read(delta, finish_reason)
         if update.stop_string is not None:
-            self._mailbox.stop(delta.index)
+            self._collector.stop(delta.index)
         return update
 
     def _replay(self, resume: list[list[int]]) -> None:

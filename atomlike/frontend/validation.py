@@ -38,12 +38,12 @@ def _check_ids(field: str, ids: Iterable[int], info: WorkerInfo) -> None:
 
 
 def _check_length(request: EngineCoreRequest, info: WorkerInfo) -> None:
-    params, length, most = request.params, len(request.prompt) // ID_BYTES, context_length(info)
-    bound = f"the context length is {most}" if most == info.max_model_len else f"the KV cache holds {most}"
-    if length + (params.max_tokens != 0) > most:
+    params, length, limit = request.params, len(request.prompt) // ID_BYTES, context_length(info)
+    bound = f"the context length is {limit}" if limit == info.max_model_len else f"the KV cache holds {limit}"
+    if length + (params.max_tokens != 0) > limit:
         raise RequestError("prompt", f"has {length} tokens and needs room for an answer, but {bound}")
     for field, wanted in (("max_tokens", params.max_tokens or 0), ("min_tokens", params.min_tokens)):
-        if length + wanted > most:
+        if length + wanted > limit:
             raise RequestError(field, f"{wanted} after a prompt of {length} tokens is too many: {bound}")
 
 
@@ -55,11 +55,11 @@ def _check_resume(
         raise RequestError(field, f"has {len(resume)} lists, but n is {params.n}")
     if request.kv_transfer_params and request.kv_transfer_params.get("do_remote_decode"):
         return  # meant for the decode leg, whose max_tokens this one does not have
-    room = context_length(info) - len(request.prompt) // ID_BYTES
-    most = room if params.max_tokens is None else params.max_tokens
+    remaining = context_length(info) - len(request.prompt) // ID_BYTES
+    limit = remaining if params.max_tokens is None else params.max_tokens
     for tokens in filter(None, resume):
         _check_ids(field, (min(tokens), max(tokens)), info)
-        if len(tokens) > most:
-            raise RequestError(field, f"has {len(tokens)} tokens for a choice that may have {most}")
+        if len(tokens) > limit:
+            raise RequestError(field, f"has {len(tokens)} tokens for a choice that may have {limit}")
         if not stops.isdisjoint(tokens[:-1]):
             raise RequestError(field, "goes on after a stop token")

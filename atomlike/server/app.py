@@ -21,11 +21,11 @@ from atomlike.errors import EngineError, RequestError
 from atomlike.frontend.engine_client import EngineClient
 from atomlike.frontend.input_processor import InputProcessor
 from atomlike.server import openapi
-from atomlike.server.exchange import Exchange, until_disconnect
-from atomlike.server.helper import Setup
+from atomlike.server.handler import GenerationHandler, until_disconnect
 from atomlike.server.http.auth import Keys
 from atomlike.server.http.errors import error_body
-from atomlike.server.intake import Intake
+from atomlike.server.preprocess_pool import PreprocessPool
+from atomlike.server.preprocess_process import PreprocessArgs
 from atomlike.server.routes import ROUTES
 from atomlike.server.settings import ServerConfig
 
@@ -37,7 +37,7 @@ def _json(content: Any) -> Response:
     return Response(msgspec.json.encode(content), media_type="application/json")
 
 
-class _Refusal(Response):
+class _ErrorReply(Response):
     """Closing a socket that has unread data resets it, and a client that is still sending would never see
     why. So the reply is ended only once the rest of the body has come, or has stopped coming."""
 
@@ -63,7 +63,7 @@ def _refusal(request: Request, error: Exception) -> Response:
     elif not isinstance(error, RequestError):
         error = RequestError(None, "internal error; the server's log has the cause", 500)
     body = msgspec.json.encode(error_body(error, path))
-    return _Refusal(body, error.status, headers or _ERROR_HEADERS.get(error.status))
+    return _ErrorReply(body, error.status, headers or _ERROR_HEADERS.get(error.status))
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
@@ -84,7 +84,7 @@ class App:
     def __init__(
         self,
         engine: EngineClient,
-        prompter: InputProcessor,
+        inputs: InputProcessor,
         config: EngineConfig,
         settings: ServerConfig,
         keys: Keys,
@@ -92,15 +92,17 @@ class App:
         self.model = settings.served_model_name or config.model
         self.draining = False
         self._engine = engine
-        self._prompter = prompter
+        self._inputs = inputs
         self._config = config
         self._keys = keys
         self._created = int(time.time())
         self._in_flight = 0
         self._quiet = asyncio.Event()
-        prompter.vocab_size, prompter.max_model_len = engine.info.vocab_size, engine.info.max_model_len
-        located = msgspec.structs.replace(config, model=str(prompter.folder or config.model))
-        self._intake = Intake(prompter, Setup(located, settings, prompter.vocab_size, prompter.max_model_len))
+        inputs.vocab_size, inputs.max_model_len = engine.info.vocab_size, engine.info.max_model_len
+        located = msgspec.structs.replace(config, model=str(inputs.folder or config.model))
+        self._pool = PreprocessPool(
+            inputs, PreprocessArgs(located, settings, inputs.vocab_size, inputs.max_model_len)
+        )
         self._plain: dict[str, tuple[str, Callable[[Request], Awaitable[Response]]]] = {
             "/health": ("GET", self._health),
             "/metrics": ("GET", self._metrics),
@@ -133,7 +135,7 @@ class App:
             await self._quiet.wait()
 
     def close(self) -> None:
-        self._intake.close()
+        self._pool.close()
 
     async def _with_body(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self.draining:
@@ -142,28 +144,30 @@ class App:
         self._in_flight += 1
         body: list[bytes] = []
         try:
-            body = await self._intake.read(request.stream(), request.headers.get("content-length", ""))
+            body = await self._pool.read(request.stream(), request.headers.get("content-length", ""))
             scope["body_read"] = True
             await until_disconnect(receive, self._answer(body, scope, receive, send))
         except ClientDisconnect:
             pass
         finally:
-            self._intake.release(body)
+            self._pool.release(body)
             self._in_flight -= 1
             self._quiet.set()
 
     async def _answer(self, body: list[bytes], scope: Scope, receive: Receive, send: Send) -> None:
-        order = await self._intake.prepare(scope["path"], body)
-        self._intake.release(body)
+        prepared = await self._pool.prepare(scope["path"], body)
+        self._pool.release(body)
         kind = ROUTES[scope["path"]].reply
-        if isinstance(order, bytes):
-            response: Response | None = Response(order, media_type="application/json")
-        elif order.model in ("", self.model, self._config.model) and kind is not None:
-            response = await Exchange(self._engine, self._prompter.tokenizer, order).run(
+        if isinstance(prepared, bytes):
+            response: Response | None = Response(prepared, media_type="application/json")
+        elif prepared.model in ("", self.model, self._config.model) and kind is not None:
+            response = await GenerationHandler(self._engine, self._inputs.tokenizer, prepared).run(
                 kind, self.model, scope["caller"], scope["bare_send"]
             )
         else:
-            raise RequestError("model", f"{order.model[:200]!r} is not served here; {self.model!r} is", 404)
+            raise RequestError(
+                "model", f"{prepared.model[:200]!r} is not served here; {self.model!r} is", 404
+            )
         if response is not None:
             await response(scope, receive, send)
 
@@ -172,7 +176,7 @@ class App:
         if problem := "the server is shutting down" if self.draining else self._engine.health():
             raise RequestError(None, problem, 503)
         # A router has to know that token ids are this server's only output.
-        return _json({"status": "ok"} if self._prompter.tokenizer else {"status": "ok", "tokenizer": False})
+        return _json({"status": "ok"} if self._inputs.tokenizer else {"status": "ok", "tokenizer": False})
 
     async def _metrics(self, _: Request) -> Response:
         """Prometheus metrics"""
@@ -194,8 +198,8 @@ class App:
                 "served_model_name": self.model,
                 **self._layout(),
                 **{name: value for name, value in info.items() if name not in hidden},
-                "tool_call_parser": self._prompter.tool_format,
-                "reasoning_parser": self._prompter.reasoning_format,
+                "tool_call_parser": self._inputs.tool_format,
+                "reasoning_parser": self._inputs.reasoning_format,
                 "config": config,
             }
         )

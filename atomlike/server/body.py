@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from atomlike.errors import RequestError
-from atomlike.frontend.input_processor import well_formed
+from atomlike.frontend.input_processor import replace_surrogates
 from atomlike.server.http.limits import MAX_NESTING
 
 T = TypeVar("T")
@@ -79,7 +79,9 @@ def _decode(body: bytes | bytearray) -> Any:
     # Python's own parser reads half surrogate pairs, which are mended, and NaN, which its field then refuses.
     try:
         return json.loads(
-            well_formed(json.dumps(json.loads(body.decode("utf-8-sig", "replace")), ensure_ascii=False))
+            replace_surrogates(
+                json.dumps(json.loads(body.decode("utf-8-sig", "replace")), ensure_ascii=False)
+            )
         )
     except ValueError as error:
         raise RequestError("body", f"is not valid JSON: {error}") from None

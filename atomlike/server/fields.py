@@ -10,7 +10,7 @@ from atomlike.text.grammar import Constraint, only_constraint
 Schema = dict[str, Any]
 
 
-class Sampling(Struct, kw_only=True):
+class SamplingFields(Struct, kw_only=True):
     """SamplingParams checks the ranges, and has the defaults."""
 
     n: int | None = None
@@ -32,11 +32,11 @@ class Sampling(Struct, kw_only=True):
 
     def sampling(self) -> dict[str, Any]:
         """The ones that are set, as keywords for SamplingParams."""
-        values = ((name, getattr(self, name)) for name in Sampling.__struct_fields__)
+        values = ((name, getattr(self, name)) for name in SamplingFields.__struct_fields__)
         return {name: value for name, value in values if value is not None}
 
 
-class Envelope(Sampling, kw_only=True):
+class BaseRequest(SamplingFields, kw_only=True):
     """What every generating route takes. Most of what is added here is for routers."""
 
     model: str = ""
@@ -70,7 +70,7 @@ class StructuredOutputs(Struct):
     choice: list[str] | None = None
 
 
-class OpenAIRequest(Envelope, kw_only=True):
+class OpenAIRequest(BaseRequest, kw_only=True):
     max_completion_tokens: int | None = None
     best_of: int = 1
     stream_options: StreamOptions | None = None

@@ -41,9 +41,9 @@ async def serve(config: EngineConfig, settings: ServerConfig, keys: Keys, sock: 
     )
     if started is None:
         return
-    engine, prompter = started
+    engine, inputs = started
     try:
-        await _run(engine, prompter, config, settings, keys, sock, signals)
+        await _run(engine, inputs, config, settings, keys, sock, signals)
     finally:
         await engine.close()
 
@@ -54,12 +54,12 @@ def _load_front_end(config: EngineConfig, settings: ServerConfig) -> "InputProce
     import atomlike.server.http.listener  # noqa: F401
     from atomlike.frontend.input_processor import InputProcessor
 
-    return InputProcessor(config, settings.tool_call_parser, settings.reasoning_parser, hasty=True)
+    return InputProcessor(config, settings.tool_call_parser, settings.reasoning_parser, inline=True)
 
 
 async def _run(
     engine: EngineClient,
-    prompter: "InputProcessor",
+    inputs: "InputProcessor",
     config: EngineConfig,
     settings: ServerConfig,
     keys: Keys,
@@ -69,14 +69,14 @@ async def _run(
     from atomlike.server.app import App
     from atomlike.server.http.listener import Listener
 
-    app = App(engine, prompter, config, settings, keys)
+    app = App(engine, inputs, config, settings, keys)
     listener = Listener(app)
     gc.freeze()  # a full collection need not walk everything that was imported
     gc.set_threshold(20_000)  # a step's deltas are freed by their counts before this is reached
     allocator.keep_some_freed_memory()
     sockets.listen(sock)
     listening = asyncio.create_task(listener.serve([sock]))
-    _announce(sockets.url_of(sock), app.model, prompter, bool(keys))
+    _announce(sockets.url_of(sock), app.model, inputs, bool(keys))
     try:
         cause, number = await _first_of(engine.wait_dead(), signals.get())
         app.draining = True
@@ -114,15 +114,15 @@ async def _first_of(*works: Coroutine[Any, Any, Any]) -> list[Any]:
 
 def _allow_many_connections() -> None:
     """The usual soft limit of 1,024 files is fewer than the streams that one engine can carry."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
 
 
-def _announce(url: str, model: str, prompter: "InputProcessor", keyed: bool) -> None:
-    body: dict[str, Any] = {"prompt": "Once upon a time" if prompter.tokenizer else [1, 2, 3]}
+def _announce(url: str, model: str, inputs: "InputProcessor", keyed: bool) -> None:
+    body: dict[str, Any] = {"prompt": "Once upon a time" if inputs.tokenizer else [1, 2, 3]}
     path = "/v1/completions"
-    if prompter.template:
+    if inputs.template:
         path, body = "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
     key = ' -H "Authorization: Bearer $ATOMLIKE_API_KEY"' if keyed else ""
     data = shlex.quote(json.dumps(body | {"max_tokens": 64}))

@@ -11,7 +11,7 @@ import orjson
 from atomlike.errors import RequestError
 from atomlike.frontend.outputs import Update
 from atomlike.server.http.errors import error_body
-from atomlike.server.order import Order
+from atomlike.server.prepared import PreparedRequest
 from atomlike.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -30,21 +30,25 @@ def finite(logprob: float) -> float:
     return max(logprob, -9999.0)
 
 
-class Reply(ABC):
+class ReplyWriter(ABC):
     """One request's answer, whole or as server-sent events. Choices are numbered across its prompts."""
 
     id_prefix = ""
 
     def __init__(
-        self, order: Order, generations: Sequence["OutputProcessor"], tokenizer: Tokenizer | None, model: str
+        self,
+        prepared: PreparedRequest,
+        processors: Sequence["OutputProcessor"],
+        tokenizer: Tokenizer | None,
+        model: str,
     ) -> None:
-        self.order = order
-        self.generations = generations
+        self.prepared = prepared
+        self.processors = processors
         self.tokenizer = tokenizer
         self.model = model
-        self.id = self.id_prefix + (order.request_id or secrets.token_hex(12))
-        self.params = order.jobs[0].request.params
-        self.layout = order.jobs[0].layout
+        self.id = self.id_prefix + (prepared.request_id or secrets.token_hex(12))
+        self.params = prepared.batch[0].request.params
+        self.layout = prepared.batch[0].layout
         self.begun: set[int] = set()  # choices that have had a chunk
 
     @abstractmethod
@@ -61,15 +65,15 @@ class Reply(ABC):
         return event(error_body(error)) + DONE
 
     def prompt_ids(self) -> Json:
-        ids = self.order.prompt_ids_json
+        ids = self.prepared.prompt_ids_json
         return {} if ids is None else {"prompt_token_ids": orjson.Fragment(ids)}
 
     def ticket(self) -> Json:
         """What a decode server needs to take this request over, once prefill has finished."""
-        ticket = self.generations[0].kv_transfer_params
+        ticket = self.processors[0].kv_transfer_params
         if ticket is None:
             return {}
-        packed = self.order.prompt_ids_b64
+        packed = self.prepared.prompt_ids_b64
         return {
             "kv_transfer_params": ticket if packed is None else {**ticket, "prompt_token_ids_b64": packed}
         }
@@ -79,14 +83,14 @@ class Reply(ABC):
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(len(job.request.prompt) for job in self.order.jobs) // 4
+        return sum(len(processed.request.prompt) for processed in self.prepared.batch) // 4
 
     @property
     def completion_tokens(self) -> int:
-        return sum(generation.completion_tokens for generation in self.generations)
+        return sum(processor.completion_tokens for processor in self.processors)
 
 
-class OpenAIReply(Reply):
+class OpenAIWriter(ReplyWriter):
     whole_object: str
     chunk_object: str
 
@@ -112,7 +116,7 @@ class OpenAIReply(Reply):
         return event({**self._head, "choices": [choice], **extra})
 
     def closing(self) -> bytes:
-        if not self.order.include_usage:
+        if not self.prepared.include_usage:
             return DONE
         return event({**self._head, "choices": [], "usage": self._usage()}) + DONE
 
@@ -131,5 +135,5 @@ class OpenAIReply(Reply):
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.completion_tokens,
             "total_tokens": self.prompt_tokens + self.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(g.cached_tokens or 0 for g in self.generations)},
+            "prompt_tokens_details": {"cached_tokens": sum(g.cached_tokens or 0 for g in self.processors)},
         }

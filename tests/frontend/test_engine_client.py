@@ -57,10 +57,10 @@ def request(prompt=(3, 4), transfer=None, **params):
     return EngineCoreRequest(prompt=pack(prompt), params=params, kv_transfer_params=transfer)
 
 
-async def read(mailbox):
+async def read(collector):
     deltas = []
-    while not mailbox.finished:
-        deltas += await mailbox.get()
+    while not collector.finished:
+        deltas += await collector.get()
     return deltas
 
 
@@ -94,10 +94,10 @@ async def test_a_reader_that_falls_behind_gets_every_token_once_and_is_warned_ab
     async with engine() as client:
         before = await scrape(client)
         asked = request(n=2, max_tokens=600, logprobs=1)
-        mailbox = await client.submit(asked)
-        await until(lambda: not mailbox.open)
-        deltas = await mailbox.get()
-        assert mailbox.finished and await mailbox.get() == []
+        collector = await client.submit(asked)
+        await until(lambda: not collector.open)
+        deltas = await collector.get()
+        assert collector.finished and await collector.get() == []
         for index, delta in enumerate(deltas):
             tokens, logprobs, reason, _ = expected(client.info.groups, [3, 4], asked.params, index)
             assert (delta.index, delta.token_ids, delta.logprobs) == (index, tokens, logprobs)
@@ -112,16 +112,16 @@ async def test_a_reader_that_falls_behind_gets_every_token_once_and_is_warned_ab
 @in_a_loop
 async def test_abort_and_stop_end_choices_and_free_everything():
     async with engine(pause_s=0.001) as client:
-        mailbox = await client.submit(request(n=3, max_tokens=FOREVER))
-        await mailbox.get()
-        mailbox.stop(0)
-        mailbox.abort(1)
-        ends = [(delta.index, delta.finish_reason) for _ in range(5) for delta in await mailbox.get()]
+        collector = await client.submit(request(n=3, max_tokens=FOREVER))
+        await collector.get()
+        collector.stop(0)
+        collector.abort(1)
+        ends = [(delta.index, delta.finish_reason) for _ in range(5) for delta in await collector.get()]
         assert [end for end in ends if end != (2, None)] == [(1, "abort")]
-        reader = asyncio.ensure_future(read(mailbox))
+        reader = asyncio.ensure_future(read(collector))
         await asyncio.sleep(0.01)
-        mailbox.abort()
-        mailbox.abort()
+        collector.abort()
+        collector.abort()
         assert [delta.finish_reason for delta in await reader if delta.finish_reason] == ["abort"]
         await until(lambda: is_empty(client))
 

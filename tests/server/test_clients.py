@@ -35,7 +35,7 @@ def claude(server):
         yield client
 
 
-def both_ways(gpt, **asked):
+def whole_and_streamed(gpt, **asked):
     """The choice, which has to be the same whether it is streamed or not."""
 
     def essence(choice):
@@ -62,7 +62,7 @@ def test_chat_streams_with_logprobs(gpt):
         "reasoning_effort": "none",
         "extra_body": {"choice": ["Hi 🙂"]},
     }
-    assert both_ways(gpt, **asked) == ("Hi 🙂", "", [], "stop")
+    assert whole_and_streamed(gpt, **asked) == ("Hi 🙂", "", [], "stop")
     scores = gpt.chat.completions.create(**ASK, **asked).choices[0].logprobs.content
     assert b"".join(bytes(score.bytes) for score in scores) == "Hi 🙂<|im_end|>".encode()
     assert {len(score.top_logprobs) for score in scores} == {3}
@@ -71,9 +71,9 @@ def test_chat_streams_with_logprobs(gpt):
 def test_reasoning_content_and_calls_come_apart(gpt):
     calls = [("weather", '{"city": "Zürich"}'), ("now", "{}")]
     said = {"tools": TOOLS, "extra_body": {"choice": [SPEECH]}}
-    assert both_ways(gpt, **said) == ("Let me see.", "Hm 🙂.", calls, "tool_calls")
-    assert both_ways(gpt, **said, parallel_tool_calls=False)[2] == calls[:1]
-    assert both_ways(gpt, **said, tool_choice="none") == (
+    assert whole_and_streamed(gpt, **said) == ("Let me see.", "Hm 🙂.", calls, "tool_calls")
+    assert whole_and_streamed(gpt, **said, parallel_tool_calls=False)[2] == calls[:1]
+    assert whole_and_streamed(gpt, **said, tool_choice="none") == (
         SPEECH.partition("</think>")[2],
         "Hm 🙂.",
         [],
@@ -83,7 +83,7 @@ def test_reasoning_content_and_calls_come_apart(gpt):
 
 def test_a_call_that_max_tokens_cuts_ends_with_length(gpt):
     said = {"tools": TOOLS, "extra_body": {"choice": [SPEECH.replace("Zürich", "#" * 500)]}}
-    _, _, [(name, arguments)], finish_reason = both_ways(gpt, **said, max_tokens=200)
+    _, _, [(name, arguments)], finish_reason = whole_and_streamed(gpt, **said, max_tokens=200)
     assert (name, finish_reason) == ("weather", "length")
     assert arguments.startswith('{"city": "###') and arguments.endswith("#")
 
@@ -91,7 +91,7 @@ def test_a_call_that_max_tokens_cuts_ends_with_length(gpt):
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "weather"}}])
 def test_a_forced_call_works_on_a_model_that_knows_nothing(gpt, choice):
     asked = {"tools": TOOLS, "tool_choice": choice, "parallel_tool_calls": False, "reasoning_effort": "none"}
-    content, _, [(name, arguments)], finish_reason = both_ways(gpt, **asked)
+    content, _, [(name, arguments)], finish_reason = whole_and_streamed(gpt, **asked)
     assert (content, finish_reason) == ("", "tool_calls")
     assert list(json.loads(arguments)) == {"weather": ["city", "metric"], "now": []}[name]
     assert choice == "required" or name == "weather"
@@ -126,14 +126,16 @@ def test_structured_output_parses(gpt):
 def test_a_model_that_prefers_spaces_and_eos_still_finishes_its_object(gpt, server):
     space, newline, brace = (server.json("/tokenize", {"prompt": text})["tokens"][0] for text in " \n}")
     biased = {"logit_bias": {EOS: 100, space: 80, newline: 60, brace: 40}, "reasoning_effort": "none"}
-    content, _, _, finish_reason = both_ways(gpt, **biased, response_format={"type": "json_object"})
+    content, _, _, finish_reason = whole_and_streamed(gpt, **biased, response_format={"type": "json_object"})
     assert (content, finish_reason) == ("{ }", "stop")
 
 
 def test_the_schema_binds_only_what_follows_the_thinking(gpt):
     asked = {"response_format": {"type": "json_schema", "json_schema": {"name": "w", "schema": WEATHER}}}
     thinking = {"chat_template_kwargs": {"enable_thinking": True}}
-    content, reasoning, _, finish_reason = both_ways(gpt, **asked, max_tokens=30, extra_body=thinking)
+    content, reasoning, _, finish_reason = whole_and_streamed(
+        gpt, **asked, max_tokens=30, extra_body=thinking
+    )
     assert (content, finish_reason) == ("", "length") and reasoning and not reasoning.startswith("{")
 
 
@@ -178,7 +180,7 @@ def test_errors_reach_the_clients_as_their_own_types(gpt, claude, keyed):
     assert gpt.with_options(base_url=f"{keyed.url}/v1", api_key=KEYS[1]).models.list().data
 
 
-def message_both_ways(claude, **asked):
+def message_whole_and_streamed(claude, **asked):
     def essence(message):
         blocks = [
             block.model_dump(include={"type", "text", "thinking", "name", "input"})
@@ -200,12 +202,14 @@ def message_both_ways(claude, **asked):
 
 
 def test_messages_stream_and_stop(claude):
-    message = message_both_ways(claude, system="Be brief.", max_tokens=30, extra_body={"ignore_eos": True})
+    message = message_whole_and_streamed(
+        claude, system="Be brief.", max_tokens=30, extra_body={"ignore_eos": True}
+    )
     assert (message.stop_reason, message.usage.output_tokens) == ("max_tokens", 30)
     counted = claude.messages.count_tokens(model="tiny", messages=HELLO, system="Be brief.")
     assert counted.input_tokens == message.usage.input_tokens
     text = message.content[0].text
-    stopped = message_both_ways(
+    stopped = message_whole_and_streamed(
         claude, system="Be brief.", stop_sequences=[text[9:13]], extra_body={"ignore_eos": True}
     )
     assert (stopped.content[0].text, stopped.stop_reason) == (text.partition(text[9:13])[0], "stop_sequence")
@@ -218,7 +222,7 @@ def test_messages_call_a_tool_and_take_its_result(claude, server):
         "tool_choice": {"type": "tool", "name": "weather"},
         "thinking": {"type": "disabled"},
     }
-    message = message_both_ways(claude, **forced)
+    message = message_whole_and_streamed(claude, **forced)
     [use] = message.content
     assert (message.stop_reason, use.name, list(use.input)) == ("tool_use", "weather", ["city", "metric"])
     result = [
@@ -238,7 +242,9 @@ def test_messages_call_a_tool_and_take_its_result(claude, server):
 
 
 def test_messages_think_and_give_structured_output(claude):
-    thought = message_both_ways(claude, thinking={"type": "enabled", "budget_tokens": 1024}, max_tokens=9)
+    thought = message_whole_and_streamed(
+        claude, thinking={"type": "enabled", "budget_tokens": 1024}, max_tokens=9
+    )
     assert [block.type for block in thought.content] == ["thinking"]
     parsed = claude.messages.parse(**ASK, thinking={"type": "disabled"}, output_format=Forecast)
     assert isinstance(parsed.parsed_output, Forecast)

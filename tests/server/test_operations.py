@@ -25,7 +25,11 @@ def idle(server):
 
 
 def helpers(server):
-    return [p for p in server.family() if p.status() != "zombie" and "atomlike.server.helper" in p.cmdline()]
+    return [
+        p
+        for p in server.family()
+        if p.status() != "zombie" and "atomlike.server.preprocess_process" in p.cmdline()
+    ]
 
 
 @pytest.mark.parametrize("stream", [False, True])

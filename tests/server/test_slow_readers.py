@@ -9,7 +9,7 @@ import pytest
 from atomlike.config import make_config
 from atomlike.frontend.input_processor import InputProcessor
 from atomlike.frontend.output_collector import RequestOutputCollector
-from atomlike.frontend.output_processor import Choice, OutputProcessor, hidden_ids
+from atomlike.frontend.output_processor import ChoiceState, OutputProcessor, hidden_ids
 from atomlike.protocol.engine_messages import EngineCoreOutput
 from atomlike.protocol.plan import Logprobs
 from atomlike.server import routes
@@ -37,36 +37,38 @@ BODIES = {
 
 
 @pytest.fixture(scope="module")
-def prompter():
-    prompter = InputProcessor(make_config(model=long_model(), chat_template=TEMPLATE))
-    prompter.vocab_size, prompter.max_model_len = VOCAB_SIZE, CONTEXT
-    return prompter
+def inputs():
+    inputs = InputProcessor(make_config(model=long_model(), chat_template=TEMPLATE))
+    inputs.vocab_size, inputs.max_model_len = VOCAB_SIZE, CONTEXT
+    return inputs
 
 
-async def stream(prompter, path, token_ids, reads):
+async def stream(inputs, path, token_ids, reads):
     """The events that a client gets if it reads once after each of these counts of tokens, and at the end."""
-    order = routes.prepare(prompter, path, json.dumps(BODIES[path] | {"stream": True}).encode())
-    [job], tokenizer = order.jobs, prompter.tokenizer
-    mailbox = RequestOutputCollector(1, cancel=lambda index: None)
-    generation = OutputProcessor(mailbox, [Choice(job, tokenizer, hidden_ids(job, tokenizer, ()))])
-    reply = routes.ROUTES[path].reply(order, [generation], tokenizer, "tiny")
+    prepared = routes.prepare(inputs, path, json.dumps(BODIES[path] | {"stream": True}).encode())
+    [processed], tokenizer = prepared.batch, inputs.tokenizer
+    collector = RequestOutputCollector(1, cancel=lambda index: None)
+    processor = OutputProcessor(
+        collector, [ChoiceState(processed, tokenizer, hidden_ids(processed, tokenizer, ()))]
+    )
+    reply = routes.ROUTES[path].reply(prepared, [processor], tokenizer, "tiny")
     sent = b""
     for start, end in pairwise([0, *reads, len(token_ids)]):
         for position in range(start, end):
             finish_reason = "length" if position == len(token_ids) - 1 else None
             scores = None if reply.params.logprobs is None else [Logprobs(-position, [], [])]
-            mailbox.put(EngineCoreOutput(0, [token_ids[position]], finish_reason, scores))
-        sent += b"".join(map(reply.chunk, await generation.get()))
+            collector.put(EngineCoreOutput(0, [token_ids[position]], finish_reason, scores))
+        sent += b"".join(map(reply.chunk, await processor.get()))
     return [json.loads(line[6:]) for line in sent.splitlines() if line.startswith(b"data: {")]
 
 
 @pytest.mark.parametrize("speech", SPEECHES)
 @pytest.mark.parametrize("path", BODIES)
-def test_a_stream_adds_up_to_the_same_reply_however_its_tokens_are_grouped(prompter, path, speech):
-    token_ids = prompter.tokenizer.encode(SPEECHES[speech], add_special_tokens=False)
+def test_a_stream_adds_up_to_the_same_reply_however_its_tokens_are_grouped(inputs, path, speech):
+    token_ids = inputs.tokenizer.encode(SPEECHES[speech], add_special_tokens=False)
 
     def reply_after(reads):
-        return pd.fold(asyncio.run(stream(prompter, path, token_ids, reads)))
+        return pd.fold(asyncio.run(stream(inputs, path, token_ids, reads)))
 
     each_token = range(1, len(token_ids))
     expected = reply_after(each_token)

@@ -30,20 +30,20 @@ def packed(*ids):
 
 @pytest.fixture(scope="module")
 def prepare():
-    prompter = InputProcessor(make_config(model=long_model()))
-    prompter.vocab_size, prompter.max_model_len = VOCAB_SIZE, CONTEXT
-    return lambda body, path="/v1/completions": routes.prepare(prompter, path, json.dumps(body).encode())
+    inputs = InputProcessor(make_config(model=long_model()))
+    inputs.vocab_size, inputs.max_model_len = VOCAB_SIZE, CONTEXT
+    return lambda body, path="/v1/completions": routes.prepare(inputs, path, json.dumps(body).encode())
 
 
 @pytest.mark.parametrize("path", BODIES)
 def test_a_prefill_leg_resumes_nothing(prepare, path):
-    order = prepare({**BODIES[path], **PREFILL, "resume_token_ids": [[40, 41]]}, path)
-    assert order.jobs[0].request.resume is None
+    prepared = prepare({**BODIES[path], **PREFILL, "resume_token_ids": [[40, 41]]}, path)
+    assert prepared.batch[0].request.resume is None
 
 
 @pytest.mark.parametrize("path", BODIES)
 def test_a_prefill_leg_makes_one_token_whatever_its_limits(prepare, path):
-    params = prepare({**BODIES[path], **PREFILL, "max_tokens": 1}, path).jobs[0].request.params
+    params = prepare({**BODIES[path], **PREFILL, "max_tokens": 1}, path).batch[0].request.params
     assert (params.max_tokens, params.stop) == (1, ()) and params.min_tokens <= 1
 
 
@@ -62,7 +62,7 @@ def test_only_a_prefill_leg_gets_packed_ids(prepare, monkeypatch, switch):
 @pytest.mark.parametrize("path", BODIES)
 @pytest.mark.parametrize("ids", [{"prompt_token_ids": [7, 300]}, {"prompt_token_ids_b64": packed(7, 300)}])
 def test_decode_takes_either_form_in_place_of_the_text(prepare, path, ids):
-    request = prepare({**BODIES[path], "kv_transfer_params": {"ticket": 1, **ids}}, path).jobs[0].request
+    request = prepare({**BODIES[path], "kv_transfer_params": {"ticket": 1, **ids}}, path).batch[0].request
     assert (request.prompt, request.kv_transfer_params) == (base64.b64decode(packed(7, 300)), {"ticket": 1})
 
 

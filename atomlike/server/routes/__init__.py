@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from atomlike.frontend.input_processor import InputProcessor
 from atomlike.server.body import parse
 from atomlike.server.http.openapi import Operation
-from atomlike.server.order import Order
-from atomlike.server.reply import Reply
+from atomlike.server.prepared import PreparedRequest
+from atomlike.server.reply import ReplyWriter
 from atomlike.server.routes import chat, completions, generate, messages, tokens
 from atomlike.server.schemas import anthropic, openai, sglang
 
@@ -16,8 +16,8 @@ class Route(NamedTuple):
     summary: str
     request: type
     response: Any  # The msgspec type of a reply that is not streamed.
-    prepare: Callable[[InputProcessor, Any], Order | bytes]  # bytes: the JSON answer, which needs no engine
-    reply: type[Reply] | None = None
+    prepare: Callable[[InputProcessor, Any], PreparedRequest | bytes]
+    reply: type[ReplyWriter] | None = None
     event: Any = None  # The msgspec type of a stream's events, if the route generates.
 
     @property
@@ -35,7 +35,7 @@ ROUTES = {
         response=openai.CompletionResponse,
         event=openai.CompletionChunk,
         prepare=completions.prepare,
-        reply=completions.CompletionReply,
+        reply=completions.CompletionWriter,
     ),
     "/v1/chat/completions": Route(
         "Answer a conversation",
@@ -43,7 +43,7 @@ ROUTES = {
         response=openai.ChatResponse,
         event=openai.ChatChunk,
         prepare=chat.prepare,
-        reply=chat.ChatReply,
+        reply=chat.ChatWriter,
     ),
     "/v1/messages": Route(
         "Answer a conversation, in Anthropic's format",
@@ -51,7 +51,7 @@ ROUTES = {
         response=anthropic.MessagesResponse,
         event=anthropic.MessagesEvent,
         prepare=messages.prepare,
-        reply=messages.MessagesReply,
+        reply=messages.MessagesWriter,
     ),
     "/v1/messages/count_tokens": Route(
         "Count a conversation's tokens",
@@ -65,7 +65,7 @@ ROUTES = {
         response=sglang.GenerateResponse | list[sglang.GenerateResponse],
         event=sglang.GenerateResponse,
         prepare=generate.prepare,
-        reply=generate.GenerateReply,
+        reply=generate.GenerateWriter,
     ),
     "/tokenize": Route(
         "Turn a text or a conversation into ids",
@@ -82,7 +82,7 @@ ROUTES = {
 }
 
 
-def prepare(prompter: InputProcessor, path: str, body: bytes | bytearray) -> Order | bytes:
+def prepare(inputs: InputProcessor, path: str, body: bytes | bytearray) -> PreparedRequest | bytes:
     """All the work on a request that grows with its size. It runs in the server's process or in a helper."""
     route = ROUTES[path]
-    return route.prepare(prompter, parse(body, route.request))
+    return route.prepare(inputs, parse(body, route.request))

@@ -3,11 +3,11 @@
 from typing import Any, Literal
 
 from atomlike.errors import RequestError
-from atomlike.frontend.input_processor import Conversation, InputProcessor
+from atomlike.frontend.input_processor import ChatInput, InputProcessor
 from atomlike.frontend.outputs import ToolCall, Update, fold
 from atomlike.server.fields import OpenAIRequest
-from atomlike.server.order import Order, find_prompts, make_order
-from atomlike.server.reply import Json, OpenAIReply, finite
+from atomlike.server.prepared import PreparedRequest, find_prompts, make_prepared
+from atomlike.server.reply import Json, OpenAIWriter, finite
 
 
 class ChatRequest(OpenAIRequest, kw_only=True):
@@ -25,13 +25,13 @@ class ChatRequest(OpenAIRequest, kw_only=True):
     echo: bool = False
     add_special_tokens: bool = False
 
-    def conversation(self) -> Conversation:
+    def conversation(self) -> ChatInput:
         variables: Json = {"documents": self.documents} if self.documents else {}
         if self.reasoning_effort == "none":
             variables |= thinking_switch(False)
         elif self.reasoning_effort:
             variables["reasoning_effort"] = self.reasoning_effort
-        return Conversation(
+        return ChatInput(
             messages=self.messages,
             tools=self.tools,
             tool_choice=self.tool_choice,
@@ -47,28 +47,28 @@ def thinking_switch(on: bool) -> Json:
     return {"enable_thinking": on, "thinking": on}
 
 
-def prepare(prompter: InputProcessor, request: ChatRequest) -> Order:
+def prepare(inputs: InputProcessor, request: ChatRequest) -> PreparedRequest:
     if request.top_logprobs and not request.logprobs:
         raise RequestError("top_logprobs", "needs logprobs to be true")
     if request.echo or request.add_special_tokens:
         raise RequestError("echo" if request.echo else "add_special_tokens", "works on /v1/completions only")
     conversation = request.conversation()
     given = [conversation] if request.messages else []
-    prompts, field = find_prompts(prompter, request, given, "messages", prompter.encode_chat)
+    prompts, field = find_prompts(inputs, request, given, "messages", inputs.encode_chat)
     sampling = request.sampling() | {"logprobs": request.top_logprobs if request.logprobs else None}
     names = {"prompt": field, "logprobs": "top_logprobs", **request.names()}
-    order = make_order(prompter, request, prompts, sampling, names, request.constraint(), conversation)
-    order.include_usage = bool(request.stream_options and request.stream_options.include_usage)
-    return order
+    prepared = make_prepared(inputs, request, prompts, sampling, names, request.constraint(), conversation)
+    prepared.include_usage = bool(request.stream_options and request.stream_options.include_usage)
+    return prepared
 
 
-class ChatReply(OpenAIReply):
+class ChatWriter(OpenAIWriter):
     id_prefix = "chatcmpl-"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def choice(self, update: Update, *, first: bool) -> Json:
         content, reasoning, calls = fold(update, self.layout)
-        stream = self.order.stream
+        stream = self.prepared.stream
         message: Json = {"role": "assistant"} if first else {}
         if not stream:
             message["content"] = content or (None if calls else "")
@@ -85,7 +85,7 @@ class ChatReply(OpenAIReply):
             "logprobs": None if self.params.logprobs is None else {"content": self._logprobs(update)},
             "finish_reason": update.finish_reason,
         }
-        if self.order.token_ids:
+        if self.prepared.token_ids:
             choice["token_ids"] = update.token_ids
         return choice
 

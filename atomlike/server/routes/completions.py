@@ -7,8 +7,8 @@ from atomlike.frontend.outputs import Update
 from atomlike.protocol.plan import Logprobs
 from atomlike.protocol.token_ids import unpack_ids
 from atomlike.server.fields import OpenAIRequest
-from atomlike.server.order import Echo, Order, find_prompts, make_order, split_batch
-from atomlike.server.reply import Json, OpenAIReply, finite
+from atomlike.server.prepared import Echo, PreparedRequest, find_prompts, make_prepared, split_batch
+from atomlike.server.reply import Json, OpenAIWriter, finite
 from atomlike.text.detokenizer import Detokenizer
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
@@ -21,12 +21,12 @@ class CompletionRequest(OpenAIRequest, kw_only=True):
     add_special_tokens: bool = True
 
 
-def prepare(prompter: InputProcessor, request: CompletionRequest) -> Order:
+def prepare(inputs: InputProcessor, request: CompletionRequest) -> PreparedRequest:
     def encode(text: str) -> bytes:
-        return prompter.encode(text, "prompt", add_special_tokens=request.add_special_tokens)
+        return inputs.encode(text, "prompt", add_special_tokens=request.add_special_tokens)
 
     given = split_batch(request.prompt, "prompt")
-    prompts, field = find_prompts(prompter, request, given, "prompt", encode)
+    prompts, field = find_prompts(inputs, request, given, "prompt", encode)
     sampling = request.sampling()
     sampling["logprobs"] = request.logprobs
     if request.echo:  # with max_tokens=0 the engine needs something to compute, even if it is not shown
@@ -34,21 +34,21 @@ def prepare(prompter: InputProcessor, request: CompletionRequest) -> Order:
             request.logprobs or 0 if sampling.get("max_tokens") == 0 else request.logprobs
         )
     names = {"prompt": field, "prompt_logprobs": "logprobs", **request.names()}
-    order = make_order(
-        prompter, request, prompts, sampling, names, request.constraint(), None, DEFAULT_MAX_TOKENS
+    prepared = make_prepared(
+        inputs, request, prompts, sampling, names, request.constraint(), None, DEFAULT_MAX_TOKENS
     )
-    order.include_usage = bool(request.stream_options and request.stream_options.include_usage)
+    prepared.include_usage = bool(request.stream_options and request.stream_options.include_usage)
     if request.echo:
-        prompter.afford(sum(map(len, prompts)))
-        order.echoes = [_echo(prompter, *pair) for pair in zip(prompts, given or [None], strict=True)]
-    return order
+        inputs.check_inline_budget(sum(map(len, prompts)))
+        prepared.echoes = [_echo(inputs, *pair) for pair in zip(prompts, given or [None], strict=True)]
+    return prepared
 
 
-def _echo(prompter: InputProcessor, prompt: bytes, given: object) -> Echo:
+def _echo(inputs: InputProcessor, prompt: bytes, given: object) -> Echo:
     ids = unpack_ids(prompt).tolist()
-    if prompter.tokenizer is None:
+    if inputs.tokenizer is None:
         return Echo("", [0] * len(ids))
-    pieces = list(map(Detokenizer(prompter.tokenizer).push, ids))
+    pieces = list(map(Detokenizer(inputs.tokenizer).push, ids))
     spelt = "".join(pieces)
     text = given if isinstance(given, str) else spelt
     added = len(spelt) - len(text) if spelt.endswith(text) else 0  # BOS, and the space that may follow it
@@ -56,7 +56,7 @@ def _echo(prompter: InputProcessor, prompt: bytes, given: object) -> Echo:
     return Echo(text, [min(max(start, 0), len(text)) for start in starts])
 
 
-class CompletionReply(OpenAIReply):
+class CompletionWriter(OpenAIWriter):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
@@ -67,9 +67,9 @@ class CompletionReply(OpenAIReply):
             "logprobs": None,
             "finish_reason": update.finish_reason,
         }
-        if self.order.token_ids:
+        if self.prepared.token_ids:
             choice["token_ids"] = update.token_ids
-        echo = self.order.echoes and self.order.echoes[update.index // self.params.n]
+        echo = self.prepared.echoes and self.prepared.echoes[update.index // self.params.n]
         if echo and first:
             choice["text"] = echo.text + update.text
         if self.params.logprobs is not None:
@@ -81,7 +81,7 @@ class CompletionReply(OpenAIReply):
         scores: list[Logprobs | None] = list(update.logprobs or ())
         offsets = [len(echo.text if echo else "") + offset for offset in update.offsets or [0] * len(ids)]
         if echo and first:
-            ids = unpack_ids(self.order.jobs[update.index // self.params.n].request.prompt).tolist() + ids
+            ids = unpack_ids(self.prepared.batch[update.index // self.params.n].request.prompt).tolist() + ids
             scores = [None, *(update.prompt_logprobs or ()), *scores]
             offsets = echo.offsets + offsets
         return {

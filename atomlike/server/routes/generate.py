@@ -10,15 +10,15 @@ from atomlike.frontend.input_processor import InputProcessor
 from atomlike.frontend.outputs import Update
 from atomlike.protocol.plan import Logprobs
 from atomlike.protocol.token_ids import unpack_ids
-from atomlike.server.fields import Envelope, Sampling, Schema
-from atomlike.server.order import Order, find_prompts, make_order, split_batch
-from atomlike.server.reply import Json, Reply, event, finite
+from atomlike.server.fields import BaseRequest, SamplingFields, Schema
+from atomlike.server.prepared import PreparedRequest, find_prompts, make_prepared, split_batch
+from atomlike.server.reply import Json, ReplyWriter, event, finite
 from atomlike.text.grammar import Constraint, ConstraintKind, only_constraint
 
 DEFAULT_MAX_NEW_TOKENS = 128  # SGLang's
 
 
-class GenerateParams(Sampling, kw_only=True):
+class GenerateParams(SamplingFields, kw_only=True):
     max_new_tokens: int | None = None
     min_new_tokens: int | None = None
     sampling_seed: int | None = None
@@ -27,7 +27,7 @@ class GenerateParams(Sampling, kw_only=True):
     choice: list[str] | None = None
 
 
-class GenerateRequest(Envelope, kw_only=True):
+class GenerateRequest(BaseRequest, kw_only=True):
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
     sampling_params: GenerateParams = field(default_factory=GenerateParams)
@@ -58,23 +58,25 @@ def _sampling(request: GenerateRequest) -> dict[str, Any]:
     return sampling
 
 
-def prepare(prompter: InputProcessor, request: GenerateRequest) -> Order:
+def prepare(inputs: InputProcessor, request: GenerateRequest) -> PreparedRequest:
     if request.text is not None and request.input_ids is not None:
         raise RequestError("input_ids", "cannot be used together with text")
     name, prompt = ("text", request.text) if request.input_ids is None else ("input_ids", request.input_ids)
     given = split_batch(prompt, name)
-    prompts, name = find_prompts(prompter, request, given, name, lambda text: prompter.encode(text, "text"))
+    prompts, name = find_prompts(inputs, request, given, name, lambda text: inputs.encode(text, "text"))
     own, kinds = request.sampling_params, get_args(ConstraintKind)
     constraint = only_constraint([Constraint(kind, getattr(own, kind), _NAMES[kind]) for kind in kinds])
     sampling, names = _sampling(request), _NAMES | {"prompt": name}
-    order = make_order(prompter, request, prompts, sampling, names, constraint, None, DEFAULT_MAX_NEW_TOKENS)
-    order.request_id = order.request_id or request.rid[:256]
-    order.listed = given is prompt or order.jobs[0].request.params.n > 1
-    order.scored_from, order.named_logprobs = request.logprob_start_len, request.return_text_in_logprobs
-    return order
+    prepared = make_prepared(
+        inputs, request, prompts, sampling, names, constraint, None, DEFAULT_MAX_NEW_TOKENS
+    )
+    prepared.request_id = prepared.request_id or request.rid[:256]
+    prepared.listed = given is prompt or prepared.batch[0].request.params.n > 1
+    prepared.scored_from, prepared.named_logprobs = request.logprob_start_len, request.return_text_in_logprobs
+    return prepared
 
 
-class GenerateReply(Reply):
+class GenerateWriter(ReplyWriter):
     """As in SGLang, each chunk holds all of its choice so far."""
 
     def __init__(self, *args: Any) -> None:
@@ -89,7 +91,7 @@ class GenerateReply(Reply):
     def whole(self, choices: list[Update]) -> Json | list[Json]:
         first, *others = map(self._advance, choices)
         first |= self.prompt_ids() | self.ticket()
-        return [first, *others] if self.order.listed and not self.order.prefill_only else first
+        return [first, *others] if self.prepared.listed and not self.prepared.prefill_only else first
 
     def _advance(self, update: Update) -> Json:
         choice = self._so_far.get(update.index) or self._so_far.setdefault(update.index, self._begin(update))
@@ -98,7 +100,7 @@ class GenerateReply(Reply):
             choice["text"] += update.text
         choice["output_ids"] += update.token_ids
         meta["completion_tokens"] = len(choice["output_ids"])
-        meta["cached_tokens"] = self.generations[update.index // self.params.n].cached_tokens or 0
+        meta["cached_tokens"] = self.processors[update.index // self.params.n].cached_tokens or 0
         if self.params.logprobs is not None:
             self._score(meta, "output", update.token_ids, update.logprobs or [])
         if update.finish_reason == "length":
@@ -111,10 +113,10 @@ class GenerateReply(Reply):
         return choice
 
     def _begin(self, update: Update) -> Json:
-        prompt = unpack_ids(self.order.jobs[update.index // self.params.n].request.prompt)
+        prompt = unpack_ids(self.prepared.batch[update.index // self.params.n].request.prompt)
         meta = {"id": self.id, "finish_reason": None, "prompt_tokens": len(prompt)}
         if update.prompt_logprobs is not None:
-            start = self.order.scored_from
+            start = self.prepared.scored_from
             self._score(meta, "input", prompt[start:].tolist(), [None, *update.prompt_logprobs][start:])
         return ({"text": ""} if self.tokenizer else {}) | {
             "output_ids": [],
@@ -126,7 +128,7 @@ class GenerateReply(Reply):
         self, meta: Json, side: str, ids: list[int], scores: list[Logprobs] | list[Logprobs | None]
     ) -> None:
         def entry(token: int, logprob: float | None) -> list[Any]:
-            name = self.token_name(token) if self.order.named_logprobs else None
+            name = self.token_name(token) if self.prepared.named_logprobs else None
             return [None if logprob is None else finite(logprob), token, name]
 
         taken = (

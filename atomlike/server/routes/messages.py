@@ -7,12 +7,12 @@ import orjson
 from msgspec import Struct
 
 from atomlike.errors import RequestError
-from atomlike.frontend.input_processor import Conversation, InputProcessor
+from atomlike.frontend.input_processor import ChatInput, InputProcessor
 from atomlike.frontend.outputs import Update
-from atomlike.server.fields import Envelope, Schema
+from atomlike.server.fields import BaseRequest, Schema
 from atomlike.server.http.errors import error_body
-from atomlike.server.order import Order, find_prompts, make_order
-from atomlike.server.reply import Json, Reply
+from atomlike.server.prepared import PreparedRequest, find_prompts, make_prepared
+from atomlike.server.reply import Json, ReplyWriter
 from atomlike.server.routes.chat import thinking_switch
 from atomlike.server.routes.tokens import MAX_COUNTED
 from atomlike.text.formats import Piece
@@ -46,7 +46,7 @@ class ToolResult(Struct, tag="tool_result"):
     content: str | list[Text | Image] | None = None
 
 
-class Turn(Struct):
+class InputMessage(Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[Text | Thinking | RedactedThinking | Image | ToolUse | ToolResult]
 
@@ -76,8 +76,8 @@ class OutputConfig(Struct):
     format: OutputFormat | None = None
 
 
-class MessagesRequest(Envelope, kw_only=True):
-    messages: list[Turn]
+class MessagesRequest(BaseRequest, kw_only=True):
+    messages: list[InputMessage]
     system: str | list[Text] = ""
     stop_sequences: list[str] | None = None
     tools: list[Tool] = []
@@ -96,7 +96,7 @@ def _parts(content: str | list[Any] | None, field: str) -> str | list[Json]:
     return [{"type": "text", "text": block.text} for block in content if isinstance(block, Text)]
 
 
-def _chat_messages(turn: Turn, field: str) -> Iterator[Json]:
+def _chat_messages(turn: InputMessage, field: str) -> Iterator[Json]:
     """Tool results are blocks of a user turn here, and messages of their own to a template."""
     blocks = turn.content if isinstance(turn.content, list) else []
     results = [block for block in blocks if isinstance(block, ToolResult)]
@@ -121,7 +121,7 @@ def _chat_messages(turn: Turn, field: str) -> Iterator[Json]:
         }
 
 
-def _conversation(request: MessagesRequest) -> Conversation:
+def _conversation(request: MessagesRequest) -> ChatInput:
     if not request.messages:
         raise RequestError("messages", "must have at least one message")
     messages = [{"role": "system", "content": _parts(request.system, "system")}] if request.system else []
@@ -134,7 +134,7 @@ def _conversation(request: MessagesRequest) -> Conversation:
     choice = request.tool_choice or ToolChoice("auto")
     named = {"type": "function", "function": {"name": choice.name}}
     thinking = thinking_switch(request.thinking.type != "disabled") if request.thinking else {}
-    return Conversation(
+    return ChatInput(
         messages=messages,
         tools=[{"type": "function", "function": function} for function in functions],
         tool_choice=named if choice.type == "tool" else "required" if choice.type == "any" else choice.type,
@@ -144,13 +144,13 @@ def _conversation(request: MessagesRequest) -> Conversation:
     )
 
 
-def prepare(prompter: InputProcessor, request: MessagesRequest) -> Order:
+def prepare(inputs: InputProcessor, request: MessagesRequest) -> PreparedRequest:
     if request.max_tokens is None:
         raise RequestError("max_tokens", "is required")
     if request.n not in (None, 1):
         raise RequestError("n", "must be 1: a message has no choices")
     conversation = _conversation(request)
-    prompts, field = find_prompts(prompter, request, [conversation], "messages", prompter.encode_chat)
+    prompts, field = find_prompts(inputs, request, [conversation], "messages", inputs.encode_chat)
     sampling, names = request.sampling(), {"prompt": field}
     if request.stop_sequences is not None:
         sampling["stop"], names["stop"] = request.stop_sequences, "stop_sequences"
@@ -159,15 +159,15 @@ def prepare(prompter: InputProcessor, request: MessagesRequest) -> Order:
         constraint = Constraint("json_schema", request.output_config.format.schema, "output_config.format")
     elif request.output_format:
         constraint = Constraint("json_schema", request.output_format.schema, "output_format")
-    order = make_order(prompter, request, prompts, sampling, names, constraint, conversation)
-    if any(order.jobs[0].request.resume or ()) and not order.stream:
+    prepared = make_prepared(inputs, request, prompts, sampling, names, constraint, conversation)
+    if any(prepared.batch[0].request.resume or ()) and not prepared.stream:
         raise RequestError("resume_token_ids", "needs stream: a whole message cannot begin inside a block")
-    return order
+    return prepared
 
 
-def count_tokens(prompter: InputProcessor, request: MessagesRequest) -> bytes:
+def count_tokens(inputs: InputProcessor, request: MessagesRequest) -> bytes:
     return orjson.dumps(
-        {"input_tokens": len(prompter.encode_chat(_conversation(request), most=MAX_COUNTED)) // 4}
+        {"input_tokens": len(inputs.encode_chat(_conversation(request), limit=MAX_COUNTED)) // 4}
     )
 
 
@@ -186,7 +186,7 @@ def _events(events: list[Json]) -> bytes:
     )
 
 
-class MessagesReply(Reply):
+class MessagesWriter(ReplyWriter):
     id_prefix = "msg_"
 
     def __init__(self, *args: Any) -> None:
@@ -207,7 +207,7 @@ class MessagesReply(Reply):
                 {"type": "message_delta", "delta": _ending(update), "usage": usage, **self.ticket()}
             )
             events.append({"type": "message_stop"})
-        if self.order.token_ids:
+        if self.prepared.token_ids:
             events = events or [{"type": "ping"}]
             events[-1]["token_ids"] = update.token_ids
         return _events(events)
@@ -232,7 +232,7 @@ class MessagesReply(Reply):
                 blocks[-1]["input"] = _tool_input("".join(texts))
             else:
                 blocks[-1][blocks[-1]["type"]] = "".join(texts)
-        ids = {"token_ids": update.token_ids} if self.order.token_ids else {}
+        ids = {"token_ids": update.token_ids} if self.prepared.token_ids else {}
         return (
             self._message(blocks, self.completion_tokens)
             | _ending(update)

@@ -35,24 +35,24 @@ class DetokenizeResponse(Struct):
     prompt: str
 
 
-def tokenize(prompter: InputProcessor, request: TokenizeRequest) -> bytes:
+def tokenize(inputs: InputProcessor, request: TokenizeRequest) -> bytes:
     if (request.prompt is None) == (not request.messages):
         raise RequestError("prompt", "send either a prompt or messages")
     if request.prompt is None:
-        packed = prompter.encode_chat(request.conversation(), most=MAX_COUNTED)
+        packed = inputs.encode_chat(request.conversation(), limit=MAX_COUNTED)
     else:
-        packed = prompter.encode(
-            request.prompt, "prompt", add_special_tokens=request.add_special_tokens, most=MAX_COUNTED
+        packed = inputs.encode(
+            request.prompt, "prompt", add_special_tokens=request.add_special_tokens, limit=MAX_COUNTED
         )
-    answer: dict[str, Any] = {"count": len(packed) // 4, "max_model_len": prompter.max_model_len}
+    answer: dict[str, Any] = {"count": len(packed) // 4, "max_model_len": inputs.max_model_len}
     return orjson.dumps(answer | {"tokens": unpack_ids(packed)}, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
-def detokenize(prompter: InputProcessor, request: DetokenizeRequest) -> bytes:
-    tokenizer = prompter.need_tokenizer("tokens")
-    if len(request.tokens) > (most := max(MAX_COUNTED, prompter.max_model_len)):
-        raise RequestError("tokens", f"has more than {most} ids")
-    prompter.afford(len(prompter.pack(request.tokens, "tokens")))
+def detokenize(inputs: InputProcessor, request: DetokenizeRequest) -> bytes:
+    tokenizer = inputs.require_tokenizer("tokens")
+    if len(request.tokens) > (limit := max(MAX_COUNTED, inputs.max_model_len)):
+        raise RequestError("tokens", f"has more than {limit} ids")
+    inputs.check_inline_budget(len(inputs.pack(request.tokens, "tokens")))
     return orjson.dumps(
         {"prompt": tokenizer.decode(request.tokens, skip_special_tokens=request.skip_special_tokens)}
     )

@@ -13,30 +13,30 @@ from atomlike.config import EngineConfig
 from atomlike.errors import RequestError
 from atomlike.frontend.input_processor import InputProcessor
 from atomlike.server import allocator, routes
-from atomlike.server.order import Order
+from atomlike.server.prepared import PreparedRequest
 from atomlike.server.settings import ServerConfig
 
 # The server sends a Setup, then a path and a body for each request. The helper answers each with an Outcome.
 LENGTH = struct.Struct("<Q")  # comes before every frame
 
 
-class Setup(Struct, frozen=True):
+class PreprocessArgs(Struct, frozen=True):
     engine: EngineConfig
     server: ServerConfig
     vocab_size: int
     max_model_len: int
 
 
-class Outcome(Struct, frozen=True):
-    prepared: Order | bytes | None = None
+class PreprocessResult(Struct, frozen=True):
+    prepared: PreparedRequest | bytes | None = None
     refusal: tuple[str | None, str, int] | None = None  # RequestError's arguments
 
 
-def _outcome(prompter: InputProcessor, path: str, body: bytes) -> Outcome:
+def _outcome(inputs: InputProcessor, path: str, body: bytes) -> PreprocessResult:
     try:
-        return Outcome(routes.prepare(prompter, path, body))
+        return PreprocessResult(routes.prepare(inputs, path, body))
     except RequestError as error:
-        return Outcome(refusal=(error.field, error.reason, error.status))
+        return PreprocessResult(refusal=(error.field, error.reason, error.status))
 
 
 def main(descriptor: int) -> None:
@@ -51,11 +51,11 @@ def main(descriptor: int) -> None:
         return reader.read(*LENGTH.unpack(reader.read(LENGTH.size)))
 
     try:
-        setup = msgspec.msgpack.decode(read(), type=Setup)
-        prompter = InputProcessor(setup.engine, setup.server.tool_call_parser, setup.server.reasoning_parser)
-        prompter.vocab_size, prompter.max_model_len = setup.vocab_size, setup.max_model_len
+        setup = msgspec.msgpack.decode(read(), type=PreprocessArgs)
+        inputs = InputProcessor(setup.engine, setup.server.tool_call_parser, setup.server.reasoning_parser)
+        inputs.vocab_size, inputs.max_model_len = setup.vocab_size, setup.max_model_len
         while True:
-            answer = msgspec.msgpack.encode(_outcome(prompter, read().decode(), read()))
+            answer = msgspec.msgpack.encode(_outcome(inputs, read().decode(), read()))
             channel.sendall(LENGTH.pack(len(answer)) + answer)
             del answer
             allocator.return_freed_memory()

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from atomlike import envs
 from atomlike.errors import RequestError
-from atomlike.frontend.input_processor import Conversation, InputProcessor, ProcessedRequest
+from atomlike.frontend.input_processor import ChatInput, InputProcessor, ProcessedRequest
 from atomlike.protocol.sampling import SamplingParams
 from atomlike.protocol.token_ids import unpack_ids
-from atomlike.server.fields import Envelope
+from atomlike.server.fields import BaseRequest
 from atomlike.text.grammar import Constraint
 
 MAX_SEQUENCES = 1024  # prompts times choices, in one request
@@ -27,8 +27,8 @@ class Echo(Struct, frozen=True):
     offsets: list[int]  # of each prompt token in `text`
 
 
-class Order(Struct, kw_only=True):
-    jobs: list[ProcessedRequest]  # one per prompt
+class PreparedRequest(Struct, kw_only=True):
+    batch: list[ProcessedRequest]  # one per prompt
     model: str
     request_id: str
     stream: bool
@@ -48,7 +48,7 @@ class Order(Struct, kw_only=True):
 
 
 @contextmanager
-def renaming(names: Mapping[str, str]) -> Iterator[None]:
+def renaming_fields(names: Mapping[str, str]) -> Iterator[None]:
     """Blame fields by the names that the client used."""
     try:
         yield
@@ -59,8 +59,8 @@ def renaming(names: Mapping[str, str]) -> Iterator[None]:
 
 
 def find_prompts(
-    prompter: InputProcessor,
-    request: Envelope,
+    inputs: InputProcessor,
+    request: BaseRequest,
     given: Sequence[Any],
     field: str,
     encode: Callable[[Any], bytes],
@@ -72,18 +72,18 @@ def find_prompts(
         "kv_transfer_params.prompt_token_ids": transfer.get("prompt_token_ids"),
         "kv_transfer_params.prompt_token_ids_b64": _from_base64(transfer.get("prompt_token_ids_b64")),
     }
-    packed = {name: prompter.pack(ids, name) for name, ids in copies.items() if ids is not None}
+    packed = {name: inputs.pack(ids, name) for name, ids in copies.items() if ids is not None}
     if not packed:
         if not given:
             raise RequestError(field, "is required, and cannot be empty")
         if len(given) > MAX_SEQUENCES:
             raise RequestError(field, f"has {len(given)} prompts; the limit is {MAX_SEQUENCES}")
-        prompter.afford(sum(len(one) + _CALL_COST for one in given if isinstance(one, str)))
-        return [prompter.pack(one, field) if isinstance(one, list) else encode(one) for one in given], field
+        inputs.check_inline_budget(sum(len(one) + _CALL_COST for one in given if isinstance(one, str)))
+        return [inputs.pack(one, field) if isinstance(one, list) else encode(one) for one in given], field
     if len(given) > 1:
         raise RequestError(next(iter(packed)), f"holds one prompt, but {field} holds {len(given)}")
     if given and isinstance(given[0], list):
-        packed = {field: prompter.pack(given[0], field)} | packed
+        packed = {field: inputs.pack(given[0], field)} | packed
     (first, prompt), *others = packed.items()
     for name, other in others:
         if other != prompt:
@@ -114,58 +114,58 @@ def split_batch(prompt: str | list[Any] | None, field: str) -> list[Any]:
     return [prompt] if int in kinds else prompt
 
 
-def make_order(
-    prompter: InputProcessor,
-    request: Envelope,
+def make_prepared(
+    inputs: InputProcessor,
+    request: BaseRequest,
     prompts: list[bytes],
     sampling: dict[str, Any],
     names: dict[str, str],
     constraint: Constraint | None = None,
-    conversation: Conversation | None = None,
+    conversation: ChatInput | None = None,
     usual_max_tokens: int | None = None,
-) -> Order:
+) -> PreparedRequest:
     """`usual_max_tokens` holds where the client gave no limit, unless the context ends sooner."""
     transfer = {key: value for key, value in request.kv_transfer_params.items() if key not in _ID_KEYS}
     prefill_only = bool(transfer.get("do_remote_decode"))
-    with renaming(names):
+    with renaming_fields(names):
         params = _prefill_params(sampling) if prefill_only else SamplingParams(**sampling)
         if len(prompts) * params.n > MAX_SEQUENCES:
             raise RequestError("n", f"times the number of prompts must be at most {MAX_SEQUENCES}")
         for prompt in prompts:
-            _check_length(prompter, prompt)
-        jobs = [prompter.job(prompts[0], params, constraint, conversation)]
+            _check_length(inputs, prompt)
+        batch = [inputs.processed(prompts[0], params, constraint, conversation)]
     if len(prompts) > 1:
         transfer = {}  # a ticket covers one prompt, so decode computes a batch itself
-    shared = replace(jobs[0].request, kv_transfer_params=transfer or None)
-    resumes = _resumes(prompter, None if prefill_only else request.resume_token_ids, len(prompts), params.n)
+    shared = replace(batch[0].request, kv_transfer_params=transfer or None)
+    resumes = _resumes(inputs, None if prefill_only else request.resume_token_ids, len(prompts), params.n)
 
     def limited(prompt: bytes) -> SamplingParams:
         if usual_max_tokens is None or params.max_tokens is not None or params.min_tokens:
             return params
-        fits = len(prompt) // 4 + usual_max_tokens <= prompter.max_model_len
+        fits = len(prompt) // 4 + usual_max_tokens <= inputs.max_model_len
         return replace(params, max_tokens=usual_max_tokens) if fits else params
 
-    order = Order(
-        jobs=[
-            ProcessedRequest(replace(shared, prompt=p, params=limited(p), resume=r), jobs[0].layout)
+    prepared = PreparedRequest(
+        batch=[
+            ProcessedRequest(replace(shared, prompt=p, params=limited(p), resume=r), batch[0].layout)
             for p, r in zip(prompts, resumes, strict=True)
         ],
         model=request.model,
         request_id=request.request_id,
         stream=request.stream,
         cache_salt=request.cache_salt,
-        token_ids=request.return_token_ids or prompter.tokenizer is None,
+        token_ids=request.return_token_ids or inputs.tokenizer is None,
         prefill_only=prefill_only,
         names=names,
     )
     if transfer.get("do_remote_decode") and envs.PD_PROMPT_IDS_B64.get():
-        order.prompt_ids_b64 = pybase64.b64encode_as_string(prompts[0])
+        prepared.prompt_ids_b64 = pybase64.b64encode_as_string(prompts[0])
     elif request.return_token_ids and request.return_prompt_token_ids:
         arrays = [unpack_ids(prompt) for prompt in prompts]
-        order.prompt_ids_json = orjson.dumps(
+        prepared.prompt_ids_json = orjson.dumps(
             arrays if len(arrays) > 1 else arrays[0], option=orjson.OPT_SERIALIZE_NUMPY
         )
-    return order
+    return prepared
 
 
 def _prefill_params(sampling: dict[str, Any]) -> SamplingParams:
@@ -174,21 +174,21 @@ def _prefill_params(sampling: dict[str, Any]) -> SamplingParams:
     return replace(SamplingParams(**sampling | limits), stop=())
 
 
-def _check_length(prompter: InputProcessor, prompt: bytes) -> None:
+def _check_length(inputs: InputProcessor, prompt: bytes) -> None:
     """The engine checks too, but by then an earlier prompt of the same request would have started."""
     if not prompt:
         raise RequestError("prompt", "has no tokens")
-    if len(prompt) // 4 > prompter.max_model_len:
+    if len(prompt) // 4 > inputs.max_model_len:
         raise RequestError(
-            "prompt", f"has {len(prompt) // 4} tokens; the maximum context length is {prompter.max_model_len}"
+            "prompt", f"has {len(prompt) // 4} tokens; the maximum context length is {inputs.max_model_len}"
         )
 
 
-def _resumes(prompter: InputProcessor, given: list[list[int]] | None, prompts: int, n: int) -> list[Any]:
+def _resumes(inputs: InputProcessor, given: list[list[int]] | None, prompts: int, n: int) -> list[Any]:
     if not given:
         return [None] * prompts
     if len(given) != prompts * n:
         raise RequestError("resume_token_ids", f"needs a list of ids for each of the {prompts * n} choices")
     for ids in given:
-        prompter.pack(ids, "resume_token_ids")
+        inputs.pack(ids, "resume_token_ids")
     return [given[start : start + n] for start in range(0, len(given), n)]

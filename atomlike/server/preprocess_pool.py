@@ -12,39 +12,39 @@ import msgspec
 import atomlike
 from atomlike import envs
 from atomlike.errors import RequestError
-from atomlike.frontend.input_processor import InputProcessor, TooSlow
+from atomlike.frontend.input_processor import InlineBudgetExceeded, InputProcessor
 from atomlike.server import routes
-from atomlike.server.helper import LENGTH, Outcome, Setup
 from atomlike.server.http.limits import MAX_BODY_BYTES, too_large
-from atomlike.server.order import Order
+from atomlike.server.prepared import PreparedRequest
+from atomlike.server.preprocess_process import LENGTH, PreprocessArgs, PreprocessResult
 
 INLINE_BYTES = 64 << 10  # parsed and checked in about two milliseconds
 MAX_HELD_BYTES = 16 * MAX_BODY_BYTES  # of large bodies that are arriving or waiting for a helper
-HELPERS = 2  # so that one enormous prompt does not hold up all the merely long ones
+NUM_PROCESSES = 2  # so that one enormous prompt does not hold up all the merely long ones
 
 
-class _Helper:
-    def __init__(self, setup: Setup) -> None:
+class _PreprocessProcess:
+    def __init__(self, setup: PreprocessArgs) -> None:
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
         self._setup: bytes | None = msgspec.msgpack.encode(setup)
         path = [str(Path(atomlike.__file__).parents[1]), *filter(None, [envs.foreign("PYTHONPATH")])]
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "atomlike.server.helper", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "atomlike.server.preprocess_process", str(theirs.fileno())],
                 env=envs.for_child({"PYTHONPATH": ":".join(path), "TOKENIZERS_PARALLELISM": "false"}),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
             )
 
-    async def prepare(self, path: str, chunks: list[bytes]) -> Outcome:
+    async def prepare(self, path: str, chunks: list[bytes]) -> PreprocessResult:
         if self._setup is not None:
             await self._send([self._setup])
             self._setup = None
         await self._send([path.encode()])
         await self._send(chunks)
         [length] = LENGTH.unpack(await self._receive(LENGTH.size))
-        return msgspec.msgpack.decode(await self._receive(length), type=Outcome)
+        return msgspec.msgpack.decode(await self._receive(length), type=PreprocessResult)
 
     async def _send(self, chunks: list[bytes]) -> None:
         for chunk in (LENGTH.pack(sum(map(len, chunks))), *chunks):
@@ -66,15 +66,15 @@ class _Helper:
         self._socket.close()
 
 
-class Intake:
-    def __init__(self, prompter: InputProcessor, setup: Setup) -> None:
-        self._prompter = prompter
+class PreprocessPool:
+    def __init__(self, inputs: InputProcessor, setup: PreprocessArgs) -> None:
+        self._inputs = inputs
         self._setup = setup
         self._held = 0
-        self._turns = asyncio.Semaphore(HELPERS)
-        self._helpers: set[_Helper] = set()
-        self._idle: list[_Helper] = []
-        self._working: set[asyncio.Task[Outcome]] = set()
+        self._turns = asyncio.Semaphore(NUM_PROCESSES)
+        self._helpers: set[_PreprocessProcess] = set()
+        self._idle: list[_PreprocessProcess] = []
+        self._working: set[asyncio.Task[PreprocessResult]] = set()
 
     async def read(self, stream: AsyncIterator[bytes], declared: str) -> list[bytes]:
         """The body, in the pieces that it came in. Pass it to `release` once it has been prepared."""
@@ -100,11 +100,11 @@ class Intake:
         self._held -= sum(map(len, chunks))
         chunks.clear()
 
-    async def prepare(self, path: str, chunks: list[bytes]) -> Order | bytes:
+    async def prepare(self, path: str, chunks: list[bytes]) -> PreparedRequest | bytes:
         if sum(map(len, chunks)) <= INLINE_BYTES:
             try:
-                return routes.prepare(self._prompter, path, b"".join(chunks))
-            except TooSlow:
+                return routes.prepare(self._inputs, path, b"".join(chunks))
+            except InlineBudgetExceeded:
                 pass
         await self._turns.acquire()
         # A helper finishes what it has begun even if the client leaves, so that its socket stays in step.
@@ -117,11 +117,11 @@ class Intake:
         assert outcome.prepared is not None
         return outcome.prepared
 
-    async def _in_helper(self, path: str, chunks: list[bytes]) -> Outcome:
+    async def _in_helper(self, path: str, chunks: list[bytes]) -> PreprocessResult:
         try:
             while True:
                 fresh = not self._idle
-                helper = _Helper(self._setup) if fresh else self._idle.pop()
+                helper = _PreprocessProcess(self._setup) if fresh else self._idle.pop()
                 self._helpers.add(helper)
                 try:
                     outcome = await helper.prepare(path, chunks)
@@ -129,7 +129,7 @@ class Intake:
                     self._helpers.remove(helper)
                     helper.close()
                     if fresh:
-                        return Outcome(
+                        return PreprocessResult(
                             refusal=(None, "the process that was preparing this request died", 500)
                         )
                     continue  # it may have died while idle

@@ -15,8 +15,8 @@ from atomlike.errors import EngineError, RequestError
 from atomlike.frontend.engine_client import EngineClient
 from atomlike.frontend.output_processor import OutputProcessor, all_or_none
 from atomlike.frontend.outputs import Update, merge
-from atomlike.server.order import Order, renaming
-from atomlike.server.reply import Reply
+from atomlike.server.prepared import PreparedRequest, renaming_fields
+from atomlike.server.reply import ReplyWriter
 from atomlike.text.tokenizer import Tokenizer
 
 _STREAM_HEADERS = [
@@ -50,24 +50,24 @@ async def until_disconnect(receive: Receive, work: Coroutine[Any, Any, None]) ->
         watching.cancel()
 
 
-class Exchange:
-    def __init__(self, engine: EngineClient, tokenizer: Tokenizer | None, order: Order) -> None:
+class GenerationHandler:
+    def __init__(self, engine: EngineClient, tokenizer: Tokenizer | None, prepared: PreparedRequest) -> None:
         self._engine = engine
         self._tokenizer = tokenizer
-        self._order = order
-        self._n = order.jobs[0].request.params.n
-        self._generations: list[OutputProcessor] = []
+        self._prepared = prepared
+        self._n = prepared.batch[0].request.params.n
+        self._processors: list[OutputProcessor] = []
 
-    async def run(self, kind: type[Reply], model: str, caller: str, send: Send) -> Response | None:
+    async def run(self, kind: type[ReplyWriter], model: str, caller: str, send: Send) -> Response | None:
         """Stream the reply, or return it. However this ends, no choice is left running."""
         started, outcome, reply = time.monotonic(), "client left", None
         try:
             await self._submit(caller)
-            reply = kind(self._order, self._generations, self._tokenizer, model)
-            for first, generation in self._numbered():
-                for update in _renumbered(generation.replayed, first):
+            reply = kind(self._prepared, self._processors, self._tokenizer, model)
+            for first, processor in self._numbered():
+                for update in _renumbered(processor.replayed, first):
                     reply.chunk(update)  # unsent: it only brings the reply to where the other server left it
-            if self._order.stream:
+            if self._prepared.stream:
                 outcome = await self._stream(reply, send)
                 return None
             response = await self._collect(reply)
@@ -77,36 +77,40 @@ class Exchange:
             outcome = f"failed: {error}"
             raise self._failure(error) from None
         finally:
-            for generation in self._generations:
-                generation.close()
+            for processor in self._processors:
+                processor.close()
             if reply is not None:
                 counts = reply.prompt_tokens, reply.completion_tokens, time.monotonic() - started
                 logger.info("%s: %d tokens in, %d out, %.2f s, %s", ascii(reply.id)[1:-1], *counts, outcome)
 
     async def _submit(self, caller: str) -> None:
         # A caller's name has a fixed length, so no choice of salt can reach another caller's blocks.
-        salt = caller + self._order.cache_salt
-        with renaming(self._order.names):
-            for i, job in enumerate(self._order.jobs):
-                salted = replace(job, request=replace(job.request, cache_salt=salt)) if salt else job
+        salt = caller + self._prepared.cache_salt
+        with renaming_fields(self._prepared.names):
+            for i, processed in enumerate(self._prepared.batch):
+                salted = (
+                    replace(processed, request=replace(processed.request, cache_salt=salt))
+                    if salt
+                    else processed
+                )
                 if i % 16 == 15:
                     await asyncio.sleep(0)  # a thousand prompts would hold up the other streams
                 # A batch is admitted or refused as a whole.
-                self._generations.append(
+                self._processors.append(
                     await OutputProcessor.start(self._engine, self._tokenizer, salted, limited=i == 0)
                 )
 
     def _numbered(self) -> list[tuple[int, OutputProcessor]]:
-        return [(i * self._n, generation) for i, generation in enumerate(self._generations)]
+        return [(i * self._n, processor) for i, processor in enumerate(self._processors)]
 
-    async def _stream(self, reply: Reply, send: Send) -> str:
+    async def _stream(self, reply: ReplyWriter, send: Send) -> str:
         scored = reply.params.logprobs is not None
 
         def write(updates: list[Update]) -> bytes:
             return b"".join(map(reply.chunk, updates))
 
-        async def follow(first: int, generation: OutputProcessor) -> None:
-            while updates := await generation.get():
+        async def follow(first: int, processor: OutputProcessor) -> None:
+            while updates := await processor.get():
                 if first:
                     _renumbered(updates, first)
                 if scored and _heavy(updates):
@@ -124,11 +128,11 @@ class Exchange:
         await send({"type": "http.response.body", "body": ending})
         return outcome
 
-    async def _collect(self, reply: Reply) -> Response:
-        choices: list[list[Update]] = [[] for _ in range(len(self._generations) * self._n)]
+    async def _collect(self, reply: ReplyWriter) -> Response:
+        choices: list[list[Update]] = [[] for _ in range(len(self._processors) * self._n)]
 
-        async def follow(first: int, generation: OutputProcessor) -> None:
-            while updates := await generation.get():
+        async def follow(first: int, processor: OutputProcessor) -> None:
+            while updates := await processor.get():
                 for update in _renumbered(updates, first):
                     choices[update.index].append(update)
 
