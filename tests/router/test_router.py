@@ -365,6 +365,16 @@ async def test_every_route_but_two_needs_the_key():
 
 
 @in_a_loop
+async def test_the_router_describes_the_servers_routes_with_their_types():
+    async with routed(FakeWorker()) as client:
+        paths = (await (await client.get("/openapi.json")).json())["paths"]
+    assert set(paths) == {*ROUTES, "/v1/models", "/server_info", "/health", "/metrics", "/openapi.json"}
+    replies = paths[PATH]["post"]["responses"]["200"]["content"]
+    assert replies["application/json"]["schema"]["$ref"].endswith("/CompletionResponse")
+    assert replies["text/event-stream"]["schema"]["$ref"].endswith("/CompletionChunk")
+
+
+@in_a_loop
 async def test_bad_bodies_get_an_error_in_openais_shape():
     async def endless():
         for _ in range(MAX_BODY_BYTES // 2**20 + 1):

@@ -25,7 +25,12 @@ from atomlike.server.router.forwarder import RequestForwarder
 from atomlike.server.router.policy import Policy
 from atomlike.server.router.worker_pool import WorkerPool
 from atomlike.server.routes import ROUTES
+from atomlike.server.routes.info import HealthResponse, ModelList, ServerInfo
 
+_MODELS = Operation("GET", "/v1/models", "The model that is served", response=ModelList)
+_SERVER_INFO = Operation("GET", "/server_info", "The settings of one worker", response=ServerInfo)
+_HEALTH = Operation("GET", "/health", "200 while a worker can answer", response=HealthResponse)
+_METRICS = Operation("GET", "/metrics", "Prometheus metrics", response=str, media_type="text/plain")
 _SHUTTING_DOWN = "the router is shutting down"
 
 logger = logging.getLogger(__name__)
@@ -43,14 +48,11 @@ class Router:
         generate = functools.partial(self._handle, RequestForwarder.generate)
         forward = functools.partial(self._handle, RequestForwarder.forward)
         for path, route in ROUTES.items():
-            operation = Operation("POST", path, route.summary, route.request)
-            self.app.add_raw_route(operation, forward if route.reply is None else generate)
-        self.app.add_raw_route(Operation("GET", "/v1/models", "The model that is served"), forward)
-        self.app.add_raw_route(Operation("GET", "/server_info", "The settings of one worker"), forward)
-        health = Operation("GET", "/health", "200 while a worker can answer", response=dict[str, str])
-        self.app.add_control_route(health, self._health)
-        metrics = Operation("GET", "/metrics", "Prometheus metrics", response=str, media_type="text/plain")
-        self.app.add_control_route(metrics, self._metrics)
+            self.app.add_raw_route(route.operation(path), generate if route.generates else forward)
+        self.app.add_raw_route(_MODELS, forward)
+        self.app.add_raw_route(_SERVER_INFO, forward)
+        self.app.add_control_route(_HEALTH, self._health)
+        self.app.add_control_route(_METRICS, self._metrics)
 
     async def run(self, sock: socket.socket, drain_timeout: float) -> None:
         """Serve until SIGTERM or SIGINT, then drain for `drain_timeout` seconds or until a second signal."""
@@ -96,7 +98,7 @@ class Router:
         self.app.refuse_if_draining()
         if problem := self._pool.problem():
             raise RequestError(None, problem, 503)
-        return json_response({"status": "ok"})
+        return json_response(HealthResponse("ok"))
 
     async def _metrics(self, _: Request) -> Response:
         return Response(generate_latest(self), media_type=CONTENT_TYPE_LATEST)

@@ -70,7 +70,11 @@ def count_prompts(body: Fields) -> int:
 
 
 def _sampling_value(path: str, body: Fields, name: str) -> int | None:
-    """Return the value that a worker will use for `n`, `max_tokens` or `seed`, or None if none is given."""
+    """Return the value that a worker will use for `n`, `max_tokens` or `seed`, or None if none is given.
+
+    These fields have several spellings, and the order here must be the server's. The server's own code cannot
+    be called, because it needs the whole request parsed. tests/router/test_body.py compares the two.
+    """
     places = [(body, name)]
     if path == "/generate":
         params = nested(body, "sampling_params")
