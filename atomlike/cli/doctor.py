@@ -16,8 +16,9 @@ from atomlike.distributed.parallel_state import ParallelState
 from atomlike.doctor import findings, trial
 from atomlike.doctor.findings import Finding
 from atomlike.doctor.presets import PRESETS
-from atomlike.doctor.sketch import SETTINGS, Sketch, blank_checkpoint
+from atomlike.doctor.sketch import SETTINGS, Sketch
 from atomlike.errors import ConfigError
+from atomlike.models.loader.checkpoint import dummy_checkpoint
 from atomlike.ops.device import architecture, wrong_build
 from atomlike.ops.select import make_ops
 from atomlike.worker.sizing import cache_dtype
@@ -66,7 +67,7 @@ def _examine(config: EngineConfig, *, named: bool) -> Iterator[Finding]:
             config_json = hub.read_json(hub.locate(config.model) / "config.json")
         else:
             config_json = PRESETS[_STAND_IN] if device.type == "cuda" else shrink(PRESETS[_STAND_IN])
-        checkpoint = blank_checkpoint(config_json, config)
+        checkpoint = dummy_checkpoint(config_json, config)
     except ConfigError as error:
         yield Finding(
             "model", "problem", str(error), "check the name and flags; `atomlike models` lists what runs"

@@ -11,7 +11,7 @@ from atomlike.deploy.hardware import CARDS
 from atomlike.deploy.recipe import Recipe, RoleName
 from atomlike.errors import ConfigError
 from atomlike.models.loader.checkpoint import resolve_dtype
-from atomlike.models.loader.footprint import Footprint, footprint
+from atomlike.models.loader.footprint import RankFootprint, footprint
 from atomlike.models.registry import read_spec
 from atomlike.mono.admission import mono_refusals
 from atomlike.protocol.cache_spec import ITEM_BYTES, CacheKind, capacity
@@ -38,7 +38,7 @@ _ACTIVATION_BYTES_PER_FEATURE = 64
 @dataclass(frozen=True)
 class Rank:
     stage: int
-    holds: Footprint
+    holds: RankFootprint
 
     @cached_property
     def block_bytes(self) -> list[tuple[CacheKind, int]]:

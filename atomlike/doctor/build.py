@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from atomlike.config import EngineConfig
-from atomlike.doctor.sketch import Sketch, blank_checkpoint
+from atomlike.doctor.sketch import Sketch
 from atomlike.errors import ConfigError
+from atomlike.models.loader.checkpoint import dummy_checkpoint
 from atomlike.mono.gpu import compile_ahead
 from atomlike.mono.program import bucket
 from atomlike.ops.calls import Call
@@ -32,7 +33,7 @@ class Build:
 
 
 def sketch(config_json: Mapping[str, Any], config: EngineConfig, arch: str, rows: int = 2) -> Sketch:
-    checkpoint = blank_checkpoint(config_json, config)
+    checkpoint = dummy_checkpoint(config_json, config)
     ops = Ops(torch.device("meta"), getattr(torch, checkpoint.dtype), {})
     return Sketch(checkpoint, config, ops, cache_dtype(config.kv_cache_dtype, checkpoint.dtype, arch), rows)
 

@@ -1,8 +1,7 @@
 """One rank of a model with its real shapes and made-up weights, from config.json alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from msgspec import structs
@@ -10,10 +9,9 @@ from torch import Tensor
 
 from atomlike import machine
 from atomlike.config import EngineConfig
-from atomlike.models.loader.checkpoint import Checkpoint, resolve_dtype
+from atomlike.models.loader.checkpoint import Checkpoint
 from atomlike.models.loader.load import load_decoder
-from atomlike.models.registry import read_spec, text_config
-from atomlike.models.shard import Shard, check_layout
+from atomlike.models.shard import Shard
 from atomlike.ops.batch import ForwardBatch
 from atomlike.ops.calls import Call
 from atomlike.ops.ops import Ops
@@ -48,12 +46,6 @@ class _Alone:
 
     def all_to_all(self, x: Tensor, out: Tensor) -> None:
         out.copy_(x)
-
-
-def blank_checkpoint(config_json: Mapping[str, Any], config: EngineConfig) -> Checkpoint:
-    spec = read_spec(text_config(config_json, config.hf_overrides))
-    check_layout(spec, config)
-    return Checkpoint(spec=spec, dtype=resolve_dtype(spec, config), quantization=config.quantization)
 
 
 class Sketch:

@@ -1,12 +1,16 @@
-"""Softmax attention: grouped-query, and multi-head latent (MLA)."""
+"""Softmax attention: grouped-query attention (GQA) and multi-head latent attention (MLA).
+
+T is the step's number of tokens, and head counts are this rank's.
+"""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from atomlike.layers.context import ForwardContext, Heads, Rotary
+from atomlike.layers.context import ForwardContext, Heads, RotaryEmbedding
 from atomlike.layers.linear import LinearLayer, MergedLinearLayer, RMSNormLayer
 from atomlike.ops.calls import Activation, ProcessGroup
+from atomlike.ops.ops import Ops
 from atomlike.ops.weights import Weight
 from atomlike.protocol.cache_spec import CacheKind, CachePart
 
@@ -19,83 +23,120 @@ class Attention:
     layer: int
     heads: Heads
     kv_heads: Heads
-    width: int
+    head_dim: int
     scale: float
-    window: int
-    rotary: Rotary | None
-    qkv: MergedLinearLayer
-    gated: bool  # each head's query is followed by a gate for its output
-    q_norm: Tensor | None
-    k_norm: Tensor | None
-    eps: float
-    sinks: Tensor | None
-    out: LinearLayer
+    sliding_window: int  # 0 means full attention
+    rotary: RotaryEmbedding | None
+    qkv_proj: MergedLinearLayer
+    output_gate: bool  # whether each head's query is followed by a gate for that head's output
+    q_norm: Tensor | None  # [head_dim]
+    k_norm: Tensor | None  # [head_dim]
+    rms_norm_eps: float
+    sinks: Tensor | None  # [num_heads]: the logits of the attention sinks
+    o_proj: LinearLayer
 
     @property
-    def kind(self) -> CacheKind:
-        return CacheKind("windowed", self.window) if self.window else _PAGED
+    def cache_kind(self) -> CacheKind:
+        return CacheKind("windowed", self.sliding_window) if self.sliding_window else _PAGED
 
     def cache_parts(self, block_size: int, kv_dtype: str) -> list[CachePart]:
         return [
-            self.kv_heads.part(self.kind, self.layer, name, kv_dtype, block_size, self.width) for name in "kv"
+            self.kv_heads.cache_part(self.cache_kind, self.layer, name, kv_dtype, block_size, self.head_dim)
+            for name in "kv"
         ]
 
-    def __call__(self, step: ForwardContext, x: Tensor) -> Tensor:
-        ops, pages = step.ops, step.batch.attention[self.kind]
-        k_cache, v_cache = step.caches[self.layer, "k"], step.caches[self.layer, "v"]
-        q, k, v = self.qkv(ops, x)
-        q = self.heads.split(q)
-        rotated = ops.rope_write(
-            q[..., : self.width] if self.gated else q,
-            self.kv_heads.split(k),
-            self.kv_heads.split(v),
-            pages,
+    def __call__(self, ctx: ForwardContext, x: Tensor) -> Tensor:
+        """[T, hidden_size] -> [T, num_heads, head_dim]."""
+        ops, metadata = ctx.ops, ctx.batch.attention[self.cache_kind]
+        # Both are [num_blocks, block_size, num_kv_heads, head_dim].
+        k_cache, v_cache = ctx.caches[self.layer, "k"], ctx.caches[self.layer, "v"]
+        q_flat, k_flat, v_flat = self.qkv_proj(ops, x)
+        q_and_gate = self.heads.split(q_flat)  # [T, num_heads, head_dim], or 2 * head_dim with a gate
+        # One op normalizes and rotates q and k, and writes k and v to the cache.
+        q = ops.rope_write(  # [T, num_heads, head_dim]
+            q_and_gate[..., : self.head_dim] if self.output_gate else q_and_gate,
+            self.kv_heads.split(k_flat),  # [T, num_kv_heads, head_dim]
+            self.kv_heads.split(v_flat),  # [T, num_kv_heads, head_dim]
+            metadata,
             k_cache,
             v_cache,
-            angles=step.angles(self.rotary),
+            angles=ctx.angles(self.rotary),
             q_norm=self.q_norm,
             k_norm=self.k_norm,
-            eps=self.eps,
+            eps=self.rms_norm_eps,
         )
-        y = ops.attend(rotated, pages, k_cache, v_cache, self.scale, self.window, self.sinks)
-        return ops.activate(q[..., self.width :], y, _SIGMOID) if self.gated else y
+        out = ops.attend(q, metadata, k_cache, v_cache, self.scale, self.sliding_window, self.sinks)
+        return ops.activate(q_and_gate[..., self.head_dim :], out, _SIGMOID) if self.output_gate else out
 
 
 @dataclass(frozen=True, kw_only=True)
 class LatentAttention:
-    """Keys and values are never expanded: queries are taken into the latent space, and results out of it."""
+    """MLA in its absorbed form, in prefill as well as in decode.
+
+    Keys and values are never expanded. Queries are projected into the latent space, attend to the cached
+    latents as to a single KV head, and the results are projected out of that space.
+    """
 
     layer: int
     heads: Heads
-    rope_width: int
+    qk_rope_head_dim: int
     scale: float
-    rotary: Rotary | None
-    # Gives the query or its low-rank form, the latent, the key that all heads share, and perhaps a gate.
-    inputs: MergedLinearLayer
-    q_up: tuple[RMSNormLayer, LinearLayer] | None
-    latent_norm: RMSNormLayer
-    into_latent: Weight  # [heads, latent, key width without RoPE]
-    from_latent: Weight  # [heads, value width, latent]
-    context: ProcessGroup | None  # the ranks that the cache is dealt out among
-    out: LinearLayer
+    rotary: RotaryEmbedding | None
+    # Gives the query or its low-rank form, the KV latent, the RoPE key that all heads share, and any gate.
+    in_proj: MergedLinearLayer
+    q_up: tuple[RMSNormLayer, LinearLayer] | None  # q_a_layernorm and q_b_proj, if the query is low-rank
+    kv_a_layernorm: RMSNormLayer
+    w_uk: Weight  # [num_heads, kv_lora_rank, qk_nope_head_dim]: the key half of kv_b_proj, transposed
+    w_uv: Weight  # [num_heads, v_head_dim, kv_lora_rank]: the value half of kv_b_proj
+    dcp_group: ProcessGroup | None  # the ranks that split the cache under decode context parallelism
+    o_proj: LinearLayer
+
+    @property
+    def kv_lora_rank(self) -> int:
+        return self.w_uk.n
+
+    @property
+    def cache_dim(self) -> int:
+        """The size of one token's cache entry: its latent, followed by its RoPE key."""
+        return self.kv_lora_rank + self.qk_rope_head_dim
 
     def cache_parts(self, block_size: int, kv_dtype: str) -> list[CachePart]:
-        width = self.into_latent.n + self.rope_width
-        return [Heads(0, 1, 1).part(_PAGED, self.layer, "latent", kv_dtype, block_size, width)]
+        return [Heads(0, 1, 1).cache_part(_PAGED, self.layer, "latent", kv_dtype, block_size, self.cache_dim)]
 
-    def __call__(self, step: ForwardContext, x: Tensor) -> Tensor:
-        ops, pages, cache = step.ops, step.batch.attention[_PAGED], step.caches[self.layer, "latent"]
-        rank, plain = self.into_latent.n, self.into_latent.k
-        q, latent, shared_key, *gate = self.inputs(ops, x)
-        for stage in self.q_up or ():
-            q = stage(ops, q)
-        q = self.heads.split(q)
-        q = ops.concat(ops.head_linear(q[..., :plain], self.into_latent), q[..., plain:])
-        k = ops.concat(self.latent_norm(ops, latent).unsqueeze(1), shared_key.unsqueeze(1))
-        q = ops.rope_write(q, k, None, pages, cache, None, angles=step.angles(self.rotary), rotary_start=rank)
-        if self.context is None:
-            y = ops.attend(q, pages, cache, cache[..., :rank], self.scale)
+    def __call__(self, ctx: ForwardContext, x: Tensor) -> Tensor:
+        """[T, hidden_size] -> [T, num_heads, v_head_dim]."""
+        ops, metadata = ctx.ops, ctx.batch.attention[_PAGED]
+        k_cache = ctx.caches[self.layer, "latent"]  # [num_blocks, block_size, 1, cache_dim]
+        v_cache = k_cache[..., : self.kv_lora_rank]  # the latent is also the value
+        q_input, kv_latent, k_rope, *gate = self.in_proj(ops, x)
+        q = ops.rope_write(  # [T, num_heads, cache_dim]
+            self._absorbed_query(ops, q_input),
+            self._cache_entry(ops, kv_latent, k_rope),
+            None,
+            metadata,
+            k_cache,
+            None,
+            angles=ctx.angles(self.rotary),
+            rotary_start=self.kv_lora_rank,
+        )
+        if self.dcp_group is None:
+            out = ops.attend(q, metadata, k_cache, v_cache, self.scale)  # [T, num_heads, kv_lora_rank]
         else:
-            y = ops.attend_across(q, pages, cache, cache[..., :rank], self.scale, self.context)
-        y = ops.head_linear(y, self.from_latent)
-        return ops.activate(self.heads.split(gate[0]), y, _SIGMOID) if gate else y
+            out = ops.attend_across(q, metadata, k_cache, v_cache, self.scale, self.dcp_group)
+        out = ops.head_linear(out, self.w_uv)  # [T, num_heads, v_head_dim]
+        return ops.activate(self.heads.split(gate[0]), out, _SIGMOID) if gate else out
+
+    def _absorbed_query(self, ops: Ops, q_input: Tensor) -> Tensor:
+        """[T, q_lora_rank], or the flat query if it is not low-rank, -> [T, num_heads, cache_dim]."""
+        q_flat = q_input
+        if self.q_up is not None:
+            q_a_layernorm, q_b_proj = self.q_up
+            q_flat = q_b_proj(ops, q_a_layernorm(ops, q_input))
+        q_heads = self.heads.split(q_flat)  # [T, num_heads, qk_nope_head_dim + qk_rope_head_dim]
+        q_nope, q_rope = q_heads[..., : self.w_uk.k], q_heads[..., self.w_uk.k :]
+        q_latent = ops.head_linear(q_nope, self.w_uk)  # [T, num_heads, kv_lora_rank]
+        return ops.concat(q_latent, q_rope)
+
+    def _cache_entry(self, ops: Ops, kv_latent: Tensor, k_rope: Tensor) -> Tensor:
+        """[T, kv_lora_rank] and [T, qk_rope_head_dim] -> [T, 1, cache_dim]."""
+        return ops.concat(self.kv_a_layernorm(ops, kv_latent).unsqueeze(1), k_rope.unsqueeze(1))

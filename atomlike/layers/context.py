@@ -1,4 +1,4 @@
-"""What every token mixer is given for a step, and what it declares in return."""
+"""The interface of a mixer, which is a layer's attention or linear-attention part, and what it is given."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,44 +11,51 @@ from atomlike.ops.batch import ForwardBatch
 from atomlike.ops.ops import Ops
 from atomlike.protocol.cache_spec import CacheKind, CachePart
 
-Caches = Mapping[tuple[int, str], Tensor]  # (layer, part name) to [blocks, rows, heads, width]
+# Maps a `CachePart`'s layer and name to its tensor, which is [num_blocks, part.rows, part.heads, part.width].
+Caches = Mapping[tuple[int, str], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
-class Rotary:
-    """One RoPE setting. Layers that share it share its angles."""
+class RotaryEmbedding:
+    """One RoPE setting. Its cos and sin are computed once per step, for all the layers that share it."""
 
-    frequencies: Tensor
-    scale: float
+    inv_freq: Tensor  # float32 [rotary_dim / 2]
+    scale: float  # multiplies cos and sin
 
 
 @dataclass(frozen=True)
 class ForwardContext:
+    """What every mixer needs for one step."""
+
     ops: Ops
     batch: ForwardBatch
     caches: Caches
-    rotations: Mapping[Rotary, Tensor]
+    cos_sin: Mapping[RotaryEmbedding, Tensor]  # each is float32 [T, rotary_dim]
 
-    def angles(self, rotary: Rotary | None) -> Tensor | None:
-        return None if rotary is None else self.rotations[rotary]
+    def angles(self, rotary: RotaryEmbedding | None) -> Tensor | None:
+        return None if rotary is None else self.cos_sin[rotary]
 
 
 @dataclass(frozen=True)
 class Heads:
-    """The run of a layer's heads that this rank holds."""
+    """The consecutive heads that this rank holds, out of a layer's `total`."""
 
     first: int
     count: int
     total: int
 
-    def features(self, width: int) -> slice:
-        return slice(self.first * width, (self.first + self.count) * width)
+    def features(self, head_dim: int) -> slice:
+        """Where these heads lie on an axis of size `total * head_dim`."""
+        return slice(self.first * head_dim, (self.first + self.count) * head_dim)
 
     def split(self, x: Tensor) -> Tensor:
-        """[T, heads * width] as [T, heads, width]."""
+        """Views [T, count * head_dim] as [T, count, head_dim]."""
         return x.unflatten(-1, (self.count, x.shape[-1] // self.count))
 
-    def part(self, kind: CacheKind, layer: int, name: str, dtype: str, rows: int, width: int) -> CachePart:
+    def cache_part(
+        self, kind: CacheKind, layer: int, name: str, dtype: str, rows: int, head_dim: int
+    ) -> CachePart:
+        """Declares a cache tensor for these heads, with `rows` entries in each block."""
         return CachePart(
             kind=kind,
             layer=layer,
@@ -58,17 +65,19 @@ class Heads:
             first_head=self.first,
             heads=self.count,
             total_heads=self.total,
-            width=width,
+            width=head_dim,
         )
 
 
 class Mixer(Protocol):
-    """Moves information between tokens. The decoder applies `out`, to just the rows that it still needs."""
+    """The part of a layer that moves information between tokens."""
 
     @property
-    def out(self) -> LinearLayer: ...
+    def o_proj(self) -> LinearLayer:
+        """The output projection. The decoder applies it, so that the last layer can first drop rows."""
 
-    def cache_parts(self, block_size: int, kv_dtype: str) -> list[CachePart]: ...
+    def cache_parts(self, block_size: int, kv_dtype: str) -> list[CachePart]:
+        """The cache tensors that this mixer needs on this rank."""
 
-    def __call__(self, step: ForwardContext, x: Tensor) -> Tensor:
-        """[T, hidden] gives [T, heads, width]."""
+    def __call__(self, ctx: ForwardContext, x: Tensor) -> Tensor:
+        """[T, hidden_size] -> [T, num_heads, v_head_dim]."""

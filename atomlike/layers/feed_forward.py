@@ -1,4 +1,8 @@
-"""Gated MLPs and mixtures of them. Each returns this rank's term of a sum over the TP ranks."""
+"""Gated MLPs and mixtures of experts (MoE).
+
+Each returns this rank's partial sum, which the decoder all-reduces. T is the step's number of tokens, and
+intermediate sizes are this rank's share.
+"""
 
 from dataclasses import dataclass
 
@@ -12,58 +16,67 @@ from atomlike.ops.ops import Ops
 
 @dataclass(frozen=True)
 class MLP:
-    inputs: MergedLinearLayer  # gate, up, and perhaps one logit whose sigmoid scales the result
+    gate_up_proj: MergedLinearLayer  # may also give one logit, whose sigmoid scales the result
     activation: Activation
-    down: LinearLayer
+    down_proj: LinearLayer
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        gate, up, *logit = self.inputs(ops, x)
-        y = self.down(ops, ops.activate(gate, up, self.activation))
-        return ops.activate(logit[0], y, Activation("sigmoid")) if logit else y
+        """[T, hidden_size] -> [T, hidden_size]."""
+        gate, up, *logit = self.gate_up_proj(ops, x)  # gate and up: [T, intermediate_size]; logit: [T, 1]
+        out = self.down_proj(ops, ops.activate(gate, up, self.activation))
+        return ops.activate(logit[0], out, Activation("sigmoid")) if logit else out
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bottleneck:
-    """Into and out of the narrower space that the experts of a latent MoE work in."""
+class LatentProjections:
+    """The projections into and out of the narrower space in which the experts of a latent MoE work."""
 
-    down: LinearLayer
+    down_proj: LinearLayer  # hidden_size -> latent_size, whole on every rank
     norm: RMSNormLayer | None
-    up: LinearLayer  # takes only the `features` that are this rank's
+    up_proj: LinearLayer  # row-parallel: it takes only this rank's `features` of the latent
     features: slice
-    group: ProcessGroup | None
+    tp_group: ProcessGroup | None
 
-    def leave(self, ops: Ops, y: Tensor) -> Tensor:
-        y = ops.all_reduce(y, self.group)
+    def to_hidden(self, ops: Ops, latent: Tensor) -> Tensor:
+        """A partial sum [T, latent_size] -> a partial sum [T, hidden_size]."""
+        latent = ops.all_reduce(latent, self.tp_group)
         if self.norm is not None:
-            y = self.norm(ops, y)
-        return self.up(ops, y[:, self.features])
+            latent = self.norm(ops, latent)
+        return self.up_proj(ops, latent[:, self.features])
 
 
 @dataclass(frozen=True, kw_only=True)
 class MoE:
+    """`expert_dim` is the size of an expert's input and output: hidden_size, or else latent_size."""
+
     router: LinearLayer
-    choice_bias: Tensor | None
+    correction_bias: Tensor | None  # [num_experts]: added to the scores only to choose the experts
     routing: Routing
-    first: int  # the id of this rank's first expert
-    gate_up: LinearLayer  # stacks, with a matrix and a bias for each expert
-    down: LinearLayer
+    first_expert: int  # the id of this rank's first expert
+    gate_up_proj: LinearLayer  # [num_local_experts, 2 * intermediate_size, expert_dim]
+    down_proj: LinearLayer  # [num_local_experts, expert_dim, intermediate_size]
     activation: Activation
-    bottleneck: Bottleneck | None
-    shared: MLP | None
+    latent: LatentProjections | None
+    shared_experts: MLP | None
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        ids, weights = ops.select_experts(self.router(ops, x, torch.float32), self.routing, self.choice_bias)
-        y = ops.fused_moe(
-            x if self.bottleneck is None else self.bottleneck.down(ops, x),
-            ids,
-            weights,
-            self.gate_up.weight,
-            self.down.weight,
-            self.activation,
-            gate_up_bias=self.gate_up.bias,
-            down_bias=self.down.bias,
-            first=self.first,
+        """[T, hidden_size] -> [T, hidden_size]."""
+        topk_ids, topk_weights = ops.select_experts(  # both [T, top_k]
+            self.router(ops, x, torch.float32),  # [T, num_experts]
+            self.routing,
+            self.correction_bias,
         )
-        if self.bottleneck is not None:
-            y = self.bottleneck.leave(ops, y)
-        return y if self.shared is None else ops.add(self.shared(ops, x), y)
+        out = ops.fused_moe(  # [T, expert_dim]
+            x if self.latent is None else self.latent.down_proj(ops, x),  # [T, expert_dim]
+            topk_ids,
+            topk_weights,
+            self.gate_up_proj.weight,
+            self.down_proj.weight,
+            self.activation,
+            gate_up_bias=self.gate_up_proj.bias,
+            down_bias=self.down_proj.bias,
+            first=self.first_expert,
+        )
+        if self.latent is not None:
+            out = self.latent.to_hidden(ops, out)  # [T, hidden_size]
+        return out if self.shared_experts is None else ops.add(self.shared_experts(ops, x), out)

@@ -1,4 +1,4 @@
-"""Projections and norms: weights with the op that applies them."""
+"""Projections and norms. Each holds its weights, and calls the op that applies them."""
 
 from dataclasses import dataclass
 
@@ -15,17 +15,21 @@ class LinearLayer:
     bias: Tensor | None = None
 
     def __call__(self, ops: Ops, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """[T, in_features] -> [T, out_features], in `dtype` or else in the activations' dtype."""
         return ops.linear(x, self.weight, self.bias, dtype)
 
 
 @dataclass(frozen=True)
 class MergedLinearLayer:
-    """Several projections of one input: one product, unless their formats differ."""
+    """Several projections of one input. Neighbours whose weights have the same format share one matmul."""
 
-    products: tuple[tuple[LinearLayer, tuple[int, ...]], ...]  # each with the widths that it is split into
+    matmuls: tuple[
+        tuple[LinearLayer, tuple[int, ...]], ...
+    ]  # each with the sizes that its output splits into
 
     def __call__(self, ops: Ops, x: Tensor) -> list[Tensor]:
-        return [part for linear, widths in self.products for part in linear(ops, x).split(widths, -1)]
+        """[T, in_features] -> one [T, out_features] view for each projection."""
+        return [part for linear, sizes in self.matmuls for part in linear(ops, x).split(sizes, -1)]
 
 
 @dataclass(frozen=True)
@@ -34,4 +38,5 @@ class RMSNormLayer:
     eps: float
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        """Normalizes the last axis, and keeps the shape."""
         return ops.rms_norm(x, self.weight, self.eps)

@@ -1,4 +1,7 @@
-"""The residual stream of one step. Sublayers `read` their input from it and `add` their output to it."""
+"""The residual stream of one step. A sublayer `read`s its input from it, and `add`s its output to it.
+
+Every tensor here is [T, hidden_size], where T is the step's number of tokens.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,54 +15,56 @@ from atomlike.ops.ops import Ops
 
 
 @dataclass(frozen=True)
-class Tap:
-    """A place where the stream is read. The last two fields are for attention residuals."""
+class PreNorm:
+    """The norm in front of a sublayer or of the LM head. The last two fields are for attention residuals."""
 
     norm: RMSNormLayer
-    scorer: Tensor | None = None
-    banks: bool = False  # whether a new block starts here
+    attn_res_weight: Tensor | None = None  # [hidden_size]: scores each block's sum
+    starts_block: bool = False  # whether this sublayer's output begins a new block's sum
 
 
-class Stream:
-    """A plain running sum. Each addition waits for the next norm, which does both in one op."""
+class ResidualStream:
+    """The usual running sum. An addition is deferred to the next norm, so that one fused op does both."""
 
-    dtype: ClassVar[torch.dtype | None] = torch.float32  # of the sums; `Ops.add_norm` gives the reason
+    dtype: ClassVar[torch.dtype | None] = torch.float32  # of the sum; `Ops.add_rms_norm` says why
 
-    def __init__(self, ops: Ops, tensors: Sequence[Tensor], scale: float) -> None:
-        self.ops, self.scale = ops, scale
-        self.tensors = list(
-            tensors
-        )  # the sum, then any addition that waits; a pipeline stage passes these on
+    def __init__(self, ops: Ops, tensors: Sequence[Tensor], residual_scale: float) -> None:
+        self.ops, self.residual_scale = ops, residual_scale
+        # The sum, followed by the deferred addition if there is one. Pipeline stages pass these on.
+        self.tensors = list(tensors)
 
-    def read(self, tap: Tap) -> Tensor:
+    def read(self, pre_norm: PreNorm) -> Tensor:
+        """Returns the normalized sum."""
+        norm = pre_norm.norm
         if len(self.tensors) == 1:
-            return tap.norm(self.ops, self.tensors[0])
-        total, waiting = self.tensors
-        x, total = self.ops.add_rms_norm(waiting, total, tap.norm.weight, tap.norm.eps, self.scale)
-        self.tensors = [total]
+            return norm(self.ops, self.tensors[0])
+        residual, deferred = self.tensors
+        x, residual = self.ops.add_rms_norm(deferred, residual, norm.weight, norm.eps, self.residual_scale)
+        self.tensors = [residual]
         return x
 
     def add(self, x: Tensor) -> None:
         self.tensors.append(x)
 
-    def take(self, rows: Tensor | None) -> None:
-        self.tensors = [self.ops.take(tensor, rows) for tensor in self.tensors]
+    def keep_rows(self, indices: Tensor | None) -> None:
+        """Reduces every tensor to [len(indices), hidden_size]. None keeps all rows."""
+        self.tensors = [self.ops.take(tensor, indices) for tensor in self.tensors]
 
 
-class BankedStream(Stream):
-    """Attention residuals: `tensors` has one sum per block of layers, and a read attends over them."""
+class AttentionResidualStream(ResidualStream):
+    """Kimi-K3's attention residuals: `tensors` holds the embedding and one sum for each block of layers.
 
-    dtype = None  # the activations' type, because there are many sums to keep and to send between stages
+    A sublayer's input is a softmax-weighted average of those tensors, with weights of its own for each token.
+    """
+
+    dtype = None  # the activations' dtype, because there are many sums to keep and to send between stages
     starts_block = False
 
-    def read(self, tap: Tap) -> Tensor:
-        self.starts_block = tap.banks
-        x = (
-            self.tensors[0]
-            if tap.scorer is None
-            else self.ops.attention_residual(self.tensors, tap.scorer, tap.norm.eps)
-        )
-        return tap.norm(self.ops, x)
+    def read(self, pre_norm: PreNorm) -> Tensor:
+        self.starts_block = pre_norm.starts_block
+        norm, weight = pre_norm.norm, pre_norm.attn_res_weight
+        x = self.tensors[0] if weight is None else self.ops.attention_residual(self.tensors, weight, norm.eps)
+        return norm(self.ops, x)
 
     def add(self, x: Tensor) -> None:
         self.tensors.append(x if self.starts_block else self.ops.add(x, self.tensors.pop()))

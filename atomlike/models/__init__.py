@@ -1,1 +1,4 @@
-"""A spec per model family, the one decoder, and the checkpoint loader."""
+"""Models as data: families/ turns config.json into a spec, and loader/ builds the one decoder from a spec.
+
+docs/models.md shows how to add a family.
+"""

@@ -7,13 +7,13 @@ from typing import Any, NoReturn
 
 from atomlike.errors import ConfigError
 
-_MOST_LAYERS = 4096  # so that a slip in --hf-overrides is an error, not an endless loop
+_MAX_LAYERS = 4096  # so that a typo in --hf-overrides gives an error instead of a hang
 
 
-class Fields:
-    """A key that is absent or null takes the default, and is an error if there is none.
+class ConfigFields:
+    """One object in config.json. A key that is absent or null takes the default, or else is an error.
 
-    Where a key has several spellings, they are given as "one|other".
+    A key that has several spellings is passed as "one|other", and the first that is set wins.
     """
 
     def __init__(self, values: Mapping[str, Any], path: str = "") -> None:
@@ -24,15 +24,16 @@ class Fields:
         return next((value for value in found if value is not None), default)
 
     def refuse(self, key: str, expected: str) -> NoReturn:
+        """Raises a ConfigError that shows the key's value and what is supported instead."""
         names = key.split("|")
         name = next((name for name in names if self.get(name) is not None), names[0])
         found = "is missing" if self.get(name) is None else f"is {json.dumps(self.get(name), default=str)}"
         raise ConfigError(f"config.json: {self.path}{name} {found}; supported: {expected}")
 
-    def size(self, key: str, default: int | None = None, least: int = 1) -> int:
+    def size(self, key: str, default: int | None = None, minimum: int = 1) -> int:
         value = self.get(key, default)
-        if type(value) is not int or not least <= value < 2**31:
-            self.refuse(key, f"a whole number, {least} or more")
+        if type(value) is not int or not minimum <= value < 2**31:
+            self.refuse(key, f"a whole number, {minimum} or more")
         return value
 
     def number(self, key: str, default: float | None = None, above: float = 0.0) -> float:
@@ -42,12 +43,12 @@ class Fields:
         return float(value)
 
     def flag(self, key: str, default: bool = False) -> bool:
-        """Null is false whatever the default, as it is to the models' own code."""
+        """A null counts as false whatever the default is, as it does in `transformers`."""
         stated = any(name in self.values for name in key.split("|"))
         return bool(self.one_of(key, False, True)) if stated else default
 
     def one_of(self, key: str, *choices: Any) -> Any:
-        """The first choice is the default."""
+        """Returns the key's value, and refuses any but `choices`. The first choice is the default."""
         value = self.get(key, choices[0])
         if value not in choices:
             self.refuse(key, ", ".join(json.dumps(choice) for choice in choices))
@@ -59,24 +60,25 @@ class Fields:
             self.refuse(key, f"a list of {kind.__name__}")
         return list(value)
 
-    def section(self, key: str) -> "Fields":
+    def section(self, key: str) -> "ConfigFields":
         value = self.get(key, {})
         if not isinstance(value, Mapping):
             self.refuse(key, "an object")
         name = next((name for name in key.split("|") if self.get(name) is not None), key)
-        return Fields(value, f"{self.path}{name}.")
+        return ConfigFields(value, f"{self.path}{name}.")
 
-    def with_defaults(self, **defaults: Any) -> "Fields":
-        """For keys that are absent. One that is null stays null."""
-        return Fields({**defaults, **self.values}, self.path)
+    def with_defaults(self, **defaults: Any) -> "ConfigFields":
+        """Returns a copy with defaults for the keys that are absent. A key that is null stays null."""
+        return ConfigFields({**defaults, **self.values}, self.path)
 
     @property
     def layers(self) -> range:
-        if self.size("num_hidden_layers") > _MOST_LAYERS:
-            self.refuse("num_hidden_layers", f"at most {_MOST_LAYERS}")
+        if self.size("num_hidden_layers") > _MAX_LAYERS:
+            self.refuse("num_hidden_layers", f"at most {_MAX_LAYERS}")
         return range(self.size("num_hidden_layers"))
 
     def per_layer(self, key: str, default: Sequence[str], *choices: str) -> Sequence[str]:
+        """Reads a list that has one of `choices` for each layer."""
         kinds = (self.items(key, str) or default)[: len(self.layers)]
         if len(kinds) < len(self.layers) or not set(kinds) <= set(choices):
             self.refuse(key, f"one of {', '.join(choices)} for each of {len(self.layers)} layers")

@@ -1,6 +1,6 @@
 """What `quantization_config` says about a checkpoint's weights.
 
-Only weights are ever quantized here, so what it says about activations and the KV cache is not read.
+Its settings for activations and for the KV cache are not read.
 """
 
 import re
@@ -9,32 +9,34 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal
 
-from atomlike.models.config_fields import Fields
+from atomlike.models.config_fields import ConfigFields
 
 
 @dataclass(frozen=True)
 class Quantization:
-    """Real tensors show their own format. `format` and `skipped` stand in where there are none to read."""
+    """A stored tensor's dtype gives its format, so `format` and `skipped` are used only for dummy weights."""
 
     format: Literal["fp8", "mxfp4"]
-    block: tuple[int, int] | None = None  # FP8: the rows and columns that share a scale
+    block: tuple[int, int] | None = None  # for FP8: how many rows and columns share a scale
     skipped: tuple[str, ...] = ()  # names, globs or "re:" patterns of modules left in 16 bits
 
     def covers(self, module: str) -> bool:
+        """Returns whether `module` is quantized."""
+
         def matches(pattern: str) -> bool:
             if pattern.startswith("re:"):
                 return re.match(pattern[3:], module) is not None
-            return fnmatchcase(f".{module}.", f"*.{text_name(pattern)}.*")
+            return fnmatchcase(f".{module}.", f"*.{text_model_name(pattern)}.*")
 
         return not any(map(matches, self.skipped))
 
 
-def text_name(name: str) -> str:
-    """A name in a multimodal checkpoint, as a text-only one would have it."""
+def text_model_name(name: str) -> str:
+    """Turns a name from a multimodal checkpoint into the name that a text-only checkpoint would use."""
     return name.replace("language_model.", "", 1)
 
 
-def read_quantization(config: Fields) -> Quantization | None:
+def read_quantization(config: ConfigFields) -> Quantization | None:
     section = config.section("quantization_config")
     if not section.values:
         return None
@@ -43,14 +45,14 @@ def read_quantization(config: Fields) -> Quantization | None:
     return _METHODS[section.one_of("quant_method", *_METHODS)](section)
 
 
-def _block(section: Fields, key: str) -> tuple[int, int] | None:
+def _block(section: ConfigFields, key: str) -> tuple[int, int] | None:
     sizes = section.items(key, int)
     if sizes and (len(sizes) != 2 or min(sizes) < 1):
         section.refuse(key, "two sizes, such as [128, 128]")
     return (sizes[0], sizes[1]) if sizes else None
 
 
-def _skipped(section: Fields) -> tuple[str, ...]:
+def _skipped(section: ConfigFields) -> tuple[str, ...]:
     key = "modules_to_not_convert|ignored_layers|ignore|exclude"
     patterns = section.items(key, str)
     try:
@@ -61,22 +63,23 @@ def _skipped(section: Fields) -> tuple[str, ...]:
     return tuple(patterns)
 
 
-def _fp8(section: Fields) -> Quantization:
+def _fp8(section: ConfigFields) -> Quantization:
     section.one_of("fmt", "e4m3")
     return Quantization("fp8", _block(section, "weight_block_size"), _skipped(section))
 
 
-def _mxfp4(section: Fields) -> Quantization:
+def _mxfp4(section: ConfigFields) -> Quantization:
     return Quantization("mxfp4", None, (*_skipped(section), "self_attn"))
 
 
-def _mixed(schemes: list[Quantization], section: Fields) -> Quantization:
+def _mixed(schemes: list[Quantization], section: ConfigFields) -> Quantization:
+    """Summarizes a config that has several schemes by the first one's format and the first block size."""
     block = next((scheme.block for scheme in schemes if scheme.block), None)
     return Quantization(schemes[0].format, block, _skipped(section))
 
 
-def _compressed_tensors(section: Fields) -> Quantization:
-    def scheme(weights: Fields) -> Quantization:
+def _compressed_tensors(section: ConfigFields) -> Quantization:
+    def scheme(weights: ConfigFields) -> Quantization:
         weights.one_of("type", "float")
         weights.one_of("symmetric", True)
         if weights.one_of("num_bits", 8, 4) == 4:
@@ -94,8 +97,8 @@ def _compressed_tensors(section: Fields) -> Quantization:
     return _mixed(schemes or [Quantization("mxfp4" if packed else "fp8")], section)
 
 
-def _quark(section: Fields) -> Quantization:
-    def scheme(weight: Fields) -> Quantization:
+def _quark(section: ConfigFields) -> Quantization:
+    def scheme(weight: ConfigFields) -> Quantization:
         if weight.one_of("dtype", "fp8_e4m3", "fp4") == "fp4":
             weight.one_of("group_size", 32)
             weight.one_of("scale_format", "e8m0")
@@ -110,7 +113,7 @@ def _quark(section: Fields) -> Quantization:
     return _mixed([scheme(scope.section("weight")) for scope in scopes], section)
 
 
-_METHODS: dict[str, Callable[[Fields], Quantization]] = {
+_METHODS: dict[str, Callable[[ConfigFields], Quantization]] = {
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
     "mxfp4": _mxfp4,

@@ -1,20 +1,20 @@
-"""The supported architectures, and the way from config.json to a spec."""
+"""The supported architectures, and the functions that turn config.json into a `ModelSpec`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from atomlike.errors import ConfigError
-from atomlike.models.config_fields import Fields
+from atomlike.models.config_fields import ConfigFields
 from atomlike.models.families import deepseek, gpt_oss, granite, kimi, llama, qwen, qwen_next
 from atomlike.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)
 class Family:
-    name: str
-    read: Callable[[Fields], ModelSpec]
-    architectures: tuple[str, ...]
+    name: str  # as `atomlike models` prints it
+    read: Callable[[ConfigFields], ModelSpec]
+    architectures: tuple[str, ...]  # the values of `architectures` in config.json that select this family
 
 
 FAMILIES = (
@@ -41,7 +41,7 @@ _BY_ARCHITECTURE = {architecture: family for family in FAMILIES for architecture
 
 
 def read_spec(config_json: Mapping[str, Any]) -> ModelSpec:
-    config = Fields(text_config(config_json))
+    config = ConfigFields(text_config(config_json))
     named = config.items("architectures", str)
     if not named or named[0] not in _BY_ARCHITECTURE:
         found = (
@@ -52,9 +52,9 @@ def read_spec(config_json: Mapping[str, Any]) -> ModelSpec:
 
 
 def text_config(config_json: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The language model's keys at one level, whether or not they were under `text_config`, overridden."""
+    """Returns config.json with the keys of `text_config` moved to the top level, and `overrides` applied."""
     config, changes = _flat(config_json), _flat(overrides or {})
-    for aliases in KEY_ALIASES:  # an override must win, however the checkpoint spells the key
+    for aliases in KEY_ALIASES:  # An override must win, however the checkpoint spells the key.
         if changes.keys() & aliases:
             config = {key: value for key, value in config.items() if key not in aliases}
     if "rope_parameters" in changes:
@@ -81,9 +81,10 @@ KEY_ALIASES = (
 
 def _flat(config_json: Mapping[str, Any]) -> dict[str, Any]:
     outer = {key: value for key, value in config_json.items() if key != "text_config"}
-    inner = Fields(config_json).section("text_config").values
+    inner = ConfigFields(config_json).section("text_config").values
     flat = outer | {key: value for key, value in inner.items() if value is not None or key not in outer}
-    whole = ("architectures", "dtype", "tie_word_embeddings")  # these describe the checkpoint as a whole
+    # These describe the checkpoint as a whole, so for them the outer value wins.
+    whole = ("architectures", "dtype", "tie_word_embeddings")
     return flat | {key: outer[key] for key in whole if outer.get(key)}
 
 

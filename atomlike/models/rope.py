@@ -1,25 +1,25 @@
-"""Rotary position embeddings: every spelling in config.json, and the frequencies that it means."""
+"""Reads the settings of rotary position embeddings (RoPE), in every spelling that config.json may use."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from atomlike.models.config_fields import Fields
+from atomlike.models.config_fields import ConfigFields
 
 
 @dataclass(frozen=True)
-class Rope:
-    """Pair i turns by theta^(-2 i / width) a position, times `stretch[i]`. cos and sin are scaled."""
+class RopeSpec:
+    """Feature pair i has the inverse frequency `theta ** (-2 * i / rotary_dim) * freq_factors[i]`."""
 
     theta: float
-    stretch: tuple[float, ...]
-    scale: float = 1.0
+    freq_factors: tuple[float, ...]  # one for each pair; all are 1 without RoPE scaling
+    scale: float = 1.0  # multiplies cos and sin
 
 
-def rope_settings(config: Fields, layer_type: str = "full_attention") -> Fields:
-    """One layer type's settings, gathered from `rope_scaling`, `rope_parameters` and the top level."""
+def rope_settings(config: ConfigFields, layer_type: str = "full_attention") -> ConfigFields:
+    """Gathers one layer type's settings from `rope_scaling`, `rope_parameters` and the top level."""
 
-    def section(key: str) -> Fields:
+    def section(key: str) -> ConfigFields:
         found = config.section(key)
         if not any(isinstance(value, dict) for value in found.values.values()):
             return found
@@ -31,83 +31,90 @@ def rope_settings(config: Fields, layer_type: str = "full_attention") -> Fields:
     chosen = scaling if scaling.values else parameters
     inherited = {key: config.get(key, parameters.get(key)) for key in ("rope_theta", "partial_rotary_factor")}
     original = "original_max_position_embeddings"
-    context = config.get(original, chosen.get(original, config.get("max_position_embeddings")))
+    original_len = config.get(original, chosen.get(original, config.get("max_position_embeddings")))
     stated = {key: value for key, value in chosen.values.items() if value is not None or key not in inherited}
-    settings = Fields(inherited | stated | {original: context}, chosen.path)
+    settings = ConfigFields(inherited | stated | {original: original_len}, chosen.path)
     if settings.get("rope_type|type") == "yarn" and stated.get("factor", 1) is None and chosen.get(original):
         factor = config.size("max_position_embeddings") / settings.size(original)
-        return Fields({**settings.values, "factor": factor}, chosen.path)
+        return ConfigFields({**settings.values, "factor": factor}, chosen.path)
     return settings
 
 
 def read_rope(
-    config: Fields,
-    width: int,
+    config: ConfigFields,
+    head_dim: int,
     layer_type: str = "full_attention",
     *,
-    theta: float = 10000.0,
-    partial: float | None = None,
-) -> Rope:
-    """`theta` and `partial` are the family's defaults. With no `partial`, it always rotates a whole head."""
+    default_theta: float = 10000.0,
+    default_rotary_factor: float | None = None,
+) -> RopeSpec:
+    """A family without a `default_rotary_factor` rotates whole heads, and refuses any other factor."""
     settings = rope_settings(config, layer_type)
     settings.one_of("llama_4_scaling_beta", None, 0)
-    if partial is None:
+    if default_rotary_factor is None:
         settings.one_of("partial_rotary_factor", 1.0)
-    rotated = int(width * settings.number("partial_rotary_factor", partial or 1.0))
-    if rotated % 2 or not 0 < rotated <= width:
-        config.refuse("partial_rotary_factor|head_dim", f"an even number of rotated features, not {rotated}")
+    rotary_dim = int(head_dim * settings.number("partial_rotary_factor", default_rotary_factor or 1.0))
+    if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
+        config.refuse(
+            "partial_rotary_factor|head_dim", f"an even number of rotated features, not {rotary_dim}"
+        )
     if settings.get("rope_type|type") is None and settings.get("factor") is not None:
-        settings.refuse("rope_type", ", ".join(_KINDS))
-    kind = _KINDS[settings.one_of("rope_type|type", *_KINDS)]
-    return kind(settings, settings.number("rope_theta", theta, above=1), rotated // 2)
+        settings.refuse("rope_type", ", ".join(_ROPE_TYPES))
+    kind = _ROPE_TYPES[settings.one_of("rope_type|type", *_ROPE_TYPES)]
+    return kind(settings, settings.number("rope_theta", default_theta, above=1), rotary_dim // 2)
 
 
-def yarn_gain(factor: float, weight: float = 1.0) -> float:
+def yarn_mscale(factor: float, weight: float = 1.0) -> float:
     return 1.0 + 0.1 * weight * math.log(max(factor, 1.0))
 
 
-def _blend(factor: float, slowed: float) -> float:
-    slowed = min(max(slowed, 0.0), 1.0)
-    return 1.0 - slowed + slowed / factor
+def _interpolate(factor: float, ramp: float) -> float:
+    """Returns a frequency factor that goes from 1 to 1 / `factor` as `ramp` goes from 0 to 1."""
+    ramp = min(max(ramp, 0.0), 1.0)
+    return 1.0 - ramp + ramp / factor
 
 
-def _default(settings: Fields, theta: float, pairs: int) -> Rope:
-    return Rope(theta, (1.0,) * pairs)
+def _default(settings: ConfigFields, theta: float, pairs: int) -> RopeSpec:
+    return RopeSpec(theta, (1.0,) * pairs)
 
 
-def _linear(settings: Fields, theta: float, pairs: int) -> Rope:
-    return Rope(theta, (1.0 / settings.number("factor"),) * pairs)
+def _linear(settings: ConfigFields, theta: float, pairs: int) -> RopeSpec:
+    return RopeSpec(theta, (1.0 / settings.number("factor"),) * pairs)
 
 
-def _llama3(settings: Fields, theta: float, pairs: int) -> Rope:
-    """Pairs that turn under `low` times in the original context are slowed; those over `high` are not."""
+def _llama3(settings: ConfigFields, theta: float, pairs: int) -> RopeSpec:
+    """Slows by `factor` the pairs that rotate fewer than `low` times within the original context.
+
+    Pairs that rotate more than `high` times are left alone, and those in between are interpolated.
+    """
     factor, low = settings.number("factor"), settings.number("low_freq_factor")
     high = settings.number("high_freq_factor", above=low)
-    context = settings.size("original_max_position_embeddings")
-    turns = (context * theta ** (-pair / pairs) / math.tau for pair in range(pairs))
-    return Rope(theta, tuple(_blend(factor, (high - count) / (high - low)) for count in turns))
+    original_len = settings.size("original_max_position_embeddings")
+    rotations = (original_len * theta ** (-pair / pairs) / math.tau for pair in range(pairs))
+    return RopeSpec(theta, tuple(_interpolate(factor, (high - count) / (high - low)) for count in rotations))
 
 
-def _yarn(settings: Fields, theta: float, pairs: int) -> Rope:
-    factor, context = settings.number("factor"), settings.size("original_max_position_embeddings")
+def _yarn(settings: ConfigFields, theta: float, pairs: int) -> RopeSpec:
+    factor, original_len = settings.number("factor"), settings.size("original_max_position_embeddings")
 
-    def pair_that_turns(key: str, default: float) -> float:
-        return pairs * math.log(context / (settings.number(key, default) * math.tau), theta)
+    def pair_with_rotations(key: str, default: float) -> float:
+        """Returns the index of the pair that rotates `key` times within the original context."""
+        return pairs * math.log(original_len / (settings.number(key, default) * math.tau), theta)
 
-    low, high = pair_that_turns("beta_fast", 32), pair_that_turns("beta_slow", 1)
+    low, high = pair_with_rotations("beta_fast", 32), pair_with_rotations("beta_slow", 1)
     if settings.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, 2 * pairs - 1)
-    stretch = tuple(_blend(factor, (pair - low) / (high - low or 0.001)) for pair in range(pairs))
-    gain = yarn_gain(factor)
+    freq_factors = tuple(_interpolate(factor, (pair - low) / (high - low or 0.001)) for pair in range(pairs))
+    mscale = yarn_mscale(factor)
     if settings.get("mscale") and settings.get("mscale_all_dim"):
-        gain = yarn_gain(factor, settings.number("mscale")) / yarn_gain(
+        mscale = yarn_mscale(factor, settings.number("mscale")) / yarn_mscale(
             factor, settings.number("mscale_all_dim")
         )
-    return Rope(theta, stretch, settings.number("attention_factor", gain))
+    return RopeSpec(theta, freq_factors, settings.number("attention_factor", mscale))
 
 
-_KINDS: dict[str, Callable[[Fields, float, int], Rope]] = {
+_ROPE_TYPES: dict[str, Callable[[ConfigFields, float, int], RopeSpec]] = {
     "default": _default,
     "linear": _linear,
     "llama3": _llama3,

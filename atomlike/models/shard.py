@@ -1,4 +1,4 @@
-"""Which part of a model a rank holds, and which layouts can work at all."""
+"""Which part of a model a rank holds, and which parallel layouts a model allows."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,16 +12,18 @@ from atomlike.models.spec import AttentionSpec, DeltaNetSpec, LatentAttentionSpe
 if TYPE_CHECKING:
     from atomlike.ops.calls import ProcessGroup
 
-_GRAINS = (128, 32, 16)  # FP8 blocks, MXFP4 groups and packed panels
-_IMBALANCE = 1.07  # how much more than its share a rank may take, to cut at a coarser grain
+_ALIGNMENTS = (128, 32, 16)  # the sizes of an FP8 block, an MXFP4 group and a panel of packed weights
+_MAX_IMBALANCE = 1.07  # how far a rank's slice may exceed an even share, for a coarser alignment
 
 
 @dataclass(frozen=True)
 class Shard:
+    """One rank's position in the parallel layout. `rank` and `size` refer to its TP group."""
+
     tp: "ProcessGroup | None" = None
     stage: int = 0
     stages: int = 1
-    context: "ProcessGroup | None" = None  # adjacent TP ranks that split an MLA cache
+    context: "ProcessGroup | None" = None  # the DCP group: adjacent TP ranks that split an MLA cache
     expert_parallel: bool = False
 
     @property
@@ -33,33 +35,42 @@ class Shard:
         return 1 if self.tp is None else self.tp.size
 
     def heads(self, total: int) -> tuple[int, int, int]:
-        """This rank's first head, its count, and `total`. Ranks share a head if there are too few."""
+        """Returns this rank's first head, its head count and `total`. Too few heads are replicated."""
         return self.rank * total // self.size, max(total // self.size, 1), total
 
-    def run(self, total: int, grain: int = 1) -> slice:
-        """This rank's run of `total` things, in whole grains."""
-        grains = total // grain
-        return slice(self.rank * grains // self.size * grain, (self.rank + 1) * grains // self.size * grain)
+    def even_slice(self, total: int, alignment: int = 1) -> slice:
+        """Returns this rank's slice of `total` items, cut at multiples of `alignment`."""
+        units = total // alignment
+        return slice(
+            self.rank * units // self.size * alignment, (self.rank + 1) * units // self.size * alignment
+        )
 
-    def features(self, total: int, finest: int = 1) -> slice:
-        """This rank's run of an inner dimension, at the coarsest grain that keeps the ranks even."""
-        for grain in _GRAINS:
-            if total % grain == 0 and total // grain >= self.size:
-                most = -(-total // grain // self.size) * grain
-                if grain == finest or most * self.size <= total * _IMBALANCE:
-                    return self.run(total, grain)
-        return self.run(total)
+    def aligned_slice(self, total: int, min_alignment: int = 1) -> slice:
+        """Returns this rank's slice of a matrix axis, at the coarsest alignment that keeps ranks balanced.
+
+        `min_alignment` is accepted even if it leaves them unbalanced.
+        """
+        for alignment in _ALIGNMENTS:
+            if total % alignment == 0 and total // alignment >= self.size:
+                largest = -(-total // alignment // self.size) * alignment
+                if alignment == min_alignment or largest * self.size <= total * _MAX_IMBALANCE:
+                    return self.even_slice(total, alignment)
+        return self.even_slice(total)
 
 
 def stage_layers(spec: ModelSpec, stages: int) -> list[range]:
-    """Each stage's layers, with parameters as even as they can be, counting the embedding and the head."""
-    hidden, count = spec.hidden_size, len(spec.layers)
-    sizes = [layer.mixer.parameters(hidden) + layer.feed_forward.parameters(hidden) for layer in spec.layers]
-    sizes[0] += spec.vocab_size * hidden
-    sizes[-1] += spec.vocab_size * hidden
+    """Splits the layers into pipeline stages with balanced parameters, counting embedding and LM head."""
+    hidden_size, count = spec.hidden_size, len(spec.layers)
+    sizes = [
+        layer.mixer.num_params(hidden_size) + layer.feed_forward.num_params(hidden_size)
+        for layer in spec.layers
+    ]
+    sizes[0] += spec.vocab_size * hidden_size
+    sizes[-1] += spec.vocab_size * hidden_size
     before = [0, *accumulate(sizes)]
 
-    # By the number of layers placed: the least sum of squared stage sizes, and the cuts that give it.
+    # Dynamic programming over the stages. best[n] holds the least sum of squared stage sizes for the first
+    # n layers, and the boundaries that give it.
     best: dict[int, tuple[int, tuple[int, ...]]] = {0: (0, (0,))}
     for stage in range(1, stages + 1):
         best = {
@@ -74,19 +85,20 @@ def stage_layers(spec: ModelSpec, stages: int) -> list[range]:
 
 
 def check_layout(spec: ModelSpec, config: EngineConfig) -> None:
+    """Raises a ConfigError, which lists sizes that would work, if the model cannot be split this way."""
     tp, pp, dcp = (
         config.tensor_parallel_size,
         config.pipeline_parallel_size,
         config.decode_context_parallel_size,
     )
-    whole_experts = config.enable_expert_parallel
-    if whole_experts and not any(isinstance(layer.feed_forward, MoESpec) for layer in spec.layers):
+    expert_parallel = config.enable_expert_parallel
+    if expert_parallel and not any(isinstance(layer.feed_forward, MoESpec) for layer in spec.layers):
         raise ConfigError(
             f"--enable-expert-parallel needs a model with experts; {spec.architecture} has none"
         )
-    if reason := next(_tp_refusals(spec, tp, whole_experts), None):
-        candidates = range(1, spec.layers[0].mixer.heads + 1)
-        sizes = [size for size in candidates if not any(_tp_refusals(spec, size, whole_experts))]
+    if reason := next(_tp_refusals(spec, tp, expert_parallel), None):
+        candidates = range(1, spec.layers[0].mixer.num_heads + 1)
+        sizes = [size for size in candidates if not any(_tp_refusals(spec, size, expert_parallel))]
         raise ConfigError(f"tensor parallel size (-tp) {tp} {reason}; sizes that would work: {sizes}")
     if pp > len(spec.layers):
         raise ConfigError(
@@ -100,19 +112,17 @@ def check_layout(spec: ModelSpec, config: EngineConfig) -> None:
         )
 
 
-def _tp_refusals(spec: ModelSpec, size: int, whole_experts: bool) -> Iterator[str]:
+def _tp_refusals(spec: ModelSpec, size: int, expert_parallel: bool) -> Iterator[str]:
     for layer in dict.fromkeys(spec.layers):
-        mixer, block = layer.mixer, layer.feed_forward
-        if mixer.heads % size:
-            yield f"does not divide the model's {mixer.heads} attention heads"
-        if (
-            isinstance(mixer, AttentionSpec | DeltaNetSpec)
-            and mixer.kv_heads % size
-            and size % mixer.kv_heads
-        ):
-            yield f"neither divides nor is a multiple of the model's {mixer.kv_heads} KV heads"
-        if isinstance(block, MoESpec) and whole_experts:
-            if size > block.experts:
-                yield f"is more than the model's {block.experts} experts"
-        elif size > block.inner:
-            yield f"is more than the {block.inner} features of the model's MLPs"
+        mixer, feed_forward = layer.mixer, layer.feed_forward
+        if mixer.num_heads % size:
+            yield f"does not divide the model's {mixer.num_heads} attention heads"
+        if isinstance(mixer, AttentionSpec | DeltaNetSpec):
+            num_kv_heads = mixer.num_kv_heads if isinstance(mixer, AttentionSpec) else mixer.num_k_heads
+            if num_kv_heads % size and size % num_kv_heads:
+                yield f"neither divides nor is a multiple of the model's {num_kv_heads} KV heads"
+        if isinstance(feed_forward, MoESpec) and expert_parallel:
+            if size > feed_forward.num_experts:
+                yield f"is more than the model's {feed_forward.num_experts} experts"
+        elif size > feed_forward.intermediate_size:
+            yield f"is more than the {feed_forward.intermediate_size} features of the model's MLPs"

@@ -1,131 +1,148 @@
-"""A model as data. A family turns config.json into these, and the one decoder runs any of them."""
+"""A model as data. A family turns config.json into a `ModelSpec`, and the one decoder runs any such spec.
+
+Sizes are the whole model's, before sharding. `num_params` counts only the large matrices, and serves to
+balance pipeline stages.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from atomlike.models.quantization import Quantization
-from atomlike.models.rope import Rope
+from atomlike.models.rope import RopeSpec
 
-# The arguments of the ops' `Activation`, which cannot be named here without loading torch.
+# The arguments of `ops.calls.Activation`. That class cannot be imported here, because it would load torch.
 ActivationSpec = tuple[Literal["silu", "clamped", "situ"], float, float]
 SILU: ActivationSpec = ("silu", 0.0, 0.0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
-    heads: int
-    kv_heads: int
-    width: int
-    scale: float
-    rope: Rope | None
-    window: int = 0
+    """Grouped-query attention."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    scale: float  # multiplies the scores before the softmax
+    rope: RopeSpec | None
+    sliding_window: int = 0  # 0 means full attention
     qkv_bias: bool = False
-    out_bias: bool = False
+    o_bias: bool = False
     qk_norm: bool = False
-    gated: bool = False  # q_proj also makes a sigmoid gate for each head's output
+    output_gate: bool = False  # whether q_proj also gives a sigmoid gate for each head's output
     sinks: bool = False
 
-    def parameters(self, hidden: int) -> int:
-        return hidden * self.width * ((2 + self.gated) * self.heads + 2 * self.kv_heads)
+    def num_params(self, hidden_size: int) -> int:
+        return hidden_size * self.head_dim * ((2 + self.output_gate) * self.num_heads + 2 * self.num_kv_heads)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LatentAttentionSpec:
-    heads: int
-    q_rank: int  # 0: queries are projected in one step
-    kv_rank: int
-    plain_width: int  # a key's features that come from the latent,
-    rope_width: int  # and those that all heads share
-    value_width: int
-    scale: float
-    rope: Rope | None
-    interleaved: bool = False  # RoPE pairs neighbouring features
-    bias: bool = False
-    gated: bool = False
+    """Multi-head latent attention (MLA)."""
 
-    def parameters(self, hidden: int) -> int:
-        q = self.heads * (self.plain_width + self.rope_width) * (self.q_rank or hidden)
-        kv = self.heads * (self.plain_width + self.value_width) * self.kv_rank
-        out = (1 + self.gated) * self.heads * self.value_width
-        return q + kv + hidden * (self.q_rank + self.kv_rank + self.rope_width + out)
+    num_heads: int
+    q_lora_rank: int  # 0 means that a single projection gives the queries
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
+    scale: float
+    rope: RopeSpec | None
+    rope_interleave: bool = False  # whether RoPE pairs neighbouring features instead of the two halves
+    bias: bool = False
+    output_gate: bool = False  # whether g_proj gives a sigmoid gate for each head's output
+
+    def num_params(self, hidden_size: int) -> int:
+        q = (
+            self.num_heads
+            * (self.qk_nope_head_dim + self.qk_rope_head_dim)
+            * (self.q_lora_rank or hidden_size)
+        )
+        kv = self.num_heads * (self.qk_nope_head_dim + self.v_head_dim) * self.kv_lora_rank
+        out = (1 + self.output_gate) * self.num_heads * self.v_head_dim
+        return q + kv + hidden_size * (self.q_lora_rank + self.kv_lora_rank + self.qk_rope_head_dim + out)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaNetSpec:
-    """Gated DeltaNet: one decay for each head."""
+    """Gated DeltaNet: linear attention with one decay for each head."""
 
-    heads: int
-    kv_heads: int  # of queries and keys; `heads` counts those of values
-    key_width: int
-    value_width: int
-    taps: int
-    grouped: bool  # the checkpoint has in_proj_qkvz and in_proj_ba, ordered by key head
+    num_heads: int  # the value heads
+    num_k_heads: int  # the query and key heads
+    k_head_dim: int
+    v_head_dim: int
+    conv_kernel_size: int
+    fused_qkvz: bool  # whether the checkpoint has in_proj_qkvz and in_proj_ba, with rows grouped by key head
 
-    def parameters(self, hidden: int) -> int:
-        return hidden * (2 * self.kv_heads * self.key_width + 3 * self.heads * self.value_width)
+    def num_params(self, hidden_size: int) -> int:
+        return hidden_size * (2 * self.num_k_heads * self.k_head_dim + 3 * self.num_heads * self.v_head_dim)
 
 
 @dataclass(frozen=True, kw_only=True)
 class KDASpec:
-    """Kimi Delta Attention: one decay for each key feature."""
+    """Kimi Delta Attention: linear attention with one decay for each key feature."""
 
-    heads: int
-    width: int
-    taps: int
-    bound: float | None = None  # of the log-decay
-    full_rank_gate: bool = False
+    num_heads: int
+    head_dim: int
+    conv_kernel_size: int
+    gate_lower_bound: float | None = None  # the lower bound of the log-decay
+    full_rank_gate: bool = False  # whether a single projection gives the output gate
 
-    def parameters(self, hidden: int) -> int:
-        return hidden * self.heads * self.width * (4 + self.full_rank_gate)
+    def num_params(self, hidden_size: int) -> int:
+        return hidden_size * self.num_heads * self.head_dim * (4 + self.full_rank_gate)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MLPSpec:
-    inner: int
+    intermediate_size: int
     activation: ActivationSpec = SILU
     bias: bool = False
-    name: str = "mlp"
-    scaled_by: str | None = None  # a projection to one logit, whose sigmoid scales the result
+    name: str = "mlp"  # the module's name in the checkpoint, below its layer
+    output_gate_name: str | None = None  # names a projection to one logit, whose sigmoid scales the result
 
-    def parameters(self, hidden: int) -> int:
-        return 3 * hidden * self.inner
+    def num_params(self, hidden_size: int) -> int:
+        return 3 * hidden_size * self.intermediate_size
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertNames:
-    """Where a checkpoint keeps a layer's experts: a module each if it has those, or else two stacks."""
+    """The names of a layer's experts in a checkpoint.
 
-    block: str = "mlp"
+    The loader looks for one module per expert first, and otherwise for two tensors that stack all experts.
+    """
+
+    block: str = "mlp"  # the module that holds the router and the experts
     router: str = "gate"
-    each: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # under experts.N
-    stacks: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
-    interleaved: bool = False  # gate and up rows alternate
-    transposed: bool = False  # unquantized stacks are [experts, inputs, outputs]
+    per_expert: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # below experts.N
+    stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
+    interleaved: bool = False  # whether gate and up rows alternate
+    transposed: bool = False  # whether unquantized stacks are [num_experts, in_features, out_features]
 
 
 @dataclass(frozen=True, kw_only=True)
 class MoESpec:
-    experts: int
+    num_experts: int
     top_k: int
-    inner: int
+    intermediate_size: int  # of one expert
     activation: ActivationSpec = SILU
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring_func: Literal["softmax", "sigmoid"] = "softmax"
     renormalize: bool = True
-    scale: float = 1.0
-    groups: int = 1
-    top_groups: int = 1
-    choice_bias: bool = False  # e_score_correction_bias steers the choice, but not the weights
-    bias: bool = False  # on the router and the experts
-    shared: MLPSpec | None = None
-    latent: int = 0  # the width that experts work in, if not the hidden size
+    routed_scaling_factor: float = 1.0
+    num_expert_groups: int = 1
+    topk_group: int = 1
+    correction_bias: bool = False  # e_score_correction_bias affects which experts run, but not their weights
+    bias: bool = False  # whether the router and the experts have biases
+    shared_experts: MLPSpec | None = None
+    latent_size: int = 0  # the size of an expert's input and output; 0 means hidden_size
     latent_norm: bool = False
     names: ExpertNames = ExpertNames()
 
-    def parameters(self, hidden: int) -> int:
-        routed = 3 * self.experts * self.inner * (self.latent or hidden) + 2 * self.latent * hidden
-        return routed + (self.shared.parameters(hidden) if self.shared else 0)
+    def num_params(self, hidden_size: int) -> int:
+        routed = 3 * self.num_experts * self.intermediate_size * (self.latent_size or hidden_size)
+        shared = self.shared_experts.num_params(hidden_size) if self.shared_experts else 0
+        return routed + 2 * self.latent_size * hidden_size + shared
 
 
+# A mixer is a layer's attention or linear-attention part.
 MixerSpec = AttentionSpec | LatentAttentionSpec | DeltaNetSpec | KDASpec
 
 
@@ -137,13 +154,15 @@ class LayerSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class MonoConfig:
-    """What a model admits to resident decode."""
+    """The conditions under which a model may decode on mono, the resident decode kernel."""
 
-    max_rows: int = 64
+    max_rows: int = 64  # the most tokens in a step
     dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")
-    # Any other P/D role may run copy kernels, which would take compute units from a resident grid.
+    # The (kv_connector, kv_role) pairs allowed on a GPU. Any other pair may run copy kernels, which would
+    # take compute units away from the resident grid.
     gpu_connectors: tuple[tuple[str, str], ...] = (("mooncake", "kv_consumer"),)
-    launched_on_gpu: frozenset[str] = frozenset()  # ops that may run between segments, besides collectives
+    # The ops, besides collectives, that may run as ordinary launches between resident segments.
+    launched_on_gpu: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,12 +174,12 @@ class ModelSpec:
     max_position_embeddings: int
     dtype: str | None  # None if config.json does not say
     quantization: Quantization | None
-    eps: float
-    tied: bool
+    rms_norm_eps: float
+    tie_word_embeddings: bool
     mono: MonoConfig
-    norm_offset: float = 0.0  # added to the stored weights of norms
+    norm_offset: float = 0.0  # is added to the stored weights of norms
     embedding_scale: float = 1.0
-    residual_scale: float = 1.0
+    residual_scale: float = 1.0  # multiplies each sublayer's output
     logit_scale: float = 1.0
-    residual_block: int = 0  # attention residuals: layers in a block
-    has_vision: bool = False  # the checkpoint has a vision tower, which is not loaded
+    attn_res_block_size: int = 0  # the layers in each block of attention residuals; 0 means plain residuals
+    has_vision: bool = False  # whether the checkpoint has a vision tower, which is not loaded

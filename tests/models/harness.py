@@ -1,4 +1,4 @@
-"""Runs one sequence through decoders, with no engine: stages in turn, and a thread for each TP rank."""
+"""Runs one sequence through decoders without an engine. Stages run in turn, and each TP rank is a thread."""
 
 import json
 import shutil
@@ -20,7 +20,7 @@ from tests.support.checkpoints import tiny
 
 BLOCK = 8
 TOKENS = torch.randint(3, 300, (45,), generator=torch.Generator().manual_seed(0)).tolist()
-CHUNKS = (29, 12, 1, 1, 1, 1)  # two of prefill, then decode
+CHUNKS = (29, 12, 1, 1, 1, 1)  # the tokens in each step: two prefill chunks, then four decodes
 
 
 def make_ops(backend="reference"):
@@ -33,20 +33,20 @@ def load(folder, shard=None, ops=None, **settings):
 
 
 class ThreadGroup:
-    def __init__(self, rank, slots, barrier):
-        self.rank, self.size, self.slots, self.barrier = rank, len(slots), slots, barrier
+    def __init__(self, rank, inputs, barrier):
+        self.rank, self.size, self.inputs, self.barrier = rank, len(inputs), inputs, barrier
 
     @classmethod
     def of(cls, size):
-        slots, barrier = [None] * size, threading.Barrier(size)
-        return [cls(rank, slots, barrier) for rank in range(size)]
+        inputs, barrier = [None] * size, threading.Barrier(size)
+        return [cls(rank, inputs, barrier) for rank in range(size)]
 
     def _exchange(self, x):
-        self.slots[self.rank] = x
+        self.inputs[self.rank] = x
         self.barrier.wait()
-        everyones = torch.stack(self.slots, dim=1)
+        gathered = torch.stack(self.inputs, dim=1)
         self.barrier.wait()
-        return everyones
+        return gathered
 
     def all_reduce(self, x, out):
         out.copy_(self._exchange(x).sum(1))
@@ -62,20 +62,28 @@ def ints(values):
     return torch.tensor(list(values), dtype=torch.int32)
 
 
-def make_batch(parts, tokens, start, end, step, context=None, picks=None):
+def make_batch(parts, tokens, start, end, step, context=None, logits_indices=None):
     """Block b of the sequence is block b of the pool; recurrent state alternates between two blocks."""
     rank, size = (context.rank, context.size) if context else (0, 1)
-    mine = [position // BLOCK % size == rank for position in range(end)]
-    lengths = list(accumulate(map(int, mine)))
-    slots = ints(lengths[position] - 1 if mine[position] else -1 for position in range(start, end))
-    rows, table = end - start, ints(range(len(tokens) // BLOCK + 1))[None]
-    pages = AttentionMetadata(
-        table, ints([0] * rows), ints(lengths[start:]), slots, ints([0, rows]), rows, lengths[-1]
+    is_local = [position // BLOCK % size == rank for position in range(end)]
+    seq_lens = list(accumulate(map(int, is_local)))
+    slot_mapping = ints(
+        seq_lens[position] - 1 if is_local[position] else -1 for position in range(start, end)
+    )
+    rows, block_table = end - start, ints(range(len(tokens) // BLOCK + 1))[None]
+    attention = AttentionMetadata(
+        block_table,
+        ints([0] * rows),
+        ints(seq_lens[start:]),
+        slot_mapping,
+        ints([0, rows]),
+        rows,
+        seq_lens[-1],
     )
     reads = [(step + 1) % 2 if start else ZERO_STATE] + [PREVIOUS_ROW] * (rows - 1)
     states = RecurrentMetadata(ints(reads), ints([-1] * (rows - 1) + [step % 2]), ints([0, rows]), rows)
-    kinds = {part.kind: pages for part in parts if part.kind.name != "recurrent"}
-    return ForwardBatch(ints(tokens[start:end]), ints(range(start, end)), kinds, states, picks)
+    kinds = {part.kind: attention for part in parts if part.kind.name != "recurrent"}
+    return ForwardBatch(ints(tokens[start:end]), ints(range(start, end)), kinds, states, logits_indices)
 
 
 def make_caches(parts, tokens):
@@ -87,16 +95,16 @@ def run(ops, stages, tokens=TOKENS, chunks=CHUNKS, context=None):
     parts = [part for stage in stages for part in stage.cache_parts(BLOCK, "float32")]
     caches, logits = make_caches(parts, tokens), []
     for step, (start, end) in enumerate(pairwise([0, *accumulate(chunks)])):
-        batch, carry = make_batch(parts, tokens, start, end, step, context), ()
+        batch, outputs = make_batch(parts, tokens, start, end, step, context), ()
         for stage in stages:
-            assert len(carry) == stage.num_intermediate_tensors
-            carry = stage.forward(ops, batch, caches, carry)
-        logits.append(stages[-1].logits(ops, *carry))
+            assert len(outputs) == stage.num_intermediate_tensors
+            outputs = stage.forward(ops, batch, caches, outputs)
+        logits.append(stages[-1].logits(ops, *outputs))
     return torch.cat(logits).log_softmax(-1)
 
 
 def logprobs(folder, *, backend="reference", tp=1, pp=1, dcp=1, ep=False, **settings):
-    """[tokens, vocabulary] for TOKENS. Every rank must arrive at the same bits."""
+    """Returns [len(TOKENS), vocab_size] logprobs, and checks that every rank computed the same bits."""
     groups = ThreadGroup.of(tp)
     contexts = [member for _ in range(tp // dcp) for member in ThreadGroup.of(dcp)]
 
@@ -121,13 +129,13 @@ def logprobs(folder, *, backend="reference", tp=1, pp=1, dcp=1, ep=False, **sett
 
 
 def assert_close(actual, expected):
-    """Over the whole vocabulary at every position; float32 sums in another order differ by about 1e-6."""
+    """Compares every logprob at every position. Summing float32 in another order changes them by 1e-6."""
     assert actual.shape == expected.shape
     assert (actual - expected).abs().max() < 2e-4
 
 
 def edited(folder, target, tensors=None, **config_changes):
-    """A copy of a checkpoint, with `tensors(dict)` applied in place. A config value of ... removes it."""
+    """Copies a checkpoint. `tensors(dict)` edits its tensors in place, and a value of ... removes a key."""
     shutil.copytree(folder, target)
     config = json.loads((target / "config.json").read_text()) | config_changes
     (target / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v is not ...}))

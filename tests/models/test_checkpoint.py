@@ -105,7 +105,7 @@ def test_a_tensor_of_integers_is_refused(tmp_path):
 )
 def test_a_tied_head_is_held_once(tmp_path, caplog, change):
     decoder = load(edited(tiny("llama"), tmp_path / "m", change))
-    assert decoder.head is decoder.embedding
+    assert decoder.lm_head is decoder.embed_tokens
     assert "lm_head" not in caplog.text
 
 
@@ -141,8 +141,8 @@ def test_eos_ids_come_from_both_configs(tmp_path):
 
 
 def test_weights_have_the_checkpoints_type_unless_told(tmp_path):
-    assert load(tiny("llama")).head.data.dtype == torch.bfloat16
-    assert load(tiny("llama"), dtype="float16").head.data.dtype == torch.float16
+    assert load(tiny("llama")).lm_head.data.dtype == torch.bfloat16
+    assert load(tiny("llama"), dtype="float16").lm_head.data.dtype == torch.float16
     assert opened(edited(tiny("llama", dtype="float32"), tmp_path / "m", dtype=...)).dtype == "float32"
 
 

@@ -141,7 +141,10 @@ def test_a_recording_replays_on_other_tokens(family):
     """Any torch arithmetic or copy in a layer would be missing from the recorded calls."""
     ops, decoder = make_ops(), load(tiny(family))
     parts = decoder.cache_parts(BLOCK, "float32")
-    batch, caches = make_batch(parts, [0] * 9, 0, 9, 0, picks=ints([2, 8])), make_caches(parts, TOKENS)
+    batch, caches = (
+        make_batch(parts, [0] * 9, 0, 9, 0, logits_indices=ints([2, 8])),
+        make_caches(parts, TOKENS),
+    )
     recording = record(ops, lambda ops: [decoder.logits(ops, *decoder.forward(ops, batch, caches))])
     batch.input_ids.copy_(ints(TOKENS[:9]))
     for call in recording.calls:
@@ -208,9 +211,9 @@ def test_no_value_of_any_key_gives_anything_but_a_config_error(family):
 
 def test_an_override_wins_however_the_key_is_spelled_or_nested():
     spec = read_spec(text_config(config_of("kimi_k3"), {"num_hidden_layers": 2, "num_local_experts": 4}))
-    assert (len(spec.layers), spec.layers[1].feed_forward.experts) == (2, 4)
+    assert (len(spec.layers), spec.layers[1].feed_forward.num_experts) == (2, 4)
     spec = read_spec(text_config(config_of("kimi_k3"), {"text_config": {"rms_norm_eps": 0.5}}))
-    assert (spec.eps, spec.hidden_size) == (0.5, 72)
+    assert (spec.rms_norm_eps, spec.hidden_size) == (0.5, 72)
 
 
 def test_the_models_command_lists_every_architecture(capsys):

@@ -40,7 +40,7 @@ QUARK_MX = quark(dtype="fp4", qscheme="per_group", group_size=32, scale_format="
 
 
 def fp8(values, rows, columns):
-    """Codes, scales and what they mean."""
+    """Returns FP8 codes, their scales and the dequantized values."""
     n, k = values.shape
     rows, columns = rows or n, columns or k
     scale = F.max_pool2d(values.float().abs()[None], (rows, columns), ceil_mode=True)[0] / 448
@@ -50,30 +50,30 @@ def fp8(values, rows, columns):
 
 
 def mxfp4(shape):
-    """Random codes and scales, and what `transformers` says that they mean."""
+    """Returns random codes and scales, and their values as `transformers` dequantizes them."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     *stack, n, k = shape
     blocks = torch.randint(256, (*(stack or [1]), n, k // 32, 16), dtype=torch.uint8)
     scales = torch.randint(120, 124, blocks.shape[:-1], dtype=torch.uint8)
-    meant = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).mT
-    return blocks.view(*shape[:-1], -1), scales.view(*shape[:-1], -1), meant.reshape(shape)
+    dequantized = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).mT
+    return blocks.view(*shape[:-1], -1), scales.view(*shape[:-1], -1), dequantized.reshape(shape)
 
 
 def check(tmp_path, folder, scheme, pattern, encode, layouts=({}, {"tp": 2}, {"tp": 4})):
-    """`encode(name, values)` gives the tensors to store, and the values that they mean."""
+    """`encode(name, values)` returns the tensors to store, and their dequantized values."""
     torch.manual_seed(0)
-    meant = {}
+    dequantized = {}
 
     def store(tensors):
         for name in [name for name in tensors if re.fullmatch(pattern, name)]:
-            stored, meant[name] = encode(name, tensors.pop(name))
+            stored, dequantized[name] = encode(name, tensors.pop(name))
             tensors.update(stored)
 
     quantized = edited(folder, tmp_path / "quantized", store, quantization_config=scheme)
-    assert meant
+    assert dequantized
     expected = oracle_logprobs(
-        edited(folder, tmp_path / "plain", lambda tensors: tensors.update(meant)), TOKENS
+        edited(folder, tmp_path / "plain", lambda tensors: tensors.update(dequantized)), TOKENS
     )
     for layout in layouts:
         assert_close(logprobs(quantized, **layout), expected)
@@ -83,7 +83,7 @@ def check(tmp_path, folder, scheme, pattern, encode, layouts=({}, {"tp": 2}, {"t
         == load(quantized).weight_bytes
     )
     assert load(quantized).weight_bytes < load(folder).weight_bytes - 0.7 * sum(
-        map(torch.numel, meant.values())
+        map(torch.numel, dequantized.values())
     )
     return quantized
 
@@ -114,8 +114,8 @@ def check(tmp_path, folder, scheme, pattern, encode, layouts=({}, {"tp": 2}, {"t
 )
 def test_fp8_checkpoints(tmp_path, family, scheme, rows, columns, suffix, shape):
     def encode(name, values):
-        codes, scale, meant = fp8(values, rows, columns)
-        return {name: codes, name + suffix: scale if shape is None else scale.view(shape)}, meant
+        codes, scale, dequantized = fp8(values, rows, columns)
+        return {name: codes, name + suffix: scale if shape is None else scale.view(shape)}, dequantized
 
     check(tmp_path, tiny(family, **WIDE), scheme, PROJECTION, encode)
 
@@ -123,9 +123,9 @@ def test_fp8_checkpoints(tmp_path, family, scheme, rows, columns, suffix, shape)
 @pytest.mark.parametrize("per_channel", [False, True])
 def test_fp8_stacks_of_experts(tmp_path, per_channel):
     def encode(name, values):
-        codes, scale, meant = fp8(values.flatten(0, 1), int(per_channel), 0)
+        codes, scale, dequantized = fp8(values.flatten(0, 1), int(per_channel), 0)
         scale = scale.view(*values.shape[:2], 1) if per_channel else scale
-        return {name: codes.view(values.shape), f"{name}_scale": scale}, meant.view(values.shape)
+        return {name: codes.view(values.shape), f"{name}_scale": scale}, dequantized.view(values.shape)
 
     check(tmp_path, tiny("granitemoe", **WIDE), CHANNELS, r".*put_linear\.weight", encode)
 
@@ -140,8 +140,8 @@ def test_fp8_stacks_of_experts(tmp_path, per_channel):
 )
 def test_mxfp4_checkpoints(tmp_path, family, scheme, suffix, pattern):
     def encode(name, values):
-        codes, scales, meant = mxfp4(values.shape)
-        return {name + suffix: codes, name + "_scale": scales}, meant
+        codes, scales, dequantized = mxfp4(values.shape)
+        return {name + suffix: codes, name + "_scale": scales}, dequantized
 
     folder = tiny(family, **MX_SIZES, routed_expert_hidden_size=64)
     check(tmp_path, folder, scheme, pattern, encode, ({}, {"tp": 2}, {"tp": 4}, {"tp": 2, "ep": True}))
@@ -155,16 +155,16 @@ def test_gpt_oss_mxfp4(tmp_path, layout):
             return {"openai": {name: values}, "quark": {f"{name[:-5]}.bias": values}}.get(
                 layout, each
             ), values
-        codes, scales, meant = mxfp4(values.mT.shape)
+        codes, scales, dequantized = mxfp4(values.mT.shape)
         if layout == "openai":
-            return {f"{name}_blocks": codes.unflatten(-1, (-1, 16)), f"{name}_scales": scales}, meant.mT
+            return {f"{name}_blocks": codes.unflatten(-1, (-1, 16)), f"{name}_scales": scales}, dequantized.mT
         if layout == "quark":
-            return {f"{name}.weight": codes, f"{name}.weight_scale": scales}, meant.mT
+            return {f"{name}.weight": codes, f"{name}.weight_scale": scales}, dequantized.mT
         names = [f".{expert}.".join(name.rsplit(".", 1)) for expert in range(len(codes))]
         stored = {f"{each}.weight": part for each, part in zip(names, codes, strict=True)}
         return stored | {
             f"{each}.weight_scale": part for each, part in zip(names, scales, strict=True)
-        }, meant.mT
+        }, dequantized.mT
 
     scheme = {"quant_method": "mxfp4"} if layout == "openai" else QUARK_MX
     check(tmp_path, tiny("gpt_oss", **MX_SIZES), scheme, r".*experts\..*", encode)
@@ -218,5 +218,5 @@ def test_quantizing_at_load_rounds_the_same_in_every_layout(tmp_path, family, me
     assert_close(logprobs(folder, quantization=method, tp=4), alone)
     assert torch.equal(logprobs(folder, quantization=method, pp=2), alone)
     decoder = load(folder, quantization=method)
-    assert decoder.head.data.dtype == dtype
+    assert decoder.lm_head.data.dtype == dtype
     assert decoder.weight_bytes < 0.7 * load(folder).weight_bytes

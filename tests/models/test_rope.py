@@ -54,7 +54,9 @@ def test_each_layer_type_gets_its_own_settings(tmp_path):
 def test_an_override_beats_the_other_spelling():
     new, old = config_of("qwen3"), config_of("qwen3", rope_parameters=None, rope_scaling=KINDS[1])
     assert ropes(text_config(new, {"rope_theta": 77.0}))[0].theta == 77.0
-    assert set(ropes(text_config(old, {"rope_parameters": {"rope_type": "default"}}))[0].stretch) == {1.0}
+    assert set(ropes(text_config(old, {"rope_parameters": {"rope_type": "default"}}))[0].freq_factors) == {
+        1.0
+    }
 
 
 @pytest.mark.parametrize(

@@ -88,9 +88,9 @@ def test_a_layout_that_cannot_work_is_refused_with_those_that_would(config, size
 
 @pytest.mark.parametrize("stages", [1, 2, 7, 8, 60, 61])
 def test_stages_cover_the_layers_in_order(stages):
-    spans = stage_layers(read_spec(DEEPSEEK_V3), stages)
-    assert len(spans) == stages and all(spans)
-    assert [layer for span in spans for layer in span] == list(range(61))
+    layer_ranges = stage_layers(read_spec(DEEPSEEK_V3), stages)
+    assert len(layer_ranges) == stages and all(layer_ranges)
+    assert [layer for span in layer_ranges for layer in span] == list(range(61))
 
 
 @pytest.mark.parametrize("config", [DEEPSEEK_V3, KIMI_K3])

@@ -1,1 +1,1 @@
-"""One short module for each line of models. `registry.py` lists them."""
+"""A family is a function from config.json to a `ModelSpec`. models/registry.py lists the families."""

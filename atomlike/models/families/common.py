@@ -1,17 +1,20 @@
-"""The config keys that most families spell alike. Keyword `changes` replace fields of the spec."""
+"""Spec builders for the config keys that most families spell alike.
+
+Each takes further keywords, `changes`, which set fields of the spec that it returns.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from atomlike.models.config_fields import Fields
+from atomlike.models.config_fields import ConfigFields
 from atomlike.models.quantization import read_quantization
 from atomlike.models.rope import read_rope
 from atomlike.models.spec import AttentionSpec, LayerSpec, MixerSpec, MLPSpec, ModelSpec, MoESpec, MonoConfig
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
-# Keys with which other models change the math, and the values that leave it alone.
+# Keys that ask for math which is not implemented, each with the values that turn it off.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "attn_logit_softcapping": (None, 0),
     "final_logit_softcapping": (None, 0),
@@ -25,15 +28,16 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 
 def model(
-    config: Fields,
+    config: ConfigFields,
     mixers: Sequence[MixerSpec],
     feed_forwards: Iterable[MLPSpec | MoESpec],
     mono: MonoConfig,
     *,
-    eps: float = 1e-6,
+    default_eps: float = 1e-6,
     activations: Sequence[str] = ("silu", "swish"),
     **changes: Any,
 ) -> ModelSpec:
+    """`mixers` has an entry for each layer. `feed_forwards` may be endless, as `itertools.repeat` is."""
     for key, values in _NEUTRAL.items():
         config.one_of(key, *values)
     config.one_of("hidden_act", *activations)
@@ -45,8 +49,8 @@ def model(
         max_position_embeddings=config.size("max_position_embeddings|model_max_length"),
         dtype=config.one_of("dtype|torch_dtype", None, "bfloat16", "float16", "float32"),
         quantization=read_quantization(config),
-        eps=config.number("rms_norm_eps", eps),
-        tied=config.flag("tie_word_embeddings"),
+        rms_norm_eps=config.number("rms_norm_eps", default_eps),
+        tie_word_embeddings=config.flag("tie_word_embeddings"),
         mono=mono,
         has_vision=config.get("vision_config") is not None,
         **changes,
@@ -54,53 +58,70 @@ def model(
 
 
 def attention(
-    config: Fields, kind: str = FULL, *, theta: float = 10000.0, partial: float | None = None, **changes: Any
+    config: ConfigFields,
+    layer_type: str = FULL,
+    *,
+    default_theta: float = 10000.0,
+    default_rotary_factor: float | None = None,
+    **changes: Any,
 ) -> AttentionSpec:
-    heads = config.size("num_attention_heads")
-    kv_heads = config.size("num_key_value_heads", heads)
-    if heads % kv_heads:
-        config.refuse("num_key_value_heads", f"a divisor of num_attention_heads, {heads}")
-    width = config.size("head_dim", config.size("hidden_size") // heads)
+    """Returns one layer's attention. The two defaults are passed to `read_rope`."""
+    num_heads = config.size("num_attention_heads")
+    num_kv_heads = config.size("num_key_value_heads", num_heads)
+    if num_heads % num_kv_heads:
+        config.refuse("num_key_value_heads", f"a divisor of num_attention_heads, {num_heads}")
+    head_dim = config.size("head_dim", config.size("hidden_size") // num_heads)
     spec = AttentionSpec(
-        heads=heads,
-        kv_heads=kv_heads,
-        width=width,
-        scale=width**-0.5,
-        rope=read_rope(config, width, kind, theta=theta, partial=partial),
-        window=config.size("sliding_window") if kind == SLIDING else 0,
+        num_heads=num_heads,
+        num_kv_heads=num_kv_heads,
+        head_dim=head_dim,
+        scale=head_dim**-0.5,
+        rope=read_rope(
+            config,
+            head_dim,
+            layer_type,
+            default_theta=default_theta,
+            default_rotary_factor=default_rotary_factor,
+        ),
+        sliding_window=config.size("sliding_window") if layer_type == SLIDING else 0,
         qkv_bias=config.flag("attention_bias"),
-        out_bias=config.flag("attention_bias"),
+        o_bias=config.flag("attention_bias"),
     )
     return replace(spec, **changes)
 
 
 def attentions(
-    config: Fields, sliding: Iterable[int] = (), *, typed: bool = False, **changes: Any
+    config: ConfigFields, sliding: Iterable[int] = (), *, use_layer_types: bool = False, **changes: Any
 ) -> list[AttentionSpec]:
-    """Every layer's attention. `sliding` layers use any window set, or in a `typed` family those that
-    `layer_types` names. The others' own code ignores that key, so there it may only agree."""
+    """Returns every layer's attention. The layers in `sliding` use `sliding_window`, if that is set.
+
+    With `use_layer_types`, the key `layer_types` overrides `sliding`. The `transformers` code of the other
+    families ignores that key, so for them it is refused unless it agrees with `sliding`.
+    """
     windowed = set(sliding) if config.get("sliding_window") is not None else set()
     default = [SLIDING if layer in windowed else FULL for layer in config.layers]
-    kinds = config.per_layer("layer_types", default, FULL, SLIDING)
-    if not typed and kinds != default:
+    layer_types = config.per_layer("layer_types", default, FULL, SLIDING)
+    if not use_layer_types and layer_types != default:
         config.refuse("layer_types", f"{default[0]} in every layer of this model")
-    return [attention(config, kind, **changes) for kind in kinds]
+    return [attention(config, layer_type, **changes) for layer_type in layer_types]
 
 
-def mlp(config: Fields, **changes: Any) -> MLPSpec:
-    return MLPSpec(inner=config.size("intermediate_size"), **changes)
+def mlp(config: ConfigFields, **changes: Any) -> MLPSpec:
+    return MLPSpec(intermediate_size=config.size("intermediate_size"), **changes)
 
 
-def moe(config: Fields, inner: str = "moe_intermediate_size", **changes: Any) -> MoESpec:
-    top_k = "num_experts_per_tok|num_experts_per_token"
+def moe(config: ConfigFields, size_key: str = "moe_intermediate_size", **changes: Any) -> MoESpec:
+    """`size_key` is the key that holds one expert's intermediate size."""
+    top_k_key = "num_experts_per_tok|num_experts_per_token"
     spec = MoESpec(
-        experts=config.size("n_routed_experts|num_experts|num_local_experts"),
-        top_k=config.size(top_k),
-        inner=config.size(inner),
+        num_experts=config.size("n_routed_experts|num_experts|num_local_experts"),
+        top_k=config.size(top_k_key),
+        intermediate_size=config.size(size_key),
         **changes,
     )
-    if spec.experts % spec.groups or spec.top_groups > spec.groups:
-        config.refuse("n_group|num_expert_group", f"a divisor of {spec.experts} experts, topk_group or more")
-    if spec.top_k > (eligible := spec.experts // spec.groups * spec.top_groups):
-        config.refuse(top_k, f"at most the {eligible} experts that a token can choose from")
+    num_experts, num_groups = spec.num_experts, spec.num_expert_groups
+    if num_experts % num_groups or spec.topk_group > num_groups:
+        config.refuse("n_group|num_expert_group", f"a divisor of {num_experts} experts, topk_group or more")
+    if spec.top_k > (eligible := num_experts // num_groups * spec.topk_group):
+        config.refuse(top_k_key, f"at most the {eligible} experts that a token can choose from")
     return spec

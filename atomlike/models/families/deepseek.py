@@ -1,11 +1,11 @@
-"""DeepSeek-V3 and R1, Kimi-K2, which has their shape, and GLM-4-MoE, which has their experts."""
+"""DeepSeek-V3 and R1. Kimi-K2 has the same architecture, and GLM-4-MoE has the same MoE layers."""
 
 from dataclasses import replace
 from typing import Any
 
-from atomlike.models.config_fields import Fields
+from atomlike.models.config_fields import ConfigFields
 from atomlike.models.families.common import attentions, mlp, model, moe
-from atomlike.models.rope import read_rope, rope_settings, yarn_gain
+from atomlike.models.rope import read_rope, rope_settings, yarn_mscale
 from atomlike.models.spec import (
     SILU,
     ExpertNames,
@@ -17,66 +17,65 @@ from atomlike.models.spec import (
 )
 
 MONO = MonoConfig()
+# On a GPU, MLA attention needs more registers than a resident workgroup has, so it is an ordinary launch.
 LATENT_MONO = MonoConfig(launched_on_gpu=frozenset({"attend"}))
 
 
-def deepseek_v3(config: Fields) -> ModelSpec:
+def deepseek_v3(config: ConfigFields) -> ModelSpec:
     config = config.with_defaults(
         q_lora_rank=1536, n_group=8, topk_group=4, routed_scaling_factor=2.5, first_k_dense_replace=3
     )
     mixer, settings = latent_attention(config), rope_settings(config)
-    rope, gain = read_rope(config, mixer.rope_width), 1.0
+    rope, mscale = read_rope(config, mixer.qk_rope_head_dim), 1.0
     if settings.get("rope_type|type", "default") != "default" and settings.get("mscale_all_dim"):
-        gain = yarn_gain(settings.number("factor"), settings.number("mscale_all_dim"))
+        mscale = yarn_mscale(settings.number("factor"), settings.number("mscale_all_dim"))
     mixer = replace(
-        mixer, rope=rope, scale=mixer.scale * gain**2, interleaved=config.flag("rope_interleave", True)
+        mixer, rope=rope, scale=mixer.scale * mscale**2, rope_interleave=config.flag("rope_interleave", True)
     )
     return model(config, [mixer] * len(config.layers), feed_forwards(config), LATENT_MONO)
 
 
-def glm4_moe(config: Fields) -> ModelSpec:
-    mixers = attentions(config, partial=0.5, qk_norm=config.flag("use_qk_norm"), out_bias=False)
-    return model(config, mixers, feed_forwards(config), MONO, eps=1e-5)
+def glm4_moe(config: ConfigFields) -> ModelSpec:
+    mixers = attentions(config, default_rotary_factor=0.5, qk_norm=config.flag("use_qk_norm"), o_bias=False)
+    return model(config, mixers, feed_forwards(config), MONO, default_eps=1e-5)
 
 
-def latent_attention(config: Fields) -> LatentAttentionSpec:
-    """With no rotation."""
-    plain, rope = config.size("qk_nope_head_dim"), config.size("qk_rope_head_dim")
+def latent_attention(config: ConfigFields) -> LatentAttentionSpec:
+    """Returns MLA without RoPE, which a family adds if it uses it."""
+    nope_dim, rope_dim = config.size("qk_nope_head_dim"), config.size("qk_rope_head_dim")
     return LatentAttentionSpec(
-        heads=config.size("num_attention_heads"),
-        q_rank=config.size("q_lora_rank", 0, least=0),
-        kv_rank=config.size("kv_lora_rank"),
-        plain_width=plain,
-        rope_width=rope,
-        value_width=config.size("v_head_dim"),
-        scale=(plain + rope) ** -0.5,
+        num_heads=config.size("num_attention_heads"),
+        q_lora_rank=config.size("q_lora_rank", 0, minimum=0),
+        kv_lora_rank=config.size("kv_lora_rank"),
+        qk_nope_head_dim=nope_dim,
+        qk_rope_head_dim=rope_dim,
+        v_head_dim=config.size("v_head_dim"),
+        scale=(nope_dim + rope_dim) ** -0.5,
         rope=None,
         bias=config.flag("attention_bias"),
     )
 
 
-def feed_forwards(config: Fields, **changes: Any) -> list[MLPSpec | MoESpec]:
-    """A few dense layers, then experts chosen by biased sigmoid scores, beside shared ones."""
+def feed_forwards(config: ConfigFields, **changes: Any) -> list[MLPSpec | MoESpec]:
+    """Returns a few dense layers, then MoE layers with sigmoid routing and shared experts."""
     config.one_of("scoring_func|moe_router_activation_func", "sigmoid")
     config.one_of("topk_method", "noaux_tc")
     activation, block = changes.get("activation", SILU), changes.get("names", ExpertNames()).block
-    shared = config.size("n_shared_experts|num_shared_experts", 1, least=0) * config.size(
-        "moe_intermediate_size"
-    )
+    num_shared = config.size("n_shared_experts|num_shared_experts", 1, minimum=0)
+    shared_size = num_shared * config.size("moe_intermediate_size")  # The shared experts are one wider MLP.
+    shared = MLPSpec(intermediate_size=shared_size, activation=activation, name=f"{block}.shared_experts")
     sparse = moe(
         config,
-        scoring="sigmoid",
-        choice_bias=True,
+        scoring_func="sigmoid",
+        correction_bias=True,
         renormalize=config.flag("norm_topk_prob|moe_renormalize", True),
-        scale=config.number("routed_scaling_factor", 1.0),
-        groups=config.size("n_group|num_expert_group", 1),
-        top_groups=config.size("topk_group", 1),
-        shared=MLPSpec(inner=shared, activation=activation, name=f"{block}.shared_experts")
-        if shared
-        else None,
+        routed_scaling_factor=config.number("routed_scaling_factor", 1.0),
+        num_expert_groups=config.size("n_group|num_expert_group", 1),
+        topk_group=config.size("topk_group", 1),
+        shared_experts=shared if num_shared else None,
         **changes,
     )
-    first = config.size("first_k_dense_replace", 1, least=0)
+    first = config.size("first_k_dense_replace", 1, minimum=0)
     default = ["dense" if layer < first else "sparse" for layer in config.layers]
     kinds = config.per_layer("mlp_layer_types", default, "dense", "sparse")
     return [sparse if kind == "sparse" else mlp(config, activation=activation) for kind in kinds]

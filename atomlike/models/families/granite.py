@@ -1,18 +1,18 @@
-"""Granite-MoE: a Llama with experts, and multipliers on the embedding, scores, residuals and logits."""
+"""Granite-MoE: Llama with experts, and multipliers on embeddings, attention scores, residuals and logits."""
 
 from itertools import repeat
 
-from atomlike.models.config_fields import Fields
+from atomlike.models.config_fields import ConfigFields
 from atomlike.models.families.common import attentions, model, moe
 from atomlike.models.spec import ExpertNames, ModelSpec, MonoConfig
 
 MONO = MonoConfig()
 _NAMES = ExpertNames(
-    block="block_sparse_moe", router="router.layer", stacks=("input_linear", "output_linear")
+    block="block_sparse_moe", router="router.layer", stacked=("input_linear", "output_linear")
 )
 
 
-def granite_moe(config: Fields) -> ModelSpec:
+def granite_moe(config: ConfigFields) -> ModelSpec:
     return model(
         config,
         attentions(config, scale=config.number("attention_multiplier", 1.0)),

@@ -1,18 +1,18 @@
-"""Kimi-Linear (KDA and unrotated MLA) and Kimi-K3, whose additions are each switched on by a config key."""
+"""Kimi-Linear, which mixes KDA with MLA without RoPE, and Kimi-K3. A config key turns on each K3 addition."""
 
 import math
 from dataclasses import replace
 
-from atomlike.models.config_fields import Fields
+from atomlike.models.config_fields import ConfigFields
 from atomlike.models.families.common import FULL, LINEAR, model
 from atomlike.models.families.deepseek import LATENT_MONO, feed_forwards, latent_attention
 from atomlike.models.spec import SILU, ActivationSpec, ExpertNames, KDASpec, MixerSpec, ModelSpec
 
 MONO = LATENT_MONO
-_NAMES = ExpertNames(block="block_sparse_moe", each=("w1", "w3", "w2"))
+_NAMES = ExpertNames(block="block_sparse_moe", per_expert=("w1", "w3", "w2"))
 
 
-def kimi_linear(config: Fields) -> ModelSpec:
+def kimi_linear(config: ConfigFields) -> ModelSpec:
     config = config.with_defaults(routed_scaling_factor=2.446)
     config.one_of("mla_use_nope", True)
     activation: ActivationSpec = SILU
@@ -25,30 +25,38 @@ def kimi_linear(config: Fields) -> ModelSpec:
     layers = feed_forwards(
         config,
         activation=activation,
-        latent=config.size("routed_expert_hidden_size", 0, least=0),
+        latent_size=config.size("routed_expert_hidden_size", 0, minimum=0),
         latent_norm=config.flag("latent_moe_use_norm"),
         names=_NAMES,
     )
-    block = config.size("attn_res_block_size", 0, least=0)
+    block = config.size("attn_res_block_size", 0, minimum=0)
     return model(
-        config, _mixers(config), layers, MONO, eps=1e-5, activations=("silu", "situ"), residual_block=block
+        config,
+        _mixers(config),
+        layers,
+        MONO,
+        default_eps=1e-5,
+        activations=("silu", "situ"),
+        attn_res_block_size=block,
     )
 
 
-def _mixers(config: Fields) -> list[MixerSpec]:
+def _mixers(config: ConfigFields) -> list[MixerSpec]:
     """Moonshot's keys are in `linear_attn_config`; `transformers` writes its own at the top level."""
     linear = config.section("linear_attn_config")
     bounded = linear.get("gate_lower_bound") is not None
     kda = KDASpec(
-        heads=linear.size("num_heads", config.get("linear_num_heads")),
-        width=linear.size("head_dim", config.get("linear_head_dim")),
-        taps=linear.size("short_conv_kernel_size", config.get("linear_conv_kernel_dim", 4), least=2),
-        bound=linear.number("gate_lower_bound", above=-math.inf) if bounded else None,
+        num_heads=linear.size("num_heads", config.get("linear_num_heads")),
+        head_dim=linear.size("head_dim", config.get("linear_head_dim")),
+        conv_kernel_size=linear.size(
+            "short_conv_kernel_size", config.get("linear_conv_kernel_dim", 4), minimum=2
+        ),
+        gate_lower_bound=linear.number("gate_lower_bound", above=-math.inf) if bounded else None,
         full_rank_gate=linear.flag("use_full_rank_gate"),
     )
-    if kda.bound is not None and kda.bound >= 0:
+    if kda.gate_lower_bound is not None and kda.gate_lower_bound >= 0:
         linear.refuse("gate_lower_bound", "a number below 0")
-    mla = replace(latent_attention(config), gated=config.flag("mla_use_output_gate"))
+    mla = replace(latent_attention(config), output_gate=config.flag("mla_use_output_gate"))
     if config.get("layer_types") is None and linear.get("full_attn_layers") is None:
         linear.refuse("full_attn_layers", "a list of layers, counted from 1")
     full = linear.items("full_attn_layers", int)

@@ -1,105 +1,139 @@
-"""Build a rank's share of an MLP or of a mixture of experts. `at` is the layer's prefix in the checkpoint."""
+"""Builds one rank's share of an MLP or of a mixture of experts. A `prefix` is a checkpoint's module name."""
 
 from collections.abc import Callable
 from functools import partial
 
-from atomlike.layers.feed_forward import MLP, Bottleneck, MoE
+from atomlike.layers.feed_forward import MLP, LatentProjections, MoE
 from atomlike.layers.linear import LinearLayer
-from atomlike.models.loader.weight_reader import Reader
-from atomlike.models.loader.weight_transforms import rows, select
+from atomlike.models.loader.weight_reader import WeightReader
+from atomlike.models.loader.weight_transforms import select_expert, take_outputs
 from atomlike.models.spec import MLPSpec, MoESpec
 from atomlike.ops.calls import Activation, Routing
 
-Opener = Callable[[int], LinearLayer]  # an expert's id gives one of its projections
+OpenExpert = Callable[[int], LinearLayer]  # opens one projection of the expert that has this id
 
 
-def build_feed_forward(reader: Reader, spec: MLPSpec | MoESpec, at: str) -> MLP | MoE:
-    return _mlp(reader, spec, at) if isinstance(spec, MLPSpec) else _moe(reader, spec, at)
+def build_feed_forward(reader: WeightReader, spec: MLPSpec | MoESpec, layer_prefix: str) -> MLP | MoE:
+    return _mlp(reader, spec, layer_prefix) if isinstance(spec, MLPSpec) else _moe(reader, spec, layer_prefix)
 
 
-def _mlp(reader: Reader, spec: MLPSpec, at: str) -> MLP:
-    hidden, module = reader.hidden, f"{at}.{spec.name}"
-    down = reader.open(f"{module}.down_proj", hidden, spec.inner, spec.bias)
-    mine = reader.features(down.weight)
-    inputs = [
-        rows(reader.open(f"{module}.{n}_proj", spec.inner, hidden, spec.bias), mine) for n in ("gate", "up")
+def _mlp(reader: WeightReader, spec: MLPSpec, layer_prefix: str) -> MLP:
+    hidden_size, size, prefix = reader.hidden_size, spec.intermediate_size, f"{layer_prefix}.{spec.name}"
+    down = reader.open(f"{prefix}.down_proj", hidden_size, size, spec.bias)
+    local = reader.local_inputs(down.weight)
+    gate_up = [
+        take_outputs(reader.open(f"{prefix}.{name}", size, hidden_size, spec.bias), local)
+        for name in ("gate_proj", "up_proj")
     ]
-    if spec.scaled_by:
-        inputs.append(reader.open(f"{at}.{spec.scaled_by}", 1, hidden, exact=True))
-    return MLP(reader.fused(*inputs), Activation(*spec.activation), reader.summed(down, mine))
-
-
-def _moe(reader: Reader, spec: MoESpec, at: str) -> MoE:
-    block = f"{at}.{spec.names.block}"
-    router = f"{block}.{spec.names.router}"
-    choice_bias = None
-    if spec.choice_bias:
-        choice_bias = reader.vector(
-            reader.source.tensor(f"{router}.e_score_correction_bias", (spec.experts,))
+    if spec.output_gate_name:
+        gate_up.append(
+            reader.open(f"{layer_prefix}.{spec.output_gate_name}", 1, hidden_size, unquantized=True)
         )
-    first, gate_up, down = _experts(reader, spec, block)
+    return MLP(
+        reader.merged_column_parallel(*gate_up),
+        Activation(*spec.activation),
+        reader.row_parallel(down, local),
+    )
+
+
+def _moe(reader: WeightReader, spec: MoESpec, layer_prefix: str) -> MoE:
+    prefix = f"{layer_prefix}.{spec.names.block}"
+    router = f"{prefix}.{spec.names.router}"
+    correction_bias = None
+    if spec.correction_bias:
+        stored = reader.source.tensor(f"{router}.e_score_correction_bias", (spec.num_experts,))
+        correction_bias = reader.place_float32(stored)
+    first_expert, gate_up_proj, down_proj = _local_experts(reader, spec, prefix)
     return MoE(
-        router=reader.router(reader.open(router, spec.experts, reader.hidden, spec.bias, exact=True)),
-        choice_bias=choice_bias,
-        routing=Routing(spec.top_k, spec.scoring, spec.renormalize, spec.scale, spec.groups, spec.top_groups),
-        first=first,
-        gate_up=gate_up,
-        down=down,
+        router=reader.router(
+            reader.open(router, spec.num_experts, reader.hidden_size, spec.bias, unquantized=True)
+        ),
+        correction_bias=correction_bias,
+        routing=Routing(
+            spec.top_k,
+            spec.scoring_func,
+            spec.renormalize,
+            spec.routed_scaling_factor,
+            spec.num_expert_groups,
+            spec.topk_group,
+        ),
+        first_expert=first_expert,
+        gate_up_proj=gate_up_proj,
+        down_proj=down_proj,
         activation=Activation(*spec.activation),
-        bottleneck=_bottleneck(reader, spec, f"{block}.routed_expert") if spec.latent else None,
-        shared=None if spec.shared is None else _mlp(reader, spec.shared, at),
+        latent=_latent_projections(reader, spec, prefix) if spec.latent_size else None,
+        shared_experts=_mlp(reader, spec.shared_experts, layer_prefix) if spec.shared_experts else None,
     )
 
 
-def _bottleneck(reader: Reader, spec: MoESpec, stem: str) -> Bottleneck:
-    up = reader.open(f"{stem}_up_proj", reader.hidden, spec.latent, exact=True)
-    mine = reader.features(up.weight)
-    return Bottleneck(
-        down=reader.linear(reader.open(f"{stem}_down_proj", spec.latent, reader.hidden, exact=True)),
-        norm=reader.norm(f"{stem}_norm", spec.latent) if spec.latent_norm else None,
-        up=reader.summed(up, mine),
-        features=mine,
-        group=reader.shard.tp,
+def _latent_projections(reader: WeightReader, spec: MoESpec, prefix: str) -> LatentProjections:
+    hidden_size, latent_size = reader.hidden_size, spec.latent_size
+    up = reader.open(f"{prefix}.routed_expert_up_proj", hidden_size, latent_size, unquantized=True)
+    down = reader.open(f"{prefix}.routed_expert_down_proj", latent_size, hidden_size, unquantized=True)
+    local = reader.local_inputs(up.weight)
+    return LatentProjections(
+        down_proj=reader.linear(down),
+        norm=reader.norm(f"{prefix}.routed_expert_norm", latent_size) if spec.latent_norm else None,
+        up_proj=reader.row_parallel(up, local),
+        features=local,
+        tp_group=reader.shard.tp,
     )
 
 
-def _experts(reader: Reader, spec: MoESpec, block: str) -> tuple[int, LinearLayer, LinearLayer]:
-    """The first id and the two stacks: some whole experts under expert parallelism, or else part of each."""
-    gate, up, down = _openers(reader, spec, block)
+def _local_experts(reader: WeightReader, spec: MoESpec, prefix: str) -> tuple[int, LinearLayer, LinearLayer]:
+    """Returns the id of this rank's first expert, and its stacked gate_up and down projections.
+
+    Under expert parallelism a rank holds some experts whole. Otherwise it holds a slice of every expert.
+    """
+    gate, up, down = _expert_openers(reader, spec, prefix)
+    ids = range(spec.num_experts)
     if reader.shard.expert_parallel:
-        ids, mine = range(spec.experts)[reader.shard.run(spec.experts)], slice(0, spec.inner)
+        ids, local = ids[reader.shard.even_slice(spec.num_experts)], slice(0, spec.intermediate_size)
     else:
-        ids, mine = range(spec.experts), reader.features(down(0).weight)
+        local = reader.local_inputs(down(0).weight)
 
-    gate_ups = reader.stacked(
-        len(ids), lambda i: [reader.converted(rows(half(ids[i]), mine)) for half in (gate, up)]
+    gate_up_proj = reader.stack_experts(
+        len(ids), lambda i: [reader.convert_linear(take_outputs(half(ids[i]), local)) for half in (gate, up)]
     )
-    return ids.start, gate_ups, reader.stacked(len(ids), lambda i: [reader.inputs(down(ids[i]), mine)])
+    down_proj = reader.stack_experts(len(ids), lambda i: [reader.convert_inputs(down(ids[i]), local)])
+    return ids.start, gate_up_proj, down_proj
 
 
-def _openers(reader: Reader, spec: MoESpec, block: str) -> tuple[Opener, Opener, Opener]:
-    """For gate, up and down, in whichever of three layouts the checkpoint has."""
-    names, source, inner, width = spec.names, reader.source, spec.inner, spec.latent or reader.hidden
+def _expert_openers(
+    reader: WeightReader, spec: MoESpec, prefix: str
+) -> tuple[OpenExpert, OpenExpert, OpenExpert]:
+    """Returns functions that open an expert's gate, up and down projections.
 
-    def each(name: str, n: int, k: int) -> Opener:
-        return lambda expert: reader.open(f"{block}.experts.{expert}.{name}", n, k, spec.bias)
+    A checkpoint has two modules per expert (gate_up and down), three per expert, or two stacks in all.
+    """
+    names, source = spec.names, reader.source
+    size, expert_dim = spec.intermediate_size, spec.latent_size or reader.hidden_size
 
-    def stack(name: str, n: int, k: int) -> Opener:
-        weight = source.matrix(f"{block}.{name}", (spec.experts, n, k), transposed=names.transposed)
-        bias = source.bias(f"{block}.{name}", (spec.experts, n)) if spec.bias else None
-        return partial(select, LinearLayer(weight, bias))
+    def per_expert(name: str, n: int, k: int) -> OpenExpert:
+        return lambda expert: reader.open(f"{prefix}.experts.{expert}.{name}", n, k, spec.bias)
 
-    if source.has(f"{block}.experts.0.gate_up_proj"):
-        both, down = each("gate_up_proj", 2 * inner, width), each("down_proj", width, inner)
-    elif any(source.has(f"{block}.experts.0.{name}") for name in names.each):
+    def stacked(name: str, n: int, k: int) -> OpenExpert:
+        weight = source.matrix(f"{prefix}.{name}", (spec.num_experts, n, k), transposed=names.transposed)
+        bias = source.bias(f"{prefix}.{name}", (spec.num_experts, n)) if spec.bias else None
+        return partial(select_expert, LinearLayer(weight, bias))
+
+    if source.has(f"{prefix}.experts.0.gate_up_proj"):
+        gate_up = per_expert("gate_up_proj", 2 * size, expert_dim)
+        down = per_expert("down_proj", expert_dim, size)
+    elif any(source.has(f"{prefix}.experts.0.{name}") for name in names.per_expert):
         return (
-            each(names.each[0], inner, width),
-            each(names.each[1], inner, width),
-            each(names.each[2], width, inner),
+            per_expert(names.per_expert[0], size, expert_dim),
+            per_expert(names.per_expert[1], size, expert_dim),
+            per_expert(names.per_expert[2], expert_dim, size),
         )
     else:
-        both, down = stack(names.stacks[0], 2 * inner, width), stack(names.stacks[1], width, inner)
-    gate, up = (
-        (slice(0, None, 2), slice(1, None, 2)) if names.interleaved else (slice(inner), slice(inner, None))
+        gate_up = stacked(names.stacked[0], 2 * size, expert_dim)
+        down = stacked(names.stacked[1], expert_dim, size)
+    gate_rows, up_rows = (
+        (slice(0, None, 2), slice(1, None, 2)) if names.interleaved else (slice(size), slice(size, None))
     )
-    return lambda expert: rows(both(expert), gate), lambda expert: rows(both(expert), up), down
+    return (
+        lambda expert: take_outputs(gate_up(expert), gate_rows),
+        lambda expert: take_outputs(gate_up(expert), up_rows),
+        down,
+    )

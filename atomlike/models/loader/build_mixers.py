@@ -1,4 +1,4 @@
-"""Build a rank's share of each kind of token mixer. `at` is the layer's prefix in the checkpoint."""
+"""Builds one rank's share of each kind of attention. A `prefix` is a checkpoint's module name."""
 
 import torch
 from torch import Tensor
@@ -7,192 +7,215 @@ from atomlike.layers.attention import Attention, LatentAttention
 from atomlike.layers.context import Heads, Mixer
 from atomlike.layers.delta import DeltaRule, ShortConv
 from atomlike.layers.linear import LinearLayer
-from atomlike.models.loader.weight_reader import Reader
-from atomlike.models.loader.weight_transforms import as_stack, rows, take_rows
+from atomlike.models.loader.weight_reader import WeightReader
+from atomlike.models.loader.weight_transforms import as_stack, take_outputs, take_rows
 from atomlike.models.spec import AttentionSpec, DeltaNetSpec, KDASpec, LatentAttentionSpec, MixerSpec
 from atomlike.ops.calls import Activation
 from atomlike.ops.weights import Weight
 
-_LATENT_EPS = 1e-6  # MLA's two inner norms do not follow rms_norm_eps
+_LATENT_EPS = 1e-6  # MLA's two inner norms use this, whatever rms_norm_eps is
 
 
-def build_mixer(reader: Reader, spec: MixerSpec, layer: int, at: str) -> Mixer:
+def build_mixer(reader: WeightReader, spec: MixerSpec, layer: int, layer_prefix: str) -> Mixer:
     match spec:
         case AttentionSpec():
-            return _attention(reader, spec, layer, f"{at}.self_attn")
+            return _attention(reader, spec, layer, f"{layer_prefix}.self_attn")
         case LatentAttentionSpec():
-            return _latent_attention(reader, spec, layer, f"{at}.self_attn")
+            return _latent_attention(reader, spec, layer, f"{layer_prefix}.self_attn")
         case DeltaNetSpec():
-            return _delta_net(reader, spec, layer, f"{at}.linear_attn")
+            return _delta_net(reader, spec, layer, f"{layer_prefix}.linear_attn")
         case KDASpec():
-            return _kda(reader, spec, layer, f"{at}.self_attn")
+            return _kda(reader, spec, layer, f"{layer_prefix}.self_attn")
 
 
-def _by_head(
-    reader: Reader, module: str, heads: Heads, width: int, k: int = 0, bias: bool = False
+def _open_heads(
+    reader: WeightReader, module: str, heads: Heads, head_dim: int, in_features: int = 0, bias: bool = False
 ) -> LinearLayer:
-    """This rank's heads of a projection from `k` features, or from the hidden state."""
-    return rows(reader.open(module, heads.total * width, k or reader.hidden, bias), heads.features(width))
+    """Opens this rank's heads of a column-parallel projection. `in_features` defaults to hidden_size."""
+    whole = reader.open(module, heads.total * head_dim, in_features or reader.hidden_size, bias)
+    return take_outputs(whole, heads.features(head_dim))
 
 
-def _from_heads(reader: Reader, module: str, heads: Heads, width: int, bias: bool = False) -> LinearLayer:
-    return reader.summed(reader.open(module, reader.hidden, heads.total * width, bias), heads.features(width))
+def _o_proj(
+    reader: WeightReader, module: str, heads: Heads, head_dim: int, bias: bool = False
+) -> LinearLayer:
+    """Loads the row-parallel projection from this rank's heads to the hidden state."""
+    whole = reader.open(module, reader.hidden_size, heads.total * head_dim, bias)
+    return reader.row_parallel(whole, heads.features(head_dim))
 
 
-def _per_head(reader: Reader, name: str, heads: Heads, width: int = 1) -> Tensor:
-    """[heads, width]."""
-    return heads.split(reader.source.tensor(name, (heads.total * width,))[heads.features(width)])
+def _per_head(reader: WeightReader, name: str, heads: Heads, size: int = 1) -> Tensor:
+    """Returns this rank's part, [heads.count, size], of a tensor that has `size` values for each head."""
+    return heads.split(reader.source.tensor(name, (heads.total * size,))[heads.features(size)])
 
 
-def _within(heads: Heads, width: int, features: Tensor) -> Tensor:
-    """The rows that hold `features` of each of this rank's heads."""
-    return (torch.arange(heads.first, heads.first + heads.count)[:, None] * width + features).flatten()
+def _head_rows(heads: Heads, head_dim: int, features: Tensor) -> Tensor:
+    """Returns the indices of the weight rows that hold `features` of each of this rank's heads."""
+    return (torch.arange(heads.first, heads.first + heads.count)[:, None] * head_dim + features).flatten()
 
 
-def _attention(reader: Reader, spec: AttentionSpec, layer: int, at: str) -> Attention:
-    heads, kv_heads, width = reader.heads(spec.heads), reader.heads(spec.kv_heads), spec.width
+def _attention(reader: WeightReader, spec: AttentionSpec, layer: int, prefix: str) -> Attention:
+    heads, kv_heads, head_dim = reader.heads(spec.num_heads), reader.heads(spec.num_kv_heads), spec.head_dim
+    q_dim = 2 * head_dim if spec.output_gate else head_dim
     return Attention(
         layer=layer,
         heads=heads,
         kv_heads=kv_heads,
-        width=width,
+        head_dim=head_dim,
         scale=spec.scale,
-        window=spec.window,
+        sliding_window=spec.sliding_window,
         rotary=reader.rotary(spec.rope),
-        qkv=reader.fused(
-            _by_head(reader, f"{at}.q_proj", heads, width * (1 + spec.gated), bias=spec.qkv_bias),
-            _by_head(reader, f"{at}.k_proj", kv_heads, width, bias=spec.qkv_bias),
-            _by_head(reader, f"{at}.v_proj", kv_heads, width, bias=spec.qkv_bias),
+        qkv_proj=reader.merged_column_parallel(
+            _open_heads(reader, f"{prefix}.q_proj", heads, q_dim, bias=spec.qkv_bias),
+            _open_heads(reader, f"{prefix}.k_proj", kv_heads, head_dim, bias=spec.qkv_bias),
+            _open_heads(reader, f"{prefix}.v_proj", kv_heads, head_dim, bias=spec.qkv_bias),
         ),
-        gated=spec.gated,
-        q_norm=reader.norm(f"{at}.q_norm", width).weight if spec.qk_norm else None,
-        k_norm=reader.norm(f"{at}.k_norm", width).weight if spec.qk_norm else None,
-        eps=reader.spec.eps,
-        sinks=reader.vector(_per_head(reader, f"{at}.sinks", heads)[:, 0]) if spec.sinks else None,
-        out=_from_heads(reader, f"{at}.o_proj", heads, width, spec.out_bias),
+        output_gate=spec.output_gate,
+        q_norm=reader.norm(f"{prefix}.q_norm", head_dim).weight if spec.qk_norm else None,
+        k_norm=reader.norm(f"{prefix}.k_norm", head_dim).weight if spec.qk_norm else None,
+        rms_norm_eps=reader.spec.rms_norm_eps,
+        sinks=reader.place_float32(_per_head(reader, f"{prefix}.sinks", heads)[:, 0]) if spec.sinks else None,
+        o_proj=_o_proj(reader, f"{prefix}.o_proj", heads, head_dim, spec.o_bias),
     )
 
 
-def _latent_attention(reader: Reader, spec: LatentAttentionSpec, layer: int, at: str) -> LatentAttention:
-    heads, hidden, plain, rank = reader.heads(spec.heads), reader.hidden, spec.plain_width, spec.kv_rank
-    rope = torch.arange(spec.rope_width)
-    if spec.interleaved:  # the ops pair feature i with i + half; reordering q and k alike keeps every score
-        rope = torch.cat((rope[0::2], rope[1::2]))
-    width = plain + spec.rope_width
-    q = reader.open(
-        f"{at}.q_b_proj" if spec.q_rank else f"{at}.q_proj", spec.heads * width, spec.q_rank or hidden
+def _latent_attention(
+    reader: WeightReader, spec: LatentAttentionSpec, layer: int, prefix: str
+) -> LatentAttention:
+    heads, hidden_size = reader.heads(spec.num_heads), reader.hidden_size
+    q_lora_rank, kv_lora_rank, nope_dim = spec.q_lora_rank, spec.kv_lora_rank, spec.qk_nope_head_dim
+    qk_head_dim = nope_dim + spec.qk_rope_head_dim
+    rope_order = torch.arange(spec.qk_rope_head_dim)
+    if spec.rope_interleave:
+        # The ops rotate feature i with feature i + half. Reordering q and k alike changes no score.
+        rope_order = torch.cat((rope_order[0::2], rope_order[1::2]))
+    q_rows = _head_rows(heads, qk_head_dim, torch.cat((torch.arange(nope_dim), nope_dim + rope_order)))
+    q_module = f"{prefix}.q_b_proj" if q_lora_rank else f"{prefix}.q_proj"
+    q = take_outputs(reader.open(q_module, spec.num_heads * qk_head_dim, q_lora_rank or hidden_size), q_rows)
+    q_up = None
+    if q_lora_rank:
+        q_up = reader.norm(f"{prefix}.q_a_layernorm", q_lora_rank, eps=_LATENT_EPS), reader.linear(q)
+        q = reader.open(f"{prefix}.q_a_proj", q_lora_rank, hidden_size, spec.bias)
+    kv = reader.open(
+        f"{prefix}.kv_a_proj_with_mqa", kv_lora_rank + spec.qk_rope_head_dim, hidden_size, spec.bias
     )
-    q, q_up = rows(q, _within(heads, width, torch.cat((torch.arange(plain), plain + rope)))), None
-    if spec.q_rank:
-        q_up = reader.norm(f"{at}.q_a_layernorm", spec.q_rank, eps=_LATENT_EPS), reader.linear(q)
-        q = reader.open(f"{at}.q_a_proj", spec.q_rank, hidden, spec.bias)
-    kv = reader.open(f"{at}.kv_a_proj_with_mqa", rank + spec.rope_width, hidden, spec.bias)
-    gate = [_by_head(reader, f"{at}.g_proj", heads, spec.value_width)] if spec.gated else []
-    into_latent, from_latent = _absorbed(reader, spec, heads, f"{at}.kv_b_proj")
-    context = reader.shard.context
+    gate = [_open_heads(reader, f"{prefix}.g_proj", heads, spec.v_head_dim)] if spec.output_gate else []
+    w_uk, w_uv = _split_kv_b_proj(reader, spec, heads, f"{prefix}.kv_b_proj")
+    dcp_group = reader.shard.context
     return LatentAttention(
         layer=layer,
         heads=heads,
-        rope_width=spec.rope_width,
+        qk_rope_head_dim=spec.qk_rope_head_dim,
         scale=spec.scale,
         rotary=reader.rotary(spec.rope),
-        inputs=reader.fused(q, rows(kv, slice(0, rank)), rows(kv, rank + rope), *gate),
+        in_proj=reader.merged_column_parallel(
+            q, take_outputs(kv, slice(0, kv_lora_rank)), take_outputs(kv, kv_lora_rank + rope_order), *gate
+        ),
         q_up=q_up,
-        latent_norm=reader.norm(f"{at}.kv_a_layernorm", rank, eps=_LATENT_EPS),
-        into_latent=into_latent,
-        from_latent=from_latent,
-        context=context if context is not None and context.size > 1 else None,
-        out=_from_heads(reader, f"{at}.o_proj", heads, spec.value_width, spec.bias),
+        kv_a_layernorm=reader.norm(f"{prefix}.kv_a_layernorm", kv_lora_rank, eps=_LATENT_EPS),
+        w_uk=w_uk,
+        w_uv=w_uv,
+        dcp_group=dcp_group if dcp_group is not None and dcp_group.size > 1 else None,
+        o_proj=_o_proj(reader, f"{prefix}.o_proj", heads, spec.v_head_dim, spec.bias),
     )
 
 
-def _absorbed(reader: Reader, spec: LatentAttentionSpec, heads: Heads, module: str) -> tuple[Weight, Weight]:
-    """Each head's key matrix, transposed, and its value matrix."""
-    plain, width = spec.plain_width, spec.plain_width + spec.value_width
-    both = reader.open(module, spec.heads * width, spec.kv_rank).weight
-    keys, values = (
-        as_stack(reader.convert(take_rows(both, _within(heads, width, part)), exact=True), heads.count)
-        for part in (torch.arange(plain), torch.arange(plain, width))
-    )
-    # Scales run along the other axis once a matrix is transposed, so the keys' cannot stay quantized.
-    dense = keys.data if keys.scale is None else keys.dense().to(reader.ops.dtype)
-    return reader.place(Weight.plain(dense.mT)), reader.place(values)
+def _split_kv_b_proj(
+    reader: WeightReader, spec: LatentAttentionSpec, heads: Heads, module: str
+) -> tuple[Weight, Weight]:
+    """Returns the stack of each local head's key matrix, transposed, and the stack of its value matrix."""
+    nope_dim, head_dim = spec.qk_nope_head_dim, spec.qk_nope_head_dim + spec.v_head_dim
+    whole = reader.open(module, spec.num_heads * head_dim, spec.kv_lora_rank).weight
+
+    def stack(features: Tensor) -> Weight:
+        local = take_rows(whole, _head_rows(heads, head_dim, features))
+        return as_stack(reader.convert(local, unquantized=True), heads.count)
+
+    keys, values = stack(torch.arange(nope_dim)), stack(torch.arange(nope_dim, head_dim))
+    # The scales of a transposed matrix would run along the wrong axis, so the keys are dequantized.
+    dense_keys = keys.data if keys.scale is None else keys.dense().to(reader.ops.dtype)
+    return reader.place(Weight.plain(dense_keys.mT)), reader.place(values)
 
 
-def _delta_net(reader: Reader, spec: DeltaNetSpec, layer: int, at: str) -> DeltaRule:
-    heads, key_heads = reader.heads(spec.heads), reader.heads(spec.kv_heads)
-    keys, values = spec.kv_heads * spec.key_width, spec.heads * spec.value_width
-    my_keys, my_values = key_heads.features(spec.key_width), heads.features(spec.value_width)
-    mine = (my_keys, my_keys, my_values, my_values, heads.features(1), heads.features(1))
+def _delta_net(reader: WeightReader, spec: DeltaNetSpec, layer: int, prefix: str) -> DeltaRule:
+    heads, k_heads = reader.heads(spec.num_heads), reader.heads(spec.num_k_heads)
+    k_size, v_size = spec.num_k_heads * spec.k_head_dim, spec.num_heads * spec.v_head_dim
+    local_k, local_v = k_heads.features(spec.k_head_dim), heads.features(spec.v_head_dim)
+    # This rank's part of q, k, v, the output gate (z), beta (b) and the decay (a).
+    local = (local_k, local_k, local_v, local_v, heads.features(1), heads.features(1))
 
-    def parts(module: str, *sizes: int) -> list[tuple[LinearLayer, Tensor]]:
-        """A projection with the rows of each of its parts."""
-        groups = spec.kv_heads if spec.grouped else 1
-        opened = reader.open(f"{at}.{module}", sum(sizes), reader.hidden)
-        order = torch.arange(sum(sizes)).view(groups, -1).split([size // groups for size in sizes], -1)
-        return [(opened, index.flatten()) for index in order]
+    def open_parts(module: str, *sizes: int) -> list[tuple[LinearLayer, Tensor]]:
+        """For each part of a fused projection, returns the projection and the indices of that part's rows."""
+        groups = spec.num_k_heads if spec.fused_qkvz else 1
+        whole = reader.open(f"{prefix}.{module}", sum(sizes), reader.hidden_size)
+        rows = torch.arange(sum(sizes)).view(groups, -1).split([size // groups for size in sizes], -1)
+        return [(whole, indices.flatten()) for indices in rows]
 
-    if spec.grouped:
-        found = parts("in_proj_qkvz", keys, keys, values, values) + parts(
-            "in_proj_ba", spec.heads, spec.heads
-        )
+    if spec.fused_qkvz:
+        parts = open_parts("in_proj_qkvz", k_size, k_size, v_size, v_size)
+        parts += open_parts("in_proj_ba", spec.num_heads, spec.num_heads)
     else:
-        found = parts("in_proj_qkv", keys, keys, values) + parts("in_proj_z", values)
-        found += parts("in_proj_b", spec.heads) + parts("in_proj_a", spec.heads)
-    taps = reader.source.tensor(f"{at}.conv1d.weight", (2 * keys + values, spec.taps)).split(
-        [keys, keys, values]
+        parts = open_parts("in_proj_qkv", k_size, k_size, v_size) + open_parts("in_proj_z", v_size)
+        parts += open_parts("in_proj_b", spec.num_heads) + open_parts("in_proj_a", spec.num_heads)
+    conv1d = reader.source.tensor(f"{prefix}.conv1d.weight", (2 * k_size + v_size, spec.conv_kernel_size))
+    convs = zip(
+        "qkv", (k_heads, k_heads, heads), conv1d.split([k_size, k_size, v_size]), local[:3], strict=True
     )
-    convs = zip("qkv", (key_heads, key_heads, heads), taps, mine[:3], strict=True)
     return DeltaRule(
         layer=layer,
         heads=heads,
-        inputs=reader.fused(
-            *(rows(whole, index[own]) for (whole, index), own in zip(found, mine, strict=True))
+        in_proj=reader.merged_column_parallel(
+            *(take_outputs(whole, rows[own]) for (whole, rows), own in zip(parts, local, strict=True))
         ),
-        gate_up=None,
-        decay_up=None,
-        convs=tuple(ShortConv(f"conv_{n}", held, reader.vector(each[own].T)) for n, held, each, own in convs),
-        decay_bias=reader.vector(_per_head(reader, f"{at}.dt_bias", heads)),
-        rate=_rate(reader, heads, at),
-        bound=None,
-        norm=reader.norm(f"{at}.norm", spec.value_width, plain=True),
-        gating=Activation("silu"),
-        out=_from_heads(reader, f"{at}.out_proj", heads, spec.value_width),
+        gate_b_proj=None,
+        decay_b_proj=None,
+        convs=tuple(
+            ShortConv(f"conv_{name}", conv_heads, reader.place_float32(weight[own].T))
+            for name, conv_heads, weight, own in convs
+        ),
+        dt_bias=reader.place_float32(_per_head(reader, f"{prefix}.dt_bias", heads)),
+        decay_rate=_decay_rate(reader, heads, prefix),
+        gate_lower_bound=None,
+        norm=reader.norm(f"{prefix}.norm", spec.v_head_dim, add_offset=False),
+        gate_activation=Activation("silu"),
+        o_proj=_o_proj(reader, f"{prefix}.out_proj", heads, spec.v_head_dim),
     )
 
 
-def _kda(reader: Reader, spec: KDASpec, layer: int, at: str) -> DeltaRule:
-    heads, hidden, width = reader.heads(spec.heads), reader.hidden, spec.width
+def _kda(reader: WeightReader, spec: KDASpec, layer: int, prefix: str) -> DeltaRule:
+    heads, hidden_size, head_dim = reader.heads(spec.num_heads), reader.hidden_size, spec.head_dim
 
     def conv(name: str) -> ShortConv:
-        taps = reader.source.tensor(f"{at}.{name}_conv1d.weight", (spec.heads * width, spec.taps))
-        return ShortConv(f"conv_{name}", heads, reader.vector(taps[heads.features(width)].T))
+        shape = (spec.num_heads * head_dim, spec.conv_kernel_size)
+        weight = reader.source.tensor(f"{prefix}.{name}_conv1d.weight", shape)
+        return ShortConv(f"conv_{name}", heads, reader.place_float32(weight[heads.features(head_dim)].T))
 
+    # The low-rank projections of the gate (g) and of the decay (f) have rank head_dim.
     if spec.full_rank_gate:
-        gate, gate_up = _by_head(reader, f"{at}.g_proj", heads, width), None
+        gate, gate_b_proj = _open_heads(reader, f"{prefix}.g_proj", heads, head_dim), None
     else:
-        gate = reader.open(f"{at}.g_a_proj", width, hidden)
-        gate_up = reader.linear(_by_head(reader, f"{at}.g_b_proj", heads, width, width))
+        gate = reader.open(f"{prefix}.g_a_proj", head_dim, hidden_size)
+        gate_b_proj = reader.linear(_open_heads(reader, f"{prefix}.g_b_proj", heads, head_dim, head_dim))
     return DeltaRule(
         layer=layer,
         heads=heads,
-        inputs=reader.fused(
-            *(_by_head(reader, f"{at}.{name}_proj", heads, width) for name in "qkv"),
+        in_proj=reader.merged_column_parallel(
+            *(_open_heads(reader, f"{prefix}.{name}_proj", heads, head_dim) for name in "qkv"),
             gate,
-            _by_head(reader, f"{at}.b_proj", heads, 1),
-            reader.open(f"{at}.f_a_proj", width, hidden),
+            _open_heads(reader, f"{prefix}.b_proj", heads, 1),
+            reader.open(f"{prefix}.f_a_proj", head_dim, hidden_size),
         ),
-        gate_up=gate_up,
-        decay_up=reader.linear(_by_head(reader, f"{at}.f_b_proj", heads, width, width)),
+        gate_b_proj=gate_b_proj,
+        decay_b_proj=reader.linear(_open_heads(reader, f"{prefix}.f_b_proj", heads, head_dim, head_dim)),
         convs=tuple(map(conv, "qkv")),
-        decay_bias=reader.vector(_per_head(reader, f"{at}.dt_bias", heads, width)),
-        rate=_rate(reader, heads, at),
-        bound=spec.bound,
-        norm=reader.norm(f"{at}.o_norm", width),
-        gating=Activation("sigmoid"),
-        out=_from_heads(reader, f"{at}.o_proj", heads, width),
+        dt_bias=reader.place_float32(_per_head(reader, f"{prefix}.dt_bias", heads, head_dim)),
+        decay_rate=_decay_rate(reader, heads, prefix),
+        gate_lower_bound=spec.gate_lower_bound,
+        norm=reader.norm(f"{prefix}.o_norm", head_dim),
+        gate_activation=Activation("sigmoid"),
+        o_proj=_o_proj(reader, f"{prefix}.o_proj", heads, head_dim),
     )
 
 
-def _rate(reader: Reader, heads: Heads, at: str) -> Tensor:
-    return reader.vector(_per_head(reader, f"{at}.A_log", heads)[:, 0].float().exp())
+def _decay_rate(reader: WeightReader, heads: Heads, prefix: str) -> Tensor:
+    return reader.place_float32(_per_head(reader, f"{prefix}.A_log", heads)[:, 0].float().exp())

@@ -1,4 +1,4 @@
-"""Everything about a checkpoint that can be known without loading it, or torch."""
+"""What can be known about a checkpoint without loading its weights or importing torch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from atomlike import hub
 from atomlike.config import EngineConfig
 from atomlike.errors import ConfigError
 from atomlike.models.loader.fingerprint import compute_fingerprint
-from atomlike.models.loader.safetensors_index import DTYPES, Entry, list_tensors
+from atomlike.models.loader.safetensors_index import DTYPES, TensorEntry, list_tensors
 from atomlike.models.registry import read_spec, text_config
 from atomlike.models.shard import check_layout
 from atomlike.models.spec import ModelSpec
@@ -20,10 +20,10 @@ from atomlike.models.spec import ModelSpec
 class Checkpoint:
     spec: ModelSpec
     config_json: Mapping[str, Any] = field(default_factory=dict)  # what `spec` was read from
-    dtype: str  # of the weights that are not quantized, once loaded
-    quantization: str | None = None  # to apply while loading
+    dtype: str  # the dtype in which unquantized weights are held
+    quantization: str | None = None  # the value of --quantization, which is applied while loading
     eos_token_ids: tuple[int, ...] = ()
-    tensors: Mapping[str, Entry] | None = None  # None: the weights are made up
+    tensors: Mapping[str, TensorEntry] | None = None  # None means dummy weights
 
     @cached_property
     def fingerprint(self) -> str:
@@ -33,7 +33,7 @@ class Checkpoint:
 
 
 def read_config(config: EngineConfig) -> dict[str, Any]:
-    """The language model's part of config.json, with --hf-overrides applied. No weights are fetched."""
+    """Returns the text model's part of config.json, with --hf-overrides applied. It fetches no weights."""
     return _overridden(hub.locate(config.model), config)
 
 
@@ -45,7 +45,7 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint:
     folder = hub.locate(config.model)
     config_json = _overridden(folder, config)
     spec = read_spec(config_json)
-    check_layout(spec, config)  # before a download that may take hours
+    check_layout(spec, config)  # This comes before the download, which may take hours.
     tensors = None if config.load_dummy else list_tensors(hub.locate(config.model, weights=True))
     generation = folder / "generation_config.json"
     eos = _eos_ids(config_json) + (_eos_ids(hub.read_json(generation)) if generation.exists() else [])
@@ -59,7 +59,23 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint:
     )
 
 
-def resolve_dtype(spec: ModelSpec, config: EngineConfig, tensors: Mapping[str, Entry] | None = None) -> str:
+def dummy_checkpoint(config_json: Mapping[str, Any], config: EngineConfig) -> Checkpoint:
+    """Returns a checkpoint with dummy weights, for a config.json that need not be in any file."""
+    config_json = text_config(config_json, config.hf_overrides)
+    spec = read_spec(config_json)
+    check_layout(spec, config)
+    return Checkpoint(
+        spec=spec,
+        config_json=config_json,
+        dtype=resolve_dtype(spec, config),
+        quantization=config.quantization,
+    )
+
+
+def resolve_dtype(
+    spec: ModelSpec, config: EngineConfig, tensors: Mapping[str, TensorEntry] | None = None
+) -> str:
+    """--dtype wins, then config.json, then the stored embedding's dtype. The fallback is bfloat16."""
     if config.dtype != "auto":
         return config.dtype
     if spec.dtype is not None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from atomlike.models.loader.safetensors_index import Entry
+from atomlike.models.loader.safetensors_index import TensorEntry
 from atomlike.models.registry import KEY_ALIASES
 from atomlike.models.spec import AttentionSpec, LatentAttentionSpec, ModelSpec
 
@@ -41,7 +41,7 @@ def compute_fingerprint(
     spec: ModelSpec,
     dtype: str,
     quantization: str | None,
-    tensors: Mapping[str, Entry],
+    tensors: Mapping[str, TensorEntry],
 ) -> str:
     """`config_json` is the text model's part with overrides applied, and `spec` was read from it."""
     settings = [_canonical_config(config_json), _rope_values(spec), dtype, quantization]
@@ -84,13 +84,13 @@ def _rope_values(spec: ModelSpec) -> list[list[str]]:
     layers = []
     for mixer in (layer.mixer for layer in spec.layers):
         if isinstance(mixer, AttentionSpec | LatentAttentionSpec) and (rope := mixer.rope):
-            pairs = len(rope.stretch)
-            inv_freq = (rope.theta ** (-i / pairs) * factor for i, factor in enumerate(rope.stretch))
+            pairs = len(rope.freq_factors)
+            inv_freq = (rope.theta ** (-i / pairs) * factor for i, factor in enumerate(rope.freq_factors))
             layers.append([f"{value:.8e}" for value in (mixer.scale, rope.scale, *inv_freq)])
     return layers
 
 
-def _weight_samples(tensors: Mapping[str, Entry]) -> Iterator[bytes]:
+def _weight_samples(tensors: Mapping[str, TensorEntry]) -> Iterator[bytes]:
     """Names and middle bytes of tensors. They are taken in name order, so the files' layout does not show."""
     for name, entry in sorted(tensors.items())[:: len(tensors) // _SAMPLED_TENSORS + 1]:
         with entry.path.open("rb", buffering=0) as file:

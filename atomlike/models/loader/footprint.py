@@ -1,4 +1,4 @@
-"""What a rank would hold, from config.json alone: the real loader, run on shapes."""
+"""Works out a rank's memory from config.json alone, by running the real loader on the meta device."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,10 +9,9 @@ from torch import Tensor
 
 from atomlike.config import EngineConfig
 from atomlike.layers.attention import LatentAttention
-from atomlike.models.loader.checkpoint import Checkpoint, resolve_dtype
+from atomlike.models.loader.checkpoint import dummy_checkpoint
 from atomlike.models.loader.load import load_decoder
-from atomlike.models.registry import read_spec, text_config
-from atomlike.models.shard import Shard, check_layout
+from atomlike.models.shard import Shard
 from atomlike.models.spec import MoESpec
 from atomlike.ops.ops import Ops
 from atomlike.protocol.cache_spec import CachePart
@@ -23,24 +22,25 @@ _DCP_COPIES = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class Footprint:
+class RankFootprint:
     layers: range
     weight_bytes: int
-    dense_bytes: int  # read by every step
-    expert_bytes: int  # read only where chosen
-    chosen_share: float  # of the experts, by one token
+    dense_bytes: int  # the weights that every step reads
+    expert_bytes: int  # the routed experts, which are read only when a token chooses them
+    active_expert_fraction: float  # top_k / num_experts
     cache_parts: list[CachePart]
-    num_intermediate_tensors: int  # how many [rows, hidden] tensors come from the stage before
-    dcp_features: int  # the most values for each row that attention under DCP holds at once
+    num_intermediate_tensors: int  # how many [num_tokens, hidden_size] tensors come from the previous stage
+    dcp_features: int  # how many values per token attention holds at its peak under DCP
 
-    def decode_bytes(self, rows: int = 1) -> int:
-        """Weight bytes that a decode step is expected to read, if its rows choose experts at random."""
-        return self.dense_bytes + round(self.expert_bytes * (1 - (1 - self.chosen_share) ** rows))
+    def decode_bytes(self, num_tokens: int = 1) -> int:
+        """Returns the weight bytes that a decode step is expected to read, if tokens route at random."""
+        fraction_read = 1 - (1 - self.active_expert_fraction) ** num_tokens
+        return self.dense_bytes + round(self.expert_bytes * fraction_read)
 
 
 @dataclass(frozen=True)
-class _Place:
-    """A rank among others that do not exist."""
+class _ShapeOnlyGroup:
+    """A process group that has a rank and a size, which is all that the loader needs, but no peers."""
 
     rank: int
     size: int
@@ -53,27 +53,25 @@ class _Place:
 
 def footprint(
     config_json: Mapping[str, Any], config: EngineConfig, kv_dtype: str, stage: int = 0, tp_rank: int = 0
-) -> Footprint:
-    """`kv_dtype` is a key of `caches.ITEM_BYTES`. Raises ConfigError for a layout that cannot work."""
-    spec = read_spec(text_config(config_json, config.hf_overrides))
-    check_layout(spec, config)
-    checkpoint = Checkpoint(spec=spec, dtype=resolve_dtype(spec, config), quantization=config.quantization)
-    tp = _Place(tp_rank, config.tensor_parallel_size)
+) -> RankFootprint:
+    """`kv_dtype` is a key of `cache_spec.ITEM_BYTES`. Raises ConfigError for a layout that cannot work."""
+    checkpoint = dummy_checkpoint(config_json, config)
+    tp = _ShapeOnlyGroup(tp_rank, config.tensor_parallel_size)
     shard = Shard(tp, stage, config.pipeline_parallel_size, expert_parallel=config.enable_expert_parallel)
     ops = Ops(torch.device("meta"), getattr(torch, checkpoint.dtype), {})
     decoder = load_decoder(checkpoint, config, ops, shard)
-    sparse = [layer.feed_forward for layer in spec.layers if isinstance(layer.feed_forward, MoESpec)]
+    sparse = [
+        layer.feed_forward for layer in checkpoint.spec.layers if isinstance(layer.feed_forward, MoESpec)
+    ]
     latent = [layer.mixer for layer in decoder.layers if isinstance(layer.mixer, LatentAttention)]
-    query_features = max(
-        (each.heads.count * (each.into_latent.n + each.rope_width) for each in latent), default=0
-    )
+    query_features = max((mixer.heads.count * mixer.cache_dim for mixer in latent), default=0)
     dcp = config.decode_context_parallel_size
-    return Footprint(
-        layers=decoder.span,
+    return RankFootprint(
+        layers=decoder.layer_range,
         weight_bytes=decoder.weight_bytes,
         dense_bytes=decoder.bytes_by_use.get("dense", 0),
         expert_bytes=decoder.bytes_by_use.get("experts", 0),
-        chosen_share=sparse[0].top_k / sparse[0].experts if sparse else 0.0,
+        active_expert_fraction=sparse[0].top_k / sparse[0].num_experts if sparse else 0.0,
         cache_parts=decoder.cache_parts(config.block_size, kv_dtype),
         num_intermediate_tensors=decoder.num_intermediate_tensors,
         dcp_features=_DCP_COPIES * dcp * query_features if dcp > 1 else 0,

@@ -1,4 +1,7 @@
-"""Where each tensor lies in a folder of safetensors files."""
+"""Finds where each tensor lies in a folder of safetensors files.
+
+The headers are parsed here because the loader maps each tensor separately, which needs its byte offsets.
+"""
 
 import math
 import re
@@ -9,10 +12,10 @@ import msgspec
 
 from atomlike import hub
 from atomlike.errors import ConfigError
-from atomlike.models.quantization import text_name
+from atomlike.models.quantization import text_model_name
 
-_LONGEST_HEADER = 100_000_000  # the format's own limit
-# The format's names for the types that can be read: torch's name, and the size.
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+# Maps the safetensors name of each supported dtype to torch's name for it and its size in bytes.
 DTYPES = {
     "F32": ("float32", 4),
     "BF16": ("bfloat16", 2),
@@ -25,22 +28,22 @@ DTYPES = {
 _MISNAMED_MLP = re.compile(r"\.block_sparse_moe\.(?=(gate|up|down)_proj\.)")
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     path: Path
     dtype: str
     shape: tuple[int, ...]
-    start: int
+    start: int  # byte offsets in the file
     end: int
 
 
-class _Listing(msgspec.Struct):
+class _HeaderEntry(msgspec.Struct):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
 
 
-def list_tensors(folder: Path) -> dict[str, Entry]:
-    """Only what the index assigns, if there is one. Every file is checked to be present and whole."""
+def list_tensors(folder: Path) -> dict[str, TensorEntry]:
+    """Lists the tensors that the index assigns, or all if there is none. Every file must be complete."""
     headers = {name: _read_header(folder / name) for name in hub.weight_files(folder)}
     if (folder / hub.INDEX).exists():
         assigned = hub.read_json(folder / hub.INDEX)["weight_map"]
@@ -50,20 +53,20 @@ def list_tensors(folder: Path) -> dict[str, Entry]:
     for name, file in assigned.items():
         if name not in headers[file]:
             raise ConfigError(f"{hub.INDEX} assigns {name} to {file}, which does not hold it")
-        tensors[_MISNAMED_MLP.sub(".mlp.", text_name(name))] = headers[file][name]
+        tensors[_MISNAMED_MLP.sub(".mlp.", text_model_name(name))] = headers[file][name]
     return tensors
 
 
-def _read_header(path: Path) -> dict[str, Entry]:
+def _read_header(path: Path) -> dict[str, TensorEntry]:
     try:
         size = path.stat().st_size
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
-            if length > min(size - 8, _LONGEST_HEADER):
+            if length > min(size - 8, _MAX_HEADER_BYTES):
                 raise ConfigError(f"{path} is truncated or is not a safetensors file")
             header = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])
         header.pop("__metadata__", None)
-        listings = {name: msgspec.json.decode(raw, type=_Listing) for name, raw in header.items()}
+        declared = {name: msgspec.json.decode(raw, type=_HeaderEntry) for name, raw in header.items()}
     except FileNotFoundError:
         raise ConfigError(f"weight file {path} is missing; only safetensors checkpoints are read") from None
     except OSError as error:
@@ -71,12 +74,12 @@ def _read_header(path: Path) -> dict[str, Entry]:
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ConfigError(f"{path} has a corrupt safetensors header: {error}") from None
     entries = {}
-    for name, listing in listings.items():
-        start, end = (8 + length + offset for offset in listing.data_offsets)
+    for name, tensor in declared.items():
+        start, end = (8 + length + offset for offset in tensor.data_offsets)
         if end > size:
             raise ConfigError(f"{path} is truncated: it has {size} bytes, and {name} ends at byte {end}")
-        known = DTYPES.get(listing.dtype)
-        if start < 8 + length or (known and end - start != math.prod(listing.shape) * known[1]):
+        known = DTYPES.get(tensor.dtype)
+        if start < 8 + length or (known and end - start != math.prod(tensor.shape) * known[1]):
             raise ConfigError(f"{path} is corrupt: the bytes of {name} do not fit its shape and type")
-        entries[name] = Entry(path, listing.dtype, listing.shape, start, end)
+        entries[name] = TensorEntry(path, tensor.dtype, tensor.shape, start, end)
     return entries

@@ -1,4 +1,7 @@
-"""Takes a rank's part of each weight from a source, converts it, and places it on the device."""
+"""Takes one rank's part of each weight from a source, converts it, and places it on the device.
+
+A weight is [n, k]: it has a row for each of its n outputs and a column for each of its k inputs.
+"""
 
 import math
 import mmap
@@ -12,150 +15,164 @@ import torch
 from torch import Tensor
 
 from atomlike.errors import ConfigError
-from atomlike.layers.context import Heads, Rotary
+from atomlike.layers.context import Heads, RotaryEmbedding
 from atomlike.layers.linear import LinearLayer, MergedLinearLayer, RMSNormLayer
 from atomlike.models.loader.checkpoint import Checkpoint
-from atomlike.models.loader.weight_sources import MadeUp, Source, Stored
+from atomlike.models.loader.weight_sources import DummyWeights, SafetensorsWeights, WeightSource
 from atomlike.models.loader.weight_transforms import (
-    fill,
+    concat_into,
     format_of,
     is_mxfp4,
-    quantized,
-    select,
+    quantize_per_row,
+    select_expert,
     take_columns,
 )
-from atomlike.models.rope import Rope
+from atomlike.models.rope import RopeSpec
 from atomlike.models.shard import Shard
 from atomlike.ops.ops import Ops
 from atomlike.ops.weights import MXFP4_GROUP, Weight
 
-# How a decoded token uses a weight: all of it, the chosen experts' part, or a single row.
-Use = Literal["dense", "experts", "lookup"]
-_ONLINE = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}  # by --quantization
+# How much of a weight is read to decode a token: all of it, the chosen experts' part, or a single row.
+WeightUse = Literal["dense", "experts", "lookup"]
+_ONLINE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}  # by the value of --quantization
 
 
-class Reader:
-    """`open` gives a projection that still lies in the source. `linear`, `fused` and `summed` place it."""
+class WeightReader:
+    """A projection is loaded in two steps.
+
+    `open` returns a view of the source, which can be sliced at no cost. Then `linear`, `router`,
+    `merged_column_parallel`, `row_parallel` or `stack_experts` converts it and copies it to the device.
+    """
 
     def __init__(self, checkpoint: Checkpoint, ops: Ops, shard: Shard) -> None:
         self.spec, self.shard, self.ops = checkpoint.spec, shard, ops
-        self.hidden = self.spec.hidden_size
+        self.hidden_size = self.spec.hidden_size
         self.dtype: torch.dtype = getattr(torch, checkpoint.dtype)
-        self.bytes: Counter[Use] = Counter()
-        self.rotaries: dict[Rope, Rotary] = {}
-        self._online = _ONLINE.get(checkpoint.quantization or "")
+        self.bytes_by_use: Counter[WeightUse] = Counter()
+        self.rotaries: dict[RopeSpec, RotaryEmbedding] = {}
+        self._online_dtype = _ONLINE_DTYPES.get(checkpoint.quantization or "")
         self._meta = ops.device.type == "meta"
-        # Reused, since fresh pages are slow; mapped, since the heap would keep it resident afterwards.
+        # This buffer is reused because touching fresh pages is slow. It comes from mmap because the heap
+        # would keep it resident after loading.
         self._scratch = torch.empty(0, dtype=torch.uint8)
-        self.source: Source
+        self.source: WeightSource
         if checkpoint.tensors is None:
-            self.source = MadeUp(self.spec.quantization, self.spec.norm_offset, self._meta)
+            self.source = DummyWeights(self.spec.quantization, self.spec.norm_offset, self._meta)
         else:
-            self.source = Stored(checkpoint.tensors, self.spec.quantization, self._meta)
+            self.source = SafetensorsWeights(checkpoint.tensors, self.spec.quantization, self._meta)
 
     def heads(self, total: int) -> Heads:
         return Heads(*self.shard.heads(total))
 
-    def features(self, weight: Weight) -> slice:
-        """This rank's run of a matrix's inputs."""
-        return self.shard.features(weight.k, MXFP4_GROUP if is_mxfp4(weight) else 1)
+    def local_inputs(self, weight: Weight) -> slice:
+        """Returns this rank's slice of the inputs of a row-parallel weight."""
+        return self.shard.aligned_slice(weight.k, MXFP4_GROUP if is_mxfp4(weight) else 1)
 
-    def open(self, module: str, n: int, k: int, bias: bool = False, *, exact: bool = False) -> LinearLayer:
-        weight = self.source.matrix(module, (n, k), exact=exact)
+    def open(
+        self, module: str, n: int, k: int, bias: bool = False, *, unquantized: bool = False
+    ) -> LinearLayer:
+        """`unquantized` marks a module that quantized checkpoints leave alone, as dummy weights then do."""
+        weight = self.source.matrix(module, (n, k), unquantized=unquantized)
         return LinearLayer(weight, self.source.bias(module, (n,)) if bias else None)
 
     def linear(self, opened: LinearLayer) -> LinearLayer:
-        return self._placed(self.converted(opened))
+        """Loads a projection that is replicated, or whose outputs have already been sliced."""
+        return self._place_linear(self.convert_linear(opened))
 
     def router(self, opened: LinearLayer) -> LinearLayer:
-        """Rounding a router changes which experts run, so it stays as exact as the activations are."""
+        """Loads a router, which is never quantized here, because rounding changes which experts run."""
         if opened.weight.data.dtype == self.ops.dtype:
-            return self._placed(opened)
-        return self._placed(replace(opened, weight=self.convert(opened.weight, exact=True)))
+            return self._place_linear(opened)
+        return self._place_linear(replace(opened, weight=self.convert(opened.weight, unquantized=True)))
 
-    def fused(self, *opened: LinearLayer) -> MergedLinearLayer:
-        runs = groupby(map(self.converted, opened), lambda part: format_of(part.weight))
-        products = []
-        for parts in (list(run) for _, run in runs):
-            whole = self._room(parts)
-            fill(whole, parts)
-            products.append((self._placed(whole), tuple(part.weight.n for part in parts)))
-        return MergedLinearLayer(tuple(products))
+    def merged_column_parallel(self, *opened: LinearLayer) -> MergedLinearLayer:
+        """Loads projections of one input, whose outputs have already been sliced, as few matrices."""
+        by_format = groupby(map(self.convert_linear, opened), lambda part: format_of(part.weight))
+        merged = []
+        for parts in (list(group) for _, group in by_format):
+            whole = self._staging_buffer(parts)
+            concat_into(whole, parts)
+            merged.append((self._place_linear(whole), tuple(part.weight.n for part in parts)))
+        return MergedLinearLayer(tuple(merged))
 
-    def summed(self, opened: LinearLayer, columns: slice) -> LinearLayer:
-        """A projection of this rank's inputs, whose results the ranks add up."""
-        return self._placed(self.inputs(opened, columns))
+    def row_parallel(self, opened: LinearLayer, inputs: slice) -> LinearLayer:
+        """Loads a projection of this rank's `inputs`. Its results must be summed over the ranks."""
+        return self._place_linear(self.convert_inputs(opened, inputs))
 
-    def inputs(self, opened: LinearLayer, columns: slice) -> LinearLayer:
-        """Convert some columns. Whole rows are quantized, so the values do not depend on the layout."""
-        weight = self.convert(opened.weight) if self._online else opened.weight
-        weight = take_columns(weight, columns, self.ops.dtype)
-        if opened.weight.scale is None:
-            weight = self.convert(weight)
-        return LinearLayer(weight, opened.bias if columns.start == 0 else None)
-
-    def stacked(self, count: int, read: Callable[[int], Sequence[LinearLayer]]) -> LinearLayer:
-        """Experts, read one at a time. `read(i)` gives converted projections, whose rows are joined."""
+    def stack_experts(self, count: int, read: Callable[[int], Sequence[LinearLayer]]) -> LinearLayer:
+        """Loads experts one at a time. `read(i)` returns converted projections, whose rows are joined."""
         first = read(0)
-        stack = self._room(first, count)
-        only_shapes = self._meta and isinstance(self.source, MadeUp)
+        stack = self._staging_buffer(first, count)
+        only_shapes = self._meta and isinstance(self.source, DummyWeights)
         for index in range(0 if only_shapes else count):
             parts = read(index) if index else first
             if any(format_of(part.weight) != format_of(stack.weight) for part in parts):
                 raise ConfigError("the experts of a layer are stored in several formats; supported: one")
-            fill(select(stack, index), parts)
-        return self._placed(stack, "experts")
+            concat_into(select_expert(stack, index), parts)
+        return self._place_linear(stack, "experts")
 
-    def converted(self, opened: LinearLayer) -> LinearLayer:
+    def convert_inputs(self, opened: LinearLayer, inputs: slice) -> LinearLayer:
+        """Converts the columns for some inputs. Only the rank with the first column adds the bias."""
+        # Rows are quantized whole and sliced afterwards, so that the values do not depend on the TP size.
+        weight = self.convert(opened.weight) if self._online_dtype else opened.weight
+        weight = take_columns(weight, inputs, self.ops.dtype)
+        if opened.weight.scale is None:
+            weight = self.convert(weight)
+        return LinearLayer(weight, opened.bias if inputs.start == 0 else None)
+
+    def convert_linear(self, opened: LinearLayer) -> LinearLayer:
         return replace(opened, weight=self.convert(opened.weight))
 
-    def convert(self, weight: Weight, *, exact: bool = False) -> Weight:
+    def convert(self, weight: Weight, *, unquantized: bool = False) -> Weight:
+        """Applies --quantization, or else the model's dtype. A weight that is stored quantized is kept."""
         if weight.scale is not None:
             return weight
-        if self._online and not exact:
-            return quantized(weight.data, self._online)
+        if self._online_dtype and not unquantized:
+            return quantize_per_row(weight.data, self._online_dtype)
         return Weight.plain(weight.data.to(self.dtype))
 
-    def place(self, weight: Weight, use: Use = "dense") -> Weight:
-        """The result has memory of its own, where `weight` may lie in a mapped file or the scratch space."""
+    def place(self, weight: Weight, use: WeightUse = "dense") -> Weight:
+        """Packs a weight into device memory of its own. `weight` may be a view of a file or a buffer."""
         data = weight.data.to(self.ops.device).contiguous()
         scale = None if weight.scale is None else weight.scale.to(self.ops.device, copy=True).contiguous()
         placed = self.ops.pack(replace(weight, data=data, scale=scale))
         if placed.data is weight.data and placed.data.is_cpu:
             placed = replace(placed, data=data.clone())
-        self.bytes[use] += placed.nbytes
+        self.bytes_by_use[use] += placed.nbytes
         return placed
 
-    def vector(self, values: Tensor) -> Tensor:
+    def place_float32(self, values: Tensor) -> Tensor:
+        """Copies a small tensor, such as a bias or a norm's weight, to the device as float32."""
         placed = values.to(self.ops.device, torch.float32, copy=True).contiguous()
-        self.bytes["dense"] += placed.nbytes
+        self.bytes_by_use["dense"] += placed.nbytes
         return placed
 
     def norm(
-        self, module: str, width: int, *, eps: float = 0.0, plain: bool = False, gain: float = 1.0
+        self, module: str, size: int, *, eps: float = 0.0, add_offset: bool = True, scale: float = 1.0
     ) -> RMSNormLayer:
-        """A `plain` norm's weight is used as stored, whatever the model's `norm_offset`."""
-        weight = self.source.tensor(f"{module}.weight", (width,))
+        """Loads a norm whose weight is (stored + `norm_offset`) * `scale`. `eps` defaults to the model's."""
+        weight = self.source.tensor(f"{module}.weight", (size,))
         if not self._meta:
-            weight = (weight.float() + (0.0 if plain else self.spec.norm_offset)) * gain
-        return RMSNormLayer(self.vector(weight), eps or self.spec.eps)
+            weight = (weight.float() + (self.spec.norm_offset if add_offset else 0.0)) * scale
+        return RMSNormLayer(self.place_float32(weight), eps or self.spec.rms_norm_eps)
 
-    def rotary(self, rope: Rope | None) -> Rotary | None:
+    def rotary(self, rope: RopeSpec | None) -> RotaryEmbedding | None:
         if rope is None:
             return None
         if rope not in self.rotaries:
-            pairs = len(rope.stretch)  # float32, as models were trained: at long range the rounding shows
-            frequencies = 1.0 / rope.theta ** (torch.arange(pairs) / pairs) * torch.tensor(rope.stretch)
-            self.rotaries[rope] = Rotary(self.vector(frequencies), rope.scale)
+            # This is computed in float32, as it was in training, because the rounding shows at long range.
+            pairs = len(rope.freq_factors)
+            inv_freq = 1.0 / rope.theta ** (torch.arange(pairs) / pairs) * torch.tensor(rope.freq_factors)
+            self.rotaries[rope] = RotaryEmbedding(self.place_float32(inv_freq), rope.scale)
         return self.rotaries[rope]
 
-    def _placed(self, linear: LinearLayer, use: Use = "dense") -> LinearLayer:
+    def _place_linear(self, linear: LinearLayer, use: WeightUse = "dense") -> LinearLayer:
         return LinearLayer(
-            self.place(linear.weight, use), None if linear.bias is None else self.vector(linear.bias)
+            self.place(linear.weight, use), None if linear.bias is None else self.place_float32(linear.bias)
         )
 
-    def _room(self, parts: Sequence[LinearLayer], *stack: int) -> LinearLayer:
-        """Space for the rows of all `parts`, which on a CPU lasts only until the next call."""
+    def _staging_buffer(self, parts: Sequence[LinearLayer], *stack: int) -> LinearLayer:
+        """Returns space for the rows of all `parts`. On a CPU it is valid only until the next call."""
         like, device = parts[0].weight, self.ops.device
         n = sum(part.weight.n for part in parts)
         shape = (*stack, n, like.data.shape[1])

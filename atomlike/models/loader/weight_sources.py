@@ -1,4 +1,7 @@
-"""Where weights come from. Both sources return views that cost nothing until a part of them is copied."""
+"""The two sources of weights: safetensors files and dummy weights.
+
+Both return views, which cost nothing until a part of them is copied.
+"""
 
 import math
 import mmap
@@ -10,36 +13,45 @@ import torch
 from torch import Tensor
 
 from atomlike.errors import ConfigError
-from atomlike.models.loader.safetensors_index import DTYPES, Entry
+from atomlike.models.loader.safetensors_index import DTYPES, TensorEntry
 from atomlike.models.quantization import Quantization
 from atomlike.ops.weights import MXFP4_GROUP, Weight
 
 Shape = tuple[int, ...]
-_DATA = (".weight", ".weight_packed", "_blocks", "")
-_SCALES = (".weight_scale_inv", ".weight_scale", "_scales", "_scale_inv", "_scale")
+# What follows a module's name in the names of its weight and of its scales, in the formats that are read.
+_WEIGHT_SUFFIXES = (".weight", ".weight_packed", "_blocks", "")
+_SCALE_SUFFIXES = (".weight_scale_inv", ".weight_scale", "_scales", "_scale_inv", "_scale")
 
 
-class Source(Protocol):
+class WeightSource(Protocol):
     def has(self, module: str) -> bool:
-        """Whether the module has a stored matrix."""
+        """Returns whether the module has a stored weight."""
 
     def tensor(self, name: str, shape: Shape) -> Tensor:
-        """Values that are never quantized. Axes of size 1 are disregarded."""
+        """Returns a tensor that is never quantized. The shape check ignores axes of size 1."""
 
     def bias(self, module: str, shape: Shape) -> Tensor: ...
 
-    def matrix(self, module: str, shape: Shape, *, transposed: bool = False, exact: bool = False) -> Weight:
-        """[n, k] or [experts, n, k]. `exact` ones are those that checkpoints do not quantize."""
+    def matrix(
+        self, module: str, shape: Shape, *, transposed: bool = False, unquantized: bool = False
+    ) -> Weight:
+        """Returns a weight of shape [n, k] or [num_experts, n, k].
+
+        `transposed` says that an unquantized weight is stored with its last two axes swapped. `unquantized`
+        marks a module that quantized checkpoints leave alone; only dummy weights need to be told.
+        """
 
 
-class Stored:
-    """Each tensor is mapped on its own, and unmapped when its last view goes. With `meta`, none is read."""
+class SafetensorsWeights:
+    """Maps each tensor separately, so that it is unmapped with its last view. With `meta`, it reads none."""
 
-    def __init__(self, tensors: Mapping[str, Entry], quantization: Quantization | None, meta: bool) -> None:
+    def __init__(
+        self, tensors: Mapping[str, TensorEntry], quantization: Quantization | None, meta: bool
+    ) -> None:
         self._tensors, self._quantization, self._meta = tensors, quantization, meta
 
     def has(self, module: str) -> bool:
-        return self._find(module, _DATA) is not None
+        return self._find(module, _WEIGHT_SUFFIXES) is not None
 
     def tensor(self, name: str, shape: Shape) -> Tensor:
         values = self._map(name)
@@ -49,42 +61,44 @@ class Stored:
             raise ConfigError(
                 f"tensor {name} is {self._tensors[name].dtype}; supported for it: F32, BF16, F16"
             )
-        _expect(name, values, shape)
+        _check_shape(name, values, shape)
         return values.reshape(shape)
 
     def bias(self, module: str, shape: Shape) -> Tensor:
         return self.tensor(self._find(module, (".bias", "_bias")) or f"{module}.bias", shape)
 
-    def matrix(self, module: str, shape: Shape, *, transposed: bool = False, exact: bool = False) -> Weight:
-        name = self._find(module, _DATA) or f"{module}.weight"
+    def matrix(
+        self, module: str, shape: Shape, *, transposed: bool = False, unquantized: bool = False
+    ) -> Weight:
+        name = self._find(module, _WEIGHT_SUFFIXES) or f"{module}.weight"
         data, (*stack, n, k) = self._map(name), shape
         if data.element_size() > 1:
-            if self._find(module, _SCALES):
+            if self._find(module, _SCALE_SUFFIXES):
                 raise ConfigError(
                     f"tensor {name} has a scale but is {self._tensors[name].dtype}, not quantized"
                 )
             return Weight.plain(
                 self.tensor(name, (*stack, k, n)).mT if transposed else self.tensor(name, shape)
             )
-        scale_name = self._find(module, _SCALES) or f"{module}.weight_scale"
+        scale_name = self._find(module, _SCALE_SUFFIXES) or f"{module}.weight_scale"
         if scale_name not in self._tensors:
             raise ConfigError(
                 f"{name} is quantized, but the checkpoint has no {scale_name} or {scale_name}_inv"
             )
         scale = self._map(scale_name)
         if data.dtype != torch.uint8:
-            _expect(name, data, shape)
+            _check_shape(name, data, shape)
             scale, group = self._fp8_scale(scale_name, scale, shape)
             return Weight(data.reshape(shape), n, k, scale, group)
         if k % MXFP4_GROUP or scale.dtype != torch.uint8:
             raise ConfigError(f"{name} is not MXFP4, which has an E8M0 scale for every {MXFP4_GROUP} inputs")
         data = data.flatten(-2) if name.endswith("_blocks") and data.dim() > 1 else data
-        _expect(name, data, (*stack, n, k // 2))
-        _expect(scale_name, scale, (*stack, n, k // MXFP4_GROUP))
+        _check_shape(name, data, (*stack, n, k // 2))
+        _check_shape(scale_name, scale, (*stack, n, k // MXFP4_GROUP))
         return Weight(data.reshape(*stack, n, -1), n, k, scale.reshape(*stack, n, -1), MXFP4_GROUP)
 
     def _fp8_scale(self, name: str, scale: Tensor, shape: Shape) -> tuple[Tensor, int]:
-        """A scale for each tensor, channel or block, as one for each group of each row."""
+        """Expands scales per tensor, channel or block to [..., n, groups]. Also returns the group size."""
         *stack, n, k = shape
         scale = torch.exp2(scale.float() - 127) if scale.dtype == torch.uint8 else scale.float()
         if scale.numel() == 1:
@@ -113,32 +127,33 @@ class Stored:
         dtype = getattr(torch, DTYPES[entry.dtype][0])
         if self._meta:
             return torch.empty(entry.shape, dtype=dtype, device="meta")
-        lead = entry.start % mmap.ALLOCATIONGRANULARITY
+        page_offset = entry.start % mmap.ALLOCATIONGRANULARITY
         with entry.path.open("rb", buffering=0) as file:
-            length, offset = entry.end - entry.start + lead, entry.start - lead
+            length, offset = entry.end - entry.start + page_offset, entry.start - page_offset
             pages = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=offset)
-        return torch.frombuffer(pages, dtype=dtype, offset=lead).view(entry.shape)
+        return torch.frombuffer(pages, dtype=dtype, offset=page_offset).view(entry.shape)
 
 
 def _squeezed(shape: Shape) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _expect(name: str, values: Tensor, shape: Shape) -> None:
+def _check_shape(name: str, values: Tensor, shape: Shape) -> None:
     if _squeezed(values.shape) != _squeezed(shape):
         raise ConfigError(
             f"tensor {name} has shape {list(values.shape)}, but config.json implies {list(shape)}"
         )
 
 
-class MadeUp:
-    """Random weights in the formats that the config names, which depend on their names alone.
+class DummyWeights:
+    """Random weights for --load-dummy, in the formats that config.json names.
 
-    A matrix's rows are overlapping windows on one short run of noise, so the largest costs almost nothing.
-    On the meta device there are only shapes.
+    A tensor's name seeds its values, so every parallel layout sees the same model. A matrix's rows are
+    overlapping windows on one short noise vector, so even the largest costs almost nothing. With `meta`,
+    there are only shapes.
     """
 
-    _ROW_STEP = 7
+    _ROW_STRIDE = 7
 
     def __init__(self, quantization: Quantization | None, norm_offset: float, meta: bool) -> None:
         self._quantization, self._norm_offset, self._meta = quantization, norm_offset, meta
@@ -157,18 +172,20 @@ class MadeUp:
     def bias(self, module: str, shape: Shape) -> Tensor:
         return self.tensor(f"{module}.bias", shape)
 
-    def matrix(self, module: str, shape: Shape, *, transposed: bool = False, exact: bool = False) -> Weight:
+    def matrix(
+        self, module: str, shape: Shape, *, transposed: bool = False, unquantized: bool = False
+    ) -> Weight:
         *stack, n, k = shape
         scheme = self._quantization
         if (
             scheme is None
-            or exact
+            or unquantized
             or not scheme.covers(module)
             or (scheme.format == "mxfp4" and k % MXFP4_GROUP)
         ):
             return Weight.plain(self._noise(module, shape, torch.bfloat16, k**-0.5))
         if scheme.format == "mxfp4":
-            exponent = 127 + round(math.log2(k**-0.5 / 3))  # random codes have a deviation of about 3
+            exponent = 127 + round(math.log2(k**-0.5 / 3))  # random FP4 codes have a std of about 3
             scale = self._filled((*stack, n, k // MXFP4_GROUP), exponent, torch.uint8)
             return Weight(self._noise(module, (*stack, n, k // 2), torch.uint8), n, k, scale, MXFP4_GROUP)
         group = min(scheme.block[1], k) if scheme.block else k
@@ -180,16 +197,16 @@ class MadeUp:
             return torch.empty(shape, dtype=dtype, device="meta")
         return torch.full((), value, dtype=dtype).expand(shape)
 
-    def _noise(self, name: str, shape: Shape, dtype: torch.dtype, deviation: float = 1.0) -> Tensor:
+    def _noise(self, name: str, shape: Shape, dtype: torch.dtype, std: float = 1.0) -> Tensor:
         if self._meta:
             return torch.empty(shape, dtype=dtype, device="meta")
         rows, width = math.prod(shape[:-1]), shape[-1]
-        length = (rows - 1) * self._ROW_STEP + width
+        length = (rows - 1) * self._ROW_STRIDE + width
         if dtype == torch.uint8:
-            run = torch.randint(256, (length,), dtype=dtype, generator=_seeded(name))
+            noise = torch.randint(256, (length,), dtype=dtype, generator=_seeded(name))
         else:
-            run = (torch.randn(length, generator=_seeded(name)) * deviation).to(dtype)
-        return run.unfold(0, width, self._ROW_STEP).unflatten(0, shape[:-1])
+            noise = (torch.randn(length, generator=_seeded(name)) * std).to(dtype)
+        return noise.unfold(0, width, self._ROW_STRIDE).unflatten(0, shape[:-1])
 
 
 def _seeded(name: str) -> torch.Generator:
