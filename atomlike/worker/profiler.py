@@ -15,7 +15,6 @@ import torch
 
 from atomlike.errors import ConfigError
 from atomlike.mono.program import Runtime
-from atomlike.ops.calls import Call
 from atomlike.ops.ops import Ops
 
 _GZIP_LEVEL = 3  # level 9 takes six times as long on a large trace
@@ -39,18 +38,14 @@ class Profiler:
         self._timings = []
         if self._runtime:
             self._runtime.timings = self._timings
-        vars(self._ops)["run"] = self._run_labelled
-
-    def _run_labelled(self, call: Call) -> None:
-        with torch.profiler.record_function(call.name):
-            Ops.run(self._ops, call)
+        self._ops.observer = lambda call: torch.profiler.record_function(call.name)
 
     def stop(self) -> str:
         """Write the trace, and return its path."""
         if self._profile is None or self._folder is None:
             raise ConfigError("no profile is being taken")
         profile, self._profile = self._profile, None
-        del vars(self._ops)["run"]
+        self._ops.observer = None
         if self._runtime:
             self._runtime.timings = None
         profile.stop()

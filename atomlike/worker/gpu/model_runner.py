@@ -183,7 +183,7 @@ class GpuModelRunner(ModelRunner):
 
     def _alarm(self) -> Tensor | None:
         """Nonzero on every rank of this stage if a wait has timed out on any."""
-        alarm = getattr(self.resident.runtime, "alarm", None)
+        alarm = self.resident.runtime.timeout_flag if self.resident.runtime else None
         if alarm is None or self.world.tensor is None:
             return alarm
         return self.ops.all_reduce(alarm.float()[None], self.world.tensor)

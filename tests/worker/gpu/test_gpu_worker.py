@@ -167,28 +167,51 @@ def test_a_faulty_mono_is_found_at_start_up(monkeypatch, fault, reason):
         gpu_worker("llama", stand_in=Pretend())
 
 
-def spoiling(worker, at):
-    """A `before` for `play`: from plan `at` on, mono raises an alarm and leaves rubbish."""
-    runtime = worker.resident.runtime
-    runtime.alarm = torch.zeros(1, dtype=torch.int32)
+class TimingOutRuntime(CpuRuntime):
+    """Runs on the CPU kernels, but can time out as a GPU's runtime does.
 
-    def before(index):
-        if index == at:
-            runtime.alarm.fill_(1)
-            worker.inputs.fill = spoilt
+    While `starved` is set, a segment raises the flag and leaves wrong results, in the caches too.
+    """
 
-    def spoilt(plan, padded_rows=0, fill=worker.inputs.fill):
-        fill(plan, padded_rows)
-        if worker.resident.admits(plan):
-            worker.inputs.tokens[: len(plan.req_pool_indices)] = 7
+    def __init__(self, backend):
+        super().__init__(backend)
+        self.timeout_flag, self.starved = torch.zeros(1, dtype=torch.int32), False
 
-    return before
+    def build(self, segment):
+        run = super().build(segment)
+
+        def run_or_time_out(num_tokens):
+            if self.starved:
+                self.timeout_flag.fill_(1)
+                if isinstance(segment[0], calls.Embed):
+                    segment[0].ids[:num_tokens] = 7
+            run(num_tokens)
+
+        return run_or_time_out
+
+    def failed(self):
+        return bool(self.timeout_flag)
+
+
+@pytest.fixture
+def time_out_from(monkeypatch):
+    """Gives model runners that runtime. The result makes a `before` for `play` that starves it at a plan."""
+    monkeypatch.setattr("atomlike.worker.mono_runner.CpuRuntime", TimingOutRuntime)
+
+    def make_before(worker, first):
+        def before(index):
+            if index == first:
+                worker.resident.runtime.starved = True
+
+        return before
+
+    return make_before
 
 
 @pytest.mark.parametrize("at", [1, 2, 5, 6])
-def test_a_void_step_and_the_one_behind_it_are_redone(at, caplog):
+def test_a_void_step_and_the_one_behind_it_are_redone(at, caplog, time_out_from):
     worker = gpu_worker("qwen3_next", stand_in=Pretend())
-    results = play(worker, 2, before=spoiling(worker, at))
+    results = play(worker, 2, before=time_out_from(worker, at))
     agree(results, expected("qwen3_next"))
     assert paths(results) == DECODES[:at] + [False] * (len(STEPS) - at)
     assert "timed out" in worker.info.mono.reason
@@ -227,9 +250,9 @@ def on_two_ranks(config, work):
         )
 
 
-def test_one_ranks_time_out_is_every_ranks():
+def test_one_ranks_time_out_is_every_ranks(time_out_from):
     def work(worker):
-        return play(worker, 2, before=spoiling(worker, 2 if worker.world.rank == 1 else None))
+        return play(worker, 2, before=time_out_from(worker, 2 if worker.world.rank == 1 else None))
 
     for results in on_two_ranks(settings("qwen3_next", tensor_parallel_size=2), work):
         agree(results, expected("qwen3_next"), within=1e-4)
@@ -257,7 +280,7 @@ def test_a_back_end_that_one_rank_drops_is_dropped_by_all(monkeypatch, layout):
     assert chosen == ["cpu", "cpu"]
 
 
-def test_a_pipeline_stage_redoes_its_part_before_passing_it_on():
+def test_a_pipeline_stage_redoes_its_part_before_passing_it_on(time_out_from):
     wanted = expected("qwen3_next")
 
     def work(worker):
@@ -265,7 +288,7 @@ def test_a_pipeline_stage_redoes_its_part_before_passing_it_on():
             return play(worker, 1)
         answers, collect = iter(wanted), worker.collect
         worker.collect = lambda: collect() and next(answers)
-        play(worker, 1, before=spoiling(worker, 2))
+        play(worker, 1, before=time_out_from(worker, 2))
         return worker.info.mono
 
     first, results = on_two_ranks(settings("qwen3_next", pipeline_parallel_size=2), work)
