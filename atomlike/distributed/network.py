@@ -9,14 +9,18 @@ _SIOCGIFADDR = 0x8915
 
 
 def interface_towards(host: str) -> str | None:
-    """The network interface that reaches `host`. By itself, gloo goes by this host's name."""
+    """The interface that reaches `host`, or None if that is not known.
+
+    Left to itself, gloo uses the address that this host's name resolves to, which peers may not reach.
+    """
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         try:
-            probe.connect((host, 9))  # picks a route, and sends nothing
+            probe.connect((host, 9))  # for UDP, this chooses a route and sends nothing
         except OSError:
             return None
         own = probe.getsockname()[0]
-        if ipaddress.ip_address(own).is_loopback:  # a host's own name may resolve so, though peers are remote
+        if ipaddress.ip_address(own).is_loopback:
+            # A host's own name may resolve to a loopback address even though its peers are remote.
             return "lo" if host == "localhost" or host.startswith("127.") else None
         for _, name in socket.if_nameindex():
             try:

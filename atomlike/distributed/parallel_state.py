@@ -1,4 +1,4 @@
-"""A rank's place among the others. Rank = stage * tp + tensor rank."""
+"""A rank's place in the TP and PP layout. Its number is `stage * tensor_parallel_size + TP rank`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from atomlike.ops.calls import ProcessGroup
 
 
 class ParallelState:
-    """A rank on its own. `ConnectedWorld` adds the others."""
+    """The state of a model's only rank. `DistributedParallelState` extends it to several."""
 
     def __init__(
         self,
@@ -23,41 +23,43 @@ class ParallelState:
         local: tuple[int, int] = (0, 1),
         gpu: int | None = None,
     ) -> None:
-        """`local` is this rank's place among the replica's ranks on this host, and their number.
+        """`local` is this rank's index among the replica's ranks on this host, and their number.
 
-        The rank's GPU follows from that place, unless `gpu` gives its index.
+        The rank's GPU follows from that index, unless `gpu` names one.
         """
         local_rank, local_ranks = local
         self.rank = rank
         self.name = f"replica{replica}.rank{rank}"
         self.stage = rank // config.tensor_parallel_size
         self.is_last_stage = self.stage == config.pipeline_parallel_size - 1
-        self.neighbours = local_ranks * config.data_parallel_size  # ranks that share this host
+        self.ranks_on_host = local_ranks * config.data_parallel_size  # of all replicas
         self.device = _device(config, replica * local_ranks + local_rank if gpu is None else gpu)
-        self.tensor: ProcessGroup | None = None
-        self.context: ProcessGroup | None = None
+        self.tp_group: ProcessGroup | None = None  # None stands for a group of one
+        self.dcp_group: ProcessGroup | None = None  # the TP ranks that split an MLA cache with this one
 
     def share(self, value: Any, kind: Any) -> list[Any]:
-        """Every rank's value, decoded as `kind`."""
+        """An all-gather of objects: every rank's `value` in rank order, decoded as the type `kind`."""
         return [value]
 
     def reserve_carries(self, incoming: Tensor) -> int:
-        """Allocate the buffers that `send_carry` needs. All ranks call this together.
+        """Allocate the buffers for sending intermediate tensors. All ranks call this together.
 
-        `incoming` is this rank's own carry at its largest: [tensors, rows, hidden]. The result is how many
-        tensors the next stage takes.
+        `incoming` is this stage's own input at its largest: [tensors, max tokens, hidden_size]. The result is
+        how many tensors the next stage takes.
         """
         return 0
 
-    def send_carry(self, carry: Sequence[Tensor]) -> None:
+    def send_carry(self, tensors: Sequence[Tensor]) -> None:
+        """Send the next stage its intermediate tensors, each [num_tokens, hidden_size]."""
         raise AssertionError("a lone rank has no next stage")
 
-    def receive_carry(self, carry: Tensor) -> None:
+    def receive_carry(self, tensors: Tensor) -> None:
+        """Receive the previous stage's intermediate tensors into [tensors, num_tokens, hidden_size]."""
         raise AssertionError("a lone rank has no stage before it")
 
 
 def _device(config: EngineConfig, index: int) -> torch.device:
-    if envs.emulated_arch():  # whatever --device says, so that a GPU's launch line works as it is
+    if envs.emulated_arch():  # this overrides --device, so that a GPU's command line works unchanged
         return torch.device("cpu")
     if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")

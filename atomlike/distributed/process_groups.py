@@ -1,4 +1,4 @@
-"""Ranks joined by torch.distributed: gloo for messages, and for tensors RCCL on GPUs or gloo on CPUs."""
+"""Joins ranks with torch.distributed. Messages use gloo. Tensors use RCCL on GPUs, and gloo on CPUs."""
 
 import logging
 import re
@@ -17,11 +17,12 @@ from atomlike import envs
 from atomlike.config import EngineConfig
 from atomlike.distributed.network import interface_towards
 from atomlike.distributed.parallel_state import ParallelState
-from atomlike.distributed.pipeline import CarrySender
+from atomlike.distributed.pipeline import IntermediateSender
 
-_GATHERING = timedelta(minutes=15)  # for all ranks to arrive at the rendezvous
+_RENDEZVOUS_LIMIT = timedelta(minutes=15)  # for all ranks to arrive
 _COLLECTIVE_LIMIT = timedelta(minutes=15)  # applies only after start-up, which may compile for longer
-_FOREVER = timedelta(days=3650)  # an idle rank waits for its next plan; a dead peer closes its connections
+# An idle rank may wait for any length of time. A dead peer needs no time-out, because its connections close.
+_FOREVER = timedelta(days=3650)
 _LARGEST_MESSAGE = 1 << 30
 _HIP_OF_ROCM_7_2_1 = (7, 2, 53211)  # ROCm 7.2.0 has HIP 7.2.26015
 # Newer versions of torch deprecate the second name in favour of the first.
@@ -30,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 
 class TorchGroup:
+    """The collectives that ops use, over one torch process group."""
+
     def __init__(self, group: Any) -> None:
         self._group = group
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
@@ -38,11 +41,13 @@ class TorchGroup:
         dist.all_reduce(out.copy_(x), group=self._group)
 
     def all_gather(self, x: Tensor, out: Tensor) -> None:
+        """`x` is [T, ...], and `out` is [T, ranks, ...]."""
         by_rank = x.new_empty(self.size, *x.shape)
         _all_gather_into_tensor(by_rank.flatten(0, 1), x.contiguous(), group=self._group)
         out.copy_(by_rank.transpose(0, 1))
 
     def all_to_all(self, x: Tensor, out: Tensor) -> None:
+        """`x` is [T, target rank, ...], and `out` is [T, source rank, ...]."""
         # torch wants the ranks on the first axis. Until the result arrives, `out` holds that copy of x.
         by_target = out.view(x.transpose(0, 1).shape).copy_(x.transpose(0, 1))
         by_source = torch.empty_like(by_target)
@@ -56,8 +61,11 @@ class TorchGroup:
         _set_pg_timeout(timeout, self._group)
 
 
-class Channel:
-    """Ordered messages between ranks. Sending does not wait, so a stage can run ahead of the next."""
+class MessageQueue:
+    """Ordered messages of bytes between any two ranks. Each takes two sends: its length, and its bytes.
+
+    Up to `backlog` sends may be unfinished before `send` waits, so that a stage can run ahead of the next.
+    """
 
     def __init__(self, backlog: int) -> None:
         self._group = dist.new_group(backend="gloo", timeout=_FOREVER)
@@ -85,6 +93,8 @@ class Channel:
 
 
 class DistributedParallelState(ParallelState):
+    """The state of one rank among several. Making it waits until all have arrived."""
+
     def __init__(
         self, config: EngineConfig, replica: int, rank: int, local: tuple[int, int], store: str | None
     ) -> None:
@@ -94,18 +104,21 @@ class DistributedParallelState(ParallelState):
         if interface := "lo" if store else interface_towards(envs.foreign("MASTER_ADDR") or ""):
             envs.offer("GLOO_SOCKET_IFNAME", interface)
         method = f"file://{store}" if store else "env://"
-        dist.init_process_group("gloo", method, _GATHERING, self.size, rank)
+        dist.init_process_group("gloo", method, _RENDEZVOUS_LIMIT, self.size, rank)
         backend = "nccl" if self.device.type == "cuda" else "gloo"
         if backend == "nccl" and not config.enforce_eager:
             _make_capture_safe(torch.version.hip)
-        self._everyone = dist.new_group(backend="gloo", timeout=_FOREVER)
-        groups = [self._neighbourhood(n, backend) for n in (self._tp, config.decode_context_parallel_size)]
-        self.tensor, self.context = groups
+        self._all_ranks = dist.new_group(backend="gloo", timeout=_FOREVER)
+        groups = [
+            self._group_of_adjacent_ranks(n, backend) for n in (self._tp, config.decode_context_parallel_size)
+        ]
+        self.tp_group, self.dcp_group = groups
         self._groups = [group for group in groups if group]
         self._pipeline = dist.new_group(backend=backend, timeout=_FOREVER)
-        backlog = 2 * (self._tp + 1) * (config.pipeline_parallel_size + 2)  # more than the plans in flight
-        self.commands = Channel(backlog)
-        self.lifeline = Channel(0)  # between rank 0 and each other rank
+        # This is more sends than the commands for all the plans in flight can take.
+        backlog = 2 * (self._tp + 1) * (config.pipeline_parallel_size + 2)
+        self.command_queue = MessageQueue(backlog)
+        self.monitor_queue = MessageQueue(0)  # between rank 0 and each other rank; see `PeerMonitor`
         self._connect()
 
     def _connect(self) -> None:
@@ -116,40 +129,44 @@ class DistributedParallelState(ParallelState):
         """
         for group in self._groups:
             group.connect(self.device)
-        greeting = torch.zeros(1, device=self.device)
+        dummy = torch.zeros(1, device=self.device)
         if self.stage:
-            dist.recv(greeting, self.upstream, self._pipeline)
+            dist.recv(dummy, self.upstream, self._pipeline)
         if not self.is_last_stage:
-            dist.send(greeting, self.rank + self._tp, self._pipeline)
+            dist.send(dummy, self.rank + self._tp, self._pipeline)
 
     def limit_collectives(self) -> None:
         """Start-up is over, so from now on a collective that hangs ends its rank."""
         for group in self._groups:
             group.limit(_COLLECTIVE_LIMIT)
 
-    def _neighbourhood(self, size: int, backend: str) -> TorchGroup | None:
+    def _group_of_adjacent_ranks(self, size: int, backend: str) -> TorchGroup | None:
         if size == 1:
             return None
-        runs = [list(range(first, first + size)) for first in range(0, self.size, size)]
-        groups = [dist.new_group(run, backend=backend, timeout=_FOREVER) for run in runs]
+        members = [list(range(first, first + size)) for first in range(0, self.size, size)]
+        groups = [dist.new_group(ranks, backend=backend, timeout=_FOREVER) for ranks in members]
         return TorchGroup(groups[self.rank // size])
 
     @property
     def upstream(self) -> int:
-        """Whom this rank hears commands from: they pass from rank 0 across stage 0, then down the stages."""
+        """The rank that this one receives commands from, and after the first stage intermediate tensors.
+
+        Rank 0 sends a command to the first stage's other ranks, and each sends it to its peer in the next.
+        """
         return max(0, self.rank - self._tp)
 
     @property
     def downstream(self) -> list[int]:
+        """The ranks that this one passes commands on to."""
         return [rank for rank in range(1, self.size) if max(0, rank - self._tp) == self.rank]
 
     def share(self, value: Any, kind: Any) -> list[Any]:
         own = bytearray(msgspec.msgpack.encode(value))
         sizes = torch.zeros(self.size, 1, dtype=torch.int64)
-        dist.all_gather(list(sizes), torch.tensor([len(own)]), group=self._everyone)
+        dist.all_gather(list(sizes), torch.tensor([len(own)]), group=self._all_ranks)
         values = torch.zeros(self.size, int(sizes.max()), dtype=torch.uint8)
         padded = torch.frombuffer(own.ljust(values.shape[1]), dtype=torch.uint8)
-        dist.all_gather(list(values), padded, group=self._everyone)
+        dist.all_gather(list(values), padded, group=self._all_ranks)
         return [
             msgspec.msgpack.decode(row[:size].numpy().tobytes(), type=kind)
             for row, [size] in zip(values, sizes.tolist(), strict=True)
@@ -159,16 +176,18 @@ class DistributedParallelState(ParallelState):
         counts, to = self.share(len(incoming), int), self.rank + self._tp
         if self.is_last_stage:
             return 0
-        self._carries = CarrySender(self._pipeline, to, counts[to] * incoming.shape[1:].numel(), incoming)
+        self._sender = IntermediateSender(
+            self._pipeline, to, counts[to] * incoming.shape[1:].numel(), incoming
+        )
         return counts[to]
 
-    def send_carry(self, carry: Sequence[Tensor]) -> None:
-        self._carries.send(carry)
+    def send_carry(self, tensors: Sequence[Tensor]) -> None:
+        self._sender.send(tensors)
 
-    def receive_carry(self, carry: Tensor) -> None:
-        packed = carry.new_empty(carry.shape)
+    def receive_carry(self, tensors: Tensor) -> None:
+        packed = tensors.new_empty(tensors.shape)
         dist.recv(packed, self.upstream, self._pipeline)
-        carry.copy_(packed)
+        tensors.copy_(packed)
 
 
 def _make_capture_safe(hip_version: str | None) -> None:

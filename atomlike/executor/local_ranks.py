@@ -17,7 +17,7 @@ class LocalRanks:
         store = str(folder / "store") if launcher.processes == 1 else None
         try:
             for index, rank in enumerate(ranks):
-                local = launcher.place_on_host * len(ranks) + index, launcher.processes_on_host * len(ranks)
+                local = launcher.index_on_host * len(ranks) + index, launcher.processes_on_host * len(ranks)
                 args = RankArgs(config, replica, rank, local, store)
                 self.children[rank] = ipc.Child(_WORKER_MODULE, args, RankReply, folder=folder)
         except BaseException:

@@ -13,19 +13,21 @@ class LauncherEnv:
 
     process: int = 0
     processes: int = 1
-    place_on_host: int = 0
+    index_on_host: int = 0
     processes_on_host: int = 1
 
     def ranks(self, config: EngineConfig) -> range:
+        """The ranks that this process starts."""
         each = config.ranks // self.processes
         return range(self.process * each, (self.process + 1) * each)
 
     def first_gpu(self, config: EngineConfig, replica: int) -> int:
         """The index of the GPU that this process's first rank takes."""
-        return (replica * self.processes_on_host + self.place_on_host) * len(self.ranks(config))
+        return (replica * self.processes_on_host + self.index_on_host) * len(self.ranks(config))
 
 
 def _number(*names: str, default: int) -> int:
+    """The value of the first of these environment variables that is set."""
     for name in names:
         if text := envs.foreign(name):
             try:
@@ -40,10 +42,10 @@ def read_launcher_env(config: EngineConfig) -> LauncherEnv:
     if config.ranks == 1 or processes == 1:
         return LauncherEnv()
     process = _number("RANK", "SLURM_PROCID", default=-1)
-    fitting = [count for count in range(1, config.ranks + 1) if config.ranks % count == 0]
-    if processes not in fitting:
+    divisors = [count for count in range(1, config.ranks + 1) if config.ranks % count == 0]
+    if processes not in divisors:
         raise ConfigError(
-            f"{processes} processes cannot share {config.ranks} ranks; these counts can: {fitting}"
+            f"{processes} processes cannot share {config.ranks} ranks; these counts can: {divisors}"
         )
     if not 0 <= process < processes:
         raise ConfigError(f"with {processes} processes, RANK must be set to one of 0 to {processes - 1}")
@@ -53,6 +55,6 @@ def read_launcher_env(config: EngineConfig) -> LauncherEnv:
         )
     if config.data_parallel_size > 1:
         raise ConfigError("-dp works on one host; across hosts, put the replicas behind `atomlike route`")
-    place = _number("LOCAL_RANK", "SLURM_LOCALID", default=0)
+    index = _number("LOCAL_RANK", "SLURM_LOCALID", default=0)
     on_host = _number("LOCAL_WORLD_SIZE", "SLURM_STEP_TASKS_PER_NODE", default=1)
-    return LauncherEnv(process, processes, place, max(on_host, place + 1))
+    return LauncherEnv(process, processes, index, max(on_host, index + 1))

@@ -1,1 +1,1 @@
-"""Runs plans on a device."""
+"""Runs plans on one rank's device: the model runners, their inputs, the KV pools and the sampler."""

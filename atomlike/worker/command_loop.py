@@ -48,7 +48,7 @@ class CommandLoop:
             if isinstance(command, StopRanks):
                 self._peers.stop_all_ranks()
             for rank in parallel.downstream:
-                parallel.commands.send(message, rank)
+                parallel.command_queue.send(message, rank)
             if isinstance(command, ExecutePlan):
                 runner.submit(command.plan)
                 if not collects_on_command:
@@ -62,7 +62,7 @@ class CommandLoop:
     def _receive(self) -> bytes:
         if self._parallel.rank == 0:
             return bytes(self._parent.receive())
-        return self._parallel.commands.receive(self._parallel.upstream)
+        return self._parallel.command_queue.receive(self._parallel.upstream)
 
     def _collect(self) -> None:
         done = PlanDone(self._runner.collect())
@@ -71,7 +71,7 @@ class CommandLoop:
         if self._output_rank == 0:
             self._parent.send(done)
         else:
-            self._parallel.lifeline.send(msgspec.msgpack.encode(done), 0)
+            self._parallel.monitor_queue.send(msgspec.msgpack.encode(done), 0)
 
     def _profile(self, start: bool) -> None:
         own = ProfileDone([], None)

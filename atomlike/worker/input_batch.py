@@ -1,4 +1,8 @@
-"""Plans become batches here. The tensors never move, so recorded programs and graphs can point at them."""
+"""Turns a plan into the model's input tensors.
+
+The tensors never move, so that recorded programs and captured graphs can point at them. In the shapes below,
+T is the number of tokens in a step and B the number of sequences.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -12,15 +16,24 @@ from atomlike.ops.batch import PREVIOUS_ROW, AttentionMetadata, ForwardBatch, Re
 from atomlike.ops.calls import ProcessGroup
 from atomlike.protocol.cache_spec import ZERO_STATE, CacheGroup
 from atomlike.protocol.plan import Plan
+from atomlike.protocol.token_ids import count_ids, unpack_ids
 
 # Puts a host array on the device, without waiting for the device.
-Send = Callable[[NDArray], Tensor]
+ToDevice = Callable[[NDArray], Tensor]
 
-_TOKENS, _POSITIONS, _LANES, _STARTS, _LENGTHS, _READS, _WRITES, _SLOTS = range(8)  # then slots per group
+# A step's inputs are the fields of one int32 buffer, so that a single copy takes them all to the device.
+_INPUT_IDS = 0  # [T]
+_POSITIONS = 1  # [T]
+_REQ_POOL_INDICES = 2  # [T]: that of the token's sequence
+_QUERY_START_LOC = 3  # [B + 1]: each sequence's first row, and then T
+_SEQ_LENS = 4  # [T]: how many of this rank's cache entries the token attends to
+_STATE_READS = 5  # [T]: the recurrent block that the token starts from, ZERO_STATE or PREVIOUS_ROW
+_STATE_WRITES = 6  # [T]: the recurrent block that gets the state after the token, or -1
+_SLOT_MAPPING = 7  # [T] for each cache group, at this index plus the group's: the token's slot, or -1
 
 
 class InputBatch:
-    """Host arrays, which on a CPU are the tensors too. With `send`, the tensors are copies on `device`."""
+    """Fills host arrays. On a CPU the input tensors are views of them, and on a GPU they are copies."""
 
     def __init__(
         self,
@@ -31,150 +44,178 @@ class InputBatch:
         max_model_len: int,
         context: ProcessGroup | None,
         device: torch.device,
-        send: Send | None,
+        send: ToDevice | None,
     ) -> None:
-        self._groups, self._send = groups, send
-        self._context = (context.rank, context.size) if context else (0, 1)
-        self._tabled = [index for index, group in enumerate(groups) if group.kind.name != "recurrent"]
-        self._recurrent = len(self._tabled) < len(groups)
-        self._plain = not (send or self._recurrent or self._context[1] > 1)
+        self._groups, self._to_device = groups, send
+        self._dcp_rank, self._dcp_size = (context.rank, context.size) if context else (0, 1)
+        self._attention_groups = [i for i, group in enumerate(groups) if group.kind.name != "recurrent"]
+        self._has_recurrent = len(self._attention_groups) < len(groups)
+        self._can_fill_one = not (self._to_device or self._has_recurrent or self._dcp_size > 1)
         self._block_tokens = groups[0].block_tokens
-        self._counting = np.arange(max_rows + 1, dtype=np.int32)
-        self._frame = np.zeros((_SLOTS + len(groups), max_rows + 16 - max_rows % 16), np.int32)
-        self._padding = np.zeros((len(self._frame), 1), np.int32)
-        self._padding[_LANES], self._padding[_READS], self._padding[_WRITES:] = lanes, ZERO_STATE, -1
-        self._tables = np.zeros((len(groups), lanes + 1, -(-max_model_len // self._block_tokens)), np.int32)
-        self._device_frame, self._device_tables = (
-            torch.from_numpy(array).to(device, copy=True) if send else torch.from_numpy(array)
-            for array in (self._frame, self._tables)
+        self._arange = np.arange(max_rows + 1, dtype=np.int32)
+        # [fields, width]. The width is a multiple of 16, and has space for query_start_loc's extra entry.
+        self._buffer = np.zeros((_SLOT_MAPPING + len(groups), max_rows + 16 - max_rows % 16), np.int32)
+        # [fields, 1]: a padding token. It uses a spare row of the block tables, and writes to no cache.
+        self._padding = np.zeros((len(self._buffer), 1), np.int32)
+        self._padding[_REQ_POOL_INDICES] = lanes
+        self._padding[_STATE_READS], self._padding[_STATE_WRITES:] = ZERO_STATE, -1
+        # [groups, max_num_seqs + 1, blocks in the longest sequence]
+        max_num_blocks = -(-max_model_len // self._block_tokens)
+        self._block_tables = np.zeros((len(groups), lanes + 1, max_num_blocks), np.int32)
+        self._device_buffer, self._device_block_tables = (
+            torch.from_numpy(array).to(device, copy=True) if self._to_device else torch.from_numpy(array)
+            for array in (self._buffer, self._block_tables)
         )
-        self.tokens = self._device_frame[_TOKENS]
+        self.input_ids = self._device_buffer[_INPUT_IDS]
 
     def write_tables(self, plan: Plan) -> None:
-        for write in plan.block_table_updates:
-            self._tables[write.group, write.req_pool_idx, write.first : write.first + len(write.blocks)] = (
-                write.blocks
-            )
-        if self._send and plan.block_table_updates:
-            _, lanes, width = self._tables.shape
-            places = np.concatenate(
+        """Apply the plan's block table updates. Only the entries that change are copied to the device."""
+        tables, updates = self._block_tables, plan.block_table_updates
+        for update in updates:
+            end = update.first + len(update.blocks)
+            tables[update.group, update.req_pool_idx, update.first : end] = update.blocks
+        if self._to_device and updates:
+            _, height, width = tables.shape
+            changed = np.concatenate(  # indices into the flattened tables
                 [
-                    np.arange(len(w.blocks)) + (w.group * lanes + w.req_pool_idx) * width + w.first
-                    for w in plan.block_table_updates
+                    np.arange(len(u.blocks)) + (u.group * height + u.req_pool_idx) * width + u.first
+                    for u in updates
                 ]
             )
-            self._device_tables.view(-1)[self._send(places)] = self._send(self._tables.ravel()[places])
+            blocks = self._to_device(tables.ravel()[changed])
+            self._device_block_tables.view(-1)[self._to_device(changed)] = blocks
 
-    def fill(self, plan: Plan, padded_rows: int = 0) -> None:
-        """Write the plan's rows, then rows that touch no cache up to `padded_rows`."""
-        rows, sequences = plan.num_tokens, len(plan.req_pool_indices)
-        if rows == 1 and padded_rows <= 1 and self._plain:
+    def fill(self, plan: Plan, num_padded_tokens: int = 0) -> None:
+        """Write the plan's tokens, followed by padding up to `num_padded_tokens`."""
+        num_tokens, num_seqs = plan.num_tokens, len(plan.req_pool_indices)
+        if num_tokens == 1 and num_padded_tokens <= 1 and self._can_fill_one:
             self._fill_one(plan)
             return
-        frame = self._frame[:, :rows]
-        starts = self._frame[_STARTS]
-        if padded_rows > rows:
-            self._frame[:, rows:padded_rows] = self._padding
-        frame[_TOKENS] = np.frombuffer(plan.token_ids, np.int32)
-        if rows == sequences:
-            starts[: rows + 1] = self._counting[: rows + 1]
-            frame[_LANES], frame[_POSITIONS] = plan.req_pool_indices, plan.start_positions
+        fields = self._buffer[:, :num_tokens]  # [fields, T]
+        query_start_loc = self._buffer[_QUERY_START_LOC]
+        if num_padded_tokens > num_tokens:
+            self._buffer[:, num_tokens:num_padded_tokens] = self._padding
+        fields[_INPUT_IDS] = unpack_ids(plan.token_ids)
+        if num_tokens == num_seqs:
+            query_start_loc[: num_tokens + 1] = self._arange[: num_tokens + 1]
+            fields[_REQ_POOL_INDICES], fields[_POSITIONS] = plan.req_pool_indices, plan.start_positions
         else:
-            starts[0], starts[1 : sequences + 1] = 0, np.cumsum(plan.query_lens)
-            frame[_LANES] = np.repeat(plan.req_pool_indices, plan.query_lens)
-            frame[_POSITIONS] = self._counting[:rows] + np.repeat(
-                plan.start_positions - starts[:sequences], plan.query_lens
+            query_start_loc[0], query_start_loc[1 : num_seqs + 1] = 0, np.cumsum(plan.query_lens)
+            fields[_REQ_POOL_INDICES] = np.repeat(plan.req_pool_indices, plan.query_lens)
+            fields[_POSITIONS] = self._arange[:num_tokens] + np.repeat(
+                plan.start_positions - query_start_loc[:num_seqs], plan.query_lens
             )
-        if padded_rows > sequences:  # each padding row is a sequence, and the remaining ones are empty
-            later = rows + self._counting[: padded_rows + 1 - sequences]
-            starts[sequences : padded_rows + 1] = np.minimum(later, padded_rows)
-        self._fill_pages(frame)
-        if self._recurrent:
-            frame[_READS], frame[_WRITES] = PREVIOUS_ROW, -1
-            frame[_READS, starts[:sequences]] = plan.state_reads
+        if num_padded_tokens > num_seqs:
+            # A padded batch has as many sequences as tokens. Each padding token is one; the rest are empty.
+            starts = num_tokens + self._arange[: num_padded_tokens + 1 - num_seqs]
+            query_start_loc[num_seqs : num_padded_tokens + 1] = np.minimum(starts, num_padded_tokens)
+        self._fill_attention(fields)
+        if self._has_recurrent:
+            fields[_STATE_READS], fields[_STATE_WRITES] = PREVIOUS_ROW, -1
+            fields[_STATE_READS, query_start_loc[:num_seqs]] = plan.state_reads
             for row, block in plan.state_writes:
-                frame[_WRITES, row] = block
-        if self._send:
-            width = max(rows, padded_rows) + 1
-            self._device_frame[:, :width] = self._send(self._frame[:, :width].copy())
+                fields[_STATE_WRITES, row] = block
+        if self._to_device:
+            width = max(num_tokens, num_padded_tokens) + 1
+            self._device_buffer[:, :width] = self._to_device(self._buffer[:, :width].copy())
 
     def _fill_one(self, plan: Plan) -> None:
-        """`fill` without NumPy, whose code a CPU step has pushed out of the cache."""
-        frame, tables = self._frame.data, self._tables.data
-        [lane], [position] = plan.req_pool_indices, plan.start_positions
+        """`fill` for one token. It avoids NumPy, whose code the last step pushed out of the CPU's caches."""
+        fields, tables = self._buffer.data, self._block_tables.data
+        [req_pool_idx], [position] = plan.req_pool_indices, plan.start_positions
         index, offset = divmod(position, self._block_tokens)
-        frame[_TOKENS, 0] = memoryview(plan.token_ids).cast("i")[0]
-        frame[_LANES, 0], frame[_POSITIONS, 0], frame[_LENGTHS, 0] = lane, position, position + 1
-        frame[_STARTS, 0], frame[_STARTS, 1] = 0, 1
-        for group in self._tabled:
-            frame[_SLOTS + group, 0] = tables[group, lane, index] * self._block_tokens + offset
+        fields[_INPUT_IDS, 0] = memoryview(plan.token_ids).cast("i")[0]
+        fields[_REQ_POOL_INDICES, 0] = req_pool_idx
+        fields[_POSITIONS, 0], fields[_SEQ_LENS, 0] = position, position + 1
+        fields[_QUERY_START_LOC, 0], fields[_QUERY_START_LOC, 1] = 0, 1
+        for group in self._attention_groups:
+            fields[_SLOT_MAPPING + group, 0] = (
+                tables[group, req_pool_idx, index] * self._block_tokens + offset
+            )
 
-    def _fill_pages(self, frame: NDArray) -> None:
-        rank, ranks = self._context
-        size = self._block_tokens // ranks
-        index, offset = np.divmod(frame[_POSITIONS], self._block_tokens)
-        for group in self._tabled:
-            frame[_SLOTS + group] = self._tables[group, frame[_LANES], index] * size + offset
-        if ranks == 1:
-            frame[_LENGTHS] = frame[_POSITIONS] + 1
+    def _fill_attention(self, fields: NDArray) -> None:
+        """Compute the slot mappings and `seq_lens` from the positions."""
+        block_size = self._block_tokens // self._dcp_size
+        index, offset = np.divmod(fields[_POSITIONS], self._block_tokens)  # each [T]
+        for group in self._attention_groups:
+            blocks = self._block_tables[group, fields[_REQ_POOL_INDICES], index]
+            fields[_SLOT_MAPPING + group] = blocks * block_size + offset
+        if self._dcp_size == 1:
+            fields[_SEQ_LENS] = fields[_POSITIONS] + 1
             return
-        offset -= rank * size  # this rank holds offsets 0 to size of each block
-        frame[_LENGTHS] = index * size + np.clip(offset + 1, 0, size)
-        frame[_SLOTS:] = np.where((offset >= 0) & (offset < size), frame[_SLOTS:] - rank * size, -1)
+        # Under decode context parallelism, this rank holds `block_size` of a block's positions, from `first`
+        # on. It attends only to those, and stores a token only if it falls among them.
+        first = self._dcp_rank * block_size
+        offset -= first
+        fields[_SEQ_LENS] = index * block_size + np.clip(offset + 1, 0, block_size)
+        held_here = (offset >= 0) & (offset < block_size)
+        fields[_SLOT_MAPPING:] = np.where(held_here, fields[_SLOT_MAPPING:] - first, -1)
 
-    def batch(self, plan: Plan, picks: Tensor | None) -> ForwardBatch:
-        """The rows of the plan last filled."""
-        rows = plan.num_tokens
-        longest = int(self._frame[_LENGTHS, :rows].max())
-        return self._batch(rows, len(plan.req_pool_indices), max(plan.query_lens), longest, picks)
+    def batch(self, plan: Plan, logits_indices: Tensor | None) -> ForwardBatch:
+        """The inputs of `plan`, which must be the one that was filled in last."""
+        num_tokens, num_seqs = plan.num_tokens, len(plan.req_pool_indices)
+        max_seq_len = int(self._buffer[_SEQ_LENS, :num_tokens].max())
+        return self._batch(num_tokens, num_seqs, max(plan.query_lens), max_seq_len, logits_indices)
 
-    def padded_batch(self, rows: int, rows_per_sequence: int) -> ForwardBatch:
-        """Valid for any plan filled with this padding."""
-        longest = self._tables.shape[2] * self._block_tokens // self._context[1]
-        return self._batch(rows, rows, min(rows, rows_per_sequence), longest, None)
+    def padded_batch(self, num_tokens: int, max_query_len: int) -> ForwardBatch:
+        """Inputs that are valid for any plan that is filled in with padding up to `num_tokens`."""
+        max_seq_len = self._block_tables.shape[2] * self._block_tokens // self._dcp_size
+        return self._batch(num_tokens, num_tokens, min(num_tokens, max_query_len), max_seq_len, None)
 
     def _batch(
-        self, rows: int, sequences: int, max_rows: int, max_length: int, picks: Tensor | None
+        self,
+        num_tokens: int,
+        num_seqs: int,
+        max_query_len: int,
+        max_seq_len: int,
+        logits_indices: Tensor | None,
     ) -> ForwardBatch:
-        frame, starts = self._device_frame[:, :rows], self._device_frame[_STARTS, : sequences + 1]
-        lanes, lengths = frame[_LANES], frame[_LENGTHS]
-        pages = {
+        fields = self._device_buffer[:, :num_tokens]
+        query_start_loc = self._device_buffer[_QUERY_START_LOC, : num_seqs + 1]
+        req_pool_indices, seq_lens = fields[_REQ_POOL_INDICES], fields[_SEQ_LENS]
+        attention = {
             self._groups[group].kind: AttentionMetadata(
-                self._device_tables[group],
-                lanes,
-                lengths,
-                frame[_SLOTS + group],
-                starts,
-                max_rows,
-                max_length,
+                self._device_block_tables[group],
+                req_pool_indices,
+                seq_lens,
+                fields[_SLOT_MAPPING + group],
+                query_start_loc,
+                max_query_len,
+                max_seq_len,
             )
-            for group in self._tabled
+            for group in self._attention_groups
         }
-        states = (
-            RecurrentMetadata(frame[_READS], frame[_WRITES], starts, max_rows) if self._recurrent else None
-        )
-        return ForwardBatch(frame[_TOKENS], frame[_POSITIONS], pages, states, picks)
+        recurrent = None
+        if self._has_recurrent:
+            recurrent = RecurrentMetadata(
+                fields[_STATE_READS], fields[_STATE_WRITES], query_start_loc, max_query_len
+            )
+        return ForwardBatch(fields[_INPUT_IDS], fields[_POSITIONS], attention, recurrent, logits_indices)
 
 
-class Picks:
-    """The rows of a plan whose hidden states are needed: to sample from, or to score the prompt."""
+class LogitsIndices:
+    """The rows of a step that need logits, either to sample from or for prompt logprobs."""
 
     def __init__(self, plan: Plan) -> None:
         ends = list(accumulate(plan.query_lens))
         self.sampled = [
             row for end, count in zip(ends, plan.num_samples, strict=True) for row in range(end - count, end)
         ]
-        self.scored: dict[int, range] = {}  # by sequence
-        for sequence, extra in plan.extras.items():
-            if extra.prompt_logprob_ids:
+        self.prompt_logprob_rows: dict[int, range] = {}  # by sequence index
+        for sequence, extras in plan.extras.items():
+            if extras.prompt_logprob_ids:
                 first = ends[sequence] - plan.query_lens[sequence]
-                self.scored[sequence] = range(first, first + len(extra.prompt_logprob_ids) // 4)
-        self._total = ends[-1]
-        self._rows = sorted(set(self.sampled).union(*self.scored.values())) or [0]  # no op takes zero rows
+                self.prompt_logprob_rows[sequence] = range(
+                    first, first + count_ids(extras.prompt_logprob_ids)
+                )
+        self._num_tokens = ends[-1]
+        # No op takes zero rows, so a step that needs no logits computes the first row's hidden state anyway.
+        self._rows = sorted(set(self.sampled).union(*self.prompt_logprob_rows.values())) or [0]
 
-    def tensor(self, send: Send) -> Tensor | None:
-        return None if len(self._rows) == self._total else send(np.array(self._rows, np.int32))
+    def tensor(self, to_device: ToDevice) -> Tensor | None:
+        """The rows in ascending order, as int32. None stands for all rows."""
+        return None if len(self._rows) == self._num_tokens else to_device(np.array(self._rows, np.int32))
 
-    def among(self, rows: Sequence[int]) -> NDArray:
-        """Where these rows are among the picked ones."""
+    def locate(self, rows: Sequence[int]) -> NDArray:
+        """Where these rows of the step are among the hidden states that the forward pass returns."""
         return np.searchsorted(self._rows, rows)

@@ -1,4 +1,4 @@
-"""A rank's cache pools: allocated once, at addresses that never change."""
+"""A rank's KV pools, one for each cache group. They are allocated once, at addresses that never change."""
 
 import mmap
 import os
@@ -19,12 +19,14 @@ class KVPools:
         groups: Sequence[CacheGroup],
         parts: Sequence[CachePart],
         device: torch.device,
-        context: ProcessGroup | None = None,
+        dcp_group: ProcessGroup | None = None,
         *,
         shared: bool = False,
     ) -> None:
+        """With `shared`, other processes on this host can map a CPU's pools, as the shm connector does."""
         layouts, memories = [], []
-        self.caches: dict[tuple[int, str], Tensor] = {}  # [blocks, rows, heads, width] by (layer, name)
+        # By (layer, name): views into the pools, each [blocks, part.rows, part.heads, part.width].
+        self.caches: dict[tuple[int, str], Tensor] = {}
         for group in groups:
             own = tuple(part for part in parts if part.kind == group.kind)
             *offsets, size = part_offsets(own)
@@ -33,7 +35,7 @@ class KVPools:
             for part, offset in zip(own, offsets, strict=True):
                 items = memories[-1][:, offset : offset + part.nbytes].view(getattr(torch, part.dtype))
                 self.caches[part.layer, part.name] = items.unflatten(1, (part.rows, part.heads, part.width))
-            thinned = context if group.kind.name == "paged" else None
+            split_over = dcp_group if group.kind.name == "paged" else None
             layouts.append(
                 PoolLayout(
                     kind=group.kind,
@@ -43,16 +45,17 @@ class KVPools:
                     blocks=group.blocks,
                     address=memory.data_ptr(),
                     device=str(device),
-                    context_rank=thinned.rank if thinned else 0,
-                    context_size=thinned.size if thinned else 1,
+                    context_rank=split_over.rank if split_over else 0,
+                    context_size=split_over.size if split_over else 1,
                     shared_path=path,
                 )
             )
         self.layouts = tuple(layouts)
-        self.memory = tuple(memories)  # uint8 [blocks, block bytes] per group
+        self.memory = tuple(memories)  # for each group, uint8 [blocks, bytes in a block]
 
 
 def _allocate(size: int, device: torch.device, shared: bool) -> tuple[Tensor, str | None]:
+    """Zeroed bytes and, if they are shared, the path from which another process can map them."""
     if device.type != "cpu" or size == 0:
         return torch.zeros(size, dtype=torch.uint8, device=device), None
     if not shared:

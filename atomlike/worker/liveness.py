@@ -67,13 +67,13 @@ class PeerMonitor:
         """On rank 0: make every rank exit with status 0."""
         self._stopping = True
         for rank in range(1, self._parallel.size):
-            self._parallel.lifeline.send(b"stop", rank)
+            self._parallel.monitor_queue.send(b"stop", rank)
         self._parent.exit(0)
 
     def _watch(self, peer: int) -> None:
         try:
             while True:
-                message = self._parallel.lifeline.receive(peer)
+                message = self._parallel.monitor_queue.receive(peer)
                 if self._parallel.rank != 0:
                     self._parent.exit(0)
                 self._parent.send(msgspec.Raw(message))

@@ -21,32 +21,32 @@ logger = logging.getLogger(__name__)
 
 
 class LoadedModel:
-    def __init__(self, config: EngineConfig, world: ParallelState) -> None:
+    def __init__(self, config: EngineConfig, parallel: ParallelState) -> None:
         started = time.monotonic()
         self.config = config
         self.checkpoint = open_checkpoint(config)
         self.spec, self.dtype = self.checkpoint.spec, self.checkpoint.dtype
-        self.context = _context_length(config, self.spec.max_position_embeddings)
-        self.kv_dtype = cache_dtype(config.kv_cache_dtype, self.dtype, architecture(world.device))
-        self.threads = config.threads or max(1, machine.usable_cores() // world.neighbours)
-        self.ops = make_ops(world.device, getattr(torch, self.dtype), self.threads, envs.BACKEND.get())
-        # torch's idle threads spin, and would take cores from the native team.
+        self.max_model_len = _max_model_len(config, self.spec.max_position_embeddings)
+        self.kv_cache_dtype = cache_dtype(config.kv_cache_dtype, self.dtype, architecture(parallel.device))
+        self.threads = config.threads or max(1, machine.usable_cores() // parallel.ranks_on_host)
+        self.ops = make_ops(parallel.device, getattr(torch, self.dtype), self.threads, envs.BACKEND.get())
+        # torch's idle threads spin, and would take cores from the native kernels' thread pool.
         native = any(isinstance(choices[0], CpuBackend) for choices in self.ops.choices.values())
         torch.set_num_threads(1 if native else self.threads)
         shard = Shard(
-            tp=world.tensor,
-            stage=world.stage,
+            tp=parallel.tp_group,
+            stage=parallel.stage,
             stages=config.pipeline_parallel_size,
-            context=world.context,
+            context=parallel.dcp_group,
             expert_parallel=config.enable_expert_parallel,
         )
         self.decoder = load_decoder(self.checkpoint, config, self.ops, shard)
-        self.parts = self.decoder.cache_parts(config.block_size, self.kv_dtype)
+        self.cache_parts = self.decoder.cache_parts(config.block_size, self.kv_cache_dtype)
         megabytes, seconds = self.decoder.weight_bytes / 1e6, time.monotonic() - started
-        logger.info("rank %d loaded %.0f MB of weights in %.1f s", world.rank, megabytes, seconds)
+        logger.info("rank %d loaded %.0f MB of weights in %.1f s", parallel.rank, megabytes, seconds)
 
 
-def _context_length(config: EngineConfig, trained: int) -> int:
+def _max_model_len(config: EngineConfig, trained: int) -> int:
     if config.max_model_len and config.max_model_len > trained:
         raise ConfigError(
             f"--max-model-len {config.max_model_len} is more than the model's {trained}; "

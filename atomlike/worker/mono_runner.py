@@ -1,11 +1,12 @@
-"""Whether this replica decodes on mono, and its programs if so."""
+"""Decides whether this replica decodes on mono, the resident decode kernel, and holds its programs.
+
+A program is a recorded decode step. There is one for each bucket, which is a power of two of tokens.
+"""
 
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from atomlike import envs
@@ -14,64 +15,67 @@ from atomlike.errors import ConfigError
 from atomlike.mono.admission import mono_refusals
 from atomlike.mono.cpu import CpuRuntime
 from atomlike.mono.program import Program, Runtime, bucket
-from atomlike.ops.calls import COLLECTIVES, Embed, Sample
+from atomlike.ops.calls import COLLECTIVES, Embed
 from atomlike.ops.cpu import CpuBackend
 from atomlike.ops.device import acting_as
 from atomlike.ops.ops import Ops
 from atomlike.protocol.executor import MonoInfo
 from atomlike.protocol.plan import Plan
 from atomlike.worker.model import LoadedModel
-from atomlike.worker.sampler import SETTINGS, Shortcut
 
-_SLOW_S = 2
+_SLOW_BUILD_S = 2  # a build that takes longer is logged
 logger = logging.getLogger(__name__)
 
 
 class MonoRunner:
     def __init__(
-        self, model: LoadedModel, world: ParallelState, forward: Callable[[Ops, int], Sequence[Tensor]]
+        self, model: LoadedModel, parallel: ParallelState, forward: Callable[[Ops, int], Sequence[Tensor]]
     ) -> None:
-        """`forward(ops, rows)` is a decode step over the padded inputs."""
-        self._ops, self._world, self._forward = model.ops, world, forward
+        """`forward(ops, num_tokens)` is a decode step over inputs that are padded to that many tokens."""
+        self._ops, self._parallel, self._forward = model.ops, parallel, forward
         self._programs: dict[int, Program] = {}
-        self._shortcuts: dict[int, Shortcut] = {}
         self.runtime = runtime_for(model.ops)
-        reason = self._agreed(next((reason for refused, reason in self._refusals(model) if refused), None))
+        reason = self._any_ranks_reason(
+            next((reason for refused, reason in self._refusals(model) if refused), None)
+        )
         self.info = MonoInfo(enabled=False, reason=reason)
         if not reason:
             segments = self.program(1).segments
             self.info = MonoInfo(enabled=True, segments=segments, max_rows=model.spec.mono.max_rows)
-        if world.rank == 0:
-            _announce(self.info)
+        if parallel.rank == 0:
+            _log_status(self.info)
 
-    def _agreed(self, own: str | None) -> str | None:
-        """Any rank's reason against mono. Ranks must agree, or their collectives would differ in size."""
-        reason = next(filter(None, self._world.share(own, str | None)), None)
+    def _any_ranks_reason(self, own: str | None) -> str | None:
+        """The first reason against mono that any rank has. All ranks call this together.
+
+        They must all take the same path, or their collectives would differ in size.
+        """
+        reason = next(filter(None, self._parallel.share(own, str | None)), None)
         if reason and envs.MONO_ENABLE.get() == "require":
             raise ConfigError(f"ATOMLIKE_MONO_ENABLE=require, but {reason}")
         return reason
 
-    def veto(self, own: str | None) -> None:
-        """At start-up, on every rank: turn mono off if any of them has found a reason to."""
-        if reason := self._agreed(own):
-            self.turn_off(reason)
+    def disable_if_any_rank_failed(self, own: str | None) -> None:
+        """All ranks call this together at start-up. `own` says what failed on this one, if anything did."""
+        if reason := self._any_ranks_reason(own):
+            self.disable(reason)
 
     def try_building(self, buckets: Sequence[int]) -> str | None:
-        """Why these programs cannot be built, if they cannot."""
-        for rows in buckets:
+        """Build these buckets' programs. If one cannot be built, say why."""
+        for num_tokens in buckets:
             started = time.monotonic()
             try:
-                self.program(rows)
+                self.program(num_tokens)
             except Exception as error:  # whatever a compiler or a driver raises
-                logger.debug("building mono for %d rows failed", rows, exc_info=True)
+                logger.debug("building mono for %d rows failed", num_tokens, exc_info=True)
                 cause = str(error).strip().rpartition("\n")[2]
                 return f"its kernel failed to build with {type(error).__name__}: {cause}"
-            if (seconds := time.monotonic() - started) > _SLOW_S:
-                logger.info("built mono for %d row(s) in %.0f s", rows, seconds)
+            if (seconds := time.monotonic() - started) > _SLOW_BUILD_S:
+                logger.info("built mono for %d row(s) in %.0f s", num_tokens, seconds)
         return None
 
     def _refusals(self, model: LoadedModel) -> Iterator[tuple[bool, str]]:
-        """Each condition is looked at only if those before it have passed."""
+        """Yields (refused, reason) for each rule. A rule is evaluated only if those before it have passed."""
         yield envs.MONO_ENABLE.get() == "0", "ATOMLIKE_MONO_ENABLE=0"
         yield self.runtime is None, "the reference back end has no resident kernels"
         yield from mono_refusals(model.spec.mono, model.config, acting_as(model.ops.device), model.dtype)
@@ -85,7 +89,7 @@ class MonoRunner:
             yield bool(missing), f"these ops cannot be resident here: {', '.join(missing)}"
 
     def admits(self, plan: Plan) -> bool:
-        """Whether this is a decode step that is small enough: every row yields a token."""
+        """Whether the plan is small enough, and is a pure decode step, in which every row is sampled from."""
         small = plan.num_tokens <= self.info.max_rows
         return (
             small
@@ -93,29 +97,22 @@ class MonoRunner:
             and not any(e.prompt_logprob_ids for e in plan.extras.values())
         )
 
-    def program(self, rows: int) -> Program:
-        padded = bucket(rows)
+    def program(self, num_tokens: int) -> Program:
+        """The program of the smallest bucket that holds this many tokens. It is built on first use."""
+        padded = bucket(num_tokens)
         if padded not in self._programs:
             assert self.runtime is not None
             self._programs[padded] = Program(self.runtime, self._ops, lambda ops: self._forward(ops, padded))
         return self._programs[padded]
 
-    def shortcut(self, rows: int) -> Shortcut | None:
-        """On a CPU, a resident draw from the program's logits. A call into torch costs 0.2 ms here, because
-        the step has pushed its code out of the cache."""
-        padded = bucket(rows)
-        if padded not in self._shortcuts and isinstance(self.runtime, CpuRuntime):
-            self._shortcuts[padded] = _resident_draw(self.runtime, self.program(rows).outputs[0])
-        return self._shortcuts.get(padded)
-
-    def turn_off(self, reason: str) -> None:
+    def disable(self, reason: str) -> None:
         self.info = MonoInfo(enabled=False, reason=reason)
         self._programs.clear()
-        self._shortcuts.clear()
         logger.warning("mono decode off: %s", reason)
 
 
 def runtime_for(ops: Ops) -> Runtime | None:
+    """The mono runtime that goes with these back ends. The reference back end alone has none."""
     backends = ops.choices[Embed]
     if isinstance(backends[0], CpuBackend):
         return CpuRuntime(backends[0])
@@ -126,19 +123,7 @@ def runtime_for(ops: Ops) -> Runtime | None:
     return None
 
 
-def _resident_draw(runtime: CpuRuntime, logits: Tensor) -> Shortcut:
-    settings, tokens = np.zeros((len(logits), SETTINGS), np.float32), np.zeros(len(logits), np.int32)
-    run = runtime.build([Sample(logits, torch.from_numpy(settings), torch.from_numpy(tokens))])
-
-    def draw(rows: list[tuple[float, ...]]) -> list[int]:
-        settings[: len(rows)] = rows
-        run(len(rows))
-        return tokens[: len(rows)].tolist()
-
-    return draw
-
-
-def _announce(info: MonoInfo) -> None:
+def _log_status(info: MonoInfo) -> None:
     if info.enabled:
         logger.info("mono decode on: up to %d rows, in %d resident segment(s)", info.max_rows, info.segments)
     else:

@@ -1,4 +1,7 @@
-"""On a CPU, steps with prompt rows are recorded too: between long ops, Python runs from cold caches."""
+"""Runs a CPU's prefill steps from a recording, as mono runs its decode steps.
+
+A prefill op is long enough to push the interpreter out of the CPU's caches, so Python between ops is slow.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -10,34 +13,36 @@ from atomlike.ops.calls import Take
 from atomlike.ops.ops import Ops
 from atomlike.ops.record import record
 
-# A recording keeps its activations for good, and in a longer step Python's share is small.
-MOST_RECORDED_ROWS = 512
+# A recording never frees its activations, and in a longer step Python's share of the time is small.
+MAX_RECORDED_TOKENS = 512
 
 
 class RecordedPrefill:
-    """One program for any number of rows up to `most_rows`. The model must have no launched ops."""
+    """One recording for any step of up to `max_num_tokens`. The runtime must take every op of the model."""
 
     def __init__(
         self,
         runtime: CpuRuntime,
         ops: Ops,
-        most_rows: int,
+        max_num_tokens: int,
         forward: Callable[[Ops, Tensor], Sequence[Tensor]],
     ) -> None:
-        """`forward(ops, picks)` runs over the padded inputs."""
-        self._picks = torch.zeros(most_rows, dtype=torch.int32)
-        recording = record(ops, lambda ops: forward(ops, self._picks))
+        """`forward(ops, logits_indices)` is the forward pass over the padded inputs."""
+        self._logits_indices = torch.zeros(max_num_tokens, dtype=torch.int32)
+        recording = record(ops, lambda ops: forward(ops, self._logits_indices))
         calls, self._outputs = recording.calls, recording.outputs
+        # From its first `Take` on, the last pipeline stage computes only the rows in `logits_indices`.
         cut = next((index for index, call in enumerate(calls) if isinstance(call, Take)), len(calls))
         self._on_all_rows = runtime.build(calls[:cut])
-        self._on_picked_rows = runtime.build(calls[cut:]) if calls[cut:] else None  # only a last stage picks
+        self._on_logits_rows = runtime.build(calls[cut:]) if calls[cut:] else None
 
-    def run(self, rows: int, picks: Tensor | None) -> list[Tensor]:
-        """What `Decoder.forward` returns, valid until the next run."""
-        self._on_all_rows(rows)
-        if self._on_picked_rows:
-            picks = torch.arange(rows) if picks is None else picks
-            rows = len(picks)
-            self._picks[:rows] = picks
-            self._on_picked_rows(rows)
-        return [output[:rows] for output in self._outputs]
+    def run(self, num_tokens: int, logits_indices: Tensor | None) -> list[Tensor]:
+        """What `ModelRunner.forward` returns. The tensors are valid until the next run."""
+        self._on_all_rows(num_tokens)
+        num_rows = num_tokens
+        if self._on_logits_rows:
+            logits_indices = torch.arange(num_tokens) if logits_indices is None else logits_indices
+            num_rows = len(logits_indices)
+            self._logits_indices[:num_rows] = logits_indices
+            self._on_logits_rows(num_rows)
+        return [output[:num_rows] for output in self._outputs]

@@ -1,4 +1,4 @@
-"""A torch trace of this rank, with the standard path's ops and mono's tasks in it."""
+"""Takes a torch.profiler trace of this rank, which shows the standard path's ops and mono's tasks."""
 
 import gzip
 import json
@@ -19,7 +19,7 @@ from atomlike.ops.ops import Ops
 
 _GZIP_LEVEL = 3  # level 9 takes six times as long on a large trace
 _HEADER_BYTES = 1 << 20
-_MONO_TRACK = 1  # a thread id that no thread of this process has
+_MONO_TRACK = 1  # the trace's thread id for mono's tasks; no real thread of this process has it
 
 
 class Profiler:
@@ -61,12 +61,13 @@ class Profiler:
 
 
 def _compress(source: Path, target: Path, timings: Sequence[tuple[str, int, int]]) -> None:
-    """Splice mono's tasks in at the start of the events: a trace can be too large to parse."""
+    """Compress the trace, and add mono's tasks. They are spliced in, as a trace can be too large to parse."""
     with source.open("rb") as trace, gzip.open(target, "wb", _GZIP_LEVEL) as out:
         head = trace.read(_HEADER_BYTES)
         events = re.search(rb'"traceEvents"\s*:\s*\[', head)
         base = re.search(rb'"baseTimeNanoseconds"\s*:\s*(\d+)', head)
         assert events, "torch wrote a trace with no events"
+        # Tasks are timed on the monotonic clock, and the trace counts wall-clock time from its base.
         shift = time.time_ns() - time.monotonic_ns() - (int(base[1]) if base else 0)
         track: dict[str, Any] = {"pid": os.getpid(), "tid": _MONO_TRACK}
         added = [{**track, "ph": "M", "name": "thread_name", "args": {"name": "mono"}}]

@@ -1,188 +1,121 @@
-"""From logits to tokens and logprobs. Nothing here waits for the device until a result is read."""
+"""From logits to tokens and logprobs. Nothing here waits for the device.
 
-import math
+A sampling option gets here as follows. engine/sampling.py copies it from the request's `SamplingParams` to
+`SamplingMetadata`, which a plan brings once and the sampler keeps by request-pool index. An input that
+changes with every step travels in `SamplingExtras` instead. For each row to sample, `Sampler._rows` joins the
+two in a `SamplingRow`, which is read in two places:
+
+1. `process_logits` in logits_processors.py changes the row's logits with torch, on any device. Penalties,
+   bias and masks are there, and most new options belong there too.
+2. `_sample_settings` gives the `Sample` op the temperature, top-k, top-p and min-p. An option that goes here
+   needs a change to that op's kernel in every back end.
+"""
+
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from atomlike.ops.ops import Ops
-from atomlike.protocol.plan import (
-    Logprobs,
-    ModelRunnerOutput,
-    Plan,
-    SampledToken,
-    SamplingExtras,
-    SamplingMetadata,
-)
-from atomlike.worker.input_batch import Send
+from atomlike.protocol.plan import Plan, SamplingExtras, SamplingMetadata
+from atomlike.worker.input_batch import ToDevice
+from atomlike.worker.logits_processors import SamplingRow, process_logits
+from atomlike.worker.sampler_output import LogprobsTensors, SamplerOutput
 
-_WORD = (1 << 64) - 1
-_NO_EXTRA = SamplingExtras()
-SETTINGS = 5  # floats a row; `Sample` lists them
+_MASK_64 = (1 << 64) - 1
+_NO_EXTRAS = SamplingExtras()
+NUM_SAMPLE_SETTINGS = 5  # how many floats `_sample_settings` returns
 
-# Draws from a step's logits as they are, given each row's settings.
-Shortcut = Callable[[list[tuple[float, ...]]], list[int]]
-
-
-def _scramble(value: int) -> int:
-    """SplitMix64's finalizer."""
-    value = (value + 0x9E3779B97F4A7C15) & _WORD
-    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _WORD
-    value = (value ^ value >> 27) * 0x94D049BB133111EB & _WORD
-    return value ^ value >> 31
-
-
-def uniform(seed: int, choice: int, position: int) -> float:
-    """The draw in [0, 1) for one token. It keeps no state, so any server can resume a stream."""
-    return (_scramble(_scramble(seed) ^ (choice << 32 | position)) >> 40) / (1 << 24)
-
-
-class _Row(NamedTuple):
-    seat: SamplingMetadata
-    position: int  # of the token to be drawn
-    stops_masked: bool
-    history: bytes | None
-    mask: bytes | None
-
-    @property
-    def adjusted(self) -> bool:
-        return bool(self.history or self.mask or self.stops_masked or self.seat.logit_bias)
-
-
-@dataclass
-class Scores:
-    """Logprobs of some rows, still on the device."""
-
-    chosen: Tensor
-    top_ids: Tensor
-    top: Tensor
-
-    def read(self) -> Iterator[Logprobs]:
-        return map(Logprobs, self.chosen.tolist(), self.top_ids.tolist(), self.top.tolist())
-
-
-@dataclass
-class Draw:
-    """A step's answers, still on the device."""
-
-    tokens: Tensor | None = None  # the plan's sampled rows, then two for each of `both_ways`
-    scores: list[tuple[list[int], Scores]] = field(default_factory=list)  # with indices into `tokens`
-    prompt_scores: list[tuple[int, Scores]] = field(default_factory=list)  # with a sequence index
-    both_ways: list[int] = field(default_factory=list)
-    mono: bool = False
-    known: list[int] = field(default_factory=list)  # in place of `tokens`, when they are on the host already
-
-    def read(self) -> ModelRunnerOutput:
-        tokens = self.known if self.tokens is None else self.tokens.tolist()
-        logprobs = {
-            i: score for rows, some in self.scores for i, score in zip(rows, some.read(), strict=True)
-        }
-        prompts: dict[int, list[Logprobs]] = {}
-        for sequence, some in self.prompt_scores:
-            prompts.setdefault(sequence, []).extend(some.read())
-        both_ways = {}
-        for sequence in reversed(self.both_ways):
-            allowed, masked = (SampledToken(tokens.pop(), logprobs.pop(len(tokens), None)) for _ in range(2))
-            both_ways[sequence] = masked, allowed
-        return ModelRunnerOutput(
-            sampled_token_ids=tokens,
-            mono=self.mono,
-            logprobs=logprobs,
-            prompt_logprobs=prompts,
-            first_token_pairs=both_ways,
-        )
+# Runs the `Sample` op on a step's unprocessed logits without torch. It takes each row's `_sample_settings`.
+NativeSample = Callable[[list[tuple[float, ...]]], list[int]]
 
 
 class Sampler:
-    def __init__(self, ops: Ops, send: Send) -> None:
-        self._ops, self._send = ops, send
-        self._seats: dict[int, SamplingMetadata] = {}
+    def __init__(self, ops: Ops, to_device: ToDevice) -> None:
+        self._ops, self._to_device = ops, to_device
+        self._metadata: dict[int, SamplingMetadata] = {}  # by request-pool index
 
-    def seat(self, seats: Sequence[SamplingMetadata]) -> None:
-        for seat in seats:
-            self._seats[seat.req_pool_idx] = seat
+    def update_metadata(self, new: Sequence[SamplingMetadata]) -> None:
+        for metadata in new:
+            self._metadata[metadata.req_pool_idx] = metadata
 
-    def draw(self, plan: Plan, logits: Tensor, shortcut: Shortcut | None = None) -> Draw:
-        """`logits` has the plan's sampled rows, and is left as it is."""
-        rows, draw = list(self._rows(plan)), Draw()
-        if shortcut and not (plan.extras or any(r.adjusted or r.seat.logprobs is not None for r in rows)):
-            draw.known = shortcut([_settings(row) for row in rows])
-            return draw
-        draw.both_ways = [sequence for sequence, extra in plan.extras.items() if extra.first_token_pair]
-        if draw.both_ways:
+    def sample(self, plan: Plan, logits: Tensor, native: NativeSample | None = None) -> SamplerOutput:
+        """`logits` is float32 [sum(num_samples), vocab_size], and is not changed.
+
+        `native` is used instead of torch if no row needs anything but the `Sample` op.
+        """
+        rows, output = list(self._rows(plan)), SamplerOutput()
+        if native and not (
+            plan.extras or any(row.needs_processing or row.metadata.logprobs is not None for row in rows)
+        ):
+            output.host_token_ids = native([_sample_settings(row) for row in rows])
+            return output
+        output.first_token_pairs = [index for index, extras in plan.extras.items() if extras.first_token_pair]
+        if output.first_token_pairs:  # each of these sequences has its last row sampled twice more
             ends = np.cumsum(plan.num_samples)
-            again = [int(ends[sequence]) - 1 for sequence in draw.both_ways]
-            rows += [rows[row]._replace(stops_masked=masked) for row in again for masked in (True, False)]
-            logits = torch.cat((logits, logits[self._send(np.repeat(again, 2))]))
-        settings = np.array([_settings(row) for row in rows], np.float32)
-        draw.tokens = self._ops.sample(self._adjusted(logits, rows), self._send(settings))
-        asking: dict[int, list[int]] = {}
+            last_rows = [int(ends[sequence]) - 1 for sequence in output.first_token_pairs]
+            rows += [rows[row]._replace(stops_masked=masked) for row in last_rows for masked in (True, False)]
+            logits = torch.cat(
+                (logits, logits[self._to_device(np.repeat(last_rows, 2))])
+            )  # [rows, vocab_size]
+        settings = np.array(
+            [_sample_settings(row) for row in rows], np.float32
+        )  # [rows, NUM_SAMPLE_SETTINGS]
+        output.token_ids = self._ops.sample(
+            self._processed(logits, rows), self._to_device(settings)
+        )  # [rows]
+        # `topk` may break ties differently for another k, so a row must not use the k of others in its batch.
+        rows_by_k: dict[int, list[int]] = {}
         for index, row in enumerate(rows):
-            if row.seat.logprobs is not None:
-                asking.setdefault(row.seat.logprobs, []).append(index)
-        for alternatives, indices in asking.items():  # by count, so that ties fall the same in any batch
-            some = self._send(np.array(indices))
-            draw.scores.append((indices, self.score(logits[some], draw.tokens[some], alternatives)))
-        return draw
+            if row.metadata.logprobs is not None:
+                rows_by_k.setdefault(row.metadata.logprobs, []).append(index)
+        for k, indices in rows_by_k.items():
+            selected = self._to_device(np.array(indices))
+            output.logprobs.append((indices, self.logprobs(logits[selected], output.token_ids[selected], k)))
+        return output
 
-    def score(self, logits: Tensor, tokens: Tensor, alternatives: int) -> Scores:
-        total = self._ops.log_sum_exp(logits)[:, None]
-        chosen = logits.gather(1, tokens.long().clamp(min=0)[:, None])
-        top = logits.topk(min(alternatives, logits.shape[1]))
-        return Scores((chosen - total)[:, 0], top.indices, top.values - total)
+    def logprobs(self, logits: Tensor, token_ids: Tensor, k: int) -> LogprobsTensors:
+        """From `logits`, [rows, vocab_size]: the logprobs of `token_ids`, [rows], and of each row's top k."""
+        log_total = self._ops.log_sum_exp(logits)[:, None]  # [rows, 1]
+        chosen = logits.gather(1, token_ids.long().clamp(min=0)[:, None])  # [rows, 1]; a failed row has id -1
+        top = logits.topk(min(k, logits.shape[1]))  # [rows, k]
+        return LogprobsTensors((chosen - log_total)[:, 0], top.indices, top.values - log_total)
 
-    def _rows(self, plan: Plan) -> Iterator[_Row]:
-        for sequence, lane in enumerate(plan.req_pool_indices):
-            extra, samples = plan.extras.get(sequence, _NO_EXTRA), plan.num_samples[sequence]
-            first = plan.start_positions[sequence] + plan.query_lens[sequence] - samples + 1
-            for position in range(first, first + samples):
-                seat, mask = (
-                    self._seats[lane],
-                    extra.grammar_bitmasks[position - first] if extra.grammar_bitmasks else None,
-                )
-                yield _Row(seat, position, position < seat.stops_allowed_from, extra.token_history, mask)
+    def _rows(self, plan: Plan) -> Iterator[SamplingRow]:
+        for sequence, req_pool_idx in enumerate(plan.req_pool_indices):
+            extras, num_samples = plan.extras.get(sequence, _NO_EXTRAS), plan.num_samples[sequence]
+            first = plan.start_positions[sequence] + plan.query_lens[sequence] - num_samples + 1
+            for position in range(first, first + num_samples):
+                metadata = self._metadata[req_pool_idx]
+                stops_masked = position < metadata.stops_allowed_from
+                bitmask = extras.grammar_bitmasks[position - first] if extras.grammar_bitmasks else None
+                yield SamplingRow(metadata, position, stops_masked, extras.token_history, bitmask)
 
-    def _adjusted(self, logits: Tensor, rows: Sequence[_Row]) -> Tensor:
-        """The logits after penalties, bias and masks."""
-        special = [i for i, row in enumerate(rows) if row.adjusted]
-        if special:
+    def _processed(self, logits: Tensor, rows: Sequence[SamplingRow]) -> Tensor:
+        """The logits after penalties, bias and masks. Logprobs are computed from the originals."""
+        indices = [index for index, row in enumerate(rows) if row.needs_processing]
+        if indices:
             logits = logits.clone()
-        for index in special:
-            row, values = rows[index], logits[index]
-            if row.history:
-                self._penalize(values, row.seat, np.frombuffer(row.history, np.int32, row.position))
-            if bias := row.seat.logit_bias:
-                values[self._send(np.array(list(bias)))] += self._send(
-                    np.array(list(bias.values()), np.float32)
-                )
-            if row.stops_masked and row.seat.stop_ids:
-                values.index_fill_(0, self._send(np.array(row.seat.stop_ids)), -math.inf)
-            if row.mask:
-                allowed = np.unpackbits(
-                    np.frombuffer(row.mask, np.uint8), count=len(values), bitorder="little"
-                )
-                values.masked_fill_(self._send(allowed == 0), -math.inf)
+        for index in indices:
+            process_logits(logits[index], rows[index], self._to_device)
         return logits
 
-    def _penalize(self, logits: Tensor, seat: SamplingMetadata, history: np.ndarray) -> None:
-        if seat.repetition_penalty != 1:
-            seen = self._send(np.flatnonzero(np.bincount(history)))
-            values, limit = logits[seen], torch.finfo(torch.float32).max
-            penalized = torch.where(
-                values > 0, values / seat.repetition_penalty, values * seat.repetition_penalty
-            )
-            logits[seen] = penalized.clamp(-limit, limit)
-        if seat.presence_penalty or seat.frequency_penalty:
-            ids, counts = np.unique(history[seat.prompt_len :], return_counts=True)
-            cost = seat.presence_penalty + seat.frequency_penalty * counts
-            logits[self._send(ids.astype(np.int64))] -= self._send(cost.astype(np.float32))
+
+def _sample_settings(row: SamplingRow) -> tuple[float, ...]:
+    """One row of the `Sample` op's `settings`."""
+    metadata = row.metadata
+    random = uniform(metadata.seed, metadata.choice, row.position) if metadata.temperature else 0.0
+    return metadata.temperature, metadata.top_k, metadata.top_p, metadata.min_p, random
 
 
-def _settings(row: _Row) -> tuple[float, ...]:
-    seat = row.seat
-    drawn = uniform(seat.seed, seat.choice, row.position) if seat.temperature else 0.0
-    return seat.temperature, seat.top_k, seat.top_p, seat.min_p, drawn
+def uniform(seed: int, choice: int, position: int) -> float:
+    """The random number in [0, 1) for one token. It needs no state, so any server can resume a stream."""
+    return (_splitmix64(_splitmix64(seed) ^ (choice << 32 | position)) >> 40) / (1 << 24)
+
+
+def _splitmix64(value: int) -> int:
+    value = (value + 0x9E3779B97F4A7C15) & _MASK_64
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK_64
+    value = (value ^ value >> 27) * 0x94D049BB133111EB & _MASK_64
+    return value ^ value >> 31

@@ -1,4 +1,7 @@
-"""How a rank's free memory is divided among its cache pools. No torch, so that recipes can be planned."""
+"""Divides a rank's free memory among its KV pools.
+
+This module loads no torch, so that `atomlike plan` can apply the same rules to a recipe.
+"""
 
 import bisect
 import itertools
@@ -11,20 +14,21 @@ from atomlike.distributed import SEND_BUFFERS
 from atomlike.errors import ConfigError
 from atomlike.protocol.cache_spec import CacheGroup, CacheKind, CachePart
 
-CPU_STEP_TOKENS, GPU_STEP_TOKENS = 512, 16384  # unless --max-num-batched-tokens is given
-CPU_WORKING_BYTES = 256 << 20
-CPU_SHARES = 0.5, 0.9  # of free memory, preferred and at most: other programs live there too
+CPU_STEP_TOKENS, GPU_STEP_TOKENS = 512, 16384  # the defaults of --max-num-batched-tokens
+CPU_WORKING_BYTES = 256 << 20  # kept free for a step's activations
+# The shares of a host's free memory that the pools should take, and may take. Other programs need some too.
+CPU_SHARES = 0.5, 0.9
 _ALIGNMENT = 64
-_MOST_BLOCKS = 1 << 22
+_MAX_BLOCKS = 1 << 22
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class RankMemory:
-    """One rank's memory for pools, and the bytes that a block of each kind takes there."""
+    """The bytes that one rank has for pools, and those that a block of each kind takes on that rank."""
 
-    preferred: int  # on a CPU, which other programs share, less than the most
-    most: int
+    preferred: int  # what the pools should take; on a GPU this equals `most`
+    most: int  # what they may take, if one full context or --num-kv-blocks needs it
     block_bytes: Sequence[tuple[CacheKind, int]]
 
 
@@ -35,23 +39,23 @@ class PoolSizes:
     max_model_len: int
 
 
-def cache_dtype(asked: str, weights: str, arch: str) -> str:
-    """The KV cache's type. `arch` names an AMD card: gfx942 has an FP8 of its own."""
-    if asked == "fp8":
+def cache_dtype(setting: str, weight_dtype: str, arch: str) -> str:
+    """The type that --kv-cache-dtype stands for on the architecture `arch`. gfx942 has its own FP8."""
+    if setting == "fp8":
         return "float8_e4m3fnuz" if arch.startswith("gfx94") else "float8_e4m3fn"
-    return {"auto": weights, "bf16": "bfloat16"}.get(asked, asked)
+    return {"auto": weight_dtype, "bf16": "bfloat16"}.get(setting, setting)
 
 
 def intermediates_held(received: int, sent: int) -> int:
-    """How many [rows, hidden] tensors a pipeline stage holds for carries of these many tensors.
+    """How many [num_tokens, hidden_size] tensors a pipeline stage holds, if it receives and sends so many.
 
-    The incoming carry is held twice: in the buffer that receives it, and as the model's input.
+    A received tensor is held twice: in the buffer that receives it, and as the model's input.
     """
     return 2 * received + SEND_BUFFERS * sent
 
 
 def part_offsets(parts: Iterable[CachePart]) -> list[int]:
-    """Where each part starts in a block, and last the block's size."""
+    """The byte offset of each part in a block, followed by the block's size."""
     return list(itertools.accumulate((part.nbytes + -part.nbytes % _ALIGNMENT for part in parts), initial=0))
 
 
@@ -61,72 +65,94 @@ def block_bytes(parts: Sequence[CachePart]) -> list[tuple[CacheKind, int]]:
 
 
 def size_pools(
-    config: EngineConfig, rooms: Sequence[RankMemory], context: int, step_tokens: int, depth: int
+    config: EngineConfig,
+    ranks: Sequence[RankMemory],
+    max_model_len: int,
+    max_num_batched_tokens: int,
+    depth: int,
 ) -> PoolSizes:
-    """Block counts that fit every rank. `context` is the longest wanted; less may be granted."""
-    budget = _Budget(config, rooms, context, step_tokens, depth)
-    lanes = budget.lanes()
-    blocks = config.num_kv_blocks or budget.blocks(lanes)
-    fitting = blocks * budget.block_tokens
-    if fitting < context:
-        if fitting == 0 or (config.max_model_len and not config.num_kv_blocks):
-            advice = f"--max-model-len {fitting} would" if fitting else "nothing does"
-            raise ConfigError(f"a context of {context} tokens does not fit the memory left for KV; {advice}")
+    """Pool sizes that fit every rank, with `depth` plans in flight.
+
+    The result's `max_model_len` and `max_num_seqs` may be lower than those that were asked for.
+    """
+    budget = _Budget(config, ranks, max_model_len, max_num_batched_tokens, depth)
+    num_seqs = budget.num_seqs()
+    blocks = config.num_kv_blocks or budget.blocks(num_seqs)
+    capacity = blocks * budget.block_tokens
+    if capacity < max_model_len:
+        if capacity == 0 or (config.max_model_len and not config.num_kv_blocks):
+            advice = f"--max-model-len {capacity} would" if capacity else "nothing does"
+            raise ConfigError(
+                f"a context of {max_model_len} tokens does not fit the memory left for KV; {advice}"
+            )
         logger.warning(
-            "the KV pool holds %d tokens, so that is the longest context, not %d", fitting, context
+            "the KV pool holds %d tokens, so that is the longest context, not %d", capacity, max_model_len
         )
-    counts = budget.counts(lanes, blocks)
+    counts = budget.counts(num_seqs, blocks)
     if not budget.fits(counts):
-        raise ConfigError(f"--num-kv-blocks {blocks} does not fit in memory; {budget.blocks(lanes)} would")
+        raise ConfigError(f"--num-kv-blocks {blocks} does not fit in memory; {budget.blocks(num_seqs)} would")
     groups = tuple(
         CacheGroup(kind=k, blocks=counts[k], block_tokens=budget.block_tokens) for k in budget.kinds
     )
-    return PoolSizes(groups, lanes, min(context, fitting))
+    return PoolSizes(groups, num_seqs, min(max_model_len, capacity))
 
 
 class _Budget:
-    """A pool grows with the tokens held or, for recurrent state and most windows, with the lanes."""
+    """Finds the numbers of sequences and of blocks that fit.
+
+    A paged pool's size follows the number of tokens. A recurrent pool's follows the number of sequences, and
+    so does a windowed pool's if the model has a paged one too.
+    """
 
     def __init__(
-        self, config: EngineConfig, rooms: Sequence[RankMemory], context: int, step_tokens: int, depth: int
+        self,
+        config: EngineConfig,
+        ranks: Sequence[RankMemory],
+        max_model_len: int,
+        max_num_batched_tokens: int,
+        depth: int,
     ) -> None:
-        self.kinds = sorted({kind for room in rooms for kind, _ in room.block_bytes})
+        self.kinds = sorted({kind for rank in ranks for kind, _ in rank.block_bytes})
         self.block_tokens = config.block_size * config.decode_context_parallel_size
-        self._rooms, self._most_lanes = rooms, config.max_num_seqs
-        self._context_blocks = -(-context // self.block_tokens)
-        self._step_blocks = depth * (step_tokens // self.block_tokens + 1)
+        self._ranks, self._max_num_seqs = ranks, config.max_num_seqs
+        self._context_blocks = -(-max_model_len // self.block_tokens)
+        self._step_blocks = depth * (max_num_batched_tokens // self.block_tokens + 1)
         drafts = config.num_speculative_tokens if config.method else 0
-        self._lane_states = 2 + depth + drafts  # the committed state, a snapshot, and those being written
+        # A sequence has its committed state, a snapshot for the prefix cache, and the states being written.
+        self._states_per_seq = 2 + depth + drafts
         self._has_paged = any(kind.name == "paged" for kind in self.kinds)
 
-    def counts(self, lanes: int, blocks: int) -> dict[CacheKind, int]:
+    def counts(self, num_seqs: int, blocks: int) -> dict[CacheKind, int]:
+        """The number of blocks in each pool, if a paged pool has `blocks`."""
         counts = dict.fromkeys(self.kinds, blocks)
         for kind in self.kinds:
             if kind.name == "recurrent":
-                counts[kind] = (lanes + 1) * self._lane_states
+                counts[kind] = (num_seqs + 1) * self._states_per_seq
             elif kind.name == "windowed" and self._has_paged:
-                running = lanes * (kind.window // self.block_tokens + 2) + self._step_blocks
-                counts[kind] = min(blocks, 2 * running)  # the other half keeps prefixes
+                running = num_seqs * (kind.window // self.block_tokens + 2) + self._step_blocks
+                counts[kind] = min(blocks, 2 * running)  # the second half is for the prefix cache
         return counts
 
-    def fits(self, counts: Mapping[CacheKind, int], *, comfortably: bool = False, share: float = 1) -> bool:
+    def fits(self, counts: Mapping[CacheKind, int], *, preferred: bool = False, share: float = 1) -> bool:
         return all(
-            sum(counts[kind] * size for kind, size in room.block_bytes)
-            <= share * (room.preferred if comfortably else room.most)
-            for room in self._rooms
+            sum(counts[kind] * size for kind, size in rank.block_bytes)
+            <= share * (rank.preferred if preferred else rank.most)
+            for rank in self._ranks
         )
 
-    def lanes(self) -> int:
-        """As many as were asked for, unless their recurrent state would take over half the memory."""
-        lanes = range(1, self._most_lanes + 1)
-        crowded = lambda count: not self.fits(self.counts(count, 0), comfortably=True, share=0.5)  # noqa: E731
-        return max(1, bisect.bisect_left(lanes, True, key=crowded))
-
-    def blocks(self, lanes: int) -> int:
-        """What fits comfortably, or more if one full context needs it."""
+    def num_seqs(self) -> int:
+        """--max-num-seqs, or fewer if their recurrent state would take over half of the preferred memory."""
 
         def too_many(count: int) -> bool:
-            return not self.fits(self.counts(lanes, count), comfortably=count > self._context_blocks)
+            return not self.fits(self.counts(count, 0), preferred=True, share=0.5)
 
-        useful = min(lanes * self._context_blocks, _MOST_BLOCKS)
+        return max(1, bisect.bisect_left(range(1, self._max_num_seqs + 1), True, key=too_many))
+
+    def blocks(self, num_seqs: int) -> int:
+        """As many blocks as the preferred memory holds, or more if one full context needs them."""
+
+        def too_many(count: int) -> bool:
+            return not self.fits(self.counts(num_seqs, count), preferred=count > self._context_blocks)
+
+        useful = min(num_seqs * self._context_blocks, _MAX_BLOCKS)
         return bisect.bisect_left(range(1, max(useful, 4096) + 1), True, key=too_many)

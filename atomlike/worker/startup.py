@@ -3,23 +3,25 @@
 from atomlike import envs
 from atomlike.config import EngineConfig
 from atomlike.distributed.parallel_state import ParallelState
+from atomlike.worker.cpu_model_runner import CpuModelRunner
 from atomlike.worker.model_runner import ModelRunner
 
 
-def make_model_runner(config: EngineConfig, world: ParallelState) -> ModelRunner:
-    on_cpu = envs.emulated_arch() or envs.BACKEND.get() == "triton"  # emulated, or interpreted
-    if world.device.type == "cuda" or on_cpu:
+def make_model_runner(config: EngineConfig, parallel: ParallelState) -> ModelRunner:
+    # Under the emulator or Triton's interpreter, the GPU's model runner works on CPU tensors.
+    simulated = envs.emulated_arch() or envs.BACKEND.get() == "triton"
+    if parallel.device.type == "cuda" or simulated:
         from atomlike.worker.gpu import GpuModelRunner
 
-        return GpuModelRunner(config, world)
-    return ModelRunner(config, world)
+        return GpuModelRunner(config, parallel)
+    return CpuModelRunner(config, parallel)
 
 
 def start_kv_endpoint(runner: ModelRunner) -> bytes:
-    """Start moving this rank's KV, if the server has a P/D role. The result describes it to the connector."""
+    """If the server has a P/D role, start this rank's KV endpoint and return its encoded description."""
     if runner.config.kv_transfer_config is None:
         return b""
     from atomlike.kv_transfer.pd.endpoint import Endpoint
 
     pools = runner.pools
-    return Endpoint(runner.config, runner.world.rank, runner.info, pools.layouts, pools.memory).description
+    return Endpoint(runner.config, runner.parallel.rank, runner.info, pools.layouts, pools.memory).description

@@ -1,4 +1,4 @@
-"""Ranks as real processes over gloo: carries, collectives and their time limits."""
+"""Ranks as real processes over gloo: intermediate tensors, collectives and their time limits."""
 
 import multiprocessing
 import os
@@ -13,9 +13,9 @@ import torch
 
 from atomlike import machine
 from atomlike.config import make_config
-from atomlike.distributed import process_groups as connected
+from atomlike.distributed import process_groups
 from atomlike.distributed.process_groups import DistributedParallelState
-from atomlike.worker.model_runner import ModelRunner
+from atomlike.worker.cpu_model_runner import CpuModelRunner
 from atomlike.worker.sizing import CPU_SHARES, CPU_WORKING_BYTES
 from tests.support.checkpoints import tiny
 from tests.support.processes import wait_until
@@ -26,74 +26,77 @@ def _join(work, config, rank, store):
 
 
 def on_ranks(work, folder, model="unused", **layout):
-    """What `work(world)` returns on each rank."""
+    """What `work(parallel)` returns on each rank."""
     config = make_config(model=model, device="cpu", **layout)
     with ProcessPoolExecutor(config.ranks, multiprocessing.get_context("spawn")) as pool:
         ranks = [pool.submit(_join, work, config, rank, f"{folder}/store") for rank in range(config.ranks)]
         return [rank.result(timeout=120) for rank in ranks]
 
 
-def _relay_to_a_late_stage(world):
-    """Stage s takes s tensors and sends s + 1. The last stage starts once the others have come to rest."""
-    incoming = torch.empty(world.stage, 12, 5)
-    reserved, seen = world.reserve_carries(incoming), []
+def _relay_to_a_late_stage(parallel):
+    """Stage s takes s tensors and sends s + 1. The last stage starts once the others are blocked."""
+    incoming = torch.empty(parallel.stage, 12, 5)
+    reserved, seen = parallel.reserve_carries(incoming), []
 
     def relay():
         for rows in range(12, 0, -1):
-            carry = incoming[:, :rows]
-            if world.stage:
-                world.receive_carry(carry)
-            if not world.is_last_stage:
-                world.send_carry([*carry, torch.full((rows, 5), 100.0 * world.stage + rows)])
-            seen.append(carry.unique().tolist())
+            tensors = incoming[:, :rows]
+            if parallel.stage:
+                parallel.receive_carry(tensors)
+            if not parallel.is_last_stage:
+                parallel.send_carry([*tensors, torch.full((rows, 5), 100.0 * parallel.stage + rows)])
+            seen.append(tensors.unique().tolist())
 
     thread = threading.Thread(target=relay)
-    if not world.is_last_stage:
+    if not parallel.is_last_stage:
         thread.start()
-        wait_until(lambda: len(seen) >= (5, 2)[world.stage], "the first carries")
+        wait_until(lambda: len(seen) >= (5, 2)[parallel.stage], "the first sends")
         time.sleep(0.5)
     sent_ahead = len(seen)
-    world.share(None, None)
-    if world.is_last_stage:
+    parallel.share(None, None)
+    if parallel.is_last_stage:
         thread.start()
     thread.join()
-    world.share(None, None)
+    parallel.share(None, None)
     return reserved, sent_ahead, seen
 
 
-def test_a_stage_keeps_two_carries_in_flight_and_none_is_overwritten(tmp_path):
+def test_a_stage_keeps_two_sends_in_flight_and_none_is_overwritten(tmp_path):
     reserved, sent_ahead, seen = zip(
         *on_ranks(_relay_to_a_late_stage, tmp_path, pipeline_parallel_size=3), strict=True
     )
-    # The middle stage has sent two carries and holds a third, and two more are on their way to it.
+    # The middle stage has sent two steps' tensors and holds a third, and two more are on their way to it.
     assert sent_ahead == (5, 2, 0)
     assert reserved == (1, 2, 0)
     assert seen[2] == [[rows, 100 + rows] for rows in range(12, 0, -1)]
 
 
-def _room_for_pools(world, free=1 << 32):
+def _tensors_kept_out_of_the_pools(parallel, free=1 << 32):
     config = make_config(model=tiny("llama"), device="cpu", pipeline_parallel_size=2, num_kv_blocks=8)
-    with mock.patch.object(machine, "free_memory", lambda: free * world.neighbours):
-        worker = ModelRunner(config, world)
-        left = worker.pool_memory()[0] / CPU_SHARES[0]
-    return (free - CPU_WORKING_BYTES - left) / (worker.most_rows * worker.model.spec.hidden_size * 4)
+    with mock.patch.object(machine, "free_memory", lambda: free * parallel.ranks_on_host):
+        runner = CpuModelRunner(config, parallel)
+        left = runner.memory_for_pools()[0] / CPU_SHARES[0]
+    return (free - CPU_WORKING_BYTES - left) / (runner.max_padded_tokens * runner.model.spec.hidden_size * 4)
 
 
-def test_pools_leave_room_for_the_carries(tmp_path):
-    # A carry is two tensors here. The first stage has two send buffers, and the second holds its input twice.
-    assert on_ranks(_room_for_pools, tmp_path, tiny("llama"), pipeline_parallel_size=2) == [4, 4]
+def test_pools_leave_memory_for_the_intermediate_tensors(tmp_path):
+    # A step sends two tensors. The first stage has two send buffers, and the second holds its input twice.
+    assert on_ranks(_tensors_kept_out_of_the_pools, tmp_path, tiny("llama"), pipeline_parallel_size=2) == [
+        4,
+        4,
+    ]
 
 
-def _collectives(world):
-    group = world.tensor
+def _collectives(parallel):
+    group = parallel.tp_group
     for rows, dtype in (1, torch.float32), (5, torch.bfloat16):
         wide = torch.randn(3, rows, 3, 8, generator=torch.Generator().manual_seed(0)).to(dtype)
-        everyones = wide[..., :6]  # [rank, rows, target rank, width], and not contiguous
+        by_rank = wide[..., :6]  # [rank, rows, target rank, width], and not contiguous
         gathered, exchanged = torch.empty(rows, 3, 3, 6, dtype=dtype), torch.empty(rows, 3, 6, dtype=dtype)
-        group.all_gather(everyones[group.rank], gathered)
-        group.all_to_all(everyones[group.rank], exchanged)
-        assert torch.equal(gathered, everyones.transpose(0, 1))
-        assert torch.equal(exchanged, everyones[:, :, group.rank].transpose(0, 1))
+        group.all_gather(by_rank[group.rank], gathered)
+        group.all_to_all(by_rank[group.rank], exchanged)
+        assert torch.equal(gathered, by_rank.transpose(0, 1))
+        assert torch.equal(exchanged, by_rank[:, :, group.rank].transpose(0, 1))
     return group.rank
 
 
@@ -101,15 +104,15 @@ def test_collectives_deliver_each_ranks_rows(tmp_path):
     assert on_ranks(_collectives, tmp_path, tensor_parallel_size=3) == [0, 1, 2]
 
 
-def _limits(world):
+def _limits(parallel):
     """The time limit of the tensor group during start-up, and then what a rank sees if its peer hangs."""
-    starting = world.tensor._group._get_backend(world.device).options._timeout
-    connected._COLLECTIVE_LIMIT = timedelta(seconds=1)
-    world.limit_collectives()
-    if world.rank == 0:
+    starting = parallel.tp_group._group._get_backend(parallel.device).options._timeout
+    process_groups._COLLECTIVE_LIMIT = timedelta(seconds=1)
+    parallel.limit_collectives()
+    if parallel.rank == 0:
         with pytest.raises(RuntimeError, match="Timed out"):
-            world.tensor.all_reduce(torch.ones(1), torch.empty(1))
-    world.share(None, None)
+            parallel.tp_group.all_reduce(torch.ones(1), torch.empty(1))
+    parallel.share(None, None)
     return starting
 
 
@@ -134,7 +137,7 @@ def test_older_rocm_gets_no_watchdog_beside_a_graph_capture(monkeypatch, hip, ea
     name, seen = "TORCH_NCCL_BLOCKING_WAIT", set()
     dist = mock.Mock()
     dist.new_group = lambda *_, backend, timeout: backend == "nccl" and seen.add(os.environ.get(name))
-    monkeypatch.setattr(connected, "dist", dist)
+    monkeypatch.setattr(process_groups, "dist", dist)
     monkeypatch.setattr(DistributedParallelState, "_connect", lambda _: None)
     monkeypatch.setattr("atomlike.distributed.parallel_state._device", lambda *_: torch.device("cuda", 0))
     monkeypatch.setattr(torch.version, "hip", hip)

@@ -22,10 +22,19 @@ def complete(server, prompts, tokens):
 
 
 def check_every_way(model, prompts, tokens, blocks):
-    cramped = ["--threads", 1, "--max-num-batched-tokens", 13, "--block-size", 4, "--num-kv-blocks", blocks]
+    small_pool_flags = [
+        "--threads",
+        1,
+        "--max-num-batched-tokens",
+        13,
+        "--block-size",
+        4,
+        "--num-kv-blocks",
+        blocks,
+    ]
     plain, other = (
         Service("serve", model),
-        Service("serve", model, *cramped, env={"ATOMLIKE_MONO_ENABLE": "0"}),
+        Service("serve", model, *small_pool_flags, env={"ATOMLIKE_MONO_ENABLE": "0"}),
     )
     with plain, other:
         alone = [complete(plain, prompt, tokens)[0][0] for prompt in prompts]

@@ -31,21 +31,25 @@ def test_mono_standard_chunked_cached_preempted_and_disaggregated_agree(family):
     small = "--max-num-batched-tokens", 13, "--block-size", 4, "--num-kv-blocks", 40, "--threads", 1
     window = {"sliding_window": 100} if family == "mistral" else {}  # a shorter one never fills the pool
     model = tiny(family, **window)
-    cramped = Service("serve", model, *small, *role("kv_producer"), env={"ATOMLIKE_MONO_ENABLE": "0"})
-    roomy = Service("serve", model, *role("kv_consumer"), env={"ATOMLIKE_MONO_ENABLE": "require"})
-    with cramped, roomy:
-        alone = [answer for prompt in prompts(0) for answer in answers(roomy, prompt)]
-        computed = roomy.metric("prefill_tokens_computed_total")
-        assert answers(roomy, prompts(0)) == alone
-        assert roomy.metric("prefill_tokens_computed_total") < 2 * computed  # so the cache was used
+    small_pool = Service("serve", model, *small, *role("kv_producer"), env={"ATOMLIKE_MONO_ENABLE": "0"})
+    large_pool = Service("serve", model, *role("kv_consumer"), env={"ATOMLIKE_MONO_ENABLE": "require"})
+    with small_pool, large_pool:
+        alone = [answer for prompt in prompts(0) for answer in answers(large_pool, prompt)]
+        computed = large_pool.metric("prefill_tokens_computed_total")
+        assert answers(large_pool, prompts(0)) == alone
+        assert large_pool.metric("prefill_tokens_computed_total") < 2 * computed  # so the cache was used
 
-        assert answers(cramped, prompts(0)) == alone
-        assert cramped.metric("preemptions_total") > 0
-        assert cramped.metric("decode_steps_total", path="mono") == 0
+        assert answers(small_pool, prompts(0)) == alone
+        assert small_pool.metric("preemptions_total") > 0
+        assert small_pool.metric("decode_steps_total", path="mono") == 0
 
-        prompt, computed = prompts(1)[0], roomy.metric("prefill_tokens_computed_total")
-        leg = {"prompt": prompt, "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
-        ticket = cramped.json("/v1/completions", BODY | leg)["kv_transfer_params"]
-        assert answers(roomy, prompt, kv_transfer_params=ticket) == answers(cramped, prompt)
-        assert roomy.metric("prefill_tokens_computed_total") == computed
-        assert roomy.metric("decode_steps_total", path="standard") == 0
+        prompt, computed = prompts(1)[0], large_pool.metric("prefill_tokens_computed_total")
+        prefill_request = {
+            "prompt": prompt,
+            "max_tokens": 1,
+            "kv_transfer_params": {"do_remote_decode": True},
+        }
+        ticket = small_pool.json("/v1/completions", BODY | prefill_request)["kv_transfer_params"]
+        assert answers(large_pool, prompt, kv_transfer_params=ticket) == answers(small_pool, prompt)
+        assert large_pool.metric("prefill_tokens_computed_total") == computed
+        assert large_pool.metric("decode_steps_total", path="standard") == 0

@@ -115,11 +115,13 @@ def test_a_signal_to_every_launched_process_lets_running_work_finish(tmp_path):
     temporary.mkdir()
     (tmp_path / "zmq.py").write_text("raise SystemExit('a rank imported from its working directory')")
     words = "serve", tiny("llama"), "-pp", 2
-    meeting = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    meeting["TMPDIR"] = str(temporary)
+    rendezvous = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    rendezvous["TMPDIR"] = str(temporary)
     python, *rest = command(*words)  # with -P, as the `atomlike` script would run
-    second = subprocess.Popen([python, "-P", *rest], env=environment(meeting | {"RANK": "1"}), cwd=tmp_path)
-    first = Service(*words, env=meeting | {"RANK": "0"})
+    second = subprocess.Popen(
+        [python, "-P", *rest], env=environment(rendezvous | {"RANK": "1"}), cwd=tmp_path
+    )
+    first = Service(*words, env=rendezvous | {"RANK": "0"})
     try:
         wait_until(lambda: second.poll() is not None or "Serving" in first.log, "both to start", 300)
         assert second.poll() is None
@@ -167,10 +169,12 @@ print(urllib.request.urlopen("http://127.0.0.1:8000/v1/completions", sys.argv[1]
 @slow
 def test_two_hosts_meet_through_the_rendezvous_variables(two_hosts, tmp_path):
     serve, log = command("serve", tiny("llama"), *EXACT, "-tp", 2), tmp_path / "log"
-    meeting = {"WORLD_SIZE": "2", "MASTER_ADDR": "10.0.0.1", "MASTER_PORT": "29500"}
+    rendezvous = {"WORLD_SIZE": "2", "MASTER_ADDR": "10.0.0.1", "MASTER_PORT": "29500"}
     with log.open("ab") as output:
         hosts = [
-            subprocess.Popen([*prefix, *serve], env=environment(meeting | {"RANK": str(rank)}), stderr=output)
+            subprocess.Popen(
+                [*prefix, *serve], env=environment(rendezvous | {"RANK": str(rank)}), stderr=output
+            )
             for rank, prefix in enumerate(two_hosts)
         ]
 

@@ -13,7 +13,7 @@ from atomlike.executor.startup import start_executor
 
 
 class Placed(Exception):
-    """Ends the start-up once the first worker's device is known."""
+    """Ends the start-up once the first model runner's device is known."""
 
 
 @pytest.mark.parametrize(
@@ -26,8 +26,8 @@ class Placed(Exception):
     ],
 )
 def test_a_draft_model_takes_its_replicas_first_gpu(monkeypatch, layout, replica, launcher, gpu):
-    def place(config, world):
-        raise Placed(config.model, world.device)
+    def place(config, parallel):
+        raise Placed(config.model, parallel.device)
 
     for name, value in {"RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1", **launcher}.items():
         monkeypatch.setenv(name, value)

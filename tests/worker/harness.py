@@ -1,4 +1,4 @@
-"""Drives a real worker with hand-made plans, one lane to a sequence."""
+"""Drives a real model runner with hand-made plans. A sequence is known by its request-pool index."""
 
 from itertools import count
 
@@ -8,53 +8,52 @@ from atomlike.config import make_config
 from atomlike.distributed.parallel_state import ParallelState
 from atomlike.protocol.cache_spec import ZERO_STATE
 from atomlike.protocol.plan import BlockTableUpdate, Plan, SamplingMetadata
-from atomlike.worker.model_runner import ModelRunner
+from atomlike.worker.cpu_model_runner import CpuModelRunner
 
 
 class Driver:
     def __init__(self, folder, **settings):
         config = make_config(model=folder, device="cpu", max_model_len=512, max_num_seqs=64, **settings)
-        self.worker = ModelRunner(config, ParallelState(config))
-        self._fresh = [count() for _ in self.worker.info.groups]
-        self._lanes = count()
+        self.runner = CpuModelRunner(config, ParallelState(config))
+        self._fresh = [count() for _ in self.runner.info.groups]
+        self._next_index = count()
         self._computed, self._state = {}, {}
-        self._seats, self._tables = [], []
+        self._new_metadata, self._new_tables = [], []
 
-    def seat(self, prompt_len=0, **settings):
-        lane = next(self._lanes)
-        self._computed[lane], self._state[lane] = 0, ZERO_STATE
-        self._seats.append(SamplingMetadata(req_pool_idx=lane, prompt_len=prompt_len, **settings))
-        for index, group in enumerate(self.worker.info.groups):
+    def add_sequence(self, prompt_len=0, **settings):
+        seq = next(self._next_index)
+        self._computed[seq], self._state[seq] = 0, ZERO_STATE
+        self._new_metadata.append(SamplingMetadata(req_pool_idx=seq, prompt_len=prompt_len, **settings))
+        for index, group in enumerate(self.runner.info.groups):
             if group.kind.name != "recurrent":
                 blocks = [next(self._fresh[index]) for _ in range(-(-512 // group.block_tokens))]
-                self._tables.append(BlockTableUpdate(index, lane, 0, blocks[::-1]))
-        return lane
+                self._new_tables.append(BlockTableUpdate(index, seq, 0, blocks[::-1]))
+        return seq
 
-    def step(self, tokens_by_lane, samples=None, extras=None):
-        lanes, counts = list(tokens_by_lane), [len(tokens) for tokens in tokens_by_lane.values()]
+    def step(self, tokens_by_index, samples=None, extras=None):
+        seqs, counts = list(tokens_by_index), [len(tokens) for tokens in tokens_by_index.values()]
         reads, writes = [], []
-        for group in self.worker.info.groups:
+        for group in self.runner.info.groups:
             if group.kind.name == "recurrent":
-                reads = [self._state[lane] for lane in lanes]
-                self._state |= {lane: 2 * lane + (self._state[lane] == 2 * lane) for lane in lanes}
+                reads = [self._state[seq] for seq in seqs]
+                self._state |= {seq: 2 * seq + (self._state[seq] == 2 * seq) for seq in seqs}
                 writes = [
-                    (int(end) - 1, self._state[lane])
-                    for lane, end in zip(lanes, np.cumsum(counts), strict=True)
+                    (int(end) - 1, self._state[seq]) for seq, end in zip(seqs, np.cumsum(counts), strict=True)
                 ]
         plan = Plan(
-            req_pool_indices=lanes,
-            start_positions=[self._computed[lane] for lane in lanes],
+            req_pool_indices=seqs,
+            start_positions=[self._computed[seq] for seq in seqs],
             query_lens=counts,
-            num_samples=samples or [1] * len(lanes),
-            token_ids=np.concatenate(list(tokens_by_lane.values())).astype(np.int32).tobytes(),
-            sampling_metadata=self._seats,
-            block_table_updates=self._tables,
+            num_samples=samples or [1] * len(seqs),
+            token_ids=np.concatenate(list(tokens_by_index.values())).astype(np.int32).tobytes(),
+            sampling_metadata=self._new_metadata,
+            block_table_updates=self._new_tables,
             state_reads=reads,
             state_writes=writes,
             extras=extras or {},
         )
-        self._seats, self._tables = [], []
-        for lane, added in zip(lanes, counts, strict=True):
-            self._computed[lane] += added
-        self.worker.submit(plan)
-        return self.worker.collect()
+        self._new_metadata, self._new_tables = [], []
+        for seq, added in zip(seqs, counts, strict=True):
+            self._computed[seq] += added
+        self.runner.submit(plan)
+        return self.runner.collect()

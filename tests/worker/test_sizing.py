@@ -6,11 +6,11 @@ from atomlike.protocol.cache_spec import CacheKind
 from atomlike.worker.sizing import RankMemory, size_pools
 
 PAGED, RECURRENT = CacheKind("paged"), CacheKind("recurrent")
-ROOM = RankMemory(preferred=500_000, most=900_000, block_bytes=[(PAGED, 1000)])
+MEMORY = RankMemory(preferred=500_000, most=900_000, block_bytes=[(PAGED, 1000)])
 
 
-def sizes(rooms=(ROOM,), context=2048, **settings):
-    return size_pools(make_config(model="m", **settings), rooms, context, 512, 1)
+def sizes(ranks=(MEMORY,), context=2048, **settings):
+    return size_pools(make_config(model="m", **settings), ranks, context, 512, 1)
 
 
 def test_pools_take_the_preferred_share_unless_one_context_needs_more():
@@ -31,6 +31,6 @@ def test_more_blocks_than_memory_holds_are_refused():
 
 
 def test_every_rank_fits_though_stages_hold_different_kinds():
-    found = sizes([ROOM, RankMemory(500_000, 900_000, [(PAGED, 2000), (RECURRENT, 10_000)])], context=1024)
+    found = sizes([MEMORY, RankMemory(500_000, 900_000, [(PAGED, 2000), (RECURRENT, 10_000)])], context=1024)
     paged, recurrent = found.groups
     assert (found.max_num_seqs, recurrent.blocks, paged.blocks) == (7, 24, 130)

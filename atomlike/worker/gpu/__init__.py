@@ -1,4 +1,4 @@
-"""The worker for a GPU. Only `device.Gpu` needs a card; the rest also runs on CPU tensors."""
+"""The model runner for a GPU. Only `device.Gpu` needs a real one; the rest also runs on CPU tensors."""
 
 from atomlike.worker.gpu.model_runner import GpuModelRunner
 

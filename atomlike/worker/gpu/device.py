@@ -1,4 +1,4 @@
-"""All that the worker asks of a GPU beyond running ops, and stand-ins that work on CPU tensors."""
+"""What the model runner needs from a GPU besides running ops, and stand-ins that work on CPU tensors."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -17,29 +17,32 @@ logger = logging.getLogger(__name__)
 class Device(Protocol):
     @property
     def simulated(self) -> bool:
-        """If so a step takes seconds, and start-up leaves out what serves only speed."""
+        """Whether a CPU stands in for the GPU. A step then takes seconds, so start-up does the least."""
 
     @property
     def compiles(self) -> bool:
-        """Whether kernels go through a compiler, so that the guard has something to find."""
+        """Whether kernels go through a compiler, and so must be checked against the reference at start-up."""
 
     @property
     def emulated_instructions(self) -> int: ...
 
-    def send(self, array: NDArray) -> Tensor:
+    def to_device(self, array: NDArray) -> Tensor:
         """Queue a copy to the device. The array may change as soon as this returns."""
 
-    def fetch(self, tensor: Tensor) -> Tensor:
-        """Queue a copy to the host, which is valid once a later `mark` has been waited for."""
+    def to_host(self, tensor: Tensor) -> Tensor:
+        """Queue a copy to the host, which is valid once a later event has been waited for."""
 
-    def mark(self) -> Callable[[], None]:
-        """A function that waits for the work that has been queued so far."""
+    def record_event(self) -> Callable[[], None]:
+        """Return a function that waits for all the work that has been queued so far."""
 
     def capture(self, forward: Forward) -> Forward:
-        """A function that repeats `forward` in one launch. Its results last until any other is called."""
+        """Capture `forward` as a graph, and return a function that replays it.
 
-    def room(self, work: Callable[[], object], share: float) -> int:
-        """The bytes that `work` leaves free, of this share of the device's memory."""
+        All graphs share their memory, so a replay's outputs are valid only until the next replay of any.
+        """
+
+    def measure_free_memory(self, work: Callable[[], object], share: float) -> int:
+        """Run `work`, and return how many bytes of this share of the device's memory its peak left free."""
 
 
 class Gpu:
@@ -48,15 +51,15 @@ class Gpu:
     def __init__(self, device: torch.device) -> None:
         self._device, self._graph_memory = device, torch.cuda.graph_pool_handle()
 
-    def send(self, array: NDArray) -> Tensor:
+    def to_device(self, array: NDArray) -> Tensor:
         # torch keeps pinned buffers in a pool, and hands one out again only once its copy is over.
         return torch.from_numpy(array).pin_memory().to(self._device, non_blocking=True)
 
-    def fetch(self, tensor: Tensor) -> Tensor:
+    def to_host(self, tensor: Tensor) -> Tensor:
         pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
         return pinned.copy_(tensor, non_blocking=True)
 
-    def mark(self) -> Callable[[], None]:
+    def record_event(self) -> Callable[[], None]:
         event = torch.cuda.Event()
         event.record()
         return event.synchronize
@@ -65,7 +68,7 @@ class Gpu:
         forward()  # whatever is compiled or allocated on first use cannot be captured
         graph = torch.cuda.CUDAGraph()
         # The collectives' watchdog thread may call the driver meanwhile. Older ROCm forbids that even in
-        # this mode, so `ConnectedWorld` starts no watchdog there.
+        # this mode, so `DistributedParallelState` starts no watchdog there.
         with torch.cuda.graph(graph, self._graph_memory, capture_error_mode="thread_local"):
             outputs = forward()
 
@@ -75,7 +78,7 @@ class Gpu:
 
         return replay
 
-    def room(self, work: Callable[[], object], share: float) -> int:
+    def measure_free_memory(self, work: Callable[[], object], share: float) -> int:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
@@ -84,12 +87,12 @@ class Gpu:
         peak = torch.cuda.max_memory_reserved()
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
-        # The share is this process's own, so that two servers can divide a card.
+        # Only this process's memory counts against the share, so that two servers can divide a GPU.
         return min(int(share * total), free + torch.cuda.memory_reserved()) - peak
 
 
 class Interpreter:
-    """CPU tensors under Triton's interpreter. Work is over by the time it has been queued."""
+    """CPU tensors under Triton's interpreter. Work has finished by the time that it has been queued."""
 
     simulated, compiles = True, False
 
@@ -97,19 +100,19 @@ class Interpreter:
     def emulated_instructions(self) -> int:
         return 0
 
-    def send(self, array: NDArray) -> Tensor:
+    def to_device(self, array: NDArray) -> Tensor:
         return torch.from_numpy(array.copy())
 
-    def fetch(self, tensor: Tensor) -> Tensor:
+    def to_host(self, tensor: Tensor) -> Tensor:
         return tensor.clone()
 
-    def mark(self) -> Callable[[], None]:
+    def record_event(self) -> Callable[[], None]:
         return lambda: None
 
     def capture(self, forward: Forward) -> Forward:
         return forward
 
-    def room(self, work: Callable[[], object], share: float) -> int:
+    def measure_free_memory(self, work: Callable[[], object], share: float) -> int:
         raise AssertionError("a CPU's pools are sized from the container's limit")
 
 
@@ -126,7 +129,8 @@ class Emulator(Interpreter):
 
     @property
     def emulated_instructions(self) -> int:
-        from atomlike.ops.triton.emulation import emulated_gpu  # loads Triton, whose absence `make_ops` names
+        # This is imported late so that, if Triton is missing, `make_ops` gets to say so first.
+        from atomlike.ops.triton.emulation import emulated_gpu
 
         return emulated_gpu(self._arch).counts.instructions
 

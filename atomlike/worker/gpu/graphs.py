@@ -1,4 +1,4 @@
-"""Decode steps as captured graphs: one launch, whatever the number of kernels."""
+"""Decode steps as CUDA graphs (HIP graphs on ROCm), which take one launch however many kernels they have."""
 
 import bisect
 from collections.abc import Callable, Iterable, Sequence
@@ -9,22 +9,22 @@ from torch import Tensor
 from atomlike.errors import ConfigError
 from atomlike.worker.gpu.device import Device, Forward
 
-_SIZES = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 513, 32))
+_SIZES = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 513, 32))  # in tokens
 
 
-def sizes_for(most_rows: int, capacity: int) -> list[int]:
-    """Row counts that hold any decode step of up to `most_rows`, as far as the inputs' `capacity` allows."""
-    return [size for size in _SIZES[: bisect.bisect_left(_SIZES, most_rows) + 1] if size <= capacity]
+def capture_sizes(max_num_tokens: int, capacity: int) -> list[int]:
+    """The sizes for decode steps of up to `max_num_tokens`, except any above the inputs' `capacity`."""
+    return [size for size in _SIZES[: bisect.bisect_left(_SIZES, max_num_tokens) + 1] if size <= capacity]
 
 
-class Graphs:
-    """`forward(rows)`, captured for each of `sizes`. The inputs must hold only padding meanwhile."""
+class CudaGraphs:
+    """`forward(size)`, captured for each size. Capturing runs it, so the inputs must hold only padding."""
 
     def __init__(
         self, device: Device, sizes: Iterable[int], forward: Callable[[int], Sequence[Tensor]]
     ) -> None:
         self._graphs: dict[int, Forward] = {}
-        for size in sorted(sizes, reverse=True):  # the smaller ones then fit in the memory of the first
+        for size in sorted(sizes, reverse=True):  # the smaller graphs then fit in the largest one's memory
             try:
                 self._graphs[size] = device.capture(partial(forward, size))
             except RuntimeError as error:
@@ -32,10 +32,11 @@ class Graphs:
                 raise ConfigError(f"a graph of {size} rows was not captured ({error}); {advice}") from error
         self.sizes = sorted(self._graphs)
 
-    def holding(self, rows: int) -> int | None:
-        """The smallest size with at least these rows."""
-        index = bisect.bisect_left(self.sizes, rows)
+    def padded_size(self, num_tokens: int) -> int | None:
+        """The smallest captured size that holds this many tokens, if there is one."""
+        index = bisect.bisect_left(self.sizes, num_tokens)
         return self.sizes[index] if index < len(self.sizes) else None
 
-    def replay(self, size: int, rows: int) -> list[Tensor]:
-        return [output[:rows] for output in self._graphs[size]()]
+    def replay(self, size: int, num_tokens: int) -> list[Tensor]:
+        """The outputs without their padding rows."""
+        return [output[:num_tokens] for output in self._graphs[size]()]

@@ -1,4 +1,4 @@
-"""Runs plans without waiting for the device, so that the next one is built while this one computes."""
+"""The model runner for a GPU. It queues a step without waiting, so that the next is prepared meanwhile."""
 
 import logging
 import time
@@ -8,7 +8,6 @@ from functools import partial
 
 import torch
 from msgspec import structs
-from numpy.typing import NDArray
 from torch import Tensor
 
 from atomlike.config import EngineConfig
@@ -21,103 +20,109 @@ from atomlike.ops.probes import caches_of
 from atomlike.ops.reference import REFERENCE
 from atomlike.protocol.cache_spec import CacheGroup
 from atomlike.protocol.plan import ModelRunnerOutput, Plan
-from atomlike.worker.gpu import trials
+from atomlike.worker.gpu import dummy_plans
 from atomlike.worker.gpu.agreement import guard_on_all_ranks
+from atomlike.worker.gpu.async_output import AsyncOutput, PreviousTokens
 from atomlike.worker.gpu.device import Device, device_for
-from atomlike.worker.gpu.flight import Drawn, Flight
-from atomlike.worker.gpu.graphs import Graphs, sizes_for
+from atomlike.worker.gpu.graphs import CudaGraphs, capture_sizes
 from atomlike.worker.model_runner import ModelRunner
+from atomlike.worker.sampler import NUM_SAMPLE_SETTINGS
 from atomlike.worker.sizing import GPU_STEP_TOKENS, PoolSizes
 
-_RESERVE = 1 << 30  # for what the largest step does not show: graphs, mono's buffers, long caches' scratch
-# The distance between mono and the standard path that rounding explains, by the activations' type.
+# Kept free for what running the largest step does not measure: graphs, mono's buffers, and the scratch
+# memory of attention over long sequences.
+_RESERVED_BYTES = 1 << 30
+# How far rounding alone can take mono's results from the standard path's, by the activations' width.
 _ROUNDING_32_BIT, _ROUNDING_16_BIT = 0.02, 0.1
 _TIMED_OUT = "a wait in the resident grid timed out; is something else running on this GPU?"
 logger = logging.getLogger(__name__)
 
 
 class GpuModelRunner(ModelRunner):
-    overlap = 2
-    default_step_tokens = GPU_STEP_TOKENS
-    mirrors_inputs = True
+    plans_per_stage = 2
+    default_max_num_batched_tokens = GPU_STEP_TOKENS
 
-    def __init__(self, config: EngineConfig, world: ParallelState, device: Device | None = None) -> None:
-        self.device = device or device_for(world.device)
-        self._flights: deque[Flight] = deque()
-        self._drawn: Drawn | None = None
-        self._graphs = self._resident_graphs = Graphs(self.device, (), self._padded_forward)
-        super().__init__(config, world)
+    def __init__(self, config: EngineConfig, parallel: ParallelState, device: Device | None = None) -> None:
+        # These come first, because the base class calls `memory_for_pools`, which runs a step.
+        self.device = device or device_for(parallel.device)
+        self._in_flight: deque[AsyncOutput] = deque()
+        self._previous: PreviousTokens | None = None
+        self._graphs = self._mono_graphs = CudaGraphs(self.device, (), self._padded_forward)
+        super().__init__(config, parallel, self.device.to_device)
         started = time.monotonic()
         self._warm_up()
-        logger.info("rank %d warmed up in %.1f s", world.rank, time.monotonic() - started)
+        logger.info("rank %d warmed up in %.1f s", parallel.rank, time.monotonic() - started)
 
     # Start-up.
 
-    def pool_memory(self) -> tuple[int, int]:
-        """Measured, by running the largest step over pools of one block."""
+    def memory_for_pools(self) -> tuple[int, int]:
+        """Measure what is left free by the largest step, which runs on temporary pools of one block."""
         if self.device.simulated:
-            return super().pool_memory()
-        config, vocabulary = self.config, self.model.spec.vocab_size
-        tokens = config.block_size * config.decode_context_parallel_size
-        kinds = sorted({part.kind for part in self.model.parts})
-        groups = tuple(CacheGroup(kind=kind, blocks=1, block_tokens=tokens) for kind in kinds)
-        self.place(PoolSizes(groups, config.max_num_seqs, min(self.model.context, self.step_tokens)))
-        guard_on_all_ranks(
-            self.ops, [*self.decode_calls(), *self._other_calls()], self.step_tokens, self.world
+            return self.host_memory_for_pools()
+        config, num_tokens = self.config, self.max_num_batched_tokens
+        block_tokens = config.block_size * config.decode_context_parallel_size
+        kinds = sorted({part.kind for part in self.model.cache_parts})
+        groups = tuple(CacheGroup(kind=kind, blocks=1, block_tokens=block_tokens) for kind in kinds)
+        self.allocate(PoolSizes(groups, config.max_num_seqs, min(self.model.max_model_len, num_tokens)))
+        guard_on_all_ranks(self.ops, self._all_calls(), num_tokens, self.parallel)
+        plan = dummy_plans.largest_step(self.sizes, num_tokens, self.model.spec.vocab_size)
+        free = self.device.measure_free_memory(
+            lambda: self.launch(plan, allow_mono=False), config.gpu_memory_utilization
         )
-        plan = trials.largest_step(self.sizes, self.step_tokens, vocabulary)
-        room = self.device.room(lambda: self.launch(plan, mono=False), config.gpu_memory_utilization)
-        return (max(0, room - _RESERVE),) * 2
+        return (max(0, free - _RESERVED_BYTES),) * 2
 
-    def _other_calls(self) -> list[calls.Call]:
-        """Those that a step makes outside the decode forward."""
+    def _all_calls(self) -> list[calls.Call]:
+        """A decode step's calls, and examples of those that only prefill and sampling make."""
         empty, spec = self.ops.empty, self.model.spec
         logits, hidden = empty(1, spec.vocab_size, dtype=torch.float32), empty(1, spec.hidden_size)
         index = empty(1, dtype=torch.int32)
         return [
+            *self.decode_calls(),
             *(calls.Take(x, index, torch.empty_like(x)) for x in (hidden, hidden.float())),
-            calls.Sample(logits, empty(1, 5, dtype=torch.float32), index),
+            calls.Sample(logits, empty(1, NUM_SAMPLE_SETTINGS, dtype=torch.float32), index),
             calls.LogSumExp(logits, empty(1, dtype=torch.float32)),
         ]
 
     def prepare_ops(self) -> None:
+        """Check the kernels against the reference back end."""
         if not self.device.compiles:
             return
-        unchecked = [*self.decode_calls(), *self._other_calls()]
+        unchecked = self._all_calls()
         if not self.device.simulated:
-            # `pool_memory` has checked these, but a kernel over a pool of 2 GB or more compiles differently.
+            # `memory_for_pools` has checked them all, but a kernel that reads or writes a pool is compiled
+            # differently if the pool has 2 GB or more.
             unchecked = [call for call in unchecked if caches_of(call)]
-        guard_on_all_ranks(self.ops, unchecked, self.step_tokens, self.world)
+        guard_on_all_ranks(self.ops, unchecked, self.max_num_batched_tokens, self.parallel)
 
     def _warm_up(self) -> None:
-        # Comparing one bucket is all that the interpreter and the emulator have time for.
-        most = 1 if self.device.simulated else bucket(self.resident.info.max_rows)
-        buckets = [1 << power for power in range(most.bit_length())]
-        if self.resident.info.enabled:
-            self.resident.veto(self.resident.try_building(buckets))
-        if self.resident.info.enabled:
-            self.resident.veto(self._compare_mono(buckets))
+        """Build mono's program for each bucket and check it, and then capture the graphs."""
+        # The interpreter and the emulator are so slow that they check only the smallest bucket.
+        largest = 1 if self.device.simulated else bucket(self.mono.info.max_rows)
+        buckets = [1 << power for power in range(largest.bit_length())]
+        if self.mono.info.enabled:
+            self.mono.disable_if_any_rank_failed(self.mono.try_building(buckets))
+        if self.mono.info.enabled:
+            self.mono.disable_if_any_rank_failed(self._compare_mono(buckets))
         if not (self.device.simulated or self.config.enforce_eager):
             self._capture(buckets)
-        self.device.mark()()
+        self._synchronize()
 
     def _compare_mono(self, buckets: Sequence[int]) -> str | None:
-        """What is wrong with mono, going by the standard path's results for the same step."""
-        most_tokens = self.sizes.groups[0].block_tokens if self.device.simulated else self.step_tokens
-        fork = trials.Fork(self.sizes, most_tokens, self.model.spec.vocab_size)
-        if prefix := fork.prefix():
-            self.launch(prefix, mono=False)
-        self.carry.normal_(generator=torch.Generator(self.world.device).manual_seed(0))
+        """Run the same decode steps on mono and on the standard path. Say what is wrong, if anything is."""
+        max_num_tokens = self.max_num_batched_tokens
+        max_prefix_len = self.sizes.groups[0].block_tokens if self.device.simulated else max_num_tokens
+        plans = dummy_plans.SharedPrefixPlans(self.sizes, max_prefix_len, self.model.spec.vocab_size)
+        if prefill := plans.prefill():
+            self.launch(prefill, allow_mono=False)
+        self.intermediate_tensors.normal_(generator=torch.Generator(self.parallel.device).manual_seed(0))
         problem = None  # a rank that finds one goes on, because the others expect it in their collectives
         for size in buckets:
-            plan = fork.decode(min(size, fork.most_rows, self.step_tokens))
-            self.apply(plan)
-            self.fill(plan, size)
-            program, standard = self.resident.program(size), partial(self._standard_decode, plan)
-            error = distance(
-                self.ops, program, len(plan.req_pool_indices), standard, logits=self.world.is_last_stage
-            )
-            if self.resident.runtime and self.resident.runtime.failed():
+            plan = plans.decode(min(size, plans.max_num_seqs, max_num_tokens))
+            self.update_state(plan)
+            self.prepare_inputs(plan, size)
+            program, standard = self.mono.program(size), partial(self._standard_decode, plan)
+            error = distance(self.ops, program, plan.num_tokens, standard, logits=self.parallel.is_last_stage)
+            if self.mono.runtime and self.mono.runtime.failed():
                 problem = problem or _TIMED_OUT
             elif error > (_ROUNDING_32_BIT if self.ops.dtype == torch.float32 else _ROUNDING_16_BIT):
                 problem = problem or f"it is off by {error:.2g} from the standard path at {size} row(s)"
@@ -125,92 +130,101 @@ class GpuModelRunner(ModelRunner):
         return problem
 
     def _standard_decode(self, plan: Plan, ops: Ops) -> Sequence[Tensor]:
-        self.fill(plan)
+        self.prepare_inputs(plan)
         return self.decode(ops, self.inputs.batch(plan, None))
 
     def _capture(self, buckets: Sequence[int]) -> None:
-        sizes = sizes_for(self.sizes.max_num_seqs * self.rows_per_sequence, self.most_rows)
-        slow = {
+        sizes = capture_sizes(self.sizes.max_num_seqs * self.max_decode_query_len, self.max_padded_tokens)
+        on_reference = {
             call.name
             for call in (*self.decode_calls(), *self.decode_calls(sizes[-1]))
             if self.ops.backend_for(call) is REFERENCE and not isinstance(call, calls.COLLECTIVES)
         }
-        if names := sorted(slow.union(*self.world.share(slow, set[str]))):
+        if names := sorted(on_reference.union(*self.parallel.share(on_reference, set[str]))):
             logger.warning("no graphs: the reference back end, which runs %s, reads results back", names)
             return
-        self.inputs.fill(
-            Plan(req_pool_indices=[], start_positions=[], query_lens=[], num_samples=[], token_ids=b""),
-            self.most_rows,
-        )
-        self._graphs = Graphs(self.device, sizes, self._padded_forward)
-        if self.resident.info.enabled and self.resident.program(1).launched:  # else it is one launch already
-            self._resident_graphs = Graphs(self.device, buckets, lambda n: self.resident.program(n).run(n))
+        empty = Plan(req_pool_indices=[], start_positions=[], query_lens=[], num_samples=[], token_ids=b"")
+        self.inputs.fill(empty, self.max_padded_tokens)
+        self._graphs = CudaGraphs(self.device, sizes, self._padded_forward)
+        # A mono program with no ordinary launches between its segments is a single launch already.
+        if self.mono.info.enabled and self.mono.program(1).launched:
+            self._mono_graphs = CudaGraphs(
+                self.device, buckets, lambda size: self.mono.program(size).run(size)
+            )
 
-    def _padded_forward(self, rows: int) -> Sequence[Tensor]:
-        return self.forward(self.ops, self.inputs.padded_batch(rows, self.rows_per_sequence))
+    def _padded_forward(self, num_padded_tokens: int) -> Sequence[Tensor]:
+        return self.forward(self.ops, self.inputs.padded_batch(num_padded_tokens, self.max_decode_query_len))
 
     # A step.
 
-    def send(self, array: NDArray) -> Tensor:
-        return self.device.send(array)
+    def prepare_inputs(self, plan: Plan, num_padded_tokens: int = 0) -> None:
+        """Also replace the placeholder tokens, on the device, with those that the previous plan sampled."""
+        super().prepare_inputs(plan, num_padded_tokens)
+        if self._previous and (placeholders := self._previous.placeholders(plan)) is not None:
+            rows, sources = self.to_device(placeholders)
+            self.inputs.input_ids[rows] = self._previous.token_ids[sources]
 
-    def fill(self, plan: Plan, padded_rows: int = 0) -> None:
-        super().fill(plan, padded_rows)
-        if self._drawn and (pending := self._drawn.pending(plan)) is not None:
-            rows, sources = self.send(pending)
-            self.inputs.tokens[rows] = self._drawn.tokens[sources]
+    def run_standard(self, plan: Plan, logits_indices: Tensor | None) -> Sequence[Tensor]:
+        num_tokens = plan.num_tokens
+        size = self._graphs.padded_size(num_tokens)
+        if size is None or logits_indices is not None or max(plan.query_lens) > self.max_decode_query_len:
+            return super().run_standard(plan, logits_indices)
+        self.prepare_inputs(plan, size)
+        return self._graphs.replay(size, num_tokens)
 
-    def run_standard(self, plan: Plan, picks: Tensor | None) -> Sequence[Tensor]:
-        rows = plan.num_tokens
-        size = self._graphs.holding(rows)
-        if size is None or picks is not None or max(plan.query_lens) > self.rows_per_sequence:
-            return super().run_standard(plan, picks)
-        self.fill(plan, size)
-        return self._graphs.replay(size, rows)
-
-    def run_resident(self, plan: Plan) -> Sequence[Tensor] | None:
-        rows = plan.num_tokens
-        if size := self._resident_graphs.holding(rows):
-            self.fill(plan, size)
-            outputs: Sequence[Tensor] | None = self._resident_graphs.replay(size, rows)
+    def run_mono(self, plan: Plan) -> Sequence[Tensor] | None:
+        num_tokens = plan.num_tokens
+        if size := self._mono_graphs.padded_size(num_tokens):
+            self.prepare_inputs(plan, size)
+            outputs: Sequence[Tensor] | None = self._mono_graphs.replay(size, num_tokens)
         else:
-            outputs = super().run_resident(plan)
-        # A carry cannot be called back, so a pipeline stage must know before it passes one on.
-        if self.config.pipeline_parallel_size > 1 and (alarm := self._alarm()) is not None and alarm.item():
-            self._give_up_mono()
+            outputs = super().run_mono(plan)
+        # Intermediate tensors cannot be taken back once they are sent, so a pipeline stage waits here to
+        # learn whether mono timed out. Without a pipeline, `collect` finds that out.
+        if (
+            self.config.pipeline_parallel_size > 1
+            and (flag := self._timeout_flag()) is not None
+            and flag.item()
+        ):
+            self._disable_mono()
             return None
         return outputs
 
-    def _alarm(self) -> Tensor | None:
-        """Nonzero on every rank of this stage if a wait has timed out on any."""
-        alarm = self.resident.runtime.timeout_flag if self.resident.runtime else None
-        if alarm is None or self.world.tensor is None:
-            return alarm
-        return self.ops.all_reduce(alarm.float()[None], self.world.tensor)
+    def _timeout_flag(self) -> Tensor | None:
+        """A tensor that is nonzero on every rank of this stage if mono has timed out on any of them."""
+        flag = self.mono.runtime.timeout_flag if self.mono.runtime else None
+        if flag is None or self.parallel.tp_group is None:
+            return flag
+        return self.ops.all_reduce(flag.float()[None], self.parallel.tp_group)
 
-    def _give_up_mono(self) -> None:
-        self.device.mark()()  # what is queued still uses the programs' memory
-        self._resident_graphs = Graphs(self.device, (), self._padded_forward)
-        self.resident.turn_off(_TIMED_OUT)
+    def _disable_mono(self) -> None:
+        self._synchronize()  # queued work still uses the programs' memory
+        self._mono_graphs = CudaGraphs(self.device, (), self._padded_forward)
+        self.mono.disable(_TIMED_OUT)
+
+    def _synchronize(self) -> None:
+        wait = self.device.record_event()
+        wait()
 
     def submit(self, plan: Plan) -> None:
-        draw = self.launch(plan)
-        unchecked = draw.mono and self.config.pipeline_parallel_size == 1
-        alarm = self._alarm() if unchecked else None
-        self._flights.append(Flight(self.device, plan, self._drawn, draw, alarm))
-        if draw.tokens is not None:
-            self._drawn = Drawn(plan, draw.tokens)
+        output = self.launch(plan)
+        may_have_timed_out = output.mono and self.config.pipeline_parallel_size == 1
+        flag = self._timeout_flag() if may_have_timed_out else None
+        self._in_flight.append(AsyncOutput(self.device, plan, self._previous, output, flag))
+        if output.token_ids is not None:
+            self._previous = PreviousTokens(plan, output.token_ids)
 
     def collect(self) -> ModelRunnerOutput:
-        while (result := self._flights[0].land()) is None:
-            # No plan writes what an earlier one in flight reads, so all of them can be run again.
-            void, self._flights = self._flights, deque()
-            self._give_up_mono()
-            self._drawn = void[0].before
-            for flight in void:
-                self.submit(flight.plan)
-        self._flights.popleft()
-        return structs.replace(result, emulated_instructions=self.device.emulated_instructions)
+        while (output := self._in_flight[0].wait()) is None:
+            # Mono timed out, which spoils this step and those behind it. No plan overwrites what an earlier
+            # one in flight reads, so they can all be run again on the standard path.
+            spoiled, self._in_flight = self._in_flight, deque()
+            self._disable_mono()
+            self._previous = spoiled[0].previous
+            for step in spoiled:
+                self.submit(step.plan)
+        self._in_flight.popleft()
+        return structs.replace(output, emulated_instructions=self.device.emulated_instructions)
 
     def close(self) -> None:
-        self._flights.clear()
+        self._in_flight.clear()

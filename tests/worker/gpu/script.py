@@ -1,4 +1,4 @@
-"""One workload for any worker: prefills, decodes and a late arrival, with `depth` plans in flight."""
+"""One workload for any model runner: prefills, decodes and a late arrival, with `depth` plans in flight."""
 
 from collections import deque
 from unittest import mock
@@ -10,16 +10,17 @@ from atomlike.config import make_config
 from atomlike.distributed.parallel_state import ParallelState
 from atomlike.protocol.cache_spec import ZERO_STATE
 from atomlike.protocol.plan import PLACEHOLDER_TOKEN, BlockTableUpdate, Plan, SamplingMetadata
+from atomlike.worker.cpu_model_runner import CpuModelRunner
 from atomlike.worker.gpu import GpuModelRunner
 from atomlike.worker.gpu.device import Interpreter
-from atomlike.worker.model_runner import ModelRunner
 from tests.support.checkpoints import tiny
 
-PROMPTS = {2: 21, 0: 5, 1: 14}  # lengths, by lane
-# The lanes of each plan. Lane 1 brings its prompt into a decode step, and lane 0 sits one out.
+PROMPTS = {2: 21, 0: 5, 1: 14}  # prompt lengths, by request-pool index
+# The sequences in each plan. Sequence 1's prefill joins a decode step, and sequence 0 skips a step.
+# Throughout, `seq` is a sequence's request-pool index.
 STEPS = ((2, 0), (2, 0), (0, 2), (2, 0, 1), (1, 2), (0, 1, 2), (1,))
-_BLOCKS = 2  # for each lane
-_STATES = 3  # the committed one, and one for each plan in flight
+_BLOCKS = 2  # for each sequence
+_STATES = 3  # recurrent blocks for each sequence: the committed one, and one for each plan in flight
 
 
 def settings(family, device="cpu", **changes):
@@ -28,68 +29,72 @@ def settings(family, device="cpu", **changes):
     return make_config(**{"model": tiny(family), "device": device} | fixed | changes)
 
 
-def play(worker, depth, steps=STEPS, before=lambda index: None):
-    """The results. `before(i)` is called ahead of submitting plan i."""
-    results, flying, lengths, turns, known = [], deque(), {}, {}, {}
+def run_steps(runner, depth, steps=STEPS, before=lambda index: None):
+    """Run the steps and return their outputs. `before(i)` is called just before plan i is submitted."""
+    results, in_flight, lengths, steps_done, known = [], deque(), {}, {}, {}
 
     def collect():
-        results.append(worker.collect())
-        known.update(zip(flying.popleft(), results[-1].sampled_token_ids, strict=True))
+        results.append(runner.collect())
+        known.update(zip(in_flight.popleft(), results[-1].sampled_token_ids, strict=True))
 
-    for index, lanes in enumerate(steps):
-        new = [lane for lane in lanes if lane not in lengths]
+    for index, seqs in enumerate(steps):
+        new = [seq for seq in seqs if seq not in lengths]
         ids = [
-            list(range(9 * lane + 3, 9 * lane + 3 + PROMPTS[lane]))
-            if lane in new
-            else [PLACEHOLDER_TOKEN if flying and lane in flying[-1] else known[lane]]
-            for lane in lanes
+            list(range(9 * seq + 3, 9 * seq + 3 + PROMPTS[seq]))
+            if seq in new
+            else [PLACEHOLDER_TOKEN if in_flight and seq in in_flight[-1] else known[seq]]
+            for seq in seqs
         ]
         counts = list(map(len, ids))
         plan = Plan(
-            req_pool_indices=list(lanes),
-            start_positions=[lengths.get(lane, 0) for lane in lanes],
+            req_pool_indices=list(seqs),
+            start_positions=[lengths.get(seq, 0) for seq in seqs],
             query_lens=counts,
-            num_samples=[1] * len(lanes),
+            num_samples=[1] * len(seqs),
             token_ids=np.concatenate(ids).astype(np.int32).tobytes(),
             sampling_metadata=[
                 SamplingMetadata(
-                    req_pool_idx=lane, prompt_len=PROMPTS[lane], temperature=0.7 * lane, seed=lane, logprobs=2
+                    req_pool_idx=seq,
+                    prompt_len=PROMPTS[seq],
+                    temperature=0.7 * seq,
+                    seed=seq,
+                    logprobs=2,
                 )
-                for lane in new
+                for seq in new
             ],
             block_table_updates=[
-                BlockTableUpdate(group, lane, 0, [_BLOCKS * lane + block for block in range(_BLOCKS)])
-                for group, each in enumerate(worker.info.groups)
-                for lane in new
+                BlockTableUpdate(group, seq, 0, [_BLOCKS * seq + block for block in range(_BLOCKS)])
+                for group, each in enumerate(runner.info.groups)
+                for seq in new
                 if each.kind.name != "recurrent"
             ],
-            state_reads=[ZERO_STATE if lane in new else _state(lane, turns[lane] - 1) for lane in lanes],
+            state_reads=[ZERO_STATE if seq in new else _state(seq, steps_done[seq] - 1) for seq in seqs],
             state_writes=[
-                (int(end) - 1, _state(lane, turns.get(lane, 0)))
-                for lane, end in zip(lanes, np.cumsum(counts), strict=True)
+                (int(end) - 1, _state(seq, steps_done.get(seq, 0)))
+                for seq, end in zip(seqs, np.cumsum(counts), strict=True)
             ],
         )
-        for lane, count in zip(lanes, counts, strict=True):
-            lengths[lane], turns[lane] = lengths.get(lane, 0) + count, turns.get(lane, 0) + 1
+        for seq, count in zip(seqs, counts, strict=True):
+            lengths[seq], steps_done[seq] = lengths.get(seq, 0) + count, steps_done.get(seq, 0) + 1
         before(index)
-        worker.submit(plan)
-        flying.append(lanes)
-        if len(flying) == depth:
+        runner.submit(plan)
+        in_flight.append(seqs)
+        if len(in_flight) == depth:
             collect()
-    while flying:
+    while in_flight:
         collect()
     return results
 
 
-def _state(lane, turn):
-    return _STATES * lane + turn % _STATES
+def _state(seq, step_number):
+    return _STATES * seq + step_number % _STATES
 
 
 def expected(family, steps=STEPS):
-    """From the plain worker, one plan at a time, on the CPU kernels."""
+    """The outputs of the CPU's model runner, which runs one plan at a time."""
     config = settings(family)
     with mock.patch.dict("os.environ", ATOMLIKE_BACKEND="cpu", ATOMLIKE_EMULATE="0"):
-        return play(ModelRunner(config, ParallelState(config)), 1, steps)
+        return run_steps(CpuModelRunner(config, ParallelState(config)), 1, steps)
 
 
 def agree(results, wanted, within=0.0):
@@ -101,19 +106,19 @@ def agree(results, wanted, within=0.0):
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=within)
 
 
-class Pretend(Interpreter):
-    """CPU tensors under a GPU's rules: copies land only when waited for, and graphs have fixed results."""
+class FakeGpu(Interpreter):
+    """CPU tensors under a GPU's rules: copies arrive only when waited for, and graphs have fixed outputs."""
 
     simulated, compiles = False, True
 
     def __init__(self, free=2 << 30):
         self.free, self.replays, self.waits, self._copies = free, [], 0, []
 
-    def fetch(self, tensor):
+    def to_host(self, tensor):
         self._copies.append((torch.full_like(tensor, 99), tensor.clone()))
         return self._copies[-1][0]
 
-    def mark(self):
+    def record_event(self):
         copies, self._copies = self._copies, []
 
         def wait():
@@ -132,11 +137,11 @@ class Pretend(Interpreter):
 
         return replay
 
-    def room(self, work, share):
+    def measure_free_memory(self, work, share):
         work()
         return int(self.free * share)
 
 
-def gpu_worker(family, device="cpu", stand_in=None, **changes):
+def gpu_runner(family, device="cpu", fake_gpu=None, **changes):
     config = settings(family, device, **changes)
-    return GpuModelRunner(config, ParallelState(config), stand_in)
+    return GpuModelRunner(config, ParallelState(config), fake_gpu)

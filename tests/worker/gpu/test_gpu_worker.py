@@ -1,4 +1,4 @@
-"""The GPU worker: over the CPU kernels with a pretended device, interpreted, and with `-m gpu` on a card."""
+"""The GPU's model runner: on a fake device with the CPU kernels, interpreted, and with `-m gpu` on a GPU."""
 
 import os
 import threading
@@ -20,10 +20,10 @@ from atomlike.ops import calls
 from atomlike.ops.ops import Backend
 from atomlike.ops.select import make_ops
 from atomlike.worker.gpu import GpuModelRunner
-from atomlike.worker.gpu.graphs import sizes_for
+from atomlike.worker.gpu.graphs import capture_sizes
 from tests.models.harness import ThreadGroup
 from tests.support.devices import CUDA, each_device, run_on
-from tests.worker.gpu.script import STEPS, Pretend, agree, expected, gpu_worker, play, settings
+from tests.worker.gpu.script import STEPS, FakeGpu, agree, expected, gpu_runner, run_steps, settings
 
 DECODES = [False, True, True, False, True, True, True]
 
@@ -36,9 +36,9 @@ def paths(results):
 @pytest.mark.parametrize("mono", ["0", "1"])
 def test_overlapped_plans_give_the_bits_of_single_ones(monkeypatch, family, mono):
     monkeypatch.setenv("ATOMLIKE_MONO_ENABLE", mono)
-    worker = gpu_worker(family, stand_in=(device := Pretend()))
-    assert (worker.info.depth, worker.info.async_scheduling) == (2, True)
-    results = play(worker, 2)
+    runner = gpu_runner(family, fake_gpu=(device := FakeGpu()))
+    assert (runner.info.depth, runner.info.async_scheduling) == (2, True)
+    results = run_steps(runner, 2)
     agree(results, expected(family))
     assert paths(results) == [mono == "1" and decode for decode in DECODES]
     assert device.replays == ([] if mono == "1" else [2, 2, 2, 4, 1])
@@ -46,47 +46,47 @@ def test_overlapped_plans_give_the_bits_of_single_ones(monkeypatch, family, mono
 
 def test_enforce_eager_captures_nothing(monkeypatch):
     monkeypatch.setenv("ATOMLIKE_MONO_ENABLE", "0")
-    worker = gpu_worker("llama", stand_in=(device := Pretend()), enforce_eager=True)
-    agree(play(worker, 2), expected("llama"))
+    runner = gpu_runner("llama", fake_gpu=(device := FakeGpu()), enforce_eager=True)
+    agree(run_steps(runner, 2), expected("llama"))
     assert not device.replays
 
 
 def test_segments_and_their_launches_share_a_graph():
     with mock.patch.object(CpuRuntime, "takes", lambda _, call: not isinstance(call, calls.Attend)):
-        worker = gpu_worker("deepseek_v3", stand_in=(device := Pretend()))
-        results = play(worker, 2)
+        runner = gpu_runner("deepseek_v3", fake_gpu=(device := FakeGpu()))
+        results = run_steps(runner, 2)
     agree(results, expected("deepseek_v3"))
-    assert worker.info.mono.segments > 1
+    assert runner.info.mono.segments > 1
     assert (paths(results), device.replays) == (DECODES, [2, 2, 2, 4, 1])
 
 
 def test_graph_sizes():
-    assert sizes_for(5, 64) == [1, 2, 4, 8]
-    assert sizes_for(40, 47) == [1, 2, 4, 8, 16, 32]
-    assert sizes_for(9000, 16384)[-1] == 512
+    assert capture_sizes(5, 64) == [1, 2, 4, 8]
+    assert capture_sizes(40, 47) == [1, 2, 4, 8, 16, 32]
+    assert capture_sizes(9000, 16384)[-1] == 512
 
 
 def test_a_failed_capture_names_the_way_out():
-    device = Pretend()
+    device = FakeGpu()
     device.capture = mock.Mock(side_effect=torch.OutOfMemoryError("no memory"))
     with pytest.raises(ConfigError, match=r"no memory.*--enforce-eager"):
-        gpu_worker("llama", stand_in=device)
+        gpu_runner("llama", fake_gpu=device)
 
 
-def test_pools_take_the_measured_room():
+def test_pools_take_the_measured_free_memory():
     free = 2 * ((1 << 30) + (3 << 20))  # half of it, less the reserve, is 3 MiB
     changes = {"num_kv_blocks": None, "gpu_memory_utilization": 0.5}
-    [pool] = gpu_worker("llama", stand_in=Pretend(free), **changes).pools.layouts
+    [pool] = gpu_runner("llama", fake_gpu=FakeGpu(free), **changes).pools.layouts
     assert pool.blocks == (3 << 20) // pool.block_bytes
     with pytest.raises(ConfigError, match="does not fit"):
-        gpu_worker("llama", stand_in=Pretend(1 << 30), **changes)
+        gpu_runner("llama", fake_gpu=FakeGpu(1 << 30), **changes)
 
 
 @pytest.mark.parametrize(
     "changes", [{"num_kv_blocks": 1}, {"max_model_len": 2}, {"max_num_batched_tokens": 1}]
 )
 def test_warm_up_fits_the_smallest_settings(changes):
-    assert gpu_worker("qwen3_next", stand_in=Pretend(), **changes).info.mono.enabled
+    assert gpu_runner("qwen3_next", fake_gpu=FakeGpu(), **changes).info.mono.enabled
 
 
 class NoReading(TorchFunctionMode):
@@ -99,16 +99,16 @@ class NoReading(TorchFunctionMode):
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 def test_submitting_never_waits_for_the_device(device):
-    stand_in = Pretend() if device == "cpu" else None
-    worker = gpu_worker("qwen3_next", device, stand_in)
-    submit = worker.submit
+    fake_gpu = FakeGpu() if device == "cpu" else None
+    runner = gpu_runner("qwen3_next", device, fake_gpu)
+    submit = runner.submit
 
     def watched(plan):
-        if stand_in:
-            waits = stand_in.waits
+        if fake_gpu:
+            waits = fake_gpu.waits
             with NoReading():
                 submit(plan)
-            assert stand_in.waits == waits
+            assert fake_gpu.waits == waits
             return
         torch.cuda.set_sync_debug_mode("error")
         try:
@@ -116,8 +116,8 @@ def test_submitting_never_waits_for_the_device(device):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    worker.submit = watched
-    assert paths(play(worker, 2)) == DECODES
+    runner.submit = watched
+    assert paths(run_steps(runner, 2)) == DECODES
 
 
 def test_a_wrong_kernel_is_replaced_and_graphs_are_then_left_out(monkeypatch, caplog):
@@ -128,9 +128,9 @@ def test_a_wrong_kernel_is_replaced_and_graphs_are_then_left_out(monkeypatch, ca
 
     monkeypatch.setenv("ATOMLIKE_MONO_ENABLE", "0")
     with mock.patch("atomlike.worker.model.make_ops", with_a_wrong_norm):
-        worker = gpu_worker("llama", stand_in=(device := Pretend()))
-    assert worker.info.ops["norm"] == "reference"
-    agree(play(worker, 2), expected("llama"), within=1e-4)
+        runner = gpu_runner("llama", fake_gpu=(device := FakeGpu()))
+    assert runner.info.ops["norm"] == "reference"
+    agree(run_steps(runner, 2), expected("llama"), within=1e-4)
     assert not device.replays
     assert "no graphs" in caplog.text
 
@@ -157,14 +157,14 @@ def failing_at_8_rows(build):
 def test_a_faulty_mono_is_found_at_start_up(monkeypatch, fault, reason):
     wanted = expected("llama")
     monkeypatch.setattr(CpuRuntime, "build", fault(CpuRuntime.build))
-    worker = gpu_worker("llama", stand_in=Pretend())
-    results = play(worker, 2)
+    runner = gpu_runner("llama", fake_gpu=FakeGpu())
+    results = run_steps(runner, 2)
     agree(results, wanted)
     assert not any(paths(results))
-    assert not worker.info.mono.enabled
+    assert not runner.info.mono.enabled
     monkeypatch.setenv("ATOMLIKE_MONO_ENABLE", "require")
     with pytest.raises(ConfigError, match=f"require, but .*{reason}"):
-        gpu_worker("llama", stand_in=Pretend())
+        gpu_runner("llama", fake_gpu=FakeGpu())
 
 
 class TimingOutRuntime(CpuRuntime):
@@ -195,13 +195,13 @@ class TimingOutRuntime(CpuRuntime):
 
 @pytest.fixture
 def time_out_from(monkeypatch):
-    """Gives model runners that runtime. The result makes a `before` for `play` that starves it at a plan."""
+    """Installs that runtime. The result makes a `before` for `run_steps`, which starves it at a plan."""
     monkeypatch.setattr("atomlike.worker.mono_runner.CpuRuntime", TimingOutRuntime)
 
-    def make_before(worker, first):
+    def make_before(runner, first):
         def before(index):
             if index == first:
-                worker.resident.runtime.starved = True
+                runner.mono.runtime.starved = True
 
         return before
 
@@ -209,34 +209,34 @@ def time_out_from(monkeypatch):
 
 
 @pytest.mark.parametrize("at", [1, 2, 5, 6])
-def test_a_void_step_and_the_one_behind_it_are_redone(at, caplog, time_out_from):
-    worker = gpu_worker("qwen3_next", stand_in=Pretend())
-    results = play(worker, 2, before=time_out_from(worker, at))
+def test_a_step_that_times_out_and_the_one_behind_it_are_redone(at, caplog, time_out_from):
+    runner = gpu_runner("qwen3_next", fake_gpu=FakeGpu())
+    results = run_steps(runner, 2, before=time_out_from(runner, at))
     agree(results, expected("qwen3_next"))
     assert paths(results) == DECODES[:at] + [False] * (len(STEPS) - at)
-    assert "timed out" in worker.info.mono.reason
+    assert "timed out" in runner.info.mono.reason
     assert caplog.text.count("mono decode off") == 1
 
 
-class ThreadWorld(ParallelState):
-    def __init__(self, config, rank, groups, slots, carries):
+class ThreadParallelState(ParallelState):
+    def __init__(self, config, rank, groups, shared_values, intermediates):
         super().__init__(config, rank=rank)
-        self.tensor = groups[rank] if config.tensor_parallel_size > 1 else None
-        self._slots, self._carries = slots, carries
+        self.tp_group = groups[rank] if config.tensor_parallel_size > 1 else None
+        self._shared_values, self._intermediates = shared_values, intermediates
 
     def share(self, value, kind):
-        values, barrier = self._slots
+        values, barrier = self._shared_values
         values[self.rank] = value
         barrier.wait(60)
-        everyones = list(values)
+        by_rank = list(values)
         barrier.wait(60)
-        return everyones
+        return by_rank
 
-    def send_carry(self, carry):
-        self._carries.put(torch.stack(list(carry)))
+    def send_carry(self, tensors):
+        self._intermediates.put(torch.stack(list(tensors)))
 
-    def receive_carry(self, carry):
-        carry.copy_(self._carries.get(timeout=60))
+    def receive_carry(self, tensors):
+        tensors.copy_(self._intermediates.get(timeout=60))
 
 
 def on_two_ranks(config, work):
@@ -244,15 +244,17 @@ def on_two_ranks(config, work):
     with ThreadPoolExecutor(2) as pool:
         return list(
             pool.map(
-                lambda rank: work(GpuModelRunner(config, ThreadWorld(config, rank, *shared), Pretend())),
+                lambda rank: work(
+                    GpuModelRunner(config, ThreadParallelState(config, rank, *shared), FakeGpu())
+                ),
                 (0, 1),
             )
         )
 
 
 def test_one_ranks_time_out_is_every_ranks(time_out_from):
-    def work(worker):
-        return play(worker, 2, before=time_out_from(worker, 2 if worker.world.rank == 1 else None))
+    def work(runner):
+        return run_steps(runner, 2, before=time_out_from(runner, 2 if runner.parallel.rank == 1 else None))
 
     for results in on_two_ranks(settings("qwen3_next", tensor_parallel_size=2), work):
         agree(results, expected("qwen3_next"), within=1e-4)
@@ -276,20 +278,20 @@ def test_a_back_end_that_one_rank_drops_is_dropped_by_all(monkeypatch, layout):
         return replace(ops, choices=ops.choices | {calls.RMSNorm: [*added, *native]})
 
     monkeypatch.setattr("atomlike.worker.model.make_ops", with_two_more_norms)
-    chosen = on_two_ranks(settings("deepseek_v3", **{layout: 2}), lambda worker: worker.info.ops["norm"])
+    chosen = on_two_ranks(settings("deepseek_v3", **{layout: 2}), lambda runner: runner.info.ops["norm"])
     assert chosen == ["cpu", "cpu"]
 
 
 def test_a_pipeline_stage_redoes_its_part_before_passing_it_on(time_out_from):
     wanted = expected("qwen3_next")
 
-    def work(worker):
-        if worker.world.is_last_stage:
-            return play(worker, 1)
-        answers, collect = iter(wanted), worker.collect
-        worker.collect = lambda: collect() and next(answers)
-        play(worker, 1, before=time_out_from(worker, 2))
-        return worker.info.mono
+    def work(runner):
+        if runner.parallel.is_last_stage:
+            return run_steps(runner, 1)
+        answers, collect = iter(wanted), runner.collect
+        runner.collect = lambda: collect() and next(answers)
+        run_steps(runner, 1, before=time_out_from(runner, 2))
+        return runner.info.mono
 
     first, results = on_two_ranks(settings("qwen3_next", pipeline_parallel_size=2), work)
     agree(results, wanted)
@@ -297,11 +299,11 @@ def test_a_pipeline_stage_redoes_its_part_before_passing_it_on(time_out_from):
 
 
 def _real_time_out(device):
-    """The last task waits for a count that never comes, when states and keys have been written."""
+    """The last task waits for a counter that never gets there, after states and keys have been written."""
     steps = ((0,),) * 3
     with mock.patch.dict(os.environ, ATOMLIKE_BACKEND="triton"):
-        worker = gpu_worker("qwen3_next", device)
-    [segment] = (stage for stage in worker.resident.program(1)._stages if isinstance(stage, Segment))
+        runner = gpu_runner("qwen3_next", device)
+    [segment] = (stage for stage in runner.mono.program(1)._stages if isinstance(stage, Segment))
 
     def before(index):
         if index == 1:
@@ -309,10 +311,10 @@ def _real_time_out(device):
             segment.tables["tasks"][-1, kernel.COUNTER.value] = 0
             segment.tables["tasks"][-1, kernel.TARGET.value] = 1 << 20
 
-    results = play(worker, 2, steps, before)
+    results = run_steps(runner, 2, steps, before)
     agree(results, expected("qwen3_next", steps), within=1e-4)
     assert paths(results) == [False] * 3
-    assert "timed out" in worker.info.mono.reason
+    assert "timed out" in runner.info.mono.reason
 
 
 @pytest.mark.slow
@@ -326,4 +328,4 @@ def test_a_real_time_out_is_redone_with_the_right_result(device):
 @pytest.mark.parametrize("mono", ["0", "require"])
 def test_on_a_card(monkeypatch, device, family, mono):
     monkeypatch.setenv("ATOMLIKE_MONO_ENABLE", mono)
-    agree(play(gpu_worker(family, device), 2), expected(family), within=1e-3)
+    agree(run_steps(gpu_runner(family, device), 2), expected(family), within=1e-3)

@@ -11,12 +11,12 @@ from atomlike.mono.gpu import GpuRuntime
 from atomlike.mono.program import Program
 from atomlike.ops import calls
 from atomlike.protocol.cache_spec import CacheGroup, CacheKind
-from atomlike.worker.gpu.trials import Fork
+from atomlike.worker.gpu.dummy_plans import SharedPrefixPlans
 from atomlike.worker.sizing import PoolSizes
 from tests.models import harness
 from tests.support.checkpoints import tiny
 from tests.support.devices import CUDA, GFX950_ONCE, run_on
-from tests.worker.gpu.script import Pretend, gpu_worker, play
+from tests.worker.gpu.script import FakeGpu, gpu_runner, run_steps
 
 
 def with_changed_calls(runtime, change):
@@ -55,14 +55,14 @@ def tied(tmp_path):
 
 
 def test_a_near_tie_that_changes_every_rows_experts_is_no_fault(tied):
-    def first_decode(worker):
-        result = play(worker, 1, ((0,), (0,)))[1]
+    def first_decode(runner):
+        result = run_steps(runner, 1, ((0,), (0,)))[1]
         assert result.mono
         return torch.tensor(result.logprobs[0].top_logprobs)
 
-    lowest_ids = first_decode(gpu_worker("qwen3_moe", stand_in=Pretend(), model=tied))
+    lowest_ids = first_decode(gpu_runner("qwen3_moe", fake_gpu=FakeGpu(), model=tied))
     with with_changed_calls(CpuRuntime, router_bias(1e-5)):
-        highest_ids = first_decode(gpu_worker("qwen3_moe", stand_in=Pretend(), model=tied))
+        highest_ids = first_decode(gpu_runner("qwen3_moe", fake_gpu=FakeGpu(), model=tied))
     assert (lowest_ids - highest_ids).abs().max() > 0.05
 
 
@@ -73,12 +73,12 @@ def test_a_near_tie_that_changes_every_rows_experts_is_no_fault(tied):
 )
 def test_a_fault_before_or_in_the_router_is_found(fault):
     with with_changed_calls(CpuRuntime, fault):
-        assert "off by" in gpu_worker("qwen3_moe", stand_in=Pretend()).info.mono.reason
+        assert "off by" in gpu_runner("qwen3_moe", fake_gpu=FakeGpu()).info.mono.reason
 
 
 def _in_bfloat16(device, scale):
     with with_changed_calls(GpuRuntime, routing(scale=scale)):
-        return gpu_worker("qwen3_moe", device, dtype="bfloat16").info.mono.reason
+        return gpu_runner("qwen3_moe", device, dtype="bfloat16").info.mono.reason
 
 
 @pytest.mark.parametrize("device", [GFX950_ONCE, CUDA])
@@ -91,7 +91,7 @@ def test_experts_get_no_more_allowance_than_other_layers(device):
 def test_small_differences_do_not_add_up_over_many_layers():
     deep = {"load_dummy": True, "hf_overrides": {"num_hidden_layers": 60}, "enforce_eager": True}
     with with_changed_calls(CpuRuntime, routing(scale=1.015)):  # within float32's bound in each layer
-        assert gpu_worker("qwen3_moe", stand_in=Pretend(), **deep).info.mono.reason is None
+        assert gpu_runner("qwen3_moe", fake_gpu=FakeGpu(), **deep).info.mono.reason is None
 
 
 def test_a_fault_in_only_the_program_that_serves_is_found():
@@ -106,10 +106,12 @@ def test_a_fault_in_only_the_program_that_serves_is_found():
         with_changed_calls(CpuRuntime, routing(scale=2.0)),
         mock.patch.object(Program, "keeping", sound_copy),
     ):
-        assert "off by" in gpu_worker("qwen3_moe", stand_in=Pretend()).info.mono.reason
+        assert "off by" in gpu_runner("qwen3_moe", fake_gpu=FakeGpu()).info.mono.reason
 
 
 @pytest.mark.parametrize(("block_tokens", "prefix"), [(16, 288), (1024, 1024)])
 def test_the_compared_step_has_a_prefix_however_large_a_block_is(block_tokens, prefix):
     group = CacheGroup(kind=CacheKind("paged"), blocks=100, block_tokens=block_tokens)
-    assert Fork(PoolSizes((group,), 8, 4096), 16384, 300).decode(2).start_positions == [prefix] * 2
+    assert (
+        SharedPrefixPlans(PoolSizes((group,), 8, 4096), 16384, 300).decode(2).start_positions == [prefix] * 2
+    )

@@ -1,0 +1,60 @@
+"""The sampling options that change a row's logits before a token is drawn: penalties, bias and masks."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from atomlike.protocol.plan import SamplingMetadata
+from atomlike.protocol.token_ids import unpack_ids
+from atomlike.worker.input_batch import ToDevice
+
+
+class SamplingRow(NamedTuple):
+    """All that decides the token of one row of logits."""
+
+    metadata: SamplingMetadata
+    position: int  # of the token that is to be sampled
+    stops_masked: bool  # for min_tokens
+    token_history: bytes | None  # packed ids; only a sequence with penalties has them
+    grammar_bitmask: bytes | None
+
+    @property
+    def needs_processing(self) -> bool:
+        """`process_logits` is skipped unless this is true, so every option there needs a term here."""
+        return bool(
+            self.token_history or self.grammar_bitmask or self.stops_masked or self.metadata.logit_bias
+        )
+
+
+def process_logits(logits: Tensor, row: SamplingRow, to_device: ToDevice) -> None:
+    """Change one row's logits, float32 [vocab_size], in place and without waiting for the device."""
+    metadata = row.metadata
+    if row.token_history:
+        # The history runs to the end of the step, so it includes any draft tokens that come after this row.
+        _apply_penalties(logits, metadata, unpack_ids(row.token_history)[: row.position], to_device)
+    if bias := metadata.logit_bias:
+        logits[to_device(np.array(list(bias)))] += to_device(np.array(list(bias.values()), np.float32))
+    if row.stops_masked and metadata.stop_ids:
+        logits.index_fill_(0, to_device(np.array(metadata.stop_ids)), -math.inf)
+    if row.grammar_bitmask:
+        bits = np.frombuffer(row.grammar_bitmask, np.uint8)
+        allowed = np.unpackbits(bits, count=len(logits), bitorder="little")  # [vocab_size]
+        logits.masked_fill_(to_device(allowed == 0), -math.inf)
+
+
+def _apply_penalties(
+    logits: Tensor, metadata: SamplingMetadata, history: NDArray, to_device: ToDevice
+) -> None:
+    """The repetition penalty counts the prompt's tokens. The other two count only generated ones."""
+    if (penalty := metadata.repetition_penalty) != 1:
+        seen = to_device(np.flatnonzero(np.bincount(history)))
+        values, limit = logits[seen], torch.finfo(torch.float32).max
+        logits[seen] = torch.where(values > 0, values / penalty, values * penalty).clamp(-limit, limit)
+    if metadata.presence_penalty or metadata.frequency_penalty:
+        ids, counts = np.unique(history[metadata.prompt_len :], return_counts=True)
+        cost = metadata.presence_penalty + metadata.frequency_penalty * counts
+        logits[to_device(ids.astype(np.int64))] -= to_device(cost.astype(np.float32))

@@ -1,0 +1,58 @@
+"""A step's tokens and logprobs while they are still tensors. Reading them waits for the device."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from atomlike.protocol.plan import Logprobs, ModelRunnerOutput, SampledToken
+
+
+@dataclass
+class LogprobsTensors:
+    """The logprobs of some rows: of one token in each, and of the k most likely tokens."""
+
+    logprobs: Tensor  # float32 [rows]
+    top_ids: Tensor  # int64 [rows, k]
+    top_logprobs: Tensor  # float32 [rows, k]
+
+    def read(self) -> Iterator[Logprobs]:
+        return map(Logprobs, self.logprobs.tolist(), self.top_ids.tolist(), self.top_logprobs.tolist())
+
+
+@dataclass
+class SamplerOutput:
+    # int32 [sum(num_samples) + 2 * len(first_token_pairs)]. The plan's sampled rows come first. Each pair
+    # then has the token with stop tokens masked, and the token with them allowed.
+    token_ids: Tensor | None = None
+    host_token_ids: list[int] = field(default_factory=list)  # in its place, if no tensor was ever made
+    # Each with the indices into `token_ids` of the rows that it describes.
+    logprobs: list[tuple[list[int], LogprobsTensors]] = field(default_factory=list)
+    # Each with its sequence index. A long prompt has several chunks, in order.
+    prompt_logprobs: list[tuple[int, LogprobsTensors]] = field(default_factory=list)
+    first_token_pairs: list[int] = field(default_factory=list)  # the sequence indices that asked for a pair
+    mono: bool = False  # whether the step ran on mono
+
+    def read(self) -> ModelRunnerOutput:
+        token_ids = self.host_token_ids if self.token_ids is None else self.token_ids.tolist()
+        logprobs = {
+            row: entry
+            for rows, tensors in self.logprobs
+            for row, entry in zip(rows, tensors.read(), strict=True)
+        }
+        prompt_logprobs: dict[int, list[Logprobs]] = {}
+        for sequence, tensors in self.prompt_logprobs:
+            prompt_logprobs.setdefault(sequence, []).extend(tensors.read())
+        first_token_pairs = {}
+        for sequence in reversed(self.first_token_pairs):  # this takes the pairs' rows off the end
+            allowed, masked = (
+                SampledToken(token_ids.pop(), logprobs.pop(len(token_ids), None)) for _ in range(2)
+            )
+            first_token_pairs[sequence] = masked, allowed
+        return ModelRunnerOutput(
+            sampled_token_ids=token_ids,
+            mono=self.mono,
+            logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
+            first_token_pairs=first_token_pairs,
+        )
