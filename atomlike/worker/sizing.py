@@ -85,9 +85,13 @@ def size_pools(
             raise ConfigError(
                 f"a context of {max_model_len} tokens does not fit the memory left for KV; {advice}"
             )
-        logger.warning(
-            "the KV pool holds %d tokens, so that is the longest context, not %d", capacity, max_model_len
-        )
+        # --num-kv-blocks wins even over an explicit --max-model-len. Both are the user's own choice, and
+        # shrinking only the pool is the usual way to try an existing command line with less memory.
+        warning = f"the KV pool holds {capacity} tokens, so that is the longest context, not {max_model_len}"
+        if config.max_model_len:
+            needed = -(-max_model_len // budget.block_tokens)
+            warning += f"; --max-model-len {max_model_len} needs --num-kv-blocks {needed}"
+        logger.warning(warning)
     counts = budget.counts(num_seqs, blocks)
     if not budget.fits(counts):
         raise ConfigError(f"--num-kv-blocks {blocks} does not fit in memory; {budget.blocks(num_seqs)} would")

@@ -25,6 +25,14 @@ def test_a_context_that_cannot_fit_is_told_what_would(caplog):
     assert "14400 tokens" in caplog.text
 
 
+def test_num_kv_blocks_lowers_an_explicit_context_and_says_how_many_blocks_it_needs(caplog):
+    assert sizes(context=1000, max_model_len=1000, num_kv_blocks=10).max_model_len == 160
+    assert "--max-model-len 1000 needs --num-kv-blocks 63" in caplog.text
+    caplog.clear()
+    assert sizes(context=1000, max_model_len=1000, num_kv_blocks=63).max_model_len == 1000
+    assert not caplog.text
+
+
 def test_more_blocks_than_memory_holds_are_refused():
     with pytest.raises(ConfigError, match="--num-kv-blocks 901 does not fit"):
         sizes(num_kv_blocks=901)
