@@ -26,6 +26,7 @@ from atomlike.kv_transfer.pd.connector import open_connector
 from atomlike.kv_transfer.pd.endpoint import Endpoint
 from atomlike.protocol.kv_connector import FirstTokenPair, Handoff, Released
 from atomlike.protocol.plan import Logprobs, SampledToken
+from atomlike.protocol.token_ids import count_ids
 from tests.kv_transfer.layouts import MIXED, Shape, cells, layouts_by_rank, spans_for
 from tests.support.mooncake import need_mooncake
 from tests.support.processes import ROOT, environment
@@ -41,7 +42,7 @@ def prompt_of(length, seed=0):
 
 def _values(layout, span, prompt):
     """The offset and the right value of each byte that a rank has of a prompt."""
-    names, offsets, sizes = cells(layout, span, len(prompt) // 4)
+    names, offsets, sizes = cells(layout, span, count_ids(prompt))
     cell = np.repeat(np.arange(len(names)), sizes)
     byte = np.arange(len(cell)) - (np.cumsum(sizes) - sizes)[cell]
     mixed = ((names[cell] ^ zlib.crc32(prompt)) * 1_000_003 + byte) * 0x2545F4914F6CDD1D
@@ -76,7 +77,7 @@ class Side:
             part.close()
 
     def allocate(self, key, prompt, cached=0):
-        spans = spans_for(self.layouts[0], self.shape, len(prompt) // 4, self._random, cached, self.free)
+        spans = spans_for(self.layouts[0], self.shape, count_ids(prompt), self._random, cached, self.free)
         self.leases[key] = spans
         return spans
 

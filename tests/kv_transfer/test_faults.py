@@ -13,11 +13,11 @@ import pytest
 
 from atomlike.config import KVTransferConfig
 from atomlike.errors import ConfigError
+from atomlike.kv_transfer.copy_list import BATCH_BYTES, Pieces
 from atomlike.kv_transfer.pd import channel, consumer, messages, receiver, sender
 from atomlike.kv_transfer.pd.channel import PeerError, connect, run_in_background
-from atomlike.kv_transfer.pd.messages import Link, Ready, Region
-from atomlike.kv_transfer.pd.planner import BATCH_BYTES, Pieces
-from atomlike.kv_transfer.transports import TransportError
+from atomlike.kv_transfer.pd.messages import Link, Ready
+from atomlike.kv_transfer.transports import Region, TransportError
 from atomlike.kv_transfer.transports.mooncake import MooncakeTransport
 from atomlike.kv_transfer.transports.shm import ShmTransport
 from atomlike.protocol.kv_connector import BlockSpan, Landed, LoadFailed, Quarantined, Released

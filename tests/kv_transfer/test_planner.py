@@ -6,8 +6,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from atomlike.kv_transfer.pd import planner
-from atomlike.kv_transfer.pd.planner import Pieces, PlanError, find_route, plan
+from atomlike.kv_transfer.copy_list import BATCH_BYTES, BATCH_PIECES, Pieces
+from atomlike.kv_transfer.pd.planner import PlanError, find_route, plan
 from atomlike.protocol.kv_connector import BlockSpan
 from tests.kv_transfer.layouts import KIMI_K3, MIXED, Shape, attention, cells, layouts_by_rank, spans_for
 
@@ -45,7 +45,7 @@ def check_rank(sent, source_cells, target_cells):
     assert sum(batch.nbytes for _, batch in sent) == sizes.sum()
     if not sent:
         return
-    assert all(0 < batch.nbytes <= planner.BATCH_BYTES for _, batch in sent)
+    assert all(0 < batch.nbytes <= BATCH_BYTES for _, batch in sent)
     pieces = np.concatenate([[b.sources + (rank << 48), b.targets, b.lengths] for rank, b in sent], axis=1)
     sources, targets, lengths = pieces[:, np.argsort(pieces[1])]
     assert (targets[1:] >= (targets + lengths)[:-1]).all(), "a byte is written twice"
@@ -110,9 +110,9 @@ def test_replicas_of_a_head_share_the_sending():
 
 
 def test_batches_are_bounded_in_pieces_too():
-    count = planner.BATCH_PIECES * 2 + 1
+    count = BATCH_PIECES * 2 + 1
     pieces = Pieces(np.arange(count) * 4, np.arange(count) * 8, np.full(count, 2))
-    assert [len(batch) for batch in pieces.batches()] == [planner.BATCH_PIECES, planner.BATCH_PIECES, 1]
+    assert [len(batch) for batch in pieces.batches()] == [BATCH_PIECES, BATCH_PIECES, 1]
 
 
 @pytest.mark.parametrize(("field", "value"), [("dtype", "float16"), ("width", 4), ("total_heads", 8)])

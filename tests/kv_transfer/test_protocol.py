@@ -8,9 +8,8 @@ import pytest
 
 from atomlike.config import KVTransferConfig
 from atomlike.errors import ConfigError, RequestError
-from atomlike.kv_transfer.pd.messages import Region
-from atomlike.kv_transfer.pd.planner import Pieces
-from atomlike.kv_transfer.transports import TransportError, mooncake
+from atomlike.kv_transfer.copy_list import Pieces
+from atomlike.kv_transfer.transports import Region, TransportError, mooncake
 from atomlike.kv_transfer.transports.mooncake import MooncakeTransport, load_engine_class
 from atomlike.protocol.kv_connector import Landed
 from tests.kv_transfer import rig

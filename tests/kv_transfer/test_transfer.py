@@ -1,28 +1,32 @@
 """Transfers that go well, and tickets that must not be followed."""
 
 import select
+import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import get_args, get_type_hints
 
 import numpy as np
 import pytest
 import torch
 
-from atomlike.config import make_config
+from atomlike.config import KVTransferConfig, make_config
 from atomlike.errors import ConfigError, RequestError
-from atomlike.kv_transfer.pd import headroom, memory, messages
+from atomlike.kv_transfer import tensor_copy
+from atomlike.kv_transfer.copy_list import Pieces
+from atomlike.kv_transfer.pd import headroom, messages
 from atomlike.kv_transfer.pd.connector import check_transport
-from atomlike.kv_transfer.pd.messages import Region
-from atomlike.kv_transfer.pd.planner import Pieces
-from atomlike.kv_transfer.transports import TransportError, mooncake
+from atomlike.kv_transfer.transports import Region, TransportError, mooncake
+from atomlike.kv_transfer.transports.mooncake import load_engine_class
+from atomlike.kv_transfer.transports.registry import TRANSPORTS
 from atomlike.kv_transfer.transports.shm import ShmTransport
 from atomlike.protocol.kv_connector import Landed, LoadFailed, Released
 from tests.kv_transfer.layouts import Shape, attention, delta, latent
 from tests.kv_transfer.rig import Side, prompt_of
-from tests.support.processes import wait_until
+from tests.support.processes import environment, wait_until
 
-CONNECTORS = pytest.mark.parametrize("connector", ["shm", "mooncake"])
+CONNECTORS = pytest.mark.parametrize("connector", TRANSPORTS)
 PROMPT = prompt_of(203)
 
 
@@ -110,14 +114,14 @@ def test_small_pieces_are_staged(monkeypatch):
 
 
 def test_a_resident_gpu_is_given_no_device_work(monkeypatch):
-    model, real = [attention()], memory.copy
+    model, real = [attention()], tensor_copy.copy
     decode = Side("kv_consumer", "mooncake", model=model, device="cuda")
 
     def copy(target, source, pieces):
         assert decode.memory[0][0].data_ptr() not in (target.data_ptr(), source.data_ptr())
         real(target, source, pieces)
 
-    monkeypatch.setattr(memory, "copy", copy)
+    monkeypatch.setattr(tensor_copy, "copy", copy)
     check_transfer(Side("kv_producer", "mooncake", Shape(tp=2), model, transfer={"checksum": True}), decode)
     with pytest.raises(ConfigError, match="the shm connector queues work on the GPU"):
         Side("kv_consumer", "shm", device="cuda")
@@ -141,7 +145,7 @@ def test_copy_moves_just_the_pieces(device, unit):
     target, expected = torch.zeros_like(source, device=device), torch.zeros_like(source)
     for begin, into, length in zip(pieces.sources, pieces.targets, pieces.lengths, strict=True):
         expected[into : into + length] = source[begin : begin + length]
-    memory.copy(target, source, pieces)
+    tensor_copy.copy(target, source, pieces)
     assert torch.equal(target.cpu(), expected)
 
 
@@ -245,10 +249,26 @@ def test_shm_opens_no_file_but_a_pool(tmp_path):
     (other := tmp_path / "notes").write_bytes(bytes(64))
     token = f"{other.stat().st_dev}:{other.stat().st_ino}"
     with pytest.raises(TransportError, match="not a KV pool"):
-        ShmTransport().open(Region(name=str(other), token=token, address=0, nbytes=64))
+        ShmTransport(KVTransferConfig(kv_role="kv_producer"), "127.0.0.1").open(
+            Region(name=str(other), token=token, address=0, nbytes=64)
+        )
+
+
+def test_every_connector_name_has_a_transport():
+    assert set(get_args(get_type_hints(KVTransferConfig)["kv_connector"])) == TRANSPORTS.keys()
+
+
+@pytest.mark.parametrize(
+    ("module", "unwanted"),
+    [("transports.registry", "atomlike.kv_transfer.pd"), ("pd.connector", "torch")],
+)
+def test_transports_do_not_load_pd_and_the_connector_does_not_load_torch(module, unwanted):
+    code = f"import sys, atomlike.kv_transfer.{module}; print({unwanted!r} in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment(), text=True) == "False\n"
 
 
 def test_without_mooncake_the_error_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(mooncake, "load_engine_class", load_engine_class)
     monkeypatch.setitem(sys.modules, "mooncake.engine", None)
     config = make_config(model="m", kv_transfer_config={"kv_role": "kv_producer", "kv_connector": "mooncake"})
     with pytest.raises(ConfigError, match="pip install mooncake-transfer-engine-rocm"):

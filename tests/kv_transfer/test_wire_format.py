@@ -13,9 +13,9 @@ import socket
 import msgspec
 import pytest
 
+from atomlike.kv_transfer.copy_list import BATCH_BYTES
 from atomlike.kv_transfer.pd import channel, messages
 from atomlike.kv_transfer.pd import ticket as tickets
-from atomlike.kv_transfer.pd.planner import BATCH_BYTES
 from atomlike.kv_transfer.pd.pools import SEAL_BYTES
 from atomlike.protocol.kv_connector import BlockSpan, FirstTokenPair, Handoff, Released
 from atomlike.protocol.plan import Logprobs, SampledToken

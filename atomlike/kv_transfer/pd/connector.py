@@ -19,23 +19,20 @@ from atomlike.kv_transfer.pd.events import Events
 from atomlike.kv_transfer.pd.messages import Rank
 from atomlike.kv_transfer.pd.producer import Hold, Producer
 from atomlike.kv_transfer.pd.ticket import Ticket
-from atomlike.kv_transfer.rdma.selection import select_nics
-from atomlike.kv_transfer.transports.mooncake import choose_address_family, load_engine_class
+from atomlike.kv_transfer.transports.registry import TRANSPORTS
 from atomlike.protocol.executor import WorkerInfo
 from atomlike.protocol.kv_connector import BlockSpan, Handoff, KVConnector
+from atomlike.protocol.token_ids import count_ids
 
 logger = logging.getLogger(__name__)
 
 
 def check_transport(config: EngineConfig) -> None:
     """Refuse a missing library or NIC before the weights load."""
-    transfer = config.kv_transfer_config
-    if transfer and transfer.kv_connector == "mooncake":
-        with addresses.listen(config.host, 0) as listener:  # A lone rank runs in this same process.
-            choose_address_family(addresses.advertised_host(listener))
-        load_engine_class()
-        if transfer.protocol == "rdma":
-            select_nics(transfer)
+    if transfer := config.kv_transfer_config:
+        with addresses.listen(config.host, 0) as listener:
+            host = addresses.advertised_host(listener)
+        TRANSPORTS[transfer.kv_connector].check(transfer, host)
 
 
 def open_connector(
@@ -121,7 +118,7 @@ class _Prefill(_Side):
             first_token_id=handoff.first_tokens[0].allowed.token,
             handoff=msgspec.msgpack.encode(handoff),
         )
-        self._soon(self._producer.hold, ticket.transfer_id, Hold(key, len(prompt) // 4, _copied(spans)))
+        self._soon(self._producer.hold, ticket.transfer_id, Hold(key, count_ids(prompt), _copied(spans)))
         # ATOM's router reads these two.
         return tickets.issue(ticket) | {"tp_size": self.info["tp_size"], "dp_rank": self.info["dp_rank"]}
 

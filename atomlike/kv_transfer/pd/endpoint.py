@@ -12,9 +12,7 @@ from atomlike.kv_transfer.pd.pools import Pools
 from atomlike.kv_transfer.pd.receiver import Receiver
 from atomlike.kv_transfer.pd.sender import Sender
 from atomlike.kv_transfer.rdma.topology import pci_address
-from atomlike.kv_transfer.transports import Transport
-from atomlike.kv_transfer.transports.mooncake import MooncakeTransport
-from atomlike.kv_transfer.transports.shm import ShmTransport
+from atomlike.kv_transfer.transports.registry import TRANSPORTS
 from atomlike.protocol.cache_spec import PoolLayout
 from atomlike.protocol.executor import WorkerInfo
 
@@ -32,11 +30,7 @@ class Endpoint:
         assert transfer is not None
         listener = addresses.listen(config.host, 0)
         host = addresses.advertised_host(listener)
-        transport: Transport = (
-            MooncakeTransport(transfer, host, pci_address(memory[0].device))
-            if transfer.kv_connector == "mooncake"
-            else ShmTransport()
-        )
+        transport = TRANSPORTS[transfer.kv_connector](transfer, host, pci_address(memory[0].device))
         receives = transfer.kv_role == "kv_consumer"
         resident_grid = info.mono.enabled and info.device != "cpu"
         if receives and resident_grid and (transport.queues_device_work or transfer.checksum):

@@ -11,6 +11,7 @@ Hello, Pair, Scatter, Verify, Seal, Admit and Fence get Ready, and Link gets Inb
 
 from msgspec import Struct
 
+from atomlike.kv_transfer.transports import Region
 from atomlike.protocol.cache_spec import PoolLayout
 from atomlike.protocol.kv_connector import BlockSpan
 
@@ -26,15 +27,6 @@ class Identity(Struct, frozen=True, kw_only=True):
     dtype: str
     kv_cache_dtype: str
     model: str  # the checkpoint's fingerprint
-
-
-class Region(Struct, frozen=True, kw_only=True):
-    """Memory that a peer may write, in its transport's terms."""
-
-    name: str
-    token: str  # differs after a restart, even if all else is the same
-    address: int
-    nbytes: int
 
 
 class Rank(Struct, frozen=True, kw_only=True):

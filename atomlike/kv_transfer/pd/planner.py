@@ -8,75 +8,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
+from atomlike.kv_transfer.copy_list import BATCH_BYTES, Ints, Pieces
 from atomlike.protocol.cache_spec import ITEM_BYTES, CachePart, PoolLayout
 from atomlike.protocol.kv_connector import BlockSpan
-
-Ints = NDArray[np.int64]
-
-BATCH_BYTES = 4 << 20
-BATCH_PIECES = 1 << 16
 
 
 class PlanError(ValueError):
     """The two sides cannot be matched. The message names what differs."""
-
-
-@dataclass(frozen=True)
-class Pieces:
-    """Copy `lengths[i]` bytes from offset `sources[i]` to offset `targets[i]`."""
-
-    sources: Ints
-    targets: Ints
-    lengths: Ints
-
-    @classmethod
-    def one(cls, source: int, target: int, length: int) -> "Pieces":
-        return cls(*np.array([[source], [target], [length]], np.int64))
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    @property
-    def nbytes(self) -> int:
-        return int(self.lengths.sum())
-
-    @property
-    def packed(self) -> Ints:
-        """Each piece's offset when all are laid end to end."""
-        return np.cumsum(self.lengths) - self.lengths
-
-    def merged(self) -> "Pieces":
-        """The same copy, with each piece joined to the one before if they touch on both sides."""
-        apart = np.ones(len(self), bool)
-        apart[1:] = (np.diff(self.sources) != self.lengths[:-1]) | (
-            np.diff(self.targets) != self.lengths[:-1]
-        )
-        firsts = np.flatnonzero(apart)
-        return Pieces(self.sources[firsts], self.targets[firsts], np.add.reduceat(self.lengths, firsts))
-
-    def packing(self) -> "Pieces":
-        """The first half of a staged copy: from the sources to a buffer."""
-        return Pieces(self.sources, self.packed, self.lengths).merged()
-
-    def unpacking(self) -> "Pieces":
-        """The second half: from the buffer to the targets."""
-        return Pieces(self.packed, self.targets, self.lengths).merged()
-
-    def batches(self) -> Iterator["Pieces"]:
-        """The same copy in batches that fit a staging buffer. A piece may be cut in two."""
-        packed, total, begin = self.packed, self.nbytes, 0
-        while begin < total:
-            first = int(np.searchsorted(packed, begin, "right")) - 1
-            after = min(int(np.searchsorted(packed, begin + BATCH_BYTES)), first + BATCH_PIECES)
-            starts = np.maximum(packed[first:after], begin)
-            ends = np.minimum(packed[first:after] + self.lengths[first:after], begin + BATCH_BYTES)
-            skipped = starts - packed[first:after]
-            yield Pieces(
-                self.sources[first:after] + skipped, self.targets[first:after] + skipped, ends - starts
-            )
-            begin = int(ends[-1])
 
 
 @dataclass(frozen=True)

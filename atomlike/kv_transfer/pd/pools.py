@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from atomlike.kv_transfer.pd.messages import Region
-from atomlike.kv_transfer.pd.planner import BATCH_BYTES
-from atomlike.kv_transfer.transports import Transport
+from atomlike.kv_transfer.copy_list import BATCH_BYTES
+from atomlike.kv_transfer.transports import Region, Transport
 from atomlike.protocol.cache_spec import PoolLayout
 
 SEAL_BYTES = 16

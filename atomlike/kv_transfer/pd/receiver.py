@@ -5,7 +5,8 @@ import logging
 
 import numpy as np
 
-from atomlike.kv_transfer.pd import memory
+from atomlike.kv_transfer import tensor_copy
+from atomlike.kv_transfer.copy_list import BATCH_BYTES, Pieces
 from atomlike.kv_transfer.pd.channel import Channel, PeerError
 from atomlike.kv_transfer.pd.headroom import Headroom
 from atomlike.kv_transfer.pd.messages import (
@@ -20,7 +21,6 @@ from atomlike.kv_transfer.pd.messages import (
     Seal,
     Verify,
 )
-from atomlike.kv_transfer.pd.planner import BATCH_BYTES, Pieces
 from atomlike.kv_transfer.pd.pools import Buffer, Pools
 
 SEAL_WAIT_S = 2.0
@@ -78,11 +78,14 @@ class Receiver:
             case Scatter(group=group, seal=seal) if self._scatters:
                 pieces = self._pieces(question)
                 await _arrival(inbox, seal)
-                await asyncio.to_thread(memory.copy, self._pools.memory[group], inbox.memory, pieces)
+                await asyncio.to_thread(tensor_copy.copy, self._pools.memory[group], inbox.memory, pieces)
             case Verify(group=group, checksum=expected):
                 pieces = self._pieces(question)
                 written = Pieces(pieces.targets, pieces.sources, pieces.lengths)
-                if await asyncio.to_thread(memory.checksum, self._pools.memory[group], written) != expected:
+                if (
+                    await asyncio.to_thread(tensor_copy.checksum, self._pools.memory[group], written)
+                    != expected
+                ):
                     raise PeerError("the KV that arrived has the wrong checksum")
             case _:
                 raise link.unexpected(question)

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from atomlike.kv_transfer import tensor_copy
+from atomlike.kv_transfer.copy_list import BATCH_BYTES, Ints, Pieces
 from atomlike.kv_transfer.pd import channel as channels
-from atomlike.kv_transfer.pd import memory
 from atomlike.kv_transfer.pd.channel import Channel, PeerError
 from atomlike.kv_transfer.pd.messages import (
     Cancel,
@@ -26,7 +27,7 @@ from atomlike.kv_transfer.pd.messages import (
     Send,
     Verify,
 )
-from atomlike.kv_transfer.pd.planner import BATCH_BYTES, Ints, Pieces, PlanError, Route, find_route, plan
+from atomlike.kv_transfer.pd.planner import PlanError, Route, find_route, plan
 from atomlike.kv_transfer.pd.pools import SEAL_BYTES, Pools
 from atomlike.kv_transfer.transports import TransportError, Writer
 
@@ -185,14 +186,14 @@ class Sender:
         if direct and self._is_coarse(batch):
             direct(pool, batch)
         else:
-            memory.copy(outbox, pool, batch.packing())
+            tensor_copy.copy(outbox, pool, batch.packing())
             if direct and (self._is_coarse(runs) or not target.rank.scatters):
                 direct(outbox, runs)
             else:
                 target.inbox(outbox, Pieces.one(0, 0, batch.nbytes))
                 questions.append(Scatter(*places, self._write_seal(target)))
         if self._pair.checksum:
-            questions.append(Verify(*places, memory.checksum(pool, batch)))
+            questions.append(Verify(*places, tensor_copy.checksum(pool, batch)))
         return questions
 
     def _is_coarse(self, pieces: Pieces) -> bool:

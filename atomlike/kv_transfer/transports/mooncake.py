@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from atomlike import envs
 from atomlike.config import KVTransferConfig
 from atomlike.errors import ConfigError
-from atomlike.kv_transfer.pd.messages import Region
-from atomlike.kv_transfer.pd.planner import Pieces
+from atomlike.kv_transfer.copy_list import Pieces
 from atomlike.kv_transfer.rdma.selection import select_nics
-from atomlike.kv_transfer.transports import TransportError, Writer
+from atomlike.kv_transfer.transports import Region, TransportError, Writer
 from atomlike.protocol.cache_spec import PoolLayout
 
 if TYPE_CHECKING:
@@ -73,7 +72,6 @@ class MooncakeTransport:
     settle_s: ClassVar[float] = 1.0  # for what a dead writer left in socket buffers and NIC queues
 
     def __init__(self, config: KVTransferConfig, host: str, gpu: str | None = None) -> None:
-        """`gpu` is the PCI address of the GPU that holds this rank's pools."""
         self.nics: Sequence[str] = select_nics(config, gpu)
         self.protocol = "rdma" if self.nics else "tcp"
         envs.offer("MC_TCP_ENABLE_CONNECTION_POOL", "1")
@@ -88,6 +86,13 @@ class MooncakeTransport:
         self._name = f"{host}:{self._engine.get_rpc_port()}"
         self._token = secrets.token_hex(8)
         self._lives: dict[str, list[str]] = {}  # the tokens that each peer's name has had
+
+    @staticmethod
+    def check(config: KVTransferConfig, host: str) -> None:
+        choose_address_family(host)  # A lone rank will run in this process, and inherit this first import.
+        load_engine_class()
+        if config.protocol == "rdma":
+            select_nics(config)
 
     def register(self, pool: "Tensor", layout: PoolLayout | None = None) -> Region:
         address, nbytes = pool.data_ptr(), len(pool)

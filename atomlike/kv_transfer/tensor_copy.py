@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from atomlike.kv_transfer.pd.planner import Pieces
+from atomlike.kv_transfer.copy_list import Pieces
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _WORTH_A_CALL = 32 << 10  # a piece this long is copied by itself; shorter ones go many to a call
