@@ -13,15 +13,15 @@ BATCH_PIECES = 1 << 16
 
 
 @dataclass(frozen=True)
-class Pieces:
-    """Copy `lengths[i]` bytes from offset `sources[i]` to offset `targets[i]`."""
+class CopyList:
+    """A list of pieces. Piece i copies `lengths[i]` bytes from offset `sources[i]` to `targets[i]`."""
 
     sources: Ints
     targets: Ints
     lengths: Ints
 
     @classmethod
-    def one(cls, source: int, target: int, length: int) -> "Pieces":
+    def one(cls, source: int, target: int, length: int) -> "CopyList":
         return cls(*np.array([[source], [target], [length]], np.int64))
 
     def __len__(self) -> int:
@@ -36,24 +36,24 @@ class Pieces:
         """Each piece's offset when all are laid end to end."""
         return np.cumsum(self.lengths) - self.lengths
 
-    def merged(self) -> "Pieces":
+    def merged(self) -> "CopyList":
         """The same copy, with each piece joined to the one before if they touch on both sides."""
         apart = np.ones(len(self), bool)
         apart[1:] = (np.diff(self.sources) != self.lengths[:-1]) | (
             np.diff(self.targets) != self.lengths[:-1]
         )
         firsts = np.flatnonzero(apart)
-        return Pieces(self.sources[firsts], self.targets[firsts], np.add.reduceat(self.lengths, firsts))
+        return CopyList(self.sources[firsts], self.targets[firsts], np.add.reduceat(self.lengths, firsts))
 
-    def packing(self) -> "Pieces":
-        """The first half of a staged copy: from the sources to a buffer."""
-        return Pieces(self.sources, self.packed, self.lengths).merged()
+    def packing(self) -> "CopyList":
+        """The first half of a staged copy, which gathers the sources into a contiguous buffer."""
+        return CopyList(self.sources, self.packed, self.lengths).merged()
 
-    def unpacking(self) -> "Pieces":
-        """The second half: from the buffer to the targets."""
-        return Pieces(self.packed, self.targets, self.lengths).merged()
+    def unpacking(self) -> "CopyList":
+        """The second half of a staged copy, which scatters the buffer to the targets."""
+        return CopyList(self.packed, self.targets, self.lengths).merged()
 
-    def batches(self) -> Iterator["Pieces"]:
+    def batches(self) -> Iterator["CopyList"]:
         """The same copy in batches that fit a staging buffer. A piece may be cut in two."""
         packed, total, begin = self.packed, self.nbytes, 0
         while begin < total:
@@ -62,7 +62,7 @@ class Pieces:
             starts = np.maximum(packed[first:after], begin)
             ends = np.minimum(packed[first:after] + self.lengths[first:after], begin + BATCH_BYTES)
             skipped = starts - packed[first:after]
-            yield Pieces(
+            yield CopyList(
                 self.sources[first:after] + skipped, self.targets[first:after] + skipped, ends - starts
             )
             begin = int(ends[-1])

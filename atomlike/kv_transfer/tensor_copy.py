@@ -1,4 +1,4 @@
-"""Copies between flat uint8 tensors, on or across devices, away from the step loop's stream."""
+"""Copies between flat uint8 tensors. On a GPU they use a stream of their own, not the model's."""
 
 import zlib
 from collections.abc import Iterator
@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from atomlike.kv_transfer.copy_list import Pieces
+from atomlike.kv_transfer.copy_list import CopyList
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_WORTH_A_CALL = 32 << 10  # a piece this long is copied by itself; shorter ones go many to a call
+# A piece of this size gets a copy call of its own. Smaller ones of equal length share one indexed copy.
+_LARGE_PIECE_BYTES = 32 << 10
 
 
-def copy(target: Tensor, source: Tensor, pieces: Pieces) -> None:
-    """Returns when the bytes are there."""
+def copy(target: Tensor, source: Tensor, pieces: CopyList) -> None:
+    """Copy the pieces, on one device or between two, and return when the bytes are in `target`."""
     device = source.device if target.is_cpu else target.device
     with torch.inference_mode(), _own_stream(device):
         if target.device == source.device:
@@ -26,7 +27,7 @@ def copy(target: Tensor, source: Tensor, pieces: Pieces) -> None:
             _copy_on_device(target, packed.to(target.device), pieces.unpacking())
 
 
-def checksum(source: Tensor, pieces: Pieces) -> int:
+def checksum(source: Tensor, pieces: CopyList) -> int:
     """The CRC-32 of the pieces' sources, laid end to end."""
     packed = torch.empty(pieces.nbytes, dtype=torch.uint8, device="cpu")
     copy(packed, source, pieces.packing())
@@ -44,11 +45,11 @@ def _own_stream(device: torch.device) -> Iterator[None]:
     stream.synchronize()
 
 
-def _copy_on_device(target: Tensor, source: Tensor, pieces: Pieces) -> None:
+def _copy_on_device(target: Tensor, source: Tensor, pieces: CopyList) -> None:
     for length in np.unique(pieces.lengths).tolist():
         chosen = pieces.lengths == length
         sources, targets = pieces.sources[chosen], pieces.targets[chosen]
-        if length >= _WORTH_A_CALL or len(sources) < 8:
+        if length >= _LARGE_PIECE_BYTES or len(sources) < 8:
             for begin, into in zip(sources.tolist(), targets.tolist(), strict=True):
                 target[into : into + length] = source[begin : begin + length]
             continue

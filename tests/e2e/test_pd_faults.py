@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from atomlike.kv_transfer.pd.channel import background, run_in_background
+from atomlike.kv_transfer.pd.channel import background_loop, run_in_background
 from tests.support import pd
 from tests.support.checkpoints import tiny
 from tests.support.processes import ROOT, Service, wait_until
@@ -48,7 +48,7 @@ def single(model):
 
 @contextlib.contextmanager
 def opened(service, path, body):
-    """A stream that is read as it comes, and hung up on afterwards."""
+    """Yield a stream's events as they arrive, and disconnect afterwards."""
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", service.port, timeout=120)) as connection:
         connection.request("POST", path, json.dumps(body | {"stream": True}))
         with connection.getresponse() as reply:
@@ -58,7 +58,7 @@ def opened(service, path, body):
 
 @contextlib.contextmanager
 def cutter(service):
-    """Stands before a server, and breaks off its next stream after `.events` events and a few bytes."""
+    """A proxy for a server, which breaks off the next stream after `.events` events and a few more bytes."""
     state = SimpleNamespace(events=None, cuts=0)
 
     async def upward(reader, writer):
@@ -87,7 +87,7 @@ def cutter(service):
     try:
         yield state
     finally:
-        background().call_soon_threadsafe(server.close)
+        background_loop().call_soon_threadsafe(server.close)
 
 
 def test_a_stream_can_move_after_any_event(model, single):
@@ -139,7 +139,7 @@ def test_a_stream_can_move_after_any_event(model, single):
                 assert len({event.get("id") or event.get("meta_info", {}).get("id") for event in events}) == 1
             assert cut.cuts > before
         pd.wait_for_idle(*pair)
-        assert pair[0].metric("decode_steps_total") == 0  # decode did the resuming, and not the last resort
+        assert pair[0].metric("decode_steps_total") == 0  # Decode resumed the streams, not prefill.
 
 
 @pytest.mark.parametrize("connector", ["shm", "mooncake"])
@@ -183,7 +183,9 @@ def test_a_replica_that_is_killed_mid_stream_costs_no_token(model, single):
 
 @pytest.mark.parametrize(("connector", "seed"), [("shm", 1), ("mooncake", 2)])
 def test_seeded_kills_aborts_and_bad_completions(model, single, connector, seed, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(f"from tests.support import flaky\nflaky.install({seed})\n")
+    (tmp_path / "sitecustomize.py").write_text(
+        f"from tests.kv_transfer import flaky\nflaky.install({seed})\n"
+    )
     # A client that leaves while prefill's reply is on its way is what the lease is for.
     flaky = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(tmp_path)]), "ATOMLIKE_PD_LEASE_S": "3"}
     prefills = [pd.prefill(model, connector, env=flaky | env) for env in ({}, pd.ALL_ON)]
@@ -198,34 +200,36 @@ def test_seeded_kills_aborts_and_bad_completions(model, single, connector, seed,
         }
         for n in range(120)
     ]
-    manners = draw.choices(["whole", "stream", "leave at once", "leave later"], [3, 4, 1, 1], k=len(bodies))
-    doomed = {draw.randrange(30, 60): draw.choice(prefills), draw.randrange(60, 100): draw.choice(decodes)}
+    behaviours = draw.choices(
+        ["whole", "stream", "leave at once", "leave later"], [3, 4, 1, 1], k=len(bodies)
+    )
+    to_kill = {draw.randrange(30, 60): draw.choice(prefills), draw.randrange(60, 100): draw.choice(decodes)}
     pauses = {draw.randrange(5, 30): draw.choice(prefills), draw.randrange(5, 30): draw.choice(decodes)}
 
     def visit(number):
-        if number in doomed:
-            doomed[number].kill()
+        if number in to_kill:
+            to_kill[number].kill()
         if number in pauses:
             for change in (signal.SIGSTOP, signal.SIGCONT):
                 for process in pauses[number].family():
                     process.send_signal(change)
                 time.sleep(0.3)
-        body, manner = bodies[number], manners[number]
-        if manner == "leave at once":
+        body, behaviour = bodies[number], behaviours[number]
+        if behaviour == "leave at once":
             with contextlib.closing(http.client.HTTPConnection("127.0.0.1", front.port)) as connection:
                 connection.request("POST", COMPLETIONS, json.dumps(body))
                 time.sleep(number % 7 / 200)
-        elif manner == "leave later":
+        elif behaviour == "leave later":
             with opened(front, COMPLETIONS, body) as stream:
                 next(stream)
         else:
-            stream = manner == "stream"
+            stream = behaviour == "stream"
             assert pd.answer(front, COMPLETIONS, body, stream) == pd.answer(single, COMPLETIONS, body, stream)
 
     with pd.running(*prefills, *decodes), pd.router(prefills, decodes) as front:
         with ThreadPoolExecutor(8) as clients:
             list(clients.map(visit, range(len(bodies))))
-        prefill, decode = (each for each in prefills + decodes if each not in doomed.values())
+        prefill, decode = (each for each in prefills + decodes if each not in to_kill.values())
         pd.wait_for_idle(prefill, decode)
         assert (
             decode.metric("kv_load_failures_total")

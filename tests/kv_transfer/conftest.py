@@ -12,7 +12,7 @@ SPARE_ENGINES = []
 
 
 class BorrowedEngine:
-    """A real Mooncake engine that goes on to the next test, because destroying one takes a second."""
+    """A real Mooncake engine that the next test reuses, because destroying one takes a second."""
 
     def initialize(self, *settings):
         self._addresses = []
@@ -47,7 +47,7 @@ def close_sides(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def restore_environment():
-    """A transport sets Mooncake's variables for its process, which in a server holds only that one."""
+    """A transport sets Mooncake's environment variables, which must not leak into the next test."""
     with mock.patch.dict(os.environ):
         yield
 

@@ -104,7 +104,7 @@ def spans_for(layouts, shape, length, random, cached=0, free=None):
 
 
 def cells(layout, span, length):
-    """(names, offsets, sizes) of each head of each row that a rank has. Ranks agree on the names."""
+    """The (name, offset, size) of each head in each row of a rank's pool. Ranks agree on the names."""
     found = [np.zeros((3, 0), np.int64)]
     for part, offset in zip(layout.parts, layout.offsets, strict=True):
         tokens = part.rows * layout.context_size

@@ -1,6 +1,7 @@
-"""Real connectors, endpoints and pools with no model: a value's bytes follow from its name and the prompt.
+"""Real connectors, endpoints and pools, with no model.
 
-Run as a module, it is a prefill in a process of its own, for tests that kill or freeze one.
+Each cached value is computed from its layer, position, head and prompt, so that a misplaced byte shows. Run
+as a module, this is a prefill in a process of its own, for tests that kill or freeze one.
 """
 
 import itertools
@@ -69,7 +70,7 @@ class Side:
         self.connector = open_connector(config, info, [each.description for each in self.endpoints])
         OPEN.append(self)
         self.free = [set(range(BLOCKS)) for _ in self.layouts[0]]
-        self.leases, self.events = {}, []
+        self.allocated, self.events = {}, []
         self._keys, self._random = itertools.count(), random.Random(0)
 
     def close(self):
@@ -78,7 +79,7 @@ class Side:
 
     def allocate(self, key, prompt, cached=0):
         spans = spans_for(self.layouts[0], self.shape, count_ids(prompt), self._random, cached, self.free)
-        self.leases[key] = spans
+        self.allocated[key] = spans
         return spans
 
     def _each_pool(self, spans, prompt):
@@ -87,7 +88,7 @@ class Side:
                 yield pool.view(-1).numpy(), *_values(layout, span, prompt)
 
     def hold(self, prompt):
-        """The key, and the ticket as it is after a trip through JSON."""
+        """Hold a prompt, and return its key and its ticket after a round trip through JSON."""
         key = next(self._keys)
         spans = self.allocate(key, prompt)
         for pool, offsets, values in self._each_pool(spans, prompt):
@@ -116,7 +117,7 @@ class Side:
         self.events += events
         for event in events:
             if isinstance(event, Released):
-                for free, span in zip(self.free, self.leases.pop(event.key), strict=True):
+                for free, span in zip(self.free, self.allocated.pop(event.key), strict=True):
                     free.update(span.blocks)
         return events
 

@@ -13,17 +13,17 @@ import pytest
 
 from atomlike.config import KVTransferConfig
 from atomlike.errors import ConfigError
-from atomlike.kv_transfer.copy_list import BATCH_BYTES, Pieces
+from atomlike.kv_transfer.copy_list import BATCH_BYTES, CopyList
 from atomlike.kv_transfer.pd import channel, consumer, messages, receiver, sender
 from atomlike.kv_transfer.pd.channel import PeerError, connect, run_in_background
-from atomlike.kv_transfer.pd.messages import Link, Ready
-from atomlike.kv_transfer.transports import Region, TransportError
+from atomlike.kv_transfer.pd.messages import Ack, OpenLink
+from atomlike.kv_transfer.transports import MemoryRegion, TransportError
 from atomlike.kv_transfer.transports.mooncake import MooncakeTransport
 from atomlike.kv_transfer.transports.shm import ShmTransport
 from atomlike.protocol.kv_connector import BlockSpan, Landed, LoadFailed, Quarantined, Released
+from tests.kv_transfer import flaky
 from tests.kv_transfer.layouts import Shape
 from tests.kv_transfer.rig import BLOCKS, RemotePrefill, Side, prompt_of
-from tests.support import flaky
 from tests.support.mooncake import need_mooncake, need_no_nic
 from tests.support.processes import environment, free_port, wait_until
 
@@ -31,7 +31,7 @@ PROMPT = prompt_of(100)
 
 
 def fetch(decode, ticket, prompt=PROMPT):
-    """The load's first event. If it landed, the bytes have been checked."""
+    """Load a ticket and return the first event. If the KV landed, its bytes have been checked."""
     key = decode.claim(prompt, ticket)
     spans = decode.load(key, prompt)
     outcome = decode.wait(key)[0]
@@ -48,27 +48,27 @@ def stays_quiet(side, seconds=0.3):
 
 
 @pytest.fixture
-def meddle(monkeypatch):
-    """Set `meddle.write(write, source, pieces)` to stand between a sender and the shm transport."""
+def intercept(monkeypatch):
+    """Set `intercept.write(write, source, pieces)` to intercept each write to the shm transport."""
     real = ShmTransport.open
 
-    class Meddler:
+    class Interceptor:
         write = staticmethod(lambda write, *what: write(*what))
 
-    def meddled(self, region):
+    def intercepted(self, region):
         write = real(self, region)
-        return lambda *what: Meddler.write(write, *what)
+        return lambda *what: Interceptor.write(write, *what)
 
-    monkeypatch.setattr(ShmTransport, "open", meddled)
-    return Meddler
+    monkeypatch.setattr(ShmTransport, "open", intercepted)
+    return Interceptor
 
 
 def is_seal(pieces):
     return pieces.targets[0] == BATCH_BYTES
 
 
-def stall_one_write(meddle):
-    """The next write of KV announces itself and waits to be let go."""
+def stall_one_write(intercept):
+    """Make the next write of KV set `stalled` and then wait for `go`. Returns those two events."""
     stalled, go, once = threading.Event(), threading.Event(), threading.Lock()
 
     def write(write, source, pieces):
@@ -77,7 +77,7 @@ def stall_one_write(meddle):
             go.wait(60)
         write(source, pieces)
 
-    meddle.write = write
+    intercept.write = write
     return stalled, go
 
 
@@ -109,9 +109,9 @@ def test_a_cancelled_claim_frees_prefill_long_before_the_lease():
     prefill.wait(held, timeout=20)
 
 
-def test_nothing_lands_until_the_last_rank_has_its_part(meddle):
+def test_nothing_lands_until_the_last_rank_has_its_part(intercept):
     prefill, decode = Side("kv_producer", shape=Shape(pp=2)), Side("kv_consumer", shape=Shape(tp=2))
-    stalled, go = stall_one_write(meddle)
+    stalled, go = stall_one_write(intercept)
     key = decode.claim(PROMPT, prefill.hold(PROMPT)[1])
     spans = decode.load(key, PROMPT)
     wait_until(lambda: stalled.is_set() and decode.bytes_written(), "the other stage's part")
@@ -120,9 +120,9 @@ def test_nothing_lands_until_the_last_rank_has_its_part(meddle):
     assert kinds(decode.wait(key)) == [Landed, Released] and decode.has(spans, PROMPT)
 
 
-def test_an_aborted_load_keeps_its_blocks_until_the_writer_stops(meddle):
+def test_an_aborted_load_keeps_its_blocks_until_the_writer_stops(intercept):
     prefill, decode = Side("kv_producer"), Side("kv_consumer")
-    stalled, go = stall_one_write(meddle)
+    stalled, go = stall_one_write(intercept)
     held, ticket = prefill.hold(PROMPT)
     key = decode.claim(PROMPT, ticket)
     decode.load(key, PROMPT)
@@ -134,32 +134,32 @@ def test_an_aborted_load_keeps_its_blocks_until_the_writer_stops(meddle):
     prefill.wait(held)
 
 
-def test_silence_fails_a_load_but_does_not_free_it(meddle, monkeypatch):
+def test_silence_fails_a_load_but_does_not_free_it(intercept, monkeypatch):
     prefill, decode = Side("kv_producer"), Side("kv_consumer")
     assert isinstance(fetch(decode, prefill.hold(PROMPT)[1]), Landed)
-    _, go = stall_one_write(meddle)
+    _, go = stall_one_write(intercept)
     with monkeypatch.context() as impatient:
         impatient.setattr(channel, "SILENCE_S", 0.5)
         key = decode.claim(PROMPT, prefill.hold(PROMPT)[1])
         decode.load(key, PROMPT)
         assert kinds(decode.wait(key, Quarantined)) == [LoadFailed, Quarantined]
     assert isinstance(fetch(decode, prefill.hold(PROMPT)[1]), Landed)  # a new session, beside the stuck one
-    assert stays_quiet(decode) and key in decode.leases
+    assert stays_quiet(decode) and key in decode.allocated
     go.set()
     decode.wait(key)
 
 
-def test_a_failed_write_costs_one_transfer_and_not_the_pair(meddle):
+def test_a_failed_write_costs_one_transfer_and_not_the_pair(intercept):
     prefill, decode = Side("kv_producer"), Side("kv_consumer")
     queued = decode.claim(PROMPT, prefill.hold(PROMPT)[1])
 
     def fail(write, source, pieces):
         if not is_seal(pieces):
-            meddle.write = lambda write, *what: write(*what)
+            intercept.write = lambda write, *what: write(*what)
             raise TransportError("the cable is out")
         write(source, pieces)
 
-    meddle.write = fail
+    intercept.write = fail
     held, ticket = prefill.hold(PROMPT)
     assert fetch(decode, ticket).reason == "the cable is out"
     prefill.wait(held)
@@ -167,11 +167,11 @@ def test_a_failed_write_costs_one_transfer_and_not_the_pair(meddle):
     assert kinds(decode.wait(queued)) == [Landed, Released]
 
 
-def test_success_reported_early_does_not_count_as_landing(meddle):
+def test_success_reported_early_does_not_count_as_landing(intercept):
     prefill, decode = Side("kv_producer"), Side("kv_consumer")
     assert isinstance(fetch(decode, prefill.hold(PROMPT)[1]), Landed)
     on_the_wire = []
-    meddle.write = lambda *what: on_the_wire.append(what)
+    intercept.write = lambda *what: on_the_wire.append(what)
     key = decode.claim(PROMPT, prefill.hold(PROMPT)[1])
     spans = decode.load(key, PROMPT)
     wait_until(lambda: on_the_wire and is_seal(on_the_wire[-1][2]), "the last write")
@@ -181,7 +181,7 @@ def test_success_reported_early_does_not_count_as_landing(meddle):
     assert kinds(decode.wait(key)) == [Landed, Released] and decode.has(spans, PROMPT)
 
 
-def interrupt_a_load(meddle, cause):
+def interrupt_a_load(intercept, cause):
     """Start a load that stops after its first batch, while that batch is reported as written but is not.
 
     Returns the decode side, the load's key and the delayed writes, which end with a seal if one was written.
@@ -194,7 +194,7 @@ def interrupt_a_load(meddle, cause):
         delayed.append((write, source.clone(), pieces))
         resume.wait(60)
 
-    meddle.write = report_early
+    intercept.write = report_early
     key = decode.claim(PROMPT, prefill.hold(PROMPT)[1])
     spans = decode.allocate(key, PROMPT)
     if cause == "bad plan":  # Each cache group is a batch, and the second one names a block outside its pool.
@@ -210,10 +210,10 @@ def interrupt_a_load(meddle, cause):
 
 @pytest.mark.parametrize(("cause", "reason"), [("cancel", "cancelled"), ("bad plan", "outside the")])
 def test_an_interrupted_load_keeps_its_blocks_until_its_writes_have_arrived(
-    meddle, monkeypatch, cause, reason
+    intercept, monkeypatch, cause, reason
 ):
     monkeypatch.setattr(receiver, "SEAL_WAIT_S", 60)
-    decode, key, delayed = interrupt_a_load(meddle, cause)
+    decode, key, delayed = interrupt_a_load(intercept, cause)
     assert stays_quiet(decode, 0.5)
     wait_until(lambda: is_seal(delayed[-1][2]), "the seal")
     for write, *what in delayed:
@@ -223,21 +223,21 @@ def test_an_interrupted_load_keeps_its_blocks_until_its_writes_have_arrived(
 
 
 @pytest.mark.parametrize("cause", ["cancel", "bad plan"])
-def test_an_interrupted_load_whose_writes_never_arrive_is_quarantined(meddle, monkeypatch, cause):
+def test_an_interrupted_load_whose_writes_never_arrive_is_quarantined(intercept, monkeypatch, cause):
     monkeypatch.setattr(receiver, "SEAL_WAIT_S", 0.1)
-    decode, key, _ = interrupt_a_load(meddle, cause)
+    decode, key, _ = interrupt_a_load(intercept, cause)
     events = decode.wait(key)
     assert kinds(events) == [LoadFailed, Quarantined, Released] and "never arrived" in events[0].reason
 
 
 @pytest.mark.parametrize("asker", ["kv_producer", "kv_consumer"])
-def test_the_checksum_catches_a_wrong_byte(meddle, asker):
+def test_the_checksum_catches_a_wrong_byte(intercept, asker):
     def corrupt(write, source, pieces):
         source = source.clone()
         source[pieces.sources[-1]] ^= not is_seal(pieces)
         write(source, pieces)
 
-    meddle.write = corrupt
+    intercept.write = corrupt
     prefill, decode = (
         Side(role, transfer={"checksum": role == asker}) for role in ("kv_producer", "kv_consumer")
     )
@@ -256,17 +256,17 @@ def test_the_trial_names_a_data_port_that_cannot_be_reached(monkeypatch):
     prefill.wait(held, timeout=20)
 
 
-def test_the_trial_fails_when_its_bytes_go_elsewhere(meddle, monkeypatch):
+def test_the_trial_fails_when_its_bytes_go_elsewhere(intercept, monkeypatch):
     monkeypatch.setattr(receiver, "SEAL_WAIT_S", 0.05)
-    meddle.write = lambda *_: None
+    intercept.write = lambda *_: None
     reason = fetch(Side("kv_consumer"), Side("kv_producer").hold(PROMPT)[1]).reason
     assert "the trial transfer to decode rank 0 at 127.0.0.1:" in reason and "never arrived" in reason
 
 
-def test_the_trial_does_not_hang(meddle, monkeypatch):
+def test_the_trial_does_not_hang(intercept, monkeypatch):
     monkeypatch.setattr(sender, "TRIAL_S", 0.5)
     go = threading.Event()
-    meddle.write = lambda *_: go.wait(60)
+    intercept.write = lambda *_: go.wait(60)
     reason = fetch(Side("kv_consumer"), Side("kv_producer").hold(PROMPT)[1]).reason
     go.set()
     assert "does not answer" in reason
@@ -323,13 +323,13 @@ def test_mooncake_reaches_a_peer_that_restarts_on_the_same_address(protocol):
 
     front = run_in_background(asyncio.start_server(forward, "127.0.0.1", 0))
     name = f"127.0.0.1:{front.sockets[0].getsockname()[1]}"
-    for life in (1, 2):
+    for incarnation in (1, 2):
         with Popen([sys.executable, "-c", BARE_MOONCAKE], stdin=PIPE, stdout=PIPE, env=env) as peer:
             port, address = map(int, peer.stdout.readline().split())
-            region = Region(name=name, token=str(life), address=address, nbytes=8)
-            transport.open(region)(source.fill_(life), Pieces.one(0, 0, 8))
-            assert int(peer.communicate(b"\n")[0]) == life
-    channel.background().call_soon_threadsafe(front.close)
+            region = MemoryRegion(name=name, token=str(incarnation), address=address, nbytes=8)
+            transport.open(region)(source.fill_(incarnation), CopyList.one(0, 0, 8))
+            assert int(peer.communicate(b"\n")[0]) == incarnation
+    channel.background_loop().call_soon_threadsafe(front.close)
 
 
 def test_a_prefill_that_restarts_on_the_same_port_is_a_new_peer():
@@ -347,7 +347,7 @@ def test_a_prefill_that_restarts_on_the_same_port_is_a_new_peer():
 
 
 @pytest.mark.parametrize(("connector", "seed"), [("shm", 1), ("mooncake", 3)])
-def test_seeded_faults_end_with_right_bytes_and_no_lease(connector, seed, monkeypatch):
+def test_seeded_faults_end_with_right_bytes_and_no_block_held(connector, seed, monkeypatch):
     draw, seen = random.Random(seed), flaky.install(seed, monkeypatch.setattr)
     prefill, decode = (
         Side("kv_producer", connector, Shape(pp=2)),
@@ -372,8 +372,8 @@ def test_seeded_faults_end_with_right_bytes_and_no_lease(connector, seed, monkey
                 assert decode.has(spans, prompt)
                 landed += 1
     wait_until(
-        lambda: (prefill.pump(), decode.pump()) and not prefill.leases and not decode.leases,
-        "every lease to end",
+        lambda: (prefill.pump(), decode.pump()) and not prefill.allocated and not decode.allocated,
+        "every block to be released",
         20,
     )
     for key in {event.key for event in decode.events}:
@@ -387,7 +387,7 @@ def test_seeded_faults_end_with_right_bytes_and_no_lease(connector, seed, monkey
 
 def test_an_idle_pair_has_no_timer_running():
     prefill, decode = Side("kv_producer"), Side("kv_consumer")
-    loop = channel.background()
+    loop = channel.background_loop()
     others = set(loop._scheduled)
     assert isinstance(fetch(decode, prefill.hold(PROMPT)[1]), Landed)
     wait_until(lambda: all(timer.cancelled() for timer in set(loop._scheduled) - others), "timers to end", 5)
@@ -443,7 +443,7 @@ def test_a_rank_takes_no_link_that_its_engine_did_not_admit():
     [rank] = Side("kv_consumer").connector._consumer.ranks
 
     async def link():
-        await (await connect(rank.host, rank.port, "rank")).call(Link("made up"), Ready)
+        await (await connect(rank.host, rank.port, "rank")).call(OpenLink("made up"), Ack)
 
     with pytest.raises(PeerError, match="Link out of turn"):
         run_in_background(link())

@@ -153,7 +153,7 @@ def test_a_gpu_with_a_choice_leaves_another_gpu_its_only_near_nic(tmp_path, monk
     assert by_gpu(host) == ["rdma1", "rdma0"]
 
 
-def test_without_a_place_in_the_tree_a_rank_gets_every_allowed_nic(rails):
+def test_without_a_pci_position_a_rank_gets_every_allowed_nic(rails):
     for gpu in (None, "0000:ee:00.0"):
         assert select_nics(transfer(ib_device="ionic_1,ionic_2"), gpu, rails.root) == ["ionic_1", "ionic_2"]
 

@@ -6,16 +6,16 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from atomlike.kv_transfer.copy_list import BATCH_BYTES, BATCH_PIECES, Pieces
-from atomlike.kv_transfer.pd.planner import PlanError, find_route, plan
+from atomlike.kv_transfer.copy_list import BATCH_BYTES, BATCH_PIECES, CopyList
+from atomlike.kv_transfer.pd.planner import PlanError, map_ranks, plan_copies
 from atomlike.protocol.kv_connector import BlockSpan
 from tests.kv_transfer.layouts import KIMI_K3, MIXED, Shape, attention, cells, layouts_by_rank, spans_for
 
 
 def batches_for(sources, target, receiver, held, wanted, length):
     for sender in range(len(sources)):
-        if route := find_route(sources, sender, target, receiver):
-            yield from ((sender, batch) for batch in plan(route, held, wanted, length))
+        if mapping := map_ranks(sources, sender, target, receiver):
+            yield from ((sender, batch) for batch in plan_copies(mapping, held, wanted, length))
 
 
 def check_every_byte(model, prefill, decode, length, cached, seed):
@@ -105,13 +105,13 @@ def test_neighbouring_blocks_go_as_one_piece():
 
 def test_replicas_of_a_head_share_the_sending():
     sources = paged([attention(heads=1)], Shape(tp=4))
-    senders = [[s for s in range(4) if find_route(sources, s, sources[r], r)] for r in range(4)]
+    senders = [[s for s in range(4) if map_ranks(sources, s, sources[r], r)] for r in range(4)]
     assert senders == [[0], [1], [2], [3]]
 
 
 def test_batches_are_bounded_in_pieces_too():
     count = BATCH_PIECES * 2 + 1
-    pieces = Pieces(np.arange(count) * 4, np.arange(count) * 8, np.full(count, 2))
+    pieces = CopyList(np.arange(count) * 4, np.arange(count) * 8, np.full(count, 2))
     assert [len(batch) for batch in pieces.batches()] == [BATCH_PIECES, BATCH_PIECES, 1]
 
 
@@ -120,12 +120,12 @@ def test_a_part_that_differs_is_named(field, value):
     [layout] = paged([attention()], Shape())
     changed = tuple(msgspec.structs.replace(part, **{field: value}) for part in layout.parts)
     with pytest.raises(PlanError, match=f"the {field} of layer 0's k cache"):
-        find_route([layout], 0, msgspec.structs.replace(layout, parts=changed), 0)
+        map_ranks([layout], 0, msgspec.structs.replace(layout, parts=changed), 0)
 
 
 def test_a_layer_that_prefill_lacks_is_named():
     with pytest.raises(PlanError, match="layer 1's k cache"):
-        find_route(paged([attention()], Shape()), 0, paged([attention()] * 2, Shape())[0], 0)
+        map_ranks(paged([attention()], Shape()), 0, paged([attention()] * 2, Shape())[0], 0)
 
 
 @pytest.mark.parametrize(

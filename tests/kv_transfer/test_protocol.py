@@ -1,4 +1,4 @@
-"""The protocol that Mooncake really uses is the one that is shown, compared and acted on."""
+"""The protocol that Mooncake really uses, RDMA or TCP, is the one that is reported and compared."""
 
 import logging
 import os
@@ -8,8 +8,8 @@ import pytest
 
 from atomlike.config import KVTransferConfig
 from atomlike.errors import ConfigError, RequestError
-from atomlike.kv_transfer.copy_list import Pieces
-from atomlike.kv_transfer.transports import Region, TransportError, mooncake
+from atomlike.kv_transfer.copy_list import CopyList
+from atomlike.kv_transfer.transports import MemoryRegion, TransportError, mooncake
 from atomlike.kv_transfer.transports.mooncake import MooncakeTransport, load_engine_class
 from atomlike.protocol.kv_connector import Landed
 from tests.kv_transfer import rig
@@ -77,9 +77,9 @@ def test_a_peer_of_the_other_address_family_is_named():
     need_mooncake()
     transport = MooncakeTransport(KVTransferConfig(kv_role="kv_producer", protocol="tcp"), "127.0.0.1")
     source, _ = transport.buffer(8)
-    write = transport.open(Region(name=f"[::1]:{free_port()}", token="", address=0, nbytes=8))
+    write = transport.open(MemoryRegion(name=f"[::1]:{free_port()}", token="", address=0, nbytes=8))
     with pytest.raises(TransportError, match="one server has an IPv4 address and the other IPv6"):
-        write(source, Pieces.one(0, 0, 8))
+        write(source, CopyList.one(0, 0, 8))
 
 
 @pytest.mark.parametrize(("addresses", "ipv6"), [(["::1"], "1"), (["::1", "127.0.0.1"], None)])

@@ -14,10 +14,10 @@ import torch
 from atomlike.config import KVTransferConfig, make_config
 from atomlike.errors import ConfigError, RequestError
 from atomlike.kv_transfer import tensor_copy
-from atomlike.kv_transfer.copy_list import Pieces
-from atomlike.kv_transfer.pd import headroom, messages
+from atomlike.kv_transfer.copy_list import CopyList
+from atomlike.kv_transfer.pd import messages, prefault
 from atomlike.kv_transfer.pd.connector import check_transport
-from atomlike.kv_transfer.transports import Region, TransportError, mooncake
+from atomlike.kv_transfer.transports import MemoryRegion, TransportError, mooncake
 from atomlike.kv_transfer.transports.mooncake import load_engine_class
 from atomlike.kv_transfer.transports.registry import TRANSPORTS
 from atomlike.kv_transfer.transports.shm import ShmTransport
@@ -80,7 +80,7 @@ def test_cached_blocks_are_not_sent():
 
 
 def test_memory_just_ahead_of_the_transfers_is_resident_and_unharmed(monkeypatch):
-    monkeypatch.setattr(headroom, "HEADROOM_TOKENS", 160)
+    monkeypatch.setattr(prefault, "PREFAULT_TOKENS", 160)
     model = [latent(512)]
     prefill, decode = Side("kv_producer", model=model), Side("kv_consumer", model=model)
     [[layout]] = decode.layouts
@@ -92,7 +92,7 @@ def test_memory_just_ahead_of_the_transfers_is_resident_and_unharmed(monkeypatch
     decode.free[0] = set(range(13))
     key = decode.claim(PROMPT, prefill.hold(PROMPT)[1])
     spans = decode.load(key, PROMPT)
-    wait_until(lambda: 22 <= resident_blocks() <= 23, "the headroom to move", 20)
+    wait_until(lambda: 22 <= resident_blocks() <= 23, "the next blocks to become resident", 20)
     assert decode.has(spans, PROMPT)
 
 
@@ -140,7 +140,7 @@ def test_copy_moves_just_the_pieces(device, unit):
         pytest.skip("no GPU")
     random = np.random.default_rng(unit)
     starts = [random.permutation(40) * 3 * unit for _ in range(2)]
-    pieces = Pieces(*starts, random.integers(1, 4, 40) * unit)
+    pieces = CopyList(*starts, random.integers(1, 4, 40) * unit)
     source = torch.from_numpy(random.integers(1, 256, 120 * unit + 1, np.uint8))
     target, expected = torch.zeros_like(source, device=device), torch.zeros_like(source)
     for begin, into, length in zip(pieces.sources, pieces.targets, pieces.lengths, strict=True):
@@ -200,10 +200,11 @@ def test_a_peer_that_differs_is_refused_by_name(pair, field, options):
     held, ticket = prefill.hold(PROMPT)
     assert refusal(decode, ticket) == f".{field}"
     prefill.wait(held, timeout=20)
-    # The handshake does not take the ticket's word for it.
+    # The handshake compares the identities again, even if the ticket was edited to match.
     _, ticket = prefill.hold(PROMPT)
     key = decode.claim(
-        PROMPT, ticket | {name: decode.connector.info[name] for name in messages.Identity.__struct_fields__}
+        PROMPT,
+        ticket | {name: decode.connector.info[name] for name in messages.PeerIdentity.__struct_fields__},
     )
     decode.load(key, PROMPT)
     assert f".{field}: prefill has" in decode.wait(key)[0].reason
@@ -250,7 +251,7 @@ def test_shm_opens_no_file_but_a_pool(tmp_path):
     token = f"{other.stat().st_dev}:{other.stat().st_ino}"
     with pytest.raises(TransportError, match="not a KV pool"):
         ShmTransport(KVTransferConfig(kv_role="kv_producer"), "127.0.0.1").open(
-            Region(name=str(other), token=token, address=0, nbytes=64)
+            MemoryRegion(name=str(other), token=token, address=0, nbytes=64)
         )
 
 

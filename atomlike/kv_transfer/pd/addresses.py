@@ -1,4 +1,4 @@
-"""Where a process listens for P/D peers, and what they are told."""
+"""The address on which a process listens for P/D peers, and the address that peers are given."""
 
 import contextlib
 import errno
@@ -7,17 +7,17 @@ from pathlib import Path
 
 from atomlike import envs
 from atomlike.errors import ConfigError
-from atomlike.kv_transfer.pd.channel import Channel, connect
-from atomlike.kv_transfer.pd.messages import Rank
+from atomlike.kv_transfer.pd.channel import SideChannel, connect
+from atomlike.kv_transfer.pd.messages import RankEndpoint
 
-_EVERYWHERE = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}
+_WILDCARD_TO_LOOPBACK = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}
 
 
 def listen(host: str, port: int) -> socket.socket:
     """Listen on ATOMLIKE_HOST_IP if it is this machine's, and otherwise on the server's `host`."""
-    if host in _EVERYWHERE and not envs.PD_SECRET.get():
-        host = _EVERYWHERE[host]  # no other peer would be served
-    if (advertised := envs.HOST_IP.get()) and host not in _EVERYWHERE:
+    if host in _WILDCARD_TO_LOOPBACK and not envs.PD_SECRET.get():
+        host = _WILDCARD_TO_LOOPBACK[host]  # Without a secret, only loopback peers would be served anyway.
+    if (advertised := envs.HOST_IP.get()) and host not in _WILDCARD_TO_LOOPBACK:
         with contextlib.suppress(ConfigError):
             _bind(advertised, 0).close()
             host = advertised
@@ -34,21 +34,23 @@ def _bind(host: str, port: int) -> socket.socket:
 
 def advertised_host(listener: socket.socket) -> str:
     bound: str = listener.getsockname()[0]
-    return envs.HOST_IP.get() or (socket.gethostname() if bound in _EVERYWHERE else bound)
+    return envs.HOST_IP.get() or (socket.gethostname() if bound in _WILDCARD_TO_LOOPBACK else bound)
 
 
 def bound_host(listener: socket.socket) -> str:
     bound: str = listener.getsockname()[0]
-    return _EVERYWHERE.get(bound, bound)
+    return _WILDCARD_TO_LOOPBACK.get(bound, bound)
 
 
-def place() -> str:
-    """The same for all processes that share a loopback interface."""
+def network_id() -> str:
+    """An id that is the same for all processes that share a loopback interface."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text() + str(Path("/proc/self/ns/net").readlink())
     except OSError:
         return socket.gethostname()
 
 
-async def connect_to_own_rank(number: int, rank: Rank) -> Channel:
-    return await connect(rank.bound_host if rank.place == place() else rank.host, rank.port, f"rank {number}")
+async def connect_to_own_rank(number: int, rank: RankEndpoint) -> SideChannel:
+    return await connect(
+        rank.bound_host if rank.network_id == network_id() else rank.host, rank.port, f"rank {number}"
+    )

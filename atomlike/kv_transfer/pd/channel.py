@@ -25,21 +25,25 @@ T = TypeVar("T")
 
 MAX_MESSAGE_BYTES = 16 << 20
 GREETING_S = 5.0
-SILENCE_S = 10.0  # a peer that owes an answer and says nothing for this long is given up
+SILENCE_S = 10.0  # A connection is abandoned if an expected answer takes longer than this.
 
-_GREETING = struct.Struct("<11sH16s")  # magic, layout version, challenge; the same in every version
+# The greeting is the magic, the layout version and a random challenge. Its format is the same in every
+# version.
+_GREETING = struct.Struct("<11sH16s")
 _MAGIC = b"atomlike-pd"
-_TAG_BYTES = 32
+_MAC_BYTES = 32
 _DECODER = msgspec.msgpack.Decoder(Union[tuple(Message.__subclasses__())])  # type: ignore[arg-type]  # noqa: UP007
 
 logger = logging.getLogger(__name__)
 
 
 class PeerError(Exception):
-    """A peer is gone, silent or refusing. The message names it."""
+    """A peer has disconnected, has gone silent or has refused a message. The error's text names the peer."""
 
 
-class Channel:
+class SideChannel:
+    """One connection. A frame is a 4-byte length, a MessagePack body, and an HMAC of its number and body."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, name: str) -> None:
         self.name = name
         self._reader, self._writer = reader, writer
@@ -50,7 +54,8 @@ class Channel:
         """Agree on the version, and prove to each other that the secret is the same."""
         challenge = secrets.token_bytes(16)
         greeting = _GREETING.pack(_MAGIC, messages.LAYOUT_VERSION, challenge)
-        if not as_client:  # the server goes first, so a forged ticket sends nothing to another service
+        # The server goes first, so that a forged ticket cannot make us send bytes to another service.
+        if not as_client:
             self._writer.write(greeting)
         magic, version, theirs = _GREETING.unpack(await self._read(_GREETING.size))
         if magic != _MAGIC:
@@ -63,26 +68,26 @@ class Channel:
         roles = (b"client", b"server") if as_client else (b"server", b"client")
         self._send_key = hmac.digest(secret, roles[0] + challenge + theirs, "sha256")
         self._receive_key = hmac.digest(secret, roles[1] + theirs + challenge, "sha256")
-        self._writer.write(_tag(self._send_key, 0, b""))
-        if not hmac.compare_digest(await self._read(_TAG_BYTES), _tag(self._receive_key, 0, b"")):
+        self._writer.write(_mac(self._send_key, 0, b""))
+        if not hmac.compare_digest(await self._read(_MAC_BYTES), _mac(self._receive_key, 0, b"")):
             raise PeerError(f"{envs.PD_SECRET.name} differs at {self.name}")
 
     def send(self, message: Message) -> None:
-        """Queue a message. A broken connection shows in `receive`."""
+        """Queue a message. If the connection is broken, the next `receive` raises the error."""
         if not self._writer.is_closing():
             body = msgspec.msgpack.encode(message)
             self._sent += 1
             self._writer.write(
-                len(body).to_bytes(4, "little") + body + _tag(self._send_key, self._sent, body)
+                len(body).to_bytes(4, "little") + body + _mac(self._send_key, self._sent, body)
             )
 
     async def receive(self) -> Message:
         size = int.from_bytes(await self._read(4), "little")
         if size > MAX_MESSAGE_BYTES:
             raise PeerError(f"{self.name} sent {size} bytes; a message may have {MAX_MESSAGE_BYTES}")
-        frame = await self._read(size + _TAG_BYTES)
+        frame = await self._read(size + _MAC_BYTES)
         self._received += 1
-        if not hmac.compare_digest(frame[size:], _tag(self._receive_key, self._received, frame[:size])):
+        if not hmac.compare_digest(frame[size:], _mac(self._receive_key, self._received, frame[:size])):
             raise PeerError(f"a message from {self.name} is not authentic")
         try:
             message: Message = _DECODER.decode(frame[:size])
@@ -103,10 +108,10 @@ class Channel:
         return message
 
     def unexpected(self, message: Message) -> PeerError:
-        return PeerError(f"{self.name} sent {type(message).__name__} out of turn")
+        return PeerError(f"{self.name} sent {message.__struct_config__.tag} out of turn")
 
     async def closed_by_peer(self) -> bool:
-        """Wait for the connection to end. False if it only timed out, which proves nothing about the peer."""
+        """Wait for the connection to end. Returns False on a time-out, since the peer may still be alive."""
         try:
             while await self._reader.read(1 << 16):
                 pass
@@ -130,23 +135,23 @@ class Channel:
             raise PeerError(f"the connection to {self.name} ended") from None
 
 
-def _tag(key: bytes, number: int, body: bytes) -> bytes:
+def _mac(key: bytes, number: int, body: bytes) -> bytes:
     return hmac.digest(key, number.to_bytes(8, "little") + body, "sha256")
 
 
 class Watchdog:
-    """Abandons a channel whose peer is silent for too long. It has no timer while nothing is owed."""
+    """Abandons a channel whose peer is silent for too long. No timer runs while no answer is expected."""
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: SideChannel) -> None:
         self._channel = channel
         self._timer: asyncio.TimerHandle | None = None
 
-    def restart(self, owed: bool) -> None:
+    def restart(self, expecting: bool) -> None:
         if self._timer:
             self._timer.cancel()
         reason = f"{self._channel.name} was silent for {SILENCE_S:g} s"
         loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(SILENCE_S, self._channel.abandon, reason) if owed else None
+        self._timer = loop.call_later(SILENCE_S, self._channel.abandon, reason) if expecting else None
 
 
 def is_loopback(host: str) -> bool:
@@ -157,21 +162,21 @@ def is_loopback(host: str) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-def distrust(host: str) -> str | None:
-    """Why this process may not talk to `host`, if it may not."""
+def untrusted_reason(host: str) -> str | None:
+    """Why this process may not connect to or serve `host`, or None if it may."""
     if envs.PD_SECRET.get() or is_loopback(host):
         return None
     return f"{host} is not a loopback address; set {envs.PD_SECRET.name} on both servers to pair across hosts"
 
 
-async def connect(host: str, port: int, role: str) -> Channel:
+async def connect(host: str, port: int, role: str) -> SideChannel:
     name = f"{role} at {host}:{port}"
-    if reason := distrust(host):
+    if reason := untrusted_reason(host):
         raise PeerError(reason)
     with contextlib.ExitStack() as on_failure:
         try:
             async with asyncio.timeout(GREETING_S):
-                channel = Channel(*await asyncio.open_connection(host, port), name)
+                channel = SideChannel(*await asyncio.open_connection(host, port), name)
                 on_failure.callback(channel.close)
                 await channel.greet(as_client=True)
         except (OSError, ValueError) as error:
@@ -181,18 +186,21 @@ async def connect(host: str, port: int, role: str) -> Channel:
 
 
 async def serve(
-    listener: socket.socket, handle: Callable[[Channel, Message], Awaitable[None]]
+    listener: socket.socket, handle: Callable[[SideChannel, Message], Awaitable[None]]
 ) -> asyncio.Server:
-    """Call `handle` with each authenticated connection and its first message. Peers hear its PeerError."""
+    """Call `handle` with each authenticated connection and its first message.
+
+    If `handle` raises PeerError, the peer is sent the error's text.
+    """
 
     async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         host, port = (writer.get_extra_info("peername") or ("?", 0))[:2]
-        channel = Channel(reader, writer, f"the peer at {host}:{port}")
+        channel = SideChannel(reader, writer, f"the peer at {host}:{port}")
         with contextlib.closing(channel):
             try:
-                if reason := distrust(host):
+                if reason := untrusted_reason(host):
                     raise PeerError(reason)
-                _probe_when_idle(writer.get_extra_info("socket"))
+                _enable_keepalive(writer.get_extra_info("socket"))
                 async with asyncio.timeout(GREETING_S):
                     await channel.greet(as_client=False)
                     first = await channel.receive()
@@ -210,7 +218,7 @@ async def serve(
     return await asyncio.start_server(on_connection, sock=listener)
 
 
-def _probe_when_idle(connection: socket.socket) -> None:
+def _enable_keepalive(connection: socket.socket) -> None:
     """A host that has rebooted answers a keep-alive probe with a reset, which confirms the peer's death."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -220,14 +228,14 @@ def _probe_when_idle(connection: socket.socket) -> None:
 
 
 @functools.cache
-def background() -> asyncio.AbstractEventLoop:
+def background_loop() -> asyncio.AbstractEventLoop:
     """The event loop that runs this process's side channels, on a thread of its own."""
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, name="pd-channels", daemon=True)
     thread.start()
 
     @atexit.register
-    def stop() -> None:  # a daemon thread that is inside torch or Mooncake at exit aborts the process
+    def stop() -> None:  # A daemon thread that is inside torch or Mooncake at exit aborts the process.
         loop.call_soon_threadsafe(loop.stop)
         thread.join(GREETING_S)
 
@@ -235,14 +243,14 @@ def background() -> asyncio.AbstractEventLoop:
 
 
 def run_in_background(work: Coroutine[Any, Any, T]) -> T:
-    return asyncio.run_coroutine_threadsafe(work, background()).result()
+    return asyncio.run_coroutine_threadsafe(work, background_loop()).result()
 
 
 _tasks: set[asyncio.Task[Any]] = set()
 
 
 def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """A task that runs to its end though nothing refers to it."""
+    """Start a task and keep a reference to it, because the event loop keeps only a weak one."""
     task = asyncio.create_task(work)
     _tasks.add(task)
     task.add_done_callback(_tasks.discard)

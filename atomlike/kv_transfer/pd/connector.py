@@ -13,11 +13,11 @@ from atomlike.config import EngineConfig
 from atomlike.errors import ConfigError, RequestError
 from atomlike.kv_transfer.pd import addresses
 from atomlike.kv_transfer.pd import ticket as tickets
-from atomlike.kv_transfer.pd.channel import background, distrust, run_in_background, serve, spawn
+from atomlike.kv_transfer.pd.channel import background_loop, run_in_background, serve, spawn, untrusted_reason
 from atomlike.kv_transfer.pd.consumer import Consumer
-from atomlike.kv_transfer.pd.events import Events
-from atomlike.kv_transfer.pd.messages import Rank
-from atomlike.kv_transfer.pd.producer import Hold, Producer
+from atomlike.kv_transfer.pd.events import TransferEventQueue
+from atomlike.kv_transfer.pd.messages import RankEndpoint
+from atomlike.kv_transfer.pd.producer import HeldPrompt, Producer
 from atomlike.kv_transfer.pd.ticket import Ticket
 from atomlike.kv_transfer.transports.registry import TRANSPORTS
 from atomlike.protocol.executor import WorkerInfo
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 
 def check_transport(config: EngineConfig) -> None:
-    """Refuse a missing library or NIC before the weights load."""
+    """Report a missing library or NIC now, so that the user does not wait for the weights to load first."""
     if transfer := config.kv_transfer_config:
         with addresses.listen(config.host, 0) as listener:
             host = addresses.advertised_host(listener)
@@ -38,31 +38,34 @@ def check_transport(config: EngineConfig) -> None:
 def open_connector(
     config: EngineConfig, info: WorkerInfo, endpoints: Sequence[bytes], replica: int = 0
 ) -> KVConnector:
+    """`endpoints` has each rank's `Endpoint.description`."""
     assert config.kv_transfer_config is not None
-    ranks = [msgspec.msgpack.decode(endpoint, type=Rank) for endpoint in endpoints]
+    ranks = [msgspec.msgpack.decode(endpoint, type=RankEndpoint) for endpoint in endpoints]
     for number, rank in enumerate(ranks):
-        if rank.place != addresses.place() and not envs.PD_SECRET.get():
+        if rank.network_id != addresses.network_id() and not envs.PD_SECRET.get():
             raise ConfigError(f"rank {number} is on another host, so P/D needs {envs.PD_SECRET.name}")
         if rank.protocol != ranks[0].protocol:
             raise ConfigError(
                 f"rank 0 on {ranks[0].host} uses {ranks[0].protocol}, but rank {number} on {rank.host} uses "
                 f"{rank.protocol}. {tickets.PROTOCOL_ADVICE}"
             )
-    if reason := distrust(ranks[0].host):
+    if reason := untrusted_reason(ranks[0].host):
         logger.warning("no peer will pair with this server: %s", reason)
-    side = _Prefill if config.kv_transfer_config.kv_role == "kv_producer" else _Decode
+    side = _PrefillConnector if config.kv_transfer_config.kv_role == "kv_producer" else _DecodeConnector
     return side(config, info, ranks, replica)
 
 
-class _Side:
-    """What both roles do. The step loop calls these methods, which hand their work to another thread."""
+class _BaseConnector:
+    """What both roles share. The step loop calls these methods, which pass their work to another thread."""
 
-    def __init__(self, config: EngineConfig, info: WorkerInfo, ranks: list[Rank], replica: int) -> None:
+    def __init__(
+        self, config: EngineConfig, info: WorkerInfo, ranks: list[RankEndpoint], replica: int
+    ) -> None:
         assert config.kv_transfer_config is not None
         self._transfer = config.kv_transfer_config
         self._identity = tickets.identify(self._transfer, info, ranks[0].protocol)
-        self._events = Events()
-        self._soon = background().call_soon_threadsafe
+        self._events = TransferEventQueue()
+        self._call_soon = background_loop().call_soon_threadsafe
         self.poll, self.fileno = self._events.poll, self._events.fileno
         self.info: dict[str, Any] = {
             "kv_role": self._transfer.kv_role,
@@ -86,14 +89,16 @@ class _Side:
         raise KeyError(key)
 
     def _transport(self) -> str:
-        """For the log, such as "mooncake rdma (NICs by rank: ionic_0 ionic_1)"."""
+        """Describe the transport for the log, such as "mooncake rdma (NICs by rank: ionic_0 ionic_1)"."""
         name = f"{self._identity.kv_connector} {self._identity.protocol}".strip()
         nics = " ".join(",".join(own) for own in self.info["ib_devices"]).strip()
         return f"{name} (NICs by rank: {nics})" if nics else name
 
 
-class _Prefill(_Side):
-    def __init__(self, config: EngineConfig, info: WorkerInfo, ranks: list[Rank], replica: int) -> None:
+class _PrefillConnector(_BaseConnector):
+    def __init__(
+        self, config: EngineConfig, info: WorkerInfo, ranks: list[RankEndpoint], replica: int
+    ) -> None:
         super().__init__(config, info, ranks, replica)
         port = self._transfer.handshake_port
         listener = addresses.listen(config.host, port + replica if port else 0)
@@ -118,20 +123,24 @@ class _Prefill(_Side):
             first_token_id=handoff.first_tokens[0].allowed.token,
             handoff=msgspec.msgpack.encode(handoff),
         )
-        self._soon(self._producer.hold, ticket.transfer_id, Hold(key, count_ids(prompt), _copied(spans)))
-        # ATOM's router reads these two.
+        self._call_soon(
+            self._producer.hold, ticket.transfer_id, HeldPrompt(key, count_ids(prompt), _copied(spans))
+        )
+        # ATOM's router reads these two fields.
         return tickets.issue(ticket) | {"tp_size": self.info["tp_size"], "dp_rank": self.info["dp_rank"]}
 
     def cancel(self, key: int) -> None:
-        self._soon(self._producer.cancel, key)
+        self._call_soon(self._producer.cancel, key)
 
     def close(self) -> None:
-        self._soon(self._server.close)
-        self._soon(self._producer.close)
+        self._call_soon(self._server.close)
+        self._call_soon(self._producer.close)
 
 
-class _Decode(_Side):
-    def __init__(self, config: EngineConfig, info: WorkerInfo, ranks: list[Rank], replica: int) -> None:
+class _DecodeConnector(_BaseConnector):
+    def __init__(
+        self, config: EngineConfig, info: WorkerInfo, ranks: list[RankEndpoint], replica: int
+    ) -> None:
         super().__init__(config, info, ranks, replica)
         self._vocab_size = info.vocab_size
         self._consumer = Consumer(self._identity, ranks, self._transfer.checksum, self._events)
@@ -140,10 +149,10 @@ class _Decode(_Side):
     def claim(self, key: int, prompt: bytes, kv_transfer_params: Mapping[str, Any]) -> Handoff | None:
         ticket = tickets.read(kv_transfer_params)
         try:
-            tickets.check_alike(ticket, self._identity)
+            tickets.check_compatible(ticket, self._identity)
             handoff = tickets.read_handoff(ticket, self._vocab_size)
             if ticket.prompt_sha256 == tickets.digest(prompt):
-                self._soon(self._consumer.claim, key, ticket)
+                self._call_soon(self._consumer.claim, key, ticket)
                 return handoff
         except RequestError:
             self._decline(ticket)
@@ -153,16 +162,16 @@ class _Decode(_Side):
         return None
 
     def load(self, key: int, spans: Sequence[BlockSpan]) -> None:
-        self._soon(self._consumer.load, key, _copied(spans))
+        self._call_soon(self._consumer.load, key, _copied(spans))
 
     def cancel(self, key: int) -> None:
-        self._soon(self._consumer.cancel, key)
+        self._call_soon(self._consumer.cancel, key)
 
     def close(self) -> None:
-        self._soon(self._consumer.close)
+        self._call_soon(self._consumer.close)
 
     def _decline(self, ticket: Ticket) -> None:
-        self._soon(spawn, tickets.release(ticket))
+        self._call_soon(spawn, tickets.release(ticket))
 
 
 def _copied(spans: Sequence[BlockSpan]) -> list[BlockSpan]:

@@ -1,4 +1,4 @@
-"""Carries events from the side channel's thread to the step loop."""
+"""Passes transfer events from the side channel's thread to the step loop."""
 
 import socket
 import threading
@@ -6,7 +6,9 @@ import threading
 from atomlike.protocol.kv_connector import TransferEvent
 
 
-class Events:
+class TransferEventQueue:
+    """A queue whose `fileno` is readable exactly while it has events, so an idle engine can wait on it."""
+
     def __init__(self) -> None:
         self._waiting: list[TransferEvent] = []
         self._lock = threading.Lock()

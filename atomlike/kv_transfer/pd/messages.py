@@ -1,24 +1,35 @@
-"""What passes on the side channel. A session is one pairing of a decode engine with a prefill engine.
+"""The messages of the side channel.
 
-    decode engine -> prefill engine   Hello, then Pull, Renew and Cancel; Progress and Done come back
-    prefill engine -> its ranks       Pair, then Send and Cancel; Progress and Done come back
-    prefill rank -> decode rank       Link, then Scatter, Verify and Seal
-    decode engine -> its ranks        Admit, then Fence
-    anyone -> prefill engine          Release
+A session is one pairing of a decode engine with a prefill engine. Within it, a link is the connection from
+one prefill rank to one decode rank.
 
-Hello, Pair, Scatter, Verify, Seal, Admit and Fence get Ready, and Link gets Inbox. Any may get Refused.
+    decode engine -> its ranks        AdmitSession, then FenceSession
+    decode engine -> prefill engine   Hello, then PullTransfer, RenewLeases and CancelTransfer
+    prefill engine -> its ranks       StartSession, then SendTransfer and CancelTransfer
+    prefill rank -> decode rank       OpenLink, then Scatter, VerifyChecksum and AwaitSeal
+    anyone -> prefill engine          ReleaseLease
+
+A transfer is answered with TransferProgress and then TransferDone, and OpenLink with LinkOpened. Hello, the
+three session messages and the rest of a link's messages are answered with Ack. Any may get Refused.
+
+A transport may report a write as complete while it is still on its way. So after its data the sender writes a
+seal, a random value, to the end of the receiver's staging buffer. Once the receiver sees the seal, the data
+has arrived too.
+
+Peers may run different releases, so tags and field names on the wire must not change with the names here.
+tests/kv_transfer/test_wire_format.py holds them.
 """
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from atomlike.kv_transfer.transports import Region
+from atomlike.kv_transfer.transports import MemoryRegion
 from atomlike.protocol.cache_spec import PoolLayout
 from atomlike.protocol.kv_connector import BlockSpan
 
-LAYOUT_VERSION = 1  # of tickets, of these messages, and of what a PoolLayout means
+LAYOUT_VERSION = 1  # This versions the tickets, these messages, and the meaning of a PoolLayout.
 
 
-class Identity(Struct, frozen=True, kw_only=True):
+class PeerIdentity(Struct, frozen=True, kw_only=True):
     """What peers must agree on. Block size and parallel sizes may differ."""
 
     layout_version: int
@@ -29,98 +40,117 @@ class Identity(Struct, frozen=True, kw_only=True):
     model: str  # the checkpoint's fingerprint
 
 
-class Rank(Struct, frozen=True, kw_only=True):
-    """A rank's endpoint. The lists have an entry per cache group."""
+class RankEndpoint(Struct, frozen=True, kw_only=True):
+    """How to reach one rank and its pools. `layouts` and `pools` have an entry per cache group."""
 
-    host: str  # as peers are told
+    host: str  # the address that peers are given
     port: int
-    place: str  # processes in the same place reach it at `bound_host`
+    network_id: str = field(name="place")  # Processes with the same id connect to `bound_host` instead.
     bound_host: str
     layouts: list[PoolLayout]
-    pools: list[Region | None]  # None: to be filled through the inbox
-    scatters: bool  # whether it will copy from an inbox to its pools
+    pools: list[MemoryRegion | None]  # None for a pool that must be filled through the staging buffer
+    can_scatter: bool = field(name="scatters")  # whether it will copy from a staging buffer to its pools
     protocol: str = ""  # the one that Mooncake really uses; empty for other connectors
     nics: list[str] = []  # empty unless the protocol is RDMA
 
 
-class Message(Struct, frozen=True, tag=True):
-    pass
+class Message(Struct, frozen=True):
+    """Every subclass sets its own `tag`, which is its name on the wire."""
 
 
-class Ready(Message, frozen=True):
-    pass
+class Ack(Message, frozen=True, tag="Ready"):
+    """The last message was accepted and carried out."""
 
 
-class Refused(Message, frozen=True):
+class Refused(Message, frozen=True, tag="Refused"):
+    """The sender is ending the connection. `SideChannel.receive` raises the reason as a PeerError."""
+
     reason: str
 
 
-class Hello(Message, frozen=True):
-    identity: Identity
-    engine_id: str  # of the prefill that is expected
+class Hello(Message, frozen=True, tag="Hello"):
+    """Start a session. Prefill answers once a trial write has reached each decode rank that it will write."""
+
+    identity: PeerIdentity
+    engine_id: str  # the id in the ticket, which no longer matches if prefill has restarted
     session: str
-    receivers: list[Rank]
+    receivers: list[RankEndpoint]
     checksum: bool
 
 
-class Pull(Message, frozen=True):
+class PullTransfer(Message, frozen=True, tag="Pull"):
+    """Write the prompt that is held under `transfer_id` into these blocks of decode's."""
+
     key: int  # decode's own name for the transfer
     transfer_id: str
     spans: list[BlockSpan]
 
 
-class Renew(Message, frozen=True):
-    """Answered with Done for each transfer that prefill no longer knows."""
+class RenewLeases(Message, frozen=True, tag="Renew"):
+    """Keep holding these prompts. Prefill answers with TransferDone for each one that it no longer holds."""
 
     transfer_ids: dict[int, str]  # by key
 
 
-class Cancel(Message, frozen=True):
+class CancelTransfer(Message, frozen=True, tag="Cancel"):
+    """Stop after the batch that is being written. TransferDone still follows."""
+
     key: int
 
 
-class Progress(Message, frozen=True):
-    pass
+class TransferProgress(Message, frozen=True, tag="Progress"):
+    """A batch has been written. This keeps decode's watchdog from giving up on a long transfer."""
 
 
-class Done(Message, frozen=True):
-    """The writer's word that it will not touch this transfer's blocks again."""
+class TransferDone(Message, frozen=True, tag="Done"):
+    """Everything that was written has arrived, and nothing more will be, so decode may reuse the blocks.
+
+    This holds for a failed transfer too. A sender that cannot promise it ends the session instead.
+    """
 
     key: int
     nbytes: int = 0
     error: str | None = None
 
 
-class Release(Message, frozen=True):
+class ReleaseLease(Message, frozen=True, tag="Release"):
+    """No decode will fetch this prompt, so prefill may free it."""
+
     transfer_id: str
 
 
-class Pair(Message, frozen=True):
+class StartSession(Message, frozen=True, tag="Pair"):
+    """Open a link to each of the `receivers` that needs some of this rank's KV."""
+
     session: str
-    senders: list[Rank]
-    receivers: list[Rank]
+    senders: list[RankEndpoint]
+    receivers: list[RankEndpoint]
     checksum: bool
 
 
-class Send(Message, frozen=True):
+class SendTransfer(Message, frozen=True, tag="Send"):
+    """Copy a prompt of `length` tokens from prefill's `held` blocks to decode's `wanted` blocks."""
+
     key: int
     length: int
     held: list[BlockSpan]
     wanted: list[BlockSpan]
 
 
-class Link(Message, frozen=True):
-    """A prefill rank writes only while its link is open, and so its closing is proof that it has stopped."""
+class OpenLink(Message, frozen=True, tag="Link"):
+    """A prefill rank writes only while its link is open, so a closed link proves that it has stopped."""
 
     session: str
 
 
-class Inbox(Message, frozen=True):
-    region: Region
+class LinkOpened(Message, frozen=True, tag="Inbox"):
+    """`region` is the staging buffer that the decode rank has set aside for this link."""
+
+    region: MemoryRegion
 
 
-class Scatter(Message, frozen=True):
-    """Copy from the inbox to a pool. Offsets and lengths are little-endian int64."""
+class Scatter(Message, frozen=True, tag="Scatter"):
+    """Wait for `seal`, then copy from the staging buffer to a pool. The arrays are little-endian int64."""
 
     group: int
     offsets: bytes
@@ -128,23 +158,27 @@ class Scatter(Message, frozen=True):
     seal: bytes
 
 
-class Verify(Message, frozen=True):
+class VerifyChecksum(Message, frozen=True, tag="Verify"):
+    """Compare the CRC-32 of these ranges of a pool with `checksum`."""
+
     group: int
     offsets: bytes
     lengths: bytes
     checksum: int
 
 
-class Seal(Message, frozen=True):
-    """Has this value, written after the data and by the same path, reached the end of the inbox?"""
+class AwaitSeal(Message, frozen=True, tag="Seal"):
+    """Answer once `seal` has arrived at the end of the staging buffer."""
 
     seal: bytes
     reached: dict[int, int] = {}  # by cache group: how far into the pool the data went
 
 
-class Admit(Message, frozen=True):
+class AdmitSession(Message, frozen=True, tag="Admit"):
+    """Accept links that name this session."""
+
     session: str
 
 
-class Fence(Message, frozen=True):
-    """Take no more links for the session, and answer when all that it has have closed."""
+class FenceSession(Message, frozen=True, tag="Fence"):
+    """Accept no more links for the session, and answer once all of its links have closed."""

@@ -1,6 +1,8 @@
-"""Which bytes of a prefill rank's pool go where in a decode rank's. Pure functions of the two layouts.
+"""Works out which bytes of a prefill rank's pool go where in a decode rank's, from the two layouts alone.
 
-`find_route` settles layers and heads, once for a pair of ranks. `plan` adds one prompt's tokens.
+`map_ranks` matches layers and heads, once for a pair of ranks. `plan_copies` adds one prompt's tokens. A part
+is one layer's array in a block (a `CachePart`), and a row of a part is one token's heads or, in a recurrent
+part, a slice of the state.
 """
 
 from collections import defaultdict
@@ -9,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from atomlike.kv_transfer.copy_list import BATCH_BYTES, Ints, Pieces
+from atomlike.kv_transfer.copy_list import BATCH_BYTES, CopyList, Ints
 from atomlike.protocol.cache_spec import ITEM_BYTES, CachePart, PoolLayout
 from atomlike.protocol.kv_connector import BlockSpan
 
@@ -19,23 +21,26 @@ class PlanError(ValueError):
 
 
 @dataclass(frozen=True)
-class Route:
+class RankMapping:
     """What one rank sends another in one cache group. Each array has an entry per part that they share."""
 
     source: PoolLayout
     target: PoolLayout
-    source_offsets: Ints  # in a block, of the first shared head in row 0
+    source_offsets: Ints  # bytes from the start of a block to the first shared head in row 0
     target_offsets: Ints
-    source_strides: Ints  # from row to row
+    source_strides: Ints  # bytes from one row to the next
     target_strides: Ints
-    row_bytes: Ints  # of the shared heads
-    rows: Ints  # in a target block
+    row_bytes: Ints  # bytes of the shared heads in one row
+    rows: Ints  # rows in a target block
 
 
-def find_route(sources: Sequence[PoolLayout], sender: int, target: PoolLayout, receiver: int) -> Route | None:
-    """What prefill rank `sender` owes decode rank `receiver`, given every prefill rank's layout of the group.
+def map_ranks(
+    sources: Sequence[PoolLayout], sender: int, target: PoolLayout, receiver: int
+) -> RankMapping | None:
+    """What prefill rank `sender` must send to decode rank `receiver`, or None if there is nothing.
 
-    Of the ranks that hold the same heads and tokens, the receiver's number picks one, which spreads the load.
+    `sources` has every prefill rank's layout of the cache group. If several ranks hold the same heads and
+    tokens, the receiver's number chooses among them, which spreads the load.
     """
     holders: dict[tuple[int, str], list[tuple[int, CachePart, int]]] = defaultdict(list)
     for rank, layout in enumerate(sources):
@@ -53,7 +58,7 @@ def find_route(sources: Sequence[PoolLayout], sender: int, target: PoolLayout, r
             if not replicas:
                 raise PlanError(f"prefill has no head {head} of layer {wanted.layer}'s {wanted.name} cache")
             rank, held, source_offset = replicas[receiver % len(replicas)]
-            _check_alike(held, wanted)
+            _check_compatible(held, wanted)
             heads = min(end, held.first_head + held.heads) - head
             if rank == sender:
                 source_offset += (head - held.first_head) * head_bytes
@@ -61,11 +66,11 @@ def find_route(sources: Sequence[PoolLayout], sender: int, target: PoolLayout, r
                 sizes = (count * head_bytes for count in (held.heads, wanted.heads, heads))
                 shared.append((source_offset, into, *sizes, wanted.rows))
             head += heads
-    return Route(sources[sender], target, *np.array(shared, np.int64).T) if shared else None
+    return RankMapping(sources[sender], target, *np.array(shared, np.int64).T) if shared else None
 
 
-def _check_alike(held: CachePart, wanted: CachePart) -> None:
-    for field in ("kind", "dtype", "total_heads", "width", *(["rows"] if _is_state(wanted) else [])):
+def _check_compatible(held: CachePart, wanted: CachePart) -> None:
+    for field in ("kind", "dtype", "total_heads", "width", *(["rows"] if _is_recurrent(wanted) else [])):
         if getattr(held, field) != getattr(wanted, field):
             raise PlanError(
                 f"the {field} of layer {wanted.layer}'s {wanted.name} cache is {getattr(held, field)} "
@@ -73,36 +78,39 @@ def _check_alike(held: CachePart, wanted: CachePart) -> None:
             )
 
 
-def _is_state(holder: CachePart | PoolLayout) -> bool:
+def _is_recurrent(holder: CachePart | PoolLayout) -> bool:
     return holder.kind.name == "recurrent"
 
 
-def plan(route: Route, held: BlockSpan, wanted: BlockSpan, length: int) -> Iterator[Pieces]:
-    """Batches that fill `wanted` from `held`, for a prompt of `length` tokens, each in target order."""
+def plan_copies(mapping: RankMapping, held: BlockSpan, wanted: BlockSpan, length: int) -> Iterator[CopyList]:
+    """Yield the batches that fill `wanted` from `held` for a prompt of `length` tokens.
+
+    Within a batch, the pieces are sorted by target offset.
+    """
     if not wanted.blocks:
         return
-    if _is_state(route.target):
-        sources, targets = _block_offsets(route.source, held, 1), _block_offsets(route.target, wanted, 1)
-        yield from _pieces(route, sources[:, None], targets[:, None], route.rows[None, :]).batches()
+    if _is_recurrent(mapping.target):
+        sources, targets = _block_offsets(mapping.source, held, 1), _block_offsets(mapping.target, wanted, 1)
+        yield from _pieces(mapping, sources[:, None], targets[:, None], mapping.rows[None, :]).batches()
         return
     if not held.start <= wanted.start <= length:
         raise PlanError(f"decode wants tokens from {wanted.start}; prefill holds {held.start} to {length}")
-    starts, counts = _token_runs(route, wanted.start, length)
-    source_blocks, source_rows = _locate(route.source, held, length, starts)
-    target_blocks, target_rows = _locate(route.target, wanted, length, starts)
-    # A few batches' worth of runs at a time, so that no prompt is too long to plan.
-    run_bytes = int(counts.max(initial=1)) * int(route.row_bytes.sum())
+    starts, counts = _token_runs(mapping, wanted.start, length)
+    source_blocks, source_rows = _locate(mapping.source, held, length, starts)
+    target_blocks, target_rows = _locate(mapping.target, wanted, length, starts)
+    # Plan only a few batches at a time, so that the arrays stay small however long the prompt is.
+    run_bytes = int(counts.max(initial=1)) * int(mapping.row_bytes.sum())
     step = max(1, 4 * BATCH_BYTES // run_bytes)
     for first in range(0, len(starts), step):
         runs = np.s_[first : first + step, None]
-        sources = source_blocks[runs] + source_rows[runs] * route.source_strides
-        targets = target_blocks[runs] + target_rows[runs] * route.target_strides
-        yield from _pieces(route, sources, targets, counts[runs]).batches()
+        sources = source_blocks[runs] + source_rows[runs] * mapping.source_strides
+        targets = target_blocks[runs] + target_rows[runs] * mapping.target_strides
+        yield from _pieces(mapping, sources, targets, counts[runs]).batches()
 
 
-def _token_runs(route: Route, start: int, end: int) -> tuple[Ints, Ints]:
-    """The first position and size of each run of tokens that lies in one block on both ranks."""
-    sides = [(layout, layout.parts[0].rows) for layout in (route.source, route.target)]
+def _token_runs(mapping: RankMapping, start: int, end: int) -> tuple[Ints, Ints]:
+    """The first position and the size of each run of tokens that both ranks hold within a single block."""
+    sides = [(layout, layout.parts[0].rows) for layout in (mapping.source, mapping.target)]
     edges = [np.arange(start - start % rows + rows, end, rows) for _, rows in sides]
     bounds = np.unique(np.concatenate([*edges, np.array([start, end])]))
     starts, counts = bounds[:-1], np.diff(bounds)
@@ -130,19 +138,19 @@ def _block_offsets(layout: PoolLayout, span: BlockSpan, needed: int) -> Ints:
     return np.array(blocks, np.int64) * layout.block_bytes
 
 
-def _pieces(route: Route, sources: Ints, targets: Ints, rows: Ints) -> Pieces:
+def _pieces(mapping: RankMapping, sources: Ints, targets: Ints, rows: Ints) -> CopyList:
     """The copy of `rows` rows of each part. The arguments broadcast to [runs, parts]."""
     # Where both ranks have exactly the shared heads, a run of rows is one piece; otherwise each row is.
-    dense = (route.row_bytes == route.source_strides) & (route.row_bytes == route.target_strides)
+    dense = (mapping.row_bytes == mapping.source_strides) & (mapping.row_bytes == mapping.target_strides)
     sources, targets, counts, lengths, source_strides, target_strides = (
         array.ravel()
         for array in np.broadcast_arrays(
-            sources + route.source_offsets,
-            targets + route.target_offsets,
+            sources + mapping.source_offsets,
+            targets + mapping.target_offsets,
             np.where(dense, 1, rows),
-            np.where(dense, rows, 1) * route.row_bytes,
-            route.source_strides,
-            route.target_strides,
+            np.where(dense, rows, 1) * mapping.row_bytes,
+            mapping.source_strides,
+            mapping.target_strides,
         )
     )
     owner = np.repeat(np.arange(len(counts)), counts)
@@ -150,4 +158,4 @@ def _pieces(route: Route, sources: Ints, targets: Ints, rows: Ints) -> Pieces:
     sources = sources[owner] + row * source_strides[owner]
     targets = targets[owner] + row * target_strides[owner]
     order = np.argsort(targets, kind="stable")
-    return Pieces(sources[order], targets[order], lengths[owner][order]).merged()
+    return CopyList(sources[order], targets[order], lengths[owner][order]).merged()

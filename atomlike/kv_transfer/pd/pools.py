@@ -6,25 +6,25 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from atomlike.kv_transfer.copy_list import BATCH_BYTES
-from atomlike.kv_transfer.transports import Region, Transport
+from atomlike.kv_transfer.transports import MemoryRegion, Transport
 from atomlike.protocol.cache_spec import PoolLayout
 
 SEAL_BYTES = 16
 
 
 @dataclass(frozen=True)
-class Buffer:
-    """Room for one batch, and then for a seal."""
+class StagingBuffer:
+    """Host memory for one batch of packed pieces, followed by a seal (see messages.py)."""
 
     memory: Tensor
-    region: Region
+    region: MemoryRegion
 
     @property
     def seal(self) -> memoryview:
         return self.memory[BATCH_BYTES:].numpy().data
 
 
-class Pools:
+class RegisteredPools:
     def __init__(self, transport: Transport, layouts: Sequence[PoolLayout], memory: Sequence[Tensor]) -> None:
         self.transport, self.layouts = transport, layouts
         self.memory = [pool.view(-1) for pool in memory]
@@ -32,7 +32,12 @@ class Pools:
             transport.register(pool, layout) if len(pool) else None
             for pool, layout in zip(self.memory, layouts, strict=True)
         ]
-        self.spare: list[Buffer] = []  # a buffer stays registered, so it is reused and never freed
+        # A buffer stays registered with the transport, so it is reused and never freed.
+        self.free_buffers: list[StagingBuffer] = []
 
-    def take_buffer(self) -> Buffer:
-        return self.spare.pop() if self.spare else Buffer(*self.transport.buffer(BATCH_BYTES + SEAL_BYTES))
+    def take_buffer(self) -> StagingBuffer:
+        return (
+            self.free_buffers.pop()
+            if self.free_buffers
+            else StagingBuffer(*self.transport.buffer(BATCH_BYTES + SEAL_BYTES))
+        )

@@ -1,4 +1,4 @@
-"""The prefill engine's side: leases on held prompts, and the sessions in which decodes fetch them.
+"""The prefill engine's part of P/D: leases on held prompts, and the sessions in which decodes fetch them.
 
 All of it runs on the side channel's event loop.
 """
@@ -10,32 +10,34 @@ from dataclasses import dataclass
 from atomlike.errors import RequestError
 from atomlike.kv_transfer.pd import addresses, ticket
 from atomlike.kv_transfer.pd import channel as channels
-from atomlike.kv_transfer.pd.channel import Channel, PeerError, Watchdog
-from atomlike.kv_transfer.pd.events import Events
+from atomlike.kv_transfer.pd.channel import PeerError, SideChannel, Watchdog
+from atomlike.kv_transfer.pd.events import TransferEventQueue
 from atomlike.kv_transfer.pd.messages import (
-    Cancel,
-    Done,
+    Ack,
+    CancelTransfer,
     Hello,
-    Identity,
     Message,
-    Pair,
-    Progress,
-    Pull,
-    Rank,
-    Ready,
-    Release,
-    Renew,
-    Send,
+    PeerIdentity,
+    PullTransfer,
+    RankEndpoint,
+    ReleaseLease,
+    RenewLeases,
+    SendTransfer,
+    StartSession,
+    TransferDone,
+    TransferProgress,
 )
 from atomlike.protocol.kv_connector import BlockSpan, Released
 
-_GONE = "prefill no longer holds it: its lease ran out, or the ticket was used before"
+_NOT_HELD = "prefill no longer holds it: its lease ran out, or the ticket was used before"
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Hold:
+class HeldPrompt:
+    """A computed prompt of `length` tokens, whose blocks are kept until it is fetched or its lease ends."""
+
     key: int
     length: int
     spans: list[BlockSpan]
@@ -43,8 +45,8 @@ class Hold:
 
 
 @dataclass
-class _Job:
-    hold: Hold
+class _ActiveTransfer:
+    hold: HeldPrompt
     ranks_left: set[int]
     nbytes: int = 0
     error: str | None = None
@@ -53,12 +55,12 @@ class _Job:
 class Producer:
     def __init__(
         self,
-        identity: Identity,
+        identity: PeerIdentity,
         engine_id: str,
-        ranks: list[Rank],
+        ranks: list[RankEndpoint],
         lease_s: float,
         checksum: bool,
-        events: Events,
+        events: TransferEventQueue,
     ) -> None:
         self.ranks, self.events = ranks, events
         self._identity, self._engine_id, self._lease_s, self._checksum = (
@@ -67,10 +69,10 @@ class Producer:
             lease_s,
             checksum,
         )
-        self._holds: dict[str, Hold] = {}  # by transfer id, until a decode pulls them
-        self._decodes: set[Channel] = set()
+        self._holds: dict[str, HeldPrompt] = {}  # by transfer id, until a decode pulls them
+        self._decodes: set[SideChannel] = set()
 
-    def hold(self, transfer_id: str, hold: Hold) -> None:
+    def hold(self, transfer_id: str, hold: HeldPrompt) -> None:
         self._holds[transfer_id] = hold
         self.renew(transfer_id)
 
@@ -81,7 +83,7 @@ class Producer:
             hold.expiry = asyncio.get_running_loop().call_later(self._lease_s, self._expire, transfer_id)
         return hold is not None
 
-    def take(self, transfer_id: str) -> Hold | None:
+    def take(self, transfer_id: str) -> HeldPrompt | None:
         hold = self._holds.pop(transfer_id, None)
         if hold and hold.expiry:
             hold.expiry.cancel()
@@ -103,104 +105,109 @@ class Producer:
         if hold := self.take(transfer_id):
             self.events.post(Released(hold.key))
 
-    async def handle(self, decode: Channel, first: Message) -> None:
-        if isinstance(first, Release):
+    async def handle(self, decode: SideChannel, first: Message) -> None:
+        if isinstance(first, ReleaseLease):
             self._release(first.transfer_id)
             return
         if not isinstance(first, Hello):
             raise decode.unexpected(first)
         try:
-            ticket.check_alike(self._identity, first.identity)
+            ticket.check_compatible(self._identity, first.identity)
         except RequestError as error:
             raise PeerError(str(error)) from None
         if first.engine_id != self._engine_id:
             raise PeerError("prefill has restarted since it issued the ticket")
-        # A receiver that may queue no device work cannot read back what arrived.
-        checksum = first.checksum or (self._checksum and all(rank.scatters for rank in first.receivers))
+        # A receiver that must not launch GPU kernels cannot read back what arrived, so it gets no checksum
+        # unless it asks for one.
+        checksum = first.checksum or (self._checksum and all(rank.can_scatter for rank in first.receivers))
         self._decodes.add(decode)
         try:
-            await _Session(self, decode).run(Pair(first.session, self.ranks, first.receivers, checksum))
+            await _DecodeSession(self, decode).run(
+                StartSession(first.session, self.ranks, first.receivers, checksum)
+            )
         finally:
             self._decodes.discard(decode)
 
 
-class _Session:
-    """Passes one decode's pulls to every rank, and answers each when the last rank has."""
+class _DecodeSession:
+    """Passes one decode's pulls to every prefill rank, and reports each as done when the last rank has."""
 
-    def __init__(self, producer: Producer, decode: Channel) -> None:
+    def __init__(self, producer: Producer, decode: SideChannel) -> None:
         self._producer, self._decode = producer, decode
-        self._ranks: list[Channel] = []
-        self._jobs: dict[int, _Job] = {}  # by the decode's key
+        self._ranks: list[SideChannel] = []
+        self._transfers: dict[int, _ActiveTransfer] = {}  # by the decode's key
 
-    async def run(self, pair: Pair) -> None:
+    async def run(self, start: StartSession) -> None:
         watchdog = Watchdog(self._decode)
         try:
             for number, rank in enumerate(self._producer.ranks):
                 self._ranks.append(await addresses.connect_to_own_rank(number, rank))
-                self._ranks[-1].send(pair)
+                self._ranks[-1].send(start)
             for channel in self._ranks:
-                await channel.expect(Ready)
+                await channel.expect(Ack)
             for number in range(len(self._ranks)):
-                channels.spawn(self._hear_rank(number, watchdog))
-            self._decode.send(Ready())
+                channels.spawn(self._read_rank(number, watchdog))
+            self._decode.send(Ack())
             while True:
                 self._on_decode(await self._decode.receive())
-                watchdog.restart(owed=bool(self._jobs))  # a live decode keeps renewing
+                watchdog.restart(expecting=bool(self._transfers))  # A live decode keeps renewing.
         except PeerError as error:
-            if self._jobs:
-                logger.warning("gave up %d KV transfers: %s", len(self._jobs), error)
+            if self._transfers:
+                logger.warning("gave up %d KV transfers: %s", len(self._transfers), error)
             raise
         finally:
-            watchdog.restart(owed=False)
+            watchdog.restart(expecting=False)
             for channel in self._ranks:
                 channel.close()
             # A rank may read these blocks a moment longer, but only for a transfer that can no longer land.
-            while self._jobs:
-                self._producer.events.post(Released(self._jobs.popitem()[1].hold.key))
+            while self._transfers:
+                self._producer.events.post(Released(self._transfers.popitem()[1].hold.key))
 
     def _on_decode(self, message: Message) -> None:
         match message:
-            case Pull(key=key, spans=wanted) if key not in self._jobs and self._fits(wanted):
+            case PullTransfer(key=key, spans=wanted) if key not in self._transfers and self._has_every_group(
+                wanted
+            ):
                 if hold := self._producer.take(message.transfer_id):
-                    self._jobs[key] = _Job(hold, set(range(len(self._ranks))))
-                    self._tell_ranks(Send(key, hold.length, hold.spans, wanted))
+                    self._transfers[key] = _ActiveTransfer(hold, set(range(len(self._ranks))))
+                    self._send_to_ranks(SendTransfer(key, hold.length, hold.spans, wanted))
                 else:
-                    self._decode.send(Done(key, error=_GONE))
-            case Renew(transfer_ids=transfer_ids):
+                    self._decode.send(TransferDone(key, error=_NOT_HELD))
+            case RenewLeases(transfer_ids=transfer_ids):
                 for key, transfer_id in transfer_ids.items():
-                    if key not in self._jobs and not self._producer.renew(transfer_id):
-                        self._decode.send(Done(key, error=_GONE))
-            case Cancel():
-                self._tell_ranks(message)
+                    if key not in self._transfers and not self._producer.renew(transfer_id):
+                        self._decode.send(TransferDone(key, error=_NOT_HELD))
+            case CancelTransfer():
+                self._send_to_ranks(message)
             case _:
                 raise self._decode.unexpected(message)
 
-    def _fits(self, spans: list[BlockSpan]) -> bool:
+    def _has_every_group(self, spans: list[BlockSpan]) -> bool:
         return len(spans) == len(self._producer.ranks[0].layouts)
 
-    def _tell_ranks(self, message: Message) -> None:
+    def _send_to_ranks(self, message: Message) -> None:
         for channel in self._ranks:
             channel.send(message)
 
-    async def _hear_rank(self, number: int, watchdog: Watchdog) -> None:
+    async def _read_rank(self, number: int, watchdog: Watchdog) -> None:
         try:
             while True:
                 match await self._ranks[number].receive():
-                    case Progress() as progress:
+                    case TransferProgress() as progress:
                         self._decode.send(progress)
-                    case Done() as done if done.key in self._jobs:
+                    case TransferDone() as done if done.key in self._transfers:
                         self._on_done(number, done)
-                        if not self._jobs:
-                            watchdog.restart(owed=False)
+                        if not self._transfers:
+                            watchdog.restart(expecting=False)
         except PeerError as error:
             self._decode.abandon(str(error))
 
-    def _on_done(self, number: int, done: Done) -> None:
-        job = self._jobs[done.key]
-        job.ranks_left.discard(number)
-        job.nbytes += done.nbytes
-        job.error = job.error or done.error
-        if not job.ranks_left:
-            del self._jobs[done.key]
-            self._decode.send(Done(done.key, job.nbytes, job.error))
-            self._producer.events.post(Released(job.hold.key, job.nbytes))
+    def _on_done(self, number: int, done: TransferDone) -> None:
+        transfer = self._transfers[done.key]
+        transfer.ranks_left.discard(number)
+        transfer.nbytes += done.nbytes
+        transfer.error = transfer.error or done.error
+        if not transfer.ranks_left:
+            del self._transfers[done.key]
+            self._decode.send(TransferDone(done.key, transfer.nbytes, transfer.error))
+            self._producer.events.post(Released(transfer.hold.key, transfer.nbytes))

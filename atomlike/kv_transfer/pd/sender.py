@@ -1,4 +1,4 @@
-"""A prefill rank's half of a session: it writes its part of each prompt to every decode rank."""
+"""A prefill rank's part of a session: it writes its share of each prompt to the decode ranks that need it."""
 
 import asyncio
 import logging
@@ -9,67 +9,70 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from atomlike.kv_transfer import tensor_copy
-from atomlike.kv_transfer.copy_list import BATCH_BYTES, Ints, Pieces
+from atomlike.kv_transfer.copy_list import BATCH_BYTES, CopyList, Ints
 from atomlike.kv_transfer.pd import channel as channels
-from atomlike.kv_transfer.pd.channel import Channel, PeerError
+from atomlike.kv_transfer.pd.channel import PeerError, SideChannel
 from atomlike.kv_transfer.pd.messages import (
-    Cancel,
-    Done,
-    Inbox,
-    Link,
+    Ack,
+    AwaitSeal,
+    CancelTransfer,
+    LinkOpened,
     Message,
-    Pair,
-    Progress,
-    Rank,
-    Ready,
+    OpenLink,
+    RankEndpoint,
     Scatter,
-    Seal,
-    Send,
-    Verify,
+    SendTransfer,
+    StartSession,
+    TransferDone,
+    TransferProgress,
+    VerifyChecksum,
 )
-from atomlike.kv_transfer.pd.planner import PlanError, Route, find_route, plan
-from atomlike.kv_transfer.pd.pools import SEAL_BYTES, Pools
+from atomlike.kv_transfer.pd.planner import PlanError, RankMapping, map_ranks, plan_copies
+from atomlike.kv_transfer.pd.pools import SEAL_BYTES, RegisteredPools
 from atomlike.kv_transfer.transports import TransportError, Writer
 
 T = TypeVar("T")
 
-TRIAL_S = 7.0  # under the silence limit, so that decode hears which address failed
+TRIAL_S = 7.0  # This is less than channel.SILENCE_S, so that decode learns which address failed.
 _FEW_PIECES = 8
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Target:
-    rank: Rank
-    routes: dict[int, Route]  # by cache group
-    link: Channel
-    inbox: Writer
+class _DecodeLink:
+    """The connection to one decode rank, and writers for its staging buffer and its pools."""
+
+    rank: RankEndpoint
+    mappings: dict[int, RankMapping]  # by cache group
+    link: SideChannel
+    staging: Writer
     pools: list[Writer | None]
 
 
 class Sender:
-    def __init__(self, pools: Pools, rank: int, engine: Channel, pair: Pair) -> None:
-        self._pools, self._rank, self._engine, self._pair = pools, rank, engine, pair
-        self._outbox = pools.take_buffer()
-        self._links: list[Channel] = []
-        self._targets: list[_Target] = []
-        self._jobs: dict[int, asyncio.Task[None]] = {}
+    def __init__(self, pools: RegisteredPools, rank: int, engine: SideChannel, start: StartSession) -> None:
+        self._pools, self._rank, self._engine, self._session = pools, rank, engine, start
+        self._staging = pools.take_buffer()
+        self._links: list[SideChannel] = []
+        self._targets: list[_DecodeLink] = []
+        self._transfers: dict[int, asyncio.Task[None]] = {}  # by key
         self._errors: dict[int, str] = {}  # by key: why a running transfer is to stop early
-        self._turn = asyncio.Lock()  # transfers take turns by the batch, so a long one delays no short one
+        # Transfers take turns batch by batch, so that a long one does not hold up a short one.
+        self._batch_lock = asyncio.Lock()
         self._thread = ThreadPoolExecutor(1, "pd-send")
 
     async def run(self) -> None:
         """Serve until the engine ends the session or a write fails."""
         try:
-            await self._meet_receivers()
-            self._engine.send(Ready())
+            await self._link_to_receivers()
+            self._engine.send(Ack())
             while True:
                 match await self._engine.receive():
-                    case Send(key=key) as job:
-                        self._jobs[key] = channels.spawn(self._send(job))
-                    case Cancel(key=key):
-                        if key in self._jobs:
+                    case SendTransfer(key=key) as transfer:
+                        self._transfers[key] = channels.spawn(self._send(transfer))
+                    case CancelTransfer(key=key):
+                        if key in self._transfers:
                             self._errors.setdefault(key, "it was cancelled")
                     case other:
                         raise self._engine.unexpected(other)
@@ -77,25 +80,25 @@ class Sender:
             channels.spawn(self._stop())
 
     async def _stop(self) -> None:
-        for job in self._jobs.values():
-            job.cancel()
-        await self._blocking(lambda: None)  # queues behind the write in flight, if there is one
+        for task in self._transfers.values():
+            task.cancel()
+        await self._blocking(lambda: None)  # This waits for the write in flight, if there is one.
         self._thread.shutdown(wait=False)
         for link in self._links:
             link.close()
-        self._targets.clear()  # unmaps the peer's memory
-        self._pools.spare.append(self._outbox)
+        self._targets.clear()  # This unmaps the peer's memory.
+        self._pools.free_buffers.append(self._staging)
 
-    async def _meet_receivers(self) -> None:
+    async def _link_to_receivers(self) -> None:
         """Link to each decode rank that needs something from here, and make a trial transfer."""
-        receivers = self._pair.receivers
-        # Each sender starts with a different receiver, so that no one link takes them all at once.
-        for number in ((self._rank + turn) % len(receivers) for turn in range(len(receivers))):
+        receivers = self._session.receivers
+        # Each sender starts with a different receiver, so that they do not all write to the same one at once.
+        for number in ((self._rank + shift) % len(receivers) for shift in range(len(receivers))):
             rank = receivers[number]
             try:
-                if routes := await self._blocking(self._find_routes, number):
+                if mappings := await self._blocking(self._map_ranks, number):
                     async with asyncio.timeout(TRIAL_S):
-                        self._targets.append(await self._link(number, routes))
+                        self._targets.append(await self._link(number, mappings))
             except PlanError as error:
                 raise PeerError(str(error)) from None
             except (PeerError, TransportError, TimeoutError) as error:
@@ -104,34 +107,34 @@ class Sender:
                     f"{str(error) or 'its data port does not answer'}"
                 ) from None
 
-    def _find_routes(self, number: int) -> dict[int, Route]:
-        senders, targets = self._pair.senders, self._pair.receivers[number].layouts
+    def _map_ranks(self, number: int) -> dict[int, RankMapping]:
+        senders, targets = self._session.senders, self._session.receivers[number].layouts
         held, wanted = ([layout.kind for layout in side] for side in (senders[0].layouts, targets))
         if held != wanted:
             raise PlanError(f"the cache groups are {held} on prefill and {wanted} on decode")
-        routes = (
-            find_route([sender.layouts[group] for sender in senders], self._rank, target, number)
+        mappings = (
+            map_ranks([sender.layouts[group] for sender in senders], self._rank, target, number)
             for group, target in enumerate(targets)
         )
-        return {group: route for group, route in enumerate(routes) if route}
+        return {group: mapping for group, mapping in enumerate(mappings) if mapping}
 
-    async def _link(self, number: int, routes: dict[int, Route]) -> _Target:
-        rank, transport = self._pair.receivers[number], self._pools.transport
+    async def _link(self, number: int, mappings: dict[int, RankMapping]) -> _DecodeLink:
+        rank, transport = self._session.receivers[number], self._pools.transport
         link = await channels.connect(rank.host, rank.port, f"decode rank {number}")
         self._links.append(link)
-        inbox = transport.open((await link.call(Link(self._pair.session), Inbox)).region)
+        staging = transport.open((await link.call(OpenLink(self._session.session), LinkOpened)).region)
         pools = [transport.open(pool) if pool else None for pool in rank.pools]
-        target = _Target(rank, routes, link, inbox, pools)
-        await link.call(Seal(await self._blocking(self._write_seal, target)), Ready)
+        target = _DecodeLink(rank, mappings, link, staging, pools)
+        await link.call(AwaitSeal(await self._blocking(self._write_seal, target)), Ack)
         return target
 
-    async def _send(self, job: Send) -> None:
+    async def _send(self, transfer: SendTransfer) -> None:
         try:
             nbytes = 0
             for target in self._targets:
-                if job.key not in self._errors:
-                    nbytes += await self._send_to(target, job)
-            self._engine.send(Done(job.key, nbytes, self._errors.get(job.key)))
+                if transfer.key not in self._errors:
+                    nbytes += await self._send_to(target, transfer)
+            self._engine.send(TransferDone(transfer.key, nbytes, self._errors.get(transfer.key)))
         except Exception as error:
             # Bytes may still be on their way, so decode must not hear that the transfer is done. Ending the
             # session makes it quarantine the blocks instead.
@@ -139,24 +142,26 @@ class Sender:
                 logger.exception("a KV transfer failed")
             self._engine.abandon(str(error))
         finally:
-            del self._jobs[job.key]
-            self._errors.pop(job.key, None)
+            del self._transfers[transfer.key]
+            self._errors.pop(transfer.key, None)
 
-    async def _send_to(self, target: _Target, job: Send) -> int:
+    async def _send_to(self, target: _DecodeLink, transfer: SendTransfer) -> int:
         """Returns the number of bytes written, once the decode rank has confirmed that all have arrived."""
-        steps, nbytes = self._steps(target, job), 0
+        batches_left, nbytes = self._write_batches(target, transfer), 0
         while True:
-            async with self._turn:
-                written, questions = await self._blocking(next, steps)
-                for question in questions:
-                    await target.link.call(question, Ready)
+            async with self._batch_lock:
+                written, commands = await self._blocking(next, batches_left)
+                for command in commands:
+                    await target.link.call(command, Ack)
             if not written:
                 return nbytes
             nbytes += written
-            self._engine.send(Progress())
+            self._engine.send(TransferProgress())
 
-    def _steps(self, target: _Target, job: Send) -> Iterator[tuple[int, list[Message]]]:
-        """Write one batch at a time, and yield its size and the requests for the decode rank.
+    def _write_batches(
+        self, target: _DecodeLink, transfer: SendTransfer
+    ) -> Iterator[tuple[int, list[Message]]]:
+        """Write one batch at a time, and yield its size and the commands for the decode rank.
 
         The last item has size 0 and seals whatever was written. A transfer that stops early is sealed too,
         because decode reuses its blocks as soon as it hears that the transfer is done.
@@ -164,44 +169,48 @@ class Sender:
         reached: dict[int, int] = {}
         batches = (
             (group, batch)
-            for group, route in target.routes.items()
-            for batch in plan(route, job.held[group], job.wanted[group], job.length)
+            for group, mapping in target.mappings.items()
+            for batch in plan_copies(mapping, transfer.held[group], transfer.wanted[group], transfer.length)
         )
         try:
             for group, batch in batches:
-                if job.key in self._errors:
+                if transfer.key in self._errors:
                     break
                 reached[group] = max(reached.get(group, 0), int(batch.targets[-1]))
                 yield batch.nbytes, self._write(target, group, batch)
         except PlanError as error:
-            self._errors[job.key] = str(error)
-        yield 0, [Seal(self._write_seal(target), reached)] if reached else []
+            self._errors[transfer.key] = str(error)
+        yield 0, [AwaitSeal(self._write_seal(target), reached)] if reached else []
 
-    def _write(self, target: _Target, group: int, batch: Pieces) -> list[Message]:
-        """Send a batch by the cheapest path, and return what the receiver must then do."""
-        pool, outbox, direct = self._pools.memory[group], self._outbox.memory, target.pools[group]
+    def _write(self, target: _DecodeLink, group: int, batch: CopyList) -> list[Message]:
+        """Write a batch by the cheapest path, and return the commands that the decode rank must then run.
+
+        Large pieces go straight from pool to pool. Small ones are packed here first. If their targets are
+        scattered too, they go to the decode rank's staging buffer, and that rank scatters them.
+        """
+        pool, staging, direct = self._pools.memory[group], self._staging.memory, target.pools[group]
         runs = batch.unpacking()
-        places = (group, _as_bytes(runs.targets), _as_bytes(runs.lengths))
-        questions: list[Message] = []
-        if direct and self._is_coarse(batch):
+        destination = (group, _as_bytes(runs.targets), _as_bytes(runs.lengths))
+        commands: list[Message] = []
+        if direct and self._has_large_pieces(batch):
             direct(pool, batch)
         else:
-            tensor_copy.copy(outbox, pool, batch.packing())
-            if direct and (self._is_coarse(runs) or not target.rank.scatters):
-                direct(outbox, runs)
+            tensor_copy.copy(staging, pool, batch.packing())
+            if direct and (self._has_large_pieces(runs) or not target.rank.can_scatter):
+                direct(staging, runs)
             else:
-                target.inbox(outbox, Pieces.one(0, 0, batch.nbytes))
-                questions.append(Scatter(*places, self._write_seal(target)))
-        if self._pair.checksum:
-            questions.append(Verify(*places, tensor_copy.checksum(pool, batch)))
-        return questions
+                target.staging(staging, CopyList.one(0, 0, batch.nbytes))
+                commands.append(Scatter(*destination, self._write_seal(target)))
+        if self._session.checksum:
+            commands.append(VerifyChecksum(*destination, tensor_copy.checksum(pool, batch)))
+        return commands
 
-    def _is_coarse(self, pieces: Pieces) -> bool:
+    def _has_large_pieces(self, pieces: CopyList) -> bool:
         return (len(pieces) - _FEW_PIECES) * self._pools.transport.small_bytes <= pieces.nbytes
 
-    def _write_seal(self, target: _Target) -> bytes:
-        self._outbox.seal[:] = seal = secrets.token_bytes(SEAL_BYTES)
-        target.inbox(self._outbox.memory, Pieces.one(BATCH_BYTES, BATCH_BYTES, SEAL_BYTES))
+    def _write_seal(self, target: _DecodeLink) -> bytes:
+        self._staging.seal[:] = seal = secrets.token_bytes(SEAL_BYTES)
+        target.staging(self._staging.memory, CopyList.one(BATCH_BYTES, BATCH_BYTES, SEAL_BYTES))
         return seal
 
     async def _blocking(self, work: Callable[..., T], *args: Any) -> T:

@@ -1,4 +1,4 @@
-"""The `kv_transfer_params` that prefill returns and decode follows."""
+"""The ticket: the `kv_transfer_params` that prefill returns, which tell decode where to fetch the KV."""
 
 import contextlib
 import hashlib
@@ -13,8 +13,8 @@ from atomlike import envs
 from atomlike.config import KVTransferConfig
 from atomlike.errors import RequestError
 from atomlike.kv_transfer.pd import messages
-from atomlike.kv_transfer.pd.channel import PeerError, connect, distrust
-from atomlike.kv_transfer.pd.messages import Identity, Release
+from atomlike.kv_transfer.pd.channel import PeerError, connect, untrusted_reason
+from atomlike.kv_transfer.pd.messages import PeerIdentity, ReleaseLease
 from atomlike.protocol.executor import WorkerInfo
 from atomlike.protocol.kv_connector import Handoff
 
@@ -26,8 +26,11 @@ PROTOCOL_ADVICE = (
 _Name = Annotated[str, Meta(min_length=1, max_length=255)]
 
 
-class Ticket(Identity, frozen=True, kw_only=True):
-    """Routers re-encode this as JSON, which may round a float or a long integer. So it has neither."""
+class Ticket(PeerIdentity, frozen=True, kw_only=True):
+    """Routers re-encode a ticket as JSON, which may round a float or a long integer, so it has neither.
+
+    The signature covers the fields in this order, so their order is part of the wire format.
+    """
 
     remote_host: _Name
     remote_handshake_port: Annotated[int, Meta(ge=1, le=65535)]
@@ -39,9 +42,9 @@ class Ticket(Identity, frozen=True, kw_only=True):
     handoff: bytes  # a Handoff in MessagePack
 
 
-def identify(transfer: KVTransferConfig, info: WorkerInfo, protocol: str) -> Identity:
-    """`protocol` is the one that the ranks really use, which the config may have left open."""
-    return Identity(
+def identify(transfer: KVTransferConfig, info: WorkerInfo, protocol: str) -> PeerIdentity:
+    """Build this server's identity. `protocol` is the one in use, since the config may only say "auto"."""
+    return PeerIdentity(
         layout_version=messages.LAYOUT_VERSION,
         kv_connector=transfer.kv_connector,
         protocol=protocol,
@@ -51,8 +54,8 @@ def identify(transfer: KVTransferConfig, info: WorkerInfo, protocol: str) -> Ide
     )
 
 
-def check_alike(prefill: Identity, decode: Identity) -> None:
-    for field in Identity.__struct_fields__:
+def check_compatible(prefill: PeerIdentity, decode: PeerIdentity) -> None:
+    for field in PeerIdentity.__struct_fields__:
         if getattr(prefill, field) != getattr(decode, field):
             advice = f". {PROTOCOL_ADVICE}" if field == "protocol" else ""
             raise _refusal(field, _differs(getattr(prefill, field), getattr(decode, field)) + advice)
@@ -70,7 +73,7 @@ def issue(ticket: Ticket) -> dict[str, Any]:
 
 
 def read(params: Mapping[str, Any]) -> Ticket:
-    """A ticket that may be followed. Fields that a router has added are ignored."""
+    """Parse and authenticate a ticket, or raise RequestError. Fields that a router has added are ignored."""
     if (version := params.get("layout_version")) not in (None, messages.LAYOUT_VERSION):
         raise _refusal("layout_version", _differs(version, messages.LAYOUT_VERSION))
     try:
@@ -84,7 +87,7 @@ def read(params: Mapping[str, Any]) -> Ticket:
             raise _refusal(
                 "signature", f"the ticket was changed, or prefill has another {envs.PD_SECRET.name}"
             )
-    if reason := distrust(ticket.remote_host):
+    if reason := untrusted_reason(ticket.remote_host):
         raise _refusal("remote_host", reason)
     return ticket
 
@@ -94,9 +97,9 @@ def read_handoff(ticket: Ticket, vocab_size: int) -> Handoff:
         handoff = msgspec.msgpack.decode(ticket.handoff, type=Handoff)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise _refusal("handoff", str(error)) from None
-    sampled = [way for first in handoff.first_tokens for way in (first.masked, first.allowed)]
-    scores = [way.logprobs for way in sampled if way.logprobs] + (handoff.prompt_logprobs or [])
-    ids = [way.token for way in sampled] + [token for score in scores for token in score.top_ids]
+    sampled = [variant for first in handoff.first_tokens for variant in (first.masked, first.allowed)]
+    scores = [variant.logprobs for variant in sampled if variant.logprobs] + (handoff.prompt_logprobs or [])
+    ids = [variant.token for variant in sampled] + [token for score in scores for token in score.top_ids]
     if not sampled or not 0 <= min(ids) <= max(ids) < vocab_size:
         raise _refusal("handoff", f"it needs token ids from 0 to {vocab_size - 1}")
     if any(len(score.top_ids) != len(score.top_logprobs) for score in scores):
@@ -110,7 +113,7 @@ async def release(ticket: Ticket) -> None:
     """Tell prefill that no decode will come. If this fails, the lease runs out instead."""
     with contextlib.suppress(PeerError):
         channel = await connect(ticket.remote_host, ticket.remote_handshake_port, "prefill")
-        channel.send(Release(ticket.transfer_id))
+        channel.send(ReleaseLease(ticket.transfer_id))
         channel.close()
 
 

@@ -14,15 +14,15 @@ from atomlike.kv_transfer.rdma.probe import Probe, probe
 
 
 @dataclass(frozen=True)
-class Fault:
+class NicFault:
     cause: str
     fix: str
 
 
 @dataclass(frozen=True)
-class Survey:
+class NicSurvey:
     usable: list[str]
-    faults: list[Fault]  # never empty if no NIC is usable
+    faults: list[NicFault]  # This is never empty if no NIC is usable.
 
     def explain(self) -> str:
         return "; ".join(f"{fault.cause} (fix: {fault.fix})" for fault in self.faults)
@@ -33,59 +33,61 @@ def split_names(names: str) -> list[str]:
     return [name.strip() for name in names.split(",") if name.strip()]
 
 
-def survey(allowed: Sequence[str] = (), root: Path = Path("/")) -> Survey:
+def survey(allowed: Sequence[str] = (), root: Path = Path("/")) -> NicSurvey:
     """Examine the `allowed` NICs, or all of them if none is named."""
     present = sorted(path.name for path in (root / "sys/class/infiniband").glob("*"))
     if not present:
         fix = "load the NIC's RDMA driver, and in a container use the host's network"
-        return Survey([], [Fault("/sys/class/infiniband lists no RDMA device", fix)])
+        return NicSurvey([], [NicFault("/sys/class/infiniband lists no RDMA device", fix)])
     if "MC_FORCE_TCP" in envs.for_child():  # Mooncake obeys this variable even when it is empty.
-        return Survey([], [Fault("MC_FORCE_TCP is set, so Mooncake opens no NIC", "unset it")])
+        return NicSurvey([], [NicFault("MC_FORCE_TCP is set, so Mooncake opens no NIC", "unset it")])
     found = probe()
     if found.failure:
         fix = "see Mooncake's messages above, and check the NICs with `ibv_devinfo`"
-        return Survey([], [Fault(f"Mooncake's search for NICs {found.failure}", fix)])
+        return NicSurvey([], [NicFault(f"Mooncake's search for NICs {found.failure}", fix)])
     wanted = sorted(set(allowed)) or present
-    alike: defaultdict[Fault, list[str]] = defaultdict(list)
+    alike: defaultdict[NicFault, list[str]] = defaultdict(list)
     for name in wanted:
         if name not in present:
             fix = f"name one of {', '.join(present)} in ib_device, or leave ib_device out"
-            alike[Fault("ib_device names a device that this host does not have", fix)].append(name)
+            alike[NicFault("ib_device names a device that this host does not have", fix)].append(name)
         elif name not in found.usable:
             alike[_diagnose(name, found, root)].append(name)
-    return Survey(
+    return NicSurvey(
         [name for name in wanted if name in found.usable],
-        [Fault(f"{', '.join(names)}: {fault.cause}", fault.fix) for fault, names in alike.items()],
+        [NicFault(f"{', '.join(names)}: {fault.cause}", fault.fix) for fault, names in alike.items()],
     )
 
 
-def _diagnose(name: str, found: Probe, root: Path) -> Fault:
+def _diagnose(name: str, found: Probe, root: Path) -> NicFault:
     folder = root / "sys/class/infiniband" / name
     if (filters := split_names(envs.foreign("MC_TE_FILTERS") or "")) and name not in filters:
-        return Fault("left out by MC_TE_FILTERS", "unset that variable, and use ib_device")
+        return NicFault("left out by MC_TE_FILTERS", "unset that variable, and use ib_device")
     # A port's state reads like "4: ACTIVE".
     states = {_read(path).rpartition(" ")[2] for path in folder.glob("ports/*/state")}
     if states and "ACTIVE" not in states:
         fix = "bring the link up (see `rdma link`); InfiniBand also needs a subnet manager"
-        return Fault(f"the port is {' or '.join(sorted(states))}, not ACTIVE", fix)
+        return NicFault(f"the port is {' or '.join(sorted(states))}, not ACTIVE", fix)
     links = (root / "sys/class/infiniband_verbs").glob("*/ibdev")
     nodes = [root / "dev/infiniband" / link.parent.name for link in links if _read(link) == name]
     if not nodes:
-        return Fault("the kernel offers no verbs interface", "run `modprobe ib_uverbs`")
+        return NicFault("the kernel offers no verbs interface", "run `modprobe ib_uverbs`")
     if not nodes[0].exists():
         fix = "give the container --device /dev/infiniband, or request the pod's RDMA resource"
-        return Fault("its device file is missing from /dev/infiniband", fix)
+        return NicFault("its device file is missing from /dev/infiniband", fix)
     if not os.access(nodes[0], os.R_OK | os.W_OK):
-        return Fault("this user may not open its device file", "allow reading and writing /dev/infiniband/*")
+        return NicFault(
+            "this user may not open its device file", "allow reading and writing /dev/infiniband/*"
+        )
     if name not in found.with_provider:
         link = folder / "device/driver"
         driver = f"the {link.resolve().name} driver" if link.exists() else "its driver"
         fix = (
             "install ibverbs-providers, or the vendor's provider for this kernel, such as libionic1 for ionic"
         )
-        return Fault(f"libibverbs has no verbs provider that works with {driver}", fix)
+        return NicFault(f"libibverbs has no verbs provider that works with {driver}", fix)
     fix = "see Mooncake's messages above; check the port's IP address, MC_GID_INDEX and `ulimit -l`"
-    return Fault("Mooncake could not open it", fix)
+    return NicFault("Mooncake could not open it", fix)
 
 
 def _read(path: Path) -> str:

@@ -1,7 +1,7 @@
-"""Match GPUs to NICs by their places in the PCI tree, as sysfs shows it.
+"""Match GPUs to NICs by their positions in the PCI tree, as sysfs shows it.
 
 A GPU is known by its PCI address, which HIP_VISIBLE_DEVICES does not change. Every process computes the
-matching for the whole host, so ranks and servers that share a host agree on it without talking.
+matching for the whole host, so ranks and servers that share a host agree on it without communicating.
 """
 
 import os
@@ -36,11 +36,11 @@ def host_gpus(gpu: str, root: Path) -> list[str]:
 
 def nearest_nics(gpus: Sequence[str], nics: Sequence[str], root: Path) -> dict[str, str]:
     """Each GPU's nearest NIC. Among equally near ones, it gets the one that the fewest GPUs have so far."""
-    places = {nic: (root / "sys/class/infiniband" / nic).resolve() for nic in nics}
+    paths = {nic: (root / "sys/class/infiniband" / nic).resolve() for nic in nics}
     candidates: dict[str, list[str]] = {}
     for gpu in gpus:
-        place = (root / _PCI_DEVICES / gpu).resolve()
-        nearness = {nic: _nearness(place, places[nic]) for nic in sorted(nics, key=places.__getitem__)}
+        path = (root / _PCI_DEVICES / gpu).resolve()
+        nearness = {nic: _nearness(path, paths[nic]) for nic in sorted(nics, key=paths.__getitem__)}
         candidates[gpu] = [nic for nic, value in nearness.items() if value == max(nearness.values())]
     taken: Counter[str] = Counter()
     chosen: dict[str, str] = {}

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, ClassVar, Protocol
 from msgspec import Struct
 
 from atomlike.config import KVTransferConfig
-from atomlike.kv_transfer.copy_list import Pieces
+from atomlike.kv_transfer.copy_list import CopyList
 from atomlike.protocol.cache_spec import PoolLayout
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Region(Struct, frozen=True, kw_only=True):
+class MemoryRegion(Struct, frozen=True, kw_only=True):
     """Memory that a peer may write. It is sent to peers, so its field names are part of the wire format."""
 
     name: str  # how the transport finds the memory, such as a file's path or the owner's host and port
@@ -30,7 +30,7 @@ class TransportError(Exception):
 
 
 class Writer(Protocol):
-    def __call__(self, source: "Tensor", pieces: Pieces) -> None:
+    def __call__(self, source: "Tensor", pieces: CopyList) -> None:
         """Copy from a registered pool or a buffer into one remote region, or raise TransportError.
 
         When this returns, `source` may be overwritten. The bytes need not have arrived yet, but they must
@@ -53,11 +53,11 @@ class Transport(Protocol):
     def check(config: KVTransferConfig, host: str) -> None:
         """Raise ConfigError if the transport cannot work here. This runs before the weights load."""
 
-    def register(self, pool: "Tensor", layout: PoolLayout) -> Region | None:
+    def register(self, pool: "Tensor", layout: PoolLayout) -> MemoryRegion | None:
         """Prepare a KV pool for transfers. Returns None if peers cannot write to it directly."""
 
-    def buffer(self, nbytes: int) -> tuple["Tensor", Region]:
+    def buffer(self, nbytes: int) -> tuple["Tensor", MemoryRegion]:
         """Allocate host memory that peers can write and that can be sent from. It is never freed."""
 
-    def open(self, region: Region) -> Writer:
+    def open(self, region: MemoryRegion) -> Writer:
         """Connect to a region that a peer's `register` or `buffer` returned."""

@@ -11,17 +11,18 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from atomlike import envs
 from atomlike.config import KVTransferConfig
 from atomlike.errors import ConfigError
-from atomlike.kv_transfer.copy_list import Pieces
+from atomlike.kv_transfer.copy_list import CopyList
 from atomlike.kv_transfer.rdma.selection import select_nics
-from atomlike.kv_transfer.transports import Region, TransportError, Writer
+from atomlike.kv_transfer.transports import MemoryRegion, TransportError, Writer
 from atomlike.protocol.cache_spec import PoolLayout
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-REGISTRATION_BYTES = 1 << 30  # some NICs refuse 2 GiB, and no write may span two registrations
+# Pools are registered in parts of this size, because some NICs refuse 2 GiB. No write may span two parts.
+REGISTRATION_BYTES = 1 << 30
 IN_FLIGHT = 32
-ATTEMPTS = 3  # a pooled TCP connection may have died while it was idle
+ATTEMPTS = 3  # A pooled TCP connection may have died while it was idle.
 _DONE, _FAILED = 1, -1
 
 
@@ -69,7 +70,7 @@ def _choose_protocol(protocol: str) -> None:
 class MooncakeTransport:
     queues_device_work: ClassVar[bool] = False
     small_bytes: ClassVar[int] = 128 << 10
-    settle_s: ClassVar[float] = 1.0  # for what a dead writer left in socket buffers and NIC queues
+    settle_s: ClassVar[float] = 1.0  # This covers what a dead writer left in socket buffers and NIC queues.
 
     def __init__(self, config: KVTransferConfig, host: str, gpu: str | None = None) -> None:
         self.nics: Sequence[str] = select_nics(config, gpu)
@@ -85,7 +86,8 @@ class MooncakeTransport:
             raise ConfigError(f"Mooncake could not start over {self.protocol} on {host}{advice}")
         self._name = f"{host}:{self._engine.get_rpc_port()}"
         self._token = secrets.token_hex(8)
-        self._lives: dict[str, list[str]] = {}  # the tokens that each peer's name has had
+        # by peer name, with one token for each time that the peer started
+        self._tokens_by_peer: dict[str, list[str]] = {}
 
     @staticmethod
     def check(config: KVTransferConfig, host: str) -> None:
@@ -94,7 +96,7 @@ class MooncakeTransport:
         if config.protocol == "rdma":
             select_nics(config)
 
-    def register(self, pool: "Tensor", layout: PoolLayout | None = None) -> Region:
+    def register(self, pool: "Tensor", layout: PoolLayout | None = None) -> MemoryRegion:
         address, nbytes = pool.data_ptr(), len(pool)
         for begin in range(0, nbytes, REGISTRATION_BYTES):
             if status := self._engine.register_memory(
@@ -105,30 +107,30 @@ class MooncakeTransport:
                     f"{','.join(self.nics) or 'TCP'} (error {status}); "
                     "check `ulimit -l`, and that its wheel is the one for this device"
                 )
-        return Region(name=self._name, token=self._token, address=address, nbytes=nbytes)
+        return MemoryRegion(name=self._name, token=self._token, address=address, nbytes=nbytes)
 
-    def buffer(self, nbytes: int) -> tuple["Tensor", Region]:
-        import torch  # not at the top: the engine process looks for Mooncake through this module
+    def buffer(self, nbytes: int) -> tuple["Tensor", MemoryRegion]:
+        import torch  # The engine process imports this module, and must not load torch.
 
         memory = torch.zeros(nbytes, dtype=torch.uint8, device="cpu")
         return memory, self.register(memory)
 
-    def open(self, region: Region) -> Writer:
-        # Mooncake caches a TCP peer's data port under its name for good. A peer that has restarted on the
-        # same address therefore gets another spelling of it, with one more zero before the port.
-        lives = self._lives.setdefault(region.name, [])
-        if region.token not in lives:
-            lives.append(region.token)
+    def open(self, region: MemoryRegion) -> Writer:
+        # Mooncake caches a TCP peer's data port under the peer's name and never forgets it. A peer that has
+        # restarted on the same address therefore gets a new name, with one more zero before the port.
+        tokens = self._tokens_by_peer.setdefault(region.name, [])
+        if region.token not in tokens:
+            tokens.append(region.token)
         host, _, port = region.name.rpartition(":")
-        zeros = "0" * lives.index(region.token) if self.protocol == "tcp" else ""
+        zeros = "0" * tokens.index(region.token) if self.protocol == "tcp" else ""
         return functools.partial(self._write, f"{host}:{zeros}{port}", region)
 
-    def _write(self, peer: str, region: Region, source: "Tensor", pieces: Pieces) -> None:
+    def _write(self, peer: str, region: MemoryRegion, source: "Tensor", pieces: CopyList) -> None:
         writes = list(_writes(source.data_ptr(), region.address, pieces))
         if not any(self._attempt(peer, writes) for _ in range(ATTEMPTS)):
             raise TransportError(f"Mooncake could not write to {region.name}{self._advice(region)}")
 
-    def _advice(self, region: Region) -> str:
+    def _advice(self, region: MemoryRegion) -> str:
         ours, theirs = (_needs_ipv6(name.rpartition(":")[0]) for name in (self._name, region.name))
         if ours != theirs:
             return "; one server has an IPv4 address and the other IPv6, and Mooncake needs them to match"
@@ -137,18 +139,21 @@ class MooncakeTransport:
         return ""
 
     def _attempt(self, peer: str, writes: list[tuple[int, int, int]]) -> bool:
-        """Returns only when no write is in flight. Mooncake's batch calls do not promise that: they give up
-        after a time, with writes still queued. They also spin, on a core that the model could use."""
-        flying: deque[int] = deque()
+        """Submit the writes, wait until none is in flight, and return whether all succeeded.
+
+        Mooncake's batch calls are not used, because they time out with writes still queued. They also spin,
+        on a core that the model could use.
+        """
+        in_flight: deque[int] = deque()
         good = True
         for write in writes:
-            if len(flying) == IN_FLIGHT and not (good := self._wait(flying.popleft())):
+            if len(in_flight) == IN_FLIGHT and not (good := self._wait(in_flight.popleft())):
                 break
             if not (batch := self._engine.transfer_submit_write(peer, *write)):
                 good = False
                 break
-            flying.append(batch)
-        outcomes = [self._wait(batch) for batch in flying]
+            in_flight.append(batch)
+        outcomes = [self._wait(batch) for batch in in_flight]
         return good and all(outcomes)
 
     def _wait(self, batch: int) -> bool:
@@ -159,7 +164,8 @@ class MooncakeTransport:
         return bool(status == _DONE)
 
 
-def _writes(source_address: int, target_address: int, pieces: Pieces) -> Iterator[tuple[int, int, int]]:
+def _writes(source_address: int, target_address: int, pieces: CopyList) -> Iterator[tuple[int, int, int]]:
+    """Yield (source address, target address, size), splitting pieces where a registration ends."""
     columns = (pieces.sources.tolist(), pieces.targets.tolist(), pieces.lengths.tolist())
     for source, target, length in zip(*columns, strict=True):
         while length:

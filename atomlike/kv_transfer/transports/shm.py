@@ -1,6 +1,7 @@
-"""One host, and nothing to install: the sender maps the receiver's memory and copies into it.
+"""The shared-memory transport, for one host. The sender maps the receiver's memory and copies into it.
 
-A CPU pool is mapped whole. A GPU pool is filled by its own rank, from a mapped inbox.
+A CPU pool is mapped whole. A GPU pool cannot be mapped, so its own rank fills it from a mapped staging
+buffer.
 """
 
 import functools
@@ -12,14 +13,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from atomlike.config import KVTransferConfig
-from atomlike.kv_transfer.transports import Region, TransportError, Writer
+from atomlike.kv_transfer.transports import MemoryRegion, TransportError, Writer
 from atomlike.protocol.cache_spec import PoolLayout
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# A peer names the file to write, so only these may be opened.
-_OURS = ("/memfd:atomlike", "/dev/shm/atomlike")
+# The peer names the file to write, so only files that atomlike created may be opened.
+_ALLOWED_PREFIXES = ("/memfd:atomlike", "/dev/shm/atomlike")
 
 
 class ShmTransport:
@@ -36,20 +37,20 @@ class ShmTransport:
     def check(config: KVTransferConfig, host: str) -> None:
         """Shared memory needs no library and no device."""
 
-    def register(self, pool: "Tensor", layout: PoolLayout) -> Region | None:
+    def register(self, pool: "Tensor", layout: PoolLayout) -> MemoryRegion | None:
         return _region(layout.shared_path, len(pool)) if layout.shared_path else None
 
-    def buffer(self, nbytes: int) -> tuple["Tensor", Region]:
-        descriptor = os.memfd_create("atomlike-inbox")  # has no name to leave behind after a kill
+    def buffer(self, nbytes: int) -> tuple["Tensor", MemoryRegion]:
+        descriptor = os.memfd_create("atomlike-staging")  # It leaves no file behind after a kill.
         weakref.finalize(self, os.close, descriptor)
         os.ftruncate(descriptor, nbytes)
         return _map(descriptor, nbytes), _region(f"/proc/{os.getpid()}/fd/{descriptor}", nbytes)
 
-    def open(self, region: Region) -> Writer:
+    def open(self, region: MemoryRegion) -> Writer:
         from atomlike.kv_transfer import tensor_copy
 
         try:
-            if not os.path.realpath(region.name).startswith(_OURS):
+            if not os.path.realpath(region.name).startswith(_ALLOWED_PREFIXES):
                 raise OSError("it is not a KV pool")
             with Path(region.name).open("r+b") as file:
                 if _token(os.fstat(file.fileno())) != region.token:
@@ -62,8 +63,8 @@ class ShmTransport:
             ) from None
 
 
-def _region(path: str, nbytes: int) -> Region:
-    return Region(name=path, token=_token(Path(path).stat()), address=0, nbytes=nbytes)
+def _region(path: str, nbytes: int) -> MemoryRegion:
+    return MemoryRegion(name=path, token=_token(Path(path).stat()), address=0, nbytes=nbytes)
 
 
 def _token(file: os.stat_result) -> str:

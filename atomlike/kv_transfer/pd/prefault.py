@@ -1,4 +1,4 @@
-"""Keeps the next stretch of a decode's CPU pool backed by memory, so that no transfer waits on page faults.
+"""Faults in the next pages of a decode's CPU pool ahead of time, so that no transfer waits on page faults.
 
 A pool takes up memory only as it is written, lowest blocks first. In a virtual machine that first write can
 be several times slower than the network.
@@ -14,17 +14,17 @@ from torch import Tensor
 
 from atomlike.protocol.cache_spec import PoolLayout
 
-HEADROOM_TOKENS = 5000
-MOST_HEADROOM_BYTES = 256 << 20
-_PAUSE_S = 0.05  # lets the request that has just landed take its first step
-_MADV_POPULATE_WRITE = 23  # leaves the contents alone; before Linux 5.14 it fails, at no cost
+PREFAULT_TOKENS = 5000
+MAX_PREFAULT_BYTES = 256 << 20
+_PAUSE_S = 0.05  # This lets the request that has just landed take its first step.
+_MADV_POPULATE_WRITE = 23  # It leaves the contents alone. Before Linux 5.14 it fails, which is harmless.
 
 
-class Headroom:
+class Prefaulter:
     def __init__(self, layouts: Sequence[PoolLayout], pools: Sequence[Tensor]) -> None:
         self._pools = pools
         self._sizes = {
-            group: min(HEADROOM_TOKENS * layout.block_bytes // layout.parts[0].rows, MOST_HEADROOM_BYTES)
+            group: min(PREFAULT_TOKENS * layout.block_bytes // layout.parts[0].rows, MAX_PREFAULT_BYTES)
             for group, layout in enumerate(layouts)
             if layout.kind.name == "paged"
             and layout.parts
@@ -36,7 +36,7 @@ class Headroom:
             _populate(pools[group][:size])
 
     def extend(self, reached: Mapping[int, int]) -> None:
-        """Transfers have written each of these groups up to this offset."""
+        """Prefault beyond `reached`, the offset up to which transfers have written each cache group."""
         loop = asyncio.get_running_loop()
         for group in reached.keys() & self._sizes.keys():
             begin, end = max(self._ends[group], reached[group]), reached[group] + self._sizes[group]
