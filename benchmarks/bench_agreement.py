@@ -31,7 +31,7 @@ WORKLOAD = Workload(
     random_input_len=24, random_output_len=24, max_concurrency=1, num_warmups=2, ignore_eos=True
 )
 IN_TURNS = replace(WORKLOAD, random_input_len=64, random_output_len=12, request_rate=1, burstiness=1e6)
-# Ours, and aiperf's name for the same figure.
+# These are our name and aiperf's name for each figure.
 FIGURES = {
     "output_throughput": "output_token_throughput",
     "mean_ttft_ms": "time_to_first_token",
@@ -58,7 +58,7 @@ def run_aiperf(aiperf: str, url: str, model: str, workload: Workload) -> dict[st
 
 async def compare(aiperf: str, workload: Workload) -> None:
     async with contextlib.AsyncExitStack() as stack:
-        roles = {"unified": Role(flags={"threads": 1})}  # leaves the load generators a core
+        roles = {"unified": Role(flags={"threads": 1})}  # This leaves a core for the load generators.
         recipe = replace(load_recipe(RECIPE), roles=roles, port=next(spare_ports(stack)))
         model, url = recipe.model.name, (await stack.enter_async_context(launch(recipe, lambda _: None))).url
         client = await stack.enter_async_context(Client(url, workload))
@@ -68,7 +68,8 @@ async def compare(aiperf: str, workload: Workload) -> None:
         outside = asyncio.create_task(asyncio.to_thread(run_aiperf, aiperf, url, model, workload))
         while not outside.done() and (await scrape([url]))["prompt_tokens_total"] == idle:
             await asyncio.sleep(0.1)  # aiperf takes many seconds to start
-        await asyncio.sleep(0.35 / workload.request_rate)  # into the middle of the gap between its requests
+        # Start in the middle of the gap between aiperf's requests.
+        await asyncio.sleep(0.35 / workload.request_rate)
         ours = summarize(await load.measure(), Devices())
         theirs = await outside
     print(f"{'':18} {'bench':>8} {'aiperf':>8}")

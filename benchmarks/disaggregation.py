@@ -60,9 +60,9 @@ class Server:
 async def serve(model: str, *flags: str, env: dict[str, str] | None = None) -> AsyncIterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    words = ["-m", "atomlike", "serve", model, "--port", str(port), "--skip-tokenizer-init", *flags]
+    argv = ["-m", "atomlike", "serve", model, "--port", str(port), "--skip-tokenizer-init", *flags]
     process = await asyncio.create_subprocess_exec(
-        sys.executable, *words, env=envs.for_child(env), stdout=DEVNULL, stderr=DEVNULL
+        sys.executable, *argv, env=envs.for_child(env), stdout=DEVNULL, stderr=DEVNULL
     )
     try:
         async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", raise_for_status=True) as http:
@@ -115,7 +115,7 @@ async def switches(args: argparse.Namespace) -> None:
                 await decode.complete(warm_up)
                 before = await decode.metrics()
                 for body in bodies:
-                    await asyncio.sleep(draw.random() / 20)  # so that arrivals fall anywhere in a step
+                    await asyncio.sleep(draw.random() / 20)  # This makes arrivals fall anywhere in a step.
                     await decode.complete(body)
                 after = await decode.metrics()
             assert after["kv_load_failures_total"] == 0
@@ -168,7 +168,7 @@ async def ids(args: argparse.Namespace) -> None:
 
 
 async def transfer(args: argparse.Namespace) -> None:
-    """Timed from decode's taking the request to its sending T0, so the whole exchange is counted."""
+    """The time runs from the request's arrival at decode to its first token, so it covers every message."""
     prompt = [random.Random(position).randrange(1000, 9000) for position in range(args.tokens or 4096)]
     async with (
         serve(args.model, *role("kv_producer", args.connector)) as prefill,
@@ -179,7 +179,8 @@ async def transfer(args: argparse.Namespace) -> None:
         for number in range(args.requests + 1):
             await asyncio.sleep(0.6)
             body, before = await ticketed(prefill, prompt), await decode.metrics()
-            await decode.complete(body | {"cache_salt": str(number)})  # so it goes to blocks never yet used
+            # A new salt sends the KV to blocks that have never been used.
+            await decode.complete(body | {"cache_salt": str(number)})
             after = await decode.metrics()
             assert after["prefill_tokens_computed_total"] == 0
             nbytes = after["kv_transfer_bytes_total"] - before["kv_transfer_bytes_total"]

@@ -27,7 +27,7 @@ def seconds_a_token(server: Service, tokens: int, **sampling: float) -> float:
 
 
 def between_steps(server: Service, traces: Path, tokens: int = 200) -> None:
-    """On real weights, whose every step pushes the interpreter out of the caches."""
+    """This uses real weights, because each of their steps pushes the interpreter out of the CPU's caches."""
     api = server.family()[0]
     server.json("/start_profile", {})
     before = sum(api.cpu_times()[:2])

@@ -69,7 +69,7 @@ def main() -> None:
         print(f"{args.tokens:,} tokens as   admitted in   event-loop CPU   lag p99    lag max   (samples)")
         for form, body in bodies(server, args.tokens).items():
             request = message("/v1/completions", body | {"stream": True})
-            uvloop.run(admit(server, request, 1))  # the first starts the helper process
+            uvloop.run(admit(server, request, 1))  # The first request starts the helper process.
             cpu, started = loop_cpu_seconds(server), time.perf_counter()
             uvloop.run(admit(server, request, args.repeats))
             wall = (time.perf_counter() - started) / args.repeats - 0.05

@@ -39,7 +39,7 @@ TASKS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 async def decode(llm: AsyncLLM, prompt: str, params: SamplingParams) -> tuple[list[int], float]:
-    """The tokens, and the rate after the first."""
+    """Return the tokens, and the rate in tokens/s after the first chunk."""
     tokens: list[int] = []
     began, early = 0.0, 0
     async for delta in llm.generate(prompt, params):
@@ -50,7 +50,7 @@ async def decode(llm: AsyncLLM, prompt: str, params: SamplingParams) -> tuple[li
 
 
 async def one_round(model: str, tokens: int, swap: bool, **speculation: Any) -> dict[str, float]:
-    """Each task's ratio. The engines are new, because one process can be faster than the next for life."""
+    """Return each task's ratio. Each round has new engines, as one process can stay faster than another."""
     async with contextlib.AsyncExitStack() as stack:
         engines = {
             drafts: await stack.enter_async_context(

@@ -41,11 +41,11 @@ async def score_gsm8k(
         "tokenized_requests": False,
     }
     with tempfile.TemporaryDirectory() as scratch:
-        words = ["--model", "local-completions", "--model_args", json.dumps(server), "--output_path", scratch]
-        words += ["--num_fewshot", str(gate.shots), *(["--limit", str(gate.limit)] if gate.limit else [])]
-        words += ["--tasks", _write_task(gate.data, Path(scratch)) if gate.data else "gsm8k"]
+        args = ["--model", "local-completions", "--model_args", json.dumps(server), "--output_path", scratch]
+        args += ["--num_fewshot", str(gate.shots), *(["--limit", str(gate.limit)] if gate.limit else [])]
+        args += ["--tasks", _write_task(gate.data, Path(scratch)) if gate.data else "gsm8k"]
         offline = {"HF_DATASETS_OFFLINE": "1", "HF_DATASETS_CACHE": scratch} if gate.data else {}
-        await _run_lm_eval(words, {"OPENAI_API_KEY": api_key or "none", **offline}, log)
+        await _run_lm_eval(args, {"OPENAI_API_KEY": api_key or "none", **offline}, log)
         [report] = Path(scratch).rglob("results_*.json")
         [scores] = json.loads(report.read_text())["results"].values()
     return scores[_SCORE]
@@ -67,9 +67,9 @@ def _write_task(data: Path, folder: Path) -> str:
     return str(path)
 
 
-async def _run_lm_eval(words: list[str], env: dict[str, str], log: Callable[[str], None]) -> None:
+async def _run_lm_eval(args: list[str], env: dict[str, str], log: Callable[[str], None]) -> None:
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "lm_eval", *words),
+        *(sys.executable, "-m", "lm_eval", *args),
         env=envs.for_child(env),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

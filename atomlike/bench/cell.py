@@ -1,4 +1,8 @@
-"""The cell schema: a recipe, a workload and concurrencies, with variants to compare and gates to pass."""
+"""The schema of a cell: a recipe, a workload and concurrencies, with variants and gates.
+
+A variant is a set of changes to the recipe, and the first variant is the control with which the others are
+compared. A gate is a pass-or-fail check on the measured figures.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -59,7 +63,7 @@ class RoleChanges(Struct, frozen=True, kw_only=True):
 
 
 class Overrides(RoleChanges, frozen=True, kw_only=True):
-    """Changes to a recipe: for every role, then for the named ones."""
+    """Changes to a recipe. Those for every role apply first, and then those under `roles`."""
 
     model: Model | None = None
     roles: dict[RoleName, RoleChanges] = {}
@@ -81,7 +85,7 @@ class Gsm8k(Struct, frozen=True, kw_only=True):
     min: _Share
     shots: Annotated[int, Meta(ge=0, le=64)] = 5
     max_tokens: _Count = 512
-    limit: _Count | None = None  # of problems
+    limit: _Count | None = None  # the most problems to score
     data: Annotated[Path | None, _read_path] = None  # JSON lines; default: the hub's copy
 
 
@@ -103,7 +107,8 @@ class CellSpec(Struct, frozen=True, kw_only=True):
     variants: dict[_Name, Overrides] = {}  # the first is the control
     workload: Annotated[Workload, _read_workload]
     concurrency: list[_Count]
-    decode_load: Annotated[int, Meta(ge=0, le=4096)] = 0  # other streams that decode throughout
+    # the number of unmeasured streams that decode throughout
+    decode_load: Annotated[int, Meta(ge=0, le=4096)] = 0
     gates: Gates = field(default_factory=Gates)
 
 
@@ -119,7 +124,7 @@ class Cell:
     file: Path
 
     def workload(self, concurrency: int) -> Workload:
-        """Each concurrency has its own seed, or it would find its prompts cached by the one before."""
+        """The workload at one concurrency. Each has its own seed, so that its prompts are not yet cached."""
         stated = self.spec.workload
         usual = None if stated.dataset_path else 10 * concurrency
         return replace(
@@ -161,7 +166,7 @@ def _resolve(spec: CellSpec, place: Place) -> Cell:
 
 
 def _gate_errors(gates: Gates, variants: list[str], place: Place) -> Iterator[ConfigError]:
-    """Gates that could never apply to anything."""
+    """Yield an error for each gate that could never apply to anything."""
     for name in gates.mono if isinstance(gates.mono, list) else ():
         if name not in variants:
             yield place.at("mono").unknown("variant", name, variants)

@@ -12,15 +12,15 @@ from msgspec import Struct
 
 from atomlike.bench.settings import Workload
 from atomlike.bench.vocabulary import Content
-from atomlike.bench.workloads import Passage, Turn
+from atomlike.bench.workloads import BenchTurn, Passage
 from atomlike.errors import ConfigError
 
 _QUOTED_CHARACTERS = 200
 
 
 @dataclass
-class Outcome:
-    """One request's fate. `arrivals` has the seconds from sending to each chunk that carried tokens."""
+class RequestResult:
+    """One request's result. `arrivals` has the seconds from sending to each chunk that had tokens."""
 
     input_len: int
     output_len: int = 0
@@ -30,14 +30,16 @@ class Outcome:
     error: str = ""
 
 
-class _Choice(Struct):
+class _ChunkChoice(Struct):
     text: str | None = None
     delta: dict[str, Any] | None = None
     token_ids: list[int] | None = None
     finish_reason: str | None = None
 
-    def carries_tokens(self) -> bool:
-        """A token may have no text yet; a chunk that only names the role or the finish reason has none."""
+    def has_tokens(self) -> bool:
+        """An empty chunk counts, since a token may have no text yet, unless it gives a role or a finish
+        reason.
+        """
         delta = self.delta or {}
         if self.text or self.token_ids or any(value for key, value in delta.items() if key != "role"):
             return True
@@ -55,12 +57,12 @@ class _Usage(Struct):
 
 
 class _Chunk(Struct):
-    choices: list[_Choice] | None = None
+    choices: list[_ChunkChoice] | None = None
     usage: _Usage | None = None
     error: Any = None
 
 
-class _Failed(Exception):
+class _RequestFailed(Exception):
     pass
 
 
@@ -94,25 +96,27 @@ class Client:
         except (aiohttp.ClientError, ValueError, LookupError, TypeError) as error:
             raise ConfigError(f"cannot learn the model's name from {url}: {error}") from None
 
-    async def send(self, model: str, turn: Turn, on_first_token: Callable[[], object] = object) -> Outcome:
-        """Whatever goes wrong is recorded in the outcome, not raised."""
+    async def send(
+        self, model: str, turn: BenchTurn, on_first_token: Callable[[], object] = object
+    ) -> RequestResult:
+        """Send one request. A failure is recorded in the result's `error`, and is not raised."""
         body = aiohttp.BytesPayload(
             msgspec.json.encode(self._body(model, turn)), content_type="application/json"
         )
-        outcome = Outcome(turn.input_len)
+        outcome = RequestResult(turn.input_len)
         sent = time.perf_counter()
         try:
             async with self._session.post(self.base_url + self.workload.endpoint, data=body) as reply:
                 if reply.status != 200:
-                    raise _Failed(f"HTTP {reply.status}: {await reply.text(errors='replace')}")
-                await _follow(reply, sent, outcome, on_first_token)
-        except _Failed as error:
+                    raise _RequestFailed(f"HTTP {reply.status}: {await reply.text(errors='replace')}")
+                await _read_stream(reply, sent, outcome, on_first_token)
+        except _RequestFailed as error:
             outcome.error = str(error)[:_QUOTED_CHARACTERS]
         except (aiohttp.ClientError, OSError, msgspec.DecodeError, UnicodeError) as error:
             outcome.error = f"{type(error).__name__}: {error}"[:_QUOTED_CHARACTERS]
         return outcome
 
-    def _body(self, model: str, turn: Turn) -> dict[str, Any]:
+    def _body(self, model: str, turn: BenchTurn) -> dict[str, Any]:
         body: dict[str, Any] = {
             "model": model,
             "max_tokens": turn.output_len,
@@ -124,8 +128,8 @@ class Client:
             body["ignore_eos"] = True
         if not self.workload.chat:
             return body | {"prompt": _join(turn.passages)}
-        speeches = itertools.groupby(turn.passages, key=lambda passage: passage.role)
-        return body | {"messages": [{"role": role, "content": _join(said)} for role, said in speeches]}
+        by_role = itertools.groupby(turn.passages, key=lambda passage: passage.role)
+        return body | {"messages": [{"role": role, "content": _join(passages)} for role, passages in by_role]}
 
 
 def _join(passages: Iterable[Passage]) -> Content:
@@ -133,26 +137,26 @@ def _join(passages: Iterable[Passage]) -> Content:
     return "".join(contents) if isinstance(contents[0], str) else list(itertools.chain(*contents))
 
 
-async def _follow(
-    reply: aiohttp.ClientResponse, sent: float, outcome: Outcome, on_first_token: Callable[[], object]
+async def _read_stream(
+    reply: aiohttp.ClientResponse, sent: float, outcome: RequestResult, on_first_token: Callable[[], object]
 ) -> None:
     finished, usage = False, None
     async for arrived, data in _events(reply):
         chunk = _decode_chunk(data)
         if chunk.error is not None:
-            raise _Failed(f"error in the stream: {chunk.error}")
+            raise _RequestFailed(f"error in the stream: {chunk.error}")
         usage = chunk.usage or usage
         for choice in chunk.choices or ():
             finished = finished or choice.finish_reason is not None
             outcome.latency = arrived - sent
-            if choice.carries_tokens() or (finished and not outcome.arrivals):
+            if choice.has_tokens() or (finished and not outcome.arrivals):
                 if not outcome.arrivals:
                     on_first_token()
                 outcome.arrivals.append(outcome.latency)
             if choice.finish_reason in ("abort", "error"):
-                raise _Failed(f"finish_reason {choice.finish_reason}")
+                raise _RequestFailed(f"finish_reason {choice.finish_reason}")
     if not finished:
-        raise _Failed("the stream ended without a finish_reason")
+        raise _RequestFailed("the stream ended without a finish_reason")
     outcome.output_len = len(outcome.arrivals)
     if usage is not None:
         outcome.input_len, outcome.output_len = usage.prompt_tokens, usage.completion_tokens

@@ -1,16 +1,16 @@
-"""Judge a cell's result. A figure that a gate needs and that was not measured fails the gate."""
+"""Checks a cell's result against its gates. A gate fails if a figure that it needs was not measured."""
 
 from collections.abc import Iterator
 
 from atomlike.bench.cell import Baseline, Bound, Gates
-from atomlike.bench.results import CellResult, Run, Verdict
+from atomlike.bench.results import CellResult, GateResult, Run
 
 _THROUGHPUTS = ("output_throughput", "total_token_throughput")
 _LATENCIES = ("mean_ttft_ms", "mean_tpot_ms")
 
 
-def judge(gates: Gates, result: CellResult) -> Iterator[Verdict]:
-    """Every gate but the baseline."""
+def judge(gates: Gates, result: CellResult) -> Iterator[GateResult]:
+    """Check every gate except the baseline, which `against_baseline` checks."""
     for run in result.runs:
         yield _error_rate(run, gates.error_rate)
         if gates.mono is True or run.variant in (gates.mono or ()):
@@ -28,36 +28,42 @@ def judge(gates: Gates, result: CellResult) -> Iterator[Verdict]:
             yield _within("gsm8k", variant, floor.figure, result.gsm8k.get(variant), floor)
 
 
-def against_baseline(limits: Baseline, result: CellResult, baseline: CellResult) -> Iterator[Verdict]:
+def against_baseline(limits: Baseline, result: CellResult, baseline: CellResult) -> Iterator[GateResult]:
     for key in "model", "device", "workload":
         if (then := getattr(baseline, key)) != (now := getattr(result, key)):
-            yield Verdict("baseline", key, "failed", f"was {then}, and is now {now}; record a new baseline")
+            yield GateResult(
+                "baseline", key, "failed", f"was {then}, and is now {now}; record a new baseline"
+            )
             return
     bounds = [Bound(figure=name, min=1 - limits.throughput_drop) for name in _THROUGHPUTS]
     bounds += [Bound(figure=name, max=1 + limits.latency_rise) for name in _LATENCIES]
     for run in result.runs:
         earlier = baseline.run(run.variant, run.concurrency)
         if earlier is None:
-            yield Verdict("baseline", run.label, "failed", "the baseline has no such run; record a new one")
+            yield GateResult(
+                "baseline", run.label, "failed", "the baseline has no such run; record a new one"
+            )
             continue
         for bound in bounds:
             if run.figures.get(bound.figure) is None and earlier.figures.get(bound.figure) is None:
-                continue  # replies of one token have no TPOT
+                continue  # Replies of one token have no TPOT.
             ratio = _ratio(run, earlier, bound.figure)
             yield _within("baseline", run.label, f"{bound.figure} over the baseline's", ratio, bound)
 
 
-def _error_rate(run: Run, most: float) -> Verdict:
+def _error_rate(run: Run, most: float) -> GateResult:
     bound = Bound(figure="error_rate", max=most)
-    verdict = _within("error rate", run.label, bound.figure, run.figures.get(bound.figure), bound)
-    verdict.detail += "".join(f"; {count} of {reason}" for reason, count in list(run.failures.items())[:3])
-    return verdict
+    gate_result = _within("error rate", run.label, bound.figure, run.figures.get(bound.figure), bound)
+    gate_result.detail += "".join(
+        f"; {count} of {reason}" for reason, count in list(run.failures.items())[:3]
+    )
+    return gate_result
 
 
-def _mono(run: Run) -> Verdict:
+def _mono(run: Run) -> GateResult:
     mono, standard = run.figures.get("mono_steps"), run.figures.get("standard_steps")
     detail = f"{mono} decode steps on mono, and {standard} on the standard path"
-    return Verdict("mono", run.label, "passed" if mono and standard == 0 else "failed", detail)
+    return GateResult("mono", run.label, "passed" if mono and standard == 0 else "failed", detail)
 
 
 def _ratio(run: Run, other: Run | None, figure: str) -> float | None:
@@ -65,12 +71,12 @@ def _ratio(run: Run, other: Run | None, figure: str) -> float | None:
     return ours / theirs if ours is not None and theirs else None
 
 
-def _within(gate: str, subject: str, what: str, value: float | None, bound: Bound) -> Verdict:
+def _within(gate: str, subject: str, what: str, value: float | None, bound: Bound) -> GateResult:
     if value is None:
-        return Verdict(gate, subject, "failed", f"{what} was not measured")
+        return GateResult(gate, subject, "failed", f"{what} was not measured")
     passed = (bound.min is None or value >= bound.min) and (bound.max is None or value <= bound.max)
     limits = {"at least": bound.min, "at most": bound.max}
     wanted = " and ".join(f"{words} {limit:g}" for words, limit in limits.items() if limit is not None)
-    return Verdict(
+    return GateResult(
         gate, subject, "passed" if passed else "failed", f"{what} is {value:.4g}; must be {wanted}"
     )

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from atomlike.bench.client import Client, Outcome
+from atomlike.bench.client import Client, RequestResult
 from atomlike.bench.vocabulary import Vocabulary
-from atomlike.bench.workloads import Conversation, make_conversations, make_warmups
+from atomlike.bench.workloads import BenchConversation, make_conversations, make_warmups
 
 
 @dataclass(frozen=True)
 class Measurement:
-    outcomes: list[Outcome]  # one per request, in the workload's order
+    outcomes: list[RequestResult]  # one per request, in the workload's order
     duration: float
 
 
@@ -27,9 +27,10 @@ class Load:
         self._client, self._model, self._progress = client, model, progress
         self._conversations = make_conversations(client.workload, vocabulary)
         self._warmups = make_warmups(client.workload, vocabulary, like=self._conversations[0].turns[0])
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with contextlib.suppress(ValueError, OSError):  # a stream is a socket, and the usual limit is 1,024
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        # Each stream needs a socket, and the usual limit is 1,024 open files.
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
     async def warm_up(self) -> None:
         if self._warmups:
@@ -38,8 +39,8 @@ class Load:
     async def measure(self) -> Measurement:
         return await self._drive(self._conversations, "measuring")
 
-    async def _drive(self, conversations: list[Conversation], label: str) -> Measurement:
-        slots = asyncio.Semaphore(self._client.workload.max_concurrency or len(conversations))
+    async def _drive(self, conversations: list[BenchConversation], label: str) -> Measurement:
+        semaphore = asyncio.Semaphore(self._client.workload.max_concurrency or len(conversations))
         bar = Progress(
             *Progress.get_default_columns(),
             MofNCompleteColumn(),
@@ -49,10 +50,10 @@ class Load:
         )
         task = bar.add_task(label, total=sum(len(conversation.turns) for conversation in conversations))
 
-        async def converse(conversation: Conversation) -> list[Outcome]:
+        async def send_turns(conversation: BenchConversation) -> list[RequestResult]:
             await asyncio.sleep(began + conversation.arrival - time.perf_counter())
             outcomes = []
-            async with slots:
+            async with semaphore:
                 for turn in conversation.turns:
                     outcomes.append(await self._client.send(self._model, turn))
                     bar.advance(task)
@@ -60,6 +61,6 @@ class Load:
 
         with bar:
             began = time.perf_counter()
-            results = await asyncio.gather(*map(converse, conversations))
+            results = await asyncio.gather(*map(send_turns, conversations))
             duration = time.perf_counter() - began
         return Measurement([outcome for outcomes in results for outcome in outcomes], duration)

@@ -8,11 +8,11 @@ from matplotlib.figure import Figure
 
 from atomlike.bench.results import CellResult
 from atomlike.bench.summary import number
-from atomlike.bench.tables import has_hand_off
+from atomlike.bench.tables import has_handoff
 
-# Told apart with any common colour blindness. The control is grey.
+# These can be told apart with any common colour blindness. The control is grey.
 _COLOURS = ("#7f7f7f", "#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9")
-_HAND_OFF_PANELS = {
+_HANDOFF_PANELS = {
     "landed_to_schedulable_ms": "KV landed to schedulable, ms",
     "landed_to_first_token_ms": "KV landed to first token, ms",
     "server_ttft_ms": "TTFT at decode (after prefill), ms",
@@ -89,7 +89,7 @@ def comparison(result: CellResult) -> Figure:
     """The variants side by side, at the highest concurrency that was run."""
     concurrency = max(run.concurrency for run in result.runs)
     runs = [run for run in result.runs if run.concurrency == concurrency]
-    titles = _HAND_OFF_PANELS if has_hand_off(result) else _ONE_SERVER_PANELS
+    titles = _HANDOFF_PANELS if has_handoff(result) else _ONE_SERVER_PANELS
     figure, panels = _panels(len(titles), 1.3 + 0.36 * len(runs), share_rows=True)
     for axes, (key, title) in zip(panels, titles.items(), strict=True):
         values = [run.figures.get(key) for run in runs]

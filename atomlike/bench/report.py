@@ -1,4 +1,4 @@
-"""One HTML page, with nothing to fetch, from a folder of cell results."""
+"""Writes a self-contained HTML report from a folder of cell results."""
 
 import base64
 from importlib import resources

@@ -1,4 +1,4 @@
-"""What a cell leaves behind, as JSON. A baseline is the same file, kept from an earlier run."""
+"""The JSON format of a cell's result. A baseline is the same file, kept from an earlier run."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -27,7 +27,7 @@ class Run(Struct, kw_only=True):
         return f"{self.variant}, concurrency {self.concurrency}"
 
 
-class Verdict(Struct):
+class GateResult(Struct):
     gate: str
     subject: str
     status: Status
@@ -48,7 +48,7 @@ class CellResult(Struct, kw_only=True):
     variants: dict[str, str] = {}  # how each differs from the first, which is the control
     runs: list[Run] = []
     gsm8k: dict[str, float] = {}  # by variant
-    gates: list[Verdict] = []
+    gates: list[GateResult] = []
 
     def run(self, variant: str, concurrency: int) -> Run | None:
         return next((r for r in self.runs if (r.variant, r.concurrency) == (variant, concurrency)), None)
@@ -61,7 +61,7 @@ class CellResult(Struct, kw_only=True):
 def write_result(result: CellResult, folder: Path) -> Path:
     path = folder / f"{result.name}.json"
     folder.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_suffix(".partial")  # a baseline must survive an interrupted write
+    unfinished = path.with_suffix(".partial")  # A baseline must survive an interrupted write.
     unfinished.write_bytes(msgspec.json.format(msgspec.json.encode(result), indent=1) + b"\n")
     return unfinished.replace(path)
 

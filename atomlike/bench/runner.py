@@ -19,7 +19,7 @@ from atomlike.bench.accuracy import lm_eval_folder, score_gsm8k
 from atomlike.bench.cell import Cell
 from atomlike.bench.client import Client
 from atomlike.bench.load import Load
-from atomlike.bench.results import CellResult, Run, Verdict, read_result, write_result
+from atomlike.bench.results import CellResult, GateResult, Run, read_result, write_result
 from atomlike.bench.scrape import scrape, server_figures
 from atomlike.bench.settings import Workload
 from atomlike.bench.vocabulary import Vocabulary, choose_vocabulary
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 
 async def run_cell(cell: Cell, out: Path, baselines: Path, *, record: bool) -> CellResult:
-    """With `record`, a result that passes its other gates becomes the baseline."""
+    """Run a cell. With `record`, a result that passes its other gates becomes the baseline."""
     result = _blank_result(cell)
     if not cell.spec.rehearse:
         result.reason = next(filter(None, map(missing_hardware, cell.recipes.values())), "")
@@ -52,15 +52,17 @@ async def run_cell(cell: Cell, out: Path, baselines: Path, *, record: bool) -> C
 
     result.gates = list(gates.judge(cell.spec.gates, result))
     if cell.spec.gates.baseline is not None:
-        result.gates += _baseline_verdicts(cell, result, baselines / f"{result.name}.json", record=record)
-    result.status = "failed" if any(verdict.status == "failed" for verdict in result.gates) else "passed"
+        result.gates += _baseline_results(cell, result, baselines / f"{result.name}.json", record=record)
+    result.status = (
+        "failed" if any(gate_result.status == "failed" for gate_result in result.gates) else "passed"
+    )
     if record and cell.spec.gates.baseline is not None and result.status == "passed":
         logger.info("%s: recorded %s", result.name, write_result(result, baselines))
     return result
 
 
 def _check_inputs(cell: Cell) -> None:
-    """Loading a model can take an hour, so what is needed after it is tried first."""
+    """Check the workload and the GSM8K inputs before the model loads, which can take an hour."""
     make_conversations(replace(cell.spec.workload, num_prompts=1), Vocabulary([0]))
     if gate := cell.spec.gates.gsm8k:
         lm_eval_folder()
@@ -68,21 +70,21 @@ def _check_inputs(cell: Cell) -> None:
             raise ConfigError(f"the gsm8k gate's data, {gate.data}, is not a file")
 
 
-def _baseline_verdicts(cell: Cell, result: CellResult, path: Path, *, record: bool) -> list[Verdict]:
+def _baseline_results(cell: Cell, result: CellResult, path: Path, *, record: bool) -> list[GateResult]:
     assert cell.spec.gates.baseline is not None
     if record:
-        return [Verdict("baseline", path.name, "not run", "this run records the baseline")]
+        return [GateResult("baseline", path.name, "not run", "this run records the baseline")]
     try:
         return list(gates.against_baseline(cell.spec.gates.baseline, result, read_result(path)))
     except ConfigError as error:
-        return [Verdict("baseline", path.name, "failed", f"{error}; store a baseline with --record")]
+        return [GateResult("baseline", path.name, "failed", f"{error}; store a baseline with --record")]
 
 
 def _blank_result(cell: Cell) -> CellResult:
     control = next(iter(cell.recipes.values()))
     usual = asdict(Workload())
     workload = {key: value for key, value in asdict(cell.spec.workload).items() if value != usual[key]}
-    if cell.spec.workload.dataset_path:  # where the checkout lies must not make a baseline differ
+    if cell.spec.workload.dataset_path:  # The checkout's location must not make a baseline differ.
         workload["dataset_path"] = Path(cell.spec.workload.dataset_path).name
     return CellResult(
         name=cell.spec.name,
@@ -157,7 +159,7 @@ async def _measure(cell: Cell, variant: str, concurrency: int, deployment: Deplo
 async def _decode_load(
     deployment: Deployment, model: str, vocabulary: Vocabulary, streams: int
 ) -> AsyncIterator[None]:
-    """Keep `streams` long replies going. All are decoding by the time the body runs."""
+    """Keep `streams` long replies running. All of them are decoding when the `with` block starts."""
     errors: list[str] = []
 
     async def keep_decoding(client: Client, seed: int, decoding: asyncio.Event) -> None:

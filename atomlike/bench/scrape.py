@@ -13,7 +13,7 @@ Totals = Mapping[str, float]
 
 
 async def scrape(urls: Iterable[str]) -> Totals:
-    """Each sample summed over the servers, without the prefix. A `path` label joins the name."""
+    """Sum each metric over the servers. Keys drop "atomlike:", and end in ":" and any `path` label."""
     totals: dict[str, float] = defaultdict(float)
     for url in urls:
         try:
@@ -28,19 +28,19 @@ async def scrape(urls: Iterable[str]) -> Totals:
 
 
 def server_figures(before: Totals, after: Totals) -> Figures:
-    def grown(name: str) -> int | None:
+    def increase(name: str) -> int | None:
         return round(after[name] - before.get(name, 0)) if name in after else None
 
     def mean_ms(histogram: str) -> float | None:
-        count, total = grown(f"{histogram}_seconds_count"), f"{histogram}_seconds_sum"
+        count, total = increase(f"{histogram}_seconds_count"), f"{histogram}_seconds_sum"
         return (after[total] - before.get(total, 0)) / count * 1000 if count else None
 
     step, waited = mean_ms("step"), mean_ms("kv_landed_to_schedulable")
     return {
-        "mono_steps": grown("decode_steps_total:mono"),
-        "standard_steps": grown("decode_steps_total:standard"),
-        "kv_transfer_bytes": grown("kv_transfer_bytes_total"),
-        "kv_load_failures": grown("kv_load_failures_total"),
+        "mono_steps": increase("decode_steps_total:mono"),
+        "standard_steps": increase("decode_steps_total:standard"),
+        "kv_transfer_bytes": increase("kv_transfer_bytes_total"),
+        "kv_load_failures": increase("kv_load_failures_total"),
         "step_ms": step,
         "landed_to_schedulable_ms": waited,
         "landed_to_schedulable_steps": waited / step if step and waited is not None else None,

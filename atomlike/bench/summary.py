@@ -9,10 +9,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from atomlike.bench.client import Outcome
+from atomlike.bench.client import RequestResult
 from atomlike.bench.load import Measurement
 
-Figures = dict[str, float | None]  # None where nothing was measured; a zero would read as fast
+Figures = dict[str, float | None]  # A figure that was not measured is None, because a zero would look fast.
 PERCENTILES = (50.0, 90.0, 99.0)
 _STATISTICS: dict[str, Callable[[list[float]], Any]] = {"mean": np.mean, "median": np.median, "std": np.std}
 _LATENCIES = {
@@ -24,7 +24,7 @@ _LATENCIES = {
 
 
 class Devices(NamedTuple):
-    """How many devices serve: in all, those that read prompts, and those that write replies."""
+    """How many devices serve in all, how many of them run prefill, and how many run decode."""
 
     total: int = 1
     prefill: int = 1
@@ -64,7 +64,7 @@ def summarize(
     return figures
 
 
-def _latencies(done: list[Outcome]) -> dict[str, list[float]]:
+def _latencies(done: list[RequestResult]) -> dict[str, list[float]]:
     return {
         "ttft": [o.arrivals[0] for o in done],
         "tpot": [(o.latency - o.arrivals[0]) / (o.output_len - 1) for o in done if o.output_len > 1],
@@ -91,7 +91,7 @@ def details(measurement: Measurement) -> dict[str, list[Any]]:
 
 
 def number(value: float | None) -> str:
-    """A figure as it is shown: counts whole, the rest to three significant digits or so."""
+    """Format a figure: a count as a whole number, and anything else to about three significant digits."""
     if value is None:
         return "–"
     decimals = 0 if isinstance(value, int) or abs(value) >= 100 else 1 if abs(value) >= 10 else 2

@@ -12,7 +12,7 @@ _ONE_SERVER = {
     "p99_ttft_ms": "p99 TTFT, ms",
     "mean_tpot_ms": "mean TPOT, ms",
 }
-_HAND_OFF = {
+_HANDOFF = {
     "step_ms": "step, ms",
     "landed_to_schedulable_ms": "landed to schedulable, ms",
     "landed_to_schedulable_steps": "the same, in steps",
@@ -29,12 +29,12 @@ class Table(NamedTuple):
     rows: list[list[str]]
 
 
-def has_hand_off(result: CellResult) -> bool:
+def has_handoff(result: CellResult) -> bool:
     return any(run.figures.get("landed_to_schedulable_ms") is not None for run in result.runs)
 
 
 def tables(result: CellResult) -> list[Table]:
-    found = [_table("P/D hand-off, as means", result, _HAND_OFF)] if has_hand_off(result) else []
+    found = [_table("P/D hand-off, as means", result, _HANDOFF)] if has_handoff(result) else []
     return [*found, _table("Throughput and latency", result, _ONE_SERVER)] if result.runs else []
 
 

@@ -15,8 +15,8 @@ from atomlike.deploy.words import WORDS
 from atomlike.errors import ConfigError
 
 Content = str | list[int]
-_ENOUGH_WORDS = 32
-_MOST_WORDS = 4096
+_MIN_WORDS = 32
+_MAX_WORDS = 4096
 _ANY_VOCABULARY = range(16, 128)  # ids that even a byte-level model has, past the usual special ones
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """Pieces that are one token each in any order: words with their leading space, or ids."""
+    """What prompts are drawn from: ids, or words with a leading space that are one token in any order."""
 
     pieces: Sequence[str] | Sequence[int]
 
@@ -38,7 +38,7 @@ class Vocabulary:
 
 
 def choose_vocabulary(model: str, tokenizer: str | None, *, ids: bool, chat: bool) -> Vocabulary:
-    """Draw on `tokenizer`, or on `model`'s own if that is on this machine, or else on common words."""
+    """Use `tokenizer`'s words, or those of `model`'s own if that is on this machine, or else common ones."""
     if ids and chat:
         raise ConfigError("a chat endpoint takes no token ids; use /v1/completions")
     common = Vocabulary([" " + word for word in WORDS])
@@ -50,19 +50,19 @@ def choose_vocabulary(model: str, tokenizer: str | None, *, ids: bool, chat: boo
         return common
     try:
         loaded = Tokenizer.from_file(str(file))
-    except Exception as error:  # the library raises nothing narrower
+    except Exception as error:  # The library raises nothing narrower.
         raise ConfigError(f"cannot read {file}: {error}") from None
     ordinary = sorted(set(loaded.get_vocab().values()) - set(loaded.get_added_tokens_decoder()))
     if ids:
-        return Vocabulary(ordinary[:_MOST_WORDS])
-    words = _whole_words(loaded, ordinary[:_MOST_WORDS])
-    if len(words) >= _ENOUGH_WORDS:
+        return Vocabulary(ordinary[:_MAX_WORDS])
+    words = _whole_words(loaded, ordinary[:_MAX_WORDS])
+    if len(words) >= _MIN_WORDS:
         return Vocabulary(words)
     if chat:
         logger.warning("%s has few whole words, so prompts will be longer than asked", file)
         return common
     logger.info("%s has few whole words, so prompts are sent as token ids", file)
-    return Vocabulary(ordinary[:_MOST_WORDS])
+    return Vocabulary(ordinary[:_MAX_WORDS])
 
 
 def _whole_words(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
@@ -83,7 +83,7 @@ def _named_file(tokenizer: str) -> Path:
 
 
 def _local_file(model: str) -> Path | None:
-    """A served name need not be a hub id, so the hub is not asked."""
+    """Find the model's tokenizer on this machine. The name may not be a hub id, so the hub is not asked."""
     from huggingface_hub import try_to_load_from_cache
 
     if (file := Path(model).expanduser() / "tokenizer.json").is_file():

@@ -27,7 +27,7 @@ class Passage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Turn:
+class BenchTurn:
     """One request. Prompts that share a prefix share its passages, so a long history is stored once."""
 
     passages: tuple[Passage, ...]
@@ -39,21 +39,22 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Conversation:
+class BenchConversation:
     """Turns that are sent one after another, beginning `arrival` seconds into the run."""
 
     arrival: float
-    turns: list[Turn]
+    turns: list[BenchTurn]
 
 
 class TraceRecord(Struct):
     timestamp: Annotated[float, Meta(ge=0)]  # milliseconds
     input_length: Annotated[int, Meta(ge=1, lt=2**31)]
     output_length: Annotated[int, Meta(ge=0, lt=2**31)]
-    hash_ids: list[Annotated[int, Meta(ge=0)]]  # one per block; equal ids are equal text
+    # There is one id for each block, and equal ids mean equal text.
+    hash_ids: list[Annotated[int, Meta(ge=0)]]
 
 
-def make_conversations(workload: Workload, vocabulary: Vocabulary) -> list[Conversation]:
+def make_conversations(workload: Workload, vocabulary: Vocabulary) -> list[BenchConversation]:
     if (workload.dataset_name == "mooncake") != (workload.dataset_path is not None):
         raise ConfigError("--dataset-name mooncake and --dataset-path go together")
     if workload.dataset_path is not None:
@@ -61,27 +62,30 @@ def make_conversations(workload: Workload, vocabulary: Vocabulary) -> list[Conve
             raise ConfigError("a trace has its own arrival times; use --trace-time-scale, not --request-rate")
         return _replay(read_trace(Path(workload.dataset_path)), workload, vocabulary)
     rng = np.random.default_rng([workload.seed, _MEASURED])
-    scripts = list(_scripts(workload, vocabulary, rng))
-    gaps = rng.gamma(workload.burstiness, 1 / (workload.request_rate * workload.burstiness), len(scripts))
+    drawn = list(_draw_conversations(workload, vocabulary, rng))
+    gaps = rng.gamma(workload.burstiness, 1 / (workload.request_rate * workload.burstiness), len(drawn))
     return [
-        Conversation(float(at), turns) for at, turns in zip(np.cumsum(gaps) - gaps[0], scripts, strict=True)
+        BenchConversation(float(at), turns)
+        for at, turns in zip(np.cumsum(gaps) - gaps[0], drawn, strict=True)
     ]
 
 
-def make_warmups(workload: Workload, vocabulary: Vocabulary, like: Turn) -> list[Conversation]:
-    """Requests of the size of `like`, whose text leaves the measured ones nothing in a prefix cache."""
+def make_warmups(workload: Workload, vocabulary: Vocabulary, like: BenchTurn) -> list[BenchConversation]:
+    """Make requests of the size of `like` with other text, so that the measured ones get no prefix hits."""
     rng = np.random.default_rng([workload.seed, _WARM_UP])
     prompts = [vocabulary.draw(rng, like.input_len) for _ in range(workload.num_warmups)]
     return [
-        Conversation(0, [Turn((Passage("user", prompt, like.input_len),), like.output_len)])
+        BenchConversation(0, [BenchTurn((Passage("user", prompt, like.input_len),), like.output_len)])
         for prompt in prompts
     ]
 
 
-def _scripts(workload: Workload, vocabulary: Vocabulary, rng: np.random.Generator) -> Iterator[list[Turn]]:
-    """A random request is a conversation of one turn."""
+def _draw_conversations(
+    workload: Workload, vocabulary: Vocabulary, rng: np.random.Generator
+) -> Iterator[list[BenchTurn]]:
+    """Yield each conversation's turns. A request of the random workload is a conversation of one turn."""
 
-    def say(role: Literal["system", "user", "assistant"], tokens: int) -> tuple[Passage, ...]:
+    def passage(role: Literal["system", "user", "assistant"], tokens: int) -> tuple[Passage, ...]:
         return (Passage(role, vocabulary.draw(rng, tokens), tokens),) if tokens else ()
 
     def vary(length: int) -> int:
@@ -91,15 +95,15 @@ def _scripts(workload: Workload, vocabulary: Vocabulary, rng: np.random.Generato
     agentic = workload.dataset_name == "agentic"
     turns_each, context_len = (workload.agentic_turns, workload.agentic_context_len) if agentic else (1, 0)
     total = workload.num_prompts or _DEFAULT_PROMPTS
-    prefix = say("system", workload.random_prefix_len)
+    prefix = passage("system", workload.random_prefix_len)
     for sent in range(0, total, turns_each):
-        history = prefix + say("user", context_len)
-        turns: list[Turn] = []
+        history = prefix + passage("user", context_len)
+        turns: list[BenchTurn] = []
         for _ in range(min(turns_each, total - sent)):
             # A stand-in for the last reply, so that every run and every server gets the same prompts.
-            history += say("assistant", turns[-1].output_len) if turns else ()
-            history += say("user", vary(workload.random_input_len))
-            turns.append(Turn(history, vary(workload.random_output_len)))
+            history += passage("assistant", turns[-1].output_len) if turns else ()
+            history += passage("user", vary(workload.random_input_len))
+            turns.append(BenchTurn(history, vary(workload.random_output_len)))
         yield turns
 
 
@@ -129,7 +133,9 @@ def read_trace(path: Path) -> list[TraceRecord]:
     return sorted(records, key=lambda record: record.timestamp)
 
 
-def _replay(records: list[TraceRecord], workload: Workload, vocabulary: Vocabulary) -> list[Conversation]:
+def _replay(
+    records: list[TraceRecord], workload: Workload, vocabulary: Vocabulary
+) -> list[BenchConversation]:
     @functools.cache
     def block(hash_id: int, tokens: int) -> Passage:
         rng = np.random.default_rng([workload.seed, _TRACE_BLOCKS, hash_id])
@@ -147,5 +153,5 @@ def _replay(records: list[TraceRecord], workload: Workload, vocabulary: Vocabula
         sizes = np.diff([0, *map(scaled, ends)]).tolist()
         passages = tuple(block(*pair) for pair in zip(record.hash_ids, sizes, strict=True) if pair[1])
         arrival = (record.timestamp - records[0].timestamp) / 1000 * workload.trace_time_scale
-        conversations.append(Conversation(arrival, [Turn(passages, scaled(record.output_length))]))
+        conversations.append(BenchConversation(arrival, [BenchTurn(passages, scaled(record.output_length))]))
     return conversations

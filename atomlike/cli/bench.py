@@ -87,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _result_path(args: argparse.Namespace, date: str) -> Path | None:
-    """Checked before the run, so that an hour's figures are not lost to a mistyped folder."""
+    """This is checked before the run, so that an hour's figures are not lost to a mistyped folder."""
     if not (args.save_result or args.save_detailed or args.result_filename):
         return None
     path = args.result_dir / (args.result_filename or f"bench-{date}.json")

@@ -56,7 +56,7 @@ def _baselines(cell: Cell, args: argparse.Namespace) -> Path:
 async def _run_all(cells: list[Cell], args: argparse.Namespace) -> list[CellResult]:
     results = []
     for cell in cells:
-        for stale in "json", "md", "png":  # an earlier run's must not pass for this one's
+        for stale in "json", "md", "png":  # An earlier run's files must not pass for this run's.
             (args.out / f"{cell.spec.name}.{stale}").unlink(missing_ok=True)
         results.append(await run_cell(cell, args.out, _baselines(cell, args), record=args.record))
         _publish(results[-1], args.out)

@@ -1,1 +1,1 @@
-"""Between text and token ids."""
+"""Converts between text and token ids: tokenizers, chat templates, grammars and output parsers."""

@@ -1,4 +1,8 @@
-"""Conversations to prompt ids, through the checkpoint's chat template."""
+"""Turns a conversation into prompt ids, through the checkpoint's chat template.
+
+A marker is a control token such as <|im_start|>. Markers that appear in a user's or a tool's text are encoded
+as plain text, so that such text cannot forge a turn of the conversation.
+"""
 
 import json
 import logging
@@ -13,18 +17,19 @@ import jinja2
 
 from atomlike import hub
 from atomlike.errors import ConfigError, RequestError
-from atomlike.text.quirks import Message, Quirks, find_quirks, text_parts
-from atomlike.text.sandbox import OutOfTime, compile_template, within
+from atomlike.text.sandbox import OutOfTime, compile_template, render_with_limit
+from atomlike.text.template_probe import ChatMessage, TemplateCapabilities, probe_template, text_parts
 from atomlike.text.tokenizer import Tokenizer, tokenizer_settings
 
 _TRUSTED_ROLES = ("system", "developer", "assistant")
 _ROLES = (*_TRUSTED_ROLES, "user", "tool", "function", "ipython")
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # templates disagree on the name
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # Templates disagree on the name.
 _RESERVED = ("messages", "tools", "chat_template", "add_generation_prompt", "self")
-_TURN_MARKER = re.compile(r"<[|｜].*[|｜]>")  # DeepSeek's are not flagged as special
+_TURN_MARKER = re.compile(r"<[|｜].*[|｜]>")  # DeepSeek's turn markers are not flagged as special.
 _PROBE_SECONDS = 0.1
 
-# Random, so that no request can hold one. A cut goes inside a marker that is to be encoded as plain text.
+# These are random, so that no request can contain one. _CUT goes inside a marker that must be encoded as
+# plain text, and _END shows where the prompt stops under `continue_final_message`.
 _CUT, _END = secrets.token_hex(12), secrets.token_hex(12)
 
 logger = logging.getLogger(__name__)
@@ -57,24 +62,24 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         cpu_seconds: float = 5.0,
     ) -> str:
-        """The prompt, for `encode`. Raises OutOfTime if the template runs for longer than `cpu_seconds`."""
+        """Render the prompt for `encode`. Raises OutOfTime if that takes more than `cpu_seconds`."""
         if isinstance(messages, str | Mapping) or not messages:
             raise RequestError("messages", "must be a list with at least one message")
         for name in variables or ():
             if name in _RESERVED or name in self._tokenizer.named:
                 raise RequestError("chat_template_kwargs", f"{name!r} cannot be set by a request")
-        shaped = [self._shape(message, f"messages[{i}]") for i, message in enumerate(messages)]
+        adapted = [self._adapt_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
         if continue_final_message:
-            shaped[-1]["content"] = self._content([*_texts(shaped[-1]["content"], "messages"), _END], "")
+            adapted[-1]["content"] = self._content([*_texts(adapted[-1]["content"], "messages"), _END], "")
         if tools and not self.shows_tools and not self._warned:
             self._warned = True
             logger.warning("the chat template does not show tools to the model; see --chat-template")
         add_prompt = add_generation_prompt and not continue_final_message
         try:
-            text = self._run(shaped, tools, add_prompt, variables or {}, cpu_seconds)
+            text = self._run(adapted, tools, add_prompt, variables or {}, cpu_seconds)
         except OutOfTime:
             raise
-        except Exception as error:  # a template can fail as any Python expression can
+        except Exception as error:  # A template can raise any exception.
             reason = str(error).replace(_CUT, "")[:500].encode(errors="replace").decode()
             raise RequestError("messages", f"the chat template rejects this conversation: {reason}") from None
         if continue_final_message and _END not in text:
@@ -82,7 +87,7 @@ class ChatTemplate:
         return text.partition(_END)[0]
 
     def encode(self, rendered: str) -> list[int]:
-        """Adds no BOS: the template writes one if the model wants it."""
+        """Encode what `render` returned. This adds no BOS, because the template writes one if needed."""
         first, *rest = rendered.split(_CUT)
         ids = self._tokenizer.encode(first)
         for piece in rest:
@@ -91,7 +96,7 @@ class ChatTemplate:
 
     def _run(
         self,
-        messages: list[Message],
+        messages: list[ChatMessage],
         tools: Any,
         add_generation_prompt: bool,
         variables: Mapping[str, Any],
@@ -100,75 +105,83 @@ class ChatTemplate:
         render = self._with_tools if tools else self._plain
         assert render is not None
         given = {"messages": messages, "tools": tools or None, "add_generation_prompt": add_generation_prompt}
-        return within(cpu_seconds, render, {**self._tokenizer.named, "documents": None, **variables, **given})
+        return render_with_limit(
+            cpu_seconds, render, {**self._tokenizer.named, "documents": None, **variables, **given}
+        )
 
     @cached_property
-    def _quirks(self) -> Quirks:
-        def attempt(messages: list[Message], tools: Any) -> str:
+    def _capabilities(self) -> TemplateCapabilities:
+        def attempt(messages: list[ChatMessage], tools: Any) -> str:
             try:
                 return self._run(messages, tools, False, {}, _PROBE_SECONDS)
             except Exception:
                 return ""
 
-        return find_quirks(attempt)
+        return probe_template(attempt)
 
     def _mentions(self, word: str) -> bool:
         return word in self.source or not self.source
 
-    def _shape(self, given: Mapping[str, Any], field: str) -> Message:
-        """One message, in the form that this template reads."""
+    def _adapt_message(self, given: Mapping[str, Any], field: str) -> ChatMessage:
+        """Check one message, and convert it to the form that this template reads."""
         if not isinstance(given, Mapping) or given.get("role") not in _ROLES:
             raise RequestError(f"{field}.role", f"must be one of {', '.join(_ROLES)}")
-        message, quirks = {key: value for key, value in given.items() if value is not None}, self._quirks
+        message, capabilities = (
+            {key: value for key, value in given.items() if value is not None},
+            self._capabilities,
+        )
         if message["role"] == "developer" and not re.search("['\"]developer['\"]", self.source):
             message["role"] = "system"
-        elif message["role"] == "tool" and quirks.drops_results:
+        elif message["role"] == "tool" and capabilities.drops_results:
             message["role"] = "user"
         if "content" not in message and message["role"] != "assistant":
             raise RequestError(f"{field}.content", "is missing")
         texts = _texts(message.get("content"), f"{field}.content")
         if calls := self._calls(message.pop("tool_calls", []), f"{field}.tool_calls"):
             message["tool_calls"] = calls
-            if "content" not in message and not quirks.shows_calls:
+            if "content" not in message and not capabilities.shows_calls:
                 texts = [json.dumps(call["function"], ensure_ascii=False) for call in calls]
         if reasoning := next((message[key] for key in _REASONING_KEYS if key in message), None):
             message |= {"reasoning_content": reasoning, "thinking": reasoning}
-        # Parts stay apart only for a template that reads them, and never when they join into a marker.
-        as_parts = isinstance(message.get("content"), list) and message["role"] in quirks.roles_with_parts
+        # Text parts stay separate only if the template reads parts, and only if together they spell no
+        # marker.
+        as_parts = (
+            isinstance(message.get("content"), list) and message["role"] in capabilities.roles_with_parts
+        )
         if message["role"] not in _TRUSTED_ROLES:
-            message = {key: self._defuse(v) if key != "content" else v for key, v in message.items()}
+            message = {key: self._escape_markers(v) if key != "content" else v for key, v in message.items()}
             if self._markers.search(whole := "".join(texts)):
-                texts = [self._defuse(whole if as_parts else "\n".join(texts))]
-        if calls and quirks.null_beside_calls and not any(texts):
+                texts = [self._escape_markers(whole if as_parts else "\n".join(texts))]
+        if calls and capabilities.null_beside_calls and not any(texts):
             return message | {"content": None}
         return message | {"content": text_parts(texts) if as_parts else self._content(texts, "\n")}
 
     def _content(self, texts: list[str], separator: str) -> str | list[dict[str, str]]:
         text = separator.join(texts)
-        return text_parts([text]) if self._quirks.needs_parts else text
+        return text_parts([text]) if self._capabilities.needs_parts else text
 
     def _calls(self, calls: Any, field: str) -> list[dict[str, Any]]:
-        shaped = []
+        adapted = []
         for call in calls if isinstance(calls, list | tuple) else [{}]:
             function = call.get("function") if isinstance(call, Mapping) else None
             if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
                 raise RequestError(field, "must be a list of calls, each with a function that has a name")
             arguments = function.get("arguments") or {}
-            if isinstance(arguments, str) and not self._quirks.string_arguments:
+            if isinstance(arguments, str) and not self._capabilities.string_arguments:
                 arguments = _parsed(arguments)
-            elif not isinstance(arguments, str) and self._quirks.string_arguments:
+            elif not isinstance(arguments, str) and self._capabilities.string_arguments:
                 arguments = json.dumps(arguments, ensure_ascii=False)
-            shaped.append({**call, "function": {**function, "arguments": arguments}})
-        return shaped
+            adapted.append({**call, "function": {**function, "arguments": arguments}})
+        return adapted
 
-    def _defuse(self, value: Any) -> Any:
-        """Cut each marker before its first letter, where a tokenizer would split plain text anyway."""
+    def _escape_markers(self, value: Any) -> Any:
+        """Put _CUT in each marker before its first letter, where a tokenizer splits plain text anyway."""
 
         def cut(marker: re.Match[str]) -> str:
             at = next((i for i, char in enumerate(marker[0]) if i and char.isalnum()), 1)
             return marker[0][:at] + _CUT + marker[0][at:]
 
-        while isinstance(value, str) and self._markers.search(value):  # one marker may overlap another
+        while isinstance(value, str) and self._markers.search(value):  # One marker may overlap another.
             before, value = value, _CUT.join(self._markers.sub(cut, piece) for piece in value.split(_CUT))
             if value == before:
                 break

@@ -11,21 +11,24 @@ from atomlike.text.scanner import Read, Scanner
 
 
 class Piece(NamedTuple):
-    """A "call" piece holds a function's name, and the "arguments" pieces after it hold that call's JSON."""
+    """A fragment of parsed output.
+
+    A "call" piece holds a function's name, and the "arguments" pieces after it hold that call's JSON.
+    """
 
     kind: Literal["content", "reasoning", "call", "arguments"]
     text: str
 
 
-class Transcript(Scanner):
-    """A model's output as it is read, and the pieces found in it."""
+class OutputScanner(Scanner):
+    """A scanner over a model's output, which also collects the pieces that the parser finds in it."""
 
     def __init__(self, tools: Mapping[str, list[str]], *, one_call: bool = False) -> None:
         super().__init__()
-        self.tools = tools  # by name: the parameters that are strings
+        self.tools = tools  # for each tool, the names of its string parameters
         self.pieces: list[Piece] = []
         self.calls = 0
-        self._most_calls = 1 if one_call else float("inf")
+        self._max_calls = 1 if one_call else float("inf")
 
     def content(self, text: str) -> None:
         if text:
@@ -38,19 +41,19 @@ class Transcript(Scanner):
     def call(self, name: str) -> None:
         self.commit()
         self.calls += 1
-        if self.calls <= self._most_calls:
+        if self.calls <= self._max_calls:
             self.pieces.append(Piece("call", name))
 
     def arguments(self, text: str) -> None:
-        if text and self.calls <= self._most_calls:
+        if text and self.calls <= self._max_calls:
             self.pieces.append(Piece("arguments", text))
 
 
 def drop(text: str) -> None:
-    pass
+    """A sink that discards its text."""
 
 
-def _json_string(out: Transcript) -> Read[str | None]:
+def _json_string(out: OutputScanner) -> Read[str | None]:
     pieces: list[str] = []
     yield from out.json_value(pieces.append)
     try:
@@ -60,9 +63,9 @@ def _json_string(out: Transcript) -> Read[str | None]:
     return value.encode(errors="replace").decode() if isinstance(value, str) else None
 
 
-def _arguments(out: Transcript, sink: Callable[[str], None]) -> Read[bool]:
+def _arguments(out: OutputScanner, sink: Callable[[str], None]) -> Read[bool]:
     yield from out.skip_space()
-    if (yield from out.peek()) == '"':  # some models quote the whole object
+    if (yield from out.peek()) == '"':  # Some models quote the whole object.
         text = yield from _json_string(out)
         sink(text or "")
         return text is not None
@@ -72,8 +75,8 @@ def _arguments(out: Transcript, sink: Callable[[str], None]) -> Read[bool]:
     return (yield from out.json_value(sink))
 
 
-def _json_call(out: Transcript, known_only: bool) -> Read[bool]:
-    """{"name": "f", "arguments": {...}}, with its keys in any order. False unless it was read to its end."""
+def _json_call(out: OutputScanner, known_only: bool) -> Read[bool]:
+    """Read {"name": "f", "arguments": {...}}, with keys in any order. Returns whether it was complete."""
     if not (yield from out.accept("{")):
         return False
     name, early, has_arguments = None, list[str](), False
@@ -100,8 +103,8 @@ def _json_call(out: Transcript, known_only: bool) -> Read[bool]:
     return bool((yield from out.accept("}")) and name)
 
 
-def json_calls(out: Transcript, *, known_only: bool = False) -> Read[None]:
-    """One JSON call, or several: in a list, or with semicolons between."""
+def json_calls(out: OutputScanner, *, known_only: bool = False) -> Read[None]:
+    """Read one JSON call, or several that are in a list or are separated by semicolons."""
     listed = yield from out.accept("[")
     while (yield from _json_call(out, known_only)) and (yield from out.accept(",", ";")):
         pass
@@ -109,19 +112,19 @@ def json_calls(out: Transcript, *, known_only: bool = False) -> Read[None]:
         yield from out.accept("]")
 
 
-def _hermes(out: Transcript) -> Read[None]:
+def _hermes(out: OutputScanner) -> Read[None]:
     yield from json_calls(out)
     yield from out.accept("</tool_call>")
 
 
-def _sections(begin: str, separator: str, end: str, close: str) -> Callable[[Transcript], Read[None]]:
-    """DeepSeek and Kimi: BEGIN name SEPARATOR {...} END for each call, then CLOSE."""
+def _sections(begin: str, separator: str, end: str, close: str) -> Callable[[OutputScanner], Read[None]]:
+    """Make a reader for DeepSeek's and Kimi's form: BEGIN name SEPARATOR {...} END per call, then CLOSE."""
 
-    def read(out: Transcript) -> Read[None]:
+    def read(out: OutputScanner) -> Read[None]:
         while (yield from out.accept(begin)):
             name, marker = yield from out.collect(separator)
             if name == "function" and not (yield from out.accept("{", keep=True)):
-                name, marker = yield from out.collect("```json")  # DeepSeek-V3 and R1 name it here
+                name, marker = yield from out.collect("```json")  # DeepSeek-V3 and R1 put the name here.
             name = re.sub(r"^functions\.|:\d+$", "", name.strip())
             if marker is None or not name:
                 return
@@ -134,11 +137,11 @@ def _sections(begin: str, separator: str, end: str, close: str) -> Callable[[Tra
 
 
 def _tagged_arguments(
-    out: Transcript, name: str, key_tags: tuple[str, str], value_tags: tuple[str, str]
+    out: OutputScanner, name: str, key_tags: tuple[str, str], value_tags: tuple[str, str]
 ) -> Read[None]:
-    """Values come without quotes, so the tool's schema says which are strings."""
+    """Read arguments written as tags. Values have no quotes, so the tool's schema says which are strings."""
     out.call(name)
-    lead = "{"
+    delimiter = "{"
     while (yield from out.accept(key_tags[0])):
         key, _ = yield from out.collect(key_tags[1])
         if value_tags[0]:
@@ -146,17 +149,18 @@ def _tagged_arguments(
         value, closed = yield from out.collect(value_tags[1])
         if closed is None:
             return
-        if not value_tags[0]:  # Qwen gives a value lines of its own
+        if not value_tags[0]:  # Qwen puts a value on lines of its own.
             value = value.removeprefix("\n").removesuffix("\n")
         typed = value if key.strip() in out.tools.get(name, ()) else guess_type(value)
-        out.arguments(lead + json.dumps({key.strip(): typed}, ensure_ascii=False)[1:-1])
-        lead = ", "
+        out.arguments(delimiter + json.dumps({key.strip(): typed}, ensure_ascii=False)[1:-1])
+        delimiter = ", "
     if (yield from out.accept("</function>", "</tool_call>")):
-        out.arguments("{}" if lead == "{" else "}")
+        out.arguments("{}" if delimiter == "{" else "}")
         yield from out.accept("</tool_call>")
 
 
 def guess_type(value: str) -> Any:
+    """Parse an unquoted value as JSON or as a Python constant, or else keep it as a string."""
     try:
         parsed = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
         json.dumps(parsed, allow_nan=False, ensure_ascii=False).encode()
@@ -165,14 +169,14 @@ def guess_type(value: str) -> Any:
     return parsed
 
 
-def _qwen_xml(out: Transcript) -> Read[None]:
+def _qwen_xml(out: OutputScanner) -> Read[None]:
     if (yield from out.accept("<function=")):
         name, marker = yield from out.collect(">")
         if marker and name.strip():
             yield from _tagged_arguments(out, name.strip(), ("<parameter=", ">"), ("", "</parameter>"))
 
 
-def _glm(out: Transcript) -> Read[None]:
+def _glm(out: OutputScanner) -> Read[None]:
     name = ""
     while (yield from out.peek()) not in ("<", ""):
         name += out.take(1)
@@ -183,11 +187,11 @@ def _glm(out: Transcript) -> Read[None]:
 
 @dataclass(frozen=True)
 class ToolFormat:
-    sign: str  # a template or vocabulary that has this text uses the format
+    signature: str  # A template or a vocabulary that contains this text uses the format.
     openers: tuple[str, ...]  # text that starts a run of calls; none for the formats in frames.py
-    read: Callable[[Transcript], Read[None]] = json_calls  # reads on from an opener
-    markers: tuple[str, ...] = ()  # more text to read, which must show even if it is a special token
-    bare: bool = False  # an answer may be a JSON call with no opener
+    read: Callable[[OutputScanner], Read[None]] = json_calls  # parses what follows an opener
+    markers: tuple[str, ...] = ()  # other markers, which the parser must see even if they are special tokens
+    bare: bool = False  # whether an answer may be a JSON call with no opener
 
 
 def _sectioned(opener: str, *markers: str) -> ToolFormat:
@@ -197,7 +201,7 @@ def _sectioned(opener: str, *markers: str) -> ToolFormat:
 _HARMONY = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>")
 _ARG_TAGS = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
 
-# In the order that they are looked for: the later signs also occur in the earlier formats.
+# Detection tries these in order, because the later signatures also occur in the earlier formats.
 TOOL_FORMATS = {
     "gpt_oss": ToolFormat("<|channel|>", (), markers=_HARMONY),
     "kimi_k3": ToolFormat("<|end_of_msg|>", (), markers=("<|open|>", "<|close|>", "<|sep|>")),
@@ -223,9 +227,11 @@ TOOL_FORMATS = {
     "llama3_json": ToolFormat("<|start_header_id|>", ("<|python_tag|>",), bare=True),
 }
 THINK, END_THINK = "<think>", "</think>"
-REASONING_SIGNS = {name: TOOL_FORMATS[name].sign for name in ("gpt_oss", "kimi_k3")} | {"think": END_THINK}
+REASONING_SIGNS = {name: TOOL_FORMATS[name].signature for name in ("gpt_oss", "kimi_k3")} | {
+    "think": END_THINK
+}
 
-# Other engines' names for the same formats, so that launch lines carry over.
+# These are other engines' names for the same formats, so that their command lines work here.
 _TOOL_ALIASES = {
     "qwen": "hermes",
     "qwen25": "hermes",
@@ -244,22 +250,24 @@ _REASONING_ALIASES |= dict.fromkeys(("openai_gptoss", "harmony"), "gpt_oss")
 
 
 def _choose(
-    flag: str, given: str, signs: Mapping[str, str], aliases: Mapping[str, str], evidence: Iterable[str]
+    flag: str, given: str, signatures: Mapping[str, str], aliases: Mapping[str, str], evidence: Iterable[str]
 ) -> str | None:
     name = given.lower().replace("-", "_")
     name = aliases.get(name, name)
     if name == "auto":
-        return next((name for text in evidence for name, sign in signs.items() if sign in text), None)
-    if name != "none" and name not in signs:
-        raise ConfigError(f"{flag} {given!r} is not one of auto, none, {', '.join(signs)}")
+        return next(
+            (name for text in evidence for name, signature in signatures.items() if signature in text), None
+        )
+    if name != "none" and name not in signatures:
+        raise ConfigError(f"{flag} {given!r} is not one of auto, none, {', '.join(signatures)}")
     return None if name == "none" else name
 
 
 def choose_tool_format(given: str, template: str = "", added_tokens: str = "") -> str | None:
-    """ "auto" looks at the template, then at the vocabulary, and falls back on Hermes."""
-    signs = {name: tool_format.sign for name, tool_format in TOOL_FORMATS.items()}
+    """Resolve --tool-call-parser. "auto" tries the template, then the vocabulary, then takes Hermes."""
+    signatures = {name: tool_format.signature for name, tool_format in TOOL_FORMATS.items()}
     return _choose(
-        "--tool-call-parser", given, signs, _TOOL_ALIASES, (template, added_tokens, signs["hermes"])
+        "--tool-call-parser", given, signatures, _TOOL_ALIASES, (template, added_tokens, signatures["hermes"])
     )
 
 

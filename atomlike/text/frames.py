@@ -1,22 +1,25 @@
-"""Formats that wrap all of a model's output in markup: its reasoning, its answer and its calls alike."""
+"""Parsers for framed formats, which wrap all of a model's output in markup.
+
+Other formats write the answer as plain text and mark only reasoning and tool calls; see formats.py.
+"""
 
 import html
 import json
 import re
 
-from atomlike.text.formats import Transcript, drop, guess_type
+from atomlike.text.formats import OutputScanner, drop, guess_type
 from atomlike.text.scanner import Read
 
 OPEN, CLOSE, SEPARATOR = "<|open|>", "<|close|>", "<|sep|>"
 
 
-def gpt_oss(out: Transcript, thinking: bool) -> Read[None]:
-    """Messages, each HEADER <|message|> BODY <|end|>. The header says what the body is."""
+def gpt_oss(out: OutputScanner, thinking: bool) -> Read[None]:
+    """Parse gpt-oss's messages, each HEADER <|message|> BODY <|end|>. The header says what the body is."""
     while True:
         header, marker = yield from out.collect("<|message|>")
         if marker is None:
             if "<|" not in header and not header.startswith(" to="):
-                out.content(header)  # the model is not speaking this format
+                out.content(header)  # The model is not using this format.
             return
         if (recipient := re.search(r"to=(?:functions\.)?([^\s<]+)", header)) and out.tools:
             out.call(recipient[1])
@@ -29,10 +32,13 @@ def gpt_oss(out: Transcript, thinking: bool) -> Read[None]:
         yield from out.until(["<|end|>", "<|call|>", "<|return|>"], sink)
 
 
-def kimi_k3(out: Transcript, thinking: bool) -> Read[None]:
-    """Elements, each <|open|>TAG key="value"<|sep|> BODY <|close|>TAG<|sep|>. The prompt opens the first."""
+def kimi_k3(out: OutputScanner, thinking: bool) -> Read[None]:
+    """Parse Kimi-K3's elements, each <|open|>TAG key="value"<|sep|> BODY <|close|>TAG<|sep|>.
+
+    The prompt has already opened the first element.
+    """
     marker = yield from out.until([OPEN, CLOSE], out.reasoning if thinking else out.content)
-    lead = None  # inside a call: what comes before its next argument
+    separator = None  # Inside a call, this is the JSON text that goes before its next argument.
     while marker is not None:
         head, marker = yield from out.collect(SEPARATOR) if marker == OPEN else _closing(out)
         if marker is None:
@@ -42,24 +48,26 @@ def kimi_k3(out: Transcript, thinking: bool) -> Read[None]:
         sink = {"think": out.reasoning, "response": out.content}.get(tag, drop)
         if tag == "call" and attributes.get("tool") and out.tools:
             out.call(attributes["tool"])
-            lead = "{"
-        elif tag == "json" and lead == "{":
+            separator = "{"
+        elif tag == "json" and separator == "{":
             yield from out.json_value(out.arguments)
-            lead = None
-        elif tag == "argument" and lead:
+            separator = None
+        elif tag == "argument" and separator:
             value, marker = yield from out.collect(CLOSE)
             if marker is not None:
                 typed = value if attributes.get("type") == "string" else guess_type(value)
-                out.arguments(lead + json.dumps({attributes.get("key", ""): typed}, ensure_ascii=False)[1:-1])
-                lead = ", "
+                out.arguments(
+                    separator + json.dumps({attributes.get("key", ""): typed}, ensure_ascii=False)[1:-1]
+                )
+                separator = ", "
             continue
-        elif tag == "/call" and lead:
-            out.arguments("{}" if lead == "{" else "}")
-            lead = None
+        elif tag == "/call" and separator:
+            out.arguments("{}" if separator == "{" else "}")
+            separator = None
         marker = yield from out.until([OPEN, CLOSE], sink)
 
 
-def _closing(out: Transcript) -> Read[tuple[str, str | None]]:
+def _closing(out: OutputScanner) -> Read[tuple[str, str | None]]:
     tag, marker = yield from out.collect(SEPARATOR)
     return f"/{tag}", marker
 

@@ -22,7 +22,7 @@ ConstraintKind = Literal["json_schema", "regex", "choice"]
 MAX_GRAMMAR_BYTES = 256 << 10
 MAX_FORCED_CALLS = 16
 
-# Left free, a model that is unsure pads its JSON with white space until it runs out of tokens.
+# Without this limit, a model that is unsure pads its JSON with white space until it runs out of tokens.
 _JSON_OPTIONS: dict[str, Any] = {"whitespace_pattern": r"( |\n[ \t]{0,16})"}
 
 
@@ -35,7 +35,7 @@ class Constraint(Struct, frozen=True):
 
 
 def only_constraint(candidates: Sequence[Constraint]) -> Constraint | None:
-    """The one that has a value, if any does."""
+    """Return the candidate that has a value, if any. Raises RequestError if several have one."""
     given = [candidate for candidate in candidates if candidate.value is not None]
     if len(given) > 1:
         raise RequestError(given[1].field, f"cannot be used together with {given[0].field}")
@@ -45,17 +45,21 @@ def only_constraint(candidates: Sequence[Constraint]) -> Constraint | None:
 def build_grammar(
     tokenizer: Tokenizer, layout: Layout, constraint: Constraint | None, calls: Mapping[str, Any]
 ) -> Grammar:
-    """After any reasoning, the answer matches `constraint` or calls some of `calls` (parameters by name)."""
+    """Build a grammar for optional reasoning, followed by an answer or by tool calls.
+
+    The answer must match `constraint`. `calls` maps each tool that may be called to its parameters' schema.
+    """
     field = constraint.field if constraint else "tools"
     rules = {"ANY": r"/(?s:.*)/", "SPACE": r"/[ \n]{1,2}/"}
     if constraint:
         rules["answer"] = _answer(constraint)
-        if constraint.kind == "choice":  # as one lexeme, since the parser stops at 2,000 alternatives
+        # The choices form one lexeme, because the parser allows only 2,000 alternatives in a rule.
+        if constraint.kind == "choice":
             rules |= {"answer": "CHOICE", "CHOICE": rules["answer"]}
     for i, schema in enumerate(calls.values()):
         rules[f"arguments{i}"] = _json(_arguments_schema(schema), "tools", lenient=True)
     if constraint and constraint.kind != "json_schema" and END_THINK in str(constraint.value):
-        layout = replace(layout, thinking="off")  # the pattern covers the reasoning itself
+        layout = replace(layout, thinking="off")  # The pattern covers the reasoning itself.
     frame = {"gpt_oss": _gpt_oss, "kimi_k3": _kimi_k3, None: _thinking_then_answer}[layout.frame]
     rules |= frame(tokenizer, layout, bool(constraint), list(calls))
     source = llguidance.LLMatcher.grammar_from_lark(
@@ -145,7 +149,10 @@ def _arguments_schema(parameters: Any) -> Any:
 
 
 def _json(schema: Any, field: str, *, lenient: bool = False) -> str:
-    """If `lenient`, keywords that no grammar can enforce are let go: tools often come from others."""
+    """A rule for a JSON schema. `lenient` ignores keywords that no grammar can enforce.
+
+    Tool schemas are read leniently, because they often come from third parties.
+    """
     try:
         schema = json.loads(schema) if isinstance(schema, str) else {} if schema is True else schema
         if not isinstance(schema, Mapping):
@@ -165,8 +172,8 @@ def _marker(tokenizer: Tokenizer, text: str) -> str:
     return f"<[{tokenizer.added[text]}]>" if text in tokenizer.added else _literal(text)
 
 
-class _Vocabulary:
-    """A tokenizer, as `llguidance.TokenizerWrapper` takes one."""
+class _GrammarVocabulary:
+    """Adapts a tokenizer to the interface that `llguidance.TokenizerWrapper` expects."""
 
     bos_token_id = None
 
@@ -177,14 +184,16 @@ class _Vocabulary:
         self._markers = tokenizer.special_ids | markers
         self.special_token_ids = sorted(token for token in self._markers.union(eos_token_ids) if token < size)
         self.tokens = [tokenizer.token_bytes(token) for token in range(size)]
-        self.eos_token_id = eos_token_ids[0] if eos_token_ids else size  # past the end: never sampled
+        # With no EOS token, use an id past the end of the vocabulary, which is never sampled.
+        self.eos_token_id = eos_token_ids[0] if eos_token_ids else size
         self.tokens += [] if eos_token_ids else [b"<end>"]
         self.special_token_ids += [] if eos_token_ids else [size]
 
     def __call__(self, text: str) -> list[int]:
-        """Text that a grammar forces is plain text, even where it spells a marker."""
+        """Encode text that a grammar forces. It is plain text, even where it spells a marker."""
         if not isinstance(text, str):
-            raise TypeError("text, not bytes")  # how the wrapper learns which to pass
+            # The wrapper tries bytes first, and switches to text on an error.
+            raise TypeError("text, not bytes")
         ids = []
         for token in self._tokenizer.encode_tail(text):
             spelt = self._tokenizer.token_name(token) if token in self._markers else ""
@@ -195,7 +204,7 @@ class _Vocabulary:
 def grammar_tokenizer(config: EngineConfig, vocab_size: int, eos_token_ids: Sequence[int]) -> Any:
     """The `llguidance.LLTokenizer` that these grammars are compiled against."""
     tokenizer = load_tokenizer(hub.locate(config.model), trust_remote_code=config.trust_remote_code)
-    vocabulary = _Vocabulary(tokenizer, vocab_size, eos_token_ids)
+    vocabulary = _GrammarVocabulary(tokenizer, vocab_size, eos_token_ids)
     return llguidance.LLTokenizer(
         llguidance.TokenizerWrapper(vocabulary), eos_token=list(eos_token_ids) or None
     )

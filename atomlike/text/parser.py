@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from atomlike.text.formats import END_THINK, THINK, TOOL_FORMATS, Piece, Transcript, json_calls
+from atomlike.text.formats import END_THINK, THINK, TOOL_FORMATS, OutputScanner, Piece, json_calls
 from atomlike.text.frames import FRAMES, OPEN, SEPARATOR
 from atomlike.text.scanner import Read
 
@@ -13,18 +13,18 @@ Thinking = Literal["off", "optional", "open"]
 
 
 class Layout(Struct, frozen=True, kw_only=True):
-    """What to expect in the output of one request."""
+    """Tells the parser what to expect in the output of one request."""
 
-    thinking: Thinking = "off"  # "open": the prompt has begun a thinking block
-    frame: str | None = None  # one of FRAMES
+    thinking: Thinking = "off"  # "open" means that the prompt has already begun a thinking block.
+    frame: str | None = None  # a key of FRAMES, if the format wraps the whole output in markup
     tool_format: str | None = None
-    tools: dict[str, list[str]] = {}  # by name: the parameters that are strings
-    bare_calls: bool = False  # a grammar lets the answer be a JSON list of calls
+    tools: dict[str, list[str]] = {}  # for each tool, the names of its string parameters
+    bare_calls: bool = False  # whether a grammar lets the answer be a JSON list of calls
     one_call: bool = False
-    earlier_calls: int = 0  # in the conversation
+    earlier_calls: int = 0  # the number of tool calls in the conversation so far
 
     def call_id(self, name: str, index: int) -> str:
-        """Clients send ids back, and some templates show them to the model or check their form."""
+        """Make a tool call's id. Its form matters, since some templates check it or show it to the model."""
         if self.tool_format == "kimi_k2":
             return f"functions.{name}:{self.earlier_calls + index}"
         return secrets.token_hex(5)[:9] if self.tool_format == "mistral" else f"call_{secrets.token_hex(12)}"
@@ -39,7 +39,10 @@ class Layout(Struct, frozen=True, kw_only=True):
 
 
 def first_thinking_state(prompt_end: str) -> Thinking:
-    """Templates open the thinking block themselves, or close an empty one to turn thinking off."""
+    """Whether the output starts in a thinking block, may open one, or has thinking turned off.
+
+    A template may open the block itself, or close an empty one to turn thinking off.
+    """
     end = prompt_end.rstrip()
     if end.endswith((THINK, f"{OPEN}think{SEPARATOR}")):
         return "open"
@@ -47,8 +50,10 @@ def first_thinking_state(prompt_end: str) -> Thinking:
 
 
 class Parser:
+    """Parses one choice's output incrementally. `push` returns the pieces that its text completes."""
+
     def __init__(self, layout: Layout) -> None:
-        self._out = Transcript(layout.tools, one_call=layout.one_call)
+        self._out = OutputScanner(layout.tools, one_call=layout.one_call)
         self._reading = _read(self._out, layout)
 
     def push(self, text: str, *, last: bool = False) -> list[Piece]:
@@ -60,7 +65,7 @@ class Parser:
         return pieces
 
 
-def _read(out: Transcript, layout: Layout) -> Read[None]:
+def _read(out: OutputScanner, layout: Layout) -> Read[None]:
     if layout.frame:
         yield from FRAMES[layout.frame](out, layout.thinking == "open")
         return
@@ -80,8 +85,8 @@ def _read(out: Transcript, layout: Layout) -> Read[None]:
             out.content(space + opener)
 
 
-def _try_calls(out: Transcript, reading: Read[None]) -> Read[bool]:
-    """If no call begins here after all, what was read is put back, to come out as content."""
+def _try_calls(out: OutputScanner, reading: Read[None]) -> Read[bool]:
+    """Run `reading`. If it finds no call, put its text back to come out as content, and return False."""
     before = out.calls
     out.mark()
     yield from reading

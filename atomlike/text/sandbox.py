@@ -1,4 +1,4 @@
-"""Jinja as chat templates expect it, sandboxed and on a clock."""
+"""Jinja as chat templates expect it, in a sandbox and with a limit on CPU time."""
 
 import json
 import time
@@ -21,7 +21,7 @@ _deadline: ContextVar[float] = ContextVar("template_deadline")  # in this thread
 
 
 class OutOfTime(Exception):
-    pass
+    """A template has used up its CPU time."""
 
 
 def _check_clock() -> None:
@@ -35,7 +35,7 @@ def _timed(items: Iterable[Any]) -> Iterator[Any]:
         yield item
 
 
-class _Generation(Extension):
+class _GenerationTag(Extension):
     """`{% generation %}` marks assistant text for training. Here it only shows its body."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -84,8 +84,8 @@ def _tojson(
 
 
 def compile_template(source: str) -> Callable[..., str]:
-    """A function from the template's variables to its text. Call it through `within`."""
-    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+    """Return a function that renders the template. Call it through `render_with_limit`."""
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     sandbox.filters |= {"tojson": _tojson, "timed": _timed}
     sandbox.globals["raise_exception"] = _raise_exception
     sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
@@ -94,12 +94,12 @@ def compile_template(source: str) -> Callable[..., str]:
         loop.iter = nodes.Filter(loop.iter, "timed", [], [], None, None, lineno=loop.lineno)
     for node in tree.find_all(nodes.Filter):
         node.environment = sandbox
-    # The optimizer would run the filter above while compiling.
+    # The optimizer would run the "timed" filter while compiling, when no deadline is set.
     sandbox.optimized = False
     return sandbox.from_string(tree).render
 
 
-def within(cpu_seconds: float, render: Callable[..., str], variables: dict[str, Any]) -> str:
-    """Raises OutOfTime if rendering takes longer."""
+def render_with_limit(cpu_seconds: float, render: Callable[..., str], variables: dict[str, Any]) -> str:
+    """Render a template, and raise OutOfTime if that takes more than `cpu_seconds`."""
     _deadline.set(time.thread_time() + cpu_seconds)
     return render(**variables)

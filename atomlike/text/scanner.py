@@ -1,14 +1,14 @@
-"""Read text that arrives in pieces as though it were all there.
+"""Lets a parser read streamed text as though all of it had already arrived.
 
 A parser is a generator that reads from a Scanner with `yield from`. Each read suspends it until enough text
-has come to be sure of the answer, so no parser can tell, or depend on, how the text was cut.
+has arrived to be sure of the answer, so its result cannot depend on how the text was split into chunks.
 """
 
 import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
-from atomlike.text.stops import find_first, open_end
+from atomlike.text.stops import find_first, partial_match_start
 
 T = TypeVar("T")
 Read = Generator[None, None, T]
@@ -20,7 +20,7 @@ _IN_CONTAINER = re.compile(r'[][{}"<]')
 
 class Scanner:
     def __init__(self) -> None:
-        self.text = ""  # arrived, and not yet read
+        self.text = ""  # the text that has arrived and has not been read yet
         self.ended = False
         self.trimmed = ""
         self._recording: list[str] | None = None
@@ -32,7 +32,7 @@ class Scanner:
         return taken
 
     def mark(self) -> None:
-        """Remember this place, for `rewind`."""
+        """Remember this position, so that `rewind` can put back what is read from here on."""
         self._recording = []
 
     def commit(self) -> None:
@@ -43,7 +43,7 @@ class Scanner:
         self._recording = None
 
     def peek(self) -> Read[str]:
-        """The next character; "" at the end."""
+        """Return the next character without consuming it, or "" at the end of the text."""
         while not self.text and not self.ended:
             yield
         return self.text[:1]
@@ -55,7 +55,10 @@ class Scanner:
         return space
 
     def accept(self, *words: str, keep: bool = False) -> Read[str | None]:
-        """Read white space and then one of `words`. Reads nothing if none is next, or with `keep`."""
+        """Consume white space and one of `words`, and return that word, or None if none of them is next.
+
+        Nothing is consumed if none is next, or if `keep` is set.
+        """
         while True:
             rest = self.text.lstrip()
             if word := next((word for word in words if rest.startswith(word)), None):
@@ -66,9 +69,10 @@ class Scanner:
             yield
 
     def until(self, markers: Sequence[str], sink: Sink, *, trim: bool = False) -> Read[str | None]:
-        """Pass text to `sink` up to a marker, and return that; None at the end.
+        """Pass the text before the next marker to `sink`, and return the marker, or None if the text ends.
 
-        With `trim`, white space just before the marker goes to `trimmed` instead."""
+        With `trim`, white space just before the marker goes to `trimmed` instead.
+        """
         while True:
             at, marker = find_first(self.text, markers)
             if marker is not None:
@@ -80,18 +84,18 @@ class Scanner:
             if self.ended:
                 sink(self.take(at))
                 return None
-            at = open_end(self.text, markers)
+            at = partial_match_start(self.text, markers)
             sink(self.take(len(self.text[:at].rstrip()) if trim else at))
             yield
 
     def collect(self, *markers: str) -> Read[tuple[str, str | None]]:
-        """The text up to a marker, and the marker."""
+        """Return the text before the next marker, and the marker, which is None if the text ends first."""
         pieces: list[str] = []
         marker = yield from self.until(markers, pieces.append)
         return "".join(pieces), marker
 
     def json_value(self, sink: Sink) -> Read[bool]:
-        """Pass a JSON string, object or array to `sink` as written. False if absent or unfinished."""
+        """Pass a JSON string, object or array to `sink` as written. Returns whether a whole one was read."""
         yield from self.skip_space()
         if (yield from self.peek()) not in ('"', "{", "["):
             return False
@@ -101,7 +105,8 @@ class Scanner:
             if found is None:
                 sink(self.take(len(self.text)))
                 continue
-            if found[0] == "<":  # never JSON: the model has closed the call with brackets still open
+            # This is not JSON, so the model has closed the call with brackets still open.
+            if found[0] == "<":
                 sink(self.take(found.start()))
                 return False
             sink(self.take(found.end()))

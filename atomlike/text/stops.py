@@ -4,13 +4,16 @@ from collections.abc import Sequence
 
 
 def find_first(text: str, markers: Sequence[str]) -> tuple[int, str | None]:
-    """The marker that is complete soonest, and where it starts. That does not depend on how text is cut."""
+    """Return the start of the marker that ends first, and the marker, or (len(text), None).
+
+    Choosing by the end makes the result independent of how the text was split into chunks.
+    """
     found = [(at + len(marker), at, marker) for marker in markers if (at := text.find(marker)) >= 0]
     return min(found)[1:] if found else (len(text), None)
 
 
-def open_end(text: str, markers: Sequence[str]) -> int:
-    """Where the longest end of `text` starts that more text could turn into a marker."""
+def partial_match_start(text: str, markers: Sequence[str]) -> int:
+    """Return where the longest suffix of `text` starts that is the beginning of a marker."""
     start = len(text)
     for marker in markers:
         at = text.find(marker[0], max(0, len(text) - len(marker) + 1), start)
@@ -32,13 +35,13 @@ class StopStrings:
         self.matched: str | None = None
 
     def push(self, piece: str, *, armed: bool = True) -> str:
-        """While not `armed`, a complete stop string is ordinary text."""
+        """Return the text that is safe to send. Unless `armed`, a complete stop string is ordinary text."""
         text = self.held + piece
         if armed:
             at, self.matched = find_first(text, self._stops)
             if self.matched is not None:
                 self.held = ""
                 return text[:at]
-        at = open_end(text, self._stops)
+        at = partial_match_start(text, self._stops)
         self.held = text[at:]
         return text[:at]

@@ -17,16 +17,18 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
 _BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(0x100 + i): b for i, b in enumerate(_UNPRINTABLE)}
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_CACHED_WORDS = 4096  # never evicted; the library's 10,000 look like a slow leak while they fill
+# The library never evicts from its word cache, so its default of 10,000 looks like a slow leak as it fills.
+_CACHED_WORDS = 4096
 _OTHER_FORMATS = ("tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 
 class Tokenizer(ABC):
     size: int
-    added: dict[str, int]  # tokens that are matched whole, before the vocabulary proper
+    added: dict[str, int]  # the added tokens, which are matched whole before the vocabulary is used
     special_ids: frozenset[int]  # the added tokens that `skip_special_tokens` hides
     named: dict[str, str]  # bos_token and the like, for templates
-    own_chat_renderer: Callable[..., str] | None = None  # some tokenizer classes have code for a template
+    # Some tokenizer classes render chats in code and have no template.
+    own_chat_renderer: Callable[..., str] | None = None
     _byte_level: bool
 
     def __init__(self) -> None:
@@ -44,12 +46,12 @@ class Tokenizer(ABC):
     def _spelling(self, token: int) -> str | None: ...
 
     def encode_tail(self, text: str) -> list[int]:
-        """Encode text that follows other text, so without the space that some tokenizers put first."""
+        """Encode text that follows other text, without the leading space that some tokenizers add."""
         lead, ids = self.encode("\n"), self.encode("\n" + text)
         return ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(text)
 
     def token_bytes(self, token: int) -> bytes:
-        """What `token` adds in the middle of a text. Empty for the ids that only pad an embedding."""
+        """The bytes that `token` adds in the middle of a text. Ids that only pad the embedding have none."""
         known = self._bytes.get(token)
         if known is None:
             known = self._bytes[token] = self._find_bytes(token)
@@ -74,7 +76,7 @@ class Tokenizer(ABC):
         return self.decode([*self._anchor, token]).removeprefix(self._anchor_text).encode()
 
 
-class _Native(Tokenizer):
+class _FastTokenizer(Tokenizer):
     def __init__(self, inner: tokenizers.Tokenizer, named: dict[str, str]) -> None:
         inner.no_truncation()
         inner.no_padding()
@@ -86,7 +88,7 @@ class _Native(Tokenizer):
         self.added = {entry.content: token for token, entry in added.items()}
         self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
         self.named = named
-        self._byte_level = b'"ByteLevel"' in _described(inner.decoder)
+        self._byte_level = b'"ByteLevel"' in _serialized(inner.decoder)
         super().__init__()
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
@@ -100,7 +102,7 @@ class _Native(Tokenizer):
         return self._inner.id_to_token(token)
 
 
-class _Transformers(Tokenizer):
+class _PythonTokenizer(Tokenizer):
     """A tokenizer written in Python, such as the tiktoken wrapper that Kimi checkpoints bring."""
 
     def __init__(self, inner: Any) -> None:
@@ -148,8 +150,8 @@ def load_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> Tokenize
         inner = tokenizers.Tokenizer.from_file(str(path))
         _add_declared_tokens(inner, settings.get("added_tokens_decoder") or {}, named)
         _follow_tokenizer_class(inner, settings, folder)
-        return _Native(inner, named)
-    except Exception as error:  # `tokenizers` raises the base class
+        return _FastTokenizer(inner, named)
+    except Exception as error:  # `tokenizers` raises plain Exception.
         raise ConfigError(f"cannot read {path}: {error}") from None
 
 
@@ -178,24 +180,25 @@ def _add_declared_tokens(
 
 
 def _follow_tokenizer_class(inner: tokenizers.Tokenizer, settings: dict[str, Any], folder: Path) -> None:
-    """For Llama checkpoints, `transformers` takes the first steps from the named class and not from the file.
+    """Match `transformers`, which takes a Llama's pre-tokenizer from its class and not from the file.
 
-    The two differ only in spaces: before a digit (GPT-2's class), or after a special token (Llama's)."""
+    The two differ only in spaces: before a digit (GPT-2's class), or after a special token (Llama's).
+    """
     config = hub.read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
     name = str(settings.get("tokenizer_class")).removesuffix("Fast")
     if config.get("model_type") != "llama":
         return
-    if name == "GPT2Tokenizer" and b'"Digits"' in _described(inner.pre_tokenizer):
+    if name == "GPT2Tokenizer" and b'"Digits"' in _serialized(inner.pre_tokenizer):
         prefix = bool(settings.get("add_prefix_space"))
         inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=prefix)
-    elif name == "LlamaTokenizer" and b'"ByteFallback"' in _described(inner.decoder):
+    elif name == "LlamaTokenizer" and b'"ByteFallback"' in _serialized(inner.decoder):
         scheme = "always" if settings.get("legacy") else "first"
         scheme = "never" if settings.get("add_prefix_space") is False else scheme
         inner.normalizer = None
         inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
 
 
-def _described(step: Any) -> bytes:
+def _serialized(step: Any) -> bytes:
     return b"" if step is None else step.__getstate__()
 
 
@@ -208,7 +211,7 @@ def _load_through_transformers(folder: Path, trust_remote_code: bool) -> Tokeniz
             "pass --trust-remote-code to run it, or --skip-tokenizer-init"
         )
     try:
-        from transformers import AutoTokenizer  # takes seconds, which other checkpoints need not pay
+        from transformers import AutoTokenizer  # This import takes seconds, so other checkpoints avoid it.
     except ImportError:
         raise ConfigError(
             f"{folder} has no tokenizer.json; pip install 'atomlike[remote-code]' to read its tokenizer"
@@ -218,7 +221,7 @@ def _load_through_transformers(folder: Path, trust_remote_code: bool) -> Tokeniz
         if len(inner) <= len(inner.added_tokens_decoder):
             raise ValueError("its vocabulary file is missing; --skip-tokenizer-init serves token ids only")
         if hasattr(inner, "backend_tokenizer"):
-            return _Native(inner.backend_tokenizer, _named(inner.special_tokens_map))
-        return _Transformers(inner)
-    except Exception as error:  # the checkpoint's own code may raise anything
+            return _FastTokenizer(inner.backend_tokenizer, _named(inner.special_tokens_map))
+        return _PythonTokenizer(inner)
+    except Exception as error:  # The checkpoint's own code may raise anything.
         raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from None

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from atomlike.bench.cell import load_cells
-from atomlike.bench.results import CellResult, Run, Verdict, write_result
+from atomlike.bench.results import CellResult, GateResult, Run, write_result
 from atomlike.cli import main
 from atomlike.deploy.hardware import cards_here
 from atomlike.errors import ConfigError
@@ -78,7 +78,7 @@ def test_the_report_is_one_page_with_everything_in_it(tmp_path, capsys):
         status="failed",
         variants={"off": "", "on": "PD_EARLY_T0=1"},
         runs=[run("off", 40.0), run("on", 10.0), Run(variant="on", concurrency=8, figures={})],
-        gates=[Verdict("error rate", "on", "failed", "HTTP 500: <script>")],
+        gates=[GateResult("error rate", "on", "failed", "HTTP 500: <script>")],
     )
     path = write_result(compared, tmp_path)
     write_result(CellResult(name="absent", reason="needs 8 GPUs"), tmp_path)

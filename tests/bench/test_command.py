@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from atomlike.bench.client import Outcome
+from atomlike.bench.client import RequestResult
 from atomlike.bench.load import Measurement
 from atomlike.bench.summary import Devices, summarize
 from atomlike.cli import main
@@ -27,9 +27,9 @@ def bench(scripted, tmp_path):
 
 def test_figures_from_known_times():
     outcomes = [
-        Outcome(100, 5, 64, arrivals=[0.1, 0.2, 0.5], latency=0.5),
-        Outcome(50, 1, arrivals=[0.3], latency=0.3),
-        Outcome(999, arrivals=[9.0], latency=9.0, error="cut"),
+        RequestResult(100, 5, 64, arrivals=[0.1, 0.2, 0.5], latency=0.5),
+        RequestResult(50, 1, arrivals=[0.3], latency=0.3),
+        RequestResult(999, arrivals=[9.0], latency=9.0, error="cut"),
     ]
     figures = summarize(Measurement(outcomes, 2.0), Devices(total=3, prefill=2, decode=1))
     expected = {

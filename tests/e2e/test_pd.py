@@ -48,7 +48,7 @@ def requests(single):
         (COMPLETIONS, SEEDED | {"prompt": pd.ids(90), "n": 3, "stream_options": {"include_usage": True}}),
         (COMPLETIONS, SEEDED | {"prompt": pd.ids(90) + pd.ids(40, 1)}),  # decode has its first blocks
         (COMPLETIONS, SEEDED | {"prompt": "A text prompt", "echo": True}),
-        # T0 ends the answer, in each way that it can; and then is forbidden to.
+        # The first token ends the answer in each way that it can, and then min_tokens forbids that.
         (COMPLETIONS, SEEDED | {"prompt": pd.ids(20), "max_tokens": 1, "n": 2}),
         (COMPLETIONS, GREEDY | {"prompt": pd.ids(21)} | WANTS_EOS),
         (COMPLETIONS, GREEDY | {"prompt": "The lamp", "logit_bias": {"70": 100}, "stop": stop}),

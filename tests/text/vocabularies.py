@@ -29,7 +29,7 @@ def byte_level(folder, special=CHATML, plain=(), **settings):
 
 
 def sentencepiece(folder, **settings):
-    """Llama 2's kind: a marker for spaces, one of them put first, byte fallback and an automatic BOS."""
+    """Like Llama 2's, this has a space marker, a leading space, byte fallback and an automatic BOS."""
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abc<>/s", "▁a", "▁b"]
     vocabulary = {token: i for i, token in enumerate(tokens)}
     inner = Tokenizer(models.BPE(vocabulary, [("▁", "a"), ("▁", "b")], unk_token="<unk>", byte_fallback=True))
