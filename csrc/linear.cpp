@@ -12,21 +12,22 @@ class Linear : public Task {
     if (x_.dims == 2) bias_ = call.floats("bias");
   }
 
-  int plan(int, Step& step) override {
+  int prepare(int, RunContext& context) override {
     products_.clear();
     for (int head = 0; head < x_.heads(); ++head)
-      products_.add({x_.at(0, head), x_.stride[0], step.rows, weight_.of_stack(head), bias_.at(),
+      products_.add({x_.at(0, head), x_.stride[0], context.num_tokens, weight_.select(head), bias_.at(),
                      out_.at(0, head), out_.stride[0]});
-    return products_.plan(step.threads);
+    return products_.prepare(context.num_threads);
   }
-  void run(int, int tile, Scratch& own) override { products_.run(tile, own); }
+  void run(int, int tile, Scratch& scratch) override { products_.run(tile, scratch); }
 
  private:
   View x_, out_, bias_;
   Weight weight_;
   Products products_;
 };
-Offer<Linear> linear("linear"), head_linear("head_linear");
+REGISTER_OP(linear, Linear);
+REGISTER_OP(head_linear, Linear);
 
 struct Embed : RowTask {
   explicit Embed(const Call& call)
@@ -48,7 +49,7 @@ struct Embed : RowTask {
   int first;
   float scale;
 };
-Offer<Embed> embed("embed");
+REGISTER_OP(embed, Embed);
 
 }  // namespace
 }  // namespace atomlike

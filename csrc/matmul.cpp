@@ -5,7 +5,7 @@
 namespace atomlike {
 namespace {
 
-constexpr int kStripPanels = 4;        // panels walked together: as many memory streams hide the latency
+constexpr int kStripPanels = 4;        // a strip is panels that are read together, to hide memory latency
 constexpr int kPrefetchBytes = 12288;  // how far a strip reads ahead, over all its panels
 constexpr int kTallRows = kAccumulators >= 24 ? 8 : kTileRows;
 constexpr int kBlockBytes = 384 * 1024;  // of x, which stays in L2 while the weights pass
@@ -95,15 +95,16 @@ void each_column(const Weight& weight, int panel, F f) {
 }
 
 // What a tile prefetches: in each of its panels, from `offset` on, `step` bytes further for each column.
-struct Ahead {
+struct Prefetch {
   int64_t offset, step;
 };
 
 template <class Format, int kRows, int kPanels>
-void multiply_tile(const Product& p, int row, int panel, Ahead ahead) {
-  // A light tile waits for memory, and takes a cache line at a time. Unrolling a full one would spill.
-  constexpr bool kLight = kRows <= 4;
-  constexpr int kUnroll = kLight ? std::clamp(64 / Format::kColumnBytes, 2, 4) : 1;
+void multiply_tile(const Product& p, int row, int panel, Prefetch ahead) {
+  // A tile with few rows is bound by memory, so it is unrolled to take a cache line at a time. Unrolling a
+  // taller one would spill registers.
+  constexpr bool kFewRows = kRows <= 4;
+  constexpr int kUnroll = kFewRows ? std::clamp(64 / Format::kColumnBytes, 2, 4) : 1;
   const Weight& w = p.weight;
   const int64_t x_stride = p.x_stride, panel_bytes = w.panel_bytes;
   const float* x = p.x + row * x_stride;
@@ -127,7 +128,7 @@ void multiply_tile(const Product& p, int row, int panel, Ahead ahead) {
     };
     int64_t k = first, end = std::min(w.k, first + w.group);
     for (; k + kUnroll <= end; k += kUnroll, wanted += kUnroll * ahead.step) {
-      if (kLight && wanted == data + panel_bytes) wanted += (kPanels - 1) * panel_bytes;  // the next strip
+      if (kFewRows && wanted == data + panel_bytes) wanted += (kPanels - 1) * panel_bytes;  // the next strip
       UNROLL for (int j = 0; j < kPanels; ++j) prefetch(wanted + j * panel_bytes);
       UNROLL for (int u = 0; u < kUnroll; ++u) add_column(k + u);
     }
@@ -141,19 +142,19 @@ void multiply_tile(const Product& p, int row, int panel, Ahead ahead) {
   }
 }
 
-constexpr int panels_beside(int rows) { return std::min(kStripPanels, kAccumulators / rows); }
+constexpr int panels_that_fit(int rows) { return std::min(kStripPanels, kAccumulators / rows); }
 
-// How many times the rows go over each strip. A tall tile is narrower and a little slower, but for a decode
-// batch the pass that it saves is worth more.
+// How many passes over each strip the rows need. A tile of kTallRows is narrower and a little slower than one
+// of kTileRows, but for a decode batch the pass that it saves is worth more.
 int passes_for(int rows) { return ceil_div(rows, rows <= 2 * kTallRows ? kTallRows : kTileRows); }
-int strip_panels(int rows) { return panels_beside(ceil_div(rows, passes_for(rows))); }
+int strip_panels(int rows) { return panels_that_fit(ceil_div(rows, passes_for(rows))); }
 
 // multiply_tile for every size that fits the registers, at (rows - 1) * kStripPanels + panels - 1.
 template <class Format, size_t... kIndex>
 constexpr auto tile_table(std::index_sequence<kIndex...>) {
-  return std::array{
-      &multiply_tile<Format, kIndex / kStripPanels + 1,
-                     std::min<int>(kIndex % kStripPanels + 1, panels_beside(kIndex / kStripPanels + 1))>...};
+  return std::array{&multiply_tile<Format, kIndex / kStripPanels + 1,
+                                   std::min<int>(kIndex % kStripPanels + 1,
+                                                 panels_that_fit(kIndex / kStripPanels + 1))>...};
 }
 
 // The end of part `index`, when `total` things are cut into `parts` that are as equal as can be.
@@ -168,12 +169,12 @@ void multiply_panels(const Product& p, int first, int end, bool streaming) {
     for (int pass = 0, row = 0; pass < passes; ++pass) {
       int rows = share_end(p.rows, passes, pass) - row;
       // A single pass reads just ahead of itself. Several passes each fetch their share of the next strip.
-      Ahead ahead = {kPrefetchBytes / panels / 64 * 64, Format::kColumnBytes};
+      Prefetch ahead = {kPrefetchBytes / panels / 64 * 64, Format::kColumnBytes};
       if (passes > 1) {
         ahead.step = ceil_div(Format::kColumnBytes, passes);
         ahead.offset = panels * p.weight.panel_bytes + p.weight.panel_bytes * pass / passes;
       }
-      kTiles[(rows - 1) * kStripPanels + panels - 1](p, row, panel, streaming ? ahead : Ahead{0, 0});
+      kTiles[(rows - 1) * kStripPanels + panels - 1](p, row, panel, streaming ? ahead : Prefetch{0, 0});
       row += rows;
     }
     panel += panels;
@@ -182,9 +183,9 @@ void multiply_panels(const Product& p, int first, int end, bool streaming) {
 
 // For many rows it pays to decode a quantized strip once. The values, and so the sums, are the same.
 template <class Format>
-void multiply_decoded(Product p, int first, int end, Scratch& own) {
+void multiply_decoded(Product p, int first, int end, Scratch& scratch) {
   int64_t panel_floats = int64_t(p.weight.k) * kLanes;
-  float* decoded = own.floats((end - first) * panel_floats);
+  float* decoded = scratch.floats((end - first) * panel_floats);
   for (int panel = first; panel < end; ++panel) {
     float* to = decoded + (panel - first) * panel_floats;
     each_column<Format>(p.weight, panel, [&](int k, Vec values) { store(to + k * kLanes, values); });
@@ -214,7 +215,7 @@ Weight::Weight(const Call& call, const std::string& name) {
 Weight::Weight(const float* panels, int n, int k, int64_t panel_floats)
     : data(reinterpret_cast<const char*>(panels)), n(n), k(k), group(k), panel_bytes(panel_floats * 4) {}
 
-Weight Weight::of_stack(int index) const {
+Weight Weight::select(int index) const {
   Weight one = *this;
   one.data += index * panel_bytes * panels();
   one.scales += index * panel_scale_bytes * panels();
@@ -248,7 +249,7 @@ void Products::add(const Product& product) {
   }
 }
 
-int Products::plan(int threads) {
+int Products::prepare(int threads) {
   int total = 0;
   for (Block& block : blocks_) {
     int panels = block.product.weight.panels(), strip = strip_panels(block.product.rows);
@@ -260,7 +261,7 @@ int Products::plan(int threads) {
   return total;
 }
 
-void Products::run(int tile, Scratch& own) const {
+void Products::run(int tile, Scratch& scratch) const {
   auto starts_later = [](int tile, const Block& block) { return tile < block.first_tile; };
   const Block& block = *--std::upper_bound(blocks_.begin(), blocks_.end(), tile, starts_later);
   const Product& p = block.product;
@@ -268,7 +269,7 @@ void Products::run(int tile, Scratch& own) const {
   int end = share_end(p.weight.panels(), block.tiles, tile - block.first_tile);
   with_format(p.weight.type, [&](auto format) {
     using Format = decltype(format);
-    if (Format::kScaled && p.rows > 3 * kTileRows) return multiply_decoded<Format>(p, first, end, own);
+    if (Format::kScaled && p.rows > 3 * kTileRows) return multiply_decoded<Format>(p, first, end, scratch);
     multiply_panels<Format>(p, first, end, true);
   });
 }

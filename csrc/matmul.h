@@ -1,5 +1,5 @@
-// Matrix products over panels of 16 output features. Every output is summed over k in order, in a lane of its
-// own, so one row and five hundred give the same bits.
+// Matrix products over panels of 16 output features. Every output is summed over k in order, in a SIMD lane
+// of its own, so one row and five hundred give the same bits.
 #pragma once
 
 #include "task.h"
@@ -14,9 +14,9 @@ struct Weight {
   Weight(const Call& call, const std::string& name);
   Weight(const float* panels, int n, int k, int64_t panel_floats);
 
-  Weight of_stack(int index) const;
+  Weight select(int index) const;
   int panels() const { return ceil_div(n, kLanes); }
-  // Row `row` as floats.
+  // Writes one row of the matrix to `out` as floats, times `scale`.
   void copy_row(int row, float scale, float* out) const;
 
   Type type = Type::kFloat32;
@@ -37,7 +37,7 @@ struct Product {
   int64_t out_stride;
 };
 
-// A whole product on this thread, for float32 panels that are in cache already.
+// Computes a whole product on the calling thread, for float32 panels that are in cache already.
 void multiply_cached(const Product& product);
 
 // Products whose weights stream from memory, cut into tiles.
@@ -45,8 +45,8 @@ class Products {
  public:
   void clear() { blocks_.clear(); }
   void add(const Product& product);
-  int plan(int threads);
-  void run(int tile, Scratch& own) const;
+  int prepare(int threads);
+  void run(int tile, Scratch& scratch) const;
 
  private:
   struct Block {

@@ -1,18 +1,18 @@
-// The Python face of the kernels. Tensors are read through their Python methods, so libtorch is not linked.
+// The Python bindings. Tensors are read through their Python methods, so libtorch is not linked.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <cmath>
 #include <unordered_map>
 
-#include "team.h"
+#include "thread_pool.h"
 
 namespace py = pybind11;
 
 namespace atomlike {
 namespace {
 
-// Interned names find their attribute several times faster. They live as long as the process.
+// Looking up an attribute is several times faster with an interned name. The names are never freed.
 py::object attribute(py::handle owner, const std::string& name) {
   static auto* interned = new std::unordered_map<std::string, py::handle>;
   py::handle& key = (*interned)[name];
@@ -67,7 +67,7 @@ class PythonCall final : public Call {
     py::object value = field(name);
     return value.is_none() ? NAN : value.cast<double>();
   }
-  std::string word(const std::string& name) const override { return py::str(field(name)); }
+  std::string text(const std::string& name) const override { return py::str(field(name)); }
 
  private:
   py::object field(const std::string& name) const {
@@ -82,7 +82,7 @@ struct Program {
   explicit Program(py::tuple python_calls) : calls(std::move(python_calls)) {
     for (py::handle python_call : calls) {
       PythonCall call(python_call);
-      tasks.push_back(task_makers().at(call.word("name"))(call));
+      tasks.push_back(op_registry().at(call.text("name"))(call));
     }
   }
 
@@ -90,12 +90,12 @@ struct Program {
   Tasks tasks;
 };
 
-void run_one(Team& team, py::handle call) {
+void run_one(ThreadPool& pool, py::handle call) {
   PythonCall fields(call);
-  int rows = fields.any(py::str(attribute(call, "writes")[py::int_(0)])).shape[0];
+  int num_tokens = fields.any(py::str(attribute(call, "writes")[py::int_(0)])).shape[0];
   Program program(py::make_tuple(call));
   py::gil_scoped_release unlocked;
-  team.run(program.tasks, rows, nullptr);
+  pool.run(program.tasks, num_tokens, nullptr);
 }
 
 std::vector<std::string> supported_isas() {
@@ -118,24 +118,27 @@ PYBIND11_MODULE(MODULE_NAME, module) {
   using namespace atomlike;
   using Unlocked = py::call_guard<py::gil_scoped_release>;
   py::class_<Program>(module, "Program", py::module_local()).def(py::init<py::tuple>());
-  py::class_<Team>(module, "Team", py::module_local())
+  py::class_<ThreadPool>(module, "ThreadPool", py::module_local())
       .def(py::init<int>())
       .def("run_one", &run_one)
       .def(
-          "run", [](Team& team, const Program& program, int rows) { team.run(program.tasks, rows, nullptr); },
+          "run",
+          [](ThreadPool& pool, const Program& program, int num_tokens) {
+            pool.run(program.tasks, num_tokens, nullptr);
+          },
           Unlocked())
       .def(
           "run_timed",
-          [](Team& team, const Program& program, int rows) {
-            std::vector<int64_t> stamps;
-            team.run(program.tasks, rows, &stamps);
-            return stamps;
+          [](ThreadPool& pool, const Program& program, int num_tokens) {
+            std::vector<int64_t> timestamps;
+            pool.run(program.tasks, num_tokens, &timestamps);
+            return timestamps;
           },
           Unlocked());
   module.def("supported_isas", &supported_isas);
   module.def("ops", [] {
     std::vector<std::string> names;
-    for (const auto& [name, maker] : task_makers()) names.push_back(name);
+    for (const auto& [name, factory] : op_registry()) names.push_back(name);
     return names;
   });
 }

@@ -13,7 +13,7 @@ struct RopeWrite : RowTask {
         q_norm(call.floats("q_norm")),
         k_norm(call.floats("k_norm")),
         angles(call.floats("angles")),
-        slots(call.ints("pages.slots")),
+        slot_mapping(call.ints("metadata.slot_mapping")),
         k_cache(call.any("k_cache")),
         v_cache(call.any("v_cache")),
         out(call.floats("out")),
@@ -21,18 +21,19 @@ struct RopeWrite : RowTask {
         rotary_start(call.number("rotary_start")) {}
 
   int64_t work_per_row() const override { return (q.heads() + 2 * k.heads()) * q.width(); }
-  void run_row(int row, Scratch& own) override {
-    for (int head = 0; head < q.heads(); ++head) prepare(q, q_norm, row, head, out.at(row, head));
-    int slot = slots.integer(row);
-    float* key = own.floats(k.width());
+  void run_row(int row, Scratch& scratch) override {
+    for (int head = 0; head < q.heads(); ++head)
+      normalize_and_rotate(q, q_norm, row, head, out.at(row, head));
+    int slot = slot_mapping.integer(row);
+    float* key = scratch.floats(k.width());
     for (int head = 0; slot >= 0 && head < k.heads(); ++head) {
-      prepare(k, k_norm, row, head, key);
+      normalize_and_rotate(k, k_norm, row, head, key);
       write(key, k_cache, slot, head);
       if (v) write(v.at(row, head), v_cache, slot, head);
     }
   }
 
-  void prepare(const View& x, const View& norm, int row, int head, float* to) const {
+  void normalize_and_rotate(const View& x, const View& norm, int row, int head, float* to) const {
     if (norm)
       rms_norm(x.at(row, head), norm.at(), eps, to, x.width());
     else
@@ -51,15 +52,15 @@ struct RopeWrite : RowTask {
     with_kv_type(cache.type, [&](auto kv) {
       using Kv = decltype(kv);
       auto* to = cache.at<typename Kv::Item>(slot / cache.shape[1], slot % cache.shape[1], head);
-      for (int i = 0, width = cache.width(); i < width; ++i) to[i] = Kv::narrow(values[i]);
+      for (int i = 0, head_dim = cache.width(); i < head_dim; ++i) to[i] = Kv::narrow(values[i]);
     });
   }
 
-  View q, k, v, q_norm, k_norm, angles, slots, k_cache, v_cache, out;
+  View q, k, v, q_norm, k_norm, angles, slot_mapping, k_cache, v_cache, out;
   float eps;
   int rotary_start;
 };
-Offer<RopeWrite> rope_write("rope_write");
+REGISTER_OP(rope_write, RopeWrite);
 
 }  // namespace
 }  // namespace atomlike

@@ -43,9 +43,9 @@ inline float row_max(const float* x, int width) {
 inline float exp_row(const float* x, float shift, float scale, float* out, int width) {
   Vec total = splat(0);
   each_vec(width, [&](int at, int n) {
-    Vec odds = exp((load(x + at, n, -kInfinity) - shift) * scale);
-    store(out + at, odds, n);
-    total = total + odds;
+    Vec exps = exp((load(x + at, n, -kInfinity) - shift) * scale);
+    store(out + at, exps, n);
+    total = total + exps;
   });
   return sum(total);
 }
@@ -59,7 +59,7 @@ class Activation {
   explicit Activation(const Call& call) : a_(call.number("activation.a")), b_(call.number("activation.b")) {
     static const std::map<std::string, Kind> kinds = {
         {"silu", kSilu}, {"sigmoid", kSigmoid}, {"clamped", kClamped}, {"situ", kSitu}};
-    kind_ = kinds.at(call.word("activation.kind"));
+    kind_ = kinds.at(call.text("activation.kind"));
   }
 
   void apply(const float* gate, bool one_gate, const float* up, float* out, int width) const {

@@ -19,7 +19,7 @@ struct Take : Rowwise {
 
   View x, rows;
 };
-Offer<Take> take("take");
+REGISTER_OP(take, Take);
 
 struct Add : Rowwise {
   explicit Add(const Call& call)
@@ -32,7 +32,7 @@ struct Add : Rowwise {
   View x, residual;
   float scale;
 };
-Offer<Add> add("add");
+REGISTER_OP(add, Add);
 
 struct Concat : Rowwise {
   explicit Concat(const Call& call) : Rowwise(call), left(call.floats("left")), right(call.floats("right")) {}
@@ -45,10 +45,10 @@ struct Concat : Rowwise {
 
   View left, right;
 };
-Offer<Concat> concat("concat");
+REGISTER_OP(concat, Concat);
 
-struct Norm : Rowwise {
-  explicit Norm(const Call& call)
+struct RMSNorm : Rowwise {
+  explicit RMSNorm(const Call& call)
       : Rowwise(call), x(call.floats("x")), weight(call.floats("weight")), eps(call.number("eps")) {}
   void run_row(int row, Scratch&) override {
     for (int head = 0; head < heads; ++head)
@@ -58,11 +58,11 @@ struct Norm : Rowwise {
   View x, weight;
   float eps;
 };
-Offer<Norm> norm("norm");
+REGISTER_OP(norm, RMSNorm);
 
-struct AddNorm : Norm {
-  explicit AddNorm(const Call& call)
-      : Norm(call),
+struct AddRMSNorm : RMSNorm {
+  explicit AddRMSNorm(const Call& call)
+      : RMSNorm(call),
         residual(call.floats("residual")),
         total(call.floats("total")),
         scale(call.number("scale")) {}
@@ -74,7 +74,7 @@ struct AddNorm : Norm {
   View residual, total;
   float scale;
 };
-Offer<AddNorm> add_norm("add_norm");
+REGISTER_OP(add_norm, AddRMSNorm);
 
 struct Activate : Rowwise {
   explicit Activate(const Call& call)
@@ -87,7 +87,7 @@ struct Activate : Rowwise {
   View gate, up;
   Activation activation;
 };
-Offer<Activate> activate("activate");
+REGISTER_OP(activate, Activate);
 
 struct Angles : Rowwise {
   explicit Angles(const Call& call)
@@ -106,50 +106,52 @@ struct Angles : Rowwise {
   View positions, frequencies;
   float scale;
 };
-Offer<Angles> angles("angles");
+REGISTER_OP(angles, Angles);
 
 // out = the sum of vector(i), weighted by the softmax of `scores`.
 template <class Vector>
-void blend(float* scores, int count, Vector vector, float* out, int width) {
+void softmax_weighted_sum(float* scores, int count, Vector vector, float* out, int width) {
   softmax(scores, scores, count);
   std::fill_n(out, width, 0.f);
   for (int i = 0; i < count; ++i) add_scaled(vector(i), scores[i], out, out, width);
 }
 
-struct Mix : Rowwise {
-  explicit Mix(const Call& call)
+struct AttentionResidual : Rowwise {
+  explicit AttentionResidual(const Call& call)
       : Rowwise(call),
         vectors(call.list("vectors")),
         weight(call.floats("weight")),
         eps(call.number("eps")) {}
-  void run_row(int row, Scratch& own) override {
-    float* scores = own.floats(vectors.size());
+  void run_row(int row, Scratch& scratch) override {
+    float* scores = scratch.floats(vectors.size());
     auto vector = [&](int i) { return vectors[i].at(row); };
     for (size_t i = 0; i < vectors.size(); ++i)
       scores[i] = dot(vector(i), weight.at(), width) * inverse_rms(vector(i), width, eps);
-    blend(scores, vectors.size(), vector, out.at(row), width);
+    softmax_weighted_sum(scores, vectors.size(), vector, out.at(row), width);
   }
 
   std::vector<View> vectors;
   View weight;
   float eps;
 };
-Offer<Mix> mix("mix");
+REGISTER_OP(mix, AttentionResidual);
 
-struct Merge : Rowwise {
-  explicit Merge(const Call& call) : Rowwise(call), parts(call.floats("parts")), lse(call.floats("lse")) {}
-  void run_row(int row, Scratch& own) override {
+struct MergeAttnStates : Rowwise {
+  explicit MergeAttnStates(const Call& call)
+      : Rowwise(call), parts(call.floats("parts")), lse(call.floats("lse")) {}
+  void run_row(int row, Scratch& scratch) override {
     int count = parts.shape[1];
-    float* scores = own.floats(count);
+    float* scores = scratch.floats(count);
     for (int head = 0; head < heads; ++head) {
       for (int i = 0; i < count; ++i) scores[i] = *lse.at(row, i, head);
-      blend(scores, count, [&](int i) { return parts.at(row, i, head); }, out.at(row, head), width);
+      softmax_weighted_sum(
+          scores, count, [&](int i) { return parts.at(row, i, head); }, out.at(row, head), width);
     }
   }
 
   View parts, lse;
 };
-Offer<Merge> merge("merge");
+REGISTER_OP(merge, MergeAttnStates);
 
 }  // namespace
 }  // namespace atomlike

@@ -15,7 +15,7 @@ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 enum class Type { kFloat32, kBFloat16, kFloat16, kFloat8, kInt8, kUInt8, kInt32 };
 
-// A tensor that Python owns. False if the call's field was None.
+// A tensor that Python owns. It converts to false if the call's field was None.
 struct View {
   void* data = nullptr;
   Type type = Type::kFloat32;
@@ -40,7 +40,7 @@ class Call {
   virtual View any(const std::string& name) const = 0;
   virtual std::vector<View> list(const std::string& name) const = 0;
   virtual double number(const std::string& name) const = 0;  // NaN for None
-  virtual std::string word(const std::string& name) const = 0;
+  virtual std::string text(const std::string& name) const = 0;
 
   View floats(const std::string& name) const { return typed(name, Type::kFloat32); }
   View ints(const std::string& name) const { return typed(name, Type::kInt32); }
@@ -75,26 +75,28 @@ class Scratch {
   size_t lines_ = 0;
 };
 
-struct Step {
-  int rows = 0;  // of every activation; may be fewer than the views have
-  int threads = 1;
+// What the tasks of one `ThreadPool::run` share.
+struct RunContext {
+  int num_tokens = 0;  // the rows to compute in every activation, which may be fewer than the views have
+  int num_threads = 1;
   Scratch shared;  // belongs to the running task, through all its phases
 };
 
-// No result may depend on how a task is tiled, or on the rows beside its own.
+// A task has one or more phases, which run in order. The tiles of a phase run in parallel. To keep results
+// bit-exact, no row's result may depend on how the task is tiled, or on the other rows in the batch.
 class Task {
  public:
   virtual ~Task() = default;
   virtual int phases() const { return 1; }
   // Runs on one thread once all earlier work is done, and returns the phase's number of tiles.
-  virtual int plan(int phase, Step& step) = 0;
-  virtual void run(int phase, int tile, Scratch& own) = 0;
+  virtual int prepare(int phase, RunContext& context) = 0;
+  virtual void run(int phase, int tile, Scratch& scratch) = 0;
 };
 
-// Rows dealt into tiles that are worth handing to another thread.
+// Groups rows into tiles that are large enough to be worth handing to another thread.
 class RowTiles {
  public:
-  int plan(int rows, int64_t work_per_row) {
+  int prepare(int rows, int64_t work_per_row) {
     rows_ = rows;
     per_tile_ = ceil_div(kWorkPerTile, std::max<int64_t>(work_per_row, 1));
     return ceil_div(rows, per_tile_);
@@ -105,39 +107,40 @@ class RowTiles {
   }
 
  private:
-  static constexpr int64_t kWorkPerTile = 4096;  // values
+  static constexpr int64_t kWorkPerTile = 4096;  // in tensor elements
   int rows_ = 0, per_tile_ = 1;
 };
 
 // A task that treats each row by itself.
 class RowTask : public Task {
  public:
-  int plan(int, Step& step) final { return tiles_.plan(step.rows, work_per_row()); }
-  void run(int, int tile, Scratch& own) final {
-    tiles_.each(tile, [&](int row) { run_row(row, own); });
+  int prepare(int, RunContext& context) final { return tiles_.prepare(context.num_tokens, work_per_row()); }
+  void run(int, int tile, Scratch& scratch) final {
+    tiles_.each(tile, [&](int row) { run_row(row, scratch); });
   }
 
  private:
   virtual int64_t work_per_row() const = 0;
-  virtual void run_row(int row, Scratch& own) = 0;
+  virtual void run_row(int row, Scratch& scratch) = 0;
   RowTiles tiles_;
 };
 
-using TaskMaker = std::unique_ptr<Task> (*)(const Call&);
+using TaskFactory = std::unique_ptr<Task> (*)(const Call&);
 
-inline std::map<std::string, TaskMaker>& task_makers() {
-  static std::map<std::string, TaskMaker> makers;
-  return makers;
+inline std::map<std::string, TaskFactory>& op_registry() {
+  static std::map<std::string, TaskFactory> registry;
+  return registry;
 }
 
-// `Offer<Norm> norm("norm");` makes Norm the kernel of that op.
 template <class Kernel>
-struct Offer {
-  explicit Offer(const char* op) {
-    task_makers()[op] = [](const Call& call) -> std::unique_ptr<Task> {
-      return std::make_unique<Kernel>(call);
-    };
-  }
-};
+bool register_op(const char* name) {
+  op_registry()[name] = [](const Call& call) -> std::unique_ptr<Task> {
+    return std::make_unique<Kernel>(call);
+  };
+  return true;
+}
+
+// `REGISTER_OP(norm, RMSNorm);` makes RMSNorm the kernel for calls whose `name` is "norm".
+#define REGISTER_OP(name, Kernel) [[maybe_unused]] const bool registered_##name = register_op<Kernel>(#name)
 
 }  // namespace atomlike

@@ -255,7 +255,7 @@ INLINE Floats zip(Floats a, Floats b, std::index_sequence<kLane...>) {
 }
 
 // Writes a[0], b[0], a[1], b[1], ...
-INLINE void store_in_turns(float* to, Vec a, Vec b) {
+INLINE void store_interleaved(float* to, Vec a, Vec b) {
   UNROLL for (int p = 0; p < kParts; ++p) {
     Floats halves[] = {zip<0>(a.part[p], b.part[p], std::make_index_sequence<kWidth>()),
                        zip<1>(a.part[p], b.part[p], std::make_index_sequence<kWidth>())};

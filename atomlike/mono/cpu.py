@@ -23,13 +23,13 @@ class CpuRuntime:
         return type(call) in self._backend.kernels
 
     def build(self, calls: Sequence[Call]) -> Segment:
-        team, program = self._backend.team, self._backend.program(calls)
+        pool, program = self._backend.thread_pool, self._backend.program(calls)
 
         def run(rows: int) -> None:
             if self.timings is None:
-                team.run(program, rows)
+                pool.run(program, rows)
             else:
-                spans = pairwise(team.run_timed(program, rows))
+                spans = pairwise(pool.run_timed(program, rows))
                 self.timings += [(call.name, *span) for call, span in zip(calls, spans, strict=True)]
 
         return run

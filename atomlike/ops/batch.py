@@ -1,4 +1,7 @@
-"""A step's rows as the ops see them. All tensors are int32. T is rows, B is sequences."""
+"""A step's inputs as the ops see them. All tensors are int32.
+
+In shapes, T is the number of rows (tokens) in the step, and B is the number of sequences.
+"""
 
 from dataclasses import dataclass
 
@@ -6,31 +9,44 @@ from torch import Tensor
 
 from atomlike.protocol.cache_spec import CacheKind
 
+# In `RecurrentMetadata.state_reads`: the row continues from the state that the row before it left.
 PREVIOUS_ROW = -2
 
 
 @dataclass(frozen=True, eq=False)
 class AttentionMetadata:
-    """Where the rows live in one paged or windowed cache. Entry e of a lane is row
-    `e % block_size` of block `table[lane, e // block_size]`."""
+    """Where a step's rows read and write one paged or windowed KV cache.
 
-    table: Tensor  # [lanes, blocks]; entries outside a row's length or window are stale
-    lanes: Tensor  # [T]; a sequence's rows are adjacent, in order of position
-    lengths: Tensor  # [T]: the row attends to entries below this. Position + 1, unless DCP thins the cache
-    slots: Tensor  # [T]: block * block_size + row to write the row's key to; -1: nowhere
-    starts: Tensor  # [B + 1]: each sequence's first row
-    max_rows: int  # bounds, known without asking the device: most rows of one sequence,
-    max_length: int  # and the greatest of `lengths`
+    A sequence's entry e is at offset `e % block_size` of block `block_table[req_pool_idx, e // block_size]`.
+    Unlike in vLLM, `req_pool_indices` and `seq_lens` have a value for each row, not for each sequence.
+    """
+
+    block_table: Tensor  # [max_num_seqs, blocks]; entries outside a row's length or window are stale
+    req_pool_indices: Tensor  # [T]; a sequence's rows are adjacent, in order of position
+    # [T]: the row attends to the entries below this. It is the row's position + 1, except under decode
+    # context parallelism (DCP), where it counts only the entries that this rank holds.
+    seq_lens: Tensor
+    slot_mapping: Tensor  # [T]: block * block_size + offset for the row's key and value; -1: do not store
+    query_start_loc: Tensor  # [B + 1]: each sequence's first row, and then T
+    # These two are upper bounds that the host knows without reading from the device.
+    max_query_len: int  # on the rows of any one sequence
+    max_length: int  # on `seq_lens`; doctor/ still sets it by this name, and the ops read `max_seq_len`
+
+    max_seq_len = property(lambda self: self.max_length)
+    lengths = property(lambda self: self.seq_lens)  # the former name, which doctor/ still reads
 
 
 @dataclass(frozen=True, eq=False)
 class RecurrentMetadata:
-    """Which recurrent blocks the rows read and write. No block is both read and written."""
+    """Which blocks of recurrent state the rows read and write. No block is both read and written."""
 
-    reads: Tensor  # [T]: for a sequence's first row a block or ZERO_STATE; PREVIOUS_ROW for the others
-    writes: Tensor  # [T]: the block that gets the state after this row; -1: none
-    starts: Tensor  # [B + 1]
-    max_rows: int
+    state_reads: Tensor  # [T]: a block or ZERO_STATE for a sequence's first row; PREVIOUS_ROW for the others
+    state_writes: Tensor  # [T]: the block that gets the state after this row; -1: none
+    query_start_loc: Tensor  # [B + 1]: each sequence's first row, and then T
+    max_query_len: int  # an upper bound on the rows of any one sequence
+
+    reads = property(lambda self: self.state_reads)  # the former name, which doctor/ still reads
+    writes = property(lambda self: self.state_writes)  # the former name, which doctor/ still reads
 
 
 @dataclass(frozen=True, eq=False)

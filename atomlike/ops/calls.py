@@ -173,7 +173,7 @@ class Angles(Call):
 
 @dataclass(eq=False)
 class RopeWrite(Call):
-    """Normalize q and k per head, rotate them, store k and v at `pages.slots`, and put q in `out`.
+    """Normalize q and k per head, rotate them, store k and v at `metadata.slot_mapping`, and put q in `out`.
 
     With r = angles' width, feature `rotary_start + i` pairs with `rotary_start + r / 2 + i`.
     An FP8 cache stores values unscaled, clamped to the type's range.
@@ -188,7 +188,7 @@ class RopeWrite(Call):
     eps: float
     angles: Tensor | None
     rotary_start: int
-    pages: AttentionMetadata
+    metadata: AttentionMetadata
     k_cache: Tensor  # [blocks, block size, kv heads, width]; only the first stride is free
     v_cache: Tensor | None
     out: Tensor
@@ -205,12 +205,14 @@ class Attend(Call):
     q: Tensor  # [T, heads, width]
     k_cache: Tensor
     v_cache: Tensor  # may be the first features of `k_cache`
-    pages: AttentionMetadata
+    metadata: AttentionMetadata
     scale: float
     window: int
     sinks: Tensor | None
     out: Tensor  # [T, heads, value width]
     lse: Tensor | None  # float32 [T, heads]
+
+    pages = property(lambda self: self.metadata)  # the former name, which doctor/ still reads
 
 
 @dataclass(eq=False)
@@ -255,9 +257,11 @@ class CausalConv1d(Call, name="conv"):
     writes = ("out", "cache")
     x: Tensor  # [T, channels]
     weight: Tensor  # [taps, channels], oldest tap first
-    states: RecurrentMetadata
+    metadata: RecurrentMetadata
     cache: Tensor  # float32 [blocks, taps - 1, channels]
     out: Tensor
+
+    states = property(lambda self: self.metadata)  # the former name, which doctor/ still reads
 
 
 @dataclass(eq=False)
@@ -278,9 +282,11 @@ class GatedDeltaRule(Call, name="delta"):
     decay_bias: Tensor  # [heads, 1 or key width]
     rate: Tensor  # [heads]: exp(A_log)
     bound: float | None
-    states: RecurrentMetadata
+    metadata: RecurrentMetadata
     cache: Tensor  # float32 [blocks, heads, key width, value width]
     out: Tensor
+
+    states = property(lambda self: self.metadata)  # the former name, which doctor/ still reads
 
 
 @dataclass(eq=False)

@@ -83,7 +83,7 @@ def probes(call: Call, most_rows: int) -> Iterator[Call]:
 
 
 def _has_sink(probe: calls.Attend) -> bool:
-    return probe.pages.max_length == _LONG_CACHE
+    return probe.metadata.max_seq_len == _LONG_CACHE
 
 
 def cache_contents(probe: Call) -> dict[str, Tensor]:
@@ -93,7 +93,7 @@ def cache_contents(probe: Call) -> dict[str, Tensor]:
     if isinstance(probe, calls.Attend):
         if _has_sink(probe):
             _add_sink(probe, contents["k_cache"], contents["v_cache"])
-        for slot in probe.pages.slots[probe.pages.starts[1:] - 1].tolist():
+        for slot in probe.metadata.slot_mapping[probe.metadata.query_start_loc[1:] - 1].tolist():
             block, row = divmod(slot, probe.k_cache.shape[1])
             for values in contents.values():
                 values[block, row + 1 :] = math.nan
@@ -104,7 +104,7 @@ def _add_sink(probe: calls.Attend, keys: Tensor, values: Tensor) -> None:
     """The sink is the oldest entry that every row sees. Its value is zero and the other values have a mean of
     one, so the output shrinks by the share of their weight that a kernel loses."""
     block, row = divmod(max(_LONG_CACHE - probe.window, 0) if probe.window else 0, keys.shape[1])
-    sink = int(probe.pages.table[0, block]), row
+    sink = int(probe.metadata.block_table[0, block]), row
     values += 1
     keys[..., -1] = keys[sink] = values[sink] = 0
     keys[sink][:, -1] = _SINK_LOGIT
@@ -192,10 +192,10 @@ def probe_at(call: Any, shape: Shape) -> Call:
                 "settings": torch.tensor(_SETTINGS[:rows]).float().to(device),
             }
         case calls.Attend() | calls.RopeWrite():
-            changes["pages"], blocks = make_pages(shape, call.k_cache.shape[1], device)
+            changes["metadata"], blocks = make_pages(shape, call.k_cache.shape[1], device)
             changes |= _first_blocks(call, blocks)
         case calls.CausalConv1d() | calls.GatedDeltaRule():
-            changes["states"], blocks = make_states(shape, device)
+            changes["metadata"], blocks = make_states(shape, device)
             changes |= _first_blocks(call, blocks)
     return replace(call, **changes)
 

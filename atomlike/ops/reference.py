@@ -92,8 +92,8 @@ def _raw(cache: Tensor) -> Tensor:
 def rope_write(call: calls.RopeWrite) -> None:
     call.out.copy_(_rotated(_rms(call.q, call.q_norm, call.eps), call.angles, call.rotary_start))
     k = _rotated(_rms(call.k, call.k_norm, call.eps), call.angles, call.rotary_start)
-    stored = call.pages.slots >= 0
-    slots, size = call.pages.slots[stored].long(), call.k_cache.shape[1]
+    stored = call.metadata.slot_mapping >= 0
+    slots, size = call.metadata.slot_mapping[stored].long(), call.k_cache.shape[1]
     for values, cache in ((k, call.k_cache), (call.v, call.v_cache)):
         if values is not None and cache is not None:
             if cache.element_size() == 1:
@@ -103,7 +103,7 @@ def rope_write(call: calls.RopeWrite) -> None:
 
 def attend(call: calls.Attend) -> None:
     row = 0
-    for lane, run in groupby(call.pages.lanes.tolist()):
+    for lane, run in groupby(call.metadata.req_pool_indices.tolist()):
         end = row + len(list(run))
         for first in range(row, end, _QUERY_ROWS):
             _attend_rows(call, lane, slice(first, min(first + _QUERY_ROWS, end)))
@@ -111,11 +111,11 @@ def attend(call: calls.Attend) -> None:
 
 
 def _attend_rows(call: calls.Attend, lane: int, rows: slice) -> None:
-    lengths = call.pages.lengths[rows, None]
+    lengths = call.metadata.seq_lens[rows, None]
     oldest = (lengths - call.window).clamp(min=0) if call.window else torch.zeros_like(lengths)
     entries = torch.arange(int(oldest.min()), int(lengths.max()), device=lengths.device)
     size, kv_heads = call.k_cache.shape[1:3]
-    where = call.pages.table[lane, entries // size].long(), entries % size
+    where = call.metadata.block_table[lane, entries // size].long(), entries % size
     k, v = (_raw(cache)[where].view(cache.dtype).float() for cache in (call.k_cache, call.v_cache))
     scores = torch.einsum("tgrd,egd->tgre", call.q[rows].float().unflatten(1, (kv_heads, -1)), k) * call.scale
     scores.masked_fill_(((entries < oldest) | (entries >= lengths))[:, None, None], -math.inf)
@@ -175,7 +175,7 @@ def _resumed(state: Tensor, cache: Tensor, read: int) -> Tensor:
 def conv(call: calls.CausalConv1d) -> None:
     state = call.cache[0]
     for row, (read, write) in enumerate(
-        zip(call.states.reads.tolist(), call.states.writes.tolist(), strict=True)
+        zip(call.metadata.state_reads.tolist(), call.metadata.state_writes.tolist(), strict=True)
     ):
         inputs = torch.cat((_resumed(state, call.cache, read), call.x[row, None].float()))
         call.out[row] = F.silu((inputs * call.weight).sum(0))
@@ -194,7 +194,7 @@ def delta(call: calls.GatedDeltaRule) -> None:
     kept = (-rate * F.softplus(z) if call.bound is None else call.bound * torch.sigmoid(rate * z)).exp()
     state = call.cache[0]
     for row, (read, write) in enumerate(
-        zip(call.states.reads.tolist(), call.states.writes.tolist(), strict=True)
+        zip(call.metadata.state_reads.tolist(), call.metadata.state_writes.tolist(), strict=True)
     ):
         state = _resumed(state, call.cache, read) * kept[row, :, :, None]
         surprise = beta[row, :, None] * (call.v[row].float() - torch.einsum("hkv,hk->hv", state, k[row]))

@@ -61,5 +61,5 @@ def test_attention_read_in_place_has_the_bits_of_a_long_chunk(ops, group, window
     whole = ops.attend(q, pages, keys, values, 0.1, window)
     for first, count in product(range(rows - 2), (1, 3)):
         some = slice(first, first + count)
-        part = replace(pages, lanes=pages.lanes[some], lengths=pages.lengths[some])
+        part = replace(pages, req_pool_indices=pages.req_pool_indices[some], seq_lens=pages.seq_lens[some])
         assert ops.attend(q[some], part, keys, values, 0.1, window).equal(whole[some]), some

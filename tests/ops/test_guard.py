@@ -74,7 +74,7 @@ def test_a_kernel_that_fails_is_replaced_for_its_op_alone(backend):
     [
         ("linear-int8", lambda call: len(call.x) > 512 and call.out.zero_()),
         ("experts-own", lambda call: len(call.x) == 1 and call.out.zero_()),
-        ("attend-decode", lambda call: call.pages.max_rows > 16 and call.out.zero_()),
+        ("attend-decode", lambda call: call.metadata.max_query_len > 16 and call.out.zero_()),
         ("attend-decode", lambda call: call.out.add_(0 * call.v_cache.sum())),  # reads past the end
         ("delta-decode", lambda call: call.cache[1].zero_()),
         ("rope_write-plain", lambda call: call.v_cache.mul_(1.1)),
@@ -91,12 +91,14 @@ def rounding_attention(dtype, splits=1):
     """Flash attention over one KV head, which rounds its softmax weights to `dtype` after summing them."""
 
     def kernel(call):
-        pages, size = call.pages, call.k_cache.shape[1]
+        pages, size = call.metadata, call.k_cache.shape[1]
         keys, values = call.k_cache.float()[:, :, 0], call.v_cache.float()[:, :, 0]
-        for row, (lane, length) in enumerate(zip(pages.lanes.tolist(), pages.lengths.tolist(), strict=True)):
+        for row, (lane, length) in enumerate(
+            zip(pages.req_pool_indices.tolist(), pages.seq_lens.tolist(), strict=True)
+        ):
             parts, masses = [], []
             for entries in torch.arange(length)[-call.window :].chunk(splits):
-                where = pages.table[lane, entries // size], entries % size
+                where = pages.block_table[lane, entries // size], entries % size
                 scores = call.q[row].float() @ keys[where].T * call.scale
                 weights = (scores - scores.amax(1, keepdim=True)).exp()
                 parts.append(weights.to(dtype).float() @ values[where] / weights.sum(1, keepdim=True))
@@ -129,9 +131,9 @@ def test_only_a_long_cache_with_a_sink_exposes_softmax_weights_in_fp8(layout, fp
         monkeypatch.setattr(guard_module, "probes", lambda *args: filter(wanted, probes(*args)))
         return guard(ops_with(rounding_attention(fp8, splits), dtype=torch.bfloat16), [call])[0].dropped
 
-    assert not dropped(lambda probe: probe.pages.max_length < 1000)
-    assert dropped(lambda probe: probe.pages.max_length > 1000 and probe.pages.max_rows == 1)
-    assert dropped(lambda probe: probe.pages.max_length > 1000 and probe.pages.max_rows > 1)
+    assert not dropped(lambda probe: probe.metadata.max_seq_len < 1000)
+    assert dropped(lambda probe: probe.metadata.max_seq_len > 1000 and probe.metadata.max_query_len == 1)
+    assert dropped(lambda probe: probe.metadata.max_seq_len > 1000 and probe.metadata.max_query_len > 1)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -145,7 +147,7 @@ def guard_triton(layout):
     from atomlike.ops.triton import TRITON
 
     def long_only(probe):  # the interpreter is slow, and other tests give it short caches
-        return probe.pages.max_length > 1000
+        return probe.metadata.max_seq_len > 1000
 
     ops = ops_with(Backend("triton", TRITON.kernels, long_only), dtype=torch.float16)
     return guard(ops, [fp8_attention(layout, torch.float16)])[0]
@@ -159,7 +161,7 @@ def test_the_triton_kernel_passes_the_long_probes(layout):
 
 def test_long_probes_have_few_rows_and_outgrow_a_small_pool():
     call = fp8_attention("latent", torch.bfloat16)
-    long = [probe for probe in probes(call, 1) if probe.pages.max_length > 1000]
+    long = [probe for probe in probes(call, 1) if probe.metadata.max_seq_len > 1000]
     assert [len(probe.q) for probe in long] == [1, 2]
     for probe in long:
         assert len(probe.k_cache) > len(call.k_cache) and probe.v_cache.data_ptr() == probe.k_cache.data_ptr()

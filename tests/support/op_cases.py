@@ -224,7 +224,7 @@ def angles(m):
 )
 def rope_write(m, sequences=DECODE, normed=False, rotary=24, start=0, latent=False, cache="own", spread=1.0):
     pages, live = m.pages(sequences, 6)
-    rows, kv_heads = len(pages.lanes), 1 if latent else 3
+    rows, kv_heads = len(pages.req_pool_indices), 1 if latent else 3
     q, k = m.x(rows, 6, 24), m.x(rows, kv_heads, 24, spread=spread)
     v = None if latent else m.x(rows, kv_heads, 20, spread=spread)
     q_norm, k_norm = (m.floats(24, mean=1.0) if normed else None for _ in range(2))
@@ -265,7 +265,7 @@ def attend(
         values = m.normal(*live.shape, kv_heads, width)
         return m.pool(values.masked_fill(~live[:, :, None, None], math.nan), cache)
 
-    rows, k_cache = len(pages.lanes), filled(width)
+    rows, k_cache = len(pages.req_pool_indices), filled(width)
     v_cache = k_cache[..., :value_width] if latent else filled(value_width)
     q, sinks = m.x(rows, heads, width, spread=2.0), m.floats(heads, mean=2.0) if sinks else None
     lse = m.out(rows, heads, dtype=torch.float32) if thinned else None
@@ -324,7 +324,7 @@ _STEPS = {
 @case(**_STEPS, two_taps={"sequences": DRAFTS, "taps": 2})
 def conv(m, sequences, snapshots=48, taps=4):
     states, cache = m.states(sequences, snapshots, taps - 1, 70)
-    rows = len(states.reads)
+    rows = len(states.state_reads)
     return calls.CausalConv1d(m.x(rows, 70), m.floats(taps, 70), states, cache, m.out(rows, 70))
 
 
@@ -338,7 +338,7 @@ def conv(m, sequences, snapshots=48, taps=4):
 def delta(m, sequences, snapshots=48, keyed=False, bound=None, rate=0.1):
     heads, key_heads, key_width, value_width = 2, 2 if keyed else 1, 20, 24
     states, cache = m.states(sequences, snapshots, heads, key_width, value_width)
-    rows, decays = len(states.reads), key_width if keyed else 1
+    rows, decays = len(states.state_reads), key_width if keyed else 1
     q, k, v = m.x(rows, key_heads, key_width), m.x(rows, key_heads, key_width), m.x(rows, heads, value_width)
     decay, beta = m.x(rows, heads, decays, spread=2.0), m.x(rows, heads)
     decay_bias = m.floats(heads, decays, mean=-2.0 if bound else 0.0)

@@ -152,10 +152,9 @@ def _stage(launch: Launch) -> Stage:
 
 def stages(target: Target, call: calls.Call) -> list[Stage]:
     # With one row a sequence as their bound, the planners choose tiles that take any rows one by one.
-    if isinstance(call, calls.Attend):
-        call = replace(call, pages=replace(call.pages, max_rows=1))
-    elif isinstance(call, calls.GatedDeltaRule):
-        call = replace(call, states=replace(call.states, max_rows=1))
+    if isinstance(call, calls.Attend | calls.GatedDeltaRule):
+        metadata: Any = call.metadata
+        call = replace(call, metadata=replace(metadata, max_query_len=1))
     steps = plan(call, target.tiles(len(getattr(call, call.writes[0]))))
     assert all(isinstance(step, Launch) for step in steps)
     return [_stage(step) for step in steps if isinstance(step, Launch)]

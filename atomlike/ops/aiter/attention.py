@@ -40,7 +40,7 @@ def rope_write(call: calls.RopeWrite) -> None:
     rows = _counting(padded(len(call.q)), call.q.device)[: len(call.q)]
     cos, sin = call.angles.chunk(2, dim=1)
     find("ops.triton.fusions.fused_kv_cache.fused_qk_rope_reshape_and_cache")(
-        call.q, call.k, call.v, call.k_cache, call.v_cache, call.pages.slots, rows, cos, sin,
+        call.q, call.k, call.v, call.k_cache, call.v_cache, call.metadata.slot_mapping, rows, cos, sin,
         k_scale=None, v_scale=None, is_neox=True, flash_layout=True, apply_scale=False,
         q_out=call.out, output_zeros=False,
     )  # fmt: skip
@@ -61,7 +61,7 @@ def takes_attend(call: calls.Attend) -> bool:
     if _latent(call):
         # AITER's MLA prefill kernel rounds the softmax weights to the cache's type, so with FP8 it loses the
         # small ones. With any type it never splits a long cache, and its grid can exceed HIP's limit.
-        plain = call.pages.max_rows == 1 and call.sinks is None
+        plain = call.metadata.max_query_len == 1 and call.sinks is None
         return plain and _power_of_two(v_width) and _power_of_two(width - v_width)
     return width == v_width
 
@@ -95,26 +95,32 @@ def by_sequence(
 
 def attend(call: calls.Attend) -> None:
     """Unlike the reference, this leaves a padding row's output undefined."""
-    pages, latent = call.pages, _latent(call)
-    values, sequences = call.k_cache if latent else call.v_cache, len(pages.starts) - 1
+    pages, latent = call.metadata, _latent(call)
+    values, sequences = call.k_cache if latent else call.v_cache, len(pages.query_start_loc) - 1
     _, block_size, heads, width = values.shape
-    tables = pages.table.new_empty(sequences, 16 * cdiv(pages.max_length + 64, 16 * block_size))
-    totals = pages.table.new_empty(sequences)
+    tables = pages.block_table.new_empty(sequences, 16 * cdiv(pages.max_seq_len + 64, 16 * block_size))
+    totals = pages.block_table.new_empty(sequences)
     launch(
         by_sequence, (sequences,), Tile(1, 1024),
-        table=pages.table, lanes=pages.lanes, lengths=pages.lengths, starts=pages.starts, tables=tables,
-        totals=totals, cache=values, BLOCK_SIZE=block_size, ENTRY=heads * width, N=1024,
+        table=pages.block_table, lanes=pages.req_pool_indices, lengths=pages.seq_lens,
+        starts=pages.query_start_loc, tables=tables, totals=totals, cache=values, BLOCK_SIZE=block_size,
+        ENTRY=heads * width, N=1024,
     )()  # fmt: skip
-    common = {"cu_seqlens_q": pages.starts, "seqused_k": totals, "softmax_scale": call.scale, "causal": True}
+    common = {
+        "cu_seqlens_q": pages.query_start_loc,
+        "seqused_k": totals,
+        "softmax_scale": call.scale,
+        "causal": True,
+    }
     if latent:
         rank = call.v_cache.shape[3]
         find("ops.triton.attention.mla.mla_decode_fwd")(
-            call.q, call.k_cache, call.out, max_seqlen_kv=pages.max_length, block_tables=tables,
+            call.q, call.k_cache, call.out, max_seqlen_kv=pages.max_seq_len, block_tables=tables,
             kv_lora_rank=rank, qk_rope_head_dim=width - rank, q_descale=None, kv_descale=None, **common,
         )  # fmt: skip
     else:
         find("ops.triton.attention.unified_attention.unified_attention")(
-            call.q, call.k_cache, call.v_cache, call.out, max_seqlen_q=pages.max_rows,
-            max_seqlen_k=pages.max_length, window_size=(-1, -1), block_table=tables, softcap=0,
+            call.q, call.k_cache, call.v_cache, call.out, max_seqlen_q=pages.max_query_len,
+            max_seqlen_k=pages.max_seq_len, window_size=(-1, -1), block_table=tables, softcap=0,
             q_descale=None, k_descale=None, v_descale=None, sinks=call.sinks, **common,
         )  # fmt: skip

@@ -1,4 +1,4 @@
-"""The C++ kernels in csrc/, on a team of resident threads."""
+"""The C++ kernels in csrc/, on a pool of long-lived threads."""
 
 import importlib
 from collections.abc import Sequence
@@ -31,9 +31,11 @@ class CpuBackend(Backend):
         if self.isa not in supported:
             raise ConfigError(f"ATOMLIKE_CPU_ISA={isa}, but this CPU runs only {', '.join(supported)}")
         self._native = _module(self.isa)
-        self.team = self._native.Team(threads)
-        super().__init__("cpu", {op: self.team.run_one for op in CALLS if op.name in self._native.ops()})
+        self.thread_pool = self._native.ThreadPool(threads)
+        super().__init__(
+            "cpu", {op: self.thread_pool.run_one for op in CALLS if op.name in self._native.ops()}
+        )
 
     def program(self, calls: Sequence[Call]) -> Any:
-        """The calls as native tasks, for `team.run(program, rows)`."""
+        """The calls as native tasks, for `thread_pool.run(program, num_tokens)`."""
         return self._native.Program(tuple(calls))

@@ -123,16 +123,16 @@ def attend(
 def _tile(call: calls.Attend, card: Card, pairs: int) -> Tile:
     width = max(call.q.shape[2], call.out.shape[2])
     tiles, planned = (card.latent, 1024) if width > 256 else (card.attention, 128)
-    tile = holding(tiles, pairs if pairs > 2 * tiles[0].m or call.pages.max_rows == 1 else 1)
+    tile = holding(tiles, pairs if pairs > 2 * tiles[0].m or call.metadata.max_query_len == 1 else 1)
     shrink = max(1, padded(width) * max(call.q.itemsize, call.k_cache.itemsize) // (2 * planned))
     return replace(tile, m=max(16, tile.m // shrink), n=max(16, tile.n // shrink))
 
 
 def _splits(call: calls.Attend, card: Card, tiles: int) -> int:
     longest = (
-        min(call.pages.max_length, call.window + call.pages.max_rows)
+        min(call.metadata.max_seq_len, call.window + call.metadata.max_query_len)
         if call.window
-        else call.pages.max_length
+        else call.metadata.max_seq_len
     )
     wanted = max(2 * card.units // tiles, longest // _LONGEST_SPLIT)
     room = _SCRATCH_BYTES // (4 * call.out.numel())
@@ -140,10 +140,10 @@ def _splits(call: calls.Attend, card: Card, tiles: int) -> int:
 
 
 def plan_attend(call: calls.Attend, card: Card) -> list[Step]:
-    pages, k_cache, v_cache = call.pages, call.k_cache, call.v_cache
+    pages, k_cache, v_cache = call.metadata, call.k_cache, call.v_cache
     (rows, heads, width), v_width, kv_heads = call.q.shape, v_cache.shape[3], k_cache.shape[2]
-    group, sequences, decoding = heads // kv_heads, len(pages.starts) - 1, pages.max_rows == 1
-    tile = _tile(call, card, group * pages.max_rows)
+    group, sequences, decoding = heads // kv_heads, len(pages.query_start_loc) - 1, pages.max_query_len == 1
+    tile = _tile(call, card, group * pages.max_query_len)
     share = min(group, tile.m)
     tile_rows = 1 if decoding else tile.m // share
     grid = rows if tile_rows == 1 else rows // tile_rows + sequences, kv_heads * cdiv(group, share)
@@ -160,9 +160,10 @@ def plan_attend(call: calls.Attend, card: Card) -> list[Step]:
         attend, (*grid, splits), tile,
         q=call.q, k_cache=k_cache, k_entry=k_cache.stride(1), k_head=k_cache.stride(2),
         v_cache=None if in_keys else v_cache, v_entry=v_cache.stride(1), v_head=v_cache.stride(2),
-        table=pages.table, lanes=pages.lanes, lengths=pages.lengths,
-        starts=None if tile_rows == 1 else pages.starts, sequences=sequences, scale=float(call.scale),
-        sinks=call.sinks, out=call.out, lse=call.lse, parts=parts, parts_lse=parts_lse, splits=splits,
+        table=pages.block_table, lanes=pages.req_pool_indices, lengths=pages.seq_lens,
+        starts=None if tile_rows == 1 else pages.query_start_loc, sequences=sequences,
+        scale=float(call.scale), sinks=call.sinks, out=call.out, lse=call.lse, parts=parts,
+        parts_lse=parts_lse, splits=splits,
         HEADS=heads, GROUP=group, WIDTH=width, V_WIDTH=v_width, BLOCK_SIZE=k_cache.shape[1],
         WINDOW=call.window, SPAN=card.kv_span, ROWS=tile_rows, SHARE=share, M=tile.m, N=tile.n,
         MAIN=main, REST=padded(width - main, least=16) if width > main else 0, V=padded(v_width, least=16),

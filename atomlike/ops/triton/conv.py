@@ -42,7 +42,7 @@ def plan_conv(call: calls.CausalConv1d, card: Card) -> list[Step]:
     tile = cut_vectors(card, width)
     step = launch(
         conv, (cdiv(rows, tile.m), cdiv(width, tile.n)), tile,
-        x=call.x, weight=call.weight, reads=call.states.reads, writes=call.states.writes, cache=call.cache,
-        out=call.out, rows=rows, TAPS=len(call.weight), WIDTH=width, M=tile.m, N=tile.n,
+        x=call.x, weight=call.weight, reads=call.metadata.state_reads, writes=call.metadata.state_writes,
+        cache=call.cache, out=call.out, rows=rows, TAPS=len(call.weight), WIDTH=width, M=tile.m, N=tile.n,
     )  # fmt: skip
     return [step]

@@ -199,15 +199,15 @@ def delta_scan(
 
 def plan_delta(call: calls.GatedDeltaRule, card: Card) -> list[Step]:
     (rows, heads, v_width), (_, key_heads, width), tile = call.v.shape, call.k.shape, card.chunk
-    states, n = call.states, min(tile.n, padded(v_width, least=16))
+    states, n = call.metadata, min(tile.n, padded(v_width, least=16))
     args: dict[str, Any] = dict(  # noqa: C408
         q=call.q, k=call.k, v=call.v, decay=call.decay, beta=call.beta, decay_bias=call.decay_bias,
-        rate=call.rate, starts=states.starts, reads=states.reads, writes=states.writes, cache=call.cache,
-        out=call.out, rows=rows,
+        rate=call.rate, starts=states.query_start_loc, reads=states.state_reads, writes=states.state_writes,
+        cache=call.cache, out=call.out, rows=rows,
         BOUND=call.bound, KEYED=call.decay.shape[2] > 1, HEADS=heads, GROUP=heads // key_heads,
         WIDTH=width, V_WIDTH=v_width, M=tile.m, N=n, K=padded(width, least=16), V=padded(v_width, least=16),
     )  # fmt: skip
-    if states.max_rows <= RECURRENT_ROWS:
+    if states.max_query_len <= RECURRENT_ROWS:
         return [launch(delta_recurrent, (rows, heads, cdiv(v_width, n)), tile, **args)]
     widths = {"w": width, "p": tile.m, "faded_q": width, "faded_k": width}
     args |= {name: call.out.new_empty(rows, heads, size) for name, size in widths.items()}
@@ -215,5 +215,5 @@ def plan_delta(call: calls.GatedDeltaRule, card: Card) -> list[Step]:
     args["kept"] = call.out.new_empty(call.decay.shape, dtype=torch.float32)
     return [
         launch(delta_prepare, (cdiv(rows, tile.m), heads), tile, **args),
-        launch(delta_scan, (len(states.starts) - 1, heads, cdiv(v_width, n)), tile, **args),
+        launch(delta_scan, (len(states.query_start_loc) - 1, heads, cdiv(v_width, n)), tile, **args),
     ]

@@ -95,8 +95,8 @@ def plan_rope_write(call: calls.RopeWrite, card: Card) -> list[Step]:
     step = launch(
         rope_write, (cdiv(rows * heads, tile.m), 2), tile,
         q=call.q, k=call.k, v=call.v, q_norm=call.q_norm, k_norm=call.k_norm, eps=float(call.eps),
-        cos_sin=call.angles, slots=call.pages.slots, k_cache=call.k_cache, v_cache=call.v_cache, out=call.out,
-        rows=rows, HEADS=heads, KV_HEADS=call.k.shape[1], WIDTH=width, V_WIDTH=v_width,
+        cos_sin=call.angles, slots=call.metadata.slot_mapping, k_cache=call.k_cache, v_cache=call.v_cache,
+        out=call.out, rows=rows, HEADS=heads, KV_HEADS=call.k.shape[1], WIDTH=width, V_WIDTH=v_width,
         START=call.rotary_start, HALF=0 if call.angles is None else call.angles.shape[1] // 2,
         BLOCK_SIZE=call.k_cache.shape[1], M=tile.m, N=tile.n,
     )  # fmt: skip

@@ -41,7 +41,7 @@ def route(m, routing, bias=False):
 
 def rope_write(m, cache="bfloat16", norm=None):
     pages, live = m.pages(DRAFTS, 16)
-    rows, turns = len(pages.lanes), 3 * m.floats(len(pages.lanes), 16)
+    rows, turns = len(pages.req_pool_indices), 3 * m.floats(len(pages.req_pool_indices), 16)
     q, k, v = (m.x(rows, heads, 32) for heads in (4, 2, 2))
     caches = [m.pool(m.normal(*live.shape, 2, 32), cache) for _ in "kv"]
     angles = torch.cat((turns.cos(), turns.sin()), 1)
@@ -122,7 +122,7 @@ def compare(backend, name, device="cpu", dtype=torch.bfloat16, fp8=FP8):
     backend.kernels[type(ours)](ours)
     REFERENCE.kernels[type(theirs)](theirs)
     if isinstance(ours, calls.Attend):
-        real = theirs.pages.lengths > 0
+        real = theirs.metadata.seq_lens > 0
         ours, theirs = replace(ours, out=ours.out.cpu()[real]), replace(theirs, out=theirs.out[real])
     for field in theirs.writes:
         if (expected := getattr(theirs, field)) is not None:

@@ -8,14 +8,15 @@
 
 namespace atomlike {
 
-constexpr int kPairedFeatures = 2 * kLanes;  // one cache line; a width must be a multiple of it
-constexpr int kThinQueries = std::min(4, kAccumulators / 2);
+constexpr int kPairedFeatures = 2 * kLanes;  // one cache line; head_dim must be a multiple of it
+constexpr int kInPlaceQueries = std::min(4, kAccumulators / 2);
 
-// Cached vectors, and as many others that are prefetched meanwhile.
-struct ThinSpan {
+// Pointers to `count` keys or values, and to as many others (`ahead`) that are prefetched while these are
+// read.
+struct CachedSpan {
   const uint16_t* const* entries;
   const uint16_t* const* ahead;
-  int count, width;
+  int count, head_dim;
 };
 
 INLINE Vec load_pairs(const uint16_t* from) {
@@ -29,20 +30,20 @@ INLINE Vec second_of_pairs(Vec pairs) {
 }
 
 // For `count` queries, scores[i][entry] = queries[i] . keys[entry], over whole runs of 16 entries.
-template <int kQueries = kThinQueries>
-void score_thin(int count, ThinSpan keys, const float* queries, float* scores, int64_t score_stride) {
+template <int kQueries = kInPlaceQueries>
+void score_in_place(int count, CachedSpan keys, const float* queries, float* scores, int64_t score_stride) {
   if constexpr (kQueries > 1)
-    if (count < kQueries) return score_thin<kQueries - 1>(count, keys, queries, scores, score_stride);
+    if (count < kQueries) return score_in_place<kQueries - 1>(count, keys, queries, scores, score_stride);
   for (int first = 0; first < keys.count; first += kLanes) {
     Vec sums[kQueries] = {};
-    for (int at = 0; at < keys.width; at += kPairedFeatures) {
+    for (int at = 0; at < keys.head_dim; at += kPairedFeatures) {
       alignas(64) float columns[kLanes * kLanes];
       transpose([&](int i) INLINED { return load_pairs(keys.entries[first + i] + at); }, columns);
       UNROLL for (int pair = 0; pair < kLanes; ++pair) {
         prefetch(keys.ahead[first + pair] + at);
         Vec both = load(columns + pair * kLanes), even = first_of_pairs(both), odd = second_of_pairs(both);
         UNROLL for (int i = 0; i < kQueries; ++i) {
-          const float* query = queries + i * keys.width + at + 2 * pair;
+          const float* query = queries + i * keys.head_dim + at + 2 * pair;
           sums[i] = fma(splat(query[1]), odd, fma(splat(query[0]), even, sums[i]));
         }
       }
@@ -52,13 +53,13 @@ void score_thin(int count, ThinSpan keys, const float* queries, float* scores, i
 }
 
 // out[i] = the sum of weights[i][entry] * values[entry].
-template <int kQueries = kThinQueries>
-void blend_thin(int count, ThinSpan values, const float* weights, int64_t weight_stride, float* out,
-                int64_t out_stride) {
+template <int kQueries = kInPlaceQueries>
+void sum_values_in_place(int count, CachedSpan values, const float* weights, int64_t weight_stride,
+                         float* out, int64_t out_stride) {
   if constexpr (kQueries > 1)
     if (count < kQueries)
-      return blend_thin<kQueries - 1>(count, values, weights, weight_stride, out, out_stride);
-  for (int at = 0; at < values.width; at += kPairedFeatures) {
+      return sum_values_in_place<kQueries - 1>(count, values, weights, weight_stride, out, out_stride);
+  for (int at = 0; at < values.head_dim; at += kPairedFeatures) {
     Vec evens[kQueries] = {}, odds[kQueries] = {};
     for (int entry = 0; entry < values.count; ++entry) {
       prefetch(values.ahead[entry] + at);
@@ -70,7 +71,7 @@ void blend_thin(int count, ThinSpan values, const float* weights, int64_t weight
       }
     }
     UNROLL for (int i = 0; i < kQueries; ++i)
-        store_in_turns(out + i * out_stride + at, evens[i] + 0, odds[i] + 0);
+        store_interleaved(out + i * out_stride + at, evens[i] + 0, odds[i] + 0);
   }
 }
 

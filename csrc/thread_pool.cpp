@@ -1,0 +1,121 @@
+#include "thread_pool.h"
+
+#include <chrono>
+
+namespace atomlike {
+namespace {
+
+// An idle thread spins for this long before it sleeps. That covers the gap between two ops of the standard
+// path, and still frees the core between steps.
+constexpr int64_t kSpinNanoseconds = 100'000;
+
+int64_t now() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+void cpu_relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+ThreadPool::ThreadPool(int threads) : states_(std::max(threads, 1)) {
+  context_.num_threads = states_.size();
+  for (int self = 1; self < threads; ++self) threads_.emplace_back([this, self] { thread_main(self); });
+}
+
+ThreadPool::~ThreadPool() {
+  closing_ = true;
+  wake_threads();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+void ThreadPool::run(const Tasks& tasks, int num_tokens, std::vector<int64_t>* timestamps) {
+  std::lock_guard<std::mutex> lock(run_mutex_);
+  tasks_ = &tasks;
+  timestamps_ = timestamps;
+  task_ = 0;
+  phase_ = -1;
+  context_.num_tokens = num_tokens;
+  running_ = true;
+  open_next_phase(0);
+  while (true) {
+    uint64_t seen = wakeups_;
+    run_tiles(0);
+    if (!running_) return;
+    wait_for_wakeup(seen);
+  }
+}
+
+void ThreadPool::thread_main(int self) {
+  while (true) {
+    uint64_t seen = wakeups_;
+    if (closing_) return;
+    run_tiles(self);
+    wait_for_wakeup(seen);
+  }
+}
+
+void ThreadPool::run_tiles(int self) {
+  int finished = 0;
+  for (size_t offset = 0; offset < states_.size(); ++offset) {
+    std::atomic<uint64_t>& tiles = states_[(self + offset) % states_.size()].tiles;
+    for (uint64_t range = tiles; uint32_t(range) < range >> 32; range = tiles) {
+      // A thread takes its own tiles from the front of the range, and steals from the back.
+      if (!tiles.compare_exchange_weak(range, offset ? range - (uint64_t(1) << 32) : range + 1)) continue;
+      (*tasks_)[task_]->run(phase_, offset ? (range >> 32) - 1 : uint32_t(range), states_[self].scratch);
+      ++finished;
+    }
+  }
+  if (finished && unfinished_tiles_.fetch_sub(finished) == finished) open_next_phase(self);
+}
+
+void ThreadPool::open_next_phase(int self) {
+  while (task_ < tasks_->size()) {
+    Task& task = *(*tasks_)[task_];
+    if (++phase_ == task.phases()) {
+      ++task_;
+      phase_ = -1;
+      continue;
+    }
+    if (timestamps_ && phase_ == 0) timestamps_->push_back(now());
+    uint64_t tiles = task.prepare(phase_, context_), count = states_.size();
+    if (tiles == 1) task.run(phase_, 0, states_[self].scratch);
+    if (tiles <= 1) continue;
+    unfinished_tiles_ = tiles;
+    for (uint64_t i = 0; i < count; ++i) states_[i].tiles = tiles * (i + 1) / count << 32 | tiles * i / count;
+    return wake_threads();
+  }
+  if (timestamps_) timestamps_->push_back(now());
+  running_ = false;
+  if (self != 0) wake_threads();
+}
+
+void ThreadPool::wake_threads() {
+  ++wakeups_;
+  if (num_sleeping_ == 0) return;
+  {
+    // Taking the lock ensures that a thread which has already checked `wakeups_` has begun to wait.
+    std::lock_guard<std::mutex> lock(sleep_mutex_);
+  }
+  wake_condition_.notify_all();
+}
+
+void ThreadPool::wait_for_wakeup(uint64_t seen) {
+  for (int64_t deadline = now() + kSpinNanoseconds; now() < deadline;) {
+    for (int spin = 0; spin < 32; ++spin) {
+      if (wakeups_ != seen) return;
+      cpu_relax();
+    }
+  }
+  std::unique_lock<std::mutex> lock(sleep_mutex_);
+  ++num_sleeping_;
+  wake_condition_.wait(lock, [&] { return wakeups_ != seen; });
+  --num_sleeping_;
+}
+
+}  // namespace atomlike
