@@ -1,3 +1,5 @@
+"""`atomlike chat`: talk to a running server from the terminal."""
+
 import argparse
 import contextlib
 import http.client
@@ -34,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  # gives input() editing and history
+            import readline  # noqa: F401  # Importing it gives input() editing and history.
         print(f"Chatting with {model}. Ctrl-C stops an answer, /clear starts again, Ctrl-D leaves.")
     opening = [{"role": "system", "content": args.system}] if args.system else []
     messages, refused = opening, False
@@ -87,7 +89,7 @@ def _open(
 
 
 def _answer(args: argparse.Namespace, body: dict[str, Any]) -> str:
-    """Print the answer as it comes, and return as much of it as came."""
+    """Print the answer as it comes, and return what had come when it ended or was interrupted."""
     dim, plain = (_DIM, _PLAIN) if sys.stdout.isatty() else ("", "")
     answer, thought = "", False
     with (

@@ -1,3 +1,5 @@
+"""`atomlike serve`: serve a model over HTTP."""
+
 import argparse
 
 import uvloop
@@ -30,9 +32,9 @@ def run(args: argparse.Namespace) -> int:
     config = make_config(**given(args, EngineConfig) | {"model": args.name or args.model})
     settings = make_server_config(**given(args, ServerConfig))
     keys = Keys.from_args(args)
-    if config.ranks > 1 and follow(config):  # under torchrun or srun, only the first process serves
+    if config.ranks > 1 and follow(config):  # Under torchrun or srun, only the first process serves.
         return 0
-    envs.offer("TOKENIZERS_PARALLELISM", "false")  # one text at a time needs no pool of threads
+    envs.offer("TOKENIZERS_PARALLELISM", "false")  # Texts are tokenized one at a time, so no threads help.
     with sockets.reserve(config.host, settings.port) as sock:
         uvloop.run(serve(config, settings, keys, sock))
     return 0

@@ -19,7 +19,7 @@ from atomlike.protocol.metrics import (
 
 
 class StatsCollector(Collector):
-    """Reports the sum of some boards, and how the requests were spread over the replicas."""
+    """Reports the sum of several processes' statistics, and the number of requests given to each replica."""
 
     def __init__(self, stats: Sequence[SharedStats], dispatched: Sequence[int]) -> None:
         self._stats = stats

@@ -1,4 +1,4 @@
-"""Where one request's deltas wait for their reader."""
+"""Holds the engine's deltas for one request until its reader takes them."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,13 +7,13 @@ from atomlike.protocol.engine_messages import EngineCoreOutput
 
 
 class RequestOutputCollector:
-    """Unread deltas of a choice merge, so a slow reader loses nothing and costs no queue."""
+    """A choice's unread deltas are merged, so a slow reader loses nothing and no queue builds up."""
 
     __slots__ = ("_cancel", "_unread", "_waiter", "open")
 
     def __init__(self, choices: int, cancel: Callable[[int | None], None]) -> None:
-        self.open = set(range(choices))  # those whose last delta has not arrived
-        self._cancel = cancel  # tells the engine, after `open` has changed
+        self.open = set(range(choices))  # These are the choices whose last delta has not arrived.
+        self._cancel = cancel  # It tells the engine to abort a choice, and is called after `open` changes.
         self._unread: dict[int, EngineCoreOutput] = {}
         self._waiter: asyncio.Future[None] | None = None
 
@@ -23,7 +23,10 @@ class RequestOutputCollector:
         return not self.open and not self._unread
 
     async def get(self) -> list[EngineCoreOutput]:
-        """Wait for news: at most one delta per choice. Empty only once finished. Safe to cancel."""
+        """Wait for output, and return at most one delta per choice, or [] once the request has finished.
+
+        Cancelling the wait loses nothing.
+        """
         while self.open and not self._unread:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
@@ -32,7 +35,7 @@ class RequestOutputCollector:
         return deltas
 
     def put(self, delta: EngineCoreOutput) -> int:
-        """If the choice's delta before is still unread, returns how many tokens now wait. Otherwise 0."""
+        """Store a delta. If it was merged into an unread one, return that one's token count, or else 0."""
         if delta.index not in self.open:
             return 0
         if delta.finish_reason:
@@ -47,6 +50,7 @@ class RequestOutputCollector:
     def abort(self, index: int | None = None) -> None:
         """End one choice, or all, each with an "abort" delta."""
         ending = [choice for choice in sorted(self.open) if index in (None, choice)]
+        # Prefill holds KV for a ticket even after the request has ended. If nobody will read it, free the KV.
         unread_ticket = index is None and any(delta.kv_transfer_params for delta in self._unread.values())
         for choice in ending:
             self.put(EngineCoreOutput(choice, [], "abort"))

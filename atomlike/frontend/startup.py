@@ -1,4 +1,4 @@
-"""Start an engine, and load the text side while it loads."""
+"""Starts an engine, and does other start-up work while it loads."""
 
 import asyncio
 from collections.abc import Callable
@@ -14,7 +14,7 @@ async def start_engine(config: EngineConfig, meanwhile: Callable[[], T]) -> tupl
     """`meanwhile` runs in a thread. If it fails, or this is cancelled, no engine is left behind."""
     starting = asyncio.create_task(EngineClient.start(config))
     try:
-        await asyncio.sleep(0)  # the engine's process starts first, as it has the most to do
+        await asyncio.sleep(0)  # Let the engine's process launch first, because it takes the longest.
         result = await asyncio.to_thread(meanwhile)
         return await starting, result
     except BaseException:

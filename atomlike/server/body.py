@@ -1,4 +1,4 @@
-"""Request bodies: JSON to typed fields, with errors that name the field."""
+"""Parses a JSON request body into a typed request, with errors that name the field at fault."""
 
 import json
 import re
@@ -12,7 +12,8 @@ from atomlike.server.http.limits import MAX_NESTING
 
 T = TypeVar("T")
 
-# Fields that other servers act on and this one does not, each with the values that ask for nothing.
+# Other servers act on these fields and this one does not, so ignoring them would mislead the client. Each is
+# refused unless it has one of the listed values, which ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "allowed_token_ids": (),
     "audio": (),
@@ -47,8 +48,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "video_data": (),
     "web_search_options": (),
 }
-# Objects whose keys are fields too.
-_SETTINGS = ("sampling_params", "structured_outputs", "stream_options", "tool_choice")
+# The keys of these objects are fields too, so the same rules apply inside them.
+_NESTED_FIELDS = ("sampling_params", "structured_outputs", "stream_options", "tool_choice")
 
 
 def parse(body: bytes | bytearray, kind: type[T]) -> T:
@@ -64,6 +65,7 @@ def parse(body: bytes | bytearray, kind: type[T]) -> T:
     try:
         return msgspec.convert(_supported(fields, ""), kind)
     except msgspec.ValidationError as error:
+        # msgspec gives the field's path only in the message, as in "Expected `int` - at `$.n`".
         reason, _, path = str(error).partition(" - at `$")
         path = path.rstrip("`").lstrip(".").removesuffix("[...]")
         if missing := re.fullmatch(r"Object missing required field `(.*)`", reason):
@@ -76,7 +78,8 @@ def _decode(body: bytes | bytearray) -> Any:
         return msgspec.json.decode(body)
     except (msgspec.MsgspecError, UnicodeDecodeError):
         pass
-    # Python's own parser reads half surrogate pairs, which are mended, and NaN, which its field then refuses.
+    # Python's parser is slower but more lenient. It accepts unpaired surrogates, which are replaced here, and
+    # NaN, which a later check refuses with the name of its field.
     try:
         return json.loads(
             replace_surrogates(
@@ -107,5 +110,7 @@ def _supported(fields: dict[str, Any], prefix: str) -> dict[str, Any]:
             continue
         if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
             raise RequestError(prefix + name, "is not supported by this server")
-        kept[name] = _supported(value, f"{name}.") if name in _SETTINGS and isinstance(value, dict) else value
+        kept[name] = (
+            _supported(value, f"{name}.") if name in _NESTED_FIELDS and isinstance(value, dict) else value
+        )
     return kept

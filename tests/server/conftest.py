@@ -6,7 +6,7 @@ from tests.support.processes import Service, wait_until
 
 @pytest.fixture(scope="package")
 def servers():
-    """Started together, which saves most of the second one's start-up."""
+    """Start both servers together, which saves most of the second one's start-up time."""
     common = ("serve", long_model(), "--threads", 1, "--num-kv-blocks", 16384, "--served-model-name", "tiny")
     with_text = Service(*common, "--chat-template", TEMPLATE, "--max_num_seqs=8")
     keyed = Service(*common, "--skip-tokenizer-init", "--api-key", KEYS[0], "--api-key", KEYS[1])
@@ -26,5 +26,5 @@ def server(servers):
 
 @pytest.fixture
 def keyed(servers):
-    """Has no tokenizer, and wants one of KEYS."""
+    """A server that has no tokenizer, and requires one of `KEYS`."""
     return servers[1]

@@ -1,4 +1,7 @@
-"""Each refusal comes before a stream opens and names its field. The `server` fixture checks for harm."""
+"""Bad input is refused before a stream opens, with the name of the field at fault.
+
+After each test, the `server` fixture checks that no block has leaked and no traceback has been logged.
+"""
 
 import json
 import socket
@@ -99,7 +102,7 @@ def test_a_whole_message_cannot_be_resumed(server):
 
 
 def test_a_grammar_that_fails_inside_the_answer_is_blamed(server):
-    """Not 500, which clients and routers would retry."""
+    """The status must not be 500, which clients and routers would retry."""
     body = {"prompt": "x", "n": 2, **schema({"type": "object", "properties": {i: {} for i in range(600)}})}
     assert refusal(server, COMPLETIONS, body) == (400, "response_format")
     error = server.stream(COMPLETIONS, body)[-1]["error"]

@@ -1,4 +1,4 @@
-"""The real `openai` and `anthropic` clients, unchanged."""
+"""The real `openai` and `anthropic` clients work against the server without changes."""
 
 import json
 import re
@@ -12,7 +12,9 @@ import pytest
 from tests.server.tools import HELLO, KEYS, SPEECH, TOOLS, WEATHER
 from tests.support.checkpoints import EOS
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # `completions.create`
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:deprecated:DeprecationWarning"
+)  # `completions.create` gives it.
 
 ASK = {"model": "tiny", "messages": HELLO, "max_tokens": 400}
 CLAUDE_TOOLS = [{"name": t["function"]["name"], "input_schema": t["function"]["parameters"]} for t in TOOLS]
@@ -36,7 +38,7 @@ def claude(server):
 
 
 def whole_and_streamed(gpt, **asked):
-    """The choice, which has to be the same whether it is streamed or not."""
+    """Return the reply's only choice, after checking that streaming gives the same one."""
 
     def essence(choice):
         message = choice.message

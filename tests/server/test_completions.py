@@ -1,3 +1,5 @@
+"""Generating text through /v1/completions and /generate."""
+
 import json
 
 import pytest

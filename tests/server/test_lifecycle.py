@@ -1,4 +1,4 @@
-"""Starting, stopping and dying, and the `chat` command."""
+"""How a server starts, stops and reacts to its engine's death, and the `chat` command."""
 
 import signal
 import socket
@@ -67,10 +67,10 @@ def test_sigterm_finishes_running_streams_and_refuses_new_ones():
         server.json("/tokenize", {"prompt": "x" * 99_000})
         family = server.family()
         [engine] = [process for process in family if "atomlike.engine.main" in process.cmdline()]
-        engine.suspend()  # so that the stream is still running when the signal comes
+        engine.suspend()  # This keeps the stream running until the signal has come.
         connection = connect(server, "/v1/completions", {**ENDLESS, "max_tokens": 300, "stream": True})
         assert connection.recv(12) == b"HTTP/1.1 200"
-        for process in family:  # as a service manager does it
+        for process in family:  # A service manager signals every process.
             process.terminate()
         wait_until(lambda: "shutting down" in server.log, "the drain to begin")
         assert refusal(server, "/health", None)[0] == refusal(server, "/v1/completions", ENDLESS)[0] == 503

@@ -8,7 +8,7 @@ COMMON = {"max_tokens": 300, "seed": 4, "return_token_ids": True, "stream_option
 
 
 def message(events):
-    """A chat stream's parts as characters, each labelled with where it goes."""
+    """Split a chat stream into characters, each labelled with the field or the call that it belongs to."""
     labelled = []
     for choice in (choice for event in events for choice in event["choices"]):
         delta = choice["delta"]
