@@ -1,4 +1,4 @@
-"""The API process's handle on its engine, however many replicas that has."""
+"""The API process's client of the engine. It spreads requests over the replicas and collects their output."""
 
 import asyncio
 import itertools
@@ -7,7 +7,6 @@ import time
 from dataclasses import dataclass
 from typing import Any, Self
 
-import msgspec
 from prometheus_client import CollectorRegistry, generate_latest
 
 from atomlike.config import EngineConfig
@@ -15,7 +14,6 @@ from atomlike.errors import RequestError
 from atomlike.frontend.engine_process import EngineProcess
 from atomlike.frontend.metrics import StatsCollector
 from atomlike.frontend.output_collector import RequestOutputCollector
-from atomlike.frontend.validation import check_request
 from atomlike.protocol import metrics
 from atomlike.protocol.engine_messages import (
     AbortRequest,
@@ -28,10 +26,11 @@ from atomlike.protocol.engine_messages import (
 from atomlike.protocol.executor import WorkerInfo, context_length
 from atomlike.protocol.metrics import SharedStats
 
-MAX_WAITING = 4096  # choices per replica, beyond those that can run
-MAX_PROMPT_BYTES = 1 << 30  # of all the open requests on a replica
+MAX_WAITING = 4096  # This many choices may wait on each replica, beyond those that can run.
+MAX_PROMPT_BYTES = 1 << 30  # This bounds the packed prompts of all open requests, per replica.
+# The event loop's lag is sampled at these intervals, with and without open requests.
 _LAG_TICK_S, _IDLE_LAG_TICK_S = 0.02, 0.5
-_BEHIND_TOKENS = 256  # unread in one mailbox, before it is worth a warning
+_BEHIND_TOKENS = 256  # A choice with this many unread tokens is worth a warning.
 _WARN_EVERY_S = 30.0
 _DRAIN_TICK_S = 0.02
 
@@ -43,11 +42,11 @@ class _OpenRequest:
     collector: RequestOutputCollector
     replica: EngineProcess
     prompt_bytes: int
-    counted: int  # its choices in the replica's load
+    counted: int  # This many of its choices are included in `replica.load`.
 
 
 class EngineClient:
-    """Belongs to the event loop that started it."""
+    """A client must be used only on the event loop that started it."""
 
     info: WorkerInfo
     transfer_info: dict[str, Any] | None
@@ -67,13 +66,16 @@ class EngineClient:
         count = config.data_parallel_size
         self._replicas = [EngineProcess(config, index, self._receive, self._die) for index in range(count)]
         self._dispatched = [0] * count
-        self.registry = CollectorRegistry()
+        self._registry = CollectorRegistry()
         stats = [self._stats, *(replica.board for replica in self._replicas)]
-        self.registry.register(StatsCollector(stats, self._dispatched))
+        self._registry.register(StatsCollector(stats, self._dispatched))
 
     @classmethod
     async def start(cls, config: EngineConfig) -> Self:
-        """Raises ConfigError or EngineError with the cause. The processes start before the first await."""
+        """Start the replicas and wait until all are ready, or raise `ConfigError` or `EngineError`.
+
+        The processes are launched before the first await, so the caller can overlap other work with them.
+        """
         client = cls(config)
         starting = [asyncio.ensure_future(replica.ready()) for replica in client._replicas]
         try:
@@ -89,15 +91,16 @@ class EngineClient:
         return client
 
     async def submit(self, request: EngineCoreRequest, limited: bool = True) -> RequestOutputCollector:
-        """Raises RequestError before anything streams. With `limited` off, a full queue refuses nothing."""
+        """Send a request from `InputProcessor` to the replica with the fewest unfinished choices.
+
+        A refusal raises `RequestError` here, before any output. Unless `limited`, a full queue accepts it.
+        """
         if self._refusing:
             raise RequestError(None, self._refusing, 503)
-        check_request(request, self.info)
         index = min(range(len(self._replicas)), key=lambda i: (self._replicas[i].load, self._dispatched[i]))
         replica, id, choices = self._replicas[index], next(self._ids), request.params.n
         if limited:
             self._check_queue(replica, request)
-        _check_encodable(request)
         collector = RequestOutputCollector(choices, lambda choice: self._abort(replica, id, choice))
         self._open[id] = _OpenRequest(collector, replica, len(request.prompt), choices)
         self._prompt_bytes += len(request.prompt)
@@ -113,11 +116,11 @@ class EngineClient:
         return collector
 
     def health(self) -> str | None:
-        """What is wrong, if anything. An engine that is busy or idle is healthy."""
+        """Return what is wrong, or None. An engine that is busy or idle is healthy."""
         return self._refusing or next(filter(None, (replica.problem() for replica in self._replicas)), None)
 
-    async def metrics(self) -> bytes:
-        return generate_latest(self.registry)
+    def metrics(self) -> str:
+        return generate_latest(self._registry).decode()
 
     async def drain(self, seconds: float) -> None:
         """Refuse new work, and give open requests and held KV that long to finish."""
@@ -136,7 +139,7 @@ class EngineClient:
         return await self._profile(start=False)
 
     async def wait_dead(self) -> str:
-        """Returns the cause once an engine process has ended, or the client has been closed."""
+        """Wait until an engine process has ended or the client has been closed, and return the cause."""
         await self._dead.wait()
         return self._cause_of_death or ""
 
@@ -190,6 +193,7 @@ class EngineClient:
             )
 
     def _recount(self, id: int, entry: _OpenRequest) -> None:
+        """Take ended choices off the replica's load, and forget a request that has no choices left."""
         entry.replica.load -= entry.counted - len(entry.collector.open)
         entry.counted = len(entry.collector.open)
         if not entry.counted:
@@ -208,7 +212,7 @@ class EngineClient:
             entry.collector.fail(cause)
 
     def _die(self, cause: str) -> None:
-        """One replica's death ends them all, so that whatever restarts the server can."""
+        """Fail the whole engine when any replica dies, so that the server exits and can be restarted."""
         if self._cause_of_death is None:
             self._refusing = self._cause_of_death = cause
             if self._ticker:
@@ -217,21 +221,8 @@ class EngineClient:
             self._dead.set()
 
     def _tick(self, due: float) -> None:
+        """Record how late this timer ran, which is the event loop's lag, and set the next one."""
         now = time.monotonic()
         self._stats.observe(metrics.EVENT_LOOP_LAG, max(now - due, 0))
         pause = _LAG_TICK_S if self._open else _IDLE_LAG_TICK_S
         self._ticker = self._loop.call_later(pause, self._tick, now + pause)
-
-
-def _check_encodable(request: EngineCoreRequest) -> None:
-    """Nothing that the engine could not decode may leave, since that would end it for everyone."""
-    for field in ("cache_salt", "grammar", "resume", "kv_transfer_params"):
-        value = getattr(request, field)
-        try:
-            if value:
-                msgspec.msgpack.decode(
-                    msgspec.msgpack.encode(value), type=EngineCoreRequest.__annotations__[field]
-                )
-        except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
-            name = request.grammar.field if field == "grammar" and request.grammar else field
-            raise RequestError(name, f"is not valid: {error}") from None

@@ -1,89 +1,65 @@
-"""Text, ids and conversations, made into jobs for the engine."""
+"""Turns text, token ids and conversations into requests for the engine.
+
+Every `EngineCoreRequest` is built and checked in `InputProcessor.make_requests`, and never changed later.
+"""
 
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from atomlike import hub
-from atomlike.config import EngineConfig
 from atomlike.errors import RequestError
-from atomlike.models.loader.checkpoint import read_config
-from atomlike.models.registry import read_spec
-from atomlike.protocol.engine_messages import EngineCoreRequest
+from atomlike.frontend.chat_input import ChatInput, chosen_tools, string_parameters, tool_parameters
+from atomlike.frontend.tokenizer_bundle import TokenizerBundle
+from atomlike.frontend.validation import check_encodable, check_request
+from atomlike.protocol.engine_messages import EngineCoreRequest, Grammar
+from atomlike.protocol.executor import WorkerInfo
 from atomlike.protocol.sampling import SamplingParams
-from atomlike.protocol.token_ids import unpack_ids
-from atomlike.text.chat import ChatTemplate, load_template
-from atomlike.text.formats import choose_reasoning_format, choose_tool_format
+from atomlike.protocol.token_ids import count_ids, unpack_ids
 from atomlike.text.frames import FRAMES
-from atomlike.text.grammar import Constraint, build_grammar
+from atomlike.text.grammar import Constraint, ConstraintKind, build_grammar, only_constraint
 from atomlike.text.parser import Layout, first_thinking_state
 from atomlike.text.sandbox import OutOfTime
-from atomlike.text.tokenizer import Tokenizer, load_tokenizer
+from atomlike.text.tokenizer import Tokenizer
 
-MAX_TOOLS = 512
 TEMPLATE_CPU_SECONDS = 5.0
+# These two are the inline budget: the most work that one request may do on the server's event loop.
 _INLINE_CPU_SECONDS = 0.02
-_INLINE_CHARACTERS = 16 << 10  # a few milliseconds of tokenizing
-_SLICE = 256 << 10
+_INLINE_CHARACTERS = 16 << 10  # Tokenizing this many takes a few milliseconds.
+_CHECK_CHARACTERS = 64  # Building and checking one request costs about as much as tokenizing this many.
+_SLICE_CHARACTERS = 256 << 10
+_PROMPT_TAIL_TOKENS = 32  # This many are enough to tell whether a prompt ends inside a thinking block.
+_CONSTRAINT_KINDS = get_args(ConstraintKind)
 
 
 class InlineBudgetExceeded(Exception):
-    """This work would hold up an event loop; repeat it elsewhere, with a prompter that is not hasty."""
+    """The work would stall an event loop. Repeat it elsewhere, with a processor that is not `inline`."""
 
 
 class ProcessedRequest(Struct, frozen=True):
+    """A checked request for the engine, and how to parse reasoning and tool calls out of its output."""
+
     request: EngineCoreRequest
-    layout: Layout | None = None  # None: the output is not parsed
-
-
-class ChatInput(Struct, frozen=True, kw_only=True):
-    messages: Sequence[Mapping[str, Any]]
-    tools: Sequence[Mapping[str, Any]] | None = None
-    tool_choice: str | Mapping[str, Any] | None = None
-    parallel_tool_calls: bool = True
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    chat_template_kwargs: Mapping[str, Any] | None = None
+    layout: Layout | None = None  # If this is None, the output is plain text.
 
 
 def replace_surrogates(text: str) -> str:
-    """Half a surrogate pair becomes U+FFFD."""
+    """Replace each unpaired surrogate with U+FFFD, so that the text can be encoded as UTF-8."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 class InputProcessor:
-    vocab_size: int  # these two come from the engine, once it is up
-    max_model_len: int
+    """Its methods raise `RequestError` for bad input. Their `field` argument is the name to blame."""
 
-    def __init__(
-        self,
-        config: EngineConfig,
-        tool_call_parser: str = "auto",
-        reasoning_parser: str = "auto",
-        *,
-        inline: bool = False,
-    ) -> None:
-        """A `hasty` prompter raises TooSlow in place of any long piece of work."""
-        self.tokenizer: Tokenizer | None = None
-        self.template: ChatTemplate | None = None
-        self.folder: Path | None = None
+    def __init__(self, bundle: TokenizerBundle, info: WorkerInfo, *, inline: bool = False) -> None:
+        """An `inline` processor runs on an event loop, and raises `InlineBudgetExceeded` for slow work."""
+        self.tokenizer = bundle.tokenizer
+        self.info = info
+        self._bundle = bundle
         self._inline = inline
-        if not config.skip_tokenizer_init:
-            folder = self.folder = hub.locate(config.model)
-            read_spec(read_config(config))  # an unsupported model is worse news than its missing tokenizer
-            self.tokenizer = load_tokenizer(folder, trust_remote_code=config.trust_remote_code)
-            self.template = load_template(folder, self.tokenizer, config.chat_template)
-        evidence = (
-            self.template.source if self.template else "",
-            " ".join(self.tokenizer.added if self.tokenizer else ()),
-        )
-        self.tool_format = choose_tool_format(tool_call_parser, *evidence)
-        self.reasoning_format = choose_reasoning_format(reasoning_parser, *evidence)
 
     def require_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -91,34 +67,39 @@ class InputProcessor:
         return self.tokenizer
 
     def check_inline_budget(self, characters: int) -> None:
+        """Call this before work that costs about as much as tokenizing that many characters."""
         if self._inline and characters > _INLINE_CHARACTERS:
             raise InlineBudgetExceeded
 
     def pack(self, ids: Iterable[int] | bytes, field: str) -> bytes:
-        """Checked ids, as little-endian int32."""
-        out_of_range = RequestError(field, f"token ids must be from 0 to {self.vocab_size - 1}")
+        """Return the ids as packed int32, after checking that they are in the vocabulary."""
+        out_of_range = RequestError(field, f"token ids must be from 0 to {self.info.vocab_size - 1}")
         try:
             packed = ids if isinstance(ids, bytes) else array("i", ids).tobytes()
         except OverflowError:
             raise out_of_range from None
         except TypeError:
             raise RequestError(field, "must be a string or a list of token ids") from None
-        if packed and np.frombuffer(packed, "<u4").max() >= self.vocab_size:
+        # Read as unsigned, a negative id is too large, so one pass checks both ends of the range.
+        if packed and np.frombuffer(packed, "<u4").max() >= self.info.vocab_size:
             raise out_of_range
         return packed
 
     def encode(self, text: str, field: str, *, add_special_tokens: bool = True, limit: int = 0) -> bytes:
+        """Tokenize a text into packed ids. A `limit` allows that many even if the context is shorter."""
         tokenizer = self.require_tokenizer(field)
-        text = self._screened(text, field, limit)
+        text = self._check_text(text, field, limit)
         return self.pack(tokenizer.encode(text, add_special_tokens=add_special_tokens), field)
 
     def encode_chat(self, conversation: ChatInput, *, limit: int = 0) -> bytes:
+        """Render a conversation with the chat template, and tokenize it as `encode` does."""
         self.require_tokenizer("messages")
-        if self.template is None:
+        template = self._bundle.template
+        if template is None:
             raise RequestError("messages", "this model has no chat template; pass one with --chat-template")
-        _tool_parameters(conversation.tools)
+        tool_parameters(conversation.tools)  # Refuse malformed tools before the template fails on them.
         try:
-            text = self.template.render(
+            text = template.render(
                 conversation.messages,
                 tools=conversation.tools,
                 add_generation_prompt=conversation.add_generation_prompt,
@@ -132,68 +113,152 @@ class InputProcessor:
             raise RequestError(
                 "messages", f"the chat template ran for over {TEMPLATE_CPU_SECONDS:g} s"
             ) from None
-        return self.pack(self.template.encode(self._screened(text, "messages", limit)), "messages")
+        return self.pack(template.encode(self._check_text(text, "messages", limit)), "messages")
 
-    def _screened(self, text: str, field: str, limit: int) -> str:
-        """Tokenizing takes many times the text's size in memory, so a hopeless text is refused by slices."""
+    def process_prompt(
+        self, prompt: Any, params: SamplingParams | None, options: Mapping[str, Any], **request_fields: Any
+    ) -> ProcessedRequest:
+        """Make the request for a call to `generate`. `request_fields` are passed to `make_requests`."""
+        if unknown := options.keys() - _CONSTRAINT_KINDS:
+            raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
+        if isinstance(prompt, bytes | bytearray):
+            raise RequestError("prompt", "must be a string or a list of token ids")
+        packed = self.encode(prompt, "prompt") if isinstance(prompt, str) else self.pack(prompt, "prompt")
+        return self.make_requests(
+            [packed], params or SamplingParams(), constraint=_constraint(options), **request_fields
+        )[0]
+
+    def process_chat(
+        self, messages: Any, params: SamplingParams | None, options: Mapping[str, Any], **request_fields: Any
+    ) -> ProcessedRequest:
+        """Make the request for a call to `chat`. `request_fields` are passed to `make_requests`."""
+        chat_options = {name: value for name, value in options.items() if name not in _CONSTRAINT_KINDS}
+        conversation = ChatInput(messages=messages, **chat_options)
+        return self.make_requests(
+            [self.encode_chat(conversation)],
+            params or SamplingParams(),
+            constraint=_constraint(options),
+            conversation=conversation,
+            **request_fields,
+        )[0]
+
+    def make_requests(
+        self,
+        prompts: Sequence[bytes],
+        params: SamplingParams,
+        *,
+        constraint: Constraint | None = None,
+        conversation: ChatInput | None = None,
+        cache_salt: str | None = None,
+        resume: list[list[int]] | None = None,
+        kv_transfer_params: dict[str, Any] | None = None,
+        default_max_tokens: int | None = None,
+    ) -> list[ProcessedRequest]:
+        """Build and check a request for each packed prompt. One bad prompt refuses them all.
+
+        If there is a `conversation`, it is what the only prompt was rendered from. `resume` lists, for each
+        choice of each prompt, the tokens that another server has already sent. `default_max_tokens` applies
+        if `params` has neither `max_tokens` nor `min_tokens`, to the prompts after which that many fit.
+        """
+        check_encodable("cache_salt", cache_salt, str | None)
+        check_encodable("kv_transfer_params", kv_transfer_params, dict[str, Any] | None)
+        if is_prefill_only(kv_transfer_params):
+            # Prefill samples only the first token. Decode applies the limits and stop strings, and resumes.
+            params, resume = (
+                replace(params, max_tokens=1, min_tokens=min(params.min_tokens, 1), stop=()),
+                None,
+            )
+        if len(prompts) > 1:
+            kv_transfer_params = None  # A ticket covers one prompt, so decode computes a batch by itself.
+        if resume and len(resume) != (num_choices := len(prompts) * params.n):
+            raise RequestError(
+                "resume_token_ids", f"needs a list of ids for each of the {num_choices} choices"
+            )
+        cost_per_prompt = _CHECK_CHARACTERS + len(params.logit_bias or ()) + len(params.stop_token_ids)
+        self.check_inline_budget(len(prompts) * cost_per_prompt)
+        if params.stop:
+            self.require_tokenizer("stop")
+        layout, calls = self._layout(prompts[0], conversation, constraint) if conversation else (Layout(), {})
+        grammar = self._grammar(layout, constraint, calls)
+        batch = []
+        for i, prompt in enumerate(prompts):
+            request = EngineCoreRequest(
+                prompt=prompt,
+                params=self._with_default_limit(params, prompt, default_max_tokens),
+                cache_salt=cache_salt or "",
+                grammar=grammar,
+                resume=resume[i * params.n : (i + 1) * params.n] if resume else None,
+                kv_transfer_params=kv_transfer_params or None,
+            )
+            check_request(request, self.info)
+            batch.append(ProcessedRequest(request, None if layout == Layout() else layout))
+        return batch
+
+    def _check_text(self, text: str, field: str, limit: int) -> str:
+        """Return the text ready to be tokenized, unless it is far too long.
+
+        Tokenizing takes many times the text's size in memory. So a very long text is first counted in
+        slices, and is refused as soon as the count passes the limit.
+        """
         self.check_inline_budget(len(text))
-        text, limit = replace_surrogates(text), max(limit, self.max_model_len)
-        if len(text) > max(_SLICE, 8 * limit):
+        text, limit = replace_surrogates(text), max(limit, self.info.max_model_len)
+        if len(text) > max(_SLICE_CHARACTERS, 8 * limit):
             tokenizer, count = self.require_tokenizer(field), 0
-            for start in range(0, len(text), _SLICE):
-                count += len(tokenizer.encode(text[start : start + _SLICE])) - 4  # a cut may add a few
+            for start in range(0, len(text), _SLICE_CHARACTERS):
+                # Cutting through a word may add a few tokens, which must not count against the text.
+                count += len(tokenizer.encode(text[start : start + _SLICE_CHARACTERS])) - 4
                 if count > limit:
                     raise RequestError(field, f"is longer than the maximum context length, {limit} tokens")
         return text
 
-    def processed(
-        self,
-        prompt: bytes,
-        params: SamplingParams,
-        constraint: Constraint | None = None,
-        conversation: ChatInput | None = None,
-    ) -> ProcessedRequest:
-        """`prompt` is packed ids: those of `conversation`, if there is one."""
-        if params.stop:
-            self.require_tokenizer("stop")
-        layout, calls = self._layout(prompt, conversation, constraint) if conversation else (Layout(), {})
-        grammar = None
-        if constraint or calls:
-            tokenizer = self.require_tokenizer(constraint.field if constraint else "tool_choice")
-            grammar = build_grammar(tokenizer, layout, constraint, calls)
-        request = EngineCoreRequest(prompt=prompt, params=params, grammar=grammar)
-        return ProcessedRequest(request, None if layout == Layout() else layout)
+    def _with_default_limit(
+        self, params: SamplingParams, prompt: bytes, default: int | None
+    ) -> SamplingParams:
+        if default is None or params.max_tokens is not None or params.min_tokens:
+            return params
+        fits = count_ids(prompt) + default <= self.info.max_model_len
+        return replace(params, max_tokens=default) if fits else params
+
+    def _grammar(
+        self, layout: Layout, constraint: Constraint | None, calls: dict[str, Any]
+    ) -> Grammar | None:
+        if not constraint and not calls:
+            return None
+        tokenizer = self.require_tokenizer(constraint.field if constraint else "tool_choice")
+        grammar = build_grammar(tokenizer, layout, constraint, calls)
+        check_encodable(grammar.field, grammar, Grammar)
+        return grammar
 
     def _layout(
         self, prompt: bytes, conversation: ChatInput, constraint: Constraint | None
     ) -> tuple[Layout, dict[str, Any]]:
-        """How to read the output, and the parameters of the tools that a grammar has to offer."""
-        tools, forced = _chosen_tools(conversation)
+        """Return how to parse the output, and the parameters of the tools that a grammar must allow."""
+        tools, forced = chosen_tools(conversation)
         if self.tokenizer is None and not tools:
             return Layout(), {}
-        tokenizer = self.require_tokenizer("tools")
+        tokenizer, bundle = self.require_tokenizer("tools"), self._bundle
         if forced and constraint:
             raise RequestError(
                 "tool_choice", f"cannot force a call while {constraint.field} binds the answer"
             )
-        # A JSON answer leaves no room for the model's own way to call, so the grammar offers another.
+        # A JSON schema would forbid the model's own syntax for calls, so the grammar allows them as JSON.
         by_grammar = forced or (constraint is not None and constraint.kind == "json_schema")
-        prompt_end = b"".join(map(tokenizer.token_bytes, unpack_ids(prompt[-128:]).tolist()))
-        thinking = first_thinking_state(prompt_end.decode(errors="ignore"))
-        frame = next((name for name in (self.tool_format, self.reasoning_format) if name in FRAMES), None)
+        tail = b"".join(map(tokenizer.token_bytes, unpack_ids(prompt)[-_PROMPT_TAIL_TOKENS:].tolist()))
+        thinking = first_thinking_state(tail.decode(errors="ignore"))
+        frame = next((name for name in (bundle.tool_format, bundle.reasoning_format) if name in FRAMES), None)
         if frame == "gpt_oss" and conversation.continue_final_message:
-            frame = None  # the prompt has written the header, and the rest is the answer
-        layout = Layout(thinking=thinking if frame or self.reasoning_format else "off", frame=frame)
+            frame = None  # The prompt already has the message's header, so all of the output is the answer.
+        layout = Layout(thinking=thinking if frame or bundle.reasoning_format else "off", frame=frame)
         if not tools:
             return layout, {}
         calls = (message.get("tool_calls") for message in conversation.messages)
         named = isinstance(conversation.tool_choice, Mapping)
         # A model that never learnt to call tools does not know when to stop, and repeats its first call.
-        untrained = by_grammar and self.template is not None and not self.template.shows_tools
+        untrained = by_grammar and bundle.template is not None and not bundle.template.shows_tools
         layout = replace(
             layout,
-            tool_format=self.tool_format,
-            tools={name: _string_parameters(parameters) for name, parameters in tools.items()},
+            tool_format=bundle.tool_format,
+            tools={name: string_parameters(parameters) for name, parameters in tools.items()},
             bare_calls=by_grammar,
             one_call=named or untrained or not conversation.parallel_tool_calls,
             earlier_calls=sum(len(made) for made in calls if isinstance(made, list)),
@@ -201,52 +266,10 @@ class InputProcessor:
         return layout, tools if by_grammar else {}
 
 
-def _tool_parameters(tools: Sequence[Mapping[str, Any]] | None) -> dict[str, Any]:
-    if len(tools or ()) > MAX_TOOLS:
-        raise RequestError("tools", f"has more than {MAX_TOOLS} entries")
-    found = {}
-    for i, tool in enumerate(tools or ()):
-        function = tool.get("function") if isinstance(tool, Mapping) else None
-        if not isinstance(function, Mapping) or tool.get("type", "function") != "function":
-            raise RequestError(f"tools[{i}]", 'must be {"type": "function", "function": {...}}')
-        name, parameters = function.get("name"), function.get("parameters") or {}
-        if not isinstance(name, str) or not name or name in found:
-            raise RequestError(f"tools[{i}].function.name", "must be a name that no other tool has")
-        if not isinstance(parameters, Mapping):
-            raise RequestError(f"tools[{i}].function.parameters", "must be a JSON schema")
-        found[name] = parameters
-    return found
+def is_prefill_only(kv_transfer_params: Mapping[str, Any] | None) -> bool:
+    """Whether a request asks only for its prefill, and for a ticket with which another server decodes."""
+    return bool(kv_transfer_params and kv_transfer_params.get("do_remote_decode"))
 
 
-def _chosen_tools(conversation: ChatInput) -> tuple[dict[str, Any], bool]:
-    """The tools that may be called, and whether one has to be."""
-    tools, choice = _tool_parameters(conversation.tools), conversation.tool_choice
-    if choice in (None, "auto", "none"):
-        return ({} if choice == "none" else tools), False
-    if choice == "required":
-        if not tools:
-            raise RequestError("tool_choice", "requires a call, but there are no tools")
-        return tools, True
-    function = choice.get("function") if isinstance(choice, Mapping) else None
-    name = function.get("name") if isinstance(function, Mapping) else None
-    if not isinstance(name, str):
-        raise RequestError("tool_choice", 'must be "auto", "none", "required" or a named function')
-    if name not in tools:
-        raise RequestError("tool_choice", f"names {name!r}, which is not among the tools")
-    return {name: tools[name]}, True
-
-
-def _string_parameters(parameters: Mapping[str, Any]) -> list[str]:
-    def takes_string(schema: Any) -> bool:
-        if not isinstance(schema, Mapping):
-            return False
-        kind, options = schema.get("type"), schema.get("anyOf")
-        listed = isinstance(kind, list) and "string" in kind
-        return kind == "string" or listed or (isinstance(options, list) and any(map(takes_string, options)))
-
-    properties = parameters.get("properties")
-    return (
-        [name for name, schema in properties.items() if takes_string(schema)]
-        if isinstance(properties, Mapping)
-        else []
-    )
+def _constraint(options: Mapping[str, Any]) -> Constraint | None:
+    return only_constraint([Constraint(kind, options.get(kind), kind) for kind in _CONSTRAINT_KINDS])

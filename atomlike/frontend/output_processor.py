@@ -1,14 +1,12 @@
-"""A request in flight: the engine's deltas, turned into text, cut at stop strings and parsed."""
+"""Turns the engine's deltas for one request into text, which is cut at stop strings and then parsed."""
 
-import asyncio
-from collections.abc import Container, Coroutine, Sequence
-from typing import Any, TypeVar
+from collections.abc import Container
+from typing import Any
 
 from atomlike.errors import EngineError, RequestError
-from atomlike.frontend.engine_client import EngineClient
 from atomlike.frontend.input_processor import ProcessedRequest
 from atomlike.frontend.output_collector import RequestOutputCollector
-from atomlike.frontend.outputs import Update
+from atomlike.frontend.outputs import Output, Update, fold
 from atomlike.protocol.engine_messages import EngineCoreOutput
 from atomlike.protocol.token_ids import unpack_ids
 from atomlike.text.detokenizer import CONTEXT_TOKENS, Detokenizer
@@ -16,34 +14,25 @@ from atomlike.text.parser import Parser
 from atomlike.text.stops import StopStrings
 from atomlike.text.tokenizer import Tokenizer
 
-T = TypeVar("T")
 
+class _ChoiceState:
+    """One choice's detokenizer, stop strings and parser.
 
-async def all_or_none(works: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
-    """Run these as tasks. The first failure cancels the others, and is raised as itself."""
-    # A cancelled TaskGroup leaves a reference cycle, which would keep the prompts until a full collection.
-    tasks = [asyncio.create_task(work) for work in works]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        while tasks:
-            tasks.pop().cancel()
+    The text that it has released depends only on the tokens that it has read, and not on how they were
+    grouped into deltas. That is what lets another server resume the choice from its token ids alone.
+    """
 
-
-class ChoiceState:
-    """The text side of one choice. What it has released is a function of the tokens that it has read."""
-
-    __slots__ = ("_calls", "_characters", "_detokenizer", "_floor", "_parser", "_stops", "count", "done")
+    __slots__ = ("_calls", "_characters", "_detokenizer", "_min_tokens", "_parser", "_stops", "count", "done")
 
     def __init__(
         self, processed: ProcessedRequest, tokenizer: Tokenizer | None, hidden: Container[int]
     ) -> None:
         params = processed.request.params
-        prompt_end = unpack_ids(processed.request.prompt[-4 * CONTEXT_TOKENS :]).tolist()
+        prompt_end = unpack_ids(processed.request.prompt)[-CONTEXT_TOKENS:].tolist()
         self._detokenizer = Detokenizer(tokenizer, hidden, prompt_end) if tokenizer else None
         self._stops = StopStrings(params.stop) if params.stop else None
         self._parser = Parser(processed.layout) if processed.layout else None
-        self._floor = params.min_tokens
+        self._min_tokens = params.min_tokens
         self._characters = self._calls = self.count = 0
         self.done = False
 
@@ -72,7 +61,7 @@ class ChoiceState:
             if stops is None:
                 text += piece
                 continue
-            text += stops.push(piece, armed=self.count + len(offsets) > self._floor)
+            text += stops.push(piece, armed=self.count + len(offsets) > self._min_tokens)
             if stops.matched is not None:
                 kept = len(offsets)
                 update.token_ids, update.logprobs = (
@@ -86,10 +75,10 @@ class ChoiceState:
             update.offsets = offsets
 
 
-def hidden_ids(
+def _hidden_ids(
     processed: ProcessedRequest, tokenizer: Tokenizer | None, eos_token_ids: tuple[int, ...]
 ) -> set[int]:
-    """The tokens that add no text."""
+    """Return the ids that add no text. A special token that the parser must see is not among them."""
     params = processed.request.params
     hidden = set(tokenizer.special_ids) if tokenizer and params.skip_special_tokens else set()
     if tokenizer and processed.layout:
@@ -98,44 +87,42 @@ def hidden_ids(
 
 
 class OutputProcessor:
-    """Whoever starts one must `close` it, which aborts the choices that are unfinished."""
+    """The output of a request in flight. Its owner must call `close`, which aborts unfinished choices."""
 
-    @classmethod
-    async def start(
-        cls,
-        engine: EngineClient,
-        tokenizer: Tokenizer | None,
+    def __init__(
+        self,
         processed: ProcessedRequest,
-        *,
-        limited: bool = True,
-    ) -> "OutputProcessor":
-        hidden = hidden_ids(processed, tokenizer, engine.info.eos_token_ids)
-        choices = [ChoiceState(processed, tokenizer, hidden) for _ in range(processed.request.params.n)]
-        processor = cls(await engine.submit(processed.request, limited=limited), choices)
-        processor._replay(processed.request.resume or [])
-        return processor
-
-    def __init__(self, collector: RequestOutputCollector, choices: list[ChoiceState]) -> None:
+        collector: RequestOutputCollector,
+        tokenizer: Tokenizer | None,
+        eos_token_ids: tuple[int, ...],
+    ) -> None:
+        hidden = _hidden_ids(processed, tokenizer, eos_token_ids)
+        self._processed = processed
         self._collector = collector
-        self._choices = choices
+        self._choices = [
+            _ChoiceState(processed, tokenizer, hidden) for _ in range(processed.request.params.n)
+        ]
         self._ready: list[Update] = []
         self._failure: EngineCoreOutput | None = None
-        self.replayed: list[Update] = []  # what another server has already sent
+        self.replayed: list[Update] = []  # For a resumed request, this is what another server has sent.
         self.cached_tokens: int | None = None
         self.kv_transfer_params: dict[str, Any] | None = None
+        self._replay(processed.request.resume or [])
 
     @property
     def completion_tokens(self) -> int:
         return sum(choice.count for choice in self._choices)
 
     async def get(self) -> list[Update]:
-        """Wait for news; [] once every choice has ended.
+        """Wait for new output, and return at most one update per choice. Once all have ended, return [].
 
-        After the last good token, raises EngineError, or RequestError if the grammar was at fault."""
+        If the request fails, its good tokens are returned first. The next call raises `EngineError`, or
+        `RequestError` if the request's grammar was at fault.
+        """
         updates, self._ready = self._ready, []
         while not updates:
             if failure := self._failure:
-                reason = failure.error or "the request was aborted"
+                reason = failure.error or "the request failed"
                 raise RequestError(failure.blamed, reason) if failure.blamed else EngineError(reason)
             if self._collector.finished:
                 break
@@ -144,7 +131,7 @@ class OutputProcessor:
                     self.cached_tokens = delta.cached_tokens
                 if delta.kv_transfer_params is not None:
                     self.kv_transfer_params = delta.kv_transfer_params
-                failed = delta.finish_reason in ("error", "abort")
+                failed = delta.finish_reason == "error"
                 update = self._read(delta, None if failed else delta.finish_reason)
                 if failed and not update.finish_reason:
                     self._failure = self._failure or delta
@@ -155,6 +142,22 @@ class OutputProcessor:
     def close(self) -> None:
         self._collector.abort()
 
+    def make_output(self, update: Update, *, first: bool) -> Output:
+        """Convert an update to the Python API's type. A choice's `first` output includes the prompt."""
+        text, reasoning, tool_calls = fold(update, self._processed.layout)
+        return Output(
+            index=update.index,
+            text=text,
+            token_ids=update.token_ids,
+            finish_reason=update.finish_reason,
+            logprobs=update.logprobs,
+            prompt_logprobs=update.prompt_logprobs,
+            prompt_token_ids=unpack_ids(self._processed.request.prompt).tolist() if first else None,
+            cached_tokens=self.cached_tokens or 0,
+            reasoning=reasoning,
+            tool_calls=tool_calls,
+        )
+
     def _read(self, delta: EngineCoreOutput, finish_reason: str | None) -> Update:
         update = self._choices[delta.index].read(delta, finish_reason)
         if update.stop_string is not None:
@@ -162,10 +165,12 @@ class OutputProcessor:
         return update
 
     def _replay(self, resume: list[list[int]]) -> None:
+        """Bring each choice to the state that it had after the tokens which another server sent."""
         for index, token_ids in enumerate(resume):
             if token_ids:
                 update = self._read(EngineCoreOutput(index, token_ids), None)
-                if update.finish_reason:  # every choice still gets its one ending
+                if update.finish_reason:
+                    # The tokens already held a stop string, but the client has not seen the choice end.
                     self._ready.append(
                         Update(index, [], "", update.finish_reason, stop_string=update.stop_string)
                     )

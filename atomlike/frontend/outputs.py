@@ -1,6 +1,7 @@
-"""What generation gives back."""
+"""The types of generated output: `Output` for the Python API, and `Update` inside the front end."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec import Struct
 
@@ -19,37 +20,39 @@ class ToolCall(Struct):
 
 
 class Output(Struct, kw_only=True):
-    """One choice: all of it from `LLM`, or what is new from `AsyncLLM`."""
+    """One choice. `LLM` returns all of it at once, and `AsyncLLM` yields the part that is new."""
 
     index: int
     text: str
-    token_ids: list[int]  # with the stop token, which `text` leaves out
-    finish_reason: str | None  # "stop", "length" or "tool_calls"; None until the end
-    logprobs: list[Logprobs] | None = None  # one per token
-    prompt_logprobs: list[Logprobs] | None = None  # for prompt tokens 1 onwards
-    prompt_token_ids: list[int] | None = None  # from `LLM`; in a stream, with each choice's first output
+    token_ids: list[int]  # They include a stop token, which `text` leaves out.
+    finish_reason: str | None  # It is None until the end, and then "stop", "length", "tool_calls" or "abort".
+    logprobs: list[Logprobs] | None = None  # There is one for each token.
+    prompt_logprobs: list[Logprobs] | None = None  # They start at the prompt's second token.
+    prompt_token_ids: list[int] | None = None  # In a stream, only a choice's first output has them.
     cached_tokens: int = 0
     reasoning: str = ""
     tool_calls: list[ToolCall] = []
+    request_id: str | None = None  # This is the id that the caller gave, if any.
+    kv_transfer_params: dict[str, Any] | None = None  # A prefill request's last output has the ticket.
 
 
 class Update(Struct, gc=False):
-    """News about one choice, as the server's reply formats need it."""
+    """What is new in one choice, with the detail that the server's reply formats need."""
 
     index: int
     token_ids: list[int]
     text: str
     finish_reason: str | None = None
     logprobs: list[Logprobs] | None = None
-    offsets: list[int] | None = None  # with logprobs: where each token starts in the choice's text
+    offsets: list[int] | None = None  # With logprobs, these say where each token starts in the choice's text.
     prompt_logprobs: list[Logprobs] | None = None
-    pieces: list[Piece] | None = None  # `text`, parsed, if the request has a layout
-    calls_before: int = 0
+    pieces: list[Piece] | None = None  # If the request has a layout, this is `text` after parsing.
+    calls_before: int = 0  # This many tool calls began in the choice's earlier updates.
     stop_string: str | None = None
 
 
 def merge(updates: Sequence[Update]) -> Update:
-    """One choice's updates, as one."""
+    """Join one choice's consecutive updates into a single update."""
     first, last = updates[0], updates[-1]
     scored = any(update.logprobs is not None for update in updates)
     return Update(
@@ -69,7 +72,7 @@ def merge(updates: Sequence[Update]) -> Update:
 
 
 def fold(update: Update, layout: Layout | None) -> tuple[str, str, list[ToolCall]]:
-    """The update's content, its reasoning and its tool calls."""
+    """Gather the update's parsed pieces into its content, its reasoning and its tool calls."""
     if update.pieces is None or layout is None:
         return update.text, "", []
     content = reasoning = ""

@@ -1,23 +1,34 @@
-"""The checks on a request that need the model's limits. They run in the API process."""
+"""The checks that a request passes before it is sent to the engine, which does not repeat them."""
 
 from collections.abc import Iterable
+from typing import Any
 
-import numpy as np
+import msgspec
 
 from atomlike.errors import RequestError
 from atomlike.protocol.engine_messages import EngineCoreRequest
 from atomlike.protocol.executor import WorkerInfo, context_length
-from atomlike.protocol.token_ids import ID_BYTES
+from atomlike.protocol.token_ids import ID_BYTES, count_ids, unpack_ids
+
+
+def check_encodable(field: str, value: object, kind: Any) -> None:
+    """Refuse a value that the engine could not decode as `kind`, because that would crash the engine."""
+    try:
+        if value is not None:
+            msgspec.msgpack.decode(msgspec.msgpack.encode(value), type=kind)
+    except (TypeError, ValueError, OverflowError, RecursionError, msgspec.MsgspecError) as error:
+        raise RequestError(field, f"is not valid: {error}") from None
 
 
 def check_request(request: EngineCoreRequest, info: WorkerInfo) -> None:
+    """Refuse a request that does not fit the model's vocabulary or its context length."""
     params = request.params
     if not request.prompt:
         raise RequestError("prompt", "has no tokens")
     if len(request.prompt) % ID_BYTES:
         raise RequestError("prompt", f"has {len(request.prompt)} bytes, which is not a whole number of ids")
     _check_length(request, info)
-    ids = np.frombuffer(request.prompt, "<i4")
+    ids = unpack_ids(request.prompt)
     _check_ids("prompt", (int(ids.min()), int(ids.max())), info)
     _check_ids("stop_token_ids", params.stop_token_ids, info)
     _check_ids("logit_bias", params.logit_bias or (), info)
@@ -38,10 +49,14 @@ def _check_ids(field: str, ids: Iterable[int], info: WorkerInfo) -> None:
 
 
 def _check_length(request: EngineCoreRequest, info: WorkerInfo) -> None:
-    params, length, limit = request.params, len(request.prompt) // ID_BYTES, context_length(info)
-    bound = f"the context length is {limit}" if limit == info.max_model_len else f"the KV cache holds {limit}"
+    params, length, limit = request.params, count_ids(request.prompt), context_length(info)
+    bound = (
+        f"the maximum context length is {limit}"
+        if limit == info.max_model_len
+        else f"the KV cache holds {limit}"
+    )
     if length + (params.max_tokens != 0) > limit:
-        raise RequestError("prompt", f"has {length} tokens and needs room for an answer, but {bound}")
+        raise RequestError("prompt", f"has {length} tokens, which is too many to answer: {bound}")
     for field, wanted in (("max_tokens", params.max_tokens or 0), ("min_tokens", params.min_tokens)):
         if length + wanted > limit:
             raise RequestError(field, f"{wanted} after a prompt of {length} tokens is too many: {bound}")
@@ -54,8 +69,8 @@ def _check_resume(
     if len(resume) != params.n:
         raise RequestError(field, f"has {len(resume)} lists, but n is {params.n}")
     if request.kv_transfer_params and request.kv_transfer_params.get("do_remote_decode"):
-        return  # meant for the decode leg, whose max_tokens this one does not have
-    remaining = context_length(info) - len(request.prompt) // ID_BYTES
+        return  # The tokens are for decode, and a prefill request does not have decode's `max_tokens`.
+    remaining = context_length(info) - count_ids(request.prompt)
     limit = remaining if params.max_tokens is None else params.max_tokens
     for tokens in filter(None, resume):
         _check_ids(field, (min(tokens), max(tokens)), info)

@@ -11,7 +11,7 @@ Schema = dict[str, Any]
 
 
 class SamplingFields(Struct, kw_only=True):
-    """SamplingParams checks the ranges, and has the defaults."""
+    """The sampling fields. `SamplingParams` checks their ranges and supplies their defaults."""
 
     n: int | None = None
     max_tokens: int | None = None
@@ -31,23 +31,28 @@ class SamplingFields(Struct, kw_only=True):
     skip_special_tokens: bool | None = None
 
     def sampling(self) -> dict[str, Any]:
-        """The ones that are set, as keywords for SamplingParams."""
+        """Return the fields that are set, as keywords for `SamplingParams`."""
         values = ((name, getattr(self, name)) for name in SamplingFields.__struct_fields__)
         return {name: value for name, value in values if value is not None}
 
 
 class BaseRequest(SamplingFields, kw_only=True):
-    """What every generating route takes. Most of what is added here is for routers."""
+    """The fields that every generating route takes. Most of those defined here are for routers."""
 
     model: str = ""
     stream: bool = False
     request_id: Annotated[str, Meta(pattern="^[ -~]*$", max_length=256)] = ""
     return_token_ids: bool = False
-    return_prompt_token_ids: bool = True  # with the above; a router that only follows the output turns it off
+    # This only matters with `return_token_ids`. A router that needs only the output's ids turns it off.
+    return_prompt_token_ids: bool = True
     prompt_token_ids: list[int] | None = None
     resume_token_ids: list[list[int]] | None = None
     kv_transfer_params: dict[str, Any] = {}
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+
+    def reply_id(self) -> str:
+        """Return the id that the client asked the reply to have, or "" if it should be random."""
+        return self.request_id
 
 
 class StreamOptions(Struct):
@@ -77,8 +82,8 @@ class OpenAIRequest(BaseRequest, kw_only=True):
     response_format: ResponseFormat | None = None
     regex: str | None = None
     choice: list[str] | None = None
-    json_schema: Schema | str | None = None  # SGLang's spelling
-    # vLLM's spellings of the same constraints.
+    json_schema: Schema | str | None = None  # This is SGLang's spelling.
+    # These are vLLM's spellings of the same constraints.
     structured_outputs: StructuredOutputs | None = None
     guided_json: Schema | str | None = None
     guided_regex: str | None = None
@@ -92,7 +97,10 @@ class OpenAIRequest(BaseRequest, kw_only=True):
         limit = {} if self.max_completion_tokens is None else {"max_tokens": self.max_completion_tokens}
         return super().sampling() | limit
 
-    def names(self) -> dict[str, str]:
+    def include_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+    def field_names(self) -> dict[str, str]:
         return {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
 
     def constraint(self) -> Constraint | None:

@@ -1,145 +1,102 @@
-"""Prepare small requests at once, and large ones in helper processes that start when first needed."""
+"""Prepares small requests on the event loop, and large ones in other processes.
+
+Threads would not protect the event loop, because parsing JSON and reading a tokenizer's ids hold the GIL.
+"""
 
 import asyncio
-import socket
-import subprocess
-import sys
-from collections.abc import AsyncIterator
-from pathlib import Path
+import contextlib
+from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 
-import atomlike
-from atomlike import envs
+from atomlike import ipc
 from atomlike.errors import RequestError
 from atomlike.frontend.input_processor import InlineBudgetExceeded, InputProcessor
-from atomlike.server import routes
-from atomlike.server.http.limits import MAX_BODY_BYTES, too_large
+from atomlike.frontend.tokenizer_bundle import TokenizerBundle
+from atomlike.server import preprocess_process, routes
 from atomlike.server.prepared import PreparedRequest
-from atomlike.server.preprocess_process import LENGTH, PreprocessArgs, PreprocessResult
+from atomlike.server.preprocess_process import BodyChunk, PrepareBody, PreprocessArgs, PreprocessResult
 
-INLINE_BYTES = 64 << 10  # parsed and checked in about two milliseconds
-MAX_HELD_BYTES = 16 * MAX_BODY_BYTES  # of large bodies that are arriving or waiting for a helper
-NUM_PROCESSES = 2  # so that one enormous prompt does not hold up all the merely long ones
+INLINE_BYTES = 64 << 10  # A body of this size is parsed and checked in about two milliseconds.
+NUM_PROCESSES = 2  # With only one, an enormous prompt would hold up all the merely long ones.
+_BYTES_PER_YIELD = 256 << 10  # The event loop gets a turn each time that this much of a body has been sent.
 
 
 class _PreprocessProcess:
-    def __init__(self, setup: PreprocessArgs) -> None:
-        self._socket, theirs = socket.socketpair()
-        self._socket.setblocking(False)
-        self._setup: bytes | None = msgspec.msgpack.encode(setup)
-        path = [str(Path(atomlike.__file__).parents[1]), *filter(None, [envs.foreign("PYTHONPATH")])]
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "atomlike.server.preprocess_process", str(theirs.fileno())],
-                env=envs.for_child({"PYTHONPATH": ":".join(path), "TOKENIZERS_PARALLELISM": "false"}),
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-            )
+    """The server's handle on one process of the pool, which prepares one request at a time."""
 
-    async def prepare(self, path: str, chunks: list[bytes]) -> PreprocessResult:
-        if self._setup is not None:
-            await self._send([self._setup])
-            self._setup = None
-        await self._send([path.encode()])
-        await self._send(chunks)
-        [length] = LENGTH.unpack(await self._receive(LENGTH.size))
-        return msgspec.msgpack.decode(await self._receive(length), type=PreprocessResult)
+    def __init__(self, args: PreprocessArgs) -> None:
+        env = {"TOKENIZERS_PARALLELISM": "false"}
+        self._child = ipc.Child[PreprocessResult](
+            preprocess_process.__name__, args, PreprocessResult, env=env
+        )
+        self._results: asyncio.Queue[PreprocessResult | None] = asyncio.Queue()
+        self._child.subscribe(self._results.put_nowait, lambda _: self._results.put_nowait(None))
 
-    async def _send(self, chunks: list[bytes]) -> None:
-        for chunk in (LENGTH.pack(sum(map(len, chunks))), *chunks):
-            await asyncio.get_running_loop().sock_sendall(self._socket, chunk)
-
-    async def _receive(self, length: int) -> bytearray:
-        frame = bytearray(length)
-        rest = memoryview(frame)
-        while rest:
-            count = await asyncio.get_running_loop().sock_recv_into(self._socket, rest)
-            if count == 0:
-                raise ConnectionResetError
-            rest = rest[count:]
-        return frame
+    async def prepare(self, chunks: Sequence[bytes], command: PrepareBody) -> PreprocessResult | None:
+        """Return the result, or None if the process has died."""
+        sent = 0
+        for chunk in chunks:
+            self._child.send(BodyChunk(chunk))  # Sending copies the chunk, which takes time on this loop.
+            if (sent := sent + len(chunk)) >= _BYTES_PER_YIELD:
+                sent = 0
+                await asyncio.sleep(0)
+        self._child.send(command)
+        return await self._results.get()
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._socket.close()
+        self._child.close()
 
 
 class PreprocessPool:
-    def __init__(self, inputs: InputProcessor, setup: PreprocessArgs) -> None:
-        self._inputs = inputs
-        self._setup = setup
-        self._held = 0
-        self._turns = asyncio.Semaphore(NUM_PROCESSES)
-        self._helpers: set[_PreprocessProcess] = set()
+    """A process is started when it is first needed, and is replaced if it dies."""
+
+    def __init__(self, bundle: TokenizerBundle, args: PreprocessArgs) -> None:
+        self._inputs = InputProcessor(bundle, args.info, inline=True)
+        self._args = args
+        self._free = asyncio.Semaphore(NUM_PROCESSES)
+        self._processes: set[_PreprocessProcess] = set()
         self._idle: list[_PreprocessProcess] = []
-        self._working: set[asyncio.Task[PreprocessResult]] = set()
+        self._tasks: set[asyncio.Task[PreprocessResult]] = set()
 
-    async def read(self, stream: AsyncIterator[bytes], declared: str) -> list[bytes]:
-        """The body, in the pieces that it came in. Pass it to `release` once it has been prepared."""
-        if declared.isdecimal() and int(declared) > MAX_BODY_BYTES:
-            raise too_large()
-        chunks: list[bytes] = []
-        size = 0
-        try:
-            async for chunk in stream:
-                chunks.append(chunk)
-                size += len(chunk)
-                self._held += len(chunk)
-                if size > MAX_BODY_BYTES:
-                    raise too_large()
-                if size > INLINE_BYTES and self._held > MAX_HELD_BYTES:
-                    raise RequestError(None, "too many large requests are waiting; try again shortly", 429)
-        except BaseException:
-            self.release(chunks)
-            raise
-        return chunks
-
-    def release(self, chunks: list[bytes]) -> None:
-        self._held -= sum(map(len, chunks))
-        chunks.clear()
-
-    async def prepare(self, path: str, chunks: list[bytes]) -> PreparedRequest | bytes:
+    async def prepare(self, path: str, chunks: Sequence[bytes], caller: str) -> PreparedRequest[Any] | bytes:
+        """Return what `routes.prepare` returns for the body that `chunks` make up."""
         if sum(map(len, chunks)) <= INLINE_BYTES:
-            try:
-                return routes.prepare(self._inputs, path, b"".join(chunks))
-            except InlineBudgetExceeded:
-                pass
-        await self._turns.acquire()
-        # A helper finishes what it has begun even if the client leaves, so that its socket stays in step.
-        work = asyncio.create_task(self._in_helper(path, list(chunks)))
-        self._working.add(work)
-        work.add_done_callback(self._working.discard)
-        outcome = await asyncio.shield(work)
-        if outcome.refusal is not None:
-            raise RequestError(*outcome.refusal)
-        assert outcome.prepared is not None
-        return outcome.prepared
-
-    async def _in_helper(self, path: str, chunks: list[bytes]) -> PreprocessResult:
-        try:
-            while True:
-                fresh = not self._idle
-                helper = _PreprocessProcess(self._setup) if fresh else self._idle.pop()
-                self._helpers.add(helper)
-                try:
-                    outcome = await helper.prepare(path, chunks)
-                except ConnectionError:
-                    self._helpers.remove(helper)
-                    helper.close()
-                    if fresh:
-                        return PreprocessResult(
-                            refusal=(None, "the process that was preparing this request died", 500)
-                        )
-                    continue  # it may have died while idle
-                self._idle.append(helper)
-                return outcome
-        finally:
-            self._turns.release()
+            with contextlib.suppress(InlineBudgetExceeded):
+                return routes.prepare(self._inputs, path, b"".join(chunks), caller, self._args.model_names)
+        await self._free.acquire()
+        # Once begun, the exchange is finished even if the client leaves. Otherwise the next request would
+        # be joined to part of this body, or would receive this result.
+        task = asyncio.create_task(self._prepare_in_process(list(chunks), PrepareBody(path, caller)))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        result = await asyncio.shield(task)
+        if result.refusal is not None:
+            raise RequestError(*result.refusal)
+        return msgspec.msgpack.decode(result.prepared, type=routes.ROUTES[path].prepared_type)
 
     def close(self) -> None:
-        for work in self._working:
-            work.cancel()
-        for helper in self._helpers:
-            helper.close()
+        for task in self._tasks:
+            task.cancel()
+        for process in self._processes:
+            process.close()
+
+    async def _prepare_in_process(self, chunks: list[bytes], command: PrepareBody) -> PreprocessResult:
+        try:
+            while True:
+                is_new = not self._idle
+                process = _PreprocessProcess(self._args) if is_new else self._idle.pop()
+                self._processes.add(process)
+                if (result := await process.prepare(chunks, command)) is not None:
+                    self._idle.append(process)
+                    return result
+                self._processes.remove(process)
+                process.close()
+                # An older process may have died while it was idle, so only a new one's death is an error.
+                if is_new:
+                    return PreprocessResult(
+                        refusal=(None, "the process that was preparing this request died", 500)
+                    )
+        finally:
+            self._free.release()

@@ -1,67 +1,70 @@
-"""A process that prepares large requests. Threads would not do: parsing and tokenizing hold the GIL."""
+"""The entry point of a process in the preprocess pool, and the messages that it exchanges with the server.
+
+For each request, the server sends the body as `BodyChunk`s followed by a `PrepareBody`, and this process
+answers with one `PreprocessResult`.
+"""
 
 import logging
-import signal
-import socket
-import struct
-import sys
 
 import msgspec
 from msgspec import Struct
 
+from atomlike import ipc
 from atomlike.config import EngineConfig
 from atomlike.errors import RequestError
 from atomlike.frontend.input_processor import InputProcessor
+from atomlike.frontend.tokenizer_bundle import load_bundle
+from atomlike.protocol.executor import WorkerInfo
 from atomlike.server import allocator, routes
-from atomlike.server.prepared import PreparedRequest
 from atomlike.server.settings import ServerConfig
-
-# The server sends a Setup, then a path and a body for each request. The helper answers each with an Outcome.
-LENGTH = struct.Struct("<Q")  # comes before every frame
 
 
 class PreprocessArgs(Struct, frozen=True):
-    engine: EngineConfig
-    server: ServerConfig
-    vocab_size: int
-    max_model_len: int
+    config: EngineConfig
+    settings: ServerConfig
+    info: WorkerInfo
+    model_names: tuple[str, ...]
+
+
+class BodyChunk(Struct, frozen=True, tag=True):
+    data: bytes
+
+
+class PrepareBody(Struct, frozen=True, tag=True):
+    path: str
+    caller: str
 
 
 class PreprocessResult(Struct, frozen=True):
-    prepared: PreparedRequest | bytes | None = None
-    refusal: tuple[str | None, str, int] | None = None  # RequestError's arguments
+    """Either `refusal` has the arguments of a `RequestError`, or `prepared` has the encoded result.
+
+    The result's type depends on the route, so the server decodes it separately.
+    """
+
+    prepared: msgspec.Raw = msgspec.Raw(b"\xc0")  # The default is MessagePack's nil.
+    refusal: tuple[str | None, str, int] | None = None
 
 
-def _outcome(inputs: InputProcessor, path: str, body: bytes) -> PreprocessResult:
+def _prepare_next(parent: ipc.Parent, inputs: InputProcessor, args: PreprocessArgs) -> PreprocessResult:
+    body = bytearray()
+    while isinstance(message := parent.receive(), BodyChunk):
+        body += message.data
     try:
-        return PreprocessResult(routes.prepare(inputs, path, body))
+        prepared = routes.prepare(inputs, message.path, body, message.caller, args.model_names)
     except RequestError as error:
         return PreprocessResult(refusal=(error.field, error.reason, error.status))
+    return PreprocessResult(msgspec.Raw(msgspec.msgpack.encode(prepared)))
 
 
-def main(descriptor: int) -> None:
-    """Serves until the server closes the socket, or dies."""
-    for stop in (signal.SIGINT, signal.SIGTERM):  # sent to the whole group while the server still drains
-        signal.signal(stop, signal.SIG_IGN)
-    logging.disable(logging.WARNING)
-    channel = socket.socket(fileno=descriptor)
-    reader = channel.makefile("rb")
-
-    def read() -> bytes:
-        return reader.read(*LENGTH.unpack(reader.read(LENGTH.size)))
-
-    try:
-        setup = msgspec.msgpack.decode(read(), type=PreprocessArgs)
-        inputs = InputProcessor(setup.engine, setup.server.tool_call_parser, setup.server.reasoning_parser)
-        inputs.vocab_size, inputs.max_model_len = setup.vocab_size, setup.max_model_len
-        while True:
-            answer = msgspec.msgpack.encode(_outcome(inputs, read().decode(), read()))
-            channel.sendall(LENGTH.pack(len(answer)) + answer)
-            del answer
-            allocator.return_freed_memory()
-    except (struct.error, ConnectionError):
-        return
+def main() -> None:
+    args, parent = ipc.connect(PreprocessArgs, BodyChunk | PrepareBody)
+    logging.disable(logging.WARNING)  # Loading the tokenizer again would repeat the server's warnings.
+    bundle = load_bundle(args.config, args.settings.tool_call_parser, args.settings.reasoning_parser)
+    inputs = InputProcessor(bundle, args.info)
+    while True:
+        parent.send(_prepare_next(parent, inputs, args))
+        allocator.return_freed_memory()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main()

@@ -1,17 +1,19 @@
-"""What the reply formats have in common."""
+"""The base classes of the writers that put the engine's output into each route's reply format."""
 
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import orjson
+from msgspec import Struct
 
 from atomlike.errors import RequestError
 from atomlike.frontend.outputs import Update
+from atomlike.protocol.token_ids import count_ids
 from atomlike.server.http.errors import error_body
-from atomlike.server.prepared import PreparedRequest
+from atomlike.server.prepared import Options, PreparedRequest
 from atomlike.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -26,42 +28,50 @@ def event(data: Json) -> bytes:
 
 
 def finite(logprob: float) -> float:
-    """JSON has no -inf."""
+    """Replace -inf, which JSON cannot hold, with a very low logprob."""
     return max(logprob, -9999.0)
 
 
-class ReplyWriter(ABC):
-    """One request's answer, whole or as server-sent events. Choices are numbered across its prompts."""
+class ReplyWriter(ABC, Generic[Options]):
+    """Writes one request's reply, whole or as server-sent events. Choices are numbered across its prompts."""
 
     id_prefix = ""
 
     def __init__(
         self,
-        prepared: PreparedRequest,
+        prepared: PreparedRequest[Options],
         processors: Sequence["OutputProcessor"],
         tokenizer: Tokenizer | None,
         model: str,
     ) -> None:
         self.prepared = prepared
+        self.options = prepared.options
         self.processors = processors
         self.tokenizer = tokenizer
         self.model = model
         self.id = self.id_prefix + (prepared.request_id or secrets.token_hex(12))
         self.params = prepared.batch[0].request.params
         self.layout = prepared.batch[0].layout
-        self.begun: set[int] = set()  # choices that have had a chunk
+        self.begun: set[int] = set()  # These choices have had a chunk.
 
     @abstractmethod
     def chunk(self, update: Update) -> bytes:
-        """The events for one update. A token's id goes in the last of them, never ahead of its text."""
+        """Return the events for one update.
+
+        Token ids go in the last event, never ahead of their text. A router that resumes a broken stream
+        from the ids relies on the client having had all of their text.
+        """
 
     @abstractmethod
-    def whole(self, choices: list[Update]) -> Any: ...
+    def whole(self, choices: list[Update]) -> Any:
+        """Return the reply that is not streamed, given each choice's merged updates."""
 
     def closing(self) -> bytes:
+        """Return the events that end a successful stream."""
         return DONE
 
     def failure(self, error: RequestError) -> bytes:
+        """Return the events that end a stream with an error."""
         return event(error_body(error)) + DONE
 
     def prompt_ids(self) -> Json:
@@ -69,7 +79,7 @@ class ReplyWriter(ABC):
         return {} if ids is None else {"prompt_token_ids": orjson.Fragment(ids)}
 
     def ticket(self) -> Json:
-        """What a decode server needs to take this request over, once prefill has finished."""
+        """Return the field with which a decode server takes over, once a prefill request has finished."""
         ticket = self.processors[0].kv_transfer_params
         if ticket is None:
             return {}
@@ -83,14 +93,23 @@ class ReplyWriter(ABC):
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(len(processed.request.prompt) for processed in self.prepared.batch) // 4
+        return sum(count_ids(processed.request.prompt) for processed in self.prepared.batch)
 
     @property
     def completion_tokens(self) -> int:
         return sum(processor.completion_tokens for processor in self.processors)
 
 
-class OpenAIWriter(ReplyWriter):
+class OpenAIOptions(Struct, frozen=True):
+    include_usage: bool
+
+
+AnyOpenAIOptions = TypeVar("AnyOpenAIOptions", bound=OpenAIOptions)
+
+
+class OpenAIWriter(ReplyWriter[AnyOpenAIOptions]):
+    """The envelope that completions and chat completions share. A subclass writes the choices."""
+
     whole_object: str
     chunk_object: str
 
@@ -102,6 +121,7 @@ class OpenAIWriter(ReplyWriter):
             "created": int(time.time()),
             "model": self.model,
         }
+        # Most chunks differ only in their choice, so the rest is encoded once. The slice drops "}\n\n".
         self._template = event(self._head)[:-3].replace(b"%", b"%%") + b',"choices":[%b]}\n\n'
 
     @abstractmethod
@@ -116,7 +136,7 @@ class OpenAIWriter(ReplyWriter):
         return event({**self._head, "choices": [choice], **extra})
 
     def closing(self) -> bytes:
-        if not self.prepared.include_usage:
+        if not self.options.include_usage:
             return DONE
         return event({**self._head, "choices": [], "usage": self._usage()}) + DONE
 
@@ -135,5 +155,5 @@ class OpenAIWriter(ReplyWriter):
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.completion_tokens,
             "total_tokens": self.prompt_tokens + self.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(g.cached_tokens or 0 for g in self.processors)},
+            "prompt_tokens_details": {"cached_tokens": sum(p.cached_tokens or 0 for p in self.processors)},
         }

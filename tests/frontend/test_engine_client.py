@@ -1,4 +1,4 @@
-"""The client and a real engine process, over the simulated worker."""
+"""`EngineClient` against a real engine process, which runs the simulated worker."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from atomlike.config import make_config
 from atomlike.errors import ConfigError, EngineError, RequestError
 from atomlike.frontend import engine_client as client_module
-from atomlike.frontend import engine_process as replica
+from atomlike.frontend import engine_process
 from atomlike.frontend.engine_client import EngineClient
 from atomlike.protocol.engine_messages import EngineCoreRequest
 from atomlike.protocol.sampling import SamplingParams
@@ -29,7 +29,7 @@ FOREVER = 900_000
 
 @pytest.fixture(autouse=True)
 def toy(monkeypatch):
-    monkeypatch.setattr(replica, "ENGINE_MODULE", TOY)
+    monkeypatch.setattr(engine_process, "ENGINE_MODULE", TOY)
 
 
 def in_a_loop(test):
@@ -64,8 +64,8 @@ async def read(collector):
     return deltas
 
 
-async def scrape(client):
-    families = text_string_to_metric_families((await client.metrics()).decode())
+def scrape(client):
+    families = text_string_to_metric_families(client.metrics())
     samples = [sample for family in families for sample in family.samples]
     return {
         s.name.removeprefix("atomlike:") + "".join(f"/{v}" for v in s.labels.values()): s.value
@@ -74,12 +74,12 @@ async def scrape(client):
 
 
 async def until(condition):
-    while not (await value if asyncio.iscoroutine(value := condition()) else value):
+    while not condition():
         await asyncio.sleep(0.01)
 
 
-async def is_empty(client):
-    values = await scrape(client)
+def is_empty(client):
+    values = scrape(client)
     return not (values["kv_cache_blocks_used"] or values["requests_running"] or client._open)
 
 
@@ -92,7 +92,7 @@ async def status_of(awaitable):
 @in_a_loop
 async def test_a_reader_that_falls_behind_gets_every_token_once_and_is_warned_about(caplog):
     async with engine() as client:
-        before = await scrape(client)
+        before = scrape(client)
         asked = request(n=2, max_tokens=600, logprobs=1)
         collector = await client.submit(asked)
         await until(lambda: not collector.open)
@@ -102,8 +102,8 @@ async def test_a_reader_that_falls_behind_gets_every_token_once_and_is_warned_ab
             tokens, logprobs, reason, _ = expected(client.info.groups, [3, 4], asked.params, index)
             assert (delta.index, delta.token_ids, delta.logprobs) == (index, tokens, logprobs)
             assert (delta.finish_reason, delta.cached_tokens) == (reason, 0)
-        after = await scrape(client)
-        assert after.keys() == before.keys() and await is_empty(client)
+        after = scrape(client)
+        assert after.keys() == before.keys() and is_empty(client)
         assert after["generation_tokens_total"] == 1200
         assert after["stream_deltas_merged_total"] == after["inter_token_latency_seconds_count"] == 1198
         assert caplog.text.count("back-pressure") == 1
@@ -125,10 +125,8 @@ async def test_abort_and_stop_end_choices_and_free_everything():
         assert [delta.finish_reason for delta in await reader if delta.finish_reason] == ["abort"]
         await until(lambda: is_empty(client))
 
-        # What the engine refuses, or could not even decode, harms nobody.
+        # A request that the engine refuses, or whose caller leaves before the answer, harms no other.
         assert await status_of(client.submit(request(transfer={"do_remote_decode": True}))) == 400
-        for hostile in ({"x": 2**70}, {"x": "\ud83d"}, {1: 2}):
-            assert await status_of(client.submit(request(transfer=hostile))) == 400
         cancelled = asyncio.ensure_future(client.submit(request(transfer={"x": 1}, max_tokens=FOREVER)))
         await asyncio.sleep(0)
         cancelled.cancel()
@@ -159,7 +157,7 @@ async def test_replicas_get_work_by_load_and_one_death_ends_them_all():
         heavy = await client.submit(request(n=4, max_tokens=FOREVER))
         for _ in range(3):
             await read(await client.submit(request()))
-        values = await scrape(client)
+        values = scrape(client)
         assert [values[name] for name in ("requests_total/0", "requests_total/1")] == [1, 3]
         assert values["kv_cache_blocks_total"] == 128
         assert await status_of(client.stop_profile()) == 400
@@ -188,7 +186,7 @@ async def test_health_fails_without_progress_but_not_when_idle_or_busy(monkeypat
         assert client.health() is None and process.num_ctx_switches().voluntary - switches < 30
         await read(await client.submit(request(max_tokens=70)))
         assert client.health() is None
-        monkeypatch.setattr(replica, "_SILENCE_S", 1.5)
+        monkeypatch.setattr(engine_process, "_SILENCE_S", 1.5)
         process.suspend()
         await until(lambda: "has not run" in (client.health() or ""))
         process.resume()
@@ -218,9 +216,9 @@ async def test_start_up_failures_reach_the_caller_and_leave_no_process():
 SCRIPT = f"""
 import asyncio, time
 from atomlike.config import make_config
-from atomlike.engine import client, replica
-replica.ENGINE_MODULE = {TOY!r}
-[engine] = asyncio.run(client.EngineClient.start(make_config(model="toy")))._replicas
+from atomlike.frontend import engine_client, engine_process
+engine_process.ENGINE_MODULE = {TOY!r}
+[engine] = asyncio.run(engine_client.EngineClient.start(make_config(model="toy")))._replicas
 print(engine._process.pid, engine._directory, flush=True)
 time.sleep(600)
 """

@@ -1,3 +1,5 @@
+"""The Python API, `LLM` and `AsyncLLM`, on a tiny model."""
+
 import asyncio
 import contextlib
 import gc
@@ -30,12 +32,12 @@ def llm():
 
 @pytest.fixture
 def run(llm):
-    """Run an async test on the AsyncLLM inside `llm`, which spares starting a second engine."""
+    """Run an async test on the `AsyncLLM` inside `llm`, so that no second engine has to start."""
     return lambda test: llm._wait(test(llm._llm))
 
 
-async def metrics(llm):
-    families = text_string_to_metric_families((await llm._parts()[0].metrics()).decode())
+def metrics(llm):
+    families = text_string_to_metric_families(llm.metrics())
     return {
         (s.name.removeprefix("atomlike:"), *s.labels.values()): s.value for f in families for s in f.samples
     }
@@ -43,7 +45,7 @@ async def metrics(llm):
 
 async def until(llm, name, condition):
     async with asyncio.timeout(60):
-        while not condition((await metrics(llm))[(name,)]):
+        while not condition((metrics(llm))[(name,)]):
             await asyncio.sleep(0.01)
 
 
@@ -71,7 +73,7 @@ def test_chat_parses_calls_and_binds_answers(llm):
     [out] = llm.chat(HELLO, SamplingParams(temperature=0), tools=TOOLS, tool_choice=named)
     assert (out.text, out.tool_calls[0].name, out.finish_reason) == ("", "now", "tool_calls")
     required = llm.chat(HELLO, SamplingParams(n=8, seed=0), tools=TOOLS, tool_choice="required")
-    assert [len(out.tool_calls) for out in required] == [1] * 8  # this template knows no tools
+    assert [len(out.tool_calls) for out in required] == [1] * 8  # This template does not show tools.
     assert [out.text for out in llm.chat([HELLO, HELLO], choice=["yes"])] == ["yes", "yes"]
 
 
@@ -97,7 +99,7 @@ def test_steps_that_pile_up_reach_a_late_reader_once_and_in_order(llm, run, capl
     params = SamplingParams(n=2, max_tokens=400, ignore_eos=True, logprobs=1, seed=2)
 
     async def read_late(inner):
-        before = await metrics(inner)
+        before = metrics(inner)
         stream = inner.generate([5, 6], params)
         deltas = [await anext(stream)]
         await until(
@@ -107,9 +109,7 @@ def test_steps_that_pile_up_reach_a_late_reader_once_and_in_order(llm, run, capl
         )
         await asyncio.sleep(0.1)
         deltas += [delta async for delta in stream]
-        assert (await metrics(inner))[("stream_deltas_merged_total",)] > before[
-            ("stream_deltas_merged_total",)
-        ]
+        assert (metrics(inner))[("stream_deltas_merged_total",)] > before[("stream_deltas_merged_total",)]
         return deltas
 
     with caplog.at_level(logging.WARNING):
@@ -144,7 +144,7 @@ def test_a_stop_inside_a_merged_chunk_cuts_ids_and_logprobs(run):
 def test_closing_or_cancelling_aborts_every_choice_and_keeps_nothing(run, prompt, how):
     async def leave(inner):
         series, stream, begun = (
-            (await metrics(inner)).keys(),
+            (metrics(inner)).keys(),
             inner.generate(prompt, ENDLESS),
             asyncio.Event(),
         )
@@ -162,15 +162,118 @@ def test_closing_or_cancelling_aborts_every_choice_and_keeps_nothing(run, prompt
             reading.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await reading
-        assert not inner._parts()[0]._open
         await until(inner, "kv_cache_blocks_used", lambda used: used == 0)
-        assert (await metrics(inner)).keys() == series
+        assert (metrics(inner)).keys() == series
 
     run(leave)
     gc.collect()
     assert not [
         thing for thing in gc.get_objects() if type(thing) in (OutputProcessor, RequestOutputCollector)
     ]
+
+
+def test_every_prompt_of_a_batch_is_checked_before_any_is_submitted(llm):
+    before = metrics(llm._llm)["requests_total", "0"]
+    with pytest.raises(RequestError, match="max_tokens"):
+        llm.generate([[5], [5] * 200], ENDLESS)
+    assert metrics(llm._llm)["requests_total", "0"] == before
+
+
+@pytest.mark.parametrize("method", ["generate", "chat"])
+def test_abort_ends_every_choice_of_the_named_request_only(run, method):
+    async def abort_one(inner):
+        prompt = "text" if method == "generate" else HELLO
+        named, other = (getattr(inner, method)(prompt, ENDLESS, request_id=name) for name in ("a", "b"))
+        async with contextlib.aclosing(other):
+            outputs = [await anext(named)]
+            assert (await anext(other)).request_id == "b"
+            with pytest.raises(RequestError, match=r"request_id: 'a'.*still open"):
+                await anext(inner.generate([5], request_id="a"))
+            await inner.abort("a")
+            await inner.abort("unknown")
+            outputs += [output async for output in named]
+            await until(inner, "requests_running", lambda running: running == 3)
+            assert (await anext(other)).finish_reason is None
+        again = [output async for output in inner.generate([5], SamplingParams(max_tokens=1), request_id="a")]
+        return outputs, again
+
+    outputs, again = run(abort_one)
+    assert {output.request_id for output in outputs + again} == {"a"}
+    endings = sorted((output.index, output.finish_reason) for output in outputs if output.finish_reason)
+    assert endings == [(0, "abort"), (1, "abort"), (2, "abort")]
+
+
+def test_abort_reaches_a_request_that_is_still_being_tokenized(run):
+    async def abort_early(inner):
+        async with contextlib.aclosing(inner.generate("text", ENDLESS, request_id="early")) as stream:
+            first = asyncio.ensure_future(anext(stream))
+            await asyncio.sleep(0)
+            await inner.abort("early")
+            return await first
+
+    output = run(abort_early)
+    assert (output.token_ids, output.finish_reason) == ([], "abort")
+
+
+def test_requests_with_different_salts_share_no_cached_blocks(run):
+    async def cached(inner):
+        prompt, params = list(range(200, 265)), SamplingParams(max_tokens=1)
+        return [
+            output.cached_tokens
+            for salt in ("a", "a", "b", None)
+            async for output in inner.generate(prompt, params, cache_salt=salt)
+        ]
+
+    assert run(cached) == [0, 64, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        *(("kv_transfer_params", bad) for bad in ({"x": 2**70}, {"x": "\ud83d"}, {1: 2}, "ticket")),
+        ("kv_transfer_params", {"do_remote_decode": True}),  # This engine has no P/D role.
+        ("cache_salt", 5),
+        ("cache_salt", "\ud83d"),
+        ("request_id", 5),
+    ],
+    ids=ascii,
+)
+def test_a_bad_request_keyword_is_refused_and_the_engine_stays_healthy(run, field, value):
+    async def refuse(inner):
+        with pytest.raises(RequestError) as refusal:
+            await anext(inner.generate([5], **{field: value}))
+        assert (await anext(inner.generate([5], SamplingParams(max_tokens=1)))).finish_reason
+        await inner.check_health()
+        return refusal.value.field
+
+    assert run(refuse) == field
+
+
+def test_a_ticket_takes_a_request_from_prefill_to_decode(llm):
+    prompt, params = list(range(5, 90)), SamplingParams(n=2, min_tokens=3, max_tokens=9, seed=3)
+
+    async def disaggregate():
+        prefill, decode = (
+            AsyncLLM(
+                long_model(),
+                threads=1,
+                num_kv_blocks=64,
+                max_model_len=512,
+                kv_transfer_config={"kv_role": role},
+            )
+            for role in ("kv_producer", "kv_consumer")
+        )
+        async with prefill, decode:
+            stream = prefill.generate(prompt, params, kv_transfer_params={"do_remote_decode": True})
+            first, last = [output async for output in stream]
+            assert (len(first.token_ids), first.kv_transfer_params) == (1, None)
+            ids = [[], []]
+            async for output in decode.generate(prompt, params, kv_transfer_params=last.kv_transfer_params):
+                ids[output.index] += output.token_ids
+            assert metrics(decode)[("prefill_tokens_computed_total",)] == 0
+            return ids
+
+    assert asyncio.run(disaggregate()) == [output.token_ids for output in llm.generate(prompt, params)]
 
 
 def test_waiting_for_tokens_sets_no_timer(run):
@@ -185,9 +288,7 @@ def test_waiting_for_tokens_sets_no_timer(run):
                 pass
         finally:
             del loop.call_at
-        return [
-            timer for timer in timers if timer != inner._parts()[0]._tick
-        ]  # that one measures the loop's lag
+        return [timer for timer in timers if timer.__name__ != "_tick"]  # That one measures the loop's lag.
 
     assert run(count_timers) == []
 
@@ -207,10 +308,13 @@ def test_a_worker_with_no_tokenizer_until_its_engine_dies():
             stream = llm.generate([1], ENDLESS)
             await anext(stream)
             [engine] = set(psutil.Process().children()) - others
+            await llm.check_health()
             engine.kill()
             with pytest.raises(EngineError):
                 async for delta in stream:
                     assert delta.finish_reason is None
+            with pytest.raises(EngineError, match="signal 9"):
+                await llm.check_health()
         with pytest.raises(EngineError, match="not running"):
             await anext(llm.generate([1]))
 
@@ -233,3 +337,12 @@ def test_the_package_imports_nothing_until_asked_and_never_torch():
     )
     subprocess.run([sys.executable, "-c", code], check=True, env=environment())
     assert not hasattr(atomlike, "OutputProcessor")
+
+
+def test_nothing_slow_is_imported_before_the_engine_is_launched():
+    code = (
+        "import sys, atomlike.cli.serve, atomlike.frontend.llm\n"
+        "early = {'fastapi', 'uvicorn', 'jinja2', 'llguidance', 'tokenizers'} & set(sys.modules)\n"
+        "assert not early, early"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, env=environment())

@@ -24,7 +24,7 @@ def idle(server):
     )
 
 
-def helpers(server):
+def preprocess_processes(server):
     return [
         p
         for p in server.family()
@@ -47,7 +47,7 @@ def test_a_client_that_leaves_stops_all_its_choices(server, path, stream):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_may_leave_while_queued_or_in_prefill(server, stream):
     with connect(server, "/v1/completions", {"prompt": "a", "n": 8, **ENDLESS}):
-        wait_until(lambda: server.metric("requests_running") == 8, "every lane to be taken")
+        wait_until(lambda: server.metric("requests_running") == 8, "max_num_seqs to be reached")
         with connect(server, "/v1/completions", {"prompt": "b", "n": 2, "stream": stream}):
             wait_until(lambda: server.metric("requests_waiting"), "the second request to queue")
         wait_until(lambda: not server.metric("requests_waiting"), "it to leave the queue")
@@ -95,15 +95,15 @@ def test_a_full_queue_refuses_at_once(server):
             connection.close()
 
 
-def test_large_requests_go_to_a_helper_that_is_replaced_if_it_dies(server):
+def test_large_requests_go_to_a_process_that_is_replaced_if_it_dies(server):
     line = "naïve 🙂 text\n"
     short = server.json("/tokenize", {"prompt": line})["tokens"]
     assert server.json("/tokenize", {"prompt": line * 9000})["tokens"] == short * 9000
-    killed = helpers(server)
+    killed = preprocess_processes(server)
     assert killed
-    for helper in killed:
-        helper.kill()
-    wait_until(lambda: not helpers(server), "the helpers to die")
+    for process in killed:
+        process.kill()
+    wait_until(lambda: not preprocess_processes(server), "the processes to die")
     body = {"messages": HELLO, "max_tokens": 9, "seed": 1, "logit_bias": {7: 2}, "stop": "x", "regex": ".+"}
     assert (
         server.json("/v1/chat/completions", {**body, "padding": "x" * 99_000})["choices"]

@@ -6,16 +6,13 @@ from itertools import pairwise
 
 import pytest
 
-from atomlike.config import make_config
-from atomlike.frontend.input_processor import InputProcessor
 from atomlike.frontend.output_collector import RequestOutputCollector
-from atomlike.frontend.output_processor import ChoiceState, OutputProcessor, hidden_ids
+from atomlike.frontend.output_processor import OutputProcessor
 from atomlike.protocol.engine_messages import EngineCoreOutput
 from atomlike.protocol.plan import Logprobs
 from atomlike.server import routes
-from tests.server.tools import CONTEXT, HELLO, SPEECH, TEMPLATE, TOOLS, WEATHER, long_model
+from tests.server.tools import HELLO, SPEECH, TOOLS, WEATHER, input_processor, prepare_body
 from tests.support import pd
-from tests.support.checkpoints import VOCAB_SIZE
 
 SPEECHES = {
     "everything": SPEECH,
@@ -38,27 +35,23 @@ BODIES = {
 
 @pytest.fixture(scope="module")
 def inputs():
-    inputs = InputProcessor(make_config(model=long_model(), chat_template=TEMPLATE))
-    inputs.vocab_size, inputs.max_model_len = VOCAB_SIZE, CONTEXT
-    return inputs
+    return input_processor()
 
 
 async def stream(inputs, path, token_ids, reads):
-    """The events that a client gets if it reads once after each of these counts of tokens, and at the end."""
-    prepared = routes.prepare(inputs, path, json.dumps(BODIES[path] | {"stream": True}).encode())
+    """Return the events that a client gets if it reads after each token count in `reads`, and at the end."""
+    prepared = prepare_body(inputs, path, BODIES[path] | {"stream": True})
     [processed], tokenizer = prepared.batch, inputs.tokenizer
     collector = RequestOutputCollector(1, cancel=lambda index: None)
-    processor = OutputProcessor(
-        collector, [ChoiceState(processed, tokenizer, hidden_ids(processed, tokenizer, ()))]
-    )
-    reply = routes.ROUTES[path].reply(prepared, [processor], tokenizer, "tiny")
+    processor = OutputProcessor(processed, collector, tokenizer, ())
+    writer = routes.ROUTES[path].writer(prepared, [processor], tokenizer, "tiny")
     sent = b""
     for start, end in pairwise([0, *reads, len(token_ids)]):
         for position in range(start, end):
             finish_reason = "length" if position == len(token_ids) - 1 else None
-            scores = None if reply.params.logprobs is None else [Logprobs(-position, [], [])]
+            scores = None if writer.params.logprobs is None else [Logprobs(-position, [], [])]
             collector.put(EngineCoreOutput(0, [token_ids[position]], finish_reason, scores))
-        sent += b"".join(map(reply.chunk, await processor.get()))
+        sent += b"".join(map(writer.chunk, await processor.get()))
     return [json.loads(line[6:]) for line in sent.splitlines() if line.startswith(b"data: {")]
 
 

@@ -6,11 +6,8 @@ import json
 import numpy as np
 import pytest
 
-from atomlike.config import make_config
 from atomlike.errors import RequestError
-from atomlike.frontend.input_processor import InputProcessor
-from atomlike.server import routes
-from tests.server.tools import CONTEXT, HELLO, long_model
+from tests.server.tools import HELLO, input_processor, long_model, prepare_body
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.processes import Service
 
@@ -30,25 +27,24 @@ def packed(*ids):
 
 @pytest.fixture(scope="module")
 def prepare():
-    inputs = InputProcessor(make_config(model=long_model()))
-    inputs.vocab_size, inputs.max_model_len = VOCAB_SIZE, CONTEXT
-    return lambda body, path="/v1/completions": routes.prepare(inputs, path, json.dumps(body).encode())
+    inputs = input_processor()
+    return lambda body, path="/v1/completions": prepare_body(inputs, path, body)
 
 
 @pytest.mark.parametrize("path", BODIES)
-def test_a_prefill_leg_resumes_nothing(prepare, path):
+def test_a_prefill_request_resumes_nothing(prepare, path):
     prepared = prepare({**BODIES[path], **PREFILL, "resume_token_ids": [[40, 41]]}, path)
     assert prepared.batch[0].request.resume is None
 
 
 @pytest.mark.parametrize("path", BODIES)
-def test_a_prefill_leg_makes_one_token_whatever_its_limits(prepare, path):
+def test_a_prefill_request_makes_one_token_whatever_its_limits(prepare, path):
     params = prepare({**BODIES[path], **PREFILL, "max_tokens": 1}, path).batch[0].request.params
     assert (params.max_tokens, params.stop) == (1, ()) and params.min_tokens <= 1
 
 
 @pytest.mark.parametrize("switch", ["0", "1"])
-def test_only_a_prefill_leg_gets_packed_ids(prepare, monkeypatch, switch):
+def test_only_a_prefill_request_gets_packed_ids(prepare, monkeypatch, switch):
     monkeypatch.setenv("ATOMLIKE_PD_PROMPT_IDS_B64", switch)
     prefill, direct = (
         prepare({"prompt": [7, 300], **PREFILL}),

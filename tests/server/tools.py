@@ -1,9 +1,18 @@
-"""What the server's tests share. A random model says something chosen when `choice` leaves it one answer."""
+"""Helpers for the server's tests.
+
+The model has random weights. To make it say a given text, a test passes that text as the only `choice`.
+"""
 
 import json
 import socket
 
-from tests.support.checkpoints import tiny
+from atomlike.config import make_config
+from atomlike.frontend.input_processor import InputProcessor
+from atomlike.frontend.tokenizer_bundle import load_bundle
+from atomlike.protocol.cache_spec import CacheGroup, CacheKind
+from atomlike.protocol.executor import MonoInfo, WorkerInfo
+from atomlike.server import routes
+from tests.support.checkpoints import EOS, VOCAB_SIZE, tiny
 
 KEYS = ("first-key", "second-key")
 CONTEXT = 131072
@@ -38,8 +47,40 @@ def long_model():
     return tiny("llama", max_position_embeddings=CONTEXT)
 
 
+def worker_info(blocks=CONTEXT // 16):
+    """Return what an engine would report for `long_model`, for tests that start none."""
+    return WorkerInfo(
+        architecture="LlamaForCausalLM",
+        fingerprint="",
+        device="cpu",
+        dtype="float32",
+        kv_cache_dtype="float32",
+        threads=1,
+        vocab_size=VOCAB_SIZE,
+        eos_token_ids=(EOS,),
+        max_model_len=CONTEXT,
+        max_num_batched_tokens=512,
+        max_num_seqs=8,
+        groups=(CacheGroup(kind=CacheKind("paged"), blocks=blocks, block_tokens=16),),
+        depth=1,
+        async_scheduling=False,
+        ops={},
+        mono=MonoInfo(enabled=False),
+    )
+
+
+def input_processor(**info):
+    return InputProcessor(
+        load_bundle(make_config(model=long_model(), chat_template=TEMPLATE)), worker_info(**info)
+    )
+
+
+def prepare_body(inputs, path, body, caller=""):
+    return routes.prepare(inputs, path, json.dumps(body).encode(), caller, ["tiny"])
+
+
 def refusal(server, path, body, headers=None):
-    """The status, and the field that is blamed."""
+    """Return the status, and the field that is blamed."""
     status, reply = server.request(path, body, headers)
     assert status != 200, reply
     error = json.loads(reply)["error"]
@@ -48,7 +89,7 @@ def refusal(server, path, body, headers=None):
 
 
 def joined(events, index=0):
-    """One choice of a streamed completion, in the shape of an unstreamed one."""
+    """Join one choice of a streamed completion into the shape of an unstreamed one."""
     parts = [choice for event in events for choice in event["choices"] if choice["index"] == index]
     assert [part["finish_reason"] is None for part in parts] == [True] * (len(parts) - 1) + [False]
     whole = {**parts[-1], "text": "".join(part["text"] for part in parts)}
@@ -62,7 +103,7 @@ def joined(events, index=0):
 
 
 def connect(server, path, body, length=None):
-    """A socket on which a request has been sent, and nothing read."""
+    """Send a request, and return its socket without reading from it."""
     data = json.dumps(body).encode()
     connection = socket.create_connection(("127.0.0.1", server.port), timeout=120)
     head = f"POST {path} HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: {length or len(data)}"

@@ -1,14 +1,19 @@
-"""The routes that take a JSON body. Each module reads its requests and writes its replies."""
+"""The table of the routes that take a JSON body. The server serves them, and the router forwards them.
 
-from collections.abc import Callable
+To add one, write a module with its request type and its `prepare` function, and add a row to `ROUTES`.
+A route that generates also needs a `ReplyWriter`.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from atomlike.errors import RequestError
 from atomlike.frontend.input_processor import InputProcessor
 from atomlike.server.body import parse
 from atomlike.server.http.openapi import Operation
 from atomlike.server.prepared import PreparedRequest
-from atomlike.server.reply import ReplyWriter
-from atomlike.server.routes import chat, completions, generate, messages, tokens
+from atomlike.server.reply import OpenAIOptions, ReplyWriter
+from atomlike.server.routes import chat, completions, generate, messages, messages_writer, tokens
 from atomlike.server.schemas import anthropic, openai, sglang
 
 
@@ -16,13 +21,16 @@ class Route(NamedTuple):
     summary: str
     request: type
     response: Any  # The msgspec type of a reply that is not streamed.
-    prepare: Callable[[InputProcessor, Any], PreparedRequest | bytes]
-    reply: type[ReplyWriter] | None = None
-    event: Any = None  # The msgspec type of a stream's events, if the route generates.
+    # This returns a request for the engine if the route generates, and otherwise the reply's JSON.
+    prepare: Callable[[InputProcessor, Any], PreparedRequest[Any] | bytes]
+    # The other fields are for routes that generate.
+    prepared_type: Any = bytes  # The type that `prepare` returns, which the preprocess pool has to decode.
+    writer: type[ReplyWriter[Any]] | None = None
+    event: Any = None  # The msgspec type of a stream's events.
 
     @property
     def generates(self) -> bool:
-        return self.reply is not None
+        return self.writer is not None
 
     def operation(self, path: str) -> Operation:
         return Operation("POST", path, self.summary, self.request, self.response, self.event)
@@ -35,7 +43,8 @@ ROUTES = {
         response=openai.CompletionResponse,
         event=openai.CompletionChunk,
         prepare=completions.prepare,
-        reply=completions.CompletionWriter,
+        prepared_type=PreparedRequest[completions.CompletionOptions],
+        writer=completions.CompletionWriter,
     ),
     "/v1/chat/completions": Route(
         "Answer a conversation",
@@ -43,7 +52,8 @@ ROUTES = {
         response=openai.ChatResponse,
         event=openai.ChatChunk,
         prepare=chat.prepare,
-        reply=chat.ChatWriter,
+        prepared_type=PreparedRequest[OpenAIOptions],
+        writer=chat.ChatWriter,
     ),
     "/v1/messages": Route(
         "Answer a conversation, in Anthropic's format",
@@ -51,7 +61,8 @@ ROUTES = {
         response=anthropic.MessagesResponse,
         event=anthropic.MessagesEvent,
         prepare=messages.prepare,
-        reply=messages.MessagesWriter,
+        prepared_type=PreparedRequest[None],
+        writer=messages_writer.MessagesWriter,
     ),
     "/v1/messages/count_tokens": Route(
         "Count a conversation's tokens",
@@ -65,7 +76,8 @@ ROUTES = {
         response=sglang.GenerateResponse | list[sglang.GenerateResponse],
         event=sglang.GenerateResponse,
         prepare=generate.prepare,
-        reply=generate.GenerateWriter,
+        prepared_type=PreparedRequest[generate.GenerateOptions],
+        writer=generate.GenerateWriter,
     ),
     "/tokenize": Route(
         "Turn a text or a conversation into ids",
@@ -82,7 +94,21 @@ ROUTES = {
 }
 
 
-def prepare(inputs: InputProcessor, path: str, body: bytes | bytearray) -> PreparedRequest | bytes:
-    """All the work on a request that grows with its size. It runs in the server's process or in a helper."""
+def prepare(
+    inputs: InputProcessor, path: str, body: bytes | bytearray, caller: str, model_names: Sequence[str]
+) -> PreparedRequest[Any] | bytes:
+    """Do all the work that grows with a request's size, on the event loop or in the preprocess pool.
+
+    `caller` stands for the request's API key. `model_names` are the names that the model answers to, of which
+    the first is the one that it is listed under.
+    """
     route = ROUTES[path]
-    return route.prepare(inputs, parse(body, route.request))
+    request: Any = parse(body, route.request)
+    if route.generates:
+        if request.model and request.model not in model_names:
+            raise RequestError(
+                "model", f"{request.model[:200]!r} is not served here; {model_names[0]!r} is", 404
+            )
+        # Callers share no cached blocks. `caller` has a fixed length, so no salt can imitate another caller.
+        request.cache_salt = caller + request.cache_salt
+    return route.prepare(inputs, request)

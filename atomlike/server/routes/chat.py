@@ -1,13 +1,15 @@
-"""/v1/chat/completions."""
+"""/v1/chat/completions, OpenAI's route for conversations."""
 
 from typing import Any, Literal
 
 from atomlike.errors import RequestError
-from atomlike.frontend.input_processor import ChatInput, InputProcessor
+from atomlike.frontend.chat_input import ChatInput
+from atomlike.frontend.input_processor import InputProcessor
 from atomlike.frontend.outputs import ToolCall, Update, fold
 from atomlike.server.fields import OpenAIRequest
-from atomlike.server.prepared import PreparedRequest, find_prompts, make_prepared
-from atomlike.server.reply import Json, OpenAIWriter, finite
+from atomlike.server.prepared import PreparedRequest, make_batch, make_prepared
+from atomlike.server.prompts import find_prompts
+from atomlike.server.reply import Json, OpenAIOptions, OpenAIWriter, finite
 
 
 class ChatRequest(OpenAIRequest, kw_only=True):
@@ -43,11 +45,11 @@ class ChatRequest(OpenAIRequest, kw_only=True):
 
 
 def thinking_switch(on: bool) -> Json:
-    """Qwen and GLM templates read the first name; DeepSeek and Kimi ones read the second."""
+    """Qwen's and GLM's templates read the first variable, and DeepSeek's and Kimi's read the second."""
     return {"enable_thinking": on, "thinking": on}
 
 
-def prepare(inputs: InputProcessor, request: ChatRequest) -> PreparedRequest:
+def prepare(inputs: InputProcessor, request: ChatRequest) -> PreparedRequest[OpenAIOptions]:
     if request.top_logprobs and not request.logprobs:
         raise RequestError("top_logprobs", "needs logprobs to be true")
     if request.echo or request.add_special_tokens:
@@ -56,13 +58,14 @@ def prepare(inputs: InputProcessor, request: ChatRequest) -> PreparedRequest:
     given = [conversation] if request.messages else []
     prompts, field = find_prompts(inputs, request, given, "messages", inputs.encode_chat)
     sampling = request.sampling() | {"logprobs": request.top_logprobs if request.logprobs else None}
-    names = {"prompt": field, "logprobs": "top_logprobs", **request.names()}
-    prepared = make_prepared(inputs, request, prompts, sampling, names, request.constraint(), conversation)
-    prepared.include_usage = bool(request.stream_options and request.stream_options.include_usage)
-    return prepared
+    names = {"prompt": field, "logprobs": "top_logprobs", **request.field_names()}
+    batch = make_batch(
+        inputs, request, prompts, sampling, names, constraint=request.constraint(), conversation=conversation
+    )
+    return make_prepared(inputs, request, batch, names, OpenAIOptions(request.include_usage()))
 
 
-class ChatWriter(OpenAIWriter):
+class ChatWriter(OpenAIWriter[OpenAIOptions]):
     id_prefix = "chatcmpl-"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
@@ -85,12 +88,12 @@ class ChatWriter(OpenAIWriter):
             "logprobs": None if self.params.logprobs is None else {"content": self._logprobs(update)},
             "finish_reason": update.finish_reason,
         }
-        if self.prepared.token_ids:
+        if self.prepared.return_token_ids:
             choice["token_ids"] = update.token_ids
         return choice
 
     def _logprobs(self, update: Update) -> list[Json]:
-        if update.logprobs is None:  # its tokens were sent, and scored, by another server
+        if update.logprobs is None:  # These tokens are being replayed. Another server sent their logprobs.
             return []
         return [
             self._scored(token, score.logprob)

@@ -1,17 +1,20 @@
-"""/v1/completions."""
+"""/v1/completions, OpenAI's route for plain text."""
 
 from itertools import accumulate
+
+from msgspec import Struct
 
 from atomlike.frontend.input_processor import InputProcessor
 from atomlike.frontend.outputs import Update
 from atomlike.protocol.plan import Logprobs
 from atomlike.protocol.token_ids import unpack_ids
 from atomlike.server.fields import OpenAIRequest
-from atomlike.server.prepared import Echo, PreparedRequest, find_prompts, make_prepared, split_batch
-from atomlike.server.reply import Json, OpenAIWriter, finite
+from atomlike.server.prepared import PreparedRequest, make_batch, make_prepared
+from atomlike.server.prompts import find_prompts, split_batch
+from atomlike.server.reply import Json, OpenAIOptions, OpenAIWriter, finite
 from atomlike.text.detokenizer import Detokenizer
 
-DEFAULT_MAX_TOKENS = 16  # OpenAI's
+DEFAULT_MAX_TOKENS = 16  # This is OpenAI's default.
 
 
 class CompletionRequest(OpenAIRequest, kw_only=True):
@@ -21,7 +24,18 @@ class CompletionRequest(OpenAIRequest, kw_only=True):
     add_special_tokens: bool = True
 
 
-def prepare(inputs: InputProcessor, request: CompletionRequest) -> PreparedRequest:
+class Echo(Struct, frozen=True):
+    """A prompt as text, and the offset in that text at which each of its tokens starts."""
+
+    text: str
+    offsets: list[int]
+
+
+class CompletionOptions(OpenAIOptions, frozen=True):
+    echoes: list[Echo] | None  # With `echo`, there is one for each prompt.
+
+
+def prepare(inputs: InputProcessor, request: CompletionRequest) -> PreparedRequest[CompletionOptions]:
     def encode(text: str) -> bytes:
         return inputs.encode(text, "prompt", add_special_tokens=request.add_special_tokens)
 
@@ -29,19 +43,26 @@ def prepare(inputs: InputProcessor, request: CompletionRequest) -> PreparedReque
     prompts, field = find_prompts(inputs, request, given, "prompt", encode)
     sampling = request.sampling()
     sampling["logprobs"] = request.logprobs
-    if request.echo:  # with max_tokens=0 the engine needs something to compute, even if it is not shown
+    if request.echo:
+        # The engine accepts max_tokens=0 only with prompt logprobs, so ask for them even if none are shown.
         sampling["prompt_logprobs"] = (
             request.logprobs or 0 if sampling.get("max_tokens") == 0 else request.logprobs
         )
-    names = {"prompt": field, "prompt_logprobs": "logprobs", **request.names()}
-    prepared = make_prepared(
-        inputs, request, prompts, sampling, names, request.constraint(), None, DEFAULT_MAX_TOKENS
+    names = {"prompt": field, "prompt_logprobs": "logprobs", **request.field_names()}
+    batch = make_batch(
+        inputs,
+        request,
+        prompts,
+        sampling,
+        names,
+        constraint=request.constraint(),
+        default_max_tokens=DEFAULT_MAX_TOKENS,
     )
-    prepared.include_usage = bool(request.stream_options and request.stream_options.include_usage)
+    echoes = None
     if request.echo:
         inputs.check_inline_budget(sum(map(len, prompts)))
-        prepared.echoes = [_echo(inputs, *pair) for pair in zip(prompts, given or [None], strict=True)]
-    return prepared
+        echoes = [_echo(inputs, *pair) for pair in zip(prompts, given or [None], strict=True)]
+    return make_prepared(inputs, request, batch, names, CompletionOptions(request.include_usage(), echoes))
 
 
 def _echo(inputs: InputProcessor, prompt: bytes, given: object) -> Echo:
@@ -49,14 +70,15 @@ def _echo(inputs: InputProcessor, prompt: bytes, given: object) -> Echo:
     if inputs.tokenizer is None:
         return Echo("", [0] * len(ids))
     pieces = list(map(Detokenizer(inputs.tokenizer).push, ids))
-    spelt = "".join(pieces)
-    text = given if isinstance(given, str) else spelt
-    added = len(spelt) - len(text) if spelt.endswith(text) else 0  # BOS, and the space that may follow it
+    decoded = "".join(pieces)
+    text = given if isinstance(given, str) else decoded
+    # The tokenizer may have put BOS and a space before the text. They take up no characters of the echo.
+    added = len(decoded) - len(text) if decoded.endswith(text) else 0
     starts = accumulate(map(len, pieces[:-1]), initial=-added)
     return Echo(text, [min(max(start, 0), len(text)) for start in starts])
 
 
-class CompletionWriter(OpenAIWriter):
+class CompletionWriter(OpenAIWriter[CompletionOptions]):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
@@ -67,9 +89,9 @@ class CompletionWriter(OpenAIWriter):
             "logprobs": None,
             "finish_reason": update.finish_reason,
         }
-        if self.prepared.token_ids:
+        if self.prepared.return_token_ids:
             choice["token_ids"] = update.token_ids
-        echo = self.prepared.echoes and self.prepared.echoes[update.index // self.params.n]
+        echo = self.options.echoes and self.options.echoes[update.index // self.params.n]
         if echo and first:
             choice["text"] = echo.text + update.text
         if self.params.logprobs is not None:
@@ -92,7 +114,7 @@ class CompletionWriter(OpenAIWriter):
         }
 
     def _top(self, token: int, score: Logprobs | None) -> dict[str, float] | None:
-        """The likeliest tokens, and the one that was taken."""
+        """Return the logprobs of the likeliest tokens and of the sampled one, by name."""
         if score is None:
             return None
         top: dict[str, float] = {}

@@ -3,19 +3,20 @@
 import time
 from typing import Any, get_args
 
-from msgspec import field
+from msgspec import Struct, field
 
 from atomlike.errors import RequestError
-from atomlike.frontend.input_processor import InputProcessor
+from atomlike.frontend.input_processor import InputProcessor, is_prefill_only
 from atomlike.frontend.outputs import Update
 from atomlike.protocol.plan import Logprobs
 from atomlike.protocol.token_ids import unpack_ids
 from atomlike.server.fields import BaseRequest, SamplingFields, Schema
-from atomlike.server.prepared import PreparedRequest, find_prompts, make_prepared, split_batch
+from atomlike.server.prepared import PreparedRequest, make_batch, make_prepared
+from atomlike.server.prompts import find_prompts, split_batch
 from atomlike.server.reply import Json, ReplyWriter, event, finite
 from atomlike.text.grammar import Constraint, ConstraintKind, only_constraint
 
-DEFAULT_MAX_NEW_TOKENS = 128  # SGLang's
+DEFAULT_MAX_NEW_TOKENS = 128  # This is SGLang's default.
 
 
 class GenerateParams(SamplingFields, kw_only=True):
@@ -34,10 +35,20 @@ class GenerateRequest(BaseRequest, kw_only=True):
     rid: str = ""
     return_logprob: bool = False
     top_logprobs_num: int = 0
-    logprob_start_len: int = -1  # the first prompt token to score; -1: none
+    logprob_start_len: int = -1  # Logprobs are returned from this prompt token on, or for none if it is -1.
     return_text_in_logprobs: bool = False
 
+    def reply_id(self) -> str:
+        return self.request_id or self.rid[:256]
 
+
+class GenerateOptions(Struct, frozen=True):
+    as_list: bool  # Whether a reply that is not streamed is a list of choices.
+    logprob_start_len: int
+    return_text_in_logprobs: bool
+
+
+# These map the names in `SamplingParams` to SGLang's.
 _RENAMED = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
 _NAMES = {name: f"sampling_params.{name}" for name in GenerateParams.__struct_fields__}
 _NAMES |= {name: _NAMES[_RENAMED[name]] for name in ("max_tokens", "min_tokens")} | {
@@ -46,7 +57,7 @@ _NAMES |= {name: _NAMES[_RENAMED[name]] for name in ("max_tokens", "min_tokens")
 
 
 def _sampling(request: GenerateRequest) -> dict[str, Any]:
-    """Routers put fields such as `seed` at the top level; those in `sampling_params` win."""
+    """Merge the sampling fields. Routers put some at the top level, but those in `sampling_params` win."""
     own = request.sampling_params
     renamed = {
         name: getattr(own, theirs) for name, theirs in _RENAMED.items() if getattr(own, theirs) is not None
@@ -58,7 +69,7 @@ def _sampling(request: GenerateRequest) -> dict[str, Any]:
     return sampling
 
 
-def prepare(inputs: InputProcessor, request: GenerateRequest) -> PreparedRequest:
+def prepare(inputs: InputProcessor, request: GenerateRequest) -> PreparedRequest[GenerateOptions]:
     if request.text is not None and request.input_ids is not None:
         raise RequestError("input_ids", "cannot be used together with text")
     name, prompt = ("text", request.text) if request.input_ids is None else ("input_ids", request.input_ids)
@@ -67,16 +78,23 @@ def prepare(inputs: InputProcessor, request: GenerateRequest) -> PreparedRequest
     own, kinds = request.sampling_params, get_args(ConstraintKind)
     constraint = only_constraint([Constraint(kind, getattr(own, kind), _NAMES[kind]) for kind in kinds])
     sampling, names = _sampling(request), _NAMES | {"prompt": name}
-    prepared = make_prepared(
-        inputs, request, prompts, sampling, names, constraint, None, DEFAULT_MAX_NEW_TOKENS
+    batch = make_batch(
+        inputs,
+        request,
+        prompts,
+        sampling,
+        names,
+        constraint=constraint,
+        default_max_tokens=DEFAULT_MAX_NEW_TOKENS,
     )
-    prepared.request_id = prepared.request_id or request.rid[:256]
-    prepared.listed = given is prompt or prepared.batch[0].request.params.n > 1
-    prepared.scored_from, prepared.named_logprobs = request.logprob_start_len, request.return_text_in_logprobs
-    return prepared
+    several = given is prompt or batch[0].request.params.n > 1
+    # A router reads the ticket from the top level of a prefill reply, so that reply is never a list.
+    as_list = several and not is_prefill_only(request.kv_transfer_params)
+    options = GenerateOptions(as_list, request.logprob_start_len, request.return_text_in_logprobs)
+    return make_prepared(inputs, request, batch, names, options)
 
 
-class GenerateWriter(ReplyWriter):
+class GenerateWriter(ReplyWriter[GenerateOptions]):
     """As in SGLang, each chunk holds all of its choice so far."""
 
     def __init__(self, *args: Any) -> None:
@@ -91,9 +109,10 @@ class GenerateWriter(ReplyWriter):
     def whole(self, choices: list[Update]) -> Json | list[Json]:
         first, *others = map(self._advance, choices)
         first |= self.prompt_ids() | self.ticket()
-        return [first, *others] if self.prepared.listed and not self.prepared.prefill_only else first
+        return [first, *others] if self.options.as_list else first
 
     def _advance(self, update: Update) -> Json:
+        """Add an update to its choice, and return the choice so far."""
         choice = self._so_far.get(update.index) or self._so_far.setdefault(update.index, self._begin(update))
         meta = choice["meta_info"]
         if self.tokenizer:
@@ -116,7 +135,7 @@ class GenerateWriter(ReplyWriter):
         prompt = unpack_ids(self.prepared.batch[update.index // self.params.n].request.prompt)
         meta = {"id": self.id, "finish_reason": None, "prompt_tokens": len(prompt)}
         if update.prompt_logprobs is not None:
-            start = self.prepared.scored_from
+            start = self.options.logprob_start_len
             self._score(meta, "input", prompt[start:].tolist(), [None, *update.prompt_logprobs][start:])
         return ({"text": ""} if self.tokenizer else {}) | {
             "output_ids": [],
@@ -128,7 +147,7 @@ class GenerateWriter(ReplyWriter):
         self, meta: Json, side: str, ids: list[int], scores: list[Logprobs] | list[Logprobs | None]
     ) -> None:
         def entry(token: int, logprob: float | None) -> list[Any]:
-            name = self.token_name(token) if self.prepared.named_logprobs else None
+            name = self.token_name(token) if self.options.return_text_in_logprobs else None
             return [None if logprob is None else finite(logprob), token, name]
 
         taken = (

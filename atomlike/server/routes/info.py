@@ -1,10 +1,9 @@
 """The replies of the routes that take no body: health, the model list, settings and profiling."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from atomlike.config import EngineConfig
 from atomlike.protocol.executor import MonoInfo
 
 
@@ -57,7 +56,8 @@ class ServerInfo(ParallelInfo, kw_only=True):
     mono: MonoInfo
     tool_call_parser: str | None
     reasoning_parser: str | None
-    config: EngineConfig
+    # The schema of `EngineConfig` has patterns in Python's syntax, which OpenAPI tools would reject.
+    config: dict[str, Any]
 
 
 class KVTransferInfo(ParallelInfo, kw_only=True):

@@ -7,14 +7,14 @@ from msgspec import Struct
 
 from atomlike.errors import RequestError
 from atomlike.frontend.input_processor import InputProcessor
-from atomlike.protocol.token_ids import unpack_ids
+from atomlike.protocol.token_ids import count_ids, unpack_ids
 from atomlike.server.routes.chat import ChatRequest
 
-MAX_COUNTED = 1 << 20  # text that is too long for the model may still be counted
+MAX_COUNTED = 1 << 20  # Up to this many tokens are counted, even if the model's context is shorter.
 
 
 class TokenizeRequest(ChatRequest, kw_only=True):
-    """Any chat request, or a `prompt`."""
+    """The body is either a chat request or has a `prompt`."""
 
     prompt: str | None = None
     add_special_tokens: bool = True
@@ -44,13 +44,14 @@ def tokenize(inputs: InputProcessor, request: TokenizeRequest) -> bytes:
         packed = inputs.encode(
             request.prompt, "prompt", add_special_tokens=request.add_special_tokens, limit=MAX_COUNTED
         )
-    answer: dict[str, Any] = {"count": len(packed) // 4, "max_model_len": inputs.max_model_len}
+    # This is a `TokenizeResponse`, written by orjson because it reads the ids straight from the array.
+    answer: dict[str, Any] = {"count": count_ids(packed), "max_model_len": inputs.info.max_model_len}
     return orjson.dumps(answer | {"tokens": unpack_ids(packed)}, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def detokenize(inputs: InputProcessor, request: DetokenizeRequest) -> bytes:
     tokenizer = inputs.require_tokenizer("tokens")
-    if len(request.tokens) > (limit := max(MAX_COUNTED, inputs.max_model_len)):
+    if len(request.tokens) > (limit := max(MAX_COUNTED, inputs.info.max_model_len)):
         raise RequestError("tokens", f"has more than {limit} ids")
     inputs.check_inline_budget(len(inputs.pack(request.tokens, "tokens")))
     return orjson.dumps(

@@ -1,0 +1,223 @@
+"""`AsyncLLM`, the asynchronous Python API. `LLM` and the server are both built on it.
+
+The engine's process takes longest to start, so nothing slow may be imported before it is launched. The
+modules that need the tokenizer's libraries are imported in `_load_bundle`, while the engine loads.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
+
+from atomlike import envs
+from atomlike.config import make_config
+from atomlike.errors import EngineError, RequestError
+from atomlike.frontend.engine_client import EngineClient
+from atomlike.frontend.outputs import Output
+from atomlike.frontend.startup import start_engine
+from atomlike.protocol.sampling import SamplingParams
+from atomlike.text.formats import choose_reasoning_format, choose_tool_format
+
+if TYPE_CHECKING:
+    from atomlike.frontend.input_processor import InputProcessor, ProcessedRequest
+    from atomlike.frontend.output_processor import OutputProcessor
+    from atomlike.frontend.tokenizer_bundle import TokenizerBundle
+
+Prompt = str | Sequence[int]
+Messages = Sequence[Mapping[str, Any]]
+
+
+class StructureOptions(TypedDict, total=False):
+    """The keywords for structured output. A call may have at most one of them."""
+
+    json_schema: Mapping[str, Any]
+    regex: str
+    choice: Sequence[str]
+
+
+class ChatOptions(StructureOptions, total=False):
+    tools: Sequence[Mapping[str, Any]]
+    tool_choice: str | Mapping[str, Any]
+    parallel_tool_calls: bool
+    add_generation_prompt: bool
+    continue_final_message: bool
+    chat_template_kwargs: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class _Started:
+    """The parts that exist only while the engine runs."""
+
+    engine: EngineClient
+    bundle: "TokenizerBundle"
+    inputs: "InputProcessor"
+
+
+@dataclass
+class _AbortHandle:
+    """Lets `abort` reach a request, even one that is still being tokenized or submitted."""
+
+    aborted: bool = False
+    processor: "OutputProcessor | None" = None
+
+
+class AsyncLLM:
+    """An engine in a process of its own, started by `async with`. Keywords mirror the `serve` flags."""
+
+    def __init__(
+        self,
+        model: str | PathLike[str],
+        *,
+        tool_call_parser: str = "auto",
+        reasoning_parser: str = "auto",
+        **settings: Any,
+    ) -> None:
+        self._config = make_config(model=model, **settings)
+        # Refuse an unknown parser name now, and not after the model has loaded.
+        choose_tool_format(tool_call_parser)
+        choose_reasoning_format(reasoning_parser)
+        self._parsers = tool_call_parser, reasoning_parser
+        self._started: _Started | None = None
+        self._handles: dict[str, _AbortHandle] = {}
+
+    async def __aenter__(self) -> Self:
+        if self._started is None:
+            envs.check()
+            engine, bundle = await start_engine(self._config, self._load_bundle)
+            from atomlike.frontend.input_processor import InputProcessor
+
+            self._started = _Started(engine, bundle, InputProcessor(bundle, engine.info))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Stop the engine. Streams that are still open raise `EngineError`."""
+        started, self._started = self._started, None
+        if started is not None:
+            await started.engine.close()
+
+    def generate(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        request_id: str | None = None,
+        cache_salt: str | None = None,
+        kv_transfer_params: dict[str, Any] | None = None,
+        **structure: Unpack[StructureOptions],
+    ) -> AsyncGenerator[Output, None]:
+        """Yield what is new in each choice, as it is generated.
+
+        The request starts when the iterator is first awaited, and closing the iterator aborts it.
+
+        `request_id` names the request for `abort`, and must differ from those of other open streams.
+        Requests with different values of `cache_salt` share no cached blocks. For prefill/decode
+        disaggregation, `kv_transfer_params` is `{"do_remote_decode": True}` on the prefill engine. Its last
+        `Output` then has the `kv_transfer_params` to give to the decode engine.
+        """
+
+        def process() -> "ProcessedRequest":
+            return self._parts.inputs.process_prompt(
+                prompt, params, structure, cache_salt=cache_salt, kv_transfer_params=kv_transfer_params
+            )
+
+        return self._stream(process, request_id, in_thread=isinstance(prompt, str))
+
+    def chat(
+        self,
+        messages: Messages,
+        params: SamplingParams | None = None,
+        *,
+        request_id: str | None = None,
+        cache_salt: str | None = None,
+        kv_transfer_params: dict[str, Any] | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> AsyncGenerator[Output, None]:
+        """Like `generate`, but apply the chat template, and parse out reasoning and tool calls."""
+
+        def process() -> "ProcessedRequest":
+            return self._parts.inputs.process_chat(
+                messages, params, options, cache_salt=cache_salt, kv_transfer_params=kv_transfer_params
+            )
+
+        return self._stream(process, request_id, in_thread=True)
+
+    async def abort(self, request_id: str) -> None:
+        """End a request's unfinished choices with the finish reason "abort". An unknown id is ignored."""
+        if handle := self._handles.get(request_id):
+            handle.aborted = True
+            if handle.processor:
+                handle.processor.close()
+
+    async def check_health(self) -> None:
+        """Raise `EngineError` if the engine has stopped or is hung. A busy or idle engine is healthy."""
+        if problem := self._parts.engine.health():
+            raise EngineError(problem)
+
+    def metrics(self) -> str:
+        """Return the metrics in Prometheus's text format. This never waits for a step of the engine."""
+        return self._parts.engine.metrics()
+
+    @property
+    def _parts(self) -> _Started:
+        if self._started is None:
+            raise EngineError(
+                "the engine is not running: it has been closed, or `async with` has not started it"
+            )
+        return self._started
+
+    def _load_bundle(self) -> "TokenizerBundle":
+        """This runs in a thread while the engine loads."""
+        import atomlike.frontend.output_processor  # noqa: F401  # It imports the input processor too.
+        from atomlike.frontend.tokenizer_bundle import load_bundle
+
+        return load_bundle(self._config, *self._parsers)
+
+    async def _submit(self, processed: "ProcessedRequest", *, limited: bool = True) -> "OutputProcessor":
+        """Give a request to the engine. The caller must close the result."""
+        from atomlike.frontend.output_processor import OutputProcessor
+
+        parts = self._parts
+        collector = await parts.engine.submit(processed.request, limited=limited)
+        return OutputProcessor(processed, collector, parts.bundle.tokenizer, parts.engine.info.eos_token_ids)
+
+    async def _stream(
+        self, process: Callable[[], "ProcessedRequest"], request_id: str | None, *, in_thread: bool
+    ) -> AsyncGenerator[Output, None]:
+        with self._register(request_id) as handle:
+            processed = await asyncio.to_thread(process) if in_thread else process()
+            processor = handle.processor = await self._submit(processed)
+            try:
+                if handle.aborted:
+                    processor.close()
+                begun: set[int] = set()
+                while updates := await processor.get():
+                    for update in updates:
+                        output = processor.make_output(update, first=update.index not in begun)
+                        begun.add(update.index)
+                        output.request_id = request_id
+                        if update is updates[-1]:
+                            # The ticket arrives with the request's last delta. Until then this is None.
+                            output.kv_transfer_params = processor.kv_transfer_params
+                        yield output
+            finally:
+                processor.close()
+
+    @contextmanager
+    def _register(self, request_id: str | None) -> Iterator[_AbortHandle]:
+        if request_id is None:
+            yield _AbortHandle()
+            return
+        if not isinstance(request_id, str):
+            raise RequestError("request_id", f"must be a string, not {type(request_id).__name__}")
+        if request_id in self._handles:
+            raise RequestError("request_id", f"{request_id!r} belongs to a stream that is still open")
+        handle = self._handles[request_id] = _AbortHandle()
+        try:
+            yield handle
+        finally:
+            del self._handles[request_id]

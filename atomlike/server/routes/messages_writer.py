@@ -1,0 +1,133 @@
+"""Writes the replies of /v1/messages. A whole reply is assembled from the same events as a stream."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+from atomlike.errors import RequestError
+from atomlike.frontend.outputs import Update
+from atomlike.server.http.errors import error_body
+from atomlike.server.reply import Json, ReplyWriter
+from atomlike.text.formats import Piece
+
+# For each kind of parsed piece, this gives its block's type, its delta's type and the delta's key.
+_BLOCKS = {
+    "content": ("text", "text_delta", "text"),
+    "reasoning": ("thinking", "thinking_delta", "thinking"),
+    "arguments": ("tool_use", "input_json_delta", "partial_json"),
+}
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+
+
+def _events(events: list[Json]) -> bytes:
+    return b"".join(
+        b"event: %b\ndata: %b\n\n" % (data["type"].encode(), orjson.dumps(data)) for data in events
+    )
+
+
+class MessagesWriter(ReplyWriter[None]):
+    id_prefix = "msg_"
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._open: str | None = None  # This is the type of the block that is being written.
+        self._index = -1
+        self._calls = 0
+
+    def chunk(self, update: Update) -> bytes:
+        events: list[Json] = []
+        if not self.begun:
+            self.begun.add(0)
+            events.append({"type": "message_start", "message": self._message([], 0), **self.prompt_ids()})
+        events += self._block_events(update)
+        if update.finish_reason:
+            usage = {"input_tokens": self.prompt_tokens, "output_tokens": self.completion_tokens}
+            events.append(
+                {"type": "message_delta", "delta": _ending(update), "usage": usage, **self.ticket()}
+            )
+            events.append({"type": "message_stop"})
+        if self.prepared.return_token_ids:
+            events = events or [{"type": "ping"}]
+            events[-1]["token_ids"] = update.token_ids
+        return _events(events)
+
+    def closing(self) -> bytes:
+        return b""
+
+    def failure(self, error: RequestError) -> bytes:
+        return _events([error_body(error, "/v1/messages")])
+
+    def whole(self, choices: list[Update]) -> Json:
+        [update] = choices
+        blocks: list[Json] = []
+        texts: list[str] = []
+        for data in self._block_events(update):
+            if data["type"] == "content_block_start":
+                blocks.append(data["content_block"])
+                texts = []
+            elif data["type"] == "content_block_delta":
+                texts += (value for key, value in data["delta"].items() if key != "type")
+            elif blocks[-1]["type"] == "tool_use":
+                blocks[-1]["input"] = _tool_input("".join(texts))
+            else:
+                blocks[-1][blocks[-1]["type"]] = "".join(texts)
+        ids = {"token_ids": update.token_ids} if self.prepared.return_token_ids else {}
+        return (
+            self._message(blocks, self.completion_tokens)
+            | _ending(update)
+            | ids
+            | self.prompt_ids()
+            | self.ticket()
+        )
+
+    def _message(self, blocks: list[Json], output_tokens: int) -> Json:
+        return {
+            "id": self.id,
+            "type": "message",
+            "role": "assistant",
+            "model": self.model,
+            "content": blocks,
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": {"input_tokens": self.prompt_tokens, "output_tokens": output_tokens},
+        }
+
+    def _block_events(self, update: Update) -> Iterator[Json]:
+        plain = [Piece("content", update.text)] if update.text else []
+        for kind, text in plain if update.pieces is None else update.pieces:
+            if kind == "call":
+                assert self.layout is not None
+                call_id = self.layout.call_id(text, self._calls)
+                self._calls += 1
+                yield from self._start({"type": "tool_use", "id": call_id, "name": text, "input": {}})
+                continue
+            block, delta, key = _BLOCKS[kind]
+            if self._open != block:
+                yield from self._start(
+                    {"type": block, key: ""} | ({"signature": ""} if kind == "reasoning" else {})
+                )
+            yield {"type": "content_block_delta", "index": self._index, "delta": {"type": delta, key: text}}
+        if update.finish_reason and self._open:
+            yield {"type": "content_block_stop", "index": self._index}
+
+    def _start(self, block: Json) -> Iterator[Json]:
+        if self._open:
+            yield {"type": "content_block_stop", "index": self._index}
+        self._open, self._index = block["type"], self._index + 1
+        yield {"type": "content_block_start", "index": self._index, "content_block": block}
+
+
+def _ending(update: Update) -> Json:
+    reason = _STOP_REASONS[update.finish_reason or "stop"]
+    if update.stop_string and reason == "end_turn":
+        return {"stop_reason": "stop_sequence", "stop_sequence": update.stop_string}
+    return {"stop_reason": reason, "stop_sequence": None}
+
+
+def _tool_input(arguments: str) -> Any:
+    """Return the model's own JSON, so that its numbers are not rounded. A call that was cut short gets {}."""
+    try:
+        return orjson.Fragment(arguments) if isinstance(orjson.loads(arguments), dict) else {}
+    except ValueError:
+        return {}
