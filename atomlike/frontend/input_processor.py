@@ -16,7 +16,7 @@ from atomlike.frontend.chat_input import ChatInput, chosen_tools, string_paramet
 from atomlike.frontend.tokenizer_bundle import TokenizerBundle
 from atomlike.frontend.validation import check_encodable, check_request
 from atomlike.protocol.engine_messages import EngineCoreRequest, Grammar
-from atomlike.protocol.executor import WorkerInfo
+from atomlike.protocol.executor import WorkerInfo, context_length
 from atomlike.protocol.sampling import SamplingParams
 from atomlike.protocol.token_ids import count_ids, unpack_ids
 from atomlike.text.frames import FRAMES
@@ -216,7 +216,7 @@ class InputProcessor:
     ) -> SamplingParams:
         if default is None or params.max_tokens is not None or params.min_tokens:
             return params
-        fits = count_ids(prompt) + default <= self.info.max_model_len
+        fits = count_ids(prompt) + default <= context_length(self.info)
         return replace(params, max_tokens=default) if fits else params
 
     def _grammar(

@@ -112,3 +112,8 @@ def test_each_prompt_gets_the_salt_and_its_own_resumed_tokens():
         ("caller.s", [[5]]),
         ("caller.s", [[6]]),
     ]
+
+
+def test_a_default_limit_gives_way_to_a_kv_cache_that_is_smaller_than_the_context():
+    prepared = prepare_body(input_processor(blocks=2), COMPLETIONS, {"prompt": [[5] * 16, [5] * 17]})
+    assert [processed.request.params.max_tokens for processed in prepared.batch] == [16, None]
