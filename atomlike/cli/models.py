@@ -1,3 +1,5 @@
+"""`atomlike models`: lists the supported architectures."""
+
 import argparse
 
 from atomlike.models.registry import FAMILIES

@@ -1,10 +1,12 @@
+"""`atomlike plan`: prints whether a recipe fits its hardware, and its limits there."""
+
 import argparse
 import itertools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from atomlike.deploy.fit import GB, Rank, RoleFit
+from atomlike.deploy.fit import GB, PlannedRank, RoleFit
 from atomlike.deploy.recipe import Recipe, RoleName, load_recipe
 from atomlike.errors import ConfigError
 
@@ -59,22 +61,22 @@ def _describe(recipe: Recipe, name: RoleName, fit: RoleFit) -> Iterator[str]:
 
 
 def _memory_table(fit: RoleFit) -> Iterator[str]:
-    """Neighbouring ranks that hold the same share a row."""
+    """Neighbouring ranks with the same figures share one row of the table."""
 
-    def entries(numbered: tuple[int, Rank]) -> list[str]:
+    def entries(numbered: tuple[int, PlannedRank]) -> list[str]:
         rank = numbered[1]
-        sizes: list[float] = [rank.holds.weight_bytes]
+        sizes: list[float] = [rank.footprint.weight_bytes]
         sizes += [
             fit.pool_bytes(rank, recurrent=False),
             fit.pool_bytes(rank, recurrent=True),
             fit.working_bytes + fit.exchange_bytes(rank),
         ]
-        return [_span(rank.holds.layers), *(_size(size) for size in (*sizes, sum(sizes)))]
+        return [_format_range(rank.footprint.layers), *(_format_bytes(size) for size in (*sizes, sum(sizes)))]
 
     yield _ROW.format("ranks", "layers", "weights", "KV", "state", "working", "total")
     for row, group in itertools.groupby(enumerate(fit.ranks), key=entries):
         numbers = [number for number, _ in group]
-        yield _ROW.format(_span(range(numbers[0], numbers[-1] + 1)), *row)
+        yield _ROW.format(_format_range(range(numbers[0], numbers[-1] + 1)), *row)
 
 
 def _limits(name: RoleName, fit: RoleFit) -> dict[str, str]:
@@ -87,7 +89,7 @@ def _limits(name: RoleName, fit: RoleFit) -> dict[str, str]:
         "concurrency": ", ".join(f"{fit.concurrency(length)} at {length:,} tokens" for length in contexts),
     }
     if name == "decode":
-        each = (f"{_size(fit.transfer_bytes(length))} at {length:,} tokens" for length in contexts)
+        each = (f"{_format_bytes(fit.transfer_bytes(length))} at {length:,} tokens" for length in contexts)
         facts["transfer"] = "per request, " + ", ".join(each)
     if name != "prefill":
         context, streams = contexts[0], fit.concurrency(contexts[0])
@@ -97,9 +99,9 @@ def _limits(name: RoleName, fit: RoleFit) -> dict[str, str]:
     return facts
 
 
-def _span(numbers: range) -> str:
+def _format_range(numbers: range) -> str:
     return f"{numbers[0]}-{numbers[-1]}" if len(numbers) > 1 else str(numbers[0])
 
 
-def _size(count: float) -> str:
+def _format_bytes(count: float) -> str:
     return f"{count / GB:,.1f} GB" if count >= GB else f"{count / 1e6:,.0f} MB" if count else "-"

@@ -1,3 +1,5 @@
+"""`atomlike render`: prints a recipe as a shell script, a Slurm script or Kubernetes manifests."""
+
 import argparse
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""`atomlike up`: runs a recipe until it is interrupted."""
+
 import argparse
 import asyncio
 import functools
@@ -12,7 +14,7 @@ from atomlike.deploy.layout import LOOPBACK
 from atomlike.deploy.recipe import Recipe, load_recipe
 from atomlike.errors import ConfigError, EngineError
 
-_say = functools.partial(print, flush=True)
+_print = functools.partial(print, flush=True)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,16 +39,19 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def _serve(recipe: Recipe, host: str, *, rehearse: bool) -> None:
-    async with launch(recipe, _say, host, rehearse=rehearse) as deployment:
+    async with launch(recipe, _print, host, rehearse=rehearse) as deployment:
         if rehearse:
-            _say(f"[up] the random model answers {await deployment.watch(_try_once(deployment))!r}")
-        for placed in deployment.placed[:-1]:
-            _say(f"[up] {placed.process.name} is at {placed.url}")
-        _say(f"[up] {recipe.name} is ready at {deployment.url}; Ctrl-C stops it")
+            _print(
+                f"[up] the random model answers {await deployment.watch(_send_test_request(deployment))!r}"
+            )
+        for hosted in deployment.hosted[:-1]:
+            _print(f"[up] {hosted.process.name} is at {hosted.url}")
+        _print(f"[up] {recipe.name} is ready at {deployment.url}; Ctrl-C stops it")
         await deployment.watch(asyncio.Event().wait())
 
 
-async def _try_once(deployment: Deployment) -> object:
+async def _send_test_request(deployment: Deployment) -> object:
+    """Returns the answer's text. Under P/D, it also checks that the KV transfer worked."""
     body = {"prompt": [5, 6, 7, 8], "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
     headers = {"Authorization": f"Bearer {deployment.api_key}"} if deployment.api_key else {}
     async with aiohttp.request(

@@ -1,1 +1,1 @@
-"""Recipes: checking, planning, launching and rendering them."""
+"""Reads, plans, launches and renders recipes, which are YAML files that describe a deployment."""

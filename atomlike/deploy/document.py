@@ -1,7 +1,7 @@
-"""Read a YAML file into typed structs. Every error names the file, the line and the key.
+"""Reads a YAML file into typed structs. Every error names the file, the line and the key.
 
-A scalar takes its type from the schema, not from YAML's guess, so `off`, `04:00:00` and `1e-5` mean what
-they look like.
+A scalar takes its type from the schema instead of from YAML's guess. So `off` and `04:00:00` stay text where
+text is expected, and `1e-5` is a number.
 """
 
 import difflib
@@ -28,10 +28,11 @@ _TAGS = (
     yaml.BaseLoader.DEFAULT_SEQUENCE_TAG,
     yaml.BaseLoader.DEFAULT_MAPPING_TAG,
 )
-_ANCHOR_HOLDER = "x-"  # keys with this prefix are skipped
+_ANCHOR_PREFIX = "x-"  # keys with this prefix are skipped, so they can hold YAML anchors
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
+    """Returns the known name that is most like `word`, for "did you mean" hints."""
     folded = {name.lower(): name for name in known}
     [match] = difflib.get_close_matches(word.lower(), folded, n=1, cutoff=0)
     return folded[match]
@@ -39,7 +40,7 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 @dataclass(frozen=True)
 class Place:
-    """A value in a file, and the keys that lead to it."""
+    """A value in a YAML file, with the line and the path of keys that an error about it should name."""
 
     file: Path
     node: yaml.Node
@@ -55,14 +56,14 @@ class Place:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Add this place to any ConfigError raised inside."""
+        """Adds this value's file, line and keys to any ConfigError that is raised inside."""
         try:
             yield
         except ConfigError as error:
             raise self.error(str(error)) from None
 
     def at(self, *keys: str) -> "Place":
-        """The place that `keys` lead to, or the last one on the way that the file has."""
+        """Follows `keys` as far as the file has them, and returns the value there."""
         if keys and isinstance(self.node, yaml.MappingNode) and (inner := self.entries().get(keys[0])):
             return inner.at(*keys[1:])
         return self
@@ -79,6 +80,7 @@ class Place:
         return self.node.value
 
     def entries(self) -> dict[str, "Place"]:
+        """Returns a mapping's values by key, with `<<` merges applied. A duplicate key is an error."""
         if self.empty:
             return {}
         if not isinstance(self.node, yaml.MappingNode):
@@ -97,7 +99,7 @@ class Place:
         return merged | own
 
     def items(self) -> list["Place"]:
-        """A list's items. A single value stands for a list of one."""
+        """Returns a list's items. A single value counts as a list of one."""
         if not isinstance(self.node, yaml.SequenceNode):
             return [] if self.empty else [self]
         return [self._inner(item, str(index), item) for index, item in enumerate(self.node.value)]
@@ -109,7 +111,7 @@ class Place:
         return place
 
     def plain(self) -> Any:
-        """The value as JSON would have it, for parts that have no schema."""
+        """Returns the value with JSON's types, for parts of the file that have no schema."""
         if isinstance(self.node, yaml.MappingNode):
             return {key: place.plain() for key, place in self.entries().items()}
         if isinstance(self.node, yaml.SequenceNode):
@@ -123,9 +125,9 @@ class Place:
             return text
 
     def read(self, kind: Any) -> Any:
-        """The value as a `kind`. `Annotated[T, function]` is read by `function(place)`."""
-        bare, notes = _split(kind)
-        if reader := next(filter(inspect.isfunction, notes), None):
+        """Returns the value as the type `kind`. An `Annotated[T, function]` is read by `function(self)`."""
+        bare, annotations = _split_annotated(kind)
+        if reader := next(filter(inspect.isfunction, annotations), None):
             return reader(self)
         origin, arguments = typing.get_origin(bare), typing.get_args(bare)
         if origin in (typing.Union, types.UnionType):
@@ -142,11 +144,11 @@ class Place:
         return self._check(self.text(), kind)
 
     def fields(self, struct: type[msgspec.Struct]) -> dict[str, Any]:
-        """The fields of `struct` that are given here, in kebab or snake spelling."""
+        """Reads those fields of `struct` that this mapping has, in kebab-case or snake_case."""
         kinds = {field.name: field.type for field in msgspec.structs.fields(struct)}
         given: dict[str, Any] = {}
         for key, place in self.entries().items():
-            if key.startswith(_ANCHOR_HOLDER):
+            if key.startswith(_ANCHOR_PREFIX):
                 continue
             name = key.replace("-", "_")
             if name not in kinds:
@@ -164,7 +166,7 @@ class Place:
         return struct(**given)
 
     def _check(self, text: str, kind: Any) -> Any:
-        bare, notes = _split(kind)
+        bare, annotations = _split_annotated(kind)
         if typing.get_origin(bare) is Literal:
             name = text.replace("-", "_")
             if name not in typing.get_args(bare):
@@ -176,23 +178,26 @@ class Place:
         except msgspec.ValidationError as error:
             # The value is not repeated: it may be a secret written in the wrong place.
             wanted = str(error).removeprefix("Expected ").removesuffix(", got `str`")
-            wanted = next((note.description for note in notes if note.pattern), None) or wanted
+            wanted = (
+                next((annotation.description for annotation in annotations if annotation.pattern), None)
+                or wanted
+            )
             raise self.error(f"expected {wanted}") from None
 
 
-def _split(kind: Any) -> tuple[Any, tuple[Any, ...]]:
-    bare, *notes = typing.get_args(kind) if typing.get_origin(kind) is Annotated else (kind,)
-    return bare, tuple(notes)
+def _split_annotated(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    bare, *annotations = typing.get_args(kind) if typing.get_origin(kind) is Annotated else (kind,)
+    return bare, tuple(annotations)
 
 
 def open_document(file: Path, version: int) -> Place:
-    """The top of `file`, which must say that its format is `version`."""
+    """Returns the top-level value of `file`. If that has a `version` key, it must equal `version`."""
     try:
         root = yaml.compose(file.read_bytes(), yaml.BaseLoader)
         if root is None:
             raise ConfigError(f"{file} is empty")
         top = Place(file, root)
-        top.plain()  # finds duplicate keys, even in parts that nothing reads
+        top.plain()  # This finds duplicate keys, even in parts that nothing reads.
     except OSError as error:
         raise ConfigError(f"cannot read {file}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:

@@ -1,13 +1,13 @@
-"""Whether a role fits its devices, and how fast it could decode there. Needs no weights and no GPU.
+"""Works out, for `atomlike plan`, whether a role fits its devices and how fast it could decode there.
 
-Shapes come from the real loader, and pools from the worker's own sizing rule.
+It needs no weights and no GPU. Shapes come from the real loader, and pool sizes from the worker's own rule.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
 
 from atomlike import envs, machine
-from atomlike.deploy.hardware import CARDS
+from atomlike.deploy.hardware import GPU_SPECS
 from atomlike.deploy.recipe import Recipe, RoleName
 from atomlike.errors import ConfigError
 from atomlike.models.loader.checkpoint import resolve_dtype
@@ -30,23 +30,24 @@ from atomlike.worker.sizing import (
 
 GB = 1e9
 ASSUMED_CPU_BANDWIDTH_GB_S = 25
-# A GPU worker measures its working space. Here it is estimated: the runtime's, and a step's activations.
+# A GPU worker measures its working space. Here it is estimated as a fixed amount for the runtime, plus an
+# amount for each hidden feature of each token in a step.
 _GPU_RUNTIME_BYTES = 2 * GB
 _ACTIVATION_BYTES_PER_FEATURE = 64
 
 
 @dataclass(frozen=True)
-class Rank:
+class PlannedRank:
     stage: int
-    holds: RankFootprint
+    footprint: RankFootprint
 
     @cached_property
     def block_bytes(self) -> list[tuple[CacheKind, int]]:
-        return block_bytes(self.holds.cache_parts)
+        return block_bytes(self.footprint.cache_parts)
 
 
 class RoleFit:
-    """One replica of a role. `problems` lists why it could not start; without `sizes`, no pools fit."""
+    """One replica of a role. `problems` says why it could not start. `sizes` is None if no pools fit."""
 
     def __init__(self, recipe: Recipe, name: RoleName) -> None:
         self.config = config = recipe.engine_config(name)
@@ -56,7 +57,7 @@ class RoleFit:
         self._dtype = resolve_dtype(self.spec, config)
         self.kv_dtype = cache_dtype(config.kv_cache_dtype, self._dtype, arch="")
         self.ranks = [
-            Rank(stage, footprint(model, config, self.kv_dtype, stage, tp_rank))
+            PlannedRank(stage, footprint(model, config, self.kv_dtype, stage, tp_rank))
             for stage in range(config.pipeline_parallel_size)
             for tp_rank in range(config.tensor_parallel_size)
         ]
@@ -71,17 +72,19 @@ class RoleFit:
 
     @property
     def memory(self) -> float:
-        """Bytes of one rank's card, or its share of this machine."""
+        """The bytes of one rank's GPU or, on a CPU, its share of the host's memory."""
         hardware = self._recipe.hardware
         if self._recipe.on_gpu:
-            return (hardware.memory_gb or CARDS[hardware.device].memory_gb) * GB
+            return (hardware.memory_gb or GPU_SPECS[hardware.device].memory_gb) * GB
         whole = hardware.memory_gb * GB if hardware.memory_gb else machine.memory_limit()
         return whole * self._recipe.nodes / self._recipe.ranks()
 
     @property
     def bandwidth(self) -> float:
         hardware = self._recipe.hardware
-        usual = CARDS[hardware.device].bandwidth_gb_s if self._recipe.on_gpu else ASSUMED_CPU_BANDWIDTH_GB_S
+        usual = (
+            GPU_SPECS[hardware.device].bandwidth_gb_s if self._recipe.on_gpu else ASSUMED_CPU_BANDWIDTH_GB_S
+        )
         return (hardware.bandwidth_gb_s or usual) * GB
 
     @property
@@ -97,35 +100,38 @@ class RoleFit:
             return CPU_WORKING_BYTES
         return _GPU_RUNTIME_BYTES + self._step_tokens * self.spec.hidden_size * _ACTIVATION_BYTES_PER_FEATURE
 
-    def exchange_bytes(self, rank: Rank) -> int:
-        """What `rank` needs beyond that for the activations that it exchanges under PP and DCP."""
-        sent = next(
-            (other.holds.num_intermediate_tensors for other in self.ranks if other.stage == rank.stage + 1), 0
-        )
-        carries = intermediates_held(rank.holds.num_intermediate_tensors, sent) * self.spec.hidden_size
+    def exchange_bytes(self, rank: PlannedRank) -> int:
+        """Returns the further working space that `rank` needs to exchange activations under PP and DCP."""
+        next_stage = (other.footprint for other in self.ranks if other.stage == rank.stage + 1)
+        sent = next((other.num_intermediate_tensors for other in next_stage), 0)
+        received = rank.footprint.num_intermediate_tensors
+        intermediates = intermediates_held(received, sent) * self.spec.hidden_size
         item_bytes = ITEM_BYTES[self._dtype if self._recipe.on_gpu else "float32"]
-        return self._step_tokens * (carries + rank.holds.dcp_features) * item_bytes
+        return self._step_tokens * (intermediates + rank.footprint.dcp_features) * item_bytes
 
     def _size_pools(self) -> PoolSizes:
-        config, on_gpu, trained = self.config, self._recipe.on_gpu, self.spec.max_position_embeddings
-        if (config.max_model_len or 0) > trained:
-            raise ConfigError(f"--max-model-len {config.max_model_len} is more than the model's {trained}")
-        usable = self.memory * (config.gpu_memory_utilization if on_gpu else 1) - self.working_bytes
-        free = [usable - self.exchange_bytes(rank) - rank.holds.weight_bytes for rank in self.ranks]
-        if (least := min(free)) <= 0:
-            weights = self.ranks[free.index(least)].holds.weight_bytes
-            room = max(weights + least, 0)
+        config, on_gpu, model_max_len = self.config, self._recipe.on_gpu, self.spec.max_position_embeddings
+        if (config.max_model_len or 0) > model_max_len:
             raise ConfigError(
-                f"a rank's weights take {weights / GB:,.1f} GB, and only {room / GB:,.1f} GB "
+                f"--max-model-len {config.max_model_len} is more than the model's {model_max_len}"
+            )
+        usable = self.memory * (config.gpu_memory_utilization if on_gpu else 1) - self.working_bytes
+        free = [usable - self.exchange_bytes(rank) - rank.footprint.weight_bytes for rank in self.ranks]
+        if (least := min(free)) <= 0:
+            weights = self.ranks[free.index(least)].footprint.weight_bytes
+            available = max(weights + least, 0)
+            raise ConfigError(
+                f"a rank's weights take {weights / GB:,.1f} GB, and only {available / GB:,.1f} GB "
                 f"of its {self.memory / GB:,.1f} GB can be used; spread them over more ranks"
             )
         preferred, most = (1, 1) if on_gpu else CPU_SHARES
-        rooms = [
+        memories = [
             RankMemory(int(left * preferred), int(left * most), rank.block_bytes)
             for left, rank in zip(free, self.ranks, strict=True)
         ]
+        # The number of plans in flight: one for each stage, and on a GPU one more for async scheduling.
         depth = config.pipeline_parallel_size + on_gpu
-        return size_pools(config, rooms, config.max_model_len or trained, self._step_tokens, depth)
+        return size_pools(config, memories, config.max_model_len or model_max_len, self._step_tokens, depth)
 
     @property
     def mono_refusal(self) -> str | None:
@@ -135,13 +141,13 @@ class RoleFit:
         refusals = mono_refusals(self.spec.mono, self.config, self.config.device, self._dtype)
         return next((reason for refused, reason in refusals if refused), None)
 
-    def pool_bytes(self, rank: Rank, *, recurrent: bool) -> int:
+    def pool_bytes(self, rank: PlannedRank, *, recurrent: bool) -> int:
         blocks = {group.kind: group.blocks for group in self.sizes.groups} if self.sizes else {}
         chosen = [(kind, size) for kind, size in rank.block_bytes if (kind.name == "recurrent") == recurrent]
         return sum(blocks.get(kind, 0) * size for kind, size in chosen)
 
     def concurrency(self, context: int) -> int:
-        """How many requests of `context` tokens fit at once, sharing nothing."""
+        """Returns how many requests of `context` tokens fit at once, if they share no prefix."""
         assert self.sizes is not None
         counts = [self.sizes.max_num_seqs]
         for group in self.sizes.groups:
@@ -155,29 +161,26 @@ class RoleFit:
         assert self.sizes is not None
         return min(self.spec.max_position_embeddings, capacity(self.sizes.groups))
 
-    def cache_bytes(self, rank: Rank, context: int) -> float:
-        """What one request of `context` tokens holds on `rank`."""
+    def cache_bytes(self, rank: PlannedRank, context: int) -> float:
+        """Returns the bytes of cache that one request of `context` tokens holds on `rank`."""
         block_tokens = self.config.block_size * self.config.decode_context_parallel_size
-        return sum(
-            part.nbytes
-            * (
-                1
-                if part.kind.name == "recurrent"
-                else min(context, part.kind.window or context) / block_tokens
-            )
-            for part in rank.holds.cache_parts
-        )
+
+        def num_blocks(kind: CacheKind) -> float:
+            return 1 if kind.name == "recurrent" else min(context, kind.window or context) / block_tokens
+
+        return sum(part.nbytes * num_blocks(part.kind) for part in rank.footprint.cache_parts)
 
     def transfer_bytes(self, prompt: int) -> float:
-        """What the ranks receive for one prompt. Ranks that hold copies of a cache each get theirs."""
+        """Returns the bytes that all ranks receive for `prompt` tokens. Each copy of a cache counts."""
         return sum(self.cache_bytes(rank, prompt) for rank in self.ranks)
 
     def decode_ceiling(self, streams: int, context: int) -> float:
-        """Tokens/s over all streams, if reading weights and caches were the only cost."""
+        """Returns the tokens/s over all streams if reading weights and caches were the only cost."""
         stages = self.config.pipeline_parallel_size
-        rows = -(-streams // stages)  # a pipeline works on several batches at once
-        read = [
-            (r.stage, r.holds.decode_bytes(rows) + rows * self.cache_bytes(r, context)) for r in self.ranks
+        batch = -(-streams // stages)  # A pipeline works on one batch for each stage at once.
+        bytes_read = [
+            (rank.stage, rank.footprint.decode_bytes(batch) + batch * self.cache_bytes(rank, context))
+            for rank in self.ranks
         ]
-        slowest = [max(size for at, size in read if at == stage) for stage in range(stages)]
-        return min(streams / sum(slowest), rows / max(slowest)) * self.bandwidth
+        slowest = [max(size for at, size in bytes_read if at == stage) for stage in range(stages)]
+        return min(streams / sum(slowest), batch / max(slowest)) * self.bandwidth

@@ -1,62 +1,64 @@
-"""The processes that a recipe stands for. `up` starts them, and `render` prints them."""
+"""Turns a recipe into the command lines of its processes. `up` starts them, and `render` prints them."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from atomlike.deploy.options import flag_words
+from atomlike.deploy.options import flag_args
 from atomlike.deploy.recipe import Recipe, RoleName
 
 LOOPBACK = "127.0.0.1"
-EVERY_INTERFACE = "0.0.0.0"
+ALL_INTERFACES = "0.0.0.0"
 _ROUTER_FLAGS = {"prefill": "--prefill", "decode": "--decode", "unified": "--worker"}
 
 
 @dataclass(frozen=True)
-class Process:
+class ProcessSpec:
     name: str
     role: RoleName | Literal["router"]
     port: int
-    words: Sequence[str]  # after `atomlike`
+    words: Sequence[str]  # the arguments that follow `atomlike`
     env: Mapping[str, str]
-    nodes: int = 1  # each runs these same words
-    gpus: int = 0  # over all its nodes
+    nodes: int = 1  # every node runs the same command
+    gpus: int = 0  # the total over all its nodes
 
 
-def servers(recipe: Recipe, host: str, ports: Iterator[int] | None = None) -> list[Process]:
-    """One process per replica, listening on `host`. A lone server takes the clients' port."""
+def servers(recipe: Recipe, host: str, ports: Iterator[int] | None = None) -> list[ProcessSpec]:
+    """Returns one process for each replica, listening on `host`. A lone server takes the clients' port."""
     ports = (ports or _ports_near(recipe.port)) if recipe.routed else iter([recipe.port])
     found = []
     for name, role in recipe.roles.items():
         for replica, port in zip(range(role.replicas), ports, strict=False):
             words = ["serve", recipe.model.name, "--host", host, "--port", str(port)]
-            words += flag_words(recipe.flags(name))
+            words += flag_args(recipe.flags(name))
             gpus = recipe.replica_ranks(name) if recipe.on_gpu else 0
             found.append(
-                Process(f"{name}-{replica}", name, port, words, role.env | role.switches, role.nodes, gpus)
+                ProcessSpec(
+                    f"{name}-{replica}", name, port, words, role.env | role.switches, role.nodes, gpus
+                )
             )
     return found
 
 
 def _ports_near(port: int) -> Iterator[int]:
-    """Every other port, because the hosts of a replica meet on the one after its own."""
+    """Yields every second port, because a replica uses the port after its own for its rendezvous."""
     return itertools.count(port + 10, 2) if port < 60000 else itertools.count(port - 10, -2)
 
 
-def router(recipe: Recipe, host: str, urls: Iterable[tuple[Process, str]]) -> Process:
+def router(recipe: Recipe, host: str, urls: Iterable[tuple[ProcessSpec, str]]) -> ProcessSpec:
     words = ["route", "--host", host, "--port", str(recipe.port)]
     if recipe.router.policy:
         words += ["--policy", recipe.router.policy]
     for server, url in urls:
         words += [_ROUTER_FLAGS[server.role], url]
-    return Process("router", "router", recipe.port, words, {})
+    return ProcessSpec("router", "router", recipe.port, words, {})
 
 
 def on_one_machine(
     recipe: Recipe, host: str, ports: Iterator[int] | None = None, cards: Sequence[str] = ()
-) -> list[Process]:
-    """Every process, the one that clients use last. Only that one listens on `host`."""
+) -> list[ProcessSpec]:
+    """Returns every process. Clients use the last one, and only that one listens on `host`."""
     if not recipe.routed:
         return servers(recipe, host)
     free = iter(cards or map(str, itertools.count()))
@@ -67,27 +69,30 @@ def on_one_machine(
     return [*placed, router(recipe, host, [(s, f"http://{LOOPBACK}:{s.port}") for s in placed])]
 
 
-def node_ranges(processes: Sequence[Process]) -> list[range]:
-    """Which nodes of an allocation each process takes."""
+def node_ranges(processes: Sequence[ProcessSpec]) -> list[range]:
+    """Returns the nodes of a Slurm allocation that each process takes."""
     ends = itertools.accumulate(process.nodes for process in processes)
     return [range(end - process.nodes, end) for process, end in zip(processes, ends, strict=True)]
 
 
-def srun_words(recipe: Recipe, nodes: int, nodelist: str) -> list[str]:
-    """What precedes a command, to run it once on each node. The router shares a node with a server."""
+def srun_args(recipe: Recipe, nodes: int, nodelist: str) -> list[str]:
+    """Returns the prefix that runs a command once on each node. --overlap lets the router share a node."""
     return [
         *("srun", "--overlap", "--kill-on-bad-exit", "--cpu-bind=none", *recipe.slurm.srun_flags),
         *("--nodes", str(nodes), "--ntasks", str(nodes), "--ntasks-per-node", "1", "--nodelist", nodelist),
     ]
 
 
-def rendezvous(process: Process, first_host: str) -> dict[str, str]:
-    """Where the hosts of one replica meet."""
+def rendezvous(process: ProcessSpec, first_host: str) -> dict[str, str]:
+    """Returns the variables with which the hosts of a multi-host replica find each other."""
     return {"MASTER_ADDR": first_host, "MASTER_PORT": str(process.port + 1)} if process.nodes > 1 else {}
 
 
 def heading(recipe: Recipe, *usage: str) -> list[str]:
-    """The comment that opens anything rendered. The bar keeps a recipe's text from reading as a directive."""
+    """Returns the comment at the top of every rendered file.
+
+    The recipe's own text follows a "|", so that it cannot be read as a directive to Slurm or shellcheck.
+    """
     quoted = [
         f"| {line}" for line in f"{recipe.name}: {recipe.model.name}\n{recipe.description}".splitlines()
     ]

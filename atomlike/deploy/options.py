@@ -1,4 +1,4 @@
-"""A role's flags, switches and other variables, checked against what `atomlike serve` really takes."""
+"""Reads a role's flags, switches and other variables, and checks them against `atomlike serve`'s own."""
 
 import json
 import re
@@ -23,9 +23,9 @@ _FIELDS = {f.name: f for struct in (EngineConfig, ServerConfig) for f in msgspec
 _ALIASES = {
     alias.lstrip("-").replace("-", "_"): name
     for name, field in _FIELDS.items()
-    for note in typing.get_args(field.type)
-    if isinstance(note, msgspec.Meta)
-    for alias in (note.extra or {}).get("aliases", ())
+    for annotation in typing.get_args(field.type)
+    if isinstance(annotation, msgspec.Meta)
+    for alias in (annotation.extra or {}).get("aliases", ())
 }
 _SET_ELSEWHERE = {
     "model": "this is set by `model.name`",
@@ -61,14 +61,14 @@ def _read_flags(place: Place) -> dict[str, Any]:
             raise entry.error(f"duplicate key; {name} is also given in another spelling")
         if name in ("kv_transfer_config", "hf_overrides"):
             entry = _unquote_json(entry)
-        # The role supplies kv_role, so this one may be incomplete.
+        # kv_transfer_config may be incomplete, because the role supplies its kv_role.
         whole = name != "kv_transfer_config"
         flags[name] = entry.read(_FIELDS[name].type) if whole else entry.fields(_TransferInRecipe)
     return flags
 
 
 def _unquote_json(entry: Place) -> Place:
-    """Accept JSON in quotes, as pasted from a command line."""
+    """Accepts JSON in quotes, as it would be pasted from a command line."""
     if not isinstance(entry.node, yaml.ScalarNode) or entry.empty:
         return entry
     try:
@@ -116,8 +116,8 @@ Switches = Annotated[dict[str, str], _read_switches]
 Variables = Annotated[dict[str, str], _read_variables]
 
 
-def flag_words(flags: Mapping[str, Any]) -> Iterator[str]:
-    """`flags` as they are typed after `atomlike serve`."""
+def flag_args(flags: Mapping[str, Any]) -> Iterator[str]:
+    """Yields `flags` as the arguments that follow `atomlike serve`."""
     for name, value in flags.items():
         flag = "--" + name.replace("_", "-")
         if value is True:

@@ -22,7 +22,7 @@ VERSION = 1
 RoleName = Literal["prefill", "decode", "unified"]
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
-# Short enough for Kubernetes to add a role and a replica to it.
+# A name must be short enough that a Kubernetes name can add a role and a replica number to it.
 _Name = Annotated[
     str,
     Meta(
@@ -37,29 +37,31 @@ _Positive = Annotated[float, Meta(gt=0, le=1e9)]
 
 class Model(Struct, frozen=True, kw_only=True):
     name: Annotated[str, Meta(pattern=r"^[^-]", description="a hub id or a folder")]
-    config: dict[str, Any] | None = None  # the dimensions from its config.json
+    config: dict[str, Any] | None = (
+        None  # the dimensions from its config.json, to validate, plan and rehearse
+    )
 
 
-class Hardware(Struct, frozen=True, kw_only=True):
+class HardwareSection(Struct, frozen=True, kw_only=True):
     device: Device
     devices_per_node: _Count = 8
-    memory_gb: _Positive | None = None  # of one device; default: the card's, or this machine's
+    memory_gb: _Positive | None = None  # of one device; the default is the GPU's or this machine's
     bandwidth_gb_s: _Positive | None = None
 
 
 class Role(Struct, frozen=True, kw_only=True):
     replicas: _Count = 1
-    nodes: _Count = 1  # that each replica spans
+    nodes: _Count = 1  # how many nodes each replica spans
     flags: Flags = {}
     switches: Switches = {}
     env: Variables = {}
 
 
-class Router(Struct, frozen=True, kw_only=True):
+class RouterSection(Struct, frozen=True, kw_only=True):
     policy: Policy | None = None
 
 
-class Secret(Struct, frozen=True, kw_only=True):
+class SecretReference(Struct, frozen=True, kw_only=True):
     """Where a secret's value is kept. `variable` and `key` default to the name that the servers read."""
 
     variable: VariableName | None = None
@@ -67,33 +69,33 @@ class Secret(Struct, frozen=True, kw_only=True):
     key: _Word | None = None
 
 
-class Slurm(Struct, frozen=True, kw_only=True):
+class SlurmSection(Struct, frozen=True, kw_only=True):
     partition: _Word | None = None
     account: _Word | None = None
     time_limit: _Word | None = None
     srun_flags: list[str] = []
 
 
-class Kubernetes(Struct, frozen=True, kw_only=True):
+class KubernetesSection(Struct, frozen=True, kw_only=True):
     image: str = "atomlike:latest"
     cache_volume: _Word | None = None  # a PersistentVolumeClaim
     node_selector: dict[str, str] = {}
-    resources: dict[str, str] = {}  # asked for by each server's pod, beside its GPUs
+    resources: dict[str, str] = {}  # what each server's pod asks for besides its GPUs
 
 
 class Recipe(Struct, frozen=True, kw_only=True):
     version: int
-    name: _Name | None = None  # default: from the file's name
+    name: _Name | None = None  # the default comes from the file's name
     description: str = ""
     run_on_hardware: bool = False
     model: Model
-    hardware: Hardware
+    hardware: HardwareSection
     port: Annotated[int, Meta(ge=1, le=65535)] = 8000
     roles: dict[RoleName, Role]
-    router: Router = field(default_factory=Router)
-    secrets: dict[VariableName, Secret] = {}
-    slurm: Slurm = field(default_factory=Slurm)
-    kubernetes: Kubernetes = field(default_factory=Kubernetes)
+    router: RouterSection = field(default_factory=RouterSection)
+    secrets: dict[VariableName, SecretReference] = {}
+    slurm: SlurmSection = field(default_factory=SlurmSection)
+    kubernetes: KubernetesSection = field(default_factory=KubernetesSection)
 
     @property
     def on_gpu(self) -> bool:
@@ -101,18 +103,19 @@ class Recipe(Struct, frozen=True, kw_only=True):
 
     @property
     def routed(self) -> bool:
+        """Whether there is a router, as there is in front of more than one server."""
         return sum(role.replicas for role in self.roles.values()) > 1
 
     @property
     def nodes(self) -> int:
-        """Hosts in all. Servers that pass KV through shared memory share one; others have their own."""
+        """The number of hosts. Servers that pass KV through shared memory share one, and others do not."""
         transfer = self.engine_config(next(iter(self.roles))).kv_transfer_config
         if transfer is not None and transfer.kv_connector == "shm":
             return 1
         return sum(role.replicas * role.nodes for role in self.roles.values())
 
     def flags(self, name: RoleName) -> dict[str, Any]:
-        """A role's flags, with those that the rest of the recipe implies."""
+        """Returns a role's flags, including those that the rest of the recipe implies."""
         flags = {"device": "cuda" if self.on_gpu else "cpu"} | self.roles[name].flags
         if name in _KV_ROLES:
             transfer = self.roles[name].flags.get("kv_transfer_config", {})
@@ -120,10 +123,10 @@ class Recipe(Struct, frozen=True, kw_only=True):
         return flags
 
     def engine_config(self, name: RoleName) -> EngineConfig:
-        return make_config(model=self.model.name, **_those_of(EngineConfig, self.flags(name)))
+        return make_config(model=self.model.name, **_fields_of(EngineConfig, self.flags(name)))
 
     def model_config(self, name: RoleName) -> dict[str, Any]:
-        """The model's dimensions as a role sees them: the recipe's own, or else the checkpoint's."""
+        """Returns the recipe's `model.config`, or else the checkpoint's, with the role's overrides."""
         stated = self.model.config or hub.read_json(hub.locate(self.model.name) / "config.json")
         return text_config(stated, self.roles[name].flags.get("hf_overrides"))
 
@@ -132,12 +135,12 @@ class Recipe(Struct, frozen=True, kw_only=True):
         return config.ranks * config.data_parallel_size
 
     def ranks(self, *names: RoleName) -> int:
-        """Ranks over every replica of these roles, or of all. On GPUs, each has a card."""
+        """Counts the ranks in all replicas of these roles, or of every role. On GPUs, each takes one."""
         chosen = [name for name in self.roles if name in names or not names]
         return sum(self.roles[name].replicas * self.replica_ranks(name) for name in chosen)
 
 
-def _those_of(settings: type[Struct], flags: dict[str, Any]) -> dict[str, Any]:
+def _fields_of(settings: type[Struct], flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if name in settings.__struct_fields__}
 
 
@@ -145,15 +148,15 @@ def load_recipe(file: Path) -> Recipe:
     top = open_document(file, VERSION)
     recipe: Recipe = top.read(Recipe)
     from_file = re.sub("[^a-z0-9]+", "-", f"atomlike-{file.stem.lower()}")[:40].strip("-")
-    order: tuple[RoleName, ...] = ("prefill", "decode", "unified")
-    roles = {name: recipe.roles[name] for name in order if name in recipe.roles}
+    role_order: tuple[RoleName, ...] = ("prefill", "decode", "unified")
+    roles = {name: recipe.roles[name] for name in role_order if name in recipe.roles}
     recipe = replace(recipe, name=recipe.name or from_file, roles=roles)
     check_recipe(recipe, top)
     return recipe
 
 
 def check_recipe(recipe: Recipe, top: Place) -> None:
-    """Refuse settings that are each valid but cannot work together."""
+    """Refuses settings that are each valid but cannot work together."""
     if set(recipe.roles) not in ({"unified"}, {"prefill", "decode"}):
         raise top.at("roles").error("expected either `unified`, or both `prefill` and `decode`")
     for name in recipe.roles:
@@ -161,7 +164,7 @@ def check_recipe(recipe: Recipe, top: Place) -> None:
             spec = read_spec(recipe.model_config(name)) if recipe.model.config else None
         with top.at("roles", name, "flags").blamed():
             config = recipe.engine_config(name)
-            make_server_config(**_those_of(ServerConfig, recipe.flags(name)))
+            make_server_config(**_fields_of(ServerConfig, recipe.flags(name)))
             if spec is not None:
                 check_layout(spec, config)
     for variable in recipe.secrets:
@@ -173,6 +176,7 @@ def check_recipe(recipe: Recipe, top: Place) -> None:
 
 
 def _refusals(recipe: Recipe) -> Iterator[tuple[bool, str, str]]:
+    """Yields each rule as (whether it is broken, the key to blame, the reason)."""
     per_node = recipe.hardware.devices_per_node
     transfers = {name: recipe.engine_config(name).kv_transfer_config for name in recipe.roles}
     for name, role in recipe.roles.items():

@@ -1,4 +1,4 @@
-"""Turn any recipe into one that a laptop runs offline: the same roles on a tiny random model."""
+"""Turns any recipe into one that a laptop can run offline, with the same roles on a tiny random model."""
 
 import json
 import string
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from atomlike import envs
-from atomlike.deploy.recipe import Hardware, Model, Recipe, Role
+from atomlike.deploy.recipe import HardwareSection, Model, Recipe, Role
 from atomlike.deploy.shrink import shrink
 from atomlike.deploy.words import WORDS
 
@@ -19,7 +19,7 @@ _CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}" + _END + "{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
-_VOCABULARY = 384
+_VOCAB_SIZE = 384
 _CONTEXT = 8192
 _CAPS = {
     "tensor_parallel_size": 2,
@@ -30,16 +30,16 @@ _CAPS = {
     "max_num_seqs": 16,
     "max_num_batched_tokens": 512,
 }
-# These describe the real checkpoint or the real card.
+# These describe the real checkpoint or the real hardware, so a rehearsal drops them.
 _DROPPED_FLAGS = ("hf_overrides", "num_kv_blocks", "gpu_memory_utilization", "chat_template")
 _DROPPED_SWITCHES = (envs.BACKEND.name, envs.HOST_IP.name, envs.CPU_ISA.name)
 
 
 def rehearsal(recipe: Recipe, folder: Path) -> Recipe:
-    """Write the tiny model into `folder`, and return the recipe that serves it."""
+    """Writes the tiny model into `folder`, and returns the recipe that serves it."""
     _write_model(recipe.model_config(next(iter(recipe.roles))), folder)
     roles = {name: _small_role(role, recipe.model.name, folder) for name, role in recipe.roles.items()}
-    return replace(recipe, model=Model(name=str(folder)), hardware=Hardware(device="cpu"), roles=roles)
+    return replace(recipe, model=Model(name=str(folder)), hardware=HardwareSection(device="cpu"), roles=roles)
 
 
 def _small_role(role: Role, model_name: str, folder: Path) -> Role:
@@ -66,12 +66,12 @@ def _write_model(config: dict[str, Any], folder: Path) -> None:
 
 
 def _tokenizer() -> Tokenizer:
-    """Pieces of common words, and no partial characters, so that random tokens are readable text."""
+    """Its tokens are pieces of common words, never parts of characters, so random tokens are readable."""
     tokenizer = Tokenizer(models.BPE(unk_token=_UNKNOWN))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=_VOCABULARY,
+        vocab_size=_VOCAB_SIZE,
         special_tokens=[_UNKNOWN, "<|start|>", _END],  # at the ids that `shrink` gives pad, BOS and EOS
         initial_alphabet=list(string.ascii_letters + string.digits + string.punctuation),
         show_progress=False,

@@ -1,11 +1,11 @@
-"""A recipe as a Bash script: for Slurm, or to run by hand on each host."""
+"""Renders a recipe as a Bash script, either for Slurm or to run by hand on each host."""
 
 import shlex
 from collections.abc import Mapping, Sequence
 
 from atomlike import envs
 from atomlike.deploy import layout
-from atomlike.deploy.layout import EVERY_INTERFACE, LOOPBACK, Process
+from atomlike.deploy.layout import ALL_INTERFACES, LOOPBACK, ProcessSpec
 from atomlike.deploy.recipe import Recipe
 
 _WIDTH = 100
@@ -15,7 +15,7 @@ _UNTIL_ONE_ENDS = ["", "# If one process ends, the others are stopped.", "wait -
 
 
 class _Expanded(str):
-    """A word of ours that holds shell variables. Every other word is quoted as literal text."""
+    """A generated argument whose shell variables must expand. Every other one is quoted as literal text."""
 
 
 def _quote(word: str) -> str:
@@ -23,7 +23,7 @@ def _quote(word: str) -> str:
 
 
 def _command(env: Mapping[str, str], words: Sequence[str], indent: str = "") -> str:
-    """Assignments, then `words`, wrapped before a flag."""
+    """Returns the assignments in `env`, then the command. Long lines are broken before a flag."""
     pieces = [f"{name}={_quote(value)}" for name, value in env.items()]
     for index, word in enumerate(words):
         if index == 0 or word.startswith("--") or (word == "atomlike" and pieces[-1] != "exec"):
@@ -46,7 +46,7 @@ def _opening(recipe: Recipe) -> list[str]:
     return lines
 
 
-def _run_together(processes: Sequence[Process], launcher: Sequence[str] = ()) -> list[str]:
+def _run_together(processes: Sequence[ProcessSpec], launcher: Sequence[str] = ()) -> list[str]:
     if len(processes) == 1:
         return ["", _command(processes[0].env, ["exec", *launcher, "atomlike", *processes[0].words])]
     lines = list(_STOP_ALL_AT_EXIT)
@@ -60,7 +60,7 @@ def _run_together(processes: Sequence[Process], launcher: Sequence[str] = ()) ->
 
 
 def one_machine_body(recipe: Recipe, host: str) -> str:
-    """Commands that run everything on one host, with the secrets already in the environment."""
+    """Returns commands that run everything on one host. The secrets must already be in the environment."""
     return "\n".join(["set -euo pipefail", *_run_together(layout.on_one_machine(recipe, host))]) + "\n"
 
 
@@ -75,14 +75,16 @@ def render_shell(recipe: Recipe) -> str:
 
 
 def _parts_by_host(recipe: Recipe) -> tuple[list[str], list[str]]:
-    def variable(server: Process) -> str:
+    """Returns the usage lines and the body of a script whose argument selects one host's part."""
+
+    def variable(server: ProcessSpec) -> str:
         return server.name.upper().replace("-", "_") + "_HOST"
 
-    def address(server: Process) -> str:
+    def address(server: ProcessSpec) -> str:
         return f"${{{variable(server)}:?set it to the address of {server.name}}}"
 
-    servers = layout.servers(recipe, EVERY_INTERFACE)
-    parts: dict[str, tuple[Mapping[str, str], Process]] = {}
+    servers = layout.servers(recipe, ALL_INTERFACES)
+    parts: dict[str, tuple[Mapping[str, str], ProcessSpec]] = {}
     for server in servers:
         for node in range(server.nodes):
             env: dict[str, str] = {} if node else {envs.HOST_IP.name: _Expanded(address(server))}
@@ -91,7 +93,7 @@ def _parts_by_host(recipe: Recipe) -> tuple[list[str], list[str]]:
             parts[f"{server.name}.{node}" if node else server.name] = {**env, **server.env}, server
     if recipe.routed:
         urls = [(server, _Expanded(f"http://{address(server)}:{server.port}")) for server in servers]
-        parts["router"] = {}, layout.router(recipe, EVERY_INTERFACE, urls)
+        parts["router"] = {}, layout.router(recipe, ALL_INTERFACES, urls)
 
     body = ["", 'case "${1:-}" in']
     for name, (variables, process) in parts.items():
@@ -118,20 +120,20 @@ def render_slurm(recipe: Recipe) -> str:
     lines = ["#!/bin/bash", *(f"#SBATCH --{key}={value}" for key, value in directives.items() if value)]
     lines += ["#SBATCH --exclusive", *layout.heading(recipe, usage), _LITERAL_ON_PURPOSE, *_opening(recipe)]
     if recipe.nodes == 1:
-        srun = layout.srun_words(recipe, 1, _Expanded("$SLURM_JOB_NODELIST"))
-        return "\n".join(lines + _run_together(layout.on_one_machine(recipe, EVERY_INTERFACE), srun)) + "\n"
+        srun = layout.srun_args(recipe, 1, _Expanded("$SLURM_JOB_NODELIST"))
+        return "\n".join(lines + _run_together(layout.on_one_machine(recipe, ALL_INTERFACES), srun)) + "\n"
 
     lines += ['mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")', *_STOP_ALL_AT_EXIT]
-    servers = layout.servers(recipe, EVERY_INTERFACE)
+    servers = layout.servers(recipe, ALL_INTERFACES)
     placed = [
         (server, [f"${{hosts[{node}]}}" for node in nodes])
         for server, nodes in zip(servers, layout.node_ranges(servers), strict=True)
     ]
     if recipe.routed:
         urls = [(server, _Expanded(f"http://{hosts[0]}:{server.port}")) for server, hosts in placed]
-        placed.append((layout.router(recipe, EVERY_INTERFACE, urls), ["${hosts[0]}"]))
+        placed.append((layout.router(recipe, ALL_INTERFACES, urls), ["${hosts[0]}"]))
     for process, hosts in placed:
-        srun = layout.srun_words(recipe, process.nodes, _Expanded(",".join(hosts)))
+        srun = layout.srun_args(recipe, process.nodes, _Expanded(",".join(hosts)))
         env = {**layout.rendezvous(process, _Expanded(hosts[0])), **process.env}
         lines += ["", f"# {process.name}", _command(env, [*srun, "atomlike", *process.words]) + " &"]
     return "\n".join(lines + _UNTIL_ONE_ENDS) + "\n"

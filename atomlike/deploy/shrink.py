@@ -1,12 +1,12 @@
-"""A tiny model of the same architecture as a large one, for rehearsing a deployment with --load-dummy."""
+"""Shrinks a config.json to a tiny model of the same architecture, to rehearse with --load-dummy."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from atomlike.models.registry import read_spec, text_config
 
-_LAYERS = 4  # enough for a hybrid's whole pattern
-# Upper limits. Inner widths are two MXFP4 groups or more, so that experts stay quantized at TP 2.
+_LAYERS = 4  # enough for a hybrid model's whole pattern of layers
+# These keys are capped. Intermediate sizes span at least two MXFP4 groups, so experts stay quantized at TP 2.
 _LIMITS = {
     "hidden_size": 64,
     "intermediate_size": 128,
@@ -30,7 +30,7 @@ _LIMITS = {
     "num_expert_group": 2,
     "topk_group": 1,
 }
-# Set outright, because a smaller odd number would not divide between two ranks.
+# These keys are set instead of capped, because a smaller odd number would not divide between two ranks.
 _COUNTS = {
     "num_key_value_heads": 2,
     "linear_num_key_heads": 2,
@@ -43,7 +43,7 @@ _COUNTS = {
 
 
 def shrink(config_json: Mapping[str, Any], vocab_size: int = 512) -> dict[str, Any]:
-    """Keeps every kind of layer, the quantization and the context length. Works at TP 2, PP 2 and DCP 2."""
+    """Keeps every kind of layer, the quantization and the context length, and allows TP, PP and DCP of 2."""
     original = read_spec(config_json)
     config = text_config(config_json)
     config |= {key: min(config[key], most) for key, most in _LIMITS.items() if config.get(key) is not None}

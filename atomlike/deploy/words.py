@@ -1,4 +1,4 @@
-"""Words so common that, after a space, each is one token in the usual vocabularies."""
+"""Common English words, for made-up text. After a space, each is one token in the usual vocabularies."""
 
 _WORDS = """
     the of and to in is that for it as with was on be by at this have from or one had not but what all were

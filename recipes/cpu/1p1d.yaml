@@ -3,7 +3,7 @@ name: cpu-1p1d
 description: |
   A prefill server, a decode server and the router on one machine, with KV passed through shared memory and
   the three P/D switches on. Each server has one core; raise `threads` on a larger machine.
-run_on_hardware: true  # it has been run on two cores of an AMD EPYC (Zen 5)
+run_on_hardware: true  # It has been run on two cores of an AMD EPYC (Zen 5).
 
 hardware:
   device: cpu
@@ -17,9 +17,9 @@ roles:
       num-kv-blocks: 4096
       kv-transfer-config: {kv_connector: shm}
     switches: &switches
-      ATOMLIKE_KV_POLL_FRESH_WAIT_MS: 10  # longer than a short prompt's transfer takes
-      ATOMLIKE_PD_EARLY_T0: 1
-      ATOMLIKE_PD_PROMPT_IDS_B64: 1
+      ATOMLIKE_KV_POLL_FRESH_WAIT_MS: 10  # This outlasts a short prompt's transfer. A shorter wait gains nothing.
+      ATOMLIKE_PD_EARLY_T0: 1  # Stream the first token (T0) when the KV arrives. The second is no sooner.
+      ATOMLIKE_PD_PROMPT_IDS_B64: 1  # Pass prompt ids as packed int32, which matters only for long prompts.
   decode:
     replicas: 1
     flags: *flags
@@ -27,7 +27,7 @@ roles:
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
-  config:
+  config:  # This is used only to validate, plan and rehearse. Servers read the checkpoint's own.
     architectures: [LlamaForCausalLM]
     model_type: llama
     dtype: bfloat16

@@ -1,7 +1,7 @@
 version: 1
 name: cpu-single
 description: One small chat model on one server, with every core of this machine.
-run_on_hardware: true  # it has been run on two cores of an AMD EPYC (Zen 5)
+run_on_hardware: true  # It has been run on two cores of an AMD EPYC (Zen 5).
 
 hardware:
   device: cpu
@@ -16,7 +16,7 @@ roles:
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
-  config:
+  config:  # This is used only to validate, plan and rehearse. Servers read the checkpoint's own.
     architectures: [LlamaForCausalLM]
     model_type: llama
     dtype: bfloat16

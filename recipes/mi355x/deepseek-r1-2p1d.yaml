@@ -3,7 +3,7 @@ name: deepseek-r1-2p1d
 description: |
   DeepSeek-R1 FP8 for prompt-heavy traffic, on three nodes: two TP8 prefills feed one TP8 decode. The
   router sends a conversation back to the prefill that has its prefix.
-run_on_hardware: false  # it has not been run on MI355X; it has only been planned and rehearsed
+run_on_hardware: false  # It has been planned and rehearsed, but not run on an MI355X.
 
 hardware:
   device: mi355x
@@ -20,9 +20,9 @@ roles:
       max-num-seqs: 256
       kv-transfer-config: {kv_connector: mooncake, protocol: rdma}
     switches: &switches
-      ATOMLIKE_KV_POLL_FRESH_WAIT_MS: 1
-      ATOMLIKE_PD_EARLY_T0: 1
-      ATOMLIKE_PD_PROMPT_IDS_B64: 1
+      ATOMLIKE_KV_POLL_FRESH_WAIT_MS: 1  # This gains nothing if transfers take longer; raise it if they do.
+      ATOMLIKE_PD_EARLY_T0: 1  # Stream the first token (T0) when the KV arrives. The second is no sooner.
+      ATOMLIKE_PD_PROMPT_IDS_B64: 1  # Pass prompt ids as packed int32, which matters only for long prompts.
   decode:
     replicas: 1
     nodes: 1
@@ -38,7 +38,7 @@ secrets:
 
 model:
   name: deepseek-ai/DeepSeek-R1
-  config:
+  config:  # This is used only to validate, plan and rehearse. Servers read the checkpoint's own.
     architectures: [DeepseekV3ForCausalLM]
     model_type: deepseek_v3
     dtype: bfloat16

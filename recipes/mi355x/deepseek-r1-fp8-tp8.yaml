@@ -1,7 +1,7 @@
 version: 1
 name: deepseek-r1-fp8-tp8
 description: DeepSeek-R1 with its FP8 weights and an FP8 cache, as one TP8 server on one node.
-run_on_hardware: false  # it has not been run on MI355X; it has only been planned and rehearsed
+run_on_hardware: false  # It has been planned and rehearsed, but not run on an MI355X.
 
 hardware:
   device: mi355x
@@ -21,7 +21,7 @@ secrets:
 
 model:
   name: deepseek-ai/DeepSeek-R1
-  config:
+  config:  # This is used only to validate, plan and rehearse. Servers read the checkpoint's own.
     architectures: [DeepseekV3ForCausalLM]
     model_type: deepseek_v3
     dtype: bfloat16

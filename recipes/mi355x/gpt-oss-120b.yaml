@@ -1,7 +1,7 @@
 version: 1
 name: gpt-oss-120b
 description: gpt-oss-120b with its MXFP4 experts. It fits one card, so a node runs eight replicas behind one port.
-run_on_hardware: false  # it has not been run on MI355X; it has only been planned and rehearsed
+run_on_hardware: false  # It has been planned and rehearsed, but not run on an MI355X.
 
 hardware:
   device: mi355x
@@ -21,7 +21,7 @@ secrets:
 
 model:
   name: openai/gpt-oss-120b
-  config:
+  config:  # This is used only to validate, plan and rehearse. Servers read the checkpoint's own.
     architectures: [GptOssForCausalLM]
     model_type: gpt_oss
     dtype: bfloat16
@@ -38,7 +38,7 @@ model:
     num_key_value_heads: 8
     head_dim: 64
     attention_bias: true
-    sliding_window: 128  # in every other layer, starting with the first
+    sliding_window: 128  # Every other layer uses it, starting with the first.
     rope_theta: 150000
     rope_scaling: {rope_type: yarn, factor: 32.0, original_max_position_embeddings: 4096, beta_fast: 32.0,
                    beta_slow: 1.0, truncate: false}

@@ -5,7 +5,7 @@ description: |
   TP8 x DCP8 decode holds each token's latent cache once, not eight times. The three P/D switches are on.
   Decode takes the standard path, because mono is refused with DCP behind a connector.
   It uses no DSpark drafter, which the reference deployment did, so the two do not compare in speed.
-run_on_hardware: false  # it has not been run on MI355X; it has only been planned and rehearsed
+run_on_hardware: false  # It has been planned and rehearsed, but not run on an MI355X.
 
 hardware:
   device: mi355x
@@ -26,9 +26,9 @@ roles:
         trust-remote-code: true
         kv-transfer-config: {kv_connector: mooncake, protocol: rdma}
     switches: &switches
-      ATOMLIKE_KV_POLL_FRESH_WAIT_MS: 1
-      ATOMLIKE_PD_EARLY_T0: 1
-      ATOMLIKE_PD_PROMPT_IDS_B64: 1
+      ATOMLIKE_KV_POLL_FRESH_WAIT_MS: 1  # This gains nothing if transfers take longer; raise it if they do.
+      ATOMLIKE_PD_EARLY_T0: 1  # Stream the first token (T0) when the KV arrives. The second is no sooner.
+      ATOMLIKE_PD_PROMPT_IDS_B64: 1  # Pass prompt ids as packed int32, which matters only for long prompts.
   decode:
     replicas: 1
     nodes: 1
@@ -45,7 +45,7 @@ secrets:
 
 model:
   name: moonshotai/Kimi-K3
-  config:
+  config:  # This is used only to validate, plan and rehearse. Servers read the checkpoint's own.
     architectures: [KimiK3ForConditionalGeneration]
     model_type: kimi_k3
     dtype: bfloat16
@@ -101,7 +101,7 @@ model:
           group_0:
             targets: [Linear]
             weights: {type: float, num_bits: 4, strategy: group, group_size: 32, symmetric: true}
-        ignore:  # all but the routed experts
+        ignore:  # Only the routed experts are quantized.
           - 're:.*self_attn.*'
           - 're:.*shared_experts.*'
           - 're:.*mlp\.(gate|up|gate_up|down)_proj.*'

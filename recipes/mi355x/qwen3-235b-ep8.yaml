@@ -1,7 +1,7 @@
 version: 1
 name: qwen3-235b-ep8
 description: Qwen3-235B-A22B in bf16 on one node. Attention is TP8, and each card holds 16 whole experts a layer.
-run_on_hardware: false  # it has not been run on MI355X; it has only been planned and rehearsed
+run_on_hardware: false  # It has been planned and rehearsed, but not run on an MI355X.
 
 hardware:
   device: mi355x
@@ -22,7 +22,7 @@ secrets:
 
 model:
   name: Qwen/Qwen3-235B-A22B-Instruct-2507
-  config:
+  config:  # This is used only to validate, plan and rehearse. Servers read the checkpoint's own.
     architectures: [Qwen3MoeForCausalLM]
     model_type: qwen3_moe
     dtype: bfloat16

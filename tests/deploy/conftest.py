@@ -19,7 +19,7 @@ SLURM_PROCID=0 SLURMD_NODENAME=${names[0]} exec "$@"
 
 @pytest.fixture
 def programs(tmp_path):
-    """A folder of stand-ins for Slurm's commands, and the PATH that finds them."""
+    """Returns a folder of stand-ins for Slurm's commands, and a PATH that finds them."""
     folder = tmp_path / "bin"
     folder.mkdir()
     for name, text in {"srun": _SRUN, "scontrol": '#!/bin/sh\necho "$3" | tr , "\\n"\n'}.items():

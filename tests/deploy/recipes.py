@@ -11,7 +11,7 @@ R1 = ROOT / "recipes/mi355x/deepseek-r1-fp8-tp8.yaml"
 
 
 def edited(recipe, folder, *changes):
-    """A copy in which the first of each `old` has become its `new`."""
+    """Copies a recipe. Each change is a pair (old, new), and replaces the first occurrence of `old`."""
     text = recipe.read_text()
     for old, new in changes:
         assert old in text

@@ -18,7 +18,7 @@ def test_kimi_k3_has_its_published_sizes():
     per_token, state, conv_state = 24 * 576, 414 * 2**20, 69 * 3 * 3 * 96 * 128 * 4
     assert fit.transfer_bytes(2048) - fit.transfer_bytes(1024) == 1024 * per_token
     assert state <= fit.transfer_bytes(0) <= state + conv_state
-    assert fit.ranks[0].holds.weight_bytes == pytest.approx(1560e9 / 8, rel=0.05)
+    assert fit.ranks[0].footprint.weight_bytes == pytest.approx(1560e9 / 8, rel=0.05)
     pool = fit.pool_bytes(fit.ranks[0], recurrent=False)
     assert fit.concurrency(2**20) == pool // (2**20 * per_token // 8)
     assert "DCP" in fit.mono_refusal

@@ -1,6 +1,6 @@
 import pytest
 
-from atomlike.deploy.options import flag_words
+from atomlike.deploy.options import flag_args
 from atomlike.deploy.recipe import load_recipe
 from atomlike.errors import ConfigError
 from tests.deploy.recipes import AGENTIC, ALL, MONO, PAIR, R1, SINGLE, edited
@@ -61,9 +61,9 @@ def test_text_stays_as_it_was_written(tmp_path):
     assert recipe.slurm.time_limit == "4:00:00"
 
 
-def test_flags_become_the_words_that_serve_takes():
+def test_flags_become_the_arguments_that_serve_takes():
     flags = {"enable_prefix_caching": False, "load_dummy": False, "enforce_eager": True, "threads": None}
-    words = flag_words(flags | {"served_model_name": "--x"})
+    words = flag_args(flags | {"served_model_name": "--x"})
     assert list(words) == ["--no-enable-prefix-caching", "--enforce-eager", "--served-model-name=--x"]
 
 

@@ -103,7 +103,7 @@ def test_a_server_that_cannot_start_stops_the_others(tmp_path):
     assert "[router]" not in ended.stdout
 
 
-def test_what_stands_in_the_way_is_named_before_anything_starts(tmp_path, capsys):
+def test_a_taken_port_a_missing_secret_and_missing_gpus_are_reported_before_anything_starts(tmp_path, capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["up", str(PAIR), "--port", str(taken.getsockname()[1])]) == 1
     assert "cannot listen" in capsys.readouterr().err

@@ -53,7 +53,7 @@ def peak_bytes(fit, stage):
     config, rows, world = fit.config, GPU_STEP_TOKENS, object.__new__(connected.DistributedParallelState)
     world.rank, world._tp, world._pipeline = stage, 1, None
     world.is_last_stage = stage == config.pipeline_parallel_size - 1
-    world.share = lambda *_: [rank.holds.num_intermediate_tensors for rank in fit.ranks]
+    world.share = lambda *_: [rank.footprint.num_intermediate_tensors for rank in fit.ranks]
     planned = Backend(
         "planned", dict.fromkeys(triton.TRITON.kernels, lambda call: triton.plan(call, CARDS["gfx950"]))
     )
