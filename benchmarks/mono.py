@@ -20,7 +20,7 @@ import torch
 from atomlike import envs
 from atomlike.cli import start_logging
 from atomlike.config import make_config
-from atomlike.doctor.trial import bytes_moved, copy_bandwidth
+from atomlike.doctor.bandwidth import bytes_moved, copy_bandwidth
 from atomlike.executor.uniproc import UniProcExecutor
 from atomlike.mono.program import bucket
 from atomlike.protocol.cache_spec import ZERO_STATE

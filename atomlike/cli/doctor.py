@@ -1,3 +1,5 @@
+"""`atomlike doctor`: checks the machine, a checkpoint and the kernels, and prints a table of findings."""
+
 import argparse
 import logging
 import shutil
@@ -13,17 +15,17 @@ from atomlike.cli.flags import add_flags, given
 from atomlike.config import EngineConfig, make_config
 from atomlike.deploy.shrink import shrink
 from atomlike.distributed.parallel_state import ParallelState
-from atomlike.doctor import findings, trial
-from atomlike.doctor.findings import Finding
+from atomlike.doctor import checkpoint_checks, kernel_checks, machine_checks
+from atomlike.doctor.dummy_model import SETTINGS, DummyModel
+from atomlike.doctor.finding import Finding
 from atomlike.doctor.presets import PRESETS
-from atomlike.doctor.sketch import SETTINGS, Sketch
 from atomlike.errors import ConfigError
 from atomlike.models.loader.checkpoint import dummy_checkpoint
 from atomlike.ops.device import architecture, wrong_build
 from atomlike.ops.select import make_ops
 from atomlike.worker.sizing import cache_dtype
 
-_STAND_IN = "qwen3-30b-a3b"
+_DEFAULT_PRESET = "qwen3-30b-a3b"  # gives the kernels' shapes when no model is named
 _COLOURS = {"ok": "green", "note": "yellow", "problem": "red"}
 
 
@@ -38,7 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     logging.getLogger("atomlike").setLevel(logging.WARNING)
-    config = make_config(**given(args, EngineConfig) | {"model": args.model or _STAND_IN})
+    config = make_config(**given(args, EngineConfig) | {"model": args.model or _DEFAULT_PRESET})
     found = list(_examine(config, named=bool(args.model)))
     table = Table("check", "status", "finding", box=None, pad_edge=False)
     table.columns[2].overflow = "fold"
@@ -51,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _examine(config: EngineConfig, *, named: bool) -> Iterator[Finding]:
     try:
-        envs.check()  # first, because a switch can choose the device
+        envs.check()  # This comes first, because a switch can choose the device.
     except ConfigError as error:
         yield Finding("switches", "problem", str(error), "`atomlike env` lists them")
         return
@@ -60,13 +62,15 @@ def _examine(config: EngineConfig, *, named: bool) -> Iterator[Finding]:
     except ConfigError as error:
         device = torch.device("cpu")
         yield Finding("--device", "problem", str(error), "install a GPU build of torch, or use --device cpu")
-    for check in (findings.check_device, findings.check_libraries, findings.check_limits):
+    for check in (machine_checks.check_device, machine_checks.check_libraries, machine_checks.check_limits):
         yield from check(device)
     try:
         if named:
             config_json = hub.read_json(hub.locate(config.model) / "config.json")
         else:
-            config_json = PRESETS[_STAND_IN] if device.type == "cuda" else shrink(PRESETS[_STAND_IN])
+            config_json = (
+                PRESETS[_DEFAULT_PRESET] if device.type == "cuda" else shrink(PRESETS[_DEFAULT_PRESET])
+            )
         checkpoint = dummy_checkpoint(config_json, config)
     except ConfigError as error:
         yield Finding(
@@ -74,15 +78,15 @@ def _examine(config: EngineConfig, *, named: bool) -> Iterator[Finding]:
         )
         return
     if named:
-        yield from findings.check_checkpoint(config, checkpoint)
+        yield from checkpoint_checks.check_checkpoint(config, checkpoint)
     if wrong_build(device):
         return
     try:
         ops = make_ops(device, getattr(torch, checkpoint.dtype), machine.usable_cores(), envs.BACKEND.get())
         kv_dtype = cache_dtype(config.kv_cache_dtype, checkpoint.dtype, architecture(device))
-        model = Sketch(checkpoint, config, ops, kv_dtype, rows=2)
-        yield from trial.check_ops(model)
-        yield trial.check_mono(model, config, checkpoint.dtype)
+        model = DummyModel(checkpoint, config, ops, kv_dtype, rows=2)
+        yield from kernel_checks.check_ops(model)
+        yield kernel_checks.check_mono(model, config, checkpoint.dtype)
     except ConfigError as error:
         yield Finding("kernels", "problem", str(error), "do as it says, or unset ATOMLIKE_BACKEND")
     except (MemoryError, torch.OutOfMemoryError) as error:

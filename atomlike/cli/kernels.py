@@ -10,8 +10,8 @@ import msgspec
 from atomlike import hub, ipc
 from atomlike.cli.flags import add_flags, given
 from atomlike.config import EngineConfig, make_config
+from atomlike.doctor.dummy_model import SETTINGS
 from atomlike.doctor.presets import PRESETS
-from atomlike.doctor.sketch import SETTINGS
 from atomlike.errors import ConfigError
 
 _ROW = "{:<20} {:>9} {:>6} {:>7} {:>9}  {:<44} {}"
@@ -78,7 +78,7 @@ def _compile_in_child(task: _CompileTask) -> int:
 
 def _compile(task: _CompileTask) -> int:
     """Print the tables and write the files. The status is 1 if the target could not launch some kernel."""
-    from atomlike.doctor.build import builds
+    from atomlike.doctor.compile_kernels import builds
     from atomlike.ops.triton.compiler import lds_limit, target_of
 
     arch, limit = task.arch, lds_limit(task.arch)

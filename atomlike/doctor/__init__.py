@@ -1,1 +1,1 @@
-"""What `atomlike doctor` and `atomlike kernels` look at."""
+"""The checks of `atomlike doctor`, and the ahead-of-time compilation of `atomlike kernels`."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from atomlike import cli
 from atomlike.cli import doctor
-from atomlike.doctor.findings import Finding
+from atomlike.doctor.finding import Finding
 
 
 def main() -> int:

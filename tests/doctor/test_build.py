@@ -14,7 +14,7 @@ import triton
 
 from atomlike.cli import main
 from atomlike.config import make_config
-from atomlike.doctor.build import STEP_TOKENS, Build, sketch, sources
+from atomlike.doctor.compile_kernels import STEP_TOKENS, CompiledKernel, sketch, sources
 from atomlike.doctor.presets import PRESETS
 from atomlike.errors import ConfigError
 from atomlike.ops import calls
@@ -153,7 +153,7 @@ def test_no_step_needs_a_kernel_that_the_probes_did_not_compile(model):
 
 
 def small(launch):
-    """Triton has another build for an activation of over 2 GB, which only a worker's full-size step meets."""
+    """Whether all activations are under 2 GB. Larger ones get another build, only in a full-size step."""
     arguments = {name: x for name, x in launch.args.items() if hasattr(x, "untyped_storage")}
     return all(
         x.untyped_storage().size() < 2**31
@@ -203,7 +203,7 @@ def fp8_source(arch):
 
 
 def _last_of(targets, cache):
-    """The last target's assembly, or None if it is refused."""
+    """Compiles for each target, and returns the last one's assembly, or None if one is refused."""
     os.environ["TRITON_CACHE_DIR"] = cache
     try:
         return [fp8_source(arch).compile() for arch in targets][-1].assembly
@@ -216,7 +216,7 @@ def _last_of(targets, cache):
 @pytest.mark.parametrize("targets", [("gfx950", "gfx942"), ("gfx942", "gfx950")], ids="-".join)
 def test_a_second_amd_target_is_refused_or_compiled_as_if_it_were_the_first(targets, tmp_path):
     def afresh(some, cache):
-        """With an empty cache, because an entry from another checkout names that checkout's files."""
+        """Uses an empty cache, because an entry from another checkout names that checkout's files."""
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             return process.submit(_last_of, some, str(tmp_path / cache)).result()
 
@@ -252,11 +252,11 @@ def test_only_a_faulty_triton_keeps_to_its_first_amd_target(monkeypatch, version
 def test_a_kernel_that_needs_more_shared_memory_than_there_is_is_flagged(arch, limit, tmp_path, capsys):
     write_small_config(tmp_path)
     fitting, large = (
-        Build("a test", Binary(name, name.encode(), 8, 0, lds, 1, {}))
+        CompiledKernel("a test", Binary(name, name.encode(), 8, 0, lds, 1, {}))
         for name, lds in (("fitting", limit), ("large", limit + 1))
     )
     for found, status in (([fitting], 0), ([large, fitting], 1)):
-        with mock.patch("atomlike.doctor.build.builds", return_value=found):
+        with mock.patch("atomlike.doctor.compile_kernels.builds", return_value=found):
             assert main(["kernels", "compile", "--arch", arch, "--model", str(tmp_path)]) == status
     [complaint] = capsys.readouterr().err.splitlines()
     assert f"large (a test) needs {limit + 1} bytes" in complaint and f"{arch} has {limit}" in complaint

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from atomlike.cli import main
-from atomlike.doctor import findings, trial
+from atomlike.doctor import bandwidth, machine_checks
 from atomlike.mono.program import Program
 from atomlike.ops import calls, select
 from atomlike.ops.ops import Ops, choose
@@ -21,7 +21,7 @@ CPU = torch.device("cpu")
 
 
 def table(text):
-    """Each check's status and finding."""
+    """Parses doctor's output into each check's status and finding."""
     return {
         name: (status, rest)
         for name, status, rest in re.findall(r"(?m)^(\S.*?) +(ok|note|problem) +(.*(?:\n .*)*)", text)
@@ -87,7 +87,7 @@ def rename_the_architecture(folder):
 
 
 @pytest.mark.parametrize(
-    ("harm", "check", "cause"),
+    ("damage", "check", "cause"),
     [
         (truncate, "weights", "is truncated"),
         (drop_a_tensor, "weights", "experts.3.up_proj"),
@@ -96,9 +96,9 @@ def rename_the_architecture(folder):
         (shutil.rmtree, "model", "is not a folder"),
     ],
 )
-def test_a_broken_checkpoint_is_named_with_a_fix(doctor, folder, harm, check, cause, monkeypatch):
+def test_a_broken_checkpoint_is_named_with_a_fix(doctor, folder, damage, check, cause, monkeypatch):
     monkeypatch.setenv("COLUMNS", "2000")
-    harm(folder)
+    damage(folder)
     status, rows = doctor(folder)
     assert status == 1 and rows[check][0] == "problem"
     assert cause in rows[check][1] and "fix: " in rows[check][1]
@@ -135,20 +135,20 @@ def test_a_model_too_large_to_try_is_only_a_note(doctor, monkeypatch):
 def test_an_amd_gpu_that_torch_cannot_use(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "hip", "7.2")
-    _, device = findings.check_device(CPU, tmp_path)
+    _, device = machine_checks.check_device(CPU, tmp_path)
     assert device.status == "problem" and "--device /dev/kfd" in device.fix
 
     (tmp_path / "dev").mkdir()
     (tmp_path / "dev/kfd").touch()
     monkeypatch.setattr(torch.version, "hip", None)
-    build, _ = findings.check_device(CPU, tmp_path)
+    build, _ = machine_checks.check_device(CPU, tmp_path)
     assert build.status == "problem" and "ROCm build" in build.fix
 
 
 def test_a_nic_that_mooncake_cannot_use_is_not_reported_as_usable(tmp_path):
     need_mooncake()
     Host(tmp_path).add_nic("absent_0")
-    [rdma] = (each for each in findings.check_libraries(CPU, tmp_path) if each.subject == "RDMA")
+    [rdma] = (each for each in machine_checks.check_libraries(CPU, tmp_path) if each.subject == "RDMA")
     assert rdma.status == "note" and "no verbs provider" in rdma.detail and "only TCP" in rdma.detail
     assert "libionic1" in rdma.fix
 
@@ -158,8 +158,8 @@ def test_usable_nics_are_listed_with_each_gpus_nearest(tmp_path, monkeypatch):
     host = eight_rails(tmp_path)
     mooncake_finds(monkeypatch, host.nics)
     host.add_nic("spare_0", state="1: DOWN")
-    monkeypatch.setattr(findings.topology, "pci_address", lambda _: host.gpus[3])
-    *_, usable, nearest, spare = findings.check_libraries(CPU, tmp_path)
+    monkeypatch.setattr(machine_checks.topology, "pci_address", lambda _: host.gpus[3])
+    *_, usable, nearest, spare = machine_checks.check_libraries(CPU, tmp_path)
     assert usable.status == "ok" and usable.detail.endswith("ionic_7, mlx5_0")
     assert nearest.detail.startswith("GPU 0 (0000:05:00.0): ionic_7, GPU 1 (0000:15:00.0): ionic_6")
     assert (spare.status, spare.detail) == ("note", "spare_0: the port is DOWN, not ACTIVE")
@@ -178,7 +178,7 @@ def test_speeds_are_bytes_over_time_against_the_ceiling():
             "embed-own",
         )
     ]
-    speeds = trial.speeds_of(ops, recorded, lambda work: timed.append(work()) or 1e-6, 1e12)
+    speeds = bandwidth.speeds_of(ops, recorded, lambda work: timed.append(work()) or 1e-6, 1e12)
     moved = 4 * (75 * 2090 + 2090 + 75 + 75)  # the larger weight, one row in and out, and the bias
     assert speeds["linear"] == f"1.0 us, {moved / 1e3:.0f} GB/s, {moved / 1e6:.0%} of 1000 GB/s"
     assert len(timed) == len(speeds) == 5

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from atomlike.config import make_config
-from atomlike.doctor.build import sketch
+from atomlike.doctor.compile_kernels import sketch
 from atomlike.doctor.presets import PRESETS
 from atomlike.mono.gpu import compile_ahead
 from atomlike.ops.triton import plan

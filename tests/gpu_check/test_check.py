@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from atomlike.config import make_config
-from atomlike.doctor.build import sketch
+from atomlike.doctor.compile_kernels import sketch
 from atomlike.doctor.presets import PRESETS
 from ci.gpu_check import ROOT, check, model, needs, serve, steps, survey
 from tests.support.processes import environment

@@ -1,41 +1,24 @@
-"""Checks of the machine and of a checkpoint's files. Each problem comes with its fix."""
+"""Checks the machine: its device, libraries, NICs and limits. Each problem comes with its fix."""
 
 import importlib.metadata
 import os
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import torch
 
-from atomlike import hub, machine
-from atomlike.config import EngineConfig
+from atomlike import machine
+from atomlike.doctor.finding import Finding
 from atomlike.errors import ConfigError
 from atomlike.kv_transfer.rdma import topology
 from atomlike.kv_transfer.rdma.nics import survey
 from atomlike.kv_transfer.transports.mooncake import load_engine_class
-from atomlike.models.loader.checkpoint import Checkpoint, open_checkpoint
-from atomlike.models.loader.load import load_decoder
-from atomlike.models.shard import Shard
 from atomlike.ops import aiter
 from atomlike.ops.cpu import supported_isas
 from atomlike.ops.device import acting_as, architecture, emulated_arch, wrong_build
-from atomlike.ops.ops import Ops
-from atomlike.text.tokenizer import load_tokenizer
 
-_LEAST_SHM = 1 << 30
-
-
-@dataclass(frozen=True)
-class Finding:
-    """problem: a server would not start, or not as asked. note: one would, without something."""
-
-    subject: str
-    status: Literal["ok", "note", "problem"]
-    detail: str
-    fix: str = ""
+_MIN_SHM_BYTES = 1 << 30
 
 
 def _version(distribution: str) -> str | None:
@@ -138,34 +121,11 @@ def check_limits(device: torch.device, root: Path = Path("/")) -> Iterator[Findi
     free, limit = machine.free_memory(root), machine.memory_limit(root)
     yield Finding("memory", "ok", f"{_gib(free)} free, of a limit of {_gib(limit)}")
     shm = root / "dev/shm"
-    if device.type == "cuda" and (size := shutil.disk_usage(shm).total if shm.exists() else 0) < _LEAST_SHM:
+    if (
+        device.type == "cuda"
+        and (size := shutil.disk_usage(shm).total if shm.exists() else 0) < _MIN_SHM_BYTES
+    ):
         detail = f"/dev/shm holds {size >> 20} MiB, and collectives between GPUs need more"
         yield Finding(
             "shared memory", "note", detail, "start the container with --ipc=host or --shm-size=16g"
         )
-
-
-def check_checkpoint(config: EngineConfig, checkpoint: Checkpoint) -> Iterator[Finding]:
-    """Weights are never downloaded or read: only their names, shapes and places in the files."""
-    spec, folder = checkpoint.spec, hub.locate(config.model)
-    yield Finding("model", "ok", f"{spec.architecture}, {len(spec.layers)} layers, {checkpoint.dtype}")
-    try:
-        missing = [name for name in hub.weight_files(folder) if not (folder / name).exists()]
-        if missing and not Path(config.model).expanduser().is_dir():
-            detail = f"{len(missing)} file(s) are not downloaded yet"
-            yield Finding(
-                "weights", "note", detail, f"`atomlike serve` fetches them, or `hf download {config.model}`"
-            )
-        else:
-            stored = open_checkpoint(config)
-            load_decoder(stored, config, Ops(torch.device("meta"), torch.float32, {}), Shard())
-            entries = (stored.tensors or {}).values()
-            size = sum(entry.end - entry.start for entry in entries)
-            yield Finding("weights", "ok", f"complete: {len(entries)} tensors, {size / 1e6:,.1f} MB")
-    except ConfigError as error:
-        yield Finding("weights", "problem", str(error), "download or copy the checkpoint again")
-    try:
-        load_tokenizer(folder, trust_remote_code=config.trust_remote_code)
-        yield Finding("tokenizer", "ok", "loads")
-    except ConfigError as error:
-        yield Finding("tokenizer", "note", str(error), "--skip-tokenizer-init serves token ids without one")

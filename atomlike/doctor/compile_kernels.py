@@ -1,4 +1,4 @@
-"""Compile every kernel that a model would launch, with no GPU present."""
+"""Compiles every kernel that a model would launch. It needs no GPU."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from atomlike.config import EngineConfig
-from atomlike.doctor.sketch import Sketch
+from atomlike.doctor.dummy_model import DummyModel
 from atomlike.errors import ConfigError
 from atomlike.models.loader.checkpoint import dummy_checkpoint
 from atomlike.mono.gpu import compile_ahead
@@ -27,19 +27,22 @@ STEP_TOKENS = 16384
 
 
 @dataclass(frozen=True)
-class Build:
-    use: str  # the op, its matrices' sizes, and the rows of the first step that needs this kernel
+class CompiledKernel:
+    use: str  # names the op, its weights' sizes, and the token count of the first step that needs this kernel
     binary: Binary
 
 
-def sketch(config_json: Mapping[str, Any], config: EngineConfig, arch: str, rows: int = 2) -> Sketch:
+def sketch(config_json: Mapping[str, Any], config: EngineConfig, arch: str, rows: int = 2) -> DummyModel:
+    """Returns the model on the meta device, where it has shapes but takes no memory."""
     checkpoint = dummy_checkpoint(config_json, config)
     ops = Ops(torch.device("meta"), getattr(torch, checkpoint.dtype), {})
-    return Sketch(checkpoint, config, ops, cache_dtype(config.kv_cache_dtype, checkpoint.dtype, arch), rows)
+    return DummyModel(
+        checkpoint, config, ops, cache_dtype(config.kv_cache_dtype, checkpoint.dtype, arch), rows
+    )
 
 
 def sources(calls: Iterable[Call], arch: str) -> Iterator[tuple[str, Source]]:
-    """Each distinct kernel behind these calls, at any number of rows, with what it is for."""
+    """Yields each distinct kernel that these calls launch at any step size, with a description of its use."""
     seen = set()
     for probe in (probe for call in distinct(calls) for probe in probes(call, STEP_TOKENS)):
         for step in plan(probe, CARDS.get(arch, PORTABLE)):
@@ -49,22 +52,22 @@ def sources(calls: Iterable[Call], arch: str) -> Iterator[tuple[str, Source]]:
                 yield f"{probe.name}{sizes}, rows={len(getattr(probe, probe.writes[0]))}", source
 
 
-def builds(config_json: Mapping[str, Any], config: EngineConfig, arch: str) -> Iterator[Build]:
+def builds(config_json: Mapping[str, Any], config: EngineConfig, arch: str) -> Iterator[CompiledKernel]:
     model = sketch(config_json, config, arch)
     for use, source in sources(model.calls(), arch):
         with _explained(f"{source.name} ({use})", arch):
             binary = source.compile()
-        yield Build(use, binary)
-    for rows in (1, bucket(model.decoder.spec.mono.max_rows)):  # the buckets between are the same code
+        yield CompiledKernel(use, binary)
+    for rows in (1, bucket(model.decoder.spec.mono.max_rows)):  # The sizes in between use the same code.
         with _explained("mono", arch):
             binaries = compile_ahead(sketch(config_json, config, arch, rows).decode_calls(), arch)
-        yield from (Build(f"a decode step, rows={rows}", binary) for binary in binaries)
+        yield from (CompiledKernel(f"a decode step, rows={rows}", binary) for binary in binaries)
 
 
 @contextmanager
 def _explained(what: str, arch: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # Triton raises its own types and LLVM's
+    except Exception as error:  # Triton raises its own exception types and LLVM's.
         cause = str(error).strip().rpartition("\n")[2]
         raise ConfigError(f"{what} does not compile for {arch}: {cause}") from error

@@ -1,4 +1,4 @@
-"""One rank of a model with its real shapes and made-up weights, from config.json alone."""
+"""One rank of a model with its real shapes and dummy weights, together with a decode batch to run on it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,19 +21,19 @@ from atomlike.protocol.cache_spec import CacheGroup
 from atomlike.worker.kv_pools import KVPools
 from atomlike.worker.sizing import block_bytes
 
-# The settings that change a rank's shapes or types.
+# The fields of EngineConfig that change a rank's shapes or dtypes.
 SETTINGS = (
     "dtype", "kv_cache_dtype", "quantization", "block_size", "hf_overrides",
     "tensor_parallel_size", "decode_context_parallel_size", "enable_expert_parallel",
 )  # fmt: skip
-_COPIES = 6  # the reference widens weights to float32
-_CACHED = 20  # entries behind each row of a step
+_MEMORY_PER_WEIGHT_BYTE = 6  # allows for the reference back end, which converts weights to float32
+_CACHED_TOKENS = 20  # how many tokens each sequence of the batch has in the cache
 _SERVING_POOL_BYTES = 16 << 30
 
 
 @dataclass(frozen=True)
-class _Alone:
-    """The first of `size` ranks, which answers for the others with its own values."""
+class _LoopbackGroup:
+    """Rank 0 of a process group without peers. Its collectives use its own values for every rank."""
 
     size: int
     rank: int = 0
@@ -48,8 +48,8 @@ class _Alone:
         out.copy_(x)
 
 
-class Sketch:
-    """On a real device it holds one layer of each kind; on the meta device, all of them."""
+class DummyModel:
+    """On a real device it holds one layer of each kind, and on the meta device all layers."""
 
     def __init__(
         self, checkpoint: Checkpoint, config: EngineConfig, ops: Ops, kv_dtype: str, rows: int
@@ -59,15 +59,15 @@ class Sketch:
             spec = replace(checkpoint.spec, layers=tuple(dict.fromkeys(checkpoint.spec.layers)))
             checkpoint = replace(checkpoint, spec=spec)
         tp, dcp = config.tensor_parallel_size, config.decode_context_parallel_size
-        context = _Alone(dcp) if dcp > 1 else None
-        shard = Shard(_Alone(tp), context=context, expert_parallel=config.enable_expert_parallel)
-        if device.type == "cpu":  # where running out would end the process
+        context = _LoopbackGroup(dcp) if dcp > 1 else None
+        shard = Shard(_LoopbackGroup(tp), context=context, expert_parallel=config.enable_expert_parallel)
+        if device.type == "cpu":  # Running out of host memory would kill the process, so check first.
             shapes = load_decoder(checkpoint, config, Ops(torch.device("meta"), ops.dtype, {}), shard)
-            if _COPIES * shapes.weight_bytes > machine.free_memory():
+            if _MEMORY_PER_WEIGHT_BYTE * shapes.weight_bytes > machine.free_memory():
                 raise MemoryError(f"one layer of each kind takes {shapes.weight_bytes / 1e9:.1f} GB")
         self.decoder = load_decoder(checkpoint, structs.replace(config, model="a stand-in"), ops, shard)
 
-        shape, parts = ((_CACHED, 1),) * rows, self.decoder.cache_parts(config.block_size, kv_dtype)
+        shape, parts = ((_CACHED_TOKENS, 1),) * rows, self.decoder.cache_parts(config.block_size, kv_dtype)
         (pages, paged), (states, recurrent) = (
             make_pages(shape, config.block_size, device),
             make_states(shape, device),
@@ -75,29 +75,29 @@ class Sketch:
         groups = []
         for kind, size in block_bytes(parts):
             blocks = recurrent if kind.name == "recurrent" else paged
-            if device.type == "meta":  # Triton compiles differently for a pool of a server's size
+            if device.type == "meta":  # Triton compiles other code for pools as large as a server's.
                 blocks = max(blocks, _SERVING_POOL_BYTES // size)
             groups.append(CacheGroup(kind=kind, blocks=blocks, block_tokens=config.block_size))
         self.caches = KVPools(groups, parts, device).caches
-        # As in a worker's decode step, the bound on the length is the model's.
-        pages = replace(pages, max_length=max(checkpoint.spec.max_position_embeddings, _CACHED + 1))
+        # As in a worker's decode step, the bound on the sequence length is the model's maximum.
+        pages = replace(pages, max_length=max(checkpoint.spec.max_position_embeddings, _CACHED_TOKENS + 1))
         tokens = torch.arange(rows, dtype=torch.int32, device=device) % checkpoint.spec.vocab_size
         self.batch = ForwardBatch(tokens, pages.lengths - 1, {group.kind: pages for group in groups}, states)
 
     def decode(self, ops: Ops) -> Sequence[Tensor]:
-        """A decode step's logits."""
+        """Runs a decode step, and returns its logits."""
         return [self.decoder.logits(ops, *self.decoder.forward(ops, self.batch, self.caches))]
 
     def decode_calls(self) -> list[Call]:
         return record(self.ops, self.decode).calls
 
     def calls(self) -> list[Call]:
-        """A decode step's calls, and those that a prefill and the sampler add."""
+        """Returns a decode step's calls, and those that a prefill and the sampler add."""
 
-        def rest(ops: Ops) -> Sequence[Tensor]:
-            picked = replace(self.batch, logits_indices=self.batch.input_ids)
-            logits = self.decoder.logits(ops, *self.decoder.forward(ops, picked, self.caches))
+        def prefill_and_sample(ops: Ops) -> Sequence[Tensor]:
+            batch = replace(self.batch, logits_indices=self.batch.input_ids)
+            logits = self.decoder.logits(ops, *self.decoder.forward(ops, batch, self.caches))
             settings = ops.empty(self.rows, 5, dtype=torch.float32)
             return [ops.sample(logits, settings), ops.log_sum_exp(logits)]
 
-        return record(self.ops, rest).calls
+        return record(self.ops, prefill_and_sample).calls

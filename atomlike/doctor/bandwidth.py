@@ -1,0 +1,63 @@
+"""Measures each op's memory bandwidth on a GPU, against that of a plain copy."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from atomlike.ops import calls
+from atomlike.ops.calls import Call
+from atomlike.ops.guard import weights_of
+from atomlike.ops.ops import Ops
+from atomlike.ops.probes import CACHES, distinct, probes
+from atomlike.ops.record import operands
+
+_COPY_BYTES = 1 << 30  # far more than the last-level cache holds
+
+
+def bytes_moved(call: Call) -> int:
+    """Returns the fewest bytes that a call in a decode step must read and write."""
+    caches = [getattr(call, name, None) for name in CACHES]
+    total = sum(x.nbytes for x, _ in operands(call) if not any(x is cache for cache in caches))
+    weights = sum(weight.nbytes for weight in weights_of(call))
+    match call:
+        case calls.Embed():
+            return total + weights // call.weight.n * len(call.ids)
+        case calls.FusedMoE():
+            return total + weights // len(call.down.data) * len(call.ids.unique())
+        case calls.Attend():
+            entry = call.k_cache[0, 0].nbytes
+            entry += 0 if call.v_cache.data_ptr() == call.k_cache.data_ptr() else call.v_cache[0, 0].nbytes
+            return total + entry * int(call.pages.lengths.clamp(max=call.window or 2**30).sum())
+        case calls.CausalConv1d() | calls.GatedDeltaRule():
+            return total + call.cache[0].nbytes * int(
+                (call.states.reads >= 0).sum() + (call.states.writes >= 0).sum()
+            )
+    return total + weights
+
+
+def speeds_of(
+    ops: Ops, recorded: Sequence[Call], seconds: Callable[[Callable[[], object]], float], ceiling: float
+) -> dict[str, str]:
+    """Describes each op's speed in its decode call that moves the most bytes. `ceiling` is in bytes/s."""
+    decodes = sorted((next(probes(call, 1)) for call in distinct(recorded)), key=bytes_moved)
+    speeds = {}
+    for name, probe in {probe.name: probe for probe in decodes}.items():
+        taken = seconds(partial(ops.run, probe))
+        rate = bytes_moved(probe) / taken
+        speeds[name] = (
+            f"{taken * 1e6:.1f} us, {rate / 1e9:.0f} GB/s, {rate / ceiling:.0%} of {ceiling / 1e9:.0f} GB/s"
+        )
+    return speeds
+
+
+def time_on_gpu(work: Callable[[], object]) -> float:
+    from triton.testing import do_bench  # It flushes the GPU's cache before each run.
+
+    return do_bench(work, return_mode="median") / 1e3
+
+
+def copy_bandwidth(device: torch.device) -> float:
+    """Returns the bytes per second that a plain copy reads and writes."""
+    source, target = torch.zeros(2, _COPY_BYTES // 4, device=device)
+    return 2 * _COPY_BYTES / time_on_gpu(partial(target.copy_, source))
