@@ -5,12 +5,12 @@ import argparse
 import uvloop
 
 from atomlike import envs
+from atomlike.cli.api_key import add_key_flag, keys_from_args
 from atomlike.cli.flags import add_flags, given
 from atomlike.config import EngineConfig, make_config
 from atomlike.errors import ConfigError
 from atomlike.executor.startup import follow
 from atomlike.server.http import sockets
-from atomlike.server.http.auth import Keys, add_key_flag
 from atomlike.server.lifecycle import serve
 from atomlike.server.settings import ServerConfig, make_server_config
 
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     envs.check()
     config = make_config(**given(args, EngineConfig) | {"model": args.name or args.model})
     settings = make_server_config(**given(args, ServerConfig))
-    keys = Keys.from_args(args)
+    keys = keys_from_args(args)
     if config.ranks > 1 and follow(config):  # Under torchrun or srun, only the first process serves.
         return 0
     envs.offer("TOKENIZERS_PARALLELISM", "false")  # Texts are tokenized one at a time, so no threads help.
