@@ -5,6 +5,7 @@ import contextlib
 import json
 from itertools import pairwise
 
+import psutil
 import pytest
 
 from atomlike import ipc
@@ -12,7 +13,7 @@ from atomlike.config import make_config
 from atomlike.errors import RequestError
 from atomlike.frontend.tokenizer_bundle import load_bundle
 from atomlike.server.http.limits import MAX_BODY_BYTES
-from atomlike.server.preprocess_pool import INLINE_BYTES, PreprocessPool
+from atomlike.server.preprocess_pool import INLINE_BYTES, NUM_PROCESSES, PreprocessPool
 from atomlike.server.preprocess_process import BodyChunk, PreprocessArgs
 from atomlike.server.settings import ServerConfig
 from tests.server.tools import (
@@ -92,6 +93,7 @@ def test_the_event_loop_runs_while_the_largest_body_is_sent(monkeypatch):
 
 def test_a_client_that_leaves_while_its_body_is_sent_does_not_affect_the_next():
     async def leave(pool):
+        others = set(psutil.Process().children())
         for token in (5, 6):  # That is one for each process.
             leaving = asyncio.create_task(
                 pool.prepare(COMPLETIONS, chunks_of({"prompt": [token]}, 4 << 20), "")
@@ -101,6 +103,7 @@ def test_a_client_that_leaves_while_its_body_is_sent_does_not_affect_the_next():
             assert leaving.cancel()
         prepared = await pool.prepare(COMPLETIONS, chunks_of({"prompt": [7]}, INLINE_BYTES), "")
         assert prepared.batch[0].request.prompt == bytes([7, 0, 0, 0])
+        assert len(set(psutil.Process().children()) - others) == NUM_PROCESSES
 
     with_pool(leave)
 
