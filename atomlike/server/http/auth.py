@@ -1,24 +1,13 @@
 """API keys."""
 
-import argparse
 import base64
 import hashlib
 from collections.abc import Iterable, Mapping
 
-from atomlike import envs
-from atomlike.errors import ConfigError, RequestError
+from atomlike.errors import RequestError
 
 OPEN_PATHS = frozenset({"/health", "/metrics"})
 DOCS_PATH = "/docs"
-
-
-def add_key_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--api-key",
-        action="append",
-        metavar="KEY",
-        help=f"require this key on all but /health and /metrics; may repeat; default: {envs.API_KEY.name}",
-    )
 
 
 def _digest(key: str) -> str:
@@ -31,14 +20,6 @@ class Keys:
     def __init__(self, keys: Iterable[str] = ()) -> None:
         # Only digests are compared, so the time that a comparison takes says nothing about a key.
         self._digests = frozenset(map(_digest, keys))
-
-    @classmethod
-    def from_args(cls, args: argparse.Namespace) -> "Keys":
-        from_env = envs.API_KEY.get()
-        keys = [key.strip() for key in args.api_key or ([from_env] if from_env else [])]
-        if not all(keys):
-            raise ConfigError("--api-key is empty; leave the flag out to serve without a key")
-        return cls(keys)
 
     def __bool__(self) -> bool:
         return bool(self._digests)

@@ -39,7 +39,7 @@ class _HeaderLimitProtocol(HttpToolsProtocol):
         super().on_headers_complete()
 
 
-class Listener(uvicorn.Server):
+class _UvicornServer(uvicorn.Server):
     def __init__(self, app: ASGIApp) -> None:
         config = uvicorn.Config(
             app,
@@ -68,7 +68,7 @@ async def listening(app: ASGIApp, sock: socket.socket) -> AsyncIterator[None]:
 
     Requests that are still running at that point get one more second, and are then cancelled.
     """
-    listener = Listener(app)
+    listener = _UvicornServer(app)
     sockets.listen(sock)
     serving = asyncio.create_task(listener.serve([sock]))
     try:
