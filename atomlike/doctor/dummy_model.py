@@ -68,21 +68,23 @@ class DummyModel:
         self.decoder = load_decoder(checkpoint, structs.replace(config, model="a stand-in"), ops, shard)
 
         shape, parts = ((_CACHED_TOKENS, 1),) * rows, self.decoder.cache_parts(config.block_size, kv_dtype)
-        (pages, paged), (states, recurrent) = (
-            make_pages(shape, config.block_size, device),
-            make_states(shape, device),
-        )
+        attention, paged_blocks = make_pages(shape, config.block_size, device)
+        recurrent, recurrent_blocks = make_states(shape, device)
         groups = []
         for kind, size in block_bytes(parts):
-            blocks = recurrent if kind.name == "recurrent" else paged
+            blocks = recurrent_blocks if kind.name == "recurrent" else paged_blocks
             if device.type == "meta":  # Triton compiles other code for pools as large as a server's.
                 blocks = max(blocks, _SERVING_POOL_BYTES // size)
             groups.append(CacheGroup(kind=kind, blocks=blocks, block_tokens=config.block_size))
         self.caches = KVPools(groups, parts, device).caches
         # As in a worker's decode step, the bound on the sequence length is the model's maximum.
-        pages = replace(pages, max_length=max(checkpoint.spec.max_position_embeddings, _CACHED_TOKENS + 1))
+        attention = replace(
+            attention, max_length=max(checkpoint.spec.max_position_embeddings, _CACHED_TOKENS + 1)
+        )
         tokens = torch.arange(rows, dtype=torch.int32, device=device) % checkpoint.spec.vocab_size
-        self.batch = ForwardBatch(tokens, pages.lengths - 1, {group.kind: pages for group in groups}, states)
+        self.batch = ForwardBatch(
+            tokens, attention.lengths - 1, {group.kind: attention for group in groups}, recurrent
+        )
 
     def decode(self, ops: Ops) -> Sequence[Tensor]:
         """Runs a decode step, and returns its logits."""

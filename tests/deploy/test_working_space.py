@@ -1,4 +1,4 @@
-"""`plan`'s working space, against the bytes that the largest step really holds at Kimi-K3's shapes."""
+"""Compares `plan`'s working space with the bytes that the largest step really holds, at Kimi-K3's shapes."""
 
 import weakref
 from unittest import mock
@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from atomlike.deploy.fit import GB, RoleFit
 from atomlike.deploy.recipe import load_recipe
-from atomlike.distributed import process_groups as connected
+from atomlike.distributed import process_groups
 from atomlike.models.loader.checkpoint import Checkpoint
 from atomlike.models.loader.load import load_decoder
 from atomlike.models.shard import Shard
@@ -46,38 +46,44 @@ class LiveBytes(TorchDispatchMode):
 
 
 def peak_bytes(fit, stage):
-    """Of a full step on the meta device, with the real groups' buffers and the Triton kernels' scratch."""
+    """Runs a full step on the meta device. The peak includes communication buffers and Triton's scratch."""
     triton = pytest.importorskip("atomlike.ops.triton")
     from atomlike.ops.triton.cards import CARDS
 
-    config, rows, world = fit.config, GPU_STEP_TOKENS, object.__new__(connected.DistributedParallelState)
-    world.rank, world._tp, world._pipeline = stage, 1, None
-    world.is_last_stage = stage == config.pipeline_parallel_size - 1
-    world.share = lambda *_: [rank.footprint.num_intermediate_tensors for rank in fit.ranks]
+    config, num_tokens, parallel = (
+        fit.config,
+        GPU_STEP_TOKENS,
+        object.__new__(process_groups.DistributedParallelState),
+    )
+    parallel.rank, parallel._tp, parallel._pipeline = stage, 1, None
+    parallel.is_last_stage = stage == config.pipeline_parallel_size - 1
+    parallel.share = lambda *_: [rank.footprint.num_intermediate_tensors for rank in fit.ranks]
     planned = Backend(
         "planned", dict.fromkeys(triton.TRITON.kernels, lambda call: triton.plan(call, CARDS["gfx950"]))
     )
     ops = Ops(META, torch.bfloat16, choose(planned, REFERENCE))
     tp, dcp = (
-        connected.TorchGroup(size) if size > 1 else None
+        process_groups.TorchGroup(size) if size > 1 else None
         for size in (config.tensor_parallel_size, config.decode_context_parallel_size)
     )
     shard = Shard(tp, stage, config.pipeline_parallel_size, dcp)
     decoder = load_decoder(Checkpoint(spec=fit.spec, dtype="bfloat16"), config, ops, shard)
-    parts, shape = decoder.cache_parts(config.block_size, fit.kv_dtype), ((0, rows),)
-    (pages, blocks), (states, _) = make_pages(shape, config.block_size, META), make_states(shape, META)
+    parts, shape = decoder.cache_parts(config.block_size, fit.kv_dtype), ((0, num_tokens),)
+    (attention, blocks), (recurrent, _) = make_pages(shape, config.block_size, META), make_states(shape, META)
     kinds = sorted({part.kind for part in parts})
     groups = [CacheGroup(kind=kind, blocks=blocks, block_tokens=config.block_size) for kind in kinds]
-    caches, tokens = KVPools(groups, parts, META).caches, ops.empty(rows, dtype=torch.int32)
-    batch = ForwardBatch(tokens, tokens, dict.fromkeys(kinds, pages), states, tokens[: config.max_num_seqs])
+    caches, tokens = KVPools(groups, parts, META).caches, ops.empty(num_tokens, dtype=torch.int32)
+    batch = ForwardBatch(
+        tokens, tokens, dict.fromkeys(kinds, attention), recurrent, tokens[: config.max_num_seqs]
+    )
     with LiveBytes() as memory:
-        carry = ops.empty(decoder.num_intermediate_tensors, rows, fit.spec.hidden_size)
-        world.reserve_carries(carry)
-        for _ in range(1 if world.is_last_stage else 4):
+        intermediate_tensors = ops.empty(decoder.num_intermediate_tensors, num_tokens, fit.spec.hidden_size)
+        parallel.reserve_carries(intermediate_tensors)
+        for _ in range(1 if parallel.is_last_stage else 4):
             if stage:
-                world.receive_carry(carry)
-            outputs = decoder.forward(ops, batch, caches, carry.unbind())
-            decoder.logits(ops, *outputs) if world.is_last_stage else world.send_carry(outputs)
+                parallel.receive_carry(intermediate_tensors)
+            outputs = decoder.forward(ops, batch, caches, intermediate_tensors.unbind())
+            decoder.logits(ops, *outputs) if parallel.is_last_stage else parallel.send_carry(outputs)
             del outputs
     return memory.peak
 
@@ -95,7 +101,7 @@ class Unconnected:
 def test_the_largest_step_stays_within_the_planned_working_space(monkeypatch, role, stage):
     for module in "process_groups", "pipeline":
         monkeypatch.setattr(f"atomlike.distributed.{module}.dist", Unconnected())
-    monkeypatch.setattr(connected, "_all_gather_into_tensor", Unconnected().all_gather)
+    monkeypatch.setattr(process_groups, "_all_gather_into_tensor", Unconnected().all_gather)
     fit = RoleFit(load_recipe(AGENTIC), role)
     planned = fit.working_bytes + fit.exchange_bytes(fit.ranks[stage]) - RUNTIME
     peak = peak_bytes(fit, stage)
