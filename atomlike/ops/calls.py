@@ -247,6 +247,7 @@ class FusedMoE(Call, name="experts"):
     down_bias: Tensor | None
     activation: Activation
     first: int  # the id of this shard's first expert
+    num_experts: int  # over all shards
     out: Tensor
 
 

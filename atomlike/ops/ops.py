@@ -198,11 +198,12 @@ class Ops:
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
         first: int = 0,
+        num_experts: int | None = None,
     ) -> Tensor:
+        """Under expert parallelism, this rank's experts start at id `first`, out of `num_experts` in all."""
         out = self.empty(x.shape[0], down.n)
-        self.run(
-            calls.FusedMoE(x, ids, weights, gate_up, down, gate_up_bias, down_bias, activation, first, out)
-        )
+        biases, shard = (gate_up_bias, down_bias), (first, num_experts or len(down.data))
+        self.run(calls.FusedMoE(x, ids, weights, gate_up, down, *biases, activation, *shard, out))
         return out
 
     def causal_conv1d(self, x: Tensor, weight: Tensor, states: RecurrentMetadata, cache: Tensor) -> Tensor:

@@ -68,6 +68,8 @@ def _shapes(call: Call, most_rows: int) -> list[Shape]:
         rows.append(600)
     if isinstance(call, calls.FusedMoE):
         rows += [-(-load * len(call.down.data) // call.ids.shape[1]) for load in _EXPERT_LOADS]
+        # AITER judges the load over the experts of all shards, so under EP it needs a larger step.
+        rows.append(-(-_EXPERT_LOADS[-1] * call.num_experts // call.ids.shape[1]))
     return [((0, min(count, most_rows)),) for count in rows]
 
 

@@ -310,7 +310,7 @@ def experts(m, format="own", rows=5, kind="silu", bias=False, first=0, held=6):
     biases = (m.floats(held, width) if bias else None for width in (2 * inner, hidden))
     x, out = m.x(rows, hidden), m.out(rows, hidden)
     return calls.FusedMoE(
-        x, m.ints(ids), weights.to(m.device), gate_up, down, *biases, ACTIVATIONS[kind], first, out
+        x, m.ints(ids), weights.to(m.device), gate_up, down, *biases, ACTIVATIONS[kind], first, 6, out
     )
 
 

@@ -72,7 +72,8 @@ def _quantization(weight: Weight, dtype: torch.dtype) -> str | None:
 def takes_experts(call: calls.FusedMoE) -> bool:
     kinds = {_quantization(weight, call.x.dtype) for weight in (call.gate_up, call.down)}
     plain = call.activation.kind == "silu" and call.gate_up_bias is None and call.down_bias is None
-    busy = call.ids.numel() >= EXPERT_ROWS * len(call.down.data)
+    # `ids` has the choices of all shards' experts, so the mean load is taken over all of them too.
+    busy = call.ids.numel() >= EXPERT_ROWS * call.num_experts
     return len(kinds) == 1 and None not in kinds and plain and busy and call.x.dtype == torch.bfloat16
 
 

@@ -65,11 +65,13 @@ def linear(m, format, rows=70, bias=False):
     return calls.Linear(m.x(rows, 256), weight(m, format, 256, 256), bias, m.out(rows, 256))
 
 
-def experts(m, format="own", rows=768, first=0, kind="silu"):
-    weights, ids = m.floats(rows, 5 if first else 3).softmax(-1).topk(2)
+def experts(m, format="own", rows=768, first=0, kind="silu", num_experts=3):
+    """Three experts are local, and each row chooses two out of `num_experts`."""
+    weights, ids = m.floats(rows, num_experts).softmax(-1).topk(2)
     matrices = weight(m, format, 3, 512, 256), weight(m, format, 3, 256, 256)
+    x, out = m.x(rows, 256), m.out(rows, 256)
     return calls.FusedMoE(
-        m.x(rows, 256), ids.int(), weights, *matrices, None, None, Activation(kind), first, m.out(rows, 256)
+        x, ids.int(), weights, *matrices, None, None, Activation(kind), first, num_experts, out
     )
 
 
@@ -90,7 +92,7 @@ TAKEN = {
     "linear-rows": partial(linear, format="fp8_rows", bias=True),
     "linear-blocks": partial(linear, format="fp8_blocks"),
     "experts-plain": experts,
-    "experts-shard": partial(experts, first=1),
+    "experts-shard": partial(experts, rows=1280, first=1, num_experts=5),
     "experts-rows": partial(experts, format="fp8_rows"),
     "experts-blocks": partial(experts, format="fp8_blocks"),
 }
@@ -112,6 +114,7 @@ DECLINED = {
     "a scale for each row and group": partial(linear, format="fp8"),
     "MXFP4 experts": partial(experts, format="mxfp4"),
     "idle experts": partial(experts, rows=64),
+    "a shard whose experts get 64 rows each": partial(experts, num_experts=24),
     "SiTU experts": partial(experts, kind="situ"),
 }
 

@@ -8,6 +8,7 @@ import torch
 from atomlike.ops import aiter, calls
 from atomlike.ops.guard import guard
 from atomlike.ops.ops import Ops, choose
+from atomlike.ops.probes import probes
 from atomlike.ops.reference import REFERENCE
 from tests.ops.aiter import stand_in
 from tests.ops.aiter.examples import DECLINED, TAKEN, compare
@@ -67,6 +68,12 @@ def test_the_guard_chooses_aiter_op_by_op():
         **{op: ({"aiter", "reference"}, set()) for op in ("linear", "experts")},
         "activate": ({"reference"}, {"aiter"}),
     }
+
+
+def test_the_guard_reaches_the_fused_moe_under_expert_parallelism():
+    call = TAKEN["experts-shard"](Maker(dtype=torch.bfloat16))
+    with stand_in.installed():
+        assert [len(probe.x) for probe in probes(call, 16384) if aiter.load().accepts(probe)] == [1280]
 
 
 def test_broken_logits_do_not_reach_the_router():
