@@ -30,7 +30,7 @@ class Modifier(IntFlag):
     TO_LDS = auto()
 
 
-class Place(IntEnum):
+class OperandRole(IntEnum):
     """Where an operand of a memory instruction goes."""
 
     RESULT = 0
@@ -59,7 +59,7 @@ class Instruction(ctypes.Structure):
         ("handler", c_void_p),
         ("modifiers", c_uint32),
         ("immediate", c_int32),
-        ("operands", Operand * len(Place)),
+        ("operands", Operand * len(OperandRole)),
         ("second_offset", c_int32),
         ("op_sel", c_uint8),
         ("op_sel_hi", c_uint8),
@@ -72,7 +72,7 @@ class Instruction(ctypes.Structure):
     )
 
 
-class Launch(ctypes.Structure):
+class GridLaunch(ctypes.Structure):
     _fields_ = (
         ("code", c_void_p),
         ("code_length", c_uint32),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from atomlike.emulator import library, permutations
-from atomlike.emulator.abi import Instruction, Kind, Modifier, Operand, Place
+from atomlike.emulator.abi import Instruction, Kind, Modifier, Operand, OperandRole
 
 _ACCUMULATORS = 256  # where a0 lies among the vector registers
 _NO_WAIT = 2**31 - 1
@@ -22,7 +22,7 @@ _FLAGS = {
     "offen": Modifier(0),  # says that a buffer access has a vector offset, which its operand shows too
 }  # fmt: skip
 
-_RESULT, _ADDRESS, _BASE, _OFFSET, _DATA, _SECOND_DATA = Place
+_RESULT, _ADDRESS, _BASE, _OFFSET, _DATA, _SECOND_DATA = OperandRole
 # The operands of memory instructions, in the listing's order. An atomic that returns has one more in front.
 _PLACES = {
     "s_load": (_RESULT, _BASE, _OFFSET),
@@ -85,7 +85,7 @@ def _read_words(instruction: Instruction, name: str, words: list[str]) -> None:
     operands = [_operand(word) for word in words if not _is_modifier(word)]
     places = next((order for prefix, order in _PLACES.items() if re.match(prefix, name)), None)
     # Where a memory instruction has no result, the listing leaves that first operand out.
-    for place, operand in zip(places[-len(operands) :] if places else Place, operands, strict=False):
+    for place, operand in zip(places[-len(operands) :] if places else OperandRole, operands, strict=False):
         instruction.operands[place] = operand
     if name.startswith("buffer_atomic"):  # the old value replaces the data
         instruction.operands[_RESULT] = operands[0]

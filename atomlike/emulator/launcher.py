@@ -95,7 +95,7 @@ class Kernel:
         user_sgprs = self._user_sgprs(kernarg)
         ranges = _merged([*tensors, (kernarg.ctypes.data, kernarg.ctypes.data + kernarg.nbytes)])
         executions, descriptor = np.zeros(len(self._code), np.uint64), self._listing.descriptor
-        launch = abi.Launch(
+        launch = abi.GridLaunch(
             code=ctypes.addressof(self._code),
             code_length=len(self._code),
             vector_registers=self._vector_registers,

@@ -75,7 +75,7 @@ def load() -> ctypes.CDLL:
         advice = "set XDG_CACHE_HOME to a writable folder"
         raise ConfigError(f"the emulator cannot be kept in {folder} ({error}); {advice}") from None
     library.run_grid.restype = ctypes.c_bool
-    sizes = [ctypes.sizeof(each) for each in (abi.Operand, abi.Instruction, abi.Launch)]
+    sizes = [ctypes.sizeof(each) for each in (abi.Operand, abi.Instruction, abi.GridLaunch)]
     assert list((ctypes.c_uint64 * 3).in_dll(library, "kStructSizes")) == sizes, "abi.py differs from abi.h"
     return library
 

@@ -12,7 +12,7 @@ class Argument:
 
 
 @dataclass(frozen=True)
-class Listing:
+class AssemblyListing:
     name: str
     lines: list[str]  # one instruction each
     labels: dict[str, int]  # the line that each precedes
@@ -20,7 +20,7 @@ class Listing:
     arguments: list[Argument]
 
 
-def read_listing(assembly: str) -> Listing:
+def read_listing(assembly: str) -> AssemblyListing:
     code, _, rest = assembly.partition(".amdhsa_kernel ")
     lines, labels = list[str](), {}
     for line in code.splitlines():
@@ -33,7 +33,7 @@ def read_listing(assembly: str) -> Listing:
             lines.append(line)
     descriptor = {key: int(value) for key, value in re.findall(r"\.amdhsa_(\w+) (\d+)\n", rest)}
     arguments = re.findall(r"\.offset:\s+(\d+)\s+\.size:\s+(\d+)\s+\.value_kind:\s+(\w+)", rest)
-    return Listing(
+    return AssemblyListing(
         rest.split(maxsplit=1)[0],
         lines,
         labels,

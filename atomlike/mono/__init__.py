@@ -1,1 +1,4 @@
-"""Resident decode: a recorded step, run in one call."""
+"""Mono: resident decode (a megakernel), which runs a whole recorded decode step in one call or launch.
+
+docs/mono.md explains the design.
+"""

@@ -1,4 +1,4 @@
-"""Whether a model's mono config admits a deployment. This loads no torch, so recipes can be planned."""
+"""Checks whether a model's mono config allows a deployment. It loads no torch, so planning can use it."""
 
 from collections.abc import Iterator
 

@@ -1,12 +1,12 @@
-"""How far mono's results for a step lie from the standard path's.
+"""Measures how far mono's results for a step are from the standard path's.
 
 The two paths round differently, and two things would make that look like a fault. Small differences grow
 from layer to layer. And where a router's scores for two experts are nearly tied, the paths may choose
 differently, which changes a row altogether.
 
 So the standard path is made to follow mono. Wherever a sublayer's output joins the residual stream, and at
-each router's logits, its own tensor is compared with mono's, and it goes on with mono's. Every sublayer is
-thus judged alone, on the same input and with the same experts, however deep the model is.
+each router's logits, its own tensor is compared with mono's, and it then continues from mono's tensor. Every
+sublayer is thus judged alone, on the same input and with the same experts, however deep the model is.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -19,11 +19,8 @@ from atomlike.ops.calls import Add, AddRMSNorm, Call, SelectExperts
 from atomlike.ops.guard import row_error
 from atomlike.ops.ops import Ops
 
-_FOLLOWED: dict[type[Call], str] = {
-    Add: "x",
-    AddRMSNorm: "x",
-    SelectExperts: "logits",
-}  # an input of each of these ops
+# For each of these ops, the input that is compared with mono's and then replaced by it.
+_FOLLOWED: dict[type[Call], str] = {Add: "x", AddRMSNorm: "x", SelectExperts: "logits"}
 
 
 def _followed(calls: Sequence[Call]) -> Iterator[Tensor]:
@@ -31,35 +28,38 @@ def _followed(calls: Sequence[Call]) -> Iterator[Tensor]:
 
 
 class _Following(Ops):
-    def __init__(self, ops: Ops, monos_tensors: Iterator[Tensor]) -> None:
+    def __init__(self, ops: Ops, mono_tensors: Iterator[Tensor]) -> None:
         super().__init__(ops.device, ops.dtype, ops.choices, ops.pack)
-        self._monos_tensors = monos_tensors
+        self._mono_tensors = mono_tensors
         self.errors: list[float] = []
 
     def run(self, call: Call) -> None:
         if name := _FOLLOWED.get(type(call)):
             own = getattr(call, name)
-            monos = next(self._monos_tensors)[: len(own)]
-            self.errors.append(row_error(monos, own))
-            call = replace(call, **{name: monos})
+            mono_tensor = next(self._mono_tensors)[: len(own)]
+            self.errors.append(row_error(mono_tensor, own))
+            call = replace(call, **{name: mono_tensor})
         super().run(call)
 
 
 def distance(
-    ops: Ops, program: Program, rows: int, standard: Callable[[Ops], Sequence[Tensor]], *, logits: bool
+    ops: Ops, program: Program, num_tokens: int, standard: Callable[[Ops], Sequence[Tensor]], *, logits: bool
 ) -> float:
-    """The worst row's error, as a share of its length. Unrelated results lie about 1.4 apart.
+    """The worst row's L2 error, relative to its norm. Unrelated results give about 1.4.
 
     `standard` computes the step that `program` has recorded. `logits` says that its results are logits,
-    which mean the same whatever is added to a row.
+    which are centred before the comparison because adding a constant to a row changes nothing.
     """
-    ours = program.run(rows)  # first, so that the keys and states that it reads can only be its own
+    # Mono runs first, so that the keys and states that it reads can only be its own.
+    mono_results = program.run(num_tokens)
     # `program` has reused the memory of the followed tensors, so they come from a copy that keeps them.
-    # The copy runs the same kernels on the same inputs, so any fault of `program` alone shows in `ours`.
+    # The copy runs the same kernels on the same inputs, so a fault of `program` alone shows in its results.
     copy = program.keeping(_followed)
-    copy.run(rows)
+    copy.run(num_tokens)
     following = _Following(ops, _followed(copy.calls))
-    theirs = standard(following)
+    standard_results = standard(following)
     if logits:
-        ours, theirs = ([x - x.mean(1, keepdim=True) for x in results] for results in (ours, theirs))
-    return max([*following.errors, *map(row_error, ours, theirs)])
+        mono_results, standard_results = (
+            [x - x.mean(1, keepdim=True) for x in results] for results in (mono_results, standard_results)
+        )
+    return max([*following.errors, *map(row_error, mono_results, standard_results)])

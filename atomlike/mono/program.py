@@ -1,4 +1,8 @@
-"""Cut a recorded decode step into resident segments, joined by ordinary launches."""
+"""A program is a recorded decode step, cut into resident segments with ordinary launches between them.
+
+A segment is a run of consecutive calls that a runtime executes at once: in one native call on a CPU, or in
+one persistent launch on a GPU.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
@@ -10,10 +14,12 @@ from atomlike.ops.calls import Call
 from atomlike.ops.ops import Ops
 from atomlike.ops.record import Keep, record
 
-Segment = Callable[[int], None]  # runs the first so many rows
+RunSegment = Callable[[int], None]  # runs a segment on the first `num_tokens` rows
 
 
 class Runtime(Protocol):
+    """Builds and runs segments on one kind of device."""
+
     # While this is a list, it gets each task's (op, start, end) in `time.monotonic_ns()`.
     timings: list[tuple[str, int, int]] | None
 
@@ -25,14 +31,15 @@ class Runtime(Protocol):
         """
 
     def refusal(self) -> str | None:
-        """Why this device cannot keep workers resident."""
+        """Why mono cannot run on this device, or None if it can."""
 
-    def takes(self, call: Call) -> bool: ...
+    def takes(self, call: Call) -> bool:
+        """Whether the call can be part of a segment."""
 
-    def build(self, calls: Sequence[Call]) -> Segment: ...
+    def build(self, calls: Sequence[Call]) -> RunSegment: ...
 
     def failed(self) -> bool:
-        """Whether a wait has timed out, so that the last step's results are void."""
+        """Whether a wait has timed out, so that the last step's results are invalid."""
 
 
 class Program:
@@ -44,26 +51,29 @@ class Program:
         self.segments = 0
         self.launched = {call.name for call in self.calls if not runtime.takes(call)}
         self._runtime, self._ops, self._forward = runtime, ops, forward
-        self._stages: list[Segment | Call] = []
+        self._stages: list[RunSegment | Call] = []
         for resident, run in groupby(self.calls, runtime.takes):
             calls = list(run)
             self._stages += [runtime.build(calls)] if resident else calls
             self.segments += resident
 
     def keeping(self, keep: Keep) -> "Program":
-        """The same step over buffers of its own, of which those that `keep` picks are not reused."""
+        """Record the same step again, over new buffers, and never reuse the buffers that `keep` returns."""
         return Program(self._runtime, self._ops, self._forward, keep)
 
-    def run(self, rows: int) -> list[Tensor]:
-        """The outputs' first `rows` rows, valid until the next run. Launches compute the padding rows too."""
+    def run(self, num_tokens: int) -> list[Tensor]:
+        """Run the step, and return the outputs' first `num_tokens` rows, which are valid until the next run.
+
+        Segments skip the padding rows, but ordinary launches compute them too.
+        """
         for stage in self._stages:
             if isinstance(stage, Call):
                 self._ops.run(stage)
             else:
-                stage(rows)
-        return [output if rows == output.shape[0] else output[:rows] for output in self.outputs]
+                stage(num_tokens)
+        return [output if num_tokens == output.shape[0] else output[:num_tokens] for output in self.outputs]
 
 
-def bucket(rows: int) -> int:
-    """The row count of the program that serves `rows`: the next power of two."""
-    return 1 << (rows - 1).bit_length()
+def bucket(num_tokens: int) -> int:
+    """The row count of the program that serves `num_tokens`, which is the next power of two."""
+    return 1 << (num_tokens - 1).bit_length()

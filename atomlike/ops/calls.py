@@ -1,8 +1,9 @@
-"""The ops, each as a record of one call. `reference.py` defines what they compute.
+"""The ops. Each is a dataclass that describes one call, and reference.py defines what it computes.
 
 A call writes the fields named in `writes` and reads every other tensor. The first axis of an activation is
-the step's rows (T), the last is contiguous, and the others may have any stride. Activations have the `Ops`
-object's type; weight vectors, biases, angles, routing weights and logits are float32; indices are int32.
+the step's rows (T, one for each token). The last axis is contiguous, and the others may have any stride.
+Activations have the type `Ops.dtype`. Weight vectors, biases, angles, routing weights and logits are float32,
+and indices are int32.
 """
 
 from dataclasses import dataclass
@@ -16,11 +17,12 @@ from atomlike.ops.weights import Weight
 
 @dataclass(frozen=True)
 class Activation:
-    """f(gate, up).
+    """A gated activation function of `gate` and `up`.
 
-    silu: gate sigmoid(gate) up.  sigmoid: sigmoid(gate) up.
-    clamped (GPT-OSS): g sigmoid(a g) (clamp(up, -b, b) + 1), with g = min(gate, b).
-    situ (Kimi-K3): a tanh(gate / a) sigmoid(gate) b tanh(up / b).
+    silu: gate * sigmoid(gate) * up
+    sigmoid: sigmoid(gate) * up
+    clamped (GPT-OSS): g * sigmoid(a * g) * (clamp(up, -b, b) + 1), with g = min(gate, b)
+    situ (Kimi-K3): a * tanh(gate / a) * sigmoid(gate) * b * tanh(up / b)
     """
 
     kind: Literal["silu", "sigmoid", "clamped", "situ"] = "silu"
@@ -71,7 +73,7 @@ class Call:
 
 @dataclass(eq=False)
 class Embed(Call):
-    """out = scale * weight[ids - first]; zeros for an id outside this shard. `out` may be float32."""
+    """out = scale * weight[ids - first], or zeros for an id outside this shard. `out` may be float32."""
 
     ids: Tensor
     weight: Weight
@@ -173,61 +175,62 @@ class Angles(Call):
 
 @dataclass(eq=False)
 class RopeWrite(Call):
-    """Normalize q and k per head, rotate them, store k and v at `metadata.slot_mapping`, and put q in `out`.
+    """Normalize q and k per head, apply RoPE, write k and v to their cache slots, and put q in `out`.
 
-    With r = angles' width, feature `rotary_start + i` pairs with `rotary_start + r / 2 + i`.
+    With r = angles.shape[1], feature `rotary_start + i` pairs with `rotary_start + r / 2 + i`.
     An FP8 cache stores values unscaled, clamped to the type's range.
     """
 
     writes = ("out", "k_cache", "v_cache")
-    q: Tensor  # [T, heads, width]
-    k: Tensor  # [T, kv heads, width]
-    v: Tensor | None  # None for a latent cache, whose values are a slice of its keys
+    q: Tensor  # [T, num_heads, head_dim]
+    k: Tensor  # [T, num_kv_heads, head_dim]
+    v: Tensor | None  # None for a latent (MLA) cache, whose values are a slice of its keys
     q_norm: Tensor | None
     k_norm: Tensor | None
     eps: float
     angles: Tensor | None
     rotary_start: int
     metadata: AttentionMetadata
-    k_cache: Tensor  # [blocks, block size, kv heads, width]; only the first stride is free
+    k_cache: Tensor  # [blocks, block_size, num_kv_heads, head_dim]; each block is contiguous
     v_cache: Tensor | None
     out: Tensor
 
 
 @dataclass(eq=False)
 class Attend(Call):
-    """Softmax attention of each row over its lane's last `window` (0: all) entries below its length.
+    """Paged attention. A row attends to its sequence's first `seq_lens[row]` entries, or to only the last
+    `window` of those if that is not 0.
 
     A sink is one more logit per head, with no value. A row with no entries gives zeros, and -inf in `lse`.
     """
 
     writes = ("out", "lse")
-    q: Tensor  # [T, heads, width]
+    q: Tensor  # [T, num_heads, head_dim]
     k_cache: Tensor
-    v_cache: Tensor  # may be the first features of `k_cache`
+    v_cache: Tensor  # under MLA, a view of the first features of `k_cache`
     metadata: AttentionMetadata
     scale: float
     window: int
     sinks: Tensor | None
-    out: Tensor  # [T, heads, value width]
-    lse: Tensor | None  # float32 [T, heads]
+    out: Tensor  # [T, num_heads, v_head_dim]
+    lse: Tensor | None  # float32 [T, num_heads]: the log-sum-exp of each head's scores
 
     pages = property(lambda self: self.metadata)  # the former name, which doctor/ still reads
 
 
 @dataclass(eq=False)
 class MergeAttnStates(Call, name="merge"):
-    """Attention over a whole cache, from attention over its parts."""
+    """Combine attention over several parts of a cache into attention over all of it."""
 
-    parts: Tensor  # [T, parts, heads, width]
-    lse: Tensor  # [T, parts, heads]
-    out: Tensor  # [T, heads, width]
+    parts: Tensor  # [T, parts, num_heads, v_head_dim]
+    lse: Tensor  # [T, parts, num_heads]
+    out: Tensor  # [T, num_heads, v_head_dim]
 
 
 @dataclass(eq=False)
 class SelectExperts(Call, name="route"):
     writes = ("ids", "weights")
-    logits: Tensor  # float32 [T, experts]
+    logits: Tensor  # float32 [T, num_experts]
     bias: Tensor | None
     routing: Routing
     ids: Tensor  # [T, top_k], best first; always valid, even if the logits are NaN
@@ -241,9 +244,9 @@ class FusedMoE(Call, name="experts"):
     x: Tensor
     ids: Tensor
     weights: Tensor
-    gate_up: Weight  # [experts, 2 * inner, hidden]: all gate rows, then all up rows
-    down: Weight  # [experts, hidden, inner]
-    gate_up_bias: Tensor | None  # [experts, 2 * inner]
+    gate_up: Weight  # [local experts, 2 * intermediate_size, hidden_size]: gate rows, then up rows
+    down: Weight  # [local experts, hidden_size, intermediate_size]
+    gate_up_bias: Tensor | None  # [local experts, 2 * intermediate_size]
     down_bias: Tensor | None
     activation: Activation
     first: int  # the id of this shard's first expert
@@ -253,13 +256,13 @@ class FusedMoE(Call, name="experts"):
 
 @dataclass(eq=False)
 class CausalConv1d(Call, name="conv"):
-    """SiLU of a depthwise causal convolution. The state is the last taps - 1 inputs, oldest first."""
+    """SiLU of a depthwise causal convolution. The state is the most recent inputs, oldest first."""
 
     writes = ("out", "cache")
     x: Tensor  # [T, channels]
-    weight: Tensor  # [taps, channels], oldest tap first
+    weight: Tensor  # [conv_kernel_size, channels]; row 0 multiplies the oldest input
     metadata: RecurrentMetadata
-    cache: Tensor  # float32 [blocks, taps - 1, channels]
+    cache: Tensor  # float32 [blocks, conv_kernel_size - 1, channels]
     out: Tensor
 
     states = property(lambda self: self.metadata)  # the former name, which doctor/ still reads
@@ -267,24 +270,28 @@ class CausalConv1d(Call, name="conv"):
 
 @dataclass(eq=False)
 class GatedDeltaRule(Call, name="delta"):
-    """The gated delta rule. q and k are L2-normalized (1e-6 under the root); q is scaled by width^-0.5.
+    """The gated delta rule. Value head h uses key head h // (num_heads / num_k_heads).
 
-    With z = decay + decay_bias and r = rate, g = -r softplus(z), or `bound` * sigmoid(r z) if there is one.
-    Per row: S = exp(g) S, by key feature; S += k (sigmoid(beta) (v - S^T k))^T; out = S^T q.
-    Value head h uses key head h // (heads / key heads).
+    q and k are first L2-normalized, with 1e-6 under the root, and q is scaled by k_head_dim^-0.5. With
+    z = decay + decay_bias, the log-decay is g = -rate * softplus(z), or g = bound * sigmoid(rate * z) if
+    there is a `bound`. Each row then updates its head's state S [k_head_dim, v_head_dim] and reads it:
+
+        S = diag(exp(g)) S
+        S += k (sigmoid(beta) * (v - S^T k))^T
+        out = S^T q
     """
 
     writes = ("out", "cache")
-    q: Tensor  # [T, key heads, key width]
+    q: Tensor  # [T, num_k_heads, k_head_dim]
     k: Tensor
-    v: Tensor  # [T, heads, value width]
-    decay: Tensor  # [T, heads, 1 or key width]
-    beta: Tensor  # [T, heads]
-    decay_bias: Tensor  # [heads, 1 or key width]
-    rate: Tensor  # [heads]: exp(A_log)
+    v: Tensor  # [T, num_heads, v_head_dim]
+    decay: Tensor  # [T, num_heads, 1 or k_head_dim]
+    beta: Tensor  # [T, num_heads]
+    decay_bias: Tensor  # [num_heads, 1 or k_head_dim]
+    rate: Tensor  # [num_heads]: exp(A_log)
     bound: float | None
     metadata: RecurrentMetadata
-    cache: Tensor  # float32 [blocks, heads, key width, value width]
+    cache: Tensor  # float32 [blocks, num_heads, k_head_dim, v_head_dim]
     out: Tensor
 
     states = property(lambda self: self.metadata)  # the former name, which doctor/ still reads
@@ -310,7 +317,7 @@ class Sample(Call):
     at which the running sum passes `uniform` times the kept total.
     """
 
-    logits: Tensor  # float32 [T, vocabulary]
+    logits: Tensor  # float32 [T, vocab_size]
     settings: Tensor  # float32 [T, 5]: temperature, top_k, top_p, min_p, uniform
     out: Tensor  # [T]
 

@@ -1,6 +1,6 @@
-"""Hold each chosen kernel to the reference at the model's own shapes, before a request depends on it.
+"""The start-up guard: compare each chosen kernel with the reference, at the model's own shapes.
 
-This is also the first use of every kernel, so whatever must be compiled is compiled here.
+This happens before any request is served. It is also the first use of every kernel, so it compiles them.
 """
 
 import logging
@@ -27,7 +27,9 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Verdict:
+class GuardResult:
+    """What the guard found for one op."""
+
     op: str
     errors: dict[str, float] = field(default_factory=dict)  # each back end in use, and its worst row's error
     dropped: dict[str, str] = field(default_factory=dict)  # each back end taken out of use, and why
@@ -42,32 +44,34 @@ class Verdict:
         return "; ".join(notes) or "first choice"
 
 
-def guard(ops: Ops, calls: Sequence[Call], most_rows: int = 16384) -> list[Verdict]:
+def guard(ops: Ops, calls: Sequence[Call], max_num_tokens: int = 16384) -> list[GuardResult]:
     """Remove from `ops.choices` each kernel that fails or disagrees. The caches are left as they were."""
-    recorded, verdicts = distinct(calls), dict[type[Call], Verdict]()
+    recorded, results = distinct(calls), dict[type[Call], GuardResult]()
     reported = time.monotonic()
     for index, call in enumerate(recorded):
-        verdicts.setdefault(type(call), Verdict(call.name))
+        results.setdefault(type(call), GuardResult(call.name))
         if time.monotonic() - reported > _PROGRESS_S:
             reported = time.monotonic()
             logger.info(
                 "compiling and checking kernels: %d of %d done, now %s", index, len(recorded), call.name
             )
-        alike = [earlier for earlier in recorded[:index] if type(earlier) is type(call)]
+        same_op = [earlier for earlier in recorded[:index] if type(earlier) is type(call)]
         # Once a back end is dropped, its successor must also pass the shapes that went before.
-        if not _passes(ops, call, verdicts[type(call)], most_rows):
-            while not all(_passes(ops, each, verdicts[type(call)], most_rows) for each in (call, *alike)):
+        if not _passes(ops, call, results[type(call)], max_num_tokens):
+            while not all(
+                _passes(ops, each, results[type(call)], max_num_tokens) for each in (call, *same_op)
+            ):
                 continue
-    for kind, verdict in verdicts.items():
+    for kind, result in results.items():
         names = [backend.name for backend in ops.choices[kind]]
-        verdict.declined = names[: min(map(names.index, verdict.errors))]
-        logger.info("%s runs on %s (%s)", verdict.op, " and ".join(verdict.errors), verdict.reason)
-    return list(verdicts.values())
+        result.declined = names[: min(map(names.index, result.errors))]
+        logger.info("%s runs on %s (%s)", result.op, " and ".join(result.errors), result.reason)
+    return list(results.values())
 
 
-def _passes(ops: Ops, call: Call, verdict: Verdict, most_rows: int) -> bool:
-    """If not, the back end at fault has been dropped."""
-    for probe in probes(call, most_rows):
+def _passes(ops: Ops, call: Call, result: GuardResult, max_num_tokens: int) -> bool:
+    """Run the probes of `call`. If one fails, drop the back end at fault and return False."""
+    for probe in probes(call, max_num_tokens):
         for backend in ops.choices[type(call)]:
             try:
                 if not backend.accepts(probe):
@@ -75,22 +79,22 @@ def _passes(ops: Ops, call: Call, verdict: Verdict, most_rows: int) -> bool:
                 error = 0.0 if backend is REFERENCE else _error(backend, probe)
             except torch.OutOfMemoryError:
                 logger.warning("%s: too little memory is free to check %s", call.name, backend.name)
-                error, verdict.partial = 0.0, True
+                error, result.partial = 0.0, True
             except Exception as failure:
                 cause = str(failure).strip().rpartition("\n")[2]
-                return _drop(ops, backend, call, verdict, f"failed with {type(failure).__name__}: {cause}")
+                return _drop(ops, backend, call, result, f"failed with {type(failure).__name__}: {cause}")
             if error > tolerance(probe, ops.dtype):
                 rows = len(getattr(probe, probe.writes[0]))
-                return _drop(ops, backend, call, verdict, f"is off by {error:.2g} at {rows} rows")
-            verdict.errors[backend.name] = max(error, verdict.errors.get(backend.name, 0.0))
+                return _drop(ops, backend, call, result, f"is off by {error:.2g} at {rows} rows")
+            result.errors[backend.name] = max(error, result.errors.get(backend.name, 0.0))
             break
     return True
 
 
-def _drop(ops: Ops, backend: Backend, call: Call, verdict: Verdict, why: str) -> bool:
+def _drop(ops: Ops, backend: Backend, call: Call, result: GuardResult, why: str) -> bool:
     ops.choices[type(call)].remove(backend)
-    verdict.errors.pop(backend.name, None)
-    verdict.dropped[backend.name] = why
+    result.errors.pop(backend.name, None)
+    result.dropped[backend.name] = why
     logger.warning(
         "%s: %s %s; %s takes its place", call.name, backend.name, why, ops.choices[type(call)][0].name
     )
@@ -102,26 +106,26 @@ def weights_of(call: Call) -> list[Weight]:
 
 
 def tolerance(call: Call, dtype: torch.dtype) -> float:
-    """What rounding explains. A kernel may round activations to the FP8 of its weights."""
+    """The largest `row_error` that rounding explains. With FP8 weights, activations may be rounded too."""
     if dtype != torch.float32 and any(weight.data.dtype in _FP8 for weight in weights_of(call)):
         return 0.15
     stored = [cache.dtype for name, cache in caches_of(call).items() if name in call.writes]
     return max(1e-3, 4 * torch.finfo(dtype).eps, *(torch.finfo(each).eps / 2 for each in stored))
 
 
-def row_error(ours: Tensor, theirs: Tensor) -> float:
-    """The largest distance between two rows, as a share of the expected row's length or a typical one."""
-    if not ours.is_floating_point():
-        return 0.0 if torch.equal(ours, theirs) else math.inf
-    ours, theirs = (x.float().reshape(len(x), -1) for x in (ours, theirs))
-    lengths = theirs.norm(dim=1)
-    errors = (ours - theirs).norm(dim=1) / lengths.maximum(lengths.mean()).clamp(min=1e-30)
+def row_error(actual: Tensor, expected: Tensor) -> float:
+    """The largest L2 error of any row, relative to the expected row's norm, or the mean norm if larger."""
+    if not actual.is_floating_point():
+        return 0.0 if torch.equal(actual, expected) else math.inf
+    actual, expected = (x.float().reshape(len(x), -1) for x in (actual, expected))
+    lengths = expected.norm(dim=1)
+    errors = (actual - expected).norm(dim=1) / lengths.maximum(lengths.mean()).clamp(min=1e-30)
     return float(errors.nan_to_num(math.inf, math.inf).max())
 
 
 @contextmanager
 def filled(probe: Call) -> Iterator[None]:
-    """Give the probe's caches made-up contents for a while."""
+    """Fill the probe's caches with random values, and restore their contents on exit."""
     saved = [(cache, cache.clone()) for cache in caches_of(probe).values()]
     try:
         for (cache, _), values in zip(saved, cache_contents(probe).values(), strict=True):
@@ -132,11 +136,11 @@ def filled(probe: Call) -> Iterator[None]:
             cache.copy_(contents)
 
 
-def _results(call: Call) -> list[Tensor]:
+def _outputs(call: Call) -> list[Tensor]:
     if isinstance(call, op.SelectExperts):  # the order of a row's choices does not matter
         ids, order = call.ids.sort()
         return [ids, call.weights.gather(1, order)]
-    return [result for name in call.writes if (result := getattr(call, name)) is not None]
+    return [output for name in call.writes if (output := getattr(call, name)) is not None]
 
 
 def _error(backend: Backend, probe: Call) -> float:
@@ -148,4 +152,4 @@ def _error(backend: Backend, probe: Call) -> float:
             if x is not None and name not in caches_of(probe):
                 x.fill_(math.nan if x.is_floating_point() else -7)  # so that a skipped row shows
         backend.kernels[type(probe)](probe)
-        return max(map(row_error, _results(probe), _results(expected)))
+        return max(map(row_error, _outputs(probe), _outputs(expected)))

@@ -1,4 +1,8 @@
-"""`Ops`: all the math that a layer may do. Each method sizes the outputs and hands a call to a kernel."""
+"""`Ops`: all the math that a layer may do.
+
+Each method allocates its outputs, describes the work as a call (calls.py has the shapes), and passes that to
+`run`, which finds a back end for it. record.py overrides `run` to collect the calls instead.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -30,8 +34,8 @@ class Backend:
 class Ops:
     device: torch.device
     dtype: torch.dtype  # of activations
-    choices: dict[type[Call], list[Backend]]  # best first
-    pack: Callable[[Weight], Weight] = lambda weight: weight  # into the layout that the kernels read
+    choices: dict[type[Call], list[Backend]]  # for each op, in order of preference
+    pack: Callable[[Weight], Weight] = lambda weight: weight  # converts to the layout that the kernels read
     # If this is set, each call runs inside the context that it returns. The profiler labels ops this way.
     observer: Callable[[Call], AbstractContextManager[object]] | None = None
 
@@ -89,7 +93,7 @@ class Ops:
     def add_rms_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, scale: float = 1.0
     ) -> tuple[Tensor, Tensor]:
-        """The normalized sum, and the sum.
+        """Return the normalized sum and the sum itself.
 
         The sum is the residual stream, and stays in float32. Rounding it to 16 bits in every layer would
         double the error of the logprobs.
@@ -125,7 +129,7 @@ class Ops:
         q: Tensor,
         k: Tensor,
         v: Tensor | None,
-        pages: AttentionMetadata,
+        metadata: AttentionMetadata,
         k_cache: Tensor,
         v_cache: Tensor | None,
         *,
@@ -137,14 +141,16 @@ class Ops:
     ) -> Tensor:
         out = self.empty(*q.shape)
         self.run(
-            calls.RopeWrite(q, k, v, q_norm, k_norm, eps, angles, rotary_start, pages, k_cache, v_cache, out)
+            calls.RopeWrite(
+                q, k, v, q_norm, k_norm, eps, angles, rotary_start, metadata, k_cache, v_cache, out
+            )
         )
         return out
 
     def attend(
         self,
         q: Tensor,
-        pages: AttentionMetadata,
+        metadata: AttentionMetadata,
         k_cache: Tensor,
         v_cache: Tensor,
         scale: float,
@@ -152,35 +158,39 @@ class Ops:
         sinks: Tensor | None = None,
     ) -> Tensor:
         out = self.empty(*q.shape[:2], v_cache.shape[-1])
-        self.run(calls.Attend(q, k_cache, v_cache, pages, scale, window, sinks, out, None))
+        self.run(calls.Attend(q, k_cache, v_cache, metadata, scale, window, sinks, out, None))
         return out
 
     def attend_across(
         self,
         q: Tensor,
-        pages: AttentionMetadata,
+        metadata: AttentionMetadata,
         k_cache: Tensor,
         v_cache: Tensor,
         scale: float,
         group: ProcessGroup,
     ) -> Tensor:
-        """Attention for this rank's heads over a cache whose blocks are dealt out among `group`."""
-        rows, heads = q.shape[:2]
-        everyones = self.all_gather(q, group).flatten(1, 2)  # [T, ranks * heads, width]
-        part = self.empty(*everyones.shape[:2], v_cache.shape[-1])
-        lse = self.empty(*everyones.shape[:2], dtype=torch.float32)
-        self.run(calls.Attend(everyones, k_cache, v_cache, pages, scale, 0, None, part, lse))
-        del everyones  # frees the memory for the exchange
-        # Each rank receives the partial results for its own heads only: [T, ranks, heads, ...].
-        parts, lses = (self.all_to_all(x.unflatten(1, (group.size, heads)), group) for x in (part, lse))
-        out = self.empty(rows, heads, v_cache.shape[-1])
+        """Attention under decode context parallelism (DCP), where each rank of `group` holds part of the KV.
+
+        Every rank attends to its own blocks with the query heads of all ranks. The partial results then go
+        back to the ranks that own the heads, which merge them.
+        """
+        num_tokens, num_heads = q.shape[:2]
+        gathered = self.all_gather(q, group).flatten(1, 2)  # [T, ranks * num_heads, head_dim]
+        part = self.empty(*gathered.shape[:2], v_cache.shape[-1])
+        lse = self.empty(*gathered.shape[:2], dtype=torch.float32)
+        self.run(calls.Attend(gathered, k_cache, v_cache, metadata, scale, 0, None, part, lse))
+        del gathered  # frees the memory for the exchange
+        # Each rank receives the partial results for its own heads only: [T, ranks, num_heads, ...].
+        parts, lses = (self.all_to_all(x.unflatten(1, (group.size, num_heads)), group) for x in (part, lse))
+        out = self.empty(num_tokens, num_heads, v_cache.shape[-1])
         self.run(calls.MergeAttnStates(parts, lses, out))
         return out
 
     def select_experts(
         self, logits: Tensor, routing: Routing, bias: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The chosen experts' ids and weights."""
+        """Return the chosen experts' ids and weights, both [T, top_k]."""
         ids = self.empty(logits.shape[0], routing.top_k, dtype=torch.int32)
         weights = self.empty(logits.shape[0], routing.top_k, dtype=torch.float32)
         self.run(calls.SelectExperts(logits, bias, routing, ids, weights))
@@ -206,9 +216,9 @@ class Ops:
         self.run(calls.FusedMoE(x, ids, weights, gate_up, down, *biases, activation, *shard, out))
         return out
 
-    def causal_conv1d(self, x: Tensor, weight: Tensor, states: RecurrentMetadata, cache: Tensor) -> Tensor:
+    def causal_conv1d(self, x: Tensor, weight: Tensor, metadata: RecurrentMetadata, cache: Tensor) -> Tensor:
         out = self.empty(*x.shape)
-        self.run(calls.CausalConv1d(x, weight, states, cache, out))
+        self.run(calls.CausalConv1d(x, weight, metadata, cache, out))
         return out
 
     def gated_delta_rule(
@@ -216,7 +226,7 @@ class Ops:
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        states: RecurrentMetadata,
+        metadata: RecurrentMetadata,
         cache: Tensor,
         *,
         decay: Tensor,
@@ -226,7 +236,7 @@ class Ops:
         bound: float | None = None,
     ) -> Tensor:
         out = self.empty(*v.shape)
-        self.run(calls.GatedDeltaRule(q, k, v, decay, beta, decay_bias, rate, bound, states, cache, out))
+        self.run(calls.GatedDeltaRule(q, k, v, decay, beta, decay_bias, rate, bound, metadata, cache, out))
         return out
 
     def attention_residual(self, vectors: Sequence[Tensor], weight: Tensor, eps: float) -> Tensor:
@@ -265,5 +275,5 @@ class Ops:
 
 
 def choose(*backends: Backend) -> dict[type[Call], list[Backend]]:
-    """For each op, those of `backends` that have it, in the order given."""
+    """For each op, list those of `backends` that have a kernel for it, in the order given."""
     return {op: [backend for backend in backends if op in backend.kernels] for op in calls.CALLS}

@@ -1,6 +1,7 @@
-"""Calls like a model's own, with its weights and layouts, but with made-up rows.
+"""Probes: copies of a model's recorded calls, with its weights and layouts but with synthetic inputs.
 
-A kernel is built anew for each kind of step, so an op gets a probe for each kind that its kernels tell apart.
+The start-up guard, `doctor` and `kernels compile` use them. Decode, draft and prefill steps may each need a
+differently compiled kernel, so an op gets a probe for every kind of step that its kernels tell apart.
 """
 
 import math
@@ -17,7 +18,7 @@ from atomlike.ops.batch import PREVIOUS_ROW, AttentionMetadata, RecurrentMetadat
 from atomlike.ops.calls import Call
 from atomlike.protocol.cache_spec import ZERO_STATE
 
-Shape = Sequence[tuple[int, int]]  # a step: each sequence's cached entries and new rows
+StepShape = Sequence[tuple[int, int]]  # for each sequence in a step: (cached tokens, new tokens)
 
 CACHES = ("k_cache", "v_cache", "cache")
 _ACTIVATIONS = (
@@ -49,12 +50,12 @@ def _signature(value: Any) -> object:
 
 
 def distinct(recorded: Iterable[Call]) -> list[Call]:
-    """One call for each op and set of shapes. Collectives are left out: they need the other ranks."""
+    """Keep one call for each op and set of shapes. Collectives are left out, since they need other ranks."""
     own = (call for call in recorded if not isinstance(call, calls.COLLECTIVES))
     return list({_signature(call): call for call in own}.values())
 
 
-def _shapes(call: Call, most_rows: int) -> list[Shape]:
+def _shapes(call: Call, max_num_tokens: int) -> list[StepShape]:
     if isinstance(call, calls.Attend):
         return [_DECODE, _DRAFTS, _PREFILL, _LONG_DECODE, _LONG_PREFILL]
     if isinstance(call, calls.GatedDeltaRule):
@@ -70,12 +71,12 @@ def _shapes(call: Call, most_rows: int) -> list[Shape]:
         rows += [-(-load * len(call.down.data) // call.ids.shape[1]) for load in _EXPERT_LOADS]
         # AITER judges the load over the experts of all shards, so under EP it needs a larger step.
         rows.append(-(-_EXPERT_LOADS[-1] * call.num_experts // call.ids.shape[1]))
-    return [((0, min(count, most_rows)),) for count in rows]
+    return [((0, min(count, max_num_tokens)),) for count in rows]
 
 
-def probes(call: Call, most_rows: int) -> Iterator[Call]:
-    """Their caches are the first blocks of `call`'s own, with the contents left as they are."""
-    for shape in dict.fromkeys(map(tuple, _shapes(call, most_rows))):
+def probes(call: Call, max_num_tokens: int) -> Iterator[Call]:
+    """Yield the probes of `call`. Their caches are the first blocks of its own, with unchanged contents."""
+    for shape in dict.fromkeys(map(tuple, _shapes(call, max_num_tokens))):
         probe = probe_at(call, shape)
         if isinstance(probe, calls.Attend) and _has_sink(probe):
             # An entry's logit is now its key's last feature, plus noise with a deviation of about 0.25.
@@ -116,31 +117,45 @@ def _ints(values: Any, device: torch.device) -> Tensor:
     return torch.as_tensor(values, dtype=torch.int32).to(device)
 
 
-def make_pages(shape: Shape, block_size: int, device: torch.device) -> tuple[AttentionMetadata, int]:
-    """The pages, and how many blocks they use. Blocks are dealt out from the last to the first."""
+def make_pages(shape: StepShape, block_size: int, device: torch.device) -> tuple[AttentionMetadata, int]:
+    """Return a step's attention metadata and its number of blocks, which are assigned in reverse order."""
     counts = [-(-(cached + new) // block_size) for cached, new in shape]
     blocks = iter(reversed(range(sum(counts))))
-    table = [[next(blocks) for _ in range(count)] + [0] * (max(counts) - count) for count in counts]
-    rows = [(lane, cached + row) for lane, (cached, new) in enumerate(shape) for row in range(new)]
-    lanes, lengths = [lane for lane, _ in rows], [position + 1 for _, position in rows]
-    slots = [
-        table[lane][position // block_size] * block_size + position % block_size for lane, position in rows
+    block_table = [[next(blocks) for _ in range(count)] + [0] * (max(counts) - count) for count in counts]
+    rows = [
+        (req_pool_idx, cached + row) for req_pool_idx, (cached, new) in enumerate(shape) for row in range(new)
     ]
-    news = [new for _, new in shape]
-    table_, lanes_, lengths_, slots_, starts = (
-        _ints(values, device) for values in (table, lanes, lengths, slots, [0, *accumulate(news)])
+    req_pool_indices, seq_lens = (
+        [req_pool_idx for req_pool_idx, _ in rows],
+        [position + 1 for _, position in rows],
     )
-    return AttentionMetadata(table_, lanes_, lengths_, slots_, starts, max(news), max(lengths)), sum(counts)
+    slot_mapping = [
+        block_table[req_pool_idx][position // block_size] * block_size + position % block_size
+        for req_pool_idx, position in rows
+    ]
+    query_lens = [new for _, new in shape]
+    metadata = AttentionMetadata(
+        _ints(block_table, device),
+        _ints(req_pool_indices, device),
+        _ints(seq_lens, device),
+        _ints(slot_mapping, device),
+        _ints([0, *accumulate(query_lens)], device),
+        max(query_lens),
+        max(seq_lens),
+    )
+    return metadata, sum(counts)
 
 
-def make_states(shape: Shape, device: torch.device) -> tuple[RecurrentMetadata, int]:
-    """Sequence s reads block 2 s and writes the next."""
-    reads, writes, news = [], [], [new for _, new in shape]
+def make_states(shape: StepShape, device: torch.device) -> tuple[RecurrentMetadata, int]:
+    """Return a step's recurrent metadata and its block count. Sequence s reads block 2s and writes 2s + 1."""
+    reads, writes, query_lens = [], [], [new for _, new in shape]
     for sequence, (cached, new) in enumerate(shape):
         reads += [2 * sequence if cached else ZERO_STATE] + [PREVIOUS_ROW] * (new - 1)
         writes += [-1] * (new - 1) + [2 * sequence + 1]
-    starts = _ints([0, *accumulate(news)], device)
-    return RecurrentMetadata(_ints(reads, device), _ints(writes, device), starts, max(news)), 2 * len(shape)
+    starts = _ints([0, *accumulate(query_lens)], device)
+    return RecurrentMetadata(_ints(reads, device), _ints(writes, device), starts, max(query_lens)), 2 * len(
+        shape
+    )
 
 
 class _Activations:
@@ -162,9 +177,9 @@ class _Activations:
         return self._buffers[key].as_strided((self.rows, *x.shape[1:]), x.stride(), offset)
 
 
-def probe_at(call: Any, shape: Shape) -> Call:
+def probe_at(call: Any, shape: StepShape) -> Call:
     rows, device = sum(new for _, new in shape), getattr(call, call.writes[0]).device
-    made, changes = _Activations(rows, device), dict[str, Any]()
+    activations, changes = _Activations(rows, device), dict[str, Any]()
     for field in fields(call):
         value = getattr(call, field.name)
         if value is None or field.name in CACHES:
@@ -173,7 +188,7 @@ def probe_at(call: Any, shape: Shape) -> Call:
             changes[field.name] = value.new_empty(rows, *value.shape[1:])
         elif field.name in _ACTIVATIONS:
             changes[field.name] = (
-                tuple(map(made.like, value)) if isinstance(value, tuple) else made.like(value)
+                tuple(map(activations.like, value)) if isinstance(value, tuple) else activations.like(value)
             )
     counting = torch.arange(rows, dtype=torch.int32, device=device)
     match call:
@@ -186,7 +201,7 @@ def probe_at(call: Any, shape: Shape) -> Call:
         case calls.FusedMoE():
             top_k = call.ids.shape[1]
             changes["ids"] = (
-                call.first + made.normal(rows, max(top_k, len(call.down.data))).topk(top_k)[1].int()
+                call.first + activations.normal(rows, max(top_k, len(call.down.data))).topk(top_k)[1].int()
             )
         case calls.Sample():  # a few tokens hold most of the mass, so that rounding does not decide the draw
             changes |= {
@@ -207,7 +222,11 @@ def caches_of(call: Call) -> dict[str, Tensor]:
 
 
 def _first_blocks(call: Call, count: int) -> dict[str, Tensor]:
-    """Views where the pool is large enough, because Triton compiles differently for one over 2 GB."""
+    """Caches of `count` blocks for a probe.
+
+    They are views of the real pool if it is large enough, because Triton compiles a different kernel for a
+    pool of over 2 GB.
+    """
     caches = caches_of(call)
     if all(len(cache) >= count for cache in caches.values()):
         return {name: cache[:count] for name, cache in caches.items()}

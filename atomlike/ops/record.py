@@ -1,4 +1,4 @@
-"""Turn a forward pass into a list of calls, by running it against an `Ops` that only takes notes."""
+"""Turn a forward pass into a list of calls, by running it on an `Ops` that collects them and runs none."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
@@ -9,7 +9,7 @@ from torch import Tensor
 from atomlike.ops.calls import Call
 from atomlike.ops.ops import Ops
 
-# Picks, from a step's calls, activations that must still be readable when the step is over.
+# Given a step's calls, returns the activations that must still be readable when the step is over.
 Keep = Callable[[Sequence[Call]], Iterable[Tensor]]
 
 
@@ -25,7 +25,7 @@ class Recording:
 
 
 def operands(call: Call) -> Iterator[tuple[Tensor, bool]]:
-    """A call's activations, vectors and caches, each with whether the call writes it."""
+    """Yield a call's activations, vectors and caches, each with whether the call writes it."""
     for field in fields(call):
         value = getattr(call, field.name)
         for item in value if isinstance(value, tuple) else (value,):
@@ -51,17 +51,18 @@ class _Recorder(Ops):
 def record(ops: Ops, forward: Callable[[Ops], Sequence[Tensor]], keep: Keep | None = None) -> Recording:
     """Record `forward`, reusing each activation's memory once its last reader has been called.
 
-    Only buffers of one shape and type share memory, so a row of one lies exactly on that row of the next.
+    Only buffers of one shape and type share memory, so row i of one buffer is always row i of the next.
+    `forward` runs twice: on the meta device to find the buffers' lifetimes, and then on real memory.
     """
-    sketch = _Recorder(ops, lambda _, shape, dtype: torch.empty(shape, dtype=dtype, device="meta"))
-    outputs = forward(sketch)
-    owners = _share_buffers(sketch, [*outputs, *(keep(sketch.calls) if keep else ())])
-    memory = {owner: torch.empty_like(sketch.buffers[owner], device=ops.device) for owner in set(owners)}
+    dry_run = _Recorder(ops, lambda _, shape, dtype: torch.empty(shape, dtype=dtype, device="meta"))
+    outputs = forward(dry_run)
+    owners = _share_buffers(dry_run, [*outputs, *(keep(dry_run.calls) if keep else ())])
+    memory = {owner: torch.empty_like(dry_run.buffers[owner], device=ops.device) for owner in set(owners)}
     final = _Recorder(ops, lambda index, *_: memory[owners[index]])
     return Recording(final.calls, forward(final))
 
 
-def _share_buffers(sketch: _Recorder, kept: Sequence[Tensor]) -> list[int]:
+def _share_buffers(dry_run: _Recorder, kept: Sequence[Tensor]) -> list[int]:
     """For each buffer, the earliest buffer whose memory it can take."""
 
     def storage(tensor: Tensor) -> int:
@@ -69,17 +70,17 @@ def _share_buffers(sketch: _Recorder, kept: Sequence[Tensor]) -> list[int]:
 
     first_use: dict[int, int] = {}
     last_use: dict[int, int] = {}
-    for time, call in enumerate(sketch.calls):
+    for time, call in enumerate(dry_run.calls):
         for tensor, _ in operands(call):
             first_use.setdefault(storage(tensor), time)
             last_use[storage(tensor)] = time
-    last_use |= {storage(tensor): len(sketch.calls) for tensor in kept}
+    last_use |= {storage(tensor): len(dry_run.calls) for tensor in kept}
 
     owners = []
     busy_until: dict[tuple[torch.Size, torch.dtype], dict[int, int]] = {}
-    for index, buffer in enumerate(sketch.buffers):
-        alike = busy_until.setdefault((buffer.shape, buffer.dtype), {})
-        owner = next((owner for owner, time in alike.items() if time < first_use[id(buffer)]), index)
-        alike[owner] = last_use[id(buffer)]
+    for index, buffer in enumerate(dry_run.buffers):
+        same_kind = busy_until.setdefault((buffer.shape, buffer.dtype), {})
+        owner = next((owner for owner, time in same_kind.items() if time < first_use[id(buffer)]), index)
+        same_kind[owner] = last_use[id(buffer)]
         owners.append(owner)
     return owners

@@ -71,8 +71,8 @@ def activate(call: calls.Activate) -> None:
 
 
 def angles(call: calls.Angles) -> None:
-    turns = call.positions.float()[:, None] * call.frequencies
-    call.out.copy_(torch.cat((turns.cos(), turns.sin()), dim=-1) * call.scale)
+    radians = call.positions.float()[:, None] * call.frequencies
+    call.out.copy_(torch.cat((radians.cos(), radians.sin()), dim=-1) * call.scale)
 
 
 def _rotated(x: Tensor, cos_sin: Tensor | None, start: int) -> Tensor:
@@ -93,37 +93,39 @@ def rope_write(call: calls.RopeWrite) -> None:
     call.out.copy_(_rotated(_rms(call.q, call.q_norm, call.eps), call.angles, call.rotary_start))
     k = _rotated(_rms(call.k, call.k_norm, call.eps), call.angles, call.rotary_start)
     stored = call.metadata.slot_mapping >= 0
-    slots, size = call.metadata.slot_mapping[stored].long(), call.k_cache.shape[1]
+    slots, block_size = call.metadata.slot_mapping[stored].long(), call.k_cache.shape[1]
     for values, cache in ((k, call.k_cache), (call.v, call.v_cache)):
         if values is not None and cache is not None:
             if cache.element_size() == 1:
                 values = values.float().clamp(-torch.finfo(cache.dtype).max, torch.finfo(cache.dtype).max)
-            _raw(cache)[slots // size, slots % size] = _raw(values[stored].to(cache.dtype))
+            _raw(cache)[slots // block_size, slots % block_size] = _raw(values[stored].to(cache.dtype))
 
 
 def attend(call: calls.Attend) -> None:
     row = 0
-    for lane, run in groupby(call.metadata.req_pool_indices.tolist()):
+    for req_pool_idx, run in groupby(call.metadata.req_pool_indices.tolist()):
         end = row + len(list(run))
         for first in range(row, end, _QUERY_ROWS):
-            _attend_rows(call, lane, slice(first, min(first + _QUERY_ROWS, end)))
+            _attend_rows(call, req_pool_idx, slice(first, min(first + _QUERY_ROWS, end)))
         row = end
 
 
-def _attend_rows(call: calls.Attend, lane: int, rows: slice) -> None:
-    lengths = call.metadata.seq_lens[rows, None]
-    oldest = (lengths - call.window).clamp(min=0) if call.window else torch.zeros_like(lengths)
-    entries = torch.arange(int(oldest.min()), int(lengths.max()), device=lengths.device)
-    size, kv_heads = call.k_cache.shape[1:3]
-    where = call.metadata.block_table[lane, entries // size].long(), entries % size
+def _attend_rows(call: calls.Attend, req_pool_idx: int, rows: slice) -> None:
+    seq_lens = call.metadata.seq_lens[rows, None]
+    oldest = (seq_lens - call.window).clamp(min=0) if call.window else torch.zeros_like(seq_lens)
+    entries = torch.arange(int(oldest.min()), int(seq_lens.max()), device=seq_lens.device)
+    block_size, num_kv_heads = call.k_cache.shape[1:3]
+    where = call.metadata.block_table[req_pool_idx, entries // block_size].long(), entries % block_size
     k, v = (_raw(cache)[where].view(cache.dtype).float() for cache in (call.k_cache, call.v_cache))
-    scores = torch.einsum("tgrd,egd->tgre", call.q[rows].float().unflatten(1, (kv_heads, -1)), k) * call.scale
-    scores.masked_fill_(((entries < oldest) | (entries >= lengths))[:, None, None], -math.inf)
+    scores = (
+        torch.einsum("tgrd,egd->tgre", call.q[rows].float().unflatten(1, (num_kv_heads, -1)), k) * call.scale
+    )
+    scores.masked_fill_(((entries < oldest) | (entries >= seq_lens))[:, None, None], -math.inf)
     lse = scores.logsumexp(-1)
     if call.sinks is not None:
-        lse = torch.logaddexp(lse, call.sinks.view(kv_heads, -1))
-    shares = (scores - lse.clamp(min=torch.finfo(torch.float32).min)[..., None]).exp()
-    call.out[rows] = torch.einsum("tgre,egd->tgrd", shares, v).flatten(1, 2)
+        lse = torch.logaddexp(lse, call.sinks.view(num_kv_heads, -1))
+    probs = (scores - lse.clamp(min=torch.finfo(torch.float32).min)[..., None]).exp()
+    call.out[rows] = torch.einsum("tgre,egd->tgrd", probs, v).flatten(1, 2)
     if call.lse is not None:
         call.lse[rows] = lse.flatten(1)
 
@@ -139,14 +141,14 @@ def _best(values: Tensor, count: int) -> Tensor:
 def route(call: calls.SelectExperts) -> None:
     routing = call.routing
     scores = call.logits.softmax(-1) if routing.scoring == "softmax" else call.logits.sigmoid()
-    merit = scores if call.bias is None else scores + call.bias
+    biased = scores if call.bias is None else scores + call.bias
     if routing.groups > 1:
-        grouped = merit.unflatten(-1, (routing.groups, -1))
-        strength = grouped.topk(min(2, grouped.shape[-1])).values.sum(-1)
-        closed = torch.ones_like(strength, dtype=torch.bool)
-        closed.scatter_(-1, _best(strength, routing.top_groups), False)
-        merit = grouped.masked_fill(closed[..., None], -math.inf).flatten(-2)
-    ids = _best(merit, routing.top_k)
+        grouped = biased.unflatten(-1, (routing.groups, -1))
+        group_scores = grouped.topk(min(2, grouped.shape[-1])).values.sum(-1)
+        excluded = torch.ones_like(group_scores, dtype=torch.bool)
+        excluded.scatter_(-1, _best(group_scores, routing.top_groups), False)
+        biased = grouped.masked_fill(excluded[..., None], -math.inf).flatten(-2)
+    ids = _best(biased, routing.top_k)
     weights = scores.gather(-1, ids)
     if routing.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
@@ -158,15 +160,15 @@ def experts(call: calls.FusedMoE) -> None:
     total = torch.zeros_like(call.out, dtype=torch.float32)
     local = call.ids - call.first
     for expert in local[(local >= 0) & (local < call.down.data.shape[0])].unique().tolist():
-        rows, places = (local == expert).nonzero(as_tuple=True)
+        rows, k_indices = (local == expert).nonzero(as_tuple=True)
         up_bias, down_bias = (None if b is None else b[expert] for b in (call.gate_up_bias, call.down_bias))
         gate, up = F.linear(call.x[rows].float(), call.gate_up.select(expert).dense(), up_bias).chunk(2, -1)
         out = F.linear(_activated(gate, up, call.activation), call.down.select(expert).dense(), down_bias)
-        total.index_add_(0, rows, out * call.weights[rows, places, None])
+        total.index_add_(0, rows, out * call.weights[rows, k_indices, None])
     call.out.copy_(total)
 
 
-def _resumed(state: Tensor, cache: Tensor, read: int) -> Tensor:
+def _state_before(state: Tensor, cache: Tensor, read: int) -> Tensor:
     if read == PREVIOUS_ROW:
         return state
     return torch.zeros_like(state) if read == ZERO_STATE else cache[read]
@@ -177,7 +179,7 @@ def conv(call: calls.CausalConv1d) -> None:
     for row, (read, write) in enumerate(
         zip(call.metadata.state_reads.tolist(), call.metadata.state_writes.tolist(), strict=True)
     ):
-        inputs = torch.cat((_resumed(state, call.cache, read), call.x[row, None].float()))
+        inputs = torch.cat((_state_before(state, call.cache, read), call.x[row, None].float()))
         call.out[row] = F.silu((inputs * call.weight).sum(0))
         state = inputs[1:]
         if write >= 0:
@@ -191,14 +193,14 @@ def delta(call: calls.GatedDeltaRule) -> None:
 
     q, k, beta = unit(call.q) * call.q.shape[-1] ** -0.5, unit(call.k), call.beta.float().sigmoid()
     z, rate = call.decay.float() + call.decay_bias, call.rate[:, None]
-    kept = (-rate * F.softplus(z) if call.bound is None else call.bound * torch.sigmoid(rate * z)).exp()
+    decay = (-rate * F.softplus(z) if call.bound is None else call.bound * torch.sigmoid(rate * z)).exp()
     state = call.cache[0]
     for row, (read, write) in enumerate(
         zip(call.metadata.state_reads.tolist(), call.metadata.state_writes.tolist(), strict=True)
     ):
-        state = _resumed(state, call.cache, read) * kept[row, :, :, None]
-        surprise = beta[row, :, None] * (call.v[row].float() - torch.einsum("hkv,hk->hv", state, k[row]))
-        state = state + k[row, :, :, None] * surprise[:, None]
+        state = _state_before(state, call.cache, read) * decay[row, :, :, None]
+        correction = beta[row, :, None] * (call.v[row].float() - torch.einsum("hkv,hk->hv", state, k[row]))
+        state = state + k[row, :, :, None] * correction[:, None]
         call.out[row] = torch.einsum("hkv,hk->hv", state, q[row])
         if write >= 0:
             call.cache[write] = state
@@ -206,8 +208,8 @@ def delta(call: calls.GatedDeltaRule) -> None:
 
 def mix(call: calls.AttentionResidual) -> None:
     vectors = torch.stack(call.vectors, dim=1).float()
-    shares = _rms(vectors, call.weight, call.eps).sum(-1).softmax(-1)
-    call.out.copy_((vectors * shares[..., None]).sum(1))
+    probs = _rms(vectors, call.weight, call.eps).sum(-1).softmax(-1)
+    call.out.copy_((vectors * probs[..., None]).sum(1))
 
 
 def sample(call: calls.Sample) -> None:
@@ -215,13 +217,13 @@ def sample(call: calls.Sample) -> None:
     largest = call.logits.amax(-1, keepdim=True)
     usable = largest.isfinite()
     shifted = torch.where(usable, call.logits - largest, 0).double()
-    odds = (shifted / torch.where(temperature > 0, temperature, 1)).exp()
-    ranked, vocabulary = odds.sort(descending=True).values, odds.shape[-1]
-    floor = ranked.gather(-1, torch.where(top_k > 0, top_k.clamp(max=vocabulary), vocabulary).long() - 1)
-    mass = (ranked * (ranked >= floor)).cumsum(-1)
+    probs = (shifted / torch.where(temperature > 0, temperature, 1)).exp()
+    ranked, vocab_size = probs.sort(descending=True).values, probs.shape[-1]
+    threshold = ranked.gather(-1, torch.where(top_k > 0, top_k.clamp(max=vocab_size), vocab_size).long() - 1)
+    mass = (ranked * (ranked >= threshold)).cumsum(-1)
     needed = (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True)
-    floor = torch.maximum(floor, torch.where(top_p < 1, ranked.gather(-1, needed), 0)).maximum(min_p)
-    running = (odds * (odds >= floor)).cumsum(-1)
+    threshold = torch.maximum(threshold, torch.where(top_p < 1, ranked.gather(-1, needed), 0)).maximum(min_p)
+    running = (probs * (probs >= threshold)).cumsum(-1)
     drawn = (running <= uniform * running[:, -1:]).sum(-1, keepdim=True)
     token = torch.where(temperature > 0, drawn, shifted.argmax(-1, keepdim=True))
     call.out.copy_(torch.where(usable, token, -1)[:, 0])

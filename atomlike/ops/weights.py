@@ -70,15 +70,16 @@ def quantize(values: Tensor, dtype: torch.dtype, group: int) -> Weight:
 def to_panels(rows: Tensor, panels: Tensor) -> None:
     """Copy [..., n, columns] into zeroed [..., ceil(n / 16), columns, 16].
 
-    bfloat16 lanes are interleaved (0, 8, 1, 9, ...): a shift then widens the first eight, a mask the rest.
+    A panel is 16 rows, transposed so that each fills one SIMD lane. In bfloat16 the lanes are interleaved
+    (0, 8, 1, 9, ...), so that a shift widens the first eight to float32 and a mask widens the rest.
     """
     if spare := -rows.shape[-2] % PANEL:
         rows = torch.cat((rows, rows.new_zeros(*rows.shape[:-2], spare, rows.shape[-1])), dim=-2)
-    lanes = rows.unflatten(-2, (-1, PANEL)).transpose(-1, -2)
+    transposed = rows.unflatten(-2, (-1, PANEL)).transpose(-1, -2)
     if rows.dtype == torch.bfloat16:
-        panels.unflatten(-1, (8, 2)).transpose(-1, -2).copy_(lanes.unflatten(-1, (2, 8)))
+        panels.unflatten(-1, (8, 2)).transpose(-1, -2).copy_(transposed.unflatten(-1, (2, 8)))
     else:
-        panels.copy_(lanes)
+        panels.copy_(transposed)
 
 
 def from_panels(panels: Tensor, n: int) -> Tensor:

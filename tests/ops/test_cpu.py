@@ -49,17 +49,19 @@ def test_a_product_has_the_same_bits_at_every_tile_shape(ops, format):
 @pytest.mark.parametrize("window", [0, 70])
 @pytest.mark.parametrize("group", [1, 2, 3, 4, 7, 8])
 def test_attention_read_in_place_has_the_bits_of_a_long_chunk(ops, group, window):
-    """A few queries read a bfloat16 cache as it lies; many unpack it first."""
+    """With few queries the kernel reads a bfloat16 cache in place, and with many it unpacks it first."""
     make, rows = op_cases.Maker(), 40
-    pages, live = make.pages([(240, rows)], 16, window)
+    metadata, live = make.attention_metadata([(240, rows)], 16, window)
     stale = ~live[:, :, None, None]
     keys, values = (
         make.pool(make.normal(*live.shape, 2, width).masked_fill(stale, math.nan), "bfloat16")
         for width in (96, 64)
     )
     q = make.x(rows, 2 * group, 96)
-    whole = ops.attend(q, pages, keys, values, 0.1, window)
+    whole = ops.attend(q, metadata, keys, values, 0.1, window)
     for first, count in product(range(rows - 2), (1, 3)):
         some = slice(first, first + count)
-        part = replace(pages, req_pool_indices=pages.req_pool_indices[some], seq_lens=pages.seq_lens[some])
+        part = replace(
+            metadata, req_pool_indices=metadata.req_pool_indices[some], seq_lens=metadata.seq_lens[some]
+        )
         assert ops.attend(q[some], part, keys, values, 0.1, window).equal(whole[some]), some

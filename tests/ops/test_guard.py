@@ -16,7 +16,7 @@ from atomlike.ops.reference import REFERENCE
 from tests.support import op_cases
 from tests.support.interpreter import interpreted
 
-SOUND = Backend("sound", REFERENCE.kernels)
+CORRECT = Backend("correct", REFERENCE.kernels)
 ONE_OF_EACH = [op_cases.names(op)[0] for op in calls.CALLS if op_cases.names(op)]
 
 
@@ -37,10 +37,10 @@ def names(ops, op):
 
 
 @pytest.mark.parametrize("name", [*ONE_OF_EACH, "attend-decode_latent", "rope_write-fp8", "delta-prefill"])
-def test_a_sound_kernel_stays_and_the_recorded_call_is_untouched(name):
-    call, ops = op_cases.build(name), ops_with(SOUND)
-    [verdict] = guard(ops, [call], most_rows=200)
-    assert (verdict.errors, verdict.reason) == ({"sound": 0.0}, "first choice")
+def test_a_correct_kernel_stays_and_the_recorded_call_is_untouched(name):
+    call, ops = op_cases.build(name), ops_with(CORRECT)
+    [result] = guard(ops, [call], max_num_tokens=200)
+    assert (result.errors, result.reason) == ({"correct": 0.0}, "first choice")
     for (after, _), (before, _) in zip(operands(call), operands(op_cases.build(name)), strict=True):
         torch.testing.assert_close(after.float(), before.float(), rtol=0, atol=0, equal_nan=True)
 
@@ -48,12 +48,12 @@ def test_a_sound_kernel_stays_and_the_recorded_call_is_untouched(name):
 @pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_one_wrong_row_replaces_the_kernel(name, caplog):
     call = op_cases.build(name)
-    ops = ops_with(flawed(type(call), lambda call: getattr(call, call.writes[0])[-1].add_(1)), SOUND)
+    ops = ops_with(flawed(type(call), lambda call: getattr(call, call.writes[0])[-1].add_(1)), CORRECT)
     with caplog.at_level(logging.WARNING):
-        [verdict] = guard(ops, [call], most_rows=200)
-    assert names(ops, type(call)) == ["sound", "reference"]
-    assert list(verdict.errors) == ["sound"] and verdict.reason.startswith("flawed is off by")
-    assert f"{call.name}: flawed is off" in caplog.text and "sound takes its place" in caplog.text
+        [result] = guard(ops, [call], max_num_tokens=200)
+    assert names(ops, type(call)) == ["correct", "reference"]
+    assert list(result.errors) == ["correct"] and result.reason.startswith("flawed is off by")
+    assert f"{call.name}: flawed is off" in caplog.text and "correct takes its place" in caplog.text
 
 
 def crash(call):
@@ -64,8 +64,8 @@ def crash(call):
 def test_a_kernel_that_fails_is_replaced_for_its_op_alone(backend):
     backend = Backend("flawed", {**REFERENCE.kernels, **backend.kernels}, backend.accepts)
     ops = ops_with(backend)
-    [verdict] = guard(ops, [op_cases.build("norm-rows")])
-    assert verdict.reason == "flawed failed with RuntimeError: hipErrorNoBinaryForGpu"
+    [result] = guard(ops, [op_cases.build("norm-rows")])
+    assert result.reason == "flawed failed with RuntimeError: hipErrorNoBinaryForGpu"
     assert (names(ops, calls.RMSNorm), names(ops, calls.Add)) == (["reference"], ["flawed", "reference"])
 
 
@@ -91,27 +91,27 @@ def rounding_attention(dtype, splits=1):
     """Flash attention over one KV head, which rounds its softmax weights to `dtype` after summing them."""
 
     def kernel(call):
-        pages, size = call.metadata, call.k_cache.shape[1]
+        metadata, size = call.metadata, call.k_cache.shape[1]
         keys, values = call.k_cache.float()[:, :, 0], call.v_cache.float()[:, :, 0]
-        for row, (lane, length) in enumerate(
-            zip(pages.req_pool_indices.tolist(), pages.seq_lens.tolist(), strict=True)
+        for row, (req_pool_idx, length) in enumerate(
+            zip(metadata.req_pool_indices.tolist(), metadata.seq_lens.tolist(), strict=True)
         ):
-            parts, masses = [], []
+            parts, lses = [], []
             for entries in torch.arange(length)[-call.window :].chunk(splits):
-                where = pages.block_table[lane, entries // size], entries % size
+                where = metadata.block_table[req_pool_idx, entries // size], entries % size
                 scores = call.q[row].float() @ keys[where].T * call.scale
                 weights = (scores - scores.amax(1, keepdim=True)).exp()
                 parts.append(weights.to(dtype).float() @ values[where] / weights.sum(1, keepdim=True))
-                masses.append(scores.logsumexp(1, keepdim=True))
-            call.out[row] = (torch.stack(parts) * torch.stack(masses).softmax(0)).sum(0)
+                lses.append(scores.logsumexp(1, keepdim=True))
+            call.out[row] = (torch.stack(parts) * torch.stack(lses).softmax(0)).sum(0)
 
     return Backend("rounding", {calls.Attend: kernel})
 
 
 LAYOUTS = {
-    "latent": {"width": 576, "value_width": 512, "latent": True},
-    "plain": {"width": 128, "value_width": 128},
-    "window": {"width": 64, "value_width": 64, "window": 128},
+    "latent": {"head_dim": 576, "v_head_dim": 512, "latent": True},
+    "plain": {"head_dim": 128, "v_head_dim": 128},
+    "window": {"head_dim": 64, "v_head_dim": 64, "window": 128},
 }
 
 
@@ -139,8 +139,8 @@ def test_only_a_long_cache_with_a_sink_exposes_softmax_weights_in_fp8(layout, fp
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_softmax_weights_in_the_activations_type_pass(layout, dtype):
-    [verdict] = guard(ops_with(rounding_attention(dtype), dtype=dtype), [fp8_attention(layout, dtype)])
-    assert list(verdict.errors) == ["rounding"] and not verdict.dropped
+    [result] = guard(ops_with(rounding_attention(dtype), dtype=dtype), [fp8_attention(layout, dtype)])
+    assert list(result.errors) == ["rounding"] and not result.dropped
 
 
 def guard_triton(layout):
@@ -155,8 +155,8 @@ def guard_triton(layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_triton_kernel_passes_the_long_probes(layout):
-    verdict = interpreted(guard_triton, layout)
-    assert "triton" in verdict.errors and not verdict.dropped
+    result = interpreted(guard_triton, layout)
+    assert "triton" in result.errors and not result.dropped
 
 
 def test_long_probes_have_few_rows_and_outgrow_a_small_pool():
@@ -184,17 +184,17 @@ def test_running_out_of_memory_is_no_fault_of_a_kernel():
 def test_a_successor_must_pass_the_shapes_that_went_before():
     first = flawed(calls.RMSNorm, lambda call: call.x.dim() == 3 and call.out.fill_(math.nan), "first")
     second = flawed(calls.RMSNorm, lambda call: call.x.dim() == 2 and call.out.fill_(math.nan), "second")
-    ops = ops_with(first, second, SOUND)
+    ops = ops_with(first, second, CORRECT)
     guard(ops, [op_cases.build("norm-rows"), op_cases.build("norm-heads")])
-    assert names(ops, calls.RMSNorm) == ["sound", "reference"]
+    assert names(ops, calls.RMSNorm) == ["correct", "reference"]
 
 
 def test_the_choice_and_its_reason_are_logged(caplog):
-    ops = ops_with(flawed(calls.RMSNorm, crash, "choosy", accepts=lambda call: False), SOUND)
+    ops = ops_with(flawed(calls.RMSNorm, crash, "choosy", accepts=lambda call: False), CORRECT)
     with caplog.at_level(logging.INFO):
         guard(ops, [op_cases.build("norm-rows")])
-    assert "norm runs on sound (choosy does not take these shapes or types)" in caplog.text
-    assert names(ops, calls.RMSNorm) == ["choosy", "sound", "reference"]
+    assert "norm runs on correct (choosy does not take these shapes or types)" in caplog.text
+    assert names(ops, calls.RMSNorm) == ["choosy", "correct", "reference"]
 
 
 def test_layers_of_one_shape_are_probed_once_and_with_their_strides():

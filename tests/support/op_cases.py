@@ -1,4 +1,4 @@
-"""Seeded, ragged example calls for every op, and `check`, which holds a back end to the reference.
+"""Seeded, ragged example calls for every op, and `check`, which compares a back end with the reference.
 
 The calls are awkward on purpose: inputs are views whose neighbours are NaN, sizes are no multiple of a tile,
 stale cache entries are NaN, and batches end in padding rows. Case names are "op" or "op-variant".
@@ -86,33 +86,38 @@ class Maker:
         whole = torch.cat((gap, values.flatten(1)), dim=1).to(dtype).to(self.device)
         return whole[:, 16:].unflatten(1, values.shape[1:])
 
-    def pages(self, sequences, block_size, window=0, thinned=False):
-        """The pages, and which [block, row] entries some row may read. `thinned`: the odd rank of two DCP."""
-        width = max(-(-(cached + new) // block_size) for cached, new in sequences) + 1
+    def attention_metadata(self, sequences, block_size, window=0, dcp=False):
+        """The metadata, and a [blocks, block_size] mask of the cache entries that some row may read.
+
+        With `dcp`, this is the view of the second of two DCP ranks, which holds every other block.
+        """
+        max_blocks = max(-(-(cached + new) // block_size) for cached, new in sequences) + 1
         count = len(sequences) + 1
-        table = torch.randperm(count * width, generator=self.generator).view(count, width)
-        live = torch.zeros(count * width, block_size, dtype=torch.bool)
-        lanes, lengths, slots = [], [], []
+        block_table = torch.randperm(count * max_blocks, generator=self.generator).view(count, max_blocks)
+        live = torch.zeros(count * max_blocks, block_size, dtype=torch.bool)
+        req_pool_indices, seq_lens, slot_mapping = [], [], []
         for index, (cached, new) in enumerate(sequences):
-            lane = count - 1 - index
+            req_pool_idx = count - 1 - index
             for position in range(cached, cached + new):
                 length, stored = position + 1, position >= 0
-                if thinned and stored:
+                if dcp and stored:
                     turns, rest = divmod(length, 2 * block_size)
                     length = turns * block_size + max(rest - block_size, 0)
                     stored = position // block_size % 2 == 1
                 entries = torch.arange(max(length - window, 0) if window else 0, length)
-                places = table[lane, entries // block_size] * block_size + entries % block_size
-                live.view(-1)[places] = True
-                lanes.append(lane)
-                lengths.append(length)
-                slots.append(int(places[-1]) if stored else -1)
+                slots = block_table[req_pool_idx, entries // block_size] * block_size + entries % block_size
+                live.view(-1)[slots] = True
+                req_pool_indices.append(req_pool_idx)
+                seq_lens.append(length)
+                slot_mapping.append(int(slots[-1]) if stored else -1)
         counts = [new for _, new in sequences]
-        tensors = map(self.ints, (table, lanes, lengths, slots, [0, *accumulate(counts)]))
-        return AttentionMetadata(*tensors, max(counts), max(lengths)), live
+        tensors = map(
+            self.ints, (block_table, req_pool_indices, seq_lens, slot_mapping, [0, *accumulate(counts)])
+        )
+        return AttentionMetadata(*tensors, max(counts), max(seq_lens)), live
 
-    def states(self, sequences, snapshots, *shape):
-        """The states and their cache. A sequence saves after its last row and every `snapshots` positions."""
+    def recurrent_metadata(self, sequences, snapshots, *shape):
+        """The metadata and its cache. A sequence saves its state at its end, and every `snapshots` tokens."""
         reads, writes, blocks = [], [], len(sequences)
         for index, (cached, new) in enumerate(sequences):
             reads += [index if cached > 0 else ZERO_STATE] + [PREVIOUS_ROW] * (new - 1)
@@ -168,9 +173,8 @@ def norm(m, shape=(5, 70), dtype=None):
     return calls.RMSNorm(m.x(*shape, dtype=dtype), m.floats(shape[-1], mean=1.0), 1e-2, m.out(*shape))
 
 
-@case(
-    plain={}, num_intermediate_tensors={"residual": None}
-)  # a pipeline stage gets its residual in the activations' type
+# A pipeline stage receives its residual in the activations' type.
+@case(plain={}, pipeline={"residual": None})
 def add_norm(m, residual=torch.float32):
     weight, total = m.floats(70, mean=1.0), m.out(5, 70, dtype=torch.float32)
     return calls.AddRMSNorm(m.x(5, 70), m.x(5, 70, dtype=residual), 0.22, weight, 1e-2, m.out(5, 70), total)
@@ -223,8 +227,8 @@ def angles(m):
     fp8={"cache": "fp8", "spread": 250.0},
 )
 def rope_write(m, sequences=DECODE, normed=False, rotary=24, start=0, latent=False, cache="own", spread=1.0):
-    pages, live = m.pages(sequences, 6)
-    rows, kv_heads = len(pages.req_pool_indices), 1 if latent else 3
+    metadata, live = m.attention_metadata(sequences, 6)
+    rows, kv_heads = len(metadata.req_pool_indices), 1 if latent else 3
     q, k = m.x(rows, 6, 24), m.x(rows, kv_heads, 24, spread=spread)
     v = None if latent else m.x(rows, kv_heads, 20, spread=spread)
     q_norm, k_norm = (m.floats(24, mean=1.0) if normed else None for _ in range(2))
@@ -233,7 +237,7 @@ def rope_write(m, sequences=DECODE, normed=False, rotary=24, start=0, latent=Fal
     k_cache = m.pool(m.normal(*live.shape, kv_heads, 24), cache)
     v_cache = None if latent else m.pool(m.normal(*live.shape, kv_heads, 20), cache)
     return calls.RopeWrite(
-        q, k, v, q_norm, k_norm, 1e-2, cos_sin, start, pages, k_cache, v_cache, m.out(rows, 6, 24)
+        q, k, v, q_norm, k_norm, 1e-2, cos_sin, start, metadata, k_cache, v_cache, m.out(rows, 6, 24)
     )
 
 
@@ -242,8 +246,8 @@ _ATTENTION = {
     "_window": {"window": 19, "sinks": True, "block_size": 6},
     "_bfloat16": {"cache": "bfloat16"},
     "_fp8": {"cache": "fp8"},
-    "_latent": {"heads": 5, "kv_heads": 1, "width": 40, "value_width": 32, "latent": True},
-    "_thinned": {"kv_heads": 1, "latent": True, "thinned": True},
+    "_latent": {"heads": 5, "kv_heads": 1, "head_dim": 40, "v_head_dim": 32, "latent": True},
+    "_dcp": {"kv_heads": 1, "latent": True, "dcp": True},
 }
 
 
@@ -253,24 +257,24 @@ _ATTENTION = {
     drafts={"sequences": DRAFTS},
     ungrouped={"sequences": DRAFTS, "heads": 2},
     long={"sequences": ((1100, 1), (3, 1)), "sinks": True},
-    mla={"sequences": DRAFTS, "heads": 20, "kv_heads": 1, "width": 576, "value_width": 512, "latent": True},
+    mla={"sequences": DRAFTS, "heads": 20, "kv_heads": 1, "head_dim": 576, "v_head_dim": 512, "latent": True},
 )
 def attend(
-    m, sequences=DECODE, heads=6, kv_heads=2, width=24, value_width=20, block_size=16, window=0,
-    sinks=False, cache="own", latent=False, thinned=False,
+    m, sequences=DECODE, heads=6, kv_heads=2, head_dim=24, v_head_dim=20, block_size=16, window=0,
+    sinks=False, cache="own", latent=False, dcp=False,
 ):  # fmt: skip
-    pages, live = m.pages(sequences, block_size, window, thinned)
+    metadata, live = m.attention_metadata(sequences, block_size, window, dcp)
 
-    def filled(width):
-        values = m.normal(*live.shape, kv_heads, width)
+    def filled(head_dim):
+        values = m.normal(*live.shape, kv_heads, head_dim)
         return m.pool(values.masked_fill(~live[:, :, None, None], math.nan), cache)
 
-    rows, k_cache = len(pages.req_pool_indices), filled(width)
-    v_cache = k_cache[..., :value_width] if latent else filled(value_width)
-    q, sinks = m.x(rows, heads, width, spread=2.0), m.floats(heads, mean=2.0) if sinks else None
-    lse = m.out(rows, heads, dtype=torch.float32) if thinned else None
-    out = m.out(rows, heads, value_width)
-    return calls.Attend(q, k_cache, v_cache, pages, width**-0.5, window, sinks, out, lse)
+    rows, k_cache = len(metadata.req_pool_indices), filled(head_dim)
+    v_cache = k_cache[..., :v_head_dim] if latent else filled(v_head_dim)
+    q, sinks = m.x(rows, heads, head_dim, spread=2.0), m.floats(heads, mean=2.0) if sinks else None
+    lse = m.out(rows, heads, dtype=torch.float32) if dcp else None
+    out = m.out(rows, heads, v_head_dim)
+    return calls.Attend(q, k_cache, v_cache, metadata, head_dim**-0.5, window, sinks, out, lse)
 
 
 @case()
@@ -298,16 +302,19 @@ def route(m, routing, bias=False):
     **_formats("own", "bfloat16", "int8", "fp8", "fp8_rows"),
     mxfp4={"format": "mxfp4", "kind": "clamped", "bias": True},
     one_row={"rows": 1, "kind": "situ"},
-    shard={"first": 2, "held": 3, "bias": True},
+    shard={"first": 2, "num_local": 3, "bias": True},
     many={"rows": 83, "bias": True},
-    many_shard={"rows": 83, "first": 2, "held": 3, "format": "mxfp4"},
+    many_shard={"rows": 83, "first": 2, "num_local": 3, "format": "mxfp4"},
 )
-def experts(m, format="own", rows=5, kind="silu", bias=False, first=0, held=6):
-    hidden, inner = (96, 32) if format == "mxfp4" else (70, 41)
-    merit = m.normal(rows, 6) + torch.tensor([0, -99, 2, 0, 0, 0])  # one expert is idle, one is busy
-    weights, ids = merit.softmax(-1).topk(2)
-    gate_up, down = m.weight(format, held, 2 * inner, hidden), m.weight(format, held, hidden, inner)
-    biases = (m.floats(held, width) if bias else None for width in (2 * inner, hidden))
+def experts(m, format="own", rows=5, kind="silu", bias=False, first=0, num_local=6):
+    hidden, intermediate_size = (96, 32) if format == "mxfp4" else (70, 41)
+    scores = m.normal(rows, 6) + torch.tensor([0, -99, 2, 0, 0, 0])  # one expert is idle, one is busy
+    weights, ids = scores.softmax(-1).topk(2)
+    gate_up, down = (
+        m.weight(format, num_local, 2 * intermediate_size, hidden),
+        m.weight(format, num_local, hidden, intermediate_size),
+    )
+    biases = (m.floats(num_local, width) if bias else None for width in (2 * intermediate_size, hidden))
     x, out = m.x(rows, hidden), m.out(rows, hidden)
     return calls.FusedMoE(
         x, m.ints(ids), weights.to(m.device), gate_up, down, *biases, ACTIVATIONS[kind], first, 6, out
@@ -321,11 +328,11 @@ _STEPS = {
 }
 
 
-@case(**_STEPS, two_taps={"sequences": DRAFTS, "taps": 2})
-def conv(m, sequences, snapshots=48, taps=4):
-    states, cache = m.states(sequences, snapshots, taps - 1, 70)
-    rows = len(states.state_reads)
-    return calls.CausalConv1d(m.x(rows, 70), m.floats(taps, 70), states, cache, m.out(rows, 70))
+@case(**_STEPS, two_taps={"sequences": DRAFTS, "conv_kernel_size": 2})
+def conv(m, sequences, snapshots=48, conv_kernel_size=4):
+    metadata, cache = m.recurrent_metadata(sequences, snapshots, conv_kernel_size - 1, 70)
+    rows = len(metadata.state_reads)
+    return calls.CausalConv1d(m.x(rows, 70), m.floats(conv_kernel_size, 70), metadata, cache, m.out(rows, 70))
 
 
 @case(
@@ -336,15 +343,15 @@ def conv(m, sequences, snapshots=48, taps=4):
     prefill_forgetful={"sequences": PREFILL, "keyed": True, "rate": 30.0},
 )
 def delta(m, sequences, snapshots=48, keyed=False, bound=None, rate=0.1):
-    heads, key_heads, key_width, value_width = 2, 2 if keyed else 1, 20, 24
-    states, cache = m.states(sequences, snapshots, heads, key_width, value_width)
-    rows, decays = len(states.state_reads), key_width if keyed else 1
-    q, k, v = m.x(rows, key_heads, key_width), m.x(rows, key_heads, key_width), m.x(rows, heads, value_width)
+    heads, key_heads, k_head_dim, v_head_dim = 2, 2 if keyed else 1, 20, 24
+    metadata, cache = m.recurrent_metadata(sequences, snapshots, heads, k_head_dim, v_head_dim)
+    rows, decays = len(metadata.state_reads), k_head_dim if keyed else 1
+    q, k, v = m.x(rows, key_heads, k_head_dim), m.x(rows, key_heads, k_head_dim), m.x(rows, heads, v_head_dim)
     decay, beta = m.x(rows, heads, decays, spread=2.0), m.x(rows, heads)
     decay_bias = m.floats(heads, decays, mean=-2.0 if bound else 0.0)
     rates = m.floats(heads, spread=0.3).exp() * (1.0 if bound else rate)
-    out = m.out(rows, heads, value_width)
-    return calls.GatedDeltaRule(q, k, v, decay, beta, decay_bias, rates, bound, states, cache, out)
+    out = m.out(rows, heads, v_head_dim)
+    return calls.GatedDeltaRule(q, k, v, decay, beta, decay_bias, rates, bound, metadata, cache, out)
 
 
 @case(one={"count": 1}, three={"count": 3})
@@ -360,9 +367,9 @@ _SETTINGS = (
 )  # fmt: skip
 
 
-@case(small={}, wide={"vocabulary": 9001}, ties={"ties": True}, broken={"broken": True})
-def sample(m, vocabulary=301, ties=False, broken=False):
-    logits = 3 * m.normal(len(_SETTINGS), vocabulary)
+@case(small={}, wide={"vocab_size": 9001}, ties={"ties": True}, broken={"broken": True})
+def sample(m, vocab_size=301, ties=False, broken=False):
+    logits = 3 * m.normal(len(_SETTINGS), vocab_size)
     logits[:, ::7] = -math.inf
     if ties:
         logits = (logits / 2).round().clamp(max=2)
@@ -376,10 +383,10 @@ def sample(m, vocabulary=301, ties=False, broken=False):
     return calls.Sample(m.view(logits, torch.float32), settings, m.out(len(_SETTINGS), dtype=torch.int32))
 
 
-@case(small={"vocabulary": 301}, wide={"vocabulary": 9001})
-def log_sum_exp(m, vocabulary):
-    logits = 30 * m.normal(4, vocabulary)
-    logits[1, : vocabulary - 9] = -math.inf
+@case(small={"vocab_size": 301}, wide={"vocab_size": 9001})
+def log_sum_exp(m, vocab_size):
+    logits = 30 * m.normal(4, vocab_size)
+    logits[1, : vocab_size - 9] = -math.inf
     return calls.LogSumExp(m.view(logits, torch.float32), m.out(4, dtype=torch.float32))
 
 

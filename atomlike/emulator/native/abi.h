@@ -57,7 +57,7 @@ struct Range {
   u64 start, end;
 };
 
-struct Launch {
+struct GridLaunch {
   // The kernel.
   const Instruction* code;
   u32 code_length, vector_registers, lds_bytes, scratch_bytes;

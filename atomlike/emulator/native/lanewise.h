@@ -37,10 +37,10 @@ template <class Function, bool kTakesLane, class Result, class... Sources>
 struct LanewiseHandler {
   template <size_t... kIndex>
   static void run(Wave& wave, const Instruction& in, std::index_sequence<kIndex...>) {
-    apply(wave, in, Source<Sources>(wave, in, in.operands[1 + kIndex], kIndex == 0)...);
+    apply(wave, in, SourceOperand<Sources>(wave, in, in.operands[1 + kIndex], kIndex == 0)...);
   }
 
-  static void apply(Wave& wave, const Instruction& in, const Source<Sources>&... sources) {
+  static void apply(Wave& wave, const Instruction& in, const SourceOperand<Sources>&... sources) {
     Lanes<BitsOf<Result>> result;
     for (int lane = 0; lane < kLanes; lane++) {
       Result value;

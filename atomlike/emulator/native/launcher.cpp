@@ -20,7 +20,7 @@ constexpr u64 kMostStalls = 100'000;
 
 class Launcher {
  public:
-  explicit Launcher(Launch& launch)
+  explicit Launcher(GridLaunch& launch)
       : launch_(launch),
         device_{launch, Memory(launch)},
         random_(launch.seed),
@@ -176,7 +176,7 @@ class Launcher {
     polling_.clear();
   }
 
-  Launch& launch_;
+  GridLaunch& launch_;
   Device device_;
   std::mt19937_64 random_;
   const u64 total_;
@@ -189,7 +189,7 @@ class Launcher {
 }  // namespace
 
 // Returns whether the grid ran to its end. If not, `fault` says why, and `fault_at` names the instruction.
-extern "C" bool run_grid(Launch* launch) {
+extern "C" bool run_grid(GridLaunch* launch) {
   try {
     Launcher(*launch).run();
     return true;
@@ -199,4 +199,4 @@ extern "C" bool run_grid(Launch* launch) {
   }
 }
 
-extern "C" const u64 kStructSizes[] = {sizeof(Operand), sizeof(Instruction), sizeof(Launch)};
+extern "C" const u64 kStructSizes[] = {sizeof(Operand), sizeof(Instruction), sizeof(GridLaunch)};

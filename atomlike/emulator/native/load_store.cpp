@@ -37,7 +37,7 @@ struct Buffer {
     if (wave.sgpr[descriptor + 1] >> 16) throw Fault("buffers with a stride or a swizzle are not emulated");
     const u64 base = wave.sgpr_pair(descriptor), limit = wave.sgpr[descriptor + 2];
     const u64 shared = read_scalar<u32>(wave, in.operands[kScalarOffset]);
-    const Source<u32> offsets(wave, in, in.operands[kVectorAddress]);
+    const SourceOperand<u32> offsets(wave, in, in.operands[kVectorAddress]);
     Register starts_inside, ends_inside;
     for (int lane = 0; lane < kLanes; lane++) {
       const u64 offset = shared + u32(offsets[lane] + in.immediate);  // the inner sum wraps
@@ -186,7 +186,7 @@ void access_scratch(Wave& wave, const Instruction& in, u32 size, Move move) {
   wave.issued++;
   const u32 per_lane = wave.device->launch.scratch_bytes;
   const u32 shared = read_scalar<u32>(wave, in.operands[kScalarBase]) + in.immediate;
-  const Source<u32> offsets(wave, in, in.operands[kVectorAddress]);
+  const SourceOperand<u32> offsets(wave, in, in.operands[kVectorAddress]);
   for_each_lane(wave.exec(), [&](int lane) {
     const u32 offset = shared + offsets[lane];
     if (u64(offset) + size > per_lane) throw Fault("an access is outside the lane's scratch memory");

@@ -17,7 +17,7 @@ template <class T, int M, int K>
 void unpack(const Wave& wave, const Instruction& in, Operand operand, f32 (&out)[K][M]) {
   constexpr int kGroups = kLanes / M, kRun = K / kGroups, kPerRegister = 4 / sizeof(T);
   for (int first = 0; first < kRun; first += kPerRegister, operand.index++) {
-    const Source<u32> packed(wave, in, operand);
+    const SourceOperand<u32> packed(wave, in, operand);
     for (int part = 0; part < kPerRegister; part++) {
       for (int group = 0; group < kGroups; group++) {
         for (int m = 0; m < M; m++) {
@@ -38,7 +38,7 @@ void multiply(Wave& wave, const Instruction& in) {
 
   Operand c = in.operands[3];
   for (int reg = 0; reg < kRegisters; reg++, c.index++) {
-    const Source<f32> sums(wave, in, c);
+    const SourceOperand<f32> sums(wave, in, c);
     for (int group = 0; group < kGroups; group++) {
       for (int column = 0; column < M; column++) d[row_of(reg, group)][column] = sums[group * M + column];
     }

@@ -41,7 +41,7 @@ void fill(u64 line_address, CacheLine& line) {
 
 }  // namespace
 
-Memory::Memory(const Launch& launch)
+Memory::Memory(const GridLaunch& launch)
     : ranges_(launch.ranges, launch.range_count), weak_(launch.weak_memory), xcds_(launch.xcds) {}
 
 bool Memory::holds(u64 start, u64 end) const {

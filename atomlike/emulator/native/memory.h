@@ -41,7 +41,7 @@ struct Port {
 
 class Memory {
  public:
-  explicit Memory(const Launch& launch);
+  explicit Memory(const GridLaunch& launch);
 
   bool weak() const { return weak_; }
 

@@ -79,9 +79,9 @@ u64 mask_of(const Register& flags);  // each of which is 0 or 1
 
 // One source operand, for all lanes. DPP applies to the source that is `first`.
 template <class T>
-class Source {
+class SourceOperand {
  public:
-  Source(const Wave& wave, const Instruction& in, const Operand& operand, bool first = false) {
+  SourceOperand(const Wave& wave, const Instruction& in, const Operand& operand, bool first = false) {
     const BitsOf<T> scalar = operand.kind == Operand::kVector ? 0 : scalar_bits<T>(wave, operand);
     if constexpr (sizeof(T) == 8) {
       read_pair(wave, operand, scalar, spare_);
@@ -94,7 +94,7 @@ class Source {
       for (int lane = 0; lane < kLanes; lane++) spare_[lane] = scalar;
     }
   }
-  Source(const Source&) = delete;
+  SourceOperand(const SourceOperand&) = delete;
 
   BitsOf<T> bits(int lane) const { return (*bits_)[lane]; }
   T operator[](int lane) const { return from_bits<T>(bits(lane)); }

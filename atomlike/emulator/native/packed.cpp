@@ -94,7 +94,7 @@ Lanes<f32> mixed_source(const Wave& wave, const Instruction& in, int source) {
     const Part<f16> half(wave, in, source, false);
     for (int lane = 0; lane < kLanes; lane++) values[lane] = half[lane];
   } else {
-    const Source<f32> whole(wave, in, in.operands[1 + source]);
+    const SourceOperand<f32> whole(wave, in, in.operands[1 + source]);
     for (int lane = 0; lane < kLanes; lane++) values[lane] = whole[lane];
   }
   return values;

@@ -53,7 +53,7 @@ std::pair<f32, bool> scale_for_division(f32 x, f32 denominator, f32 numerator) {
 }
 
 void divide_scale(Wave& wave, const Instruction& in) {
-  const Source<f32> x(wave, in, in.operands[2]), denominator(wave, in, in.operands[3]),
+  const SourceOperand<f32> x(wave, in, in.operands[2]), denominator(wave, in, in.operands[3]),
       numerator(wave, in, in.operands[4]);
   Register result, flags;
   for (int lane = 0; lane < kLanes; lane++) {

@@ -155,7 +155,7 @@ void add_half_selecting(Opcodes& t) {
 template <class Operation>
 void with_carry(Opcodes& table, const std::string& name, const std::string& name_with_carry_in, Operation) {
   const Handler handler = [](Wave& wave, const Instruction& in) {
-    const Source<u32> a(wave, in, in.operands[2], true), b(wave, in, in.operands[3]);
+    const SourceOperand<u32> a(wave, in, in.operands[2], true), b(wave, in, in.operands[3]);
     const u64 carry_in = read_scalar<u64>(wave, in.operands[4]);
     Register result, carries;
     for (int lane = 0; lane < kLanes; lane++) {
@@ -173,8 +173,8 @@ void with_carry(Opcodes& table, const std::string& name, const std::string& name
 // {bit 64, D} = a * b + c, for 32-bit a and b.
 template <class Narrow, class Wide>
 void wide_multiply_add(Wave& wave, const Instruction& in) {
-  const Source<Narrow> a(wave, in, in.operands[2]), b(wave, in, in.operands[3]);
-  const Source<Wide> c(wave, in, in.operands[4]);
+  const SourceOperand<Narrow> a(wave, in, in.operands[2]), b(wave, in, in.operands[3]);
+  const SourceOperand<Wide> c(wave, in, in.operands[4]);
   Lanes<u64> result;
   Register top_bits;
   for (int lane = 0; lane < kLanes; lane++) {
@@ -187,7 +187,7 @@ void wide_multiply_add(Wave& wave, const Instruction& in) {
 }
 
 void select(Wave& wave, const Instruction& in) {
-  const Source<u32> if_clear(wave, in, in.operands[1], true), if_set(wave, in, in.operands[2]);
+  const SourceOperand<u32> if_clear(wave, in, in.operands[1], true), if_set(wave, in, in.operands[2]);
   Register result, chosen;
   for (int lane = 0; lane < kLanes; lane++) {
     result[lane] = if_clear[lane];

@@ -29,7 +29,7 @@ void for_each_lane(u64 mask, Visit visit) {
 }
 
 struct Device {
-  Launch& launch;
+  GridLaunch& launch;
   Memory memory;
   u64 clock = 0;  // at 100 MHz; launcher.cpp says when it advances
 };

@@ -1,4 +1,4 @@
-"""Write the part of the kernel that differs by model: a branch for each kind of stage.
+"""Generates the part of the kernel that differs by model: a Triton function with a branch per kind of stage.
 
 Stages that agree on their function, constants and types share a branch. What they all have in common is
 compiled in; the rest, such as each layer's weights, is read from a table.
@@ -21,7 +21,7 @@ from triton.runtime.jit import mangle_type
 from atomlike.mono.gpu import kernel
 from atomlike.mono.gpu.stage import LiveRows, Stage, Variable
 
-_ALIGNMENT = 16  # the largest that the compiler has a use for
+_ALIGNMENT = 16  # bytes; the compiler has no use for a larger alignment
 _functions: dict[str, Any] = {}  # by source, so that equal segments compile once
 
 
@@ -67,7 +67,7 @@ class _Branch:
         names[label] = first.function
         # Arguments are fetched first, so that their latency hides in the wait.
         self.lines += [
-            "ready = wait(task, links, counters, launch, patience)",
+            "ready = wait(task, links, counters, launch, timeout_ns)",
             "if ready & live:",
             f"    {label}({', '.join(passed)})",
         ]
@@ -80,7 +80,7 @@ class _Branch:
     def _argument(self, values: Sequence[Any]) -> str:
         first = values[0]
         if isinstance(first, LiveRows):
-            return f"rows * {first.times}"
+            return f"num_tokens * {first.times}"
         if isinstance(first, tuple):
             return f"({''.join(self._argument(items) + ', ' for items in zip(*values, strict=True))})"
         if isinstance(first, Tensor):
@@ -123,8 +123,8 @@ def write(stages: Sequence[Stage]) -> Dispatch:
 
     names: dict[str, Any] = {}
     lines = [
-        "def dispatch(task, words, rows, links, counters, launch, patience):",
-        "    variant, live = tl.load(task + VARIANT), tl.load(task + FIRST_ROW) < rows",
+        "def dispatch(task, words, num_tokens, links, counters, launch, timeout_ns):",
+        "    variant, live = tl.load(task + VARIANT), tl.load(task + FIRST_ROW) < num_tokens",
         "    tile = tl.load(task + TILE), tl.load(task + TILE + 1), tl.load(task + TILE + 2)",
         "    ready = live",
     ]

@@ -1,4 +1,4 @@
-"""Checks the fences in the resident kernel's AMD assembly, because a compiler has got them wrong.
+"""Checks the fences in the resident kernel's AMD assembly, because some compilers get them wrong.
 
 On MI300X and MI355X each die (XCD) has an L2 cache of its own. A workgroup must write its L2 back, and wait
 for that to finish, before it signals; and it must invalidate its caches once it has seen a signal. The LLVM
@@ -7,13 +7,13 @@ in Triton 3.6 and 3.7 drops the wait from a release, so another die can see the 
 
 import re
 
-from atomlike.ops.triton.cards import Card
+from atomlike.ops.triton.cards import CardConfig
 
 # A write-back whose next instruction, directives and comments aside, is not a wait for all memory accesses.
 _UNAWAITED = re.compile(r"^\s*buffer_wbl2\b.*\n(?!(\s*[.;].*\n)*\s*s_waitcnt vmcnt\(0\))", re.MULTILINE)
 
 
-def missing_fence(assembly: str, card: Card) -> str | None:
+def missing_fence(assembly: str, card: CardConfig) -> str | None:
     """What would let a workgroup read stale data, if anything."""
     if _UNAWAITED.search(assembly):
         return "it does not wait for an L2 write-back before it signals"

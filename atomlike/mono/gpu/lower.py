@@ -1,8 +1,8 @@
-"""From a segment's calls to its stages."""
+"""Lowers a segment's calls to stages (see stage.py)."""
 
 from collections.abc import Sequence
 
-from atomlike.mono.gpu import borrowed, matmuls
+from atomlike.mono.gpu import matmuls, standard_kernels
 from atomlike.mono.gpu.stage import Stage, storage
 from atomlike.mono.gpu.target import MAX_ROWS, Target
 from atomlike.ops import calls
@@ -26,11 +26,11 @@ def lower(segment: Sequence[calls.Call], target: Target) -> list[Stage]:
     while pending:
         call = pending.pop()
         if isinstance(call, calls.Linear | calls.HeadLinear):
-            then = pending.pop() if pending and matmuls.fuses(call, pending[-1]) else None
-            assert then is None or isinstance(then, calls.Activate)
-            stages += matmuls.linear(target, call, then)
+            activate = pending.pop() if pending and matmuls.fuses(call, pending[-1]) else None
+            assert activate is None or isinstance(activate, calls.Activate)
+            stages += matmuls.linear(target, call, activate)
         elif isinstance(call, calls.FusedMoE):
             stages += matmuls.experts(target, call)
         else:
-            stages += borrowed.stages(target, call)
+            stages += standard_kernels.stages(target, call)
     return stages

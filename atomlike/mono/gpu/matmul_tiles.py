@@ -1,30 +1,34 @@
-"""Mono's matrix products. Its other tiles are those of the standalone kernels.
+"""Mono's matrix products. Its other tiles use the standard path's kernels.
 
-A standalone kernel hides memory latency behind other workgroups. Here a compute unit has one, with only a
-few output columns, so its waves split the inputs: one batched dot keeps PARTS x K weights of every column in
-flight, and the parts are summed at the end.
+An ordinary kernel hides memory latency behind its other workgroups. Here a compute unit has one workgroup,
+with only a few output columns, so its waves split the inputs: one batched dot keeps PARTS x K weights of
+every column in flight, and the parts are summed at the end.
 
-`matrix` is (data, its row stride, scales, their row stride, bias), and `strides` lead from one member of a
-stack to the next in data, scales and bias. SHAPE is (outputs, inputs, scale group), and TILE is
-(N columns, PARTS, K, how the weights are decoded). ACTIVATION is (kind or None, a, b), and never None itself:
-Triton 3.6 cannot ask that of a tuple that holds a string.
+Related arguments travel as tuples:
+
+    matrix      (data, its row stride, scales, their row stride, bias)
+    strides     the strides between the matrices of a stack, in data, scales and bias
+    SHAPE       (outputs, inputs, scale group)
+    TILE        (N columns, PARTS, K, how the weights are dequantized)
+    ACTIVATION  (kind or None, a, b). It is never None itself, because Triton 3.6 cannot evaluate `is None`
+                on a tuple that holds a string.
 """
 
 import triton
 import triton.language as tl
 
 from atomlike.ops.triton.matmul import weight_tile
-from atomlike.ops.triton.tiles import activated, dot, floats, row_at, store
+from atomlike.ops.triton.tiles import activated, dot, load_f32, row_at, store
 
 EXPERT_ROWS = tl.constexpr(16)  # an expert's rows are multiplied this many at a time
 COLUMN_STEP = tl.constexpr(8)  # workgroups divide the columns at multiples of this
 
 
 @triton.jit
-def _by_part(rows, start, WIDTH: tl.constexpr, PARTS: tl.constexpr, COUNT: tl.constexpr):
-    """[PARTS, COUNT, N]: values from `start` on, of the rows that begin at `rows` [N]; zeros past WIDTH."""
+def _by_part(row_ptrs, start, WIDTH: tl.constexpr, PARTS: tl.constexpr, COUNT: tl.constexpr):
+    """Load [PARTS, COUNT, N] from column `start` on, of the rows at `row_ptrs` [N]; zeros past WIDTH."""
     column = start + tl.arange(0, PARTS)[:, None, None] * COUNT + tl.arange(0, COUNT)[None, :, None]
-    where = rows[None, None, :] + column
+    where = row_ptrs[None, None, :] + column
     # Weights are read once a step, so they should not push activations out of the cache.
     if WIDTH % (PARTS * COUNT) == 0:
         values = tl.load(where, cache_modifier=".cg")
@@ -75,8 +79,8 @@ def _project(
 ):  # fmt: skip
     """Columns `first` up to `end` of the product with one `member` of a stack go to `out_rows`.
 
-    With an activation the matrix is gates over ups. Those columns of both halves are then computed side by
-    side, and their activation goes to `gated_rows`.
+    With an activation, the matrix is the gate rows followed by the up rows. The same columns of both halves
+    are then computed together, and the activated values go to `gated_rows`.
     """
     N: tl.constexpr = TILE[0]
     HALVES: tl.constexpr = 1 if ACTIVATION[0] is None else 2
@@ -88,10 +92,10 @@ def _project(
         stack[3],
         None if stack[4] is None else row_at(stack[4], member, strides[2]),
     )
-    lane = tl.arange(0, N)
+    offset = tl.arange(0, N)
     for start in range(first, end, N // HALVES):
-        column = start + lane // HALVES
-        features = tl.minimum(column, end - 1) + lane % HALVES * (SHAPE[0] // 2)
+        column = start + offset // HALVES
+        features = tl.minimum(column, end - 1) + offset % HALVES * (SHAPE[0] // 2)
         values = _product(x_rows, live, matrix, features, SHAPE, TILE)
         if matrix[4] is not None:
             values += tl.load(matrix[4] + features)[None, :]
@@ -106,65 +110,68 @@ def _project(
 
 @triton.jit
 def linear(
-    at, rows, x, x_row, x_head, matrix, strides, out, gated,
-    HEADS: tl.constexpr, ROWS: tl.constexpr,
+    at, num_tokens, x, x_row, x_head, matrix, strides, out, gated,
+    NUM_HEADS: tl.constexpr, ROWS: tl.constexpr,
     SHAPE: tl.constexpr, TILE: tl.constexpr, ACTIVATION: tl.constexpr,
 ):  # fmt: skip
     head, first, end = at
     row = tl.arange(0, ROWS)
     _project(
-        x + head * x_head + row * x_row, row < rows, matrix, strides, head, first, end,
-        out + (row * HEADS + head) * SHAPE[0], None if gated is None else gated + row * (SHAPE[0] // 2),
+        x + head * x_head + row * x_row, row < num_tokens, matrix, strides, head, first, end,
+        out + (row * NUM_HEADS + head) * SHAPE[0], None if gated is None else gated + row * (SHAPE[0] // 2),
         SHAPE, TILE, ACTIVATION,
     )  # fmt: skip
 
 
 @triton.jit
 def experts(
-    at, workers, rows, x, x_row, x_place, ids, ids_row, first_expert, held, top_k, matrix, strides, out,
-    ROWS: tl.constexpr, PLACES: tl.constexpr, EXPERTS: tl.constexpr,
+    at, num_workgroups, num_tokens, x, x_row, x_pair, ids, ids_row, first_expert, num_local, top_k, matrix,
+    strides, out,
+    ROWS: tl.constexpr, TOP_K_PADDED: tl.constexpr, EXPERTS: tl.constexpr,
     SHAPE: tl.constexpr, TILE: tl.constexpr, ACTIVATION: tl.constexpr,
 ):  # fmt: skip
-    """One matrix of the chosen experts: `out[row, place]` is what that choice makes of its input.
+    """One projection of the chosen experts. `out[row, k_idx]` is the result of the row's k_idx-th expert.
 
-    Every worker finds the distinct experts for itself, and takes an equal share of their columns, laid end
-    to end. So the load is even whatever the routing, though the workers were placed before it was known.
+    Every workgroup finds the step's distinct experts for itself, and takes an equal share of their columns,
+    laid end to end. So the load is even whatever the routing, although the schedule was made without it.
     """
     WIDTH: tl.constexpr = SHAPE[0] if ACTIVATION[0] is None else SHAPE[0] // 2
-    row, place = tl.arange(0, ROWS)[:, None], tl.arange(0, PLACES)[None, :]
-    chosen = tl.load(ids + row * ids_row + place, (row < rows) & (place < top_k), other=-1) - first_expert
-    flat = chosen.reshape(ROWS * PLACES)
-    wanted = (tl.histogram(flat, EXPERTS, (flat >= 0) & (flat < held)) > 0).to(tl.int32)
-    ranks, columns = tl.cumsum(wanted, 0), tl.sum(wanted) * WIDTH
-    share = tl.cdiv(columns, workers * COLUMN_STEP) * COLUMN_STEP
+    row, k_idx = tl.arange(0, ROWS)[:, None], tl.arange(0, TOP_K_PADDED)[None, :]
+    chosen = (
+        tl.load(ids + row * ids_row + k_idx, (row < num_tokens) & (k_idx < top_k), other=-1) - first_expert
+    )
+    flat = chosen.reshape(ROWS * TOP_K_PADDED)
+    wanted = (tl.histogram(flat, EXPERTS, (flat >= 0) & (flat < num_local)) > 0).to(tl.int32)
+    running_count, columns = tl.cumsum(wanted, 0), tl.sum(wanted) * WIDTH
+    share = tl.cdiv(columns, num_workgroups * COLUMN_STEP) * COLUMN_STEP
     low = at[0] * share
     high = tl.minimum(low + share, columns)
-    for rank in range(low // WIDTH, tl.where(low < high, tl.cdiv(high, WIDTH), 0)):
-        expert = tl.sum((ranks <= rank).to(tl.int32))
-        first, end = tl.maximum(low - rank * WIDTH, 0), tl.minimum(high - rank * WIDTH, WIDTH)
-        choices = tl.max(tl.where(chosen == expert, row * top_k + place, -1), 1)  # by row
-        turns = tl.cumsum((choices >= 0).to(tl.int32), 0)
-        for done in range(0, tl.max(turns), EXPERT_ROWS):
-            mine = turns[None, :] == done + 1 + tl.arange(0, EXPERT_ROWS)[:, None]
-            choice = tl.max(tl.where(mine, choices[None, :], -1), 1)
-            x_rows, out_rows = x + choice // top_k * x_row + choice % top_k * x_place, out + choice * WIDTH
+    for nth in range(low // WIDTH, tl.where(low < high, tl.cdiv(high, WIDTH), 0)):
+        expert = tl.sum((running_count <= nth).to(tl.int32))
+        first, end = tl.maximum(low - nth * WIDTH, 0), tl.minimum(high - nth * WIDTH, WIDTH)
+        pairs = tl.max(tl.where(chosen == expert, row * top_k + k_idx, -1), 1)  # by row
+        nth_row = tl.cumsum((pairs >= 0).to(tl.int32), 0)
+        for done in range(0, tl.max(nth_row), EXPERT_ROWS):
+            in_pass = nth_row[None, :] == done + 1 + tl.arange(0, EXPERT_ROWS)[:, None]
+            pair = tl.max(tl.where(in_pass, pairs[None, :], -1), 1)
+            x_rows, out_rows = x + pair // top_k * x_row + pair % top_k * x_pair, out + pair * WIDTH
             _project(
-                x_rows, choice >= 0, matrix, strides, expert, first, end,
+                x_rows, pair >= 0, matrix, strides, expert, first, end,
                 out_rows if ACTIVATION[0] is None else None, out_rows, SHAPE, TILE, ACTIVATION,
             )  # fmt: skip
 
 
 @triton.jit
 def combine(
-    at, results, ids, ids_row, weights, weights_row, first_expert, held, top_k, out,
-    WIDTH: tl.constexpr, PLACES: tl.constexpr, N: tl.constexpr,
+    at, results, ids, ids_row, weights, weights_row, first_expert, num_local, top_k, out,
+    WIDTH: tl.constexpr, TOP_K_PADDED: tl.constexpr, N: tl.constexpr,
 ):  # fmt: skip
     """The weighted sum of a row's `results` from the experts of this shard."""
-    row, place, column = at[0], tl.arange(0, PLACES)[:, None], at[1] * N + tl.arange(0, N)
-    expert = tl.load(ids + row * ids_row + place, place < top_k, other=-1) - first_expert
-    here = (expert >= 0) & (expert < held)
-    values = floats(
-        results + (row * top_k + place) * WIDTH + column[None, :], here & (column[None, :] < WIDTH)
+    row, k_idx, column = at[0], tl.arange(0, TOP_K_PADDED)[:, None], at[1] * N + tl.arange(0, N)
+    expert = tl.load(ids + row * ids_row + k_idx, k_idx < top_k, other=-1) - first_expert
+    local = (expert >= 0) & (expert < num_local)
+    values = load_f32(
+        results + (row * top_k + k_idx) * WIDTH + column[None, :], local & (column[None, :] < WIDTH)
     )
-    total = tl.sum(values * floats(weights + row * weights_row + place, here), 0)
+    total = tl.sum(values * load_f32(weights + row * weights_row + k_idx, local), 0)
     store(out + row * WIDTH + column, total, column < WIDTH)

@@ -21,12 +21,12 @@ _PLAIN = (None, 0.0, 0.0)  # ACTIVATION for none
 
 
 def _scales_in_hardware(target: Target) -> bool:
-    """Triton 3.6 refuses scales with a batch axis, and 3.9 is the first that they were compiled with."""
+    """Triton 3.6 refuses scales with a batch axis, and 3.9 is the first release known to compile them."""
     return target.card.scaled_dot and triton_release() >= (3, 9)
 
 
 def _tile(target: Target, x: Tensor, weight: Weight, rows: int, columns: int) -> tuple[int, int, int, str]:
-    """TILE, for `rows` rows and a share of `columns` output columns."""
+    """The kernel's TILE, for `rows` rows and a workgroup's share of `columns` output columns."""
     if weight.scale is None:
         decoding, least = "plain", _DOT
     elif weight.data.dtype == torch.uint8:
@@ -61,68 +61,69 @@ def fuses(first: calls.Call, second: calls.Call) -> bool:
     if not (isinstance(first, calls.Linear) and isinstance(second, calls.Activate)):
         return False
 
-    def place(tensor: Tensor) -> tuple[object, ...]:
+    def layout(tensor: Tensor) -> tuple[object, ...]:
         return storage(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
 
-    halves = [place(half) for half in first.out.chunk(2, dim=1)]
-    # Once the product is over its input is free, and the recorder may have given that memory to the result.
-    return halves == [place(second.gate), place(second.up)] and storage(second.out) != storage(first.x)
+    halves = [layout(half) for half in first.out.chunk(2, dim=1)]
+    # The recorder frees the product's input once the product is done, and may have given that memory to the
+    # activation's output. A fused stage would then overwrite its own input.
+    return halves == [layout(second.gate), layout(second.up)] and storage(second.out) != storage(first.x)
 
 
 def linear(
-    target: Target, call: calls.Linear | calls.HeadLinear, then: calls.Activate | None = None
+    target: Target, call: calls.Linear | calls.HeadLinear, activate: calls.Activate | None = None
 ) -> list[Stage]:
     x, out, rows = by_head(call.x), by_head(call.out), padded(len(call.x), _DOT)
-    heads, halves = x.shape[1], 2 if then else 1
+    num_heads, halves = x.shape[1], 2 if activate else 1
     width, step = call.weight.n // halves, tiles.COLUMN_STEP.value
-    share = cdiv(width, max(target.workgroups // heads, 1) * step) * step
-    head, index, _ = grid(heads, cdiv(width, share)).T
+    share = cdiv(width, max(target.workgroups // num_heads, 1) * step) * step
+    head, index, _ = grid(num_heads, cdiv(width, share)).T
     first, end = index * share, np.minimum((index + 1) * share, width)
     bias = call.bias if isinstance(call, calls.Linear) else None
     arguments = {
-        "rows": LiveRows(), "x": x, "x_row": x.stride(0), "x_head": x.stride(1) if heads > 1 else 0,
-        "out": out, "gated": then.out if then else None,
-        "HEADS": heads, "ROWS": rows, "TILE": _tile(target, x, call.weight, rows, share * halves),
-        **_operands(call.weight, bias, then.activation if then else None),
+        "num_tokens": LiveRows(), "x": x, "x_row": x.stride(0), "x_head": x.stride(1) if num_heads > 1 else 0,
+        "out": out, "gated": activate.out if activate else None,
+        "NUM_HEADS": num_heads, "ROWS": rows, "TILE": _tile(target, x, call.weight, rows, share * halves),
+        **_operands(call.weight, bias, activate.activation if activate else None),
     }  # fmt: skip
     accesses = reads(x, None, block(head)) + writes(out, None, block(head), (first, end))
-    if then:
+    if activate:
         accesses += writes(out, None, None, (first + width, end + width))
-        accesses += writes(then.out, None, (first, end))
-    name = f"{call.name}+{then.name}" if then else call.name
+        accesses += writes(activate.out, None, (first, end))
+    name = f"{call.name}+{activate.name}" if activate else call.name
     return [Stage(name, tiles.linear, arguments, np.column_stack((head, first, end)), accesses)]
 
 
 def experts(target: Target, call: calls.FusedMoE) -> list[Stage]:
-    (rows, top_k), held, width = call.ids.shape, len(call.down.data), call.down.n
-    inner = target.scratch("inner", call.x, rows, top_k, call.down.k)
-    results = target.scratch("results", call.x, rows, top_k, width, dtype=torch.float32)
-    choices = {
-        "ids": call.ids, "ids_row": call.ids.stride(0), "first_expert": call.first, "held": held,
-        "top_k": top_k, "PLACES": padded(top_k),
+    (num_tokens, top_k), num_local, width = call.ids.shape, len(call.down.data), call.down.n
+    intermediate = target.scratch("intermediate", call.x, num_tokens, top_k, call.down.k)
+    results = target.scratch("results", call.x, num_tokens, top_k, width, dtype=torch.float32)
+    routing = {
+        "ids": call.ids, "ids_row": call.ids.stride(0), "first_expert": call.first, "num_local": num_local,
+        "top_k": top_k, "TOP_K_PADDED": padded(top_k),
     }  # fmt: skip
     stages = []
     for name, x, weight, bias, out, activation in (
-        ("experts.up", call.x, call.gate_up, call.gate_up_bias, inner, call.activation),
-        ("experts.down", inner, call.down, call.down_bias, results, None),
+        ("experts.up", call.x, call.gate_up, call.gate_up_bias, intermediate, call.activation),
+        ("experts.down", intermediate, call.down, call.down_bias, results, None),
     ):
         arguments = {
-            "workers": target.workgroups, "rows": LiveRows(), "out": out,
-            "x": x, "x_row": x.stride(0), "x_place": x.stride(1) if x is inner else 0,
-            "ROWS": padded(rows, _DOT), "EXPERTS": padded(held, 64),
+            "num_workgroups": target.workgroups, "num_tokens": LiveRows(), "out": out,
+            "x": x, "x_row": x.stride(0), "x_pair": x.stride(1) if x is intermediate else 0,
+            "ROWS": padded(num_tokens, _DOT), "EXPERTS": padded(num_local, 64),
             "TILE": _tile(target, x, weight, tiles.EXPERT_ROWS.value, weight.n),
-            **choices, **_operands(weight, bias, activation),
+            **routing, **_operands(weight, bias, activation),
         }  # fmt: skip
         accesses = reads(x) + reads(call.ids) + writes(out, scattered=True)
         stages.append(Stage(name, tiles.experts, arguments, grid(target.workgroups), accesses))
 
     n = min(padded(width), target.card.elements // 2)
-    places = grid(rows, cdiv(width, n))
-    row, columns = block(places[:, 0]), block(places[:, 1], n)
+    coords = grid(num_tokens, cdiv(width, n))
+    row, columns = block(coords[:, 0]), block(coords[:, 1], n)
     arguments = {
         "results": results, "weights": call.weights, "weights_row": call.weights.stride(0),
-        "out": call.out, "WIDTH": width, "N": n, **choices,
+        "out": call.out, "WIDTH": width, "N": n, **routing,
     }  # fmt: skip
     accesses = reads(results, row, None, columns) + reads(call.ids, row) + reads(call.weights, row)
     accesses += writes(call.out, row, columns)
-    return [*stages, Stage("experts.combine", tiles.combine, arguments, places, accesses, places[:, 0])]
+    return [*stages, Stage("experts.combine", tiles.combine, arguments, coords, accesses, coords[:, 0])]

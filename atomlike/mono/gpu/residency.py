@@ -1,4 +1,4 @@
-"""How many workgroups a device keeps running at once. A wait for one that is not running would never end."""
+"""Finds how many workgroups a device runs at once. A wait for one that is not running would never end."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from atomlike.errors import ConfigError
 from atomlike.mono.gpu.fences import missing_fence
 from atomlike.mono.gpu.target import WAVES
 from atomlike.ops.device import emulated_arch
-from atomlike.ops.triton.cards import CARDS, Card
+from atomlike.ops.triton.cards import CARDS, CardConfig
 from atomlike.ops.triton.compiler import Binary, Source, read_binary
 from atomlike.ops.triton.launch import Launch
 
@@ -40,12 +40,12 @@ def partitioning(properties: Any, pci: Path = Path("/sys/bus/pci/devices")) -> s
     return None if mode == "SPX" else f"the GPU is partitioned ({mode}); mono needs SPX mode"
 
 
-def per_unit(binary: Binary, card: Card) -> int:
+def per_unit(binary: Binary, card: CardConfig) -> int:
     """Workgroups of this kernel that an AMD compute unit's registers and LDS hold."""
     return min(binary.occupancy * _SIMDS // WAVES, card.lds // max(binary.lds, 1))
 
 
-def occupancy(launch: Launch, card: Card, device: torch.device) -> int:
+def occupancy(launch: Launch, card: CardConfig, device: torch.device) -> int:
     """Compile the kernel for this device, refuse it if it is unsafe, and return its `per_unit`."""
     if arch := emulated_arch(device):
         binary = Source(launch, arch).compile()

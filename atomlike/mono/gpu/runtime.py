@@ -1,4 +1,4 @@
-"""Builds resident segments for a GPU, the emulator, Triton's interpreter, or a card that is not there."""
+"""Builds resident segments for a GPU, the emulator or Triton's interpreter, or compiles them with no GPU."""
 
 import logging
 from collections.abc import Sequence
@@ -20,11 +20,11 @@ logger = logging.getLogger(__name__)
 
 
 class GpuRuntime:
-    timings: list[tuple[str, int, int]] | None = None  # stays empty: a device trace shows the launch
+    timings: list[tuple[str, int, int]] | None = None  # never filled: a trace shows the launch as a whole
 
     def __init__(self, ops: Ops) -> None:
         self._device, self._card = ops.device, card_of(ops.device)
-        # By workgroups for each compute unit. More than two would only add to the traffic on the counters.
+        # Keyed by workgroups per compute unit. More than two would only add to the traffic on the counters.
         self._targets = {count: Target(self._card, count * self._card.units) for count in (1, 2)}
         self.timeout_flag = torch.zeros(1, dtype=torch.int32, device=ops.device)
         self.alarm = self.timeout_flag
@@ -39,20 +39,20 @@ class GpuRuntime:
         return lower.takes(call)
 
     def build(self, calls: Sequence[Call]) -> Segment:
-        segment = self._widest(calls)
+        segment = self._largest_grid(calls)
         if segment.workgroups not in self._grids:
             self._grids.add(segment.workgroups)
             logger.info("mono uses a resident grid of %d workgroups", segment.workgroups)
         return segment
 
-    def _widest(self, calls: Sequence[Call]) -> Segment:
+    def _largest_grid(self, calls: Sequence[Call]) -> Segment:
         segment = _segment(calls, self._targets[1], self.timeout_flag)
-        room = self._occupancy(segment)
-        if room < 1:
+        occupancy = self._occupancy(segment)
+        if occupancy < 1:
             raise ConfigError("a compute unit of this GPU cannot hold a workgroup of the resident kernel")
-        if room == 1:
+        if occupancy == 1:
             return segment
-        wider = _segment(calls, self._targets[2], self.timeout_flag)  # other tiles, so another kernel
+        wider = _segment(calls, self._targets[2], self.timeout_flag)  # this is a different kernel
         return wider if self._occupancy(wider) >= 2 else segment
 
     def _occupancy(self, segment: Segment) -> int:

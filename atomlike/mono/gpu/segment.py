@@ -1,4 +1,4 @@
-"""A schedule as the tables that the kernel reads, on the device."""
+"""Encodes a schedule as the device tables that the kernel reads, and launches the kernel on them."""
 
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
@@ -14,17 +14,17 @@ from atomlike.mono.gpu.target import WAVES
 from atomlike.ops.triton.execute import execute
 from atomlike.ops.triton.launch import Launch
 
-PATIENCE = 2_000_000_000  # nanoseconds for one wait; the longest honest one is attention over a full pool
+TIMEOUT_NS = 2_000_000_000  # for one wait; the longest legitimate wait is for attention over a full pool
 _LINE = 32  # int32s in a cache line: each counter has its own, so that polling one does not slow another
 
 
 class Segment:
-    """Calling it with a number of rows is one launch."""
+    """A resident segment on the device. Calling it with a number of tokens launches the kernel once."""
 
     def __init__(self, schedule: Schedule, timeout_flag: Tensor, xcds: int = 1) -> None:
         self._xcds = xcds
         # The tables hold only addresses; the stages keep the tensors behind them alive.
-        self.stages, self.workgroups, self.patience = schedule.stages, schedule.workgroups, PATIENCE
+        self.stages, self.workgroups, self.patience = schedule.stages, schedule.workgroups, TIMEOUT_NS
         self._tensors = tuple(_tensors_in(tuple(stage.arguments.values()) for stage in schedule.stages))
         self.dispatch = dispatch.write(schedule.stages)
         tasks, links, queues = _encode(schedule, self.dispatch)
@@ -42,14 +42,14 @@ class Segment:
             "timeout_flag": timeout_flag,
         }
 
-    def launch(self, rows: int) -> Launch:
-        args = {**self.tables, "rows": rows, "patience": self.patience}
+    def launch(self, num_tokens: int) -> Launch:
+        args = {**self.tables, "num_tokens": num_tokens, "timeout_ns": self.patience}
         args |= {"DISPATCH": self.dispatch.function, "XCDS": self._xcds}
         grid = (self.workgroups, 1, 1)
         return Launch(kernel.mono, grid, args, WAVES, stages=2, persistent=True, reaches=self._tensors)
 
-    def __call__(self, rows: int) -> None:
-        execute([self.launch(rows)], self.tables["timeout_flag"].device)
+    def __call__(self, num_tokens: int) -> None:
+        execute([self.launch(num_tokens)], self.tables["timeout_flag"].device)
 
 
 def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:

@@ -20,7 +20,7 @@ class LiveRows:
 
 
 class Variable(int):
-    """A size that differs between row buckets. It is not compiled in, so that they can share a kernel."""
+    """A size that differs between row buckets. It is read at run time, so that buckets can share a kernel."""
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,12 @@ class Stage:
 
 
 def grid(*sizes: int) -> Ints:
-    """Every coordinate below `sizes`, the last fastest."""
+    """Every coordinate of a grid of `sizes`, as [tiles, 3], with the last axis varying fastest."""
     return np.indices((*sizes, 1, 1)[:3]).reshape(3, -1).T
 
 
 def block(index: Ints, size: int = 1, offset: int = 0) -> Span:
+    """For each tile, the `index`-th range of `size` elements."""
     return offset + index * size, offset + (index + 1) * size
 
 
@@ -73,5 +74,5 @@ def _boxes(tensor: Tensor, spans: tuple[Span, ...]) -> tuple[Ints, Ints]:
 
 
 def storage(tensor: Tensor) -> int:
-    """Names the memory behind a tensor. Addresses would not do: on the meta device they are all zero."""
+    """An id for a tensor's storage. Its address would not do, since on the meta device all are zero."""
     return tensor.untyped_storage()._cdata

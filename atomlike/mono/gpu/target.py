@@ -5,41 +5,42 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from atomlike.ops.triton.cards import INTERPRETER, Card, Tile
+from atomlike.models.spec import MonoConfig
+from atomlike.ops.triton.cards import INTERPRETER, CardConfig, Tile
 
 WAVES = 8  # in a workgroup: two for each SIMD of an Instinct compute unit, with 256 registers each
-MAX_ROWS = 64
+MAX_ROWS = MonoConfig.max_rows  # the most rows that a resident call may have
 
 
 @dataclass(frozen=True)
 class Target:
-    card: Card
+    card: CardConfig
     workgroups: int
     _scratch: dict[tuple[object, ...], Tensor] = field(default_factory=dict, compare=False)
 
     @property
     def columns(self) -> int:
-        """The most that one step of a product takes."""
+        """The most output columns in one iteration of a matrix product."""
         return self.card.linear[0].n if self.card is INTERPRETER else 32
 
     @property
     def operand_bytes(self) -> int:
-        """Of activations and weights in one step of a product.
+        """The most bytes of activations and weights in one iteration of a matrix product.
 
-        They pass through LDS. gfx950, which has the most, loads straight into it and keeps two steps there.
+        They pass through LDS. gfx950, which has the most, loads straight into it and double-buffers there.
         """
         return self.card.lds * 2 // 5 if self.card.lds > 64 << 10 else self.card.lds * 3 // 4
 
-    def tiles(self, rows: int) -> Card:
-        """The card, with tiles for the standalone kernels that give each wave of a workgroup some work."""
+    def tiles(self, num_tokens: int) -> CardConfig:
+        """Settings for the standard path's kernels, with tiles that give work to each wave of a workgroup."""
         if self.card is INTERPRETER:
             return replace(self.card, units=self.workgroups // 2)
         return replace(
             self.card,
-            units=self.workgroups // 2,  # attention aims at two tiles a unit; a queue runs one at a time
+            units=self.workgroups // 2,  # attention makes two tiles a unit, so one a workgroup
             attention=(Tile(16, 128 if self.card.lds > 64 << 10 else 64),),
             kv_span=128,
-            chunk=Tile(0, 32 if rows <= 16 else 128),
+            chunk=Tile(0, 32 if num_tokens <= 16 else 128),
         )
 
     def scratch(self, name: str, like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:

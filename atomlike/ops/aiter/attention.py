@@ -1,5 +1,8 @@
-"""AITER's fused RoPE and cache write, and its paged attention. These are its kernels that take a cache with a
-free block stride; the assembly ones need each layer's blocks side by side, in a shuffled layout."""
+"""AITER's fused RoPE and cache write, and its paged attention.
+
+Only these Triton kernels of AITER take a cache with any stride between its blocks. Its assembly kernels need
+each layer's blocks side by side, in a shuffled layout.
+"""
 
 from functools import cache
 
@@ -11,7 +14,7 @@ from atomlike.ops import calls
 from atomlike.ops.aiter.shared import HALVES, find
 from atomlike.ops.triton.cards import Tile
 from atomlike.ops.triton.launch import cdiv, kernel, launch, padded
-from atomlike.ops.triton.tiles import here, row_at
+from atomlike.ops.triton.tiles import row_at, tile_coords
 
 
 def _power_of_two(size: int) -> bool:
@@ -19,28 +22,31 @@ def _power_of_two(size: int) -> bool:
 
 
 @cache
-def _counting(rows: int, device: torch.device) -> Tensor:
-    return torch.arange(rows, device=device)
+def _counting(num_tokens: int, device: torch.device) -> Tensor:
+    return torch.arange(num_tokens, device=device)
 
 
 def takes_rope_write(call: calls.RopeWrite) -> bool:
-    """Whole heads rotated and no norm. Not FP8, which AITER stores without clamping."""
-    width, block_size = call.q.shape[2], call.k_cache.shape[1]
+    """The whole head must rotate, with no QK-norm. FP8 caches are declined: AITER does not clamp to them."""
+    head_dim, block_size = call.q.shape[2], call.k_cache.shape[1]
     if call.angles is None or call.v is None or call.q_norm is not None or call.k_norm is not None:
         return False
-    whole = call.angles.shape[1] == call.v.shape[2] == width
+    whole = call.angles.shape[1] == call.v.shape[2] == head_dim
     return (
-        whole and _power_of_two(width) and _power_of_two(block_size) and call.k_cache.dtype == torch.bfloat16
+        whole
+        and _power_of_two(head_dim)
+        and _power_of_two(block_size)
+        and call.k_cache.dtype == torch.bfloat16
     )
 
 
 def rope_write(call: calls.RopeWrite) -> None:
     assert call.angles is not None
     # AITER looks angles up by position, and ours are by row.
-    rows = _counting(padded(len(call.q)), call.q.device)[: len(call.q)]
+    num_tokens = _counting(padded(len(call.q)), call.q.device)[: len(call.q)]
     cos, sin = call.angles.chunk(2, dim=1)
     find("ops.triton.fusions.fused_kv_cache.fused_qk_rope_reshape_and_cache")(
-        call.q, call.k, call.v, call.k_cache, call.v_cache, call.metadata.slot_mapping, rows, cos, sin,
+        call.q, call.k, call.v, call.k_cache, call.v_cache, call.metadata.slot_mapping, num_tokens, cos, sin,
         k_scale=None, v_scale=None, is_neox=True, flash_layout=True, apply_scale=False,
         q_out=call.out, output_zeros=False,
     )  # fmt: skip
@@ -53,8 +59,8 @@ def _latent(call: calls.Attend) -> bool:
 
 
 def takes_attend(call: calls.Attend) -> bool:
-    """Not windows, because AITER reads from before one, nor the thinned caches that ask for `lse`."""
-    (_, block_size, _, width), v_width = call.k_cache.shape, call.v_cache.shape[3]
+    """Sliding windows are declined because AITER reads from before them, and so is DCP, which needs `lse`."""
+    (_, block_size, _, head_dim), v_head_dim = call.k_cache.shape, call.v_cache.shape[3]
     typed = call.q.dtype in HALVES and call.k_cache.dtype in (call.q.dtype, find("dtypes").fp8)
     if not typed or call.window or call.lse is not None or not _power_of_two(block_size) or block_size < 16:
         return False
@@ -62,28 +68,29 @@ def takes_attend(call: calls.Attend) -> bool:
         # AITER's MLA prefill kernel rounds the softmax weights to the cache's type, so with FP8 it loses the
         # small ones. With any type it never splits a long cache, and its grid can exceed HIP's limit.
         plain = call.metadata.max_query_len == 1 and call.sinks is None
-        return plain and _power_of_two(v_width) and _power_of_two(width - v_width)
-    return width == v_width
+        return plain and _power_of_two(v_head_dim) and _power_of_two(head_dim - v_head_dim)
+    return head_dim == v_head_dim
 
 
 @kernel
 def by_sequence(
-    at, table, table_row, lanes, lengths, starts, tables, tables_row, totals, cache, cache_block,
+    at, block_table, block_table_row, req_pool_indices, seq_lens, query_start_loc, tables, tables_row,
+    seqused_k, cache, cache_block,
     BLOCK_SIZE: tl.constexpr, ENTRY: tl.constexpr, N: tl.constexpr,
 ):  # fmt: skip
     """Gather each sequence's blocks and length, and zero the rest of its last block in `cache`.
 
     AITER weighs those entries by zero but does read them, and an earlier request may have left NaN there.
     """
-    sequence, _, _ = here(at)
-    first, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
-    length = tl.load(lengths + end - 1, first < end, other=0)
-    blocks = row_at(table, tl.load(lanes + first, first < end, other=0), table_row)
+    sequence, _, _ = tile_coords(at)
+    first, end = tl.load(query_start_loc + sequence), tl.load(query_start_loc + sequence + 1)
+    length = tl.load(seq_lens + end - 1, first < end, other=0)
+    blocks = row_at(block_table, tl.load(req_pool_indices + first, first < end, other=0), block_table_row)
     used = (length + BLOCK_SIZE - 1) // BLOCK_SIZE
-    tl.store(totals + sequence, length)
+    tl.store(seqused_k + sequence, length)
     for start in range(0, tables_row, N):
         index = start + tl.arange(0, N)
-        # Block 0 stands in for stale numbers, which AITER turns into addresses before it masks them.
+        # Block 0 stands in for stale block ids, which AITER turns into addresses before it masks them.
         block = tl.load(blocks + index, index < used, other=0)
         tl.store(row_at(tables, sequence, tables_row) + index, block, index < tables_row)
     if length % BLOCK_SIZE != 0:
@@ -95,32 +102,33 @@ def by_sequence(
 
 def attend(call: calls.Attend) -> None:
     """Unlike the reference, this leaves a padding row's output undefined."""
-    pages, latent = call.metadata, _latent(call)
-    values, sequences = call.k_cache if latent else call.v_cache, len(pages.query_start_loc) - 1
-    _, block_size, heads, width = values.shape
-    tables = pages.block_table.new_empty(sequences, 16 * cdiv(pages.max_seq_len + 64, 16 * block_size))
-    totals = pages.block_table.new_empty(sequences)
+    metadata, latent = call.metadata, _latent(call)
+    values, num_seqs = call.k_cache if latent else call.v_cache, len(metadata.query_start_loc) - 1
+    _, block_size, num_heads, head_dim = values.shape
+    tables = metadata.block_table.new_empty(num_seqs, 16 * cdiv(metadata.max_seq_len + 64, 16 * block_size))
+    seqused_k = metadata.block_table.new_empty(num_seqs)
     launch(
-        by_sequence, (sequences,), Tile(1, 1024),
-        table=pages.block_table, lanes=pages.req_pool_indices, lengths=pages.seq_lens,
-        starts=pages.query_start_loc, tables=tables, totals=totals, cache=values, BLOCK_SIZE=block_size,
-        ENTRY=heads * width, N=1024,
+        by_sequence, (num_seqs,), Tile(1, 1024),
+        block_table=metadata.block_table, req_pool_indices=metadata.req_pool_indices,
+        seq_lens=metadata.seq_lens, query_start_loc=metadata.query_start_loc, tables=tables,
+        seqused_k=seqused_k, cache=values, BLOCK_SIZE=block_size, ENTRY=num_heads * head_dim, N=1024,
     )()  # fmt: skip
     common = {
-        "cu_seqlens_q": pages.query_start_loc,
-        "seqused_k": totals,
+        "cu_seqlens_q": metadata.query_start_loc,
+        "seqused_k": seqused_k,
         "softmax_scale": call.scale,
         "causal": True,
     }
     if latent:
-        rank = call.v_cache.shape[3]
+        kv_lora_rank = call.v_cache.shape[3]
         find("ops.triton.attention.mla.mla_decode_fwd")(
-            call.q, call.k_cache, call.out, max_seqlen_kv=pages.max_seq_len, block_tables=tables,
-            kv_lora_rank=rank, qk_rope_head_dim=width - rank, q_descale=None, kv_descale=None, **common,
+            call.q, call.k_cache, call.out, max_seqlen_kv=metadata.max_seq_len, block_tables=tables,
+            kv_lora_rank=kv_lora_rank, qk_rope_head_dim=head_dim - kv_lora_rank, q_descale=None,
+            kv_descale=None, **common,
         )  # fmt: skip
     else:
         find("ops.triton.attention.unified_attention.unified_attention")(
-            call.q, call.k_cache, call.v_cache, call.out, max_seqlen_q=pages.max_query_len,
-            max_seqlen_k=pages.max_seq_len, window_size=(-1, -1), block_table=tables, softcap=0,
+            call.q, call.k_cache, call.v_cache, call.out, max_seqlen_q=metadata.max_query_len,
+            max_seqlen_k=metadata.max_seq_len, window_size=(-1, -1), block_table=tables, softcap=0,
             q_descale=None, k_descale=None, v_descale=None, sinks=call.sinks, **common,
         )  # fmt: skip

@@ -97,7 +97,7 @@ class BuildLock:
         return self._abandoned_without_flock(lines, time.time() - status.st_mtime)
 
     def _abandoned_without_flock(self, lines: list[str], age: float) -> bool:
-        """Judge a lock such as another program's AITER takes, by the builder that it names."""
+        """Judge a lock that has no flock, such as another program's, by the process that it names."""
         if len(lines) < 2 or not lines[0].isdecimal():
             return age > _UNSIGNED_LIMIT_S
         if lines[1] == socket.gethostname() and not Path("/proc", lines[0]).exists():

@@ -12,8 +12,8 @@ from atomlike.ops.triton.matmul import SKINNY_ROWS
 from atomlike.ops.weights import Weight
 
 BLOCK = 128
-# The fused MoE reads shuffled weights, and mono and the other kernels read plain ones. To hold one copy, they
-# are shuffled for each call, which only this many rows for an expert can pay for.
+# The fused MoE reads shuffled weights, and mono and the other kernels read plain ones. To keep only one copy
+# in memory, they are shuffled on each call. That pays only if the average expert gets this many rows.
 EXPERT_ROWS = 512
 
 
@@ -38,7 +38,7 @@ def _tileable(weight: Weight) -> bool:
 
 
 def takes_linear(call: calls.Linear) -> bool:
-    # The scales are looked at first, so that a warm-up of any size prepares them.
+    # The scales are checked before the size, so that a warm-up call of any size converts and caches them.
     usable = _tileable(call.weight) and _scales(call.weight) is not None
     return usable and len(call.x) > SKINNY_ROWS and call.out.dtype in HALVES
 
@@ -78,11 +78,11 @@ def takes_experts(call: calls.FusedMoE) -> bool:
 
 
 def experts(call: calls.FusedMoE) -> None:
-    held, shuffled = len(call.down.data), find("ops.shuffle.shuffle_weight")
+    num_local, shuffled = len(call.down.data), find("ops.shuffle.shuffle_weight")
     # Experts of other shards all become one more expert, which the mask leaves out.
     local = call.ids - call.first
-    local = torch.where((local >= 0) & (local < held), local, held)
-    mask = (torch.arange(held + 1, device=local.device) < held).int()
+    local = torch.where((local >= 0) & (local < num_local), local, num_local)
+    mask = (torch.arange(num_local + 1, device=local.device) < num_local).int()
     result = find("fused_moe.fused_moe")(
         call.x.contiguous(),
         shuffled(call.gate_up.data, layout=(16, 16)),

@@ -22,17 +22,19 @@ def norm(call: calls.RMSNorm) -> None:
 
 def takes_activate(call: calls.Activate) -> bool:
     """The gate and up halves must be one dense [T, 2 * width] array."""
-    gate, up, width = call.gate, call.up, call.up.shape[-1]
+    gate, up, intermediate_size = call.gate, call.up, call.up.shape[-1]
     joined = (
-        gate.stride() == up.stride() == (2 * width, 1)
-        and up.data_ptr() == gate.data_ptr() + width * up.itemsize
+        gate.stride() == up.stride() == (2 * intermediate_size, 1)
+        and up.data_ptr() == gate.data_ptr() + intermediate_size * up.itemsize
     )
     return call.activation.kind == "silu" and up.dtype in HALVES and joined and aligned(gate)
 
 
 def activate(call: calls.Activate) -> None:
-    rows, width = call.up.shape
-    find("silu_and_mul")(call.out, call.gate.as_strided((rows, 2 * width), (2 * width, 1)))
+    num_tokens, intermediate_size = call.up.shape
+    find("silu_and_mul")(
+        call.out, call.gate.as_strided((num_tokens, 2 * intermediate_size), (2 * intermediate_size, 1))
+    )
 
 
 def takes_mix(call: calls.AttentionResidual) -> bool:

@@ -14,7 +14,7 @@ HALVES = (torch.bfloat16, torch.float16)
 
 
 def find(path: str) -> Any:
-    """A name under `aiter`, looked up at its use: one that a release has moved costs only its own op."""
+    """Look up a name under `aiter`. Doing so on use means that a name which has moved fails only one op."""
     module, _, name = f"aiter.{path}".rpartition(".")
     return getattr(import_module(module), name)
 

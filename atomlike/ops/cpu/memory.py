@@ -1,4 +1,4 @@
-"""Memory on huge pages: on small ones a stream from memory is up to 30% slower."""
+"""Allocates on huge pages, because streaming from memory is up to 30% slower on small ones."""
 
 import contextlib
 import math

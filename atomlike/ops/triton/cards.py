@@ -20,26 +20,29 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Card:
-    """Tiles are sized for two-byte values. Where there are several, the first that holds the rows is used."""
+class CardConfig:
+    """The launch settings for one GPU architecture.
+
+    Tiles are sized for two-byte values. Where there are several, the first that holds the rows is used.
+    """
 
     units: int  # compute units: work is split until each has a workgroup
     lds: int  # bytes that a workgroup may use
     linear: tuple[Tile, ...]
     experts: tuple[Tile, ...]
-    attention: tuple[Tile, ...]  # at head size 128; m counts (row, head) pairs
+    attention: tuple[Tile, ...]  # at head_dim 128; m counts (row, head) pairs
     latent: tuple[Tile, ...]  # attention with values wider than 256
     chunk: Tile  # the delta rule: m rows in a chunk, n value features in a workgroup
     elements: int = 2048  # in a tile of an elementwise op
-    logits: int = 8192  # that a sampling workgroup reads at a time
-    k_splits: int = 8  # most workgroups that share one output of a narrow matrix
-    kv_splits: int = 64  # most workgroups that share one row's cache,
-    kv_span: int = 256  # and the fewest entries that each takes
+    logits: int = 8192  # how many logits a sampling workgroup reads at a time
+    k_splits: int = 8  # the most workgroups that share one output of a narrow matrix (split-K)
+    kv_splits: int = 64  # the most workgroups that share one row's KV (split-KV)
+    kv_span: int = 256  # the fewest cache entries in one such split
     scaled_dot: bool = False  # MXFP4 is decoded in hardware
     xcds: int = 1  # dies, each with an L2 cache that the others do not see
 
 
-PORTABLE = Card(
+PORTABLE = CardConfig(
     units=64,
     lds=48 << 10,
     linear=(Tile(16, 64, 128), Tile(64, 64, 64), Tile(128, 64, 32, warps=8)),
@@ -50,7 +53,7 @@ PORTABLE = Card(
     logits=4096,
 )
 CARDS = {
-    "gfx950": Card(
+    "gfx950": CardConfig(
         units=256,
         lds=160 << 10,
         linear=(Tile(16, 64, 128, stages=3), Tile(64, 64, 128, stages=3), Tile(128, 128, 64, warps=8)),
@@ -61,7 +64,7 @@ CARDS = {
         scaled_dot=True,
         xcds=8,
     ),
-    "gfx942": Card(
+    "gfx942": CardConfig(
         units=304,
         lds=64 << 10,
         linear=(Tile(16, 64, 128), Tile(64, 64, 128), Tile(128, 128, 64, warps=8)),
@@ -73,8 +76,8 @@ CARDS = {
     ),
     "gfx1201": replace(PORTABLE, lds=64 << 10),
 }
-# The interpreter pays for each tile and hardly for its size.
-INTERPRETER = Card(
+# The interpreter's time depends on the number of tiles and hardly on their size, so these are large.
+INTERPRETER = CardConfig(
     units=1,
     lds=1 << 30,
     linear=(Tile(16, 512, 256), Tile(64, 512, 256)),
@@ -86,15 +89,15 @@ INTERPRETER = Card(
 )
 
 
-def card_of(device: torch.device) -> Card:
+def card_of(device: torch.device) -> CardConfig:
     return _real_card(device) if device.type == "cuda" else CARDS.get(architecture(device), INTERPRETER)
 
 
 @cache
-def _real_card(device: torch.device) -> Card:
+def _real_card(device: torch.device) -> CardConfig:
     units = torch.cuda.get_device_properties(device).multi_processor_count
     return replace(CARDS.get(architecture(device), PORTABLE), units=units)
 
 
-def holding(tiles: tuple[Tile, ...], rows: int) -> Tile:
+def tile_for_rows(tiles: tuple[Tile, ...], rows: int) -> Tile:
     return next((tile for tile in tiles if tile.m >= rows), tiles[-1])

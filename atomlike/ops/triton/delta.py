@@ -1,13 +1,15 @@
 """The gated delta rule: row by row for decode, and in chunks of matrix products for prefill.
 
-A run is the rows of one sequence that lie in one aligned chunk, up to a row whose state is saved. With S the
-state before a run and G the running sum of its log-decays g, the rule unrolls to
+Chunks are M rows, aligned in the batch. A run is the rows of one sequence in one chunk, and it also ends at
+any row whose state is saved. With S the state before a run, and G the running sum of its log-decays g, the
+rule unrolls to
 
     new = U - W S,    out = (q e^G) S + P new,    S' = e^G[last] S + (k e^(G[last] - G))^T new,
 
 where [U, W] = (I + L)^-1 beta [v, k e^G], L[i, j] = beta[i] k[i] . k[j] e^(G[i] - G[j]) for j < i, and
 P[i, j] = q[i] . k[j] e^(G[i] - G[j]) for j <= i. `delta_prepare` finds all that does not depend on S, for
-every chunk at once; `delta_scan` then carries S along each sequence.
+every chunk at once. `delta_scan` then advances S along each sequence. PER_KEY says that each key feature has
+a decay of its own.
 """
 
 from typing import Any
@@ -17,16 +19,16 @@ import triton
 import triton.language as tl
 
 from atomlike.ops import calls
-from atomlike.ops.triton.cards import Card
+from atomlike.ops.triton.cards import CardConfig
 from atomlike.ops.triton.conv import PREVIOUS_ROW
-from atomlike.ops.triton.launch import Step, cdiv, kernel, launch, padded
-from atomlike.ops.triton.tiles import INF, dot, floats, here, only_if, row_at, store
+from atomlike.ops.triton.launch import Launchable, cdiv, kernel, launch, padded
+from atomlike.ops.triton.tiles import INF, dot, load_f32, mask_if, row_at, store, tile_coords
 
 RECURRENT_ROWS = 16  # sequences up to this long go row by row
 
 
 @triton.jit
-def _unit(x, AXIS: tl.constexpr):
+def _l2_normalize(x, AXIS: tl.constexpr):
     return x * tl.rsqrt(tl.sum(x * x, AXIS, keep_dims=True) + 1e-6)
 
 
@@ -44,65 +46,74 @@ def _log_decay(z, rate, BOUND: tl.constexpr):
 @kernel
 def delta_recurrent(
     at, q, q_row, q_head, k, k_row, k_head, v, v_row, v_head, decay, decay_row, decay_head,
-    beta, beta_row, beta_head, decay_bias, decay_bias_row, rate, reads, writes, cache, cache_block, out, rows,
-    BOUND: tl.constexpr, KEYED: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
-    WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, K: tl.constexpr, N: tl.constexpr,
+    beta, beta_row, beta_head, decay_bias, decay_bias_row, rate, state_reads, state_writes, cache,
+    cache_block, out, num_tokens,
+    BOUND: tl.constexpr, PER_KEY: tl.constexpr, NUM_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    K_HEAD_DIM: tl.constexpr, V_HEAD_DIM: tl.constexpr, K: tl.constexpr, N: tl.constexpr,
 ):  # fmt: skip
-    """The tile at a sequence's first row runs the sequence, for N value features of one head."""
-    row, head, j = here(at)
-    read = tl.load(reads + row)
+    """The tile at a sequence's first row computes all of its rows, for N value features of one head."""
+    row, head, j = tile_coords(at)
+    read = tl.load(state_reads + row)
     if read != PREVIOUS_ROW:
         key, value = tl.arange(0, K)[:, None], j * N + tl.arange(0, N)[None, :]
-        keys, values = key < WIDTH, value < V_WIDTH
-        cells, gate = (head * WIDTH + key) * V_WIDTH + value, key if KEYED else key * 0
-        state = floats(row_at(cache, read, cache_block) + cells, only_if(read >= 0, keys & values))
-        bias, speed = floats(decay_bias + head * decay_bias_row + gate, keys), tl.load(rate + head)
-        going = row < rows
-        while going:
-            query = _unit(floats(row_at(q, row, q_row) + head // GROUP * q_head + key, keys), 0) * WIDTH**-0.5
-            address = _unit(floats(row_at(k, row, k_row) + head // GROUP * k_head + key, keys), 0)
-            z = floats(row_at(decay, row, decay_row) + head * decay_head + gate, keys) + bias
-            strength = tl.sigmoid(tl.load(row_at(beta, row, beta_row) + head * beta_head).to(tl.float32))
-            target = floats(row_at(v, row, v_row) + head * v_head + value, values)
-            state *= tl.exp(_log_decay(z, speed, BOUND))
-            state += address * (strength * (target - tl.sum(state * address, 0, keep_dims=True)))
+        keys, values = key < K_HEAD_DIM, value < V_HEAD_DIM
+        cells, gate = (head * K_HEAD_DIM + key) * V_HEAD_DIM + value, key if PER_KEY else key * 0
+        state = load_f32(row_at(cache, read, cache_block) + cells, mask_if(read >= 0, keys & values))
+        bias, decay_rate = load_f32(decay_bias + head * decay_bias_row + gate, keys), tl.load(rate + head)
+        in_sequence = row < num_tokens
+        while in_sequence:
+            q_unit = _l2_normalize(load_f32(row_at(q, row, q_row) + head // GROUP * q_head + key, keys), 0)
+            q_unit *= K_HEAD_DIM**-0.5
+            k_unit = _l2_normalize(load_f32(row_at(k, row, k_row) + head // GROUP * k_head + key, keys), 0)
+            z = load_f32(row_at(decay, row, decay_row) + head * decay_head + gate, keys) + bias
+            update_gate = tl.sigmoid(tl.load(row_at(beta, row, beta_row) + head * beta_head).to(tl.float32))
+            v_values = load_f32(row_at(v, row, v_row) + head * v_head + value, values)
+            state *= tl.exp(_log_decay(z, decay_rate, BOUND))
+            state += k_unit * (update_gate * (v_values - tl.sum(state * k_unit, 0, keep_dims=True)))
             store(
-                row_at(out, row * HEADS + head, V_WIDTH) + value,
-                tl.sum(state * query, 0, keep_dims=True),
+                row_at(out, row * NUM_HEADS + head, V_HEAD_DIM) + value,
+                tl.sum(state * q_unit, 0, keep_dims=True),
                 values,
             )
-            write = tl.load(writes + row)
-            tl.store(row_at(cache, write, cache_block) + cells, state, only_if(write >= 0, keys & values))
+            write = tl.load(state_writes + row)
+            tl.store(row_at(cache, write, cache_block) + cells, state, mask_if(write >= 0, keys & values))
             row += 1
-            going = tl.load(reads + row, row < rows, other=0) == PREVIOUS_ROW
+            in_sequence = tl.load(state_reads + row, row < num_tokens, other=0) == PREVIOUS_ROW
 
 
 @triton.jit
-def _summed(mask, g, KEYED: tl.constexpr):
+def _summed(mask, g, PER_KEY: tl.constexpr):
     """Row i sums the rows of g that `mask[i]` marks. All terms have one sign, so nothing cancels."""
-    return dot(mask.to(tl.float32), g) if KEYED else tl.sum(tl.where(mask, g.T, 0.0), 1, keep_dims=True)
+    return dot(mask.to(tl.float32), g) if PER_KEY else tl.sum(tl.where(mask, g.T, 0.0), 1, keep_dims=True)
 
 
 @triton.jit
-def _solve(query, address, g, strength, together, dtype: tl.constexpr, KEYED: tl.constexpr, M: tl.constexpr):
-    """(I + L)^-1 and P, from blocks that double in size. Each step joins two halves: the decay from a row of
-    the first to a row of the second is split at their border, into two factors that cannot overflow."""
+def _solve(
+    q_unit, k_unit, g, update_gate, same_run, dtype: tl.constexpr, PER_KEY: tl.constexpr, M: tl.constexpr
+):
+    """Compute (I + L)^-1 and P, from diagonal blocks that double in size.
+
+    Each round joins two halves. The decay from a row of the first half to a row of the second is split at
+    their border into two factors, neither of which can overflow.
+    """
     i, j = tl.arange(0, M)[:, None], tl.arange(0, M)[None, :]
     inverse = (i == j).to(tl.float32)
-    attention = inverse * tl.sum(query * address, 1, keep_dims=True)
-    if not KEYED:
-        fade = tl.exp(dot(tl.where(j <= i, g.T, 0.0), (i > j).to(tl.float32)))
-        overlap = dot(address.to(dtype), address.T) * fade
-        attention = tl.where(together & (j <= i), dot(query.to(dtype), address.T) * fade, 0.0)
+    attention = inverse * tl.sum(q_unit * k_unit, 1, keep_dims=True)
+    if not PER_KEY:
+        pair_decay = tl.exp(dot(tl.where(j <= i, g.T, 0.0), (i > j).to(tl.float32)))
+        overlap = dot(k_unit.to(dtype), k_unit.T) * pair_decay
+        attention = tl.where(same_run & (j <= i), dot(q_unit.to(dtype), k_unit.T) * pair_decay, 0.0)
     half = 1
     while half < M:
-        across = together & (i > j) & ((i ^ j) // half == 1)
-        if KEYED:
-            fade = tl.exp(_summed(((i ^ j) < half) & tl.where(i & half != 0, j <= i, j > i), g, KEYED))
-            faded = (address * fade).to(dtype)
-            overlap = dot(faded, faded.T)
-            attention = tl.where(across, dot((query * fade).to(dtype), faded.T), attention)
-        inverse -= dot(dot(inverse, tl.where(across, strength * overlap, 0.0)), inverse)
+        across = same_run & (i > j) & ((i ^ j) // half == 1)
+        if PER_KEY:
+            pair_decay = tl.exp(
+                _summed(((i ^ j) < half) & tl.where(i & half != 0, j <= i, j > i), g, PER_KEY)
+            )
+            k_decayed = (k_unit * pair_decay).to(dtype)
+            overlap = dot(k_decayed, k_decayed.T)
+            attention = tl.where(across, dot((q_unit * pair_decay).to(dtype), k_decayed.T), attention)
+        inverse -= dot(dot(inverse, tl.where(across, update_gate * overlap, 0.0)), inverse)
         half *= 2
     return inverse, attention
 
@@ -110,110 +121,136 @@ def _solve(query, address, g, strength, together, dtype: tl.constexpr, KEYED: tl
 @kernel
 def delta_prepare(
     at, q, q_row, q_head, k, k_row, k_head, v, v_row, v_head, decay, decay_row, decay_head,
-    beta, beta_row, beta_head, decay_bias, decay_bias_row, rate, reads, writes,
-    u, w, p, faded_q, faded_k, kept, rows,
-    BOUND: tl.constexpr, KEYED: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
-    WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, M: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+    beta, beta_row, beta_head, decay_bias, decay_bias_row, rate, state_reads, state_writes,
+    u, w, p, decayed_q, decayed_k, run_decay, num_tokens,
+    BOUND: tl.constexpr, PER_KEY: tl.constexpr, NUM_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    K_HEAD_DIM: tl.constexpr, V_HEAD_DIM: tl.constexpr, M: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
 ):  # fmt: skip
-    chunk, head, _ = here(at)
+    chunk, head, _ = tile_coords(at)
     i, j = tl.arange(0, M)[:, None], tl.arange(0, M)[None, :]
     row, key, value = chunk * M + i, tl.arange(0, K)[None, :], tl.arange(0, V)[None, :]
-    live = row < rows
-    keys, values = live & (key < WIDTH), live & (value < V_WIDTH)
-    gate = tl.arange(0, K if KEYED else 1)[None, :]
-    query = _unit(floats(row_at(q, row, q_row) + head // GROUP * q_head + key, keys), 1) * WIDTH**-0.5
-    address = _unit(floats(row_at(k, row, k_row) + head // GROUP * k_head + key, keys), 1)
-    target = floats(row_at(v, row, v_row) + head * v_head + value, values)
-    strength = tl.sigmoid(floats(row_at(beta, row, beta_row) + head * beta_head, live))
-    z = floats(row_at(decay, row, decay_row) + head * decay_head + gate, live & (gate < WIDTH))
+    live = row < num_tokens
+    keys, values = live & (key < K_HEAD_DIM), live & (value < V_HEAD_DIM)
+    gate = tl.arange(0, K if PER_KEY else 1)[None, :]
+    q_unit = (
+        _l2_normalize(load_f32(row_at(q, row, q_row) + head // GROUP * q_head + key, keys), 1)
+        * K_HEAD_DIM**-0.5
+    )
+    k_unit = _l2_normalize(load_f32(row_at(k, row, k_row) + head // GROUP * k_head + key, keys), 1)
+    v_values = load_f32(row_at(v, row, v_row) + head * v_head + value, values)
+    update_gate = tl.sigmoid(load_f32(row_at(beta, row, beta_row) + head * beta_head, live))
+    z = load_f32(row_at(decay, row, decay_row) + head * decay_head + gate, live & (gate < K_HEAD_DIM))
     g = _log_decay(
-        z + floats(decay_bias + head * decay_bias_row + gate, gate < WIDTH), tl.load(rate + head), BOUND
+        z + load_f32(decay_bias + head * decay_bias_row + gate, gate < K_HEAD_DIM),
+        tl.load(rate + head),
+        BOUND,
     )
 
-    # Sequences share a chunk, and zero times NaN is NaN. So a broken row is left out here, and marked in U.
-    probe = tl.sum(query + address + g, 1, keep_dims=True) + tl.sum(target, 1, keep_dims=True) + strength
-    sound = tl.abs(probe) < INF
-    query, address, target = (
-        tl.where(sound, query, 0.0),
-        tl.where(sound, address, 0.0),
-        tl.where(sound, target, 0.0),
+    # Sequences share a chunk, and zero times NaN is NaN. So that a row which is not finite cannot spoil other
+    # sequences, it is zeroed here, and its row of U is set to NaN below.
+    checksum = (
+        tl.sum(q_unit + k_unit + g, 1, keep_dims=True) + tl.sum(v_values, 1, keep_dims=True) + update_gate
     )
-    g, strength = tl.where(sound, g, 0.0), tl.where(sound, strength, 0.0)
+    finite = tl.abs(checksum) < INF
+    q_unit, k_unit, v_values = (
+        tl.where(finite, q_unit, 0.0),
+        tl.where(finite, k_unit, 0.0),
+        tl.where(finite, v_values, 0.0),
+    )
+    g, update_gate = tl.where(finite, g, 0.0), tl.where(finite, update_gate, 0.0)
 
-    saved = tl.load(writes + row, live, other=0) >= 0
-    last = saved | (tl.load(reads + row + 1, row + 1 < rows, other=0) != PREVIOUS_ROW) | (i == M - 1)
+    saved = tl.load(state_writes + row, live, other=0) >= 0
+    last = (
+        saved | (tl.load(state_reads + row + 1, row + 1 < num_tokens, other=0) != PREVIOUS_ROW) | (i == M - 1)
+    )
     run = tl.sum((last.T & (j < i)).to(tl.int32), 1, keep_dims=True)
-    together = run == run.T
+    same_run = run == run.T
     dtype: tl.constexpr = w.dtype.element_ty
-    inverse, attention = _solve(query, address, g, strength, together, dtype, KEYED, M)
-    since, until = (
-        tl.exp(_summed(together & (j <= i), g, KEYED)),
-        tl.exp(_summed(together & (j > i), g, KEYED)),
+    inverse, attention = _solve(q_unit, k_unit, g, update_gate, same_run, dtype, PER_KEY, M)
+    decay_in, decay_out = (
+        tl.exp(_summed(same_run & (j <= i), g, PER_KEY)),
+        tl.exp(_summed(same_run & (j > i), g, PER_KEY)),
     )
 
-    vector, inverse = row * HEADS + head, inverse * strength.T
-    store(row_at(u, vector, V_WIDTH) + value, tl.where(sound, dot(inverse, target), probe - probe), values)
-    store(row_at(w, vector, WIDTH) + key, dot(inverse, address * since), keys)
+    vector, inverse = row * NUM_HEADS + head, inverse * update_gate.T
+    store(
+        row_at(u, vector, V_HEAD_DIM) + value,
+        tl.where(finite, dot(inverse, v_values), checksum - checksum),
+        values,
+    )
+    store(row_at(w, vector, K_HEAD_DIM) + key, dot(inverse, k_unit * decay_in), keys)
     store(row_at(p, vector, M) + j, attention, live)
-    store(row_at(faded_q, vector, WIDTH) + key, query * since, keys)
-    store(row_at(faded_k, vector, WIDTH) + key, address * until, keys)
-    tl.store(row_at(kept, vector, WIDTH if KEYED else 1) + gate, since, live & last & (gate < WIDTH))
+    store(row_at(decayed_q, vector, K_HEAD_DIM) + key, q_unit * decay_in, keys)
+    store(row_at(decayed_k, vector, K_HEAD_DIM) + key, k_unit * decay_out, keys)
+    tl.store(
+        row_at(run_decay, vector, K_HEAD_DIM if PER_KEY else 1) + gate,
+        decay_in,
+        live & last & (gate < K_HEAD_DIM),
+    )
 
 
 @kernel
 def delta_scan(
-    at, u, w, p, faded_q, faded_k, kept, starts, reads, writes, cache, cache_block, out,
-    KEYED: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
+    at, u, w, p, decayed_q, decayed_k, run_decay, query_start_loc, state_reads, state_writes, cache,
+    cache_block, out,
+    PER_KEY: tl.constexpr, NUM_HEADS: tl.constexpr, K_HEAD_DIM: tl.constexpr, V_HEAD_DIM: tl.constexpr,
     M: tl.constexpr, K: tl.constexpr, N: tl.constexpr,
 ):  # fmt: skip
-    sequence, head, j = here(at)
-    first, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
+    sequence, head, j = tile_coords(at)
+    first, end = tl.load(query_start_loc + sequence), tl.load(query_start_loc + sequence + 1)
     key, value = tl.arange(0, K), j * N + tl.arange(0, N)[None, :]
     cells, inside = (
-        (head * WIDTH + key[:, None]) * V_WIDTH + value,
-        (key[:, None] < WIDTH) & (value < V_WIDTH),
+        (head * K_HEAD_DIM + key[:, None]) * V_HEAD_DIM + value,
+        (key[:, None] < K_HEAD_DIM) & (value < V_HEAD_DIM),
     )
-    read = tl.load(reads + first, first < end, other=-1)
-    state = floats(row_at(cache, read, cache_block) + cells, only_if(read >= 0, inside))
+    read = tl.load(state_reads + first, first < end, other=-1)
+    state = load_f32(row_at(cache, read, cache_block) + cells, mask_if(read >= 0, inside))
     while first < end:
         row = first // M * M + tl.arange(0, M)[:, None]
-        saved = tl.load(writes + row, (row >= first) & (row < end), other=-1) >= 0
+        saved = tl.load(state_writes + row, (row >= first) & (row < end), other=-1) >= 0
         last = tl.min(tl.where(saved, row, tl.minimum(first // M * M + M, end) - 1))
-        live, vector = (row >= first) & (row <= last), row * HEADS + head
-        keys, values = live & (key[None, :] < WIDTH), live & (value < V_WIDTH)
-        by_key = vector.to(tl.int64) * WIDTH + key[None, :]
-        new = floats(row_at(u, vector, V_WIDTH) + value, values) - dot(
+        live, vector = (row >= first) & (row <= last), row * NUM_HEADS + head
+        keys, values = live & (key[None, :] < K_HEAD_DIM), live & (value < V_HEAD_DIM)
+        by_key = vector.to(tl.int64) * K_HEAD_DIM + key[None, :]
+        new = load_f32(row_at(u, vector, V_HEAD_DIM) + value, values) - dot(
             tl.load(w + by_key, keys, other=0.0), state
         )
-        result = dot(tl.load(faded_q + by_key, keys, other=0.0), state)
+        result = dot(tl.load(decayed_q + by_key, keys, other=0.0), state)
         result = dot(tl.load(row_at(p, vector, M) + tl.arange(0, M)[None, :], live, other=0.0), new, result)
-        store(row_at(out, vector, V_WIDTH) + value, result, values)
-        fades = row_at(kept, last * HEADS + head, WIDTH if KEYED else 1)
-        state *= floats(fades + key, key < WIDTH)[:, None] if KEYED else tl.load(fades)
-        state = dot(tl.load(faded_k + by_key, keys, other=0.0).T, new, state)
-        write = tl.load(writes + last)
+        store(row_at(out, vector, V_HEAD_DIM) + value, result, values)
+        run_decay_ptr = row_at(run_decay, last * NUM_HEADS + head, K_HEAD_DIM if PER_KEY else 1)
+        state *= (
+            load_f32(run_decay_ptr + key, key < K_HEAD_DIM)[:, None] if PER_KEY else tl.load(run_decay_ptr)
+        )
+        state = dot(tl.load(decayed_k + by_key, keys, other=0.0).T, new, state)
+        write = tl.load(state_writes + last)
         if write >= 0:
             tl.store(row_at(cache, write, cache_block) + cells, state, inside)
         first = last + 1
 
 
-def plan_delta(call: calls.GatedDeltaRule, card: Card) -> list[Step]:
-    (rows, heads, v_width), (_, key_heads, width), tile = call.v.shape, call.k.shape, card.chunk
-    states, n = call.metadata, min(tile.n, padded(v_width, least=16))
+def delta_launches(call: calls.GatedDeltaRule, card: CardConfig) -> list[Launchable]:
+    (num_tokens, num_heads, v_head_dim), (_, num_k_heads, k_head_dim), tile = (
+        call.v.shape,
+        call.k.shape,
+        card.chunk,
+    )
+    metadata, n = call.metadata, min(tile.n, padded(v_head_dim, least=16))
     args: dict[str, Any] = dict(  # noqa: C408
         q=call.q, k=call.k, v=call.v, decay=call.decay, beta=call.beta, decay_bias=call.decay_bias,
-        rate=call.rate, starts=states.query_start_loc, reads=states.state_reads, writes=states.state_writes,
-        cache=call.cache, out=call.out, rows=rows,
-        BOUND=call.bound, KEYED=call.decay.shape[2] > 1, HEADS=heads, GROUP=heads // key_heads,
-        WIDTH=width, V_WIDTH=v_width, M=tile.m, N=n, K=padded(width, least=16), V=padded(v_width, least=16),
+        rate=call.rate, query_start_loc=metadata.query_start_loc, state_reads=metadata.state_reads,
+        state_writes=metadata.state_writes, cache=call.cache, out=call.out, num_tokens=num_tokens,
+        BOUND=call.bound, PER_KEY=call.decay.shape[2] > 1, NUM_HEADS=num_heads,
+        GROUP=num_heads // num_k_heads, K_HEAD_DIM=k_head_dim, V_HEAD_DIM=v_head_dim, M=tile.m, N=n,
+        K=padded(k_head_dim, least=16), V=padded(v_head_dim, least=16),
     )  # fmt: skip
-    if states.max_query_len <= RECURRENT_ROWS:
-        return [launch(delta_recurrent, (rows, heads, cdiv(v_width, n)), tile, **args)]
-    widths = {"w": width, "p": tile.m, "faded_q": width, "faded_k": width}
-    args |= {name: call.out.new_empty(rows, heads, size) for name, size in widths.items()}
+    if metadata.max_query_len <= RECURRENT_ROWS:
+        return [launch(delta_recurrent, (num_tokens, num_heads, cdiv(v_head_dim, n)), tile, **args)]
+    widths = {"w": k_head_dim, "p": tile.m, "decayed_q": k_head_dim, "decayed_k": k_head_dim}
+    args |= {name: call.out.new_empty(num_tokens, num_heads, size) for name, size in widths.items()}
     args["u"] = call.out.new_empty(call.out.shape, dtype=torch.float32)
-    args["kept"] = call.out.new_empty(call.decay.shape, dtype=torch.float32)
+    args["run_decay"] = call.out.new_empty(call.decay.shape, dtype=torch.float32)
     return [
-        launch(delta_prepare, (cdiv(rows, tile.m), heads), tile, **args),
-        launch(delta_scan, (len(states.query_start_loc) - 1, heads, cdiv(v_width, n)), tile, **args),
+        launch(delta_prepare, (cdiv(num_tokens, tile.m), num_heads), tile, **args),
+        launch(delta_scan, (len(metadata.query_start_loc) - 1, num_heads, cdiv(v_head_dim, n)), tile, **args),
     ]

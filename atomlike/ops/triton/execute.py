@@ -1,4 +1,4 @@
-"""Starts planned steps: on a card, under Triton's interpreter, or on the emulator."""
+"""Runs a list of launches on a GPU, under Triton's interpreter, or on the emulator."""
 
 from collections.abc import Iterable
 
@@ -7,15 +7,15 @@ import torch
 
 from atomlike.ops.device import emulated_arch
 from atomlike.ops.triton.emulation import emulated_gpu
-from atomlike.ops.triton.launch import Launch, Step
+from atomlike.ops.triton.launch import Launch, Launchable
 
 
-def execute(steps: Iterable[Step], device: torch.device) -> None:
+def execute(launches: Iterable[Launchable], device: torch.device) -> None:
     arch = emulated_arch(device)
-    # The interpreter computes with numpy, which warns of the infinities in lanes that are masked later.
+    # The interpreter computes with numpy, which warns of the infinities in elements that are masked later.
     with np.errstate(all="ignore"):
-        for step in steps:
-            if arch and isinstance(step, Launch):
-                emulated_gpu(arch).run(step)
+        for each in launches:
+            if arch and isinstance(each, Launch):
+                emulated_gpu(arch).run(each)
             else:
-                step()
+                each()

@@ -8,12 +8,13 @@ import triton
 from torch import Tensor
 
 from atomlike import envs
-from atomlike.ops.triton.cards import Card, Tile
+from atomlike.ops.triton.cards import CardConfig, Tile
 
 # Arguments that change from step to step. Triton would compile again for each new alignment of them.
 VARYING = (
-    "rows", "vectors", "sequences", "splits", "lse_row", "ids", "positions", "settings",
-    "table", "table_row", "lanes", "lengths", "slots", "starts", "reads", "writes",
+    "num_tokens", "num_vectors", "num_seqs", "splits", "lse_row", "ids", "positions", "settings",
+    "block_table", "block_table_row", "req_pool_indices", "seq_lens", "slot_mapping", "query_start_loc",
+    "state_reads", "state_writes",
 )  # fmt: skip
 _AXES = {"row": 0, "block": 0, "head": 1}
 
@@ -24,8 +25,12 @@ kernel = triton.jit(do_not_specialize=VARYING)
 
 @dataclass(frozen=True)
 class Launch:
-    """Every kernel's first parameter, `at`, is None in a launch, or a tile's three coordinates when another
-    kernel calls it. `args` holds the others by name."""
+    """One launch of a kernel.
+
+    Every kernel's first parameter is `at`. It is None in a launch of its own, where the program ids say which
+    tile to compute. When mono's kernel calls it, `at` holds the tile's three coordinates instead. `args` has
+    the other parameters by name.
+    """
 
     kernel: Any
     grid: tuple[int, int, int]
@@ -33,17 +38,17 @@ class Launch:
     warps: int
     stages: int
     persistent: bool = False  # its workgroups wait for each other, so all must run at once
-    reaches: tuple[Tensor, ...] = ()  # tensors whose addresses it finds in a table, not among `args`
+    reaches: tuple[Tensor, ...] = ()  # tensors that it accesses through a table of addresses, not `args`
 
     def __call__(self) -> None:
         self.kernel[self.grid](None, **self.args, num_warps=self.warps, num_stages=self.stages)
 
 
-Step = Callable[[], object]  # a Launch, or a large product that torch runs
+Launchable = Callable[[], object]  # a Launch, or work that torch does, such as a large GEMM
 
 
 def launch(kernel: Any, grid: tuple[int, ...], tile: Tile, /, **args: Any) -> Launch:
-    """Parameters such as `x_row`, `x_block` and `x_head` default to x's first and second strides."""
+    """Build a `Launch`. Unless given, `x_row` and `x_block` are `x.stride(0)`, and `x_head` is the next."""
     for name in kernel.arg_names[1:]:
         if name not in args:
             owner, _, axis = name.rpartition("_")
@@ -59,19 +64,21 @@ def cdiv(count: int, size: int) -> int:
 
 
 def padded(size: int, least: int = 1) -> int:
-    """The power of two that holds `size`."""
+    """Round `size` up to a power of two, and to at least `least`."""
     return max(least, 1 << (size - 1).bit_length())
 
 
 def by_head(x: Tensor) -> Tensor:
+    """View [T, width] as [T, 1, width], and leave [T, heads, width] as it is."""
     return x if x.dim() == 3 else x.unsqueeze(1)
 
 
-def whole_vectors(card: Card, width: int) -> Tile:
-    """A tile of one or more whole vectors."""
+def whole_vectors(card: CardConfig, width: int) -> Tile:
+    """A tile of one or more whole vectors of `width` elements, for kernels that reduce along them."""
     n = padded(width)
     return Tile(max(1, card.elements // n), n, warps=4 if n <= 4096 else 8, stages=1)
 
 
-def cut_vectors(card: Card, width: int) -> Tile:
+def cut_vectors(card: CardConfig, width: int) -> Tile:
+    """A tile for an elementwise kernel, which may cover only a part of each vector."""
     return whole_vectors(card, min(width, card.elements))

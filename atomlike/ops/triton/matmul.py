@@ -1,4 +1,4 @@
-"""Products with a weight in any format. Quantized weights are widened in registers, tile by tile."""
+"""Matrix products with a weight in any format. Quantized weights are widened in registers, tile by tile."""
 
 from dataclasses import replace
 from functools import partial
@@ -10,22 +10,27 @@ import triton.language as tl
 from torch import Tensor
 
 from atomlike.ops import calls
-from atomlike.ops.triton.cards import Card, Tile, holding
-from atomlike.ops.triton.launch import Launch, Step, by_head, cdiv, cut_vectors, kernel, launch, padded
-from atomlike.ops.triton.tiles import dot, floats, here, only_if, patch, row_at, store
+from atomlike.ops.triton.cards import CardConfig, Tile, tile_for_rows
+from atomlike.ops.triton.launch import Launch, Launchable, by_head, cdiv, cut_vectors, kernel, launch, padded
+from atomlike.ops.triton.tiles import dot, load_f32, mask_if, row_at, store, tile_coords, tile_indices
 from atomlike.ops.weights import Weight
 
-# Up to these many rows a product is bound by reading the weight. Beyond them torch's GEMM takes over.
+# Up to this many rows, a product with a plain or a quantized weight is bound by reading the weight. Beyond
+# that, torch's GEMM takes over.
 SKINNY_ROWS = 64
 QUANTIZED_ROWS = 512
-_LEAST_SPLIT = 512  # inputs
+_LEAST_SPLIT = 512  # the fewest inputs in one split of K
 
 
 @triton.jit
-def _columns(rows, start, WIDTH: tl.constexpr, COUNT: tl.constexpr):
-    """COUNT values from `start` on, of the rows that begin at `rows` [N, 1]; zeros past WIDTH."""
+def _columns(row_ptrs, start, WIDTH: tl.constexpr, COUNT: tl.constexpr):
+    """COUNT values from `start` on, of the rows that begin at `row_ptrs` [N, 1]; zeros past WIDTH."""
     column = start + tl.arange(0, COUNT)[None, :]
-    return tl.load(rows + column) if WIDTH % COUNT == 0 else tl.load(rows + column, column < WIDTH, other=0.0)
+    return (
+        tl.load(row_ptrs + column)
+        if WIDTH % COUNT == 0
+        else tl.load(row_ptrs + column, column < WIDTH, other=0.0)
+    )
 
 
 @triton.jit
@@ -79,7 +84,7 @@ def product(x, live, w, w_row, scales, scales_row, features, first, last, INPUTS
 
 
 def weight_args(weight: Weight) -> dict[str, Any]:
-    """How kernels name a weight. `w_head` and `scales_head` step through a stack."""
+    """A weight's kernel arguments. `w_head` and `scales_head` are the strides between a stack's matrices."""
     args: dict[str, Any] = {"INPUTS": weight.k, "GROUP": weight.group}
     for name, tensor in (("w", weight.data), ("scales", weight.scale)):
         strides = (0, 0, 0) if tensor is None else (0, *tensor.stride())
@@ -87,8 +92,8 @@ def weight_args(weight: Weight) -> dict[str, Any]:
     return args
 
 
-def product_args(x: Tensor, weight: Weight, card: Card, tile: Tile) -> dict[str, Any]:
-    """The weight and the tile, whose depth is cut to what the weight has and the LDS holds."""
+def product_args(x: Tensor, weight: Weight, card: CardConfig, tile: Tile) -> dict[str, Any]:
+    """The weight's and the tile's arguments. K is reduced to what the weight has and the LDS holds."""
     mixed = weight.scale is None and weight.data.dtype != x.dtype
     depth_bytes = (tile.m + tile.n) * (4 if mixed else x.itemsize) * tile.stages
     k = min(tile.k, padded(weight.k, least=64))
@@ -100,13 +105,13 @@ def product_args(x: Tensor, weight: Weight, card: Card, tile: Tile) -> dict[str,
 
 @kernel
 def linear(
-    at, x, x_row, x_head, w, w_head, w_row, scales, scales_head, scales_row, bias, out, out_row, rows,
+    at, x, x_row, x_head, w, w_head, w_row, scales, scales_head, scales_row, bias, out, out_row, num_tokens,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, SCALED_DOT: tl.constexpr,
     SPLITS: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
-    """out is [T, parts, OUTPUTS]. A part is a head or, with SPLITS, a run of the inputs."""
-    i, j, part = here(at)
-    row, column, inside = patch(i, j, rows, OUTPUTS, M, N)
+    """`out` is [T, parts, OUTPUTS]. A part is a head or, if SPLITS > 1, one split of the inputs (split-K)."""
+    i, j, part = tile_coords(at)
+    row, column, inside = tile_indices(i, j, num_tokens, OUTPUTS, M, N)
     SPAN: tl.constexpr = (INPUTS + SPLITS * K - 1) // (SPLITS * K) * K
     head, split = part // SPLITS, part % SPLITS
     w = row_at(row_at(w, head, w_head), j * N, w_row)
@@ -114,62 +119,62 @@ def linear(
         scales = row_at(row_at(scales, head, scales_head), j * N, scales_row)
     features = tl.minimum(tl.arange(0, N), OUTPUTS - 1 - j * N)
     total = product(
-        row_at(x, row, x_row) + head * x_head, row < rows, w, w_row, scales, scales_row, features,
+        row_at(x, row, x_row) + head * x_head, row < num_tokens, w, w_row, scales, scales_row, features,
         split * SPAN, tl.minimum(split * SPAN + SPAN, INPUTS), INPUTS, GROUP, SCALED_DOT, K,
     )  # fmt: skip
     if bias is not None:
-        total += floats(bias + column, only_if(split == 0, column < OUTPUTS))
+        total += load_f32(bias + column, mask_if(split == 0, column < OUTPUTS))
     store(row_at(out, row, out_row) + part * OUTPUTS + column, total, inside)
 
 
 @kernel
 def sum_parts(
-    at, parts, ids, ids_row, first, out, rows,
-    HELD: tl.constexpr, PARTS: tl.constexpr, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    at, parts, ids, ids_row, first, out, num_tokens,
+    LOCAL_EXPERTS: tl.constexpr, PARTS: tl.constexpr, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ):  # fmt: skip
-    """Sum [T, PARTS, WIDTH] in order. With `ids`, only the parts of experts `first` to `first + HELD`."""
-    i, j, _ = here(at)
-    row, column, inside = patch(i, j, rows, WIDTH, M, N)
+    """Sum [T, PARTS, WIDTH] over its parts, in order. With `ids`, skip those of other ranks' experts."""
+    i, j, _ = tile_coords(at)
+    row, column, inside = tile_indices(i, j, num_tokens, WIDTH, M, N)
     total = tl.full((M, N), 0, tl.float32)
     for part in tl.static_range(PARTS):
         written = inside
         if ids is not None:
-            expert = tl.load(ids + row * ids_row + part, row < rows) - first
-            written &= (expert >= 0) & (expert < HELD)
-        total += floats(row_at(parts, row * PARTS + part, WIDTH) + column, written)
+            expert = tl.load(ids + row * ids_row + part, row < num_tokens) - first
+            written &= (expert >= 0) & (expert < LOCAL_EXPERTS)
+        total += load_f32(row_at(parts, row * PARTS + part, WIDTH) + column, written)
     store(row_at(out, row, WIDTH) + column, total, inside)
 
 
 def summed(
-    parts: Tensor, out: Tensor, card: Card, ids: Tensor | None = None, held: range = range(0)
+    parts: Tensor, out: Tensor, card: CardConfig, ids: Tensor | None = None, local: range = range(0)
 ) -> Launch:
-    rows, count, width = parts.shape
+    num_tokens, count, width = parts.shape
     tile = cut_vectors(card, width)
     return launch(
-        sum_parts, (cdiv(rows, tile.m), cdiv(width, tile.n)), tile,
-        parts=parts, ids=ids, first=held.start, out=out, rows=rows,
-        HELD=len(held), PARTS=count, WIDTH=width, M=tile.m, N=tile.n,
+        sum_parts, (cdiv(num_tokens, tile.m), cdiv(width, tile.n)), tile,
+        parts=parts, ids=ids, first=local.start, out=out, num_tokens=num_tokens,
+        LOCAL_EXPERTS=len(local), PARTS=count, WIDTH=width, M=tile.m, N=tile.n,
     )  # fmt: skip
 
 
-def _tiled(x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, card: Card) -> list[Step]:
-    rows, heads, _ = x.shape
-    tile, splits = holding(card.linear, rows), 1
+def _tiled(x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor, card: CardConfig) -> list[Launchable]:
+    num_tokens, num_heads, _ = x.shape
+    tile, splits = tile_for_rows(card.linear, num_tokens), 1
     if tile.m <= SKINNY_ROWS:
-        # Every compute unit must help to read the weight: by narrower tiles, then by sharing the inputs.
-        while tile.n > 16 and heads * cdiv(weight.n, tile.n) < card.units:
+        # Every compute unit should read part of the weight, so narrow the tiles first and then split K.
+        while tile.n > 16 and num_heads * cdiv(weight.n, tile.n) < card.units:
             tile = replace(tile, n=tile.n // 2, k=tile.k * 2)
         if out.dim() == 2:
             splits = max(
                 1, min(card.units // cdiv(weight.n, tile.n), card.k_splits, weight.k // _LEAST_SPLIT)
             )
-    parts = out if splits == 1 else out.new_empty(rows, splits, weight.n, dtype=torch.float32)
-    step = launch(
-        linear, (cdiv(rows, tile.m), cdiv(weight.n, tile.n), heads * splits), tile,
-        x=x, bias=bias, out=parts, rows=rows, OUTPUTS=weight.n, SPLITS=splits,
+    parts = out if splits == 1 else out.new_empty(num_tokens, splits, weight.n, dtype=torch.float32)
+    main = launch(
+        linear, (cdiv(num_tokens, tile.m), cdiv(weight.n, tile.n), num_heads * splits), tile,
+        x=x, bias=bias, out=parts, num_tokens=num_tokens, OUTPUTS=weight.n, SPLITS=splits,
         **product_args(x, weight, card, tile),
     )  # fmt: skip
-    return [step] if splits == 1 else [step, summed(parts, out, card)]
+    return [main] if splits == 1 else [main, summed(parts, out, card)]
 
 
 def _gemm(x: Tensor, matrix: Tensor, bias: Tensor | None, out: Tensor) -> None:
@@ -179,7 +184,7 @@ def _gemm(x: Tensor, matrix: Tensor, bias: Tensor | None, out: Tensor) -> None:
         torch.addmm(bias.to(x.dtype), x, matrix.T, out=out)
 
 
-def plan_linear(call: calls.Linear, card: Card) -> list[Step]:
+def linear_launches(call: calls.Linear, card: CardConfig) -> list[Launchable]:
     x, weight, out = call.x, call.weight, call.out
     if out.dtype == x.dtype == weight.data.dtype and len(x) > SKINNY_ROWS:
         return [partial(_gemm, x, weight.data, call.bias, out)]
@@ -189,35 +194,37 @@ def plan_linear(call: calls.Linear, card: Card) -> list[Step]:
     return _tiled(by_head(x), weight, call.bias, out, card)
 
 
-def plan_head_linear(call: calls.HeadLinear, card: Card) -> list[Step]:
+def head_linear_launches(call: calls.HeadLinear, card: CardConfig) -> list[Launchable]:
     return _tiled(call.x, call.weight, None, call.out, card)
 
 
 @kernel
 def embed(
-    at, ids, first, w, w_row, scales, scales_row, scale, out, rows,
+    at, ids, first, w, w_row, scales, scales_row, scale, out, num_tokens,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ):  # fmt: skip
-    """Rows `ids - first` of a weight, or without `ids` all of it."""
-    i, j, _ = here(at)
-    row, column, inside = patch(i, j, rows, INPUTS, M, N)
-    source = row if ids is None else tl.load(ids + row, row < rows, other=0) - first
-    held = (source >= 0) & (source < OUTPUTS)
-    source = tl.where(held, source, 0)
+    """Dequantize rows `ids - first` of a weight, or all of its rows if `ids` is None."""
+    i, j, _ = tile_coords(at)
+    row, column, inside = tile_indices(i, j, num_tokens, INPUTS, M, N)
+    source = row if ids is None else tl.load(ids + row, row < num_tokens, other=0) - first
+    local = (source >= 0) & (source < OUTPUTS)
+    source = tl.where(local, source, 0)
     if scales is not None:
         scales = row_at(scales, source, scales_row)
     values = weight_tile(row_at(w, source, w_row), scales, j * N, INPUTS, GROUP, N).to(tl.float32)
-    store(row_at(out, row, INPUTS) + column, tl.where(held, values * scale, 0.0), inside)
+    store(row_at(out, row, INPUTS) + column, tl.where(local, values * scale, 0.0), inside)
 
 
-def _widened(weight: Weight, ids: Tensor | None, first: int, scale: float, out: Tensor, card: Card) -> Launch:
+def _widened(
+    weight: Weight, ids: Tensor | None, first: int, scale: float, out: Tensor, card: CardConfig
+) -> Launch:
     tile = cut_vectors(card, weight.k)
     return launch(
         embed, (cdiv(len(out), tile.m), cdiv(weight.k, tile.n)), tile,
-        ids=ids, first=first, scale=scale, out=out, rows=len(out), OUTPUTS=weight.n, M=tile.m, N=tile.n,
+        ids=ids, first=first, scale=scale, out=out, num_tokens=len(out), OUTPUTS=weight.n, M=tile.m, N=tile.n,
         **weight_args(weight),
     )  # fmt: skip
 
 
-def plan_embed(call: calls.Embed, card: Card) -> list[Step]:
+def embed_launches(call: calls.Embed, card: CardConfig) -> list[Launchable]:
     return [_widened(call.weight, call.ids, call.first, float(call.scale), call.out, card)]

@@ -8,8 +8,8 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def here(at):
-    """This tile's coordinates."""
+def tile_coords(at):
+    """This tile's coordinates: the program ids in a launch of its own, or `at` when mono calls the kernel."""
     if at is None:
         return tl.program_id(0), tl.program_id(1), tl.program_id(2)
     else:  # noqa: RET505 (Triton would compile what follows a return)
@@ -17,11 +17,11 @@ def here(at):
 
 
 @triton.jit
-def patch(i, j, rows, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr):
-    """Tile (i, j) of a [rows, WIDTH] array: its rows [M, 1], its columns [1, N], and what lies inside."""
+def tile_indices(i, j, num_rows, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr):
+    """The rows [M, 1], columns [1, N] and bounds mask [M, N] of tile (i, j) of a [num_rows, WIDTH] array."""
     row = (i * M + tl.arange(0, M))[:, None]
     column = (j * N + tl.arange(0, N))[None, :]
-    return row, column, (row < rows) & (column < WIDTH)
+    return row, column, (row < num_rows) & (column < WIDTH)
 
 
 @triton.jit
@@ -30,19 +30,19 @@ def row_at(x, row, stride):
 
 
 @triton.jit
-def vector_at(x, vector, row_stride, head_stride, HEADS: tl.constexpr):
-    """The start of a vector of [T, HEADS, width], counting them row by row."""
-    return x + (vector // HEADS).to(tl.int64) * row_stride + (vector % HEADS) * head_stride
+def vector_at(x, vector, row_stride, head_stride, NUM_HEADS: tl.constexpr):
+    """A pointer into [T, NUM_HEADS, width], at the vector numbered `row * NUM_HEADS + head`."""
+    return x + (vector // NUM_HEADS).to(tl.int64) * row_stride + (vector % NUM_HEADS) * head_stride
 
 
 @triton.jit
-def only_if(condition, mask):
+def mask_if(condition, mask):
     """`condition & mask` for a scalar condition, which the interpreter turns into integers."""
     return tl.where(condition, mask, False)
 
 
 @triton.jit
-def floats(pointers, mask):
+def load_f32(pointers, mask):
     return tl.load(pointers, mask, other=0.0).to(tl.float32)
 
 
@@ -65,7 +65,7 @@ def store(pointers, values, mask):
 
 @triton.jit
 def dot(a, b, total=None):
-    """a b + total in float32, with b in a's type. float32 operands keep all their bits."""
+    """a @ b + total in float32, with b in a's type. float32 operands keep all their bits."""
     return tl.dot(a, b.to(a.dtype), total, input_precision="ieee")
 
 
@@ -77,8 +77,8 @@ def inverse_rms(x, eps, WIDTH: tl.constexpr):
 @triton.jit
 def _tanh(x):
     # Near zero the exact form cancels, and the series does not.
-    fall, square = tl.exp(-2 * tl.abs(x)), x * x
-    exact = tl.where(x < 0, fall - 1, 1 - fall) / (1 + fall)
+    exp_term, square = tl.exp(-2 * tl.abs(x)), x * x
+    exact = tl.where(x < 0, exp_term - 1, 1 - exp_term) / (1 + exp_term)
     return tl.where(square < 0.01, x * (1 - square * (1 / 3 - square * (2 / 15))), exact)
 
 

@@ -15,26 +15,26 @@ from atomlike.mono.gpu.target import Target
 
 
 def _addresses(tensor):
-    """Of each element."""
+    """The address of each element."""
     offsets = sum(np.ix_(*(np.arange(n) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))))
     return tensor.data_ptr() + offsets * tensor.element_size()
 
 
-class Stepped:
+class StageByStage:
     """The real kernel, with its real counters, on the tasks of one stage at a time."""
 
     def __init__(self, calls, card, workgroups):
-        self.plan = schedule(lower(calls, Target(card, workgroups)), workgroups)
-        self.segment = Segment(self.plan, torch.zeros(1, dtype=torch.int32))
+        self.schedule = schedule(lower(calls, Target(card, workgroups)), workgroups)
+        self.segment = Segment(self.schedule, torch.zeros(1, dtype=torch.int32))
         self.segment.patience = 0
-        self.tasks = sorted(self.plan.tasks, key=lambda task: task.workgroup)  # as in the kernel's table
+        self.tasks = sorted(self.schedule.tasks, key=lambda task: task.workgroup)  # as in the kernel's table
 
     def __call__(self, rows):
         queues, launches = self.segment.tables["queues"], self.segment.tables["launches"]
         whole, launch = queues.clone(), launches.clone()
         queues[:, 1] = queues[:, 0]
         with self._watched() as touched:
-            for stage in range(len(self.plan.stages)):
+            for stage in range(len(self.schedule.stages)):
                 owners = torch.tensor([task.workgroup for task in self.tasks if task.stage == stage])
                 queues[:, 0] = queues[:, 1]
                 queues[:, 1] += owners.bincount(minlength=len(queues))
@@ -72,13 +72,13 @@ class Stepped:
 
     def _check_declarations(self, touched):
         """What the checker proves is only as true as the accesses that stages declare."""
-        declared = [access.tensor for stage in self.plan.stages for access in stage.accesses]
+        declared = [access.tensor for stage in self.schedule.stages for access in stage.accesses]
         spans = {(t.untyped_storage().data_ptr(), t.untyped_storage().nbytes()) for t in declared}
         launches = _addresses(self.segment.tables["launches"])
         assert any(writing for _, writing in touched)
         for (index, writing), seen in touched.items():
             task, seen = self.tasks[index], np.unique(np.concatenate(seen))
-            stage = self.plan.stages[task.stage]
+            stage = self.schedule.stages[task.stage]
             shared = np.any([(start <= seen) & (seen < start + size) for start, size in spans], axis=0)
             seen = np.setdiff1d(seen if writing else seen[shared], launches)
             caches = [

@@ -76,15 +76,15 @@ def poison(calls):
 
 
 class TinyStep:
-    """Seven rows of a bucket of eight, one sequence with drafts, over caches that are full of noise."""
+    """A step of seven rows in a bucket of eight, some of them drafts, over caches of random values."""
 
     rows, bucket = 7, 8
 
     def __init__(self, family, device="cpu", dtype=torch.float32):
         self.ops = replace(harness.make_ops(), device=torch.device(device), dtype=dtype)
         decoder = harness.load(tiny(family), ops=self.ops)
-        starts, counts, width = [150, 0, 37, 15], [1, 1, 3, 2], 10
-        sizes = self.bucket, str(dtype).removeprefix("torch."), width * BLOCK, 4 * width
+        starts, counts, max_blocks = [150, 0, 37, 15], [1, 1, 3, 2], 10
+        sizes = self.bucket, str(dtype).removeprefix("torch."), max_blocks * BLOCK, 4 * max_blocks
         self.forward, inputs, self.pools = _decode_step(decoder, self.ops, *sizes)
         recording = record(self.ops, self.forward)
         self.calls, [self.logits] = recording.calls, recording.outputs
@@ -92,8 +92,8 @@ class TinyStep:
             req_pool_indices=[3, 0, 2, 1], start_positions=starts, query_lens=counts, num_samples=counts,
             token_ids=np.array(harness.TOKENS[: self.rows], np.int32).tobytes(),
             block_table_updates=[
-                BlockTableUpdate(group, lane, 0, list(range(lane, 4 * width, 4)))
-                for group in range(len(self.pools.memory)) for lane in range(4)
+                BlockTableUpdate(group, req_pool_idx, 0, list(range(req_pool_idx, 4 * max_blocks, 4)))
+                for group in range(len(self.pools.memory)) for req_pool_idx in range(4)
             ],
             state_reads=[0, -1, 1, 2], state_writes=[(row, 3 + row) for row in range(self.rows)],
         )  # fmt: skip

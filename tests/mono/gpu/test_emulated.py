@@ -34,7 +34,7 @@ def _step(device, family):
     assert not runtime.failed()
 
 
-# Between them these have every kind of layer, so they stand for the zoo where CI uses an older Triton.
+# Between them these have every kind of layer, so they stand for all families where CI uses an older Triton.
 EVERY_KIND = ("llama", "glm4_moe", "gpt_oss", "qwen3_next", "kimi_k3")
 
 
@@ -62,7 +62,7 @@ def _op(device, name):
     assert not runtime.failed()
 
 
-# The zoo's tiny checkpoints have none of these formats.
+# The families' tiny checkpoints have none of these formats.
 QUANTIZED = [
     name
     for name in op_cases.CASES

@@ -43,7 +43,7 @@ def _llama():
 
 
 def _logits(arch, conditions, edit=str, **arguments):
-    """From a device of its own, which runs the assembly after `edit`. NaN if stale data made it fault."""
+    """The logits from a fresh emulator that runs `edit(assembly)`, or NaN if stale data made it fault."""
     step, segment = _llama()
     launch = segment.launch(step.rows)
     for table in ("counters", "launches", "timeout_flag"):
@@ -64,7 +64,7 @@ def _logits(arch, conditions, edit=str, **arguments):
         return torch.full_like(step.logits[: step.rows], torch.nan)
 
 
-def _sound(arch):
+def _correct_logits(arch):
     """The logits of the kernel as it is, on the process's own device."""
     step, segment = _llama()
     for table in ("counters", "launches", "timeout_flag"):
@@ -75,9 +75,9 @@ def _sound(arch):
 
 
 def _any_order(_, arch):
-    sound = _sound(arch)
+    correct = _correct_logits(arch)
     for seed in (1, 2, 3):
-        assert torch.equal(_logits(arch, Conditions(weak_memory=True, seed=seed)), sound)
+        assert torch.equal(_logits(arch, Conditions(weak_memory=True, seed=seed)), correct)
 
 
 @pytest.mark.parametrize("arch", [GFX950, GFX942])
@@ -86,10 +86,10 @@ def test_every_order_of_workgroups_gives_the_same_bits(arch):
 
 
 def _needed(_, arch, fence):
-    sound, edit = _sound(arch), lambda assembly: without(fence, assembly)
-    assert torch.equal(_logits(arch, Conditions(weak_memory=False), edit), sound)
+    correct, edit = _correct_logits(arch), lambda assembly: without(fence, assembly)
+    assert torch.equal(_logits(arch, Conditions(weak_memory=False), edit), correct)
     for seed in range(3):
-        assert row_error(_logits(arch, Conditions(weak_memory=True, seed=seed), edit), sound) > 0.1
+        assert row_error(_logits(arch, Conditions(weak_memory=True, seed=seed), edit), correct) > 0.1
 
     launch = _llama()[1].launch(1)
     binary = Source(launch, arch).compile()
@@ -108,7 +108,7 @@ def test_without_a_fence_the_logits_are_wrong_and_the_kernel_is_refused(arch, fe
 
 
 def _stores_are_awaited(_, arch):
-    _sound(arch)
+    _correct_logits(arch)
     lines = read_listing(Source(_llama()[1].launch(1), arch).compile().assembly).lines
     before = "\n".join(lines[: lines.index("buffer_wbl2 sc1")]).rpartition("s_barrier")[0]
     assert not re.search("_store_|branch", before.rpartition("s_waitcnt vmcnt(0)")[2])
@@ -121,15 +121,15 @@ def test_every_wave_waits_for_its_stores_before_the_write_back(arch):
 
 
 def _tritons_own_release(_, arch):
-    sound, launch = _sound(arch), _llama()[1].launch(1)
+    correct, launch = _correct_logits(arch), _llama()[1].launch(1)
     assembly = Source(replace(launch, args=launch.args | {"XCDS": 1}), arch).compile().assembly
-    right = torch.equal(_logits(arch, Conditions(weak_memory=True), XCDS=1), sound)
+    right = torch.equal(_logits(arch, Conditions(weak_memory=True), XCDS=1), correct)
     return missing_fence(assembly, CARDS[arch]), right
 
 
 @pytest.mark.parametrize("arch", [GFX950])
 def test_tritons_own_release_is_refused_exactly_where_it_goes_wrong(arch):
-    """It does with Triton 3.6 and 3.7, which is why the kernel has its own."""
+    """It goes wrong with Triton 3.6 and 3.7, which is why the kernel has its own."""
     refusal, right = run_on(arch, _tritons_own_release, arch)
     assert right == (refusal is None)
 
@@ -146,7 +146,7 @@ def test_tritons_own_release_is_refused_exactly_where_it_goes_wrong(arch):
     ],
 )
 def test_only_a_full_wait_may_follow_a_write_back(between, safe):
-    sound = "\tbuffer_inv sc1\n\tbuffer_wbl2 sc1\n\ts_waitcnt vmcnt(0)\n"
-    assembly = f"{sound}\tbuffer_wbl2 sc1\n\t{between}\n\tglobal_atomic_add v[0:1], v2, off\n"
+    correct = "\tbuffer_inv sc1\n\tbuffer_wbl2 sc1\n\ts_waitcnt vmcnt(0)\n"
+    assembly = f"{correct}\tbuffer_wbl2 sc1\n\t{between}\n\tglobal_atomic_add v[0:1], v2, off\n"
     for card in (*(CARDS[arch] for arch in EMULATED), PORTABLE):
         assert (missing_fence(assembly, card) is None) == safe

@@ -15,7 +15,7 @@ from atomlike.mono.program import Program
 from atomlike.ops import calls
 from atomlike.ops.ops import Ops
 from atomlike.ops.triton.cards import CARDS, INTERPRETER, card_of
-from tests.mono.gpu.interpreting import Stepped
+from tests.mono.gpu.interpreting import StageByStage
 from tests.mono.gpu.steps import TinyStep
 from tests.support import op_cases
 from tests.support.checkpoints import FAMILIES
@@ -56,8 +56,8 @@ def test_each_op_alone(device):
     run_on(device, _each_op)
 
 
-def _stepped_op(name, dtype=torch.float32):
-    op_cases.check(name, lambda call: Stepped([call], SMALL_TILES, 5)(rows_of(call)), dtype=dtype)
+def _staged_op(name, dtype=torch.float32):
+    op_cases.check(name, lambda call: StageByStage([call], SMALL_TILES, 5)(rows_of(call)), dtype=dtype)
 
 
 _HEAVY = ("attend", "delta", "experts")
@@ -66,19 +66,19 @@ _SOME = ("attend-decode_window", "delta-drafts_keyed", "experts-shard", "experts
 
 @pytest.mark.parametrize("name", [name for name in RESIDENT if not name.startswith(_HEAVY) or name in _SOME])
 def test_each_op_on_many_workgroups(name):
-    interpreted(_stepped_op, name)
+    interpreted(_staged_op, name)
 
 
 @pytest.mark.parametrize("name", ["linear-mxfp4", "linear-fp8", "linear-logits", "experts-mxfp4"])
 def test_two_byte_activations(name):
     """MXFP4 then goes through the scaled dot. The interpreter's dot is wrong for bfloat16."""
-    interpreted(_stepped_op, name, torch.float16)
+    interpreted(_staged_op, name, torch.float16)
 
 
 def _crowded_experts():
     call, expected = (op_cases.experts(op_cases.Maker(), rows=64, bias=True) for _ in range(2))
     assert call.ids.flatten().bincount().max() > 32
-    Stepped([call], INTERPRETER, 3)(61)
+    StageByStage([call], INTERPRETER, 3)(61)
     op_cases.REFERENCE.kernels[calls.FusedMoE](expected)
     same([call.out[:61]], [expected.out[:61]])
     assert (call.out[61:] == 77).all()
@@ -105,15 +105,15 @@ def test_a_step_with_drafts_on_one_workgroup():
     interpreted(_whole_step, "cpu", "llama")
 
 
-def _stepped(family):
+def _staged_step(family):
     step = TinyStep(family)
-    run = joined(step, lambda segment: Stepped(segment, replace(INTERPRETER, elements=512), 3))
+    run = joined(step, lambda segment: StageByStage(segment, replace(INTERPRETER, elements=512), 3))
     same(step.outcome(run), step.expected())
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", pytest.param("kimi_k3", marks=pytest.mark.slow)])
 def test_a_step_on_many_workgroups_a_stage_at_a_time(family):
-    interpreted(_stepped, family)
+    interpreted(_staged_step, family)
 
 
 def _two_products(device):
@@ -126,15 +126,15 @@ def _two_products(device):
 
 def _many_launches():
     segment, out, expected = _two_products("cpu")
-    stepped = Stepped(segment, INTERPRETER, 3)
-    counters, launches = (stepped.segment.tables[name] for name in ("counters", "launches"))
-    stepped(2)
+    staged = StageByStage(segment, INTERPRETER, 3)
+    counters, launches = (staged.segment.tables[name] for name in ("counters", "launches"))
+    staged(2)
     # Two launches short of where launch * target passes 2**32.
     launches.fill_(2**32 // 3 - 1)
     counters[counters > 0] = (2**32 // 3 - 1) * 3 - 2**32
     for _ in range(3):
         out.zero_()
-        stepped(2)
+        staged(2)
         same([out], [expected])
     assert counters.max() == 5
 
@@ -146,8 +146,8 @@ def test_counters_need_no_reset_and_may_wrap():
 def _time_out(device, has_poll):
     segment, out, _ = _two_products(device)
     runtime = GpuRuntime(Ops(torch.device(device), torch.float32, {}))
-    plan = schedule(lower(segment, Target(card_of(torch.device(device)), 2)), 2)
-    broken = Segment(plan, runtime.timeout_flag)
+    sched = schedule(lower(segment, Target(card_of(torch.device(device)), 2)), 2)
+    broken = Segment(sched, runtime.timeout_flag)
     broken.patience, broken.workgroups = 20_000, 1  # the second workgroup is never started
     with mock.patch.object(kernel, "HAS_POLL", kernel.tl.constexpr(has_poll)):
         assert not runtime.failed()
@@ -156,11 +156,11 @@ def _time_out(device, has_poll):
         assert (out == 77).all(), "a tile ran without its inputs"
 
         segment, out, expected = _two_products(device)
-        sound = runtime.build(segment)
-        sound(2)
-        assert (segment[0].out == 77).all(), "a launch ran while the timeout_flag stood"
+        working = runtime.build(segment)
+        working(2)
+        assert (segment[0].out == 77).all(), "a launch ran while the timeout flag was set"
         runtime.timeout_flag.zero_()
-        sound(2)
+        working(2)
         same([out], [expected])
 
 

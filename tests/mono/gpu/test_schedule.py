@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import torch
 
-from atomlike.mono.gpu.check import Checker, ScheduleError, check
 from atomlike.mono.gpu.lower import lower, takes
 from atomlike.mono.gpu.schedule import schedule
 from atomlike.mono.gpu.stage import Stage, block, grid, reads, writes
 from atomlike.mono.gpu.target import Target
 from atomlike.ops.triton.cards import CARDS
+from tests.mono.gpu.schedule_checker import Checker, ScheduleError, check
 from tests.mono.gpu.steps import TinyStep, published, segments
 from tests.support.checkpoints import FAMILIES
 
@@ -25,19 +25,21 @@ def scheduled(calls, workgroups, card=CARD):
     return schedule(lower(calls, Target(card, workgroups)), workgroups)
 
 
-def edited(plan, index, **changes):
-    return replace(plan, tasks=[replace(t, **changes) if i == index else t for i, t in enumerate(plan.tasks)])
+def edited(sched, index, **changes):
+    return replace(
+        sched, tasks=[replace(t, **changes) if i == index else t for i, t in enumerate(sched.tasks)]
+    )
 
 
-def each_without_a_wait(plan):
-    for index, task in enumerate(plan.tasks):
+def each_without_a_wait(sched):
+    for index, task in enumerate(sched.tasks):
         for counter in task.waits:
-            yield lambda i=index, t=task, c=counter: edited(plan, i, waits=[w for w in t.waits if w != c])
+            yield lambda i=index, t=task, c=counter: edited(sched, i, waits=[w for w in t.waits if w != c])
 
 
 @pytest.mark.parametrize(("workgroups", "rows"), [(256, 1), (304, 4), (37, 16), (255, 2)])
 @pytest.mark.parametrize("model", ["llama-3-8b", "qwen3-30b-a3b"])
-def test_published_shapes_are_one_sound_segment(model, workgroups, rows):
+def test_published_shapes_are_one_race_free_segment(model, workgroups, rows):
     [segment] = segments(calls := published(model, rows, layers=3))
     assert segment == calls
     check(scheduled(segment, workgroups))
@@ -46,7 +48,7 @@ def test_published_shapes_are_one_sound_segment(model, workgroups, rows):
 @pytest.mark.slow
 @pytest.mark.parametrize("workgroups", [256, 304, 101])
 @pytest.mark.parametrize("model", ["llama-3-8b", "qwen3-30b-a3b"])
-def test_published_shapes_are_sound_at_64_rows(model, workgroups):
+def test_published_shapes_are_race_free_at_64_rows(model, workgroups):
     check(scheduled(published(model, 64, layers=2), workgroups))
 
 
@@ -61,7 +63,7 @@ def test_kimi_k3_launches_only_latent_attention_and_collectives(workgroups, tp):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_is_sound(family):
+def test_every_family_is_race_free(family):
     for segment in segments(TinyStep(family).calls):
         for workgroups in (3, 256):
             check(scheduled(segment, workgroups, replace(CARD, elements=64)))
@@ -69,9 +71,9 @@ def test_every_family_is_sound(family):
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "llama"])
 def test_removing_any_one_wait_is_caught(family):
-    plan = scheduled(TinyStep(family).calls, 7)
-    checker, mutants = Checker(plan), list(each_without_a_wait(plan))
-    checker.check(plan)
+    sched = scheduled(TinyStep(family).calls, 7)
+    checker, mutants = Checker(sched), list(each_without_a_wait(sched))
+    checker.check(sched)
     assert len(mutants) > 50
     for mutant in mutants:
         with pytest.raises(ScheduleError, match=r"may not see|may reuse"):
@@ -80,18 +82,18 @@ def test_removing_any_one_wait_is_caught(family):
 
 @pytest.mark.parametrize("workgroups", [256, 304])
 def test_removing_a_wait_is_caught_at_published_shapes(workgroups):
-    plan = scheduled(published("qwen3-30b-a3b", 1, layers=1), workgroups)
-    checker = Checker(plan)
-    for mutant in random.Random(0).sample(list(each_without_a_wait(plan)), 25):
+    sched = scheduled(published("qwen3-30b-a3b", 1, layers=1), workgroups)
+    checker = Checker(sched)
+    for mutant in random.Random(0).sample(list(each_without_a_wait(sched)), 25):
         with pytest.raises(ScheduleError, match=r"may not see|may reuse"):
             checker.check(mutant())
 
 
 def test_a_task_waits_for_just_its_inputs():
-    plan = scheduled(published("llama-3-8b", 1, layers=3), 256)
-    targets = {stage.name: set() for stage in plan.stages}
-    for task in plan.tasks:
-        targets[plan.stages[task.stage].name] |= {plan.targets[counter] for counter in task.waits}
+    sched = scheduled(published("llama-3-8b", 1, layers=3), 256)
+    targets = {stage.name: set() for stage in sched.stages}
+    for task in sched.tasks:
+        targets[sched.stages[task.stage].name] |= {sched.targets[counter] for counter in task.waits}
     assert max(targets["attend"]) == 2  # the tiles that rotate its queries and its key
     assert max(targets["merge"]) == 32  # the splits of one KV head, of 256 tiles
     assert max(targets["rope_write"]) < 100  # of 256 tiles of the product before it
@@ -105,34 +107,34 @@ def copying(source, target, order=(0, 1)):
 
 def test_a_reused_buffer_is_waited_for():
     a, b, c = torch.empty(3, 2, 4).unbind()  # views of one storage
-    plan = schedule([copying(a, b), copying(c, a, (1, 0))], 2)
-    assert [len(task.waits) for task in plan.tasks] == [0, 0, 1, 1]
-    check(plan)
+    sched = schedule([copying(a, b), copying(c, a, (1, 0))], 2)
+    assert [len(task.waits) for task in sched.tasks] == [0, 0, 1, 1]
+    check(sched)
     with pytest.raises(
         ScheduleError, match=r"tile 0 of stage 1 .* may reuse a buffer that tile 1 of stage 0"
     ):
-        check(edited(plan, 2, waits=[]))
+        check(edited(sched, 2, waits=[]))
 
 
 def test_views_of_other_types_and_shapes_conflict():
     memory, other = torch.empty(2, 8), torch.empty(2, 4)
     halves = memory.view(torch.float16).view(4, 8)[1:3]  # the end of row 0 and the start of row 1
-    plan = schedule([copying(other, memory), copying(halves, torch.empty(2, 8), (1, 0))], 2)
-    check(plan)
-    for mutant in each_without_a_wait(plan):
+    sched = schedule([copying(other, memory), copying(halves, torch.empty(2, 8), (1, 0))], 2)
+    check(sched)
+    for mutant in each_without_a_wait(sched):
         with pytest.raises(ScheduleError, match="may not see"):
             check(mutant())
 
 
 def test_other_faults_are_named():
     a, b, c = (torch.empty(2, 4) for _ in range(3))
-    plan = schedule([copying(a, b), copying(b, c, (1, 0))], 2)
+    sched = schedule([copying(a, b), copying(b, c, (1, 0))], 2)
     faults = {
-        "deadlock": replace(plan, tasks=plan.tasks[::-1]),
-        "gets 0 signals": edited(plan, 0, signals=[]),
-        "its target is 0": replace(plan, targets=[0, 0]),
-        "not every tile": replace(plan, tasks=plan.tasks[:-1]),
-        "not launched": edited(plan, 0, workgroup=2),
+        "deadlock": replace(sched, tasks=sched.tasks[::-1]),
+        "gets 0 signals": edited(sched, 0, signals=[]),
+        "its target is 0": replace(sched, targets=[0, 0]),
+        "not every tile": replace(sched, tasks=sched.tasks[:-1]),
+        "not launched": edited(sched, 0, workgroup=2),
         "races within": schedule([copying(a, b, (0, 0))], 2),
         "races within its": schedule([copying(a, a)], 2),
     }

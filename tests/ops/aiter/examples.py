@@ -40,17 +40,17 @@ def route(m, routing, bias=False):
 
 
 def rope_write(m, cache="bfloat16", norm=None):
-    pages, live = m.pages(DRAFTS, 16)
-    rows, turns = len(pages.req_pool_indices), 3 * m.floats(len(pages.req_pool_indices), 16)
+    metadata, live = m.attention_metadata(DRAFTS, 16)
+    rows, turns = len(metadata.req_pool_indices), 3 * m.floats(len(metadata.req_pool_indices), 16)
     q, k, v = (m.x(rows, heads, 32) for heads in (4, 2, 2))
     caches = [m.pool(m.normal(*live.shape, 2, 32), cache) for _ in "kv"]
     angles = torch.cat((turns.cos(), turns.sin()), 1)
-    return calls.RopeWrite(q, k, v, norm, norm, 0.0, angles, 0, pages, *caches, m.out(rows, 4, 32))
+    return calls.RopeWrite(q, k, v, norm, norm, 0.0, angles, 0, metadata, *caches, m.out(rows, 4, 32))
 
 
 def attend(m, sequences=DECODE, latent=False, **keywords):
-    sizes = {"heads": 4, "kv_heads": 1, "width": 48} if latent else {"heads": 4, "width": 32}
-    return CASES["attend-decode"](m, sequences=sequences, latent=latent, value_width=32, **sizes, **keywords)
+    sizes = {"heads": 4, "kv_heads": 1, "head_dim": 48} if latent else {"heads": 4, "head_dim": 32}
+    return CASES["attend-decode"](m, sequences=sequences, latent=latent, v_head_dim=32, **sizes, **keywords)
 
 
 def weight(m, format, *shape):
@@ -104,7 +104,7 @@ DECLINED = {
     "FP8 cache write": partial(rope_write, cache="fp8"),
     "QK-norm": partial(rope_write, norm=torch.ones(32)),
     "window": partial(attend, window=19),
-    "thinned cache": partial(attend, latent=True, thinned=True),
+    "DCP": partial(attend, latent=True, dcp=True),
     "latent prefill": partial(attend, sequences=PREFILL, latent=True),
     "latent prefill over an FP8 cache": partial(attend, sequences=PREFILL, latent=True, cache="fp8"),
     "latent drafts over an FP8 cache": partial(attend, sequences=DRAFTS, latent=True, cache="fp8"),

@@ -58,8 +58,8 @@ def guard_each():
         ops = Ops(torch.device("cpu"), torch.bfloat16, choose(aiter.load(), REFERENCE))
         del sys.modules["aiter"].silu_and_mul  # as if a release had moved it
         chosen = ("norm", "activate", "route-grouped", "attend-decode", "linear-blocks", "experts-plain")
-        verdicts = guard(ops, [TAKEN[name](Maker(dtype=torch.bfloat16)) for name in chosen])
-        return {verdict.op: (set(verdict.errors), set(verdict.dropped)) for verdict in verdicts}
+        results = guard(ops, [TAKEN[name](Maker(dtype=torch.bfloat16)) for name in chosen])
+        return {result.op: (set(result.errors), set(result.dropped)) for result in results}
 
 
 def test_the_guard_chooses_aiter_op_by_op():

@@ -98,13 +98,11 @@ def test_aiters_own_triton_kernels(name):
 def guard_fp8_attention(latent):
     with from_source() as backend:
         ops = Ops(torch.device("cpu"), torch.float16, choose(backend, REFERENCE))
-        [verdict] = guard(
-            ops, [attend(Maker(dtype=torch.float16), latent=latent, cache="fp8", block_size=64)]
-        )
-        return verdict
+        [result] = guard(ops, [attend(Maker(dtype=torch.float16), latent=latent, cache="fp8", block_size=64)])
+        return result
 
 
 @pytest.mark.parametrize("latent", [False, True])
 def test_the_attention_that_aiter_takes_passes_the_guard_with_an_fp8_cache(latent):
-    verdict = interpreted(guard_fp8_attention, latent)
-    assert "aiter" in verdict.errors and not verdict.dropped
+    result = interpreted(guard_fp8_attention, latent)
+    assert "aiter" in result.errors and not result.dropped

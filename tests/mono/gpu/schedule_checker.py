@@ -1,7 +1,8 @@
 """Prove that a schedule cannot race or deadlock, however fast each workgroup runs.
 
-It shares no reasoning with the scheduler. Order comes from playing the counters out, and conflicts from
-painting every byte with the tasks that write it.
+The checker shares no reasoning with the scheduler. It finds the order that a schedule guarantees by building
+the happens-before graph of its queues and counters. It finds the order that is needed from shadow memory,
+which records for every byte the tiles that last wrote it.
 """
 
 from collections import defaultdict, deque
@@ -32,7 +33,7 @@ class Checker:
     def check(self, schedule: Schedule) -> None:
         if sorted((task.stage, task.tile) for task in schedule.tasks) != self._tiles:
             raise ScheduleError("the tasks are not every tile once")
-        before, after = self._play(schedule)
+        before, after = self._happens_before(schedule)
         for tile in range(len(self._tiles)):
             if loose := self._earlier_writers[tile] & ~before[tile]:
                 raise ScheduleError(f"{self._name(tile)} may not see what {self._last(loose)} writes")
@@ -46,9 +47,9 @@ class Checker:
     def _last(self, tiles: int) -> str:
         return self._name(tiles.bit_length() - 1)
 
-    def _play(self, schedule: Schedule) -> tuple[list[int], list[int]]:
-        """For each tile, those that are over before it starts and those that start after it is over."""
-        # Counters are nodes too, after the tiles: one is reached when all that signal it are over.
+    def _happens_before(self, schedule: Schedule) -> tuple[list[int], list[int]]:
+        """For each tile, those that finish before it starts and those that start after it finishes."""
+        # Counters are nodes too, after the tiles: one is reached when all that signal it have finished.
         tiles = len(self._tiles)
         sources: list[list[int]] = [[] for _ in range(tiles + len(schedule.targets))]
         latest: dict[int, int] = {}
@@ -77,28 +78,30 @@ class Checker:
 
     def _nearest_writers(self, order: Iterable[int]) -> list[int]:
         """For each tile, the tiles that most recently, going by `order`, wrote anything that it touches."""
-        canvas = _Canvas(access for stage in self._stages for access in stage.accesses)
-        colours = [0]  # each is a set of tiles
+        shadow = _ShadowMemory(access for stage in self._stages for access in stage.accesses)
+        writer_sets = [0]  # by label: the set of tiles that wrote the cells with that label
         found = [0] * len(self._tiles)
         for stage in order:
-            first_colour = len(colours)
+            first_label = len(writer_sets)
             # Writes go first, so that a tile which needs another of its own stage is caught.
             for access in sorted(self._stages[stage].accesses, key=lambda access: not access.writes):
-                for paint, tiles in self._regions(canvas, stage, access):
-                    under = np.unique(paint).tolist()
+                for cells, tiles in self._regions(shadow, stage, access):
+                    under = np.unique(cells).tolist()
                     shared = access.writes and len(tiles) > 1 and not access.scattered
-                    if shared or max(under) >= first_colour:
+                    if shared or max(under) >= first_label:
                         raise ScheduleError(f"{self._name(tiles[0])} races within its stage")
-                    writers = _union(colours[colour] for colour in under)
+                    writers = _union(writer_sets[label] for label in under)
                     for tile in tiles:
                         found[tile] |= writers
                     if access.writes:
-                        paint[...] = len(colours)
-                        colours.append(_union(1 << tile for tile in tiles))
+                        cells[...] = len(writer_sets)
+                        writer_sets.append(_union(1 << tile for tile in tiles))
         return found
 
-    def _regions(self, canvas: "_Canvas", stage: int, access: Access) -> Iterator[tuple[Ints, list[int]]]:
-        """Each distinct box of an access, as a view of the canvas, and the tiles that have it."""
+    def _regions(
+        self, shadow: "_ShadowMemory", stage: int, access: Access
+    ) -> Iterator[tuple[Ints, list[int]]]:
+        """Each distinct box of an access, as a view of shadow memory, and the tiles that have it."""
         tiles = range(self._first[stage], self._first[stage + 1])
         bounds = np.broadcast_to(
             np.stack((access.low, access.high), -1), (len(tiles), access.tensor.dim(), 2)
@@ -106,14 +109,14 @@ class Checker:
         boxes = defaultdict(list)
         for tile, box in zip(tiles, bounds.tolist(), strict=True):
             boxes[tuple(map(tuple, box))].append(tile)
-        view = canvas.view(access)
+        view = shadow.view(access)
         for box, owners in boxes.items():
             if all(low < high for low, high in box):
                 yield view[tuple(slice(*ends) for ends in box)], owners
 
 
-class _Canvas:
-    """A colour for each cell of each storage. A cell is as large as the storage's smallest element."""
+class _ShadowMemory:
+    """A writer label for each cell of each storage. A cell is as large as the storage's smallest element."""
 
     def __init__(self, accesses: Iterable[Access]) -> None:
         self._cell: dict[int, int] = {}
@@ -123,15 +126,15 @@ class _Canvas:
             last = int(tensor.storage_offset()) + int(np.dot(np.array(tensor.shape) - 1, tensor.stride()))
             self._cell[key] = min(self._cell.get(key, item), item)
             ends[key] = max(ends[key], (last + 1) * item)
-        self._colours = {key: np.zeros(end // self._cell[key], np.int32) for key, end in ends.items()}
+        self._labels = {key: np.zeros(end // self._cell[key], np.int32) for key, end in ends.items()}
 
     def view(self, access: Access) -> Ints:
         """Shaped like the tensor, with one more axis for the cells of an element."""
         tensor, key = access.tensor, storage(access.tensor)
-        cells, colours = tensor.element_size() // self._cell[key], self._colours[key]
-        strides = np.array([*(stride * cells for stride in tensor.stride()), 1]) * colours.itemsize
+        cells, writer_sets = tensor.element_size() // self._cell[key], self._labels[key]
+        strides = np.array([*(stride * cells for stride in tensor.stride()), 1]) * writer_sets.itemsize
         start = int(tensor.storage_offset()) * cells
-        return np.lib.stride_tricks.as_strided(colours[start:], (*tensor.shape, cells), strides.tolist())
+        return np.lib.stride_tricks.as_strided(writer_sets[start:], (*tensor.shape, cells), strides.tolist())
 
 
 def _union(sets: Iterable[int]) -> int:

@@ -1,5 +1,6 @@
-"""Stages that run the standalone kernels a tile at a time. All that is added is what each tile touches.
+"""Stages that run the standard path's Triton kernels, one tile at a time.
 
+This file adds only what the schedule needs to know: which parts of which tensors each tile reads and writes.
 A cache is represented by its first block, since the blocks that a tile uses depend on the step.
 """
 
@@ -18,8 +19,9 @@ from atomlike.ops.triton import plan
 from atomlike.ops.triton.launch import Launch, by_head, cdiv
 
 Arguments = Mapping[str, Any]
-_Touched = tuple[tuple[Access, ...], Ints]  # and each tile's first row
-_BY_BUCKET = ("sequences", "splits", "parts_row", "lse_row")
+_Touched = tuple[tuple[Access, ...], Ints]  # the accesses, and each tile's first row
+# Arguments whose values differ between row buckets.
+_BY_BUCKET = ("num_seqs", "splits", "parts_row", "lse_row")
 
 
 def _vectors(i: Ints, count: int, heads: int) -> tuple[Span, Span]:
@@ -36,8 +38,12 @@ def _first_block(cache: Tensor | None) -> Tensor | None:
 def _rowwise(
     args: Arguments, tiles: Ints, cut: str = "", whole: str = "", written: str = "out", wide: bool = False
 ) -> _Touched:
-    """For M vectors by N columns. Inputs are `cut` like the outputs, or read `whole`; `wide`: N is all."""
-    count, heads = args["M"], args.get("HEADS", 1)
+    """The accesses of a kernel whose tile is M vectors by N columns.
+
+    `cut` names the inputs of which a tile reads its own columns, and `whole` those of which it reads all
+    columns. `written` names the outputs. `wide` says that a tile covers all the columns.
+    """
+    count, heads = args["M"], args.get("NUM_HEADS", 1)
     columns = None if wide else block(tiles[:, 1], args["N"])
     accesses: tuple[Access, ...] = ()
     for names, span in ((cut, columns), (whole, None)):
@@ -60,8 +66,8 @@ def _take(args: Arguments, tiles: Ints) -> _Touched:
 
 def _rope_write(args: Arguments, tiles: Ints) -> _Touched:
     i, keys, count = tiles[:, 0], tiles[:, 1] == 1, args["M"]
-    rows, heads = _vectors(i, count, args["HEADS"])
-    kv_rows, kv_heads = _vectors(i, count, args["KV_HEADS"])
+    rows, heads = _vectors(i, count, args["NUM_HEADS"])
+    kv_rows, kv_heads = _vectors(i, count, args["NUM_KV_HEADS"])
 
     def only(span: Span, where: Any) -> Span:
         assert span is not None
@@ -73,13 +79,13 @@ def _rope_write(args: Arguments, tiles: Ints) -> _Touched:
     for name in ("k", "v"):
         accesses += reads(args[name], only(kv_rows, keys), kv_heads)
         accesses += writes(_first_block(args[f"{name}_cache"]), only((0, 1), keys), scattered=True)
-    return accesses, i * count // np.where(keys, args["KV_HEADS"], args["HEADS"])
+    return accesses, i * count // np.where(keys, args["NUM_KV_HEADS"], args["NUM_HEADS"])
 
 
 def _attend(args: Arguments, tiles: Ints) -> _Touched:
-    (row, j, split), group, share = tiles.T, args["GROUP"], args["SHARE"]
-    kv_head, part = np.divmod(j, cdiv(group, share))
-    heads = kv_head * group + part * share, kv_head * group + np.minimum((part + 1) * share, group)
+    (row, j, split), group, tile_heads = tiles.T, args["GROUP"], args["TILE_HEADS"]
+    kv_head, part = np.divmod(j, cdiv(group, tile_heads))
+    heads = kv_head * group + part * tile_heads, kv_head * group + np.minimum((part + 1) * tile_heads, group)
     accesses = reads(args["q"], block(row), heads)
     for name in ("k_cache", "v_cache"):
         accesses += reads(_first_block(args[name]), None, None, block(kv_head))
@@ -92,7 +98,7 @@ def _attend(args: Arguments, tiles: Ints) -> _Touched:
 
 def _merge(args: Arguments, tiles: Ints) -> _Touched:
     accesses, first_rows = _rowwise(args, tiles, wide=True)
-    rows, heads = _vectors(tiles[:, 0], args["M"], args["HEADS"])
+    rows, heads = _vectors(tiles[:, 0], args["M"], args["NUM_HEADS"])
     accesses += reads(args["parts"], rows, None, heads) + reads(args["parts_lse"], rows, None, heads)
     lse = None if args["lse"] is None else args["lse"].flatten()
     return accesses + writes(lse, block(tiles[:, 0], args["M"])), first_rows
@@ -101,7 +107,7 @@ def _merge(args: Arguments, tiles: Ints) -> _Touched:
 def _conv(args: Arguments, tiles: Ints) -> _Touched:
     accesses, first_rows = _rowwise(args, tiles)
     columns = block(tiles[:, 1], args["N"])
-    rows = np.maximum(first_rows - args["TAPS"] + 1, 0), first_rows + args["M"]
+    rows = np.maximum(first_rows - args["CONV_KERNEL_SIZE"] + 1, 0), first_rows + args["M"]
     accesses += reads(args["x"], rows, columns) + writes(
         args["cache"][:1], None, None, columns, scattered=True
     )
@@ -141,20 +147,24 @@ _TOUCHES: dict[str, Callable[[Arguments, Ints], _Touched]] = {
 def _stage(launch: Launch) -> Stage:
     name, args, tiles = launch.kernel.__name__, dict(launch.args), grid(*launch.grid)
     if name == "rope_write":  # its grid has as many tiles for keys as for queries
-        tiles = tiles[(tiles[:, 1] == 0) | (tiles[:, 0] * args["M"] < args["rows"] * args["KV_HEADS"])]
+        tiles = tiles[
+            (tiles[:, 1] == 0) | (tiles[:, 0] * args["M"] < args["num_tokens"] * args["NUM_KV_HEADS"])
+        ]
     accesses, first_rows = _TOUCHES[name](args, tiles)
     args |= {key: Variable(args[key]) for key in _BY_BUCKET if key in args}
     args |= {
-        key: LiveRows(per) for key, per in (("rows", 1), ("vectors", args.get("HEADS", 1))) if key in args
+        key: LiveRows(per)
+        for key, per in (("num_tokens", 1), ("num_vectors", args.get("NUM_HEADS", 1)))
+        if key in args
     }
     return Stage(name, launch.kernel, args, tiles, accesses, first_rows)
 
 
 def stages(target: Target, call: calls.Call) -> list[Stage]:
-    # With one row a sequence as their bound, the planners choose tiles that take any rows one by one.
+    # With `max_query_len` at 1, the decode kernels are chosen. They work row by row, so they take drafts too.
     if isinstance(call, calls.Attend | calls.GatedDeltaRule):
         metadata: Any = call.metadata
         call = replace(call, metadata=replace(metadata, max_query_len=1))
-    steps = plan(call, target.tiles(len(getattr(call, call.writes[0]))))
-    assert all(isinstance(step, Launch) for step in steps)
-    return [_stage(step) for step in steps if isinstance(step, Launch)]
+    launches = plan(call, target.tiles(len(getattr(call, call.writes[0]))))
+    assert all(isinstance(launch, Launch) for launch in launches)
+    return [_stage(launch) for launch in launches if isinstance(launch, Launch)]
