@@ -27,7 +27,6 @@ class GpuRuntime:
         # Keyed by workgroups per compute unit. More than two would only add to the traffic on the counters.
         self._targets = {count: Target(self._card, count * self._card.units) for count in (1, 2)}
         self.timeout_flag = torch.zeros(1, dtype=torch.int32, device=ops.device)
-        self.alarm = self.timeout_flag
         self._grids: set[int] = set()  # the sizes that have been logged
 
     def refusal(self) -> str | None:
