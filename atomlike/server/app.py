@@ -15,7 +15,7 @@ from atomlike.server.http.auth import Keys
 from atomlike.server.http.limits import MAX_BODY_BYTES
 from atomlike.server.http.openapi import Operation
 from atomlike.server.http.request import RawRequest
-from atomlike.server.http.responses import EVENT_STREAM, JSON, json_response
+from atomlike.server.http.responses import json_response
 from atomlike.server.preprocess_pool import PreprocessPool
 from atomlike.server.preprocess_process import PreprocessArgs
 from atomlike.server.routes import ROUTES
@@ -79,17 +79,6 @@ class ServerApp(HttpApp):
             self.add_control_route(Operation(method, path, summary, response=response), handler)
         metrics = Operation("GET", "/metrics", "Prometheus metrics", response=str, media_type="text/plain")
         self.add_control_route(metrics, self._metrics)
-
-    def openapi(self) -> dict[str, Any]:
-        """Add that a stream may end with an error event, a union that msgspec cannot describe."""
-        cached, document = self.openapi_schema, super().openapi()
-        if document is not cached:
-            for path in ROUTES:
-                responses = document["paths"][path]["post"]["responses"]
-                if stream := (content := responses["200"]["content"]).get(EVENT_STREAM):
-                    error = responses["default"]["content"][JSON]
-                    content[EVENT_STREAM] = {"schema": {"anyOf": [stream["schema"], error["schema"]]}}
-        return document
 
     def close(self) -> None:
         self._pool.close()

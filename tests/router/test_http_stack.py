@@ -160,14 +160,19 @@ async def test_an_ordinary_fastapi_route_needs_the_key_and_is_described():
 
 def test_the_schema_has_requests_replies_events_errors_and_keys():
     def types(content):
+        schemas = {media: each["schema"] for media, each in content["content"].items()}
         return {
-            media: each["schema"]["$ref"].rpartition("/")[2] for media, each in content["content"].items()
+            media: " or ".join(each["$ref"].rpartition("/")[2] for each in schema.get("anyOf", [schema]))
+            for media, schema in schemas.items()
         }
 
     document = Toy(["k"]).app.openapi()
     ask = document["paths"]["/ask"]["post"]
     assert types(ask["requestBody"]) == {"application/json": "Ask"}
-    assert types(ask["responses"]["200"]) == {"application/json": "Answer", "text/event-stream": "Piece"}
+    assert types(ask["responses"]["200"]) == {
+        "application/json": "Answer",
+        "text/event-stream": "Piece or ErrorResponse",
+    }
     assert types(ask["responses"]["default"]) == {"application/json": "ErrorResponse"}
     assert {"Ask", "Answer", "Piece", "ErrorResponse"} < set(document["components"]["schemas"])
     assert document["security"] == [{name: []} for name in document["components"]["securitySchemes"]]

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import gzip
 import json
 import signal
 import subprocess
 import sys
+import zlib
 
 import aiohttp
 import pytest
@@ -365,13 +367,34 @@ async def test_every_route_but_two_needs_the_key():
 
 
 @in_a_loop
+async def test_a_key_need_not_be_ascii():
+    async with routed(FakeWorker(), keys=["clé"]) as client:  # aiohttp sends headers as UTF-8
+        assert (await client.post(PATH, json={}, headers={"authorization": "Bearer clé"})).status == 200
+        assert (await client.post(PATH, json={}, headers={"authorization": "Bearer clè"})).status == 401
+
+
+@pytest.mark.parametrize(("encoding", "compress"), [("gzip", gzip.compress), ("deflate", zlib.compress)])
+@in_a_loop
+async def test_a_compressed_body_is_inflated_up_to_the_limit(encoding, compress):
+    body = {"prompt": "a" * 900_000}
+    whole = compress(json.dumps(body).encode())
+    async with routed(worker := FakeWorker()) as client:
+        for data, status in ((compress(bytes(MAX_BODY_BYTES + 1)), 413), (b"{}", 400), (whole[:-4], 400)):
+            reply = await client.post(PATH, data=data, headers={"content-encoding": encoding})
+            assert (reply.status, (await reply.json())["error"]["param"]) == (status, "body")
+        assert (await client.post(PATH, data=whole, headers={"content-encoding": encoding})).status == 200
+    assert worker.bodies == [body]
+
+
+@in_a_loop
 async def test_the_router_describes_the_servers_routes_with_their_types():
     async with routed(FakeWorker()) as client:
         paths = (await (await client.get("/openapi.json")).json())["paths"]
     assert set(paths) == {*ROUTES, "/v1/models", "/server_info", "/health", "/metrics", "/openapi.json"}
     replies = paths[PATH]["post"]["responses"]["200"]["content"]
     assert replies["application/json"]["schema"]["$ref"].endswith("/CompletionResponse")
-    assert replies["text/event-stream"]["schema"]["$ref"].endswith("/CompletionChunk")
+    events = [each["$ref"].rpartition("/")[2] for each in replies["text/event-stream"]["schema"]["anyOf"]]
+    assert events == ["CompletionChunk", "ErrorResponse"]
 
 
 @in_a_loop

@@ -33,6 +33,8 @@ class Keys:
             return ""
         scheme, _, credentials = headers.get("authorization", "").partition(" ")
         offered = [credentials if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        # Headers are decoded as Latin-1, which is what some clients send. Others send UTF-8.
+        offered += [key.encode("latin-1").decode(errors="surrogateescape") for key in offered]
         # A browser cannot send either header when it opens a page, but it can ask its user for a password.
         # It then repeats that password by itself, even for another site's forms, so no other route takes it.
         if path == DOCS_PATH and scheme.lower() == "basic":

@@ -59,9 +59,13 @@ def add_operations(document: dict[str, Any], operations: Sequence[Operation], ne
 def _describe(operation: Operation, content_of: dict[Any, dict[str, Any]]) -> dict[str, Any]:
     success = {"description": "The reply", "content": {operation.media_type: content_of[operation.response]}}
     if operation.event is not None:
+        # A stream that fails ends with an error event. msgspec cannot describe a union of untagged types.
+        events = {
+            "schema": {"anyOf": [content_of[each]["schema"] for each in (operation.event, ErrorResponse)]}
+        }
         success = {
             "description": "The reply. With `stream`, it is server-sent events whose `data` has this schema.",
-            "content": {JSON: content_of[operation.response], EVENT_STREAM: content_of[operation.event]},
+            "content": {JSON: content_of[operation.response], EVENT_STREAM: events},
         }
     failure = {"description": "An error", "content": {JSON: content_of[ErrorResponse]}}
     description: dict[str, Any] = {

@@ -35,4 +35,7 @@ async def first_of(*coroutines: Coroutine[Any, Any, Any]) -> list[Any]:
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
-    return [None if task.cancelled() else task.result() for task in tasks]
+    try:
+        return [None if each.cancelled() else each.result() for each in tasks]
+    finally:
+        del task, tasks  # An exception's traceback has this frame, so these would form a reference cycle.

@@ -1,14 +1,19 @@
 """The request that a route's handler receives."""
 
+import asyncio
+import zlib
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from atomlike.errors import RequestError
-from atomlike.server.http.limits import SMALL_BODY_BYTES
+from atomlike.server.http.limits import MAX_BODY_BYTES, SMALL_BODY_BYTES, too_large
 from atomlike.server.http.middleware import CALLER
 from atomlike.server.http.responses import EventStream
+
+_INFLATED_CHUNK_BYTES = 256 << 10
 
 
 @dataclass
@@ -35,10 +40,13 @@ class RawRequest(Request):
     async def read_body(self) -> None:
         """Fill `chunks`. The app calls this before it calls the handler."""
         budget = self._budget
-        async for chunk in self.stream():
+        compressed = self.headers.get("content-encoding", "").lower() in ("gzip", "deflate")
+        async for chunk in _inflate(self.stream()) if compressed else self.stream():
             self.chunks.append(chunk)
             self.body_size += len(chunk)
             budget.used_bytes += len(chunk)
+            if self.body_size > MAX_BODY_BYTES:  # The middleware sees only the size before inflating.
+                raise too_large()
             over_budget = budget.max_bytes is not None and budget.used_bytes > budget.max_bytes
             if over_budget and self.body_size > SMALL_BODY_BYTES:
                 raise RequestError(None, "too many large requests are waiting; try again shortly", 429)
@@ -54,3 +62,18 @@ class RawRequest(Request):
     async def wait_for_disconnect(self) -> None:
         while (await self.receive())["type"] != "http.disconnect":
             pass
+
+
+async def _inflate(compressed: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """Decompress a little at a time, because a small body can inflate to gigabytes."""
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # This takes either gzip's header or zlib's.
+    try:
+        async for data in compressed:
+            while chunk := inflater.decompress(data, _INFLATED_CHUNK_BYTES):
+                yield chunk
+                data = inflater.unconsumed_tail
+                await asyncio.sleep(0)
+    except zlib.error as error:
+        raise RequestError("body", f"does not match its Content-Encoding: {error}") from None
+    if not inflater.eof:
+        raise RequestError("body", "does not match its Content-Encoding: the compressed data stops short")
