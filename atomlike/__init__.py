@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from atomlike.errors import ConfigError, EngineError, RequestError
-    from atomlike.frontend.llm import LLM, AsyncLLM
+    from atomlike.frontend.async_llm import AsyncLLM
+    from atomlike.frontend.llm import LLM
     from atomlike.frontend.outputs import Output, ToolCall
     from atomlike.protocol.plan import Logprobs
     from atomlike.protocol.sampling import SamplingParams
@@ -23,7 +24,14 @@ __all__ = [
 ]
 
 # Every process of the engine imports this package, and few of them need these.
-_HOMES = ("errors", "protocol.sampling", "protocol.plan", "frontend.outputs", "frontend.llm")
+_HOMES = (
+    "errors",
+    "protocol.sampling",
+    "protocol.plan",
+    "frontend.outputs",
+    "frontend.async_llm",
+    "frontend.llm",
+)
 
 
 def __getattr__(name: str) -> Any:

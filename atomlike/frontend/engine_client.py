@@ -67,7 +67,7 @@ class EngineClient:
         self._replicas = [EngineProcess(config, index, self._receive, self._die) for index in range(count)]
         self._dispatched = [0] * count
         self._registry = CollectorRegistry()
-        stats = [self._stats, *(replica.board for replica in self._replicas)]
+        stats = [self._stats, *(replica.stats for replica in self._replicas)]
         self._registry.register(StatsCollector(stats, self._dispatched))
 
     @classmethod
@@ -127,7 +127,7 @@ class EngineClient:
         self._refusing = self._refusing or "the server is shutting down"
         deadline = time.monotonic() + seconds
         while not self._dead.is_set() and time.monotonic() < deadline:
-            if not self._open and not any(replica.board.values[metrics.HOLDS] for replica in self._replicas):
+            if not self._open and not any(replica.stats.values[metrics.HOLDS] for replica in self._replicas):
                 return
             await asyncio.sleep(_DRAIN_TICK_S)
         self._fail_all("the server shut down before the request finished")

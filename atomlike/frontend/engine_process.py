@@ -5,8 +5,6 @@ import contextlib
 import time
 from collections.abc import Callable
 
-import msgspec
-
 from atomlike import ipc
 from atomlike.config import EngineConfig
 from atomlike.errors import ConfigError, EngineError
@@ -44,7 +42,7 @@ class EngineProcess:
         self._reported_death: EngineDied | None = None
         self._directory = ipc.make_folder()
         stats_path = self._directory / "stats"
-        self.board = SharedStats(stats_path)
+        self.stats = SharedStats(stats_path)
         # The engine leads a process group that holds its ranks too, so that one kill ends them all.
         self._child = ipc.Child[EngineMessage](
             ENGINE_MODULE,
@@ -65,12 +63,9 @@ class EngineProcess:
     def send(self, command: EngineCommand) -> None:
         self._child.send(command)
 
-    def send_encoded(self, message: bytes) -> None:
-        self._child.send(msgspec.Raw(message))
-
     def problem(self) -> str | None:
         """Why the engine counts as hung, if it does. This only reads shared memory."""
-        now, values = time.monotonic(), self.board.values
+        now, values = time.monotonic(), self.stats.values
         if (silent := now - values[metrics.HEARTBEAT]) > _SILENCE_S:
             return f"the engine process has not run for {silent:.0f} s"
         if (late := now - values[metrics.DEADLINE]) > 0:

@@ -8,7 +8,7 @@ import msgspec
 from atomlike.errors import RequestError
 from atomlike.protocol.engine_messages import EngineCoreRequest
 from atomlike.protocol.executor import WorkerInfo, context_length
-from atomlike.protocol.token_ids import ID_BYTES, count_ids, unpack_ids
+from atomlike.protocol.token_ids import count_ids
 
 
 def check_encodable(field: str, value: object, kind: Any) -> None:
@@ -21,15 +21,14 @@ def check_encodable(field: str, value: object, kind: Any) -> None:
 
 
 def check_request(request: EngineCoreRequest, info: WorkerInfo) -> None:
-    """Refuse a request that does not fit the model's vocabulary or its context length."""
+    """Refuse a request that does not fit the model's vocabulary or its context length.
+
+    The prompt's own ids have been checked already, when `InputProcessor.pack` packed them.
+    """
     params = request.params
     if not request.prompt:
         raise RequestError("prompt", "has no tokens")
-    if len(request.prompt) % ID_BYTES:
-        raise RequestError("prompt", f"has {len(request.prompt)} bytes, which is not a whole number of ids")
     _check_length(request, info)
-    ids = unpack_ids(request.prompt)
-    _check_ids("prompt", (int(ids.min()), int(ids.max())), info)
     _check_ids("stop_token_ids", params.stop_token_ids, info)
     _check_ids("logit_bias", params.logit_bias or (), info)
     for field in ("logprobs", "prompt_logprobs"):
@@ -66,10 +65,6 @@ def _check_resume(
     request: EngineCoreRequest, resume: list[list[int]], stops: frozenset[int], info: WorkerInfo
 ) -> None:
     field, params = "resume_token_ids", request.params
-    if len(resume) != params.n:
-        raise RequestError(field, f"has {len(resume)} lists, but n is {params.n}")
-    if request.kv_transfer_params and request.kv_transfer_params.get("do_remote_decode"):
-        return  # The tokens are for decode, and a prefill request does not have decode's `max_tokens`.
     remaining = context_length(info) - count_ids(request.prompt)
     limit = remaining if params.max_tokens is None else params.max_tokens
     for tokens in filter(None, resume):

@@ -9,18 +9,18 @@ import msgspec
 from atomlike.config import make_config
 from atomlike.engine.core import EngineCore
 from atomlike.engine.loop import EngineLoop
-from atomlike.frontend.validation import check_request
+from atomlike.frontend.input_processor import InputProcessor
+from atomlike.frontend.tokenizer_bundle import TokenizerBundle
 from atomlike.protocol import metrics
 from atomlike.protocol.engine_messages import (
     AbortRequest,
     AddRequest,
     EngineCoreOutputs,
-    EngineCoreRequest,
     EngineMessage,
 )
 from atomlike.protocol.metrics import SharedStats
 from atomlike.protocol.sampling import SamplingParams
-from tests.engine.simulation import SimulatedWorker, expected, pack, worker_info
+from tests.engine.simulation import SimulatedWorker, expected, worker_info
 
 
 class Answer:
@@ -87,15 +87,15 @@ class Rig:
 
     def add(self, prompt, salt="", grammar=None, resume=None, transfer=None, **params):
         params = SamplingParams(**{"max_tokens": 8, "seed": 1, "logprobs": 1, "ignore_eos": True, **params})
-        request = EngineCoreRequest(
-            prompt=pack(prompt),
-            params=params,
+        inputs = InputProcessor(TokenizerBundle(None, None, None, None, None), self.info)
+        [processed] = inputs.make_requests(
+            [inputs.pack(prompt, "prompt")],
+            params,
             cache_salt=salt,
-            grammar=grammar,
             resume=resume,
             kv_transfer_params=transfer,
         )
-        check_request(request, self.info)
+        request = msgspec.structs.replace(processed.request, grammar=grammar)
         answer = Answer(next(self._ids), prompt, request)
         self.answers[answer.id] = answer
         self._commands.append(AddRequest(answer.id, request, time.monotonic()))

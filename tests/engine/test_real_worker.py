@@ -39,7 +39,7 @@ async def run(model, **settings):
     async with AsyncLLM(model, threads=1, block_size=8, **settings) as llm:
         answers = [await answer(llm, *case) for case in CASES]
         assert await asyncio.gather(*(answer(llm, *case) for case in CASES)) == answers
-        text = (await llm._running[0].metrics()).decode()
+        text = llm.metrics()
     samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
     return answers, {re.sub("^atomlike:", "", s.name) + s.labels.get("path", ""): s.value for s in samples}
 
