@@ -16,9 +16,9 @@ from atomlike.bench.load import Measurement
 from atomlike.bench.scrape import server_figures
 from atomlike.bench.settings import Workload
 from atomlike.bench.summary import Devices, summarize
-from atomlike.deploy.document import Place, open_document
+from atomlike.deploy.document import YamlValue, open_document
 from atomlike.deploy.options import Flags, Switches, Variables
-from atomlike.deploy.recipe import Model, Recipe, RoleName, check_recipe, load_recipe
+from atomlike.deploy.recipe import ModelSection, Recipe, RoleName, check_recipe, load_recipe
 from atomlike.errors import ConfigError
 
 VERSION = 1
@@ -33,17 +33,17 @@ _Count = Annotated[int, Meta(ge=1, lt=2**31)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 
 
-def _read_figure(place: Place) -> str:
+def _read_figure(place: YamlValue) -> str:
     if place.text() not in _FIGURES:
         raise place.unknown("figure", place.text(), _FIGURES)
     return place.text()
 
 
-def _read_path(place: Place) -> Path:
+def _read_path(place: YamlValue) -> Path:
     return place.file.parent / Path(place.text()).expanduser()
 
 
-def _read_workload(place: Place) -> Workload:
+def _read_workload(place: YamlValue) -> Workload:
     workload: Workload = place.read(Workload)
     if workload.max_concurrency is not None:
         raise place.error("max_concurrency is set by the cell's `concurrency`")
@@ -52,7 +52,7 @@ def _read_workload(place: Place) -> Workload:
     return replace(workload, dataset_path=str(place.file.parent / Path(workload.dataset_path).expanduser()))
 
 
-def _read_mono(place: Place) -> bool | list[str]:
+def _read_mono(place: YamlValue) -> bool | list[str]:
     return place.read(list[str]) if isinstance(place.plain(), list) else place.read(bool)
 
 
@@ -65,7 +65,7 @@ class RoleChanges(Struct, frozen=True, kw_only=True):
 class Overrides(RoleChanges, frozen=True, kw_only=True):
     """Changes to a recipe. Those for every role apply first, and then those under `roles`."""
 
-    model: Model | None = None
+    model: ModelSection | None = None
     roles: dict[RoleName, RoleChanges] = {}
 
 
@@ -149,7 +149,7 @@ def load_cells(files: Sequence[Path]) -> list[Cell]:
     return list(cells.values())
 
 
-def _resolve(spec: CellSpec, place: Place) -> Cell:
+def _resolve(spec: CellSpec, place: YamlValue) -> Cell:
     if not spec.recipe.is_file():
         raise place.at("recipe").error(f"there is no file {spec.recipe}; paths start at this file's folder")
     base = _overridden(load_recipe(spec.recipe), spec.overrides, place.at("overrides"))
@@ -165,7 +165,7 @@ def _resolve(spec: CellSpec, place: Place) -> Cell:
     return cell
 
 
-def _gate_errors(gates: Gates, variants: list[str], place: Place) -> Iterator[ConfigError]:
+def _gate_errors(gates: Gates, variants: list[str], place: YamlValue) -> Iterator[ConfigError]:
     """Yield an error for each gate that could never apply to anything."""
     for name in gates.mono if isinstance(gates.mono, list) else ():
         if name not in variants:
@@ -180,7 +180,7 @@ def _gate_errors(gates: Gates, variants: list[str], place: Place) -> Iterator[Co
                 yield entry.at("variant").unknown("variant", bound.variant, eligible)
 
 
-def _overridden(recipe: Recipe, overrides: Overrides, place: Place) -> Recipe:
+def _overridden(recipe: Recipe, overrides: Overrides, place: YamlValue) -> Recipe:
     for name in overrides.roles.keys() - recipe.roles.keys():
         raise place.at("roles", name).unknown("role", name, recipe.roles)
     roles = dict(recipe.roles)

@@ -78,7 +78,7 @@ def _compile_in_child(task: _CompileTask) -> int:
 
 def _compile(task: _CompileTask) -> int:
     """Print the tables and write the files. The status is 1 if the target could not launch some kernel."""
-    from atomlike.doctor.compile_kernels import builds
+    from atomlike.doctor.compile_kernels import compile_all
     from atomlike.ops.triton.compiler import lds_limit, target_of
 
     arch, limit = task.arch, lds_limit(task.arch)
@@ -87,7 +87,7 @@ def _compile(task: _CompileTask) -> int:
     for config, config_json in task.models:
         print(f"\n{config.model} on {arch}")
         print(_ROW.format("kernel", "registers", "spills", memory, "occupancy", "for", "matrix instructions"))
-        for build in builds(config_json, config, arch):
+        for build in compile_all(config_json, config, arch):
             binary = build.binary
             if binary.code in seen:
                 continue

@@ -39,7 +39,7 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 
 @dataclass(frozen=True)
-class Place:
+class YamlValue:
     """A value in a YAML file, with the line and the path of keys that an error about it should name."""
 
     file: Path
@@ -62,7 +62,7 @@ class Place:
         except ConfigError as error:
             raise self.error(str(error)) from None
 
-    def at(self, *keys: str) -> "Place":
+    def at(self, *keys: str) -> "YamlValue":
         """Follows `keys` as far as the file has them, and returns the value there."""
         if keys and isinstance(self.node, yaml.MappingNode) and (inner := self.entries().get(keys[0])):
             return inner.at(*keys[1:])
@@ -79,33 +79,33 @@ class Place:
             raise self.error("a NUL or half a surrogate pair cannot be passed to a program")
         return self.node.value
 
-    def entries(self) -> dict[str, "Place"]:
+    def entries(self) -> dict[str, "YamlValue"]:
         """Returns a mapping's values by key, with `<<` merges applied. A duplicate key is an error."""
         if self.empty:
             return {}
         if not isinstance(self.node, yaml.MappingNode):
             raise self.error("expected `key: value` pairs")
-        own: dict[str, Place] = {}
+        own: dict[str, YamlValue] = {}
         for key, value in self.node.value:
             name = key.value if isinstance(key, yaml.ScalarNode) else self._inner(key, "?", key).text()
             place = self._inner(value, name, key)
             if name in own:
                 raise place.error(f"duplicate key; it is also on line {own[name].line}")
             own[name] = place
-        merged: dict[str, Place] = {}
+        merged: dict[str, YamlValue] = {}
         if (merge := own.pop("<<", None)) is not None:
             for source in merge.items() if isinstance(merge.node, yaml.SequenceNode) else [merge]:
-                merged = Place(self.file, source.node, self.keys, source.line).entries() | merged
+                merged = YamlValue(self.file, source.node, self.keys, source.line).entries() | merged
         return merged | own
 
-    def items(self) -> list["Place"]:
+    def items(self) -> list["YamlValue"]:
         """Returns a list's items. A single value counts as a list of one."""
         if not isinstance(self.node, yaml.SequenceNode):
             return [] if self.empty else [self]
         return [self._inner(item, str(index), item) for index, item in enumerate(self.node.value)]
 
-    def _inner(self, node: yaml.Node, key: str, marked: yaml.Node) -> "Place":
-        place = Place(self.file, node, (*self.keys, key), marked.start_mark.line + 1)
+    def _inner(self, node: yaml.Node, key: str, marked: yaml.Node) -> "YamlValue":
+        place = YamlValue(self.file, node, (*self.keys, key), marked.start_mark.line + 1)
         if node.tag not in _TAGS:
             raise place.error(f"YAML tags such as {node.tag} are not supported")
         return place
@@ -190,13 +190,13 @@ def _split_annotated(kind: Any) -> tuple[Any, tuple[Any, ...]]:
     return bare, tuple(annotations)
 
 
-def open_document(file: Path, version: int) -> Place:
+def open_document(file: Path, version: int) -> YamlValue:
     """Returns the top-level value of `file`. If that has a `version` key, it must equal `version`."""
     try:
         root = yaml.compose(file.read_bytes(), yaml.BaseLoader)
         if root is None:
             raise ConfigError(f"{file} is empty")
-        top = Place(file, root)
+        top = YamlValue(file, root)
         top.plain()  # This finds duplicate keys, even in parts that nothing reads.
     except OSError as error:
         raise ConfigError(f"cannot read {file}: {error.strerror}") from None

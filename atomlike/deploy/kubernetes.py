@@ -48,7 +48,7 @@ def render_kubernetes(recipe: Recipe) -> str:
         manifests = _replica(recipe, entry_point, ["bash", "-c", one_machine_body(recipe, ALL_INTERFACES)])
     else:
         servers = layout.servers(recipe, ALL_INTERFACES)
-        manifests = [manifest for s in servers for manifest in _replica(recipe, s, ["atomlike", *s.words])]
+        manifests = [manifest for s in servers for manifest in _replica(recipe, s, ["atomlike", *s.args])]
         entry_point = servers[0]
         if recipe.routed:
             urls = [(server, f"http://{_first_pod(recipe, server)}:{server.port}") for server in servers]
@@ -126,7 +126,7 @@ def _replica(recipe: Recipe, server: ProcessSpec, command: Sequence[str]) -> lis
 
 
 def _router(recipe: Recipe, router: ProcessSpec) -> Manifest:
-    container = _container(recipe, router, ["atomlike", *router.words], {}, {})
+    container = _container(recipe, router, ["atomlike", *router.args], {}, {})
     # The router is unhealthy when its workers are, and restarting it would not help them.
     del container["livenessProbe"]
     return _object("apps/v1", "Deployment", recipe, router, _pods(recipe, router, container, {}))

@@ -194,7 +194,7 @@ class Deployment:
             env = dict.fromkeys(() if hosted.launcher else _MULTI_HOST_VARIABLES) | {"PYTHONUNBUFFERED": "1"}
             handle = await asyncio.create_subprocess_exec(
                 *hosted.launcher,
-                *(sys.executable, "-m", "atomlike", *hosted.process.words),
+                *(sys.executable, "-m", "atomlike", *hosted.process.args),
                 env=envs.for_child({**env, **hosted.process.env, **self._secret_env}),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,

@@ -18,7 +18,7 @@ class ProcessSpec:
     name: str
     role: RoleName | Literal["router"]
     port: int
-    words: Sequence[str]  # the arguments that follow `atomlike`
+    args: Sequence[str]  # the arguments that follow `atomlike`
     env: Mapping[str, str]
     nodes: int = 1  # every node runs the same command
     gpus: int = 0  # the total over all its nodes
@@ -30,13 +30,11 @@ def servers(recipe: Recipe, host: str, ports: Iterator[int] | None = None) -> li
     found = []
     for name, role in recipe.roles.items():
         for replica, port in zip(range(role.replicas), ports, strict=False):
-            words = ["serve", recipe.model.name, "--host", host, "--port", str(port)]
-            words += flag_args(recipe.flags(name))
+            args = ["serve", recipe.model.name, "--host", host, "--port", str(port)]
+            args += flag_args(recipe.flags(name))
             gpus = recipe.replica_ranks(name) if recipe.on_gpu else 0
             found.append(
-                ProcessSpec(
-                    f"{name}-{replica}", name, port, words, role.env | role.switches, role.nodes, gpus
-                )
+                ProcessSpec(f"{name}-{replica}", name, port, args, role.env | role.switches, role.nodes, gpus)
             )
     return found
 
@@ -47,12 +45,12 @@ def _ports_near(port: int) -> Iterator[int]:
 
 
 def router(recipe: Recipe, host: str, urls: Iterable[tuple[ProcessSpec, str]]) -> ProcessSpec:
-    words = ["route", "--host", host, "--port", str(recipe.port)]
+    args = ["route", "--host", host, "--port", str(recipe.port)]
     if recipe.router.policy:
-        words += ["--policy", recipe.router.policy]
+        args += ["--policy", recipe.router.policy]
     for server, url in urls:
-        words += [_ROUTER_FLAGS[server.role], url]
-    return ProcessSpec("router", "router", recipe.port, words, {})
+        args += [_ROUTER_FLAGS[server.role], url]
+    return ProcessSpec("router", "router", recipe.port, args, {})
 
 
 def on_one_machine(

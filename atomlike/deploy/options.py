@@ -11,7 +11,7 @@ import yaml
 
 from atomlike import envs
 from atomlike.config import EngineConfig, KVTransferConfig
-from atomlike.deploy.document import Place
+from atomlike.deploy.document import YamlValue
 from atomlike.server.settings import ServerConfig
 
 VariableName = Annotated[
@@ -36,7 +36,7 @@ _SET_ELSEWHERE = {
 }
 
 
-def _read_ib_device(place: Place) -> Any:
+def _read_ib_device(place: YamlValue) -> Any:
     names, by_gpu = typing.get_args(typing.get_type_hints(KVTransferConfig, include_extras=True)["ib_device"])
     return place.read(by_gpu if isinstance(place.node, yaml.MappingNode) else names)
 
@@ -47,7 +47,7 @@ class _TransferInRecipe(KVTransferConfig, frozen=True, kw_only=True):
     ib_device: Annotated[Any, _read_ib_device] = ""
 
 
-def _read_flags(place: Place) -> dict[str, Any]:
+def _read_flags(place: YamlValue) -> dict[str, Any]:
     flags: dict[str, Any] = {}
     for key, entry in place.entries().items():
         name = key.lstrip("-").replace("-", "_")
@@ -67,7 +67,7 @@ def _read_flags(place: Place) -> dict[str, Any]:
     return flags
 
 
-def _unquote_json(entry: Place) -> Place:
+def _unquote_json(entry: YamlValue) -> YamlValue:
     """Accepts JSON in quotes, as it would be pasted from a command line."""
     if not isinstance(entry.node, yaml.ScalarNode) or entry.empty:
         return entry
@@ -76,14 +76,14 @@ def _unquote_json(entry: Place) -> Place:
         node = yaml.compose("\n" * (entry.line - 1) + entry.text(), yaml.BaseLoader)
     except (ValueError, yaml.YAMLError):
         raise entry.error("expected `key: value` pairs, or JSON") from None
-    return Place(entry.file, node or entry.node, entry.keys, entry.line)
+    return YamlValue(entry.file, node or entry.node, entry.keys, entry.line)
 
 
 def _switch_name(key: str) -> str:
     return envs.PREFIX + key.removeprefix(envs.PREFIX).removeprefix("ATOM_")
 
 
-def _read_switches(place: Place) -> dict[str, str]:
+def _read_switches(place: YamlValue) -> dict[str, str]:
     switches: dict[str, str] = {}
     for key, entry in place.entries().items():
         name = _switch_name(key)
@@ -102,7 +102,7 @@ def _read_switches(place: Place) -> dict[str, str]:
     return switches
 
 
-def _read_variables(place: Place) -> dict[str, str]:
+def _read_variables(place: YamlValue) -> dict[str, str]:
     for name, entry in place.entries().items():
         if _SECRET_NAME.search(name.upper()):
             raise entry.error(_USE_SECRETS)

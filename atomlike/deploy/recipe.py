@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from atomlike import envs, hub
 from atomlike.config import EngineConfig, make_config
-from atomlike.deploy.document import Place, open_document
+from atomlike.deploy.document import YamlValue, open_document
 from atomlike.deploy.hardware import Device
 from atomlike.deploy.options import Flags, Switches, VariableName, Variables
 from atomlike.models.registry import read_spec, text_config
@@ -35,7 +35,7 @@ _Count = Annotated[int, Meta(ge=1, le=1024)]
 _Positive = Annotated[float, Meta(gt=0, le=1e9)]
 
 
-class Model(Struct, frozen=True, kw_only=True):
+class ModelSection(Struct, frozen=True, kw_only=True):
     name: Annotated[str, Meta(pattern=r"^[^-]", description="a hub id or a folder")]
     config: dict[str, Any] | None = (
         None  # the dimensions from its config.json, to validate, plan and rehearse
@@ -88,7 +88,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
     name: _Name | None = None  # the default comes from the file's name
     description: str = ""
     run_on_hardware: bool = False
-    model: Model
+    model: ModelSection
     hardware: HardwareSection
     port: Annotated[int, Meta(ge=1, le=65535)] = 8000
     roles: dict[RoleName, Role]
@@ -155,7 +155,7 @@ def load_recipe(file: Path) -> Recipe:
     return recipe
 
 
-def check_recipe(recipe: Recipe, top: Place) -> None:
+def check_recipe(recipe: Recipe, top: YamlValue) -> None:
     """Refuses settings that are each valid but cannot work together."""
     if set(recipe.roles) not in ({"unified"}, {"prefill", "decode"}):
         raise top.at("roles").error("expected either `unified`, or both `prefill` and `decode`")

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from atomlike import envs
-from atomlike.deploy.recipe import HardwareSection, Model, Recipe, Role
+from atomlike.deploy.recipe import HardwareSection, ModelSection, Recipe, Role
 from atomlike.deploy.shrink import shrink
 from atomlike.deploy.words import WORDS
 
@@ -39,7 +39,9 @@ def rehearsal(recipe: Recipe, folder: Path) -> Recipe:
     """Writes the tiny model into `folder`, and returns the recipe that serves it."""
     _write_model(recipe.model_config(next(iter(recipe.roles))), folder)
     roles = {name: _small_role(role, recipe.model.name, folder) for name, role in recipe.roles.items()}
-    return replace(recipe, model=Model(name=str(folder)), hardware=HardwareSection(device="cpu"), roles=roles)
+    return replace(
+        recipe, model=ModelSection(name=str(folder)), hardware=HardwareSection(device="cpu"), roles=roles
+    )
 
 
 def _small_role(role: Role, model_name: str, folder: Path) -> Role:

@@ -48,13 +48,13 @@ def _opening(recipe: Recipe) -> list[str]:
 
 def _run_together(processes: Sequence[ProcessSpec], launcher: Sequence[str] = ()) -> list[str]:
     if len(processes) == 1:
-        return ["", _command(processes[0].env, ["exec", *launcher, "atomlike", *processes[0].words])]
+        return ["", _command(processes[0].env, ["exec", *launcher, "atomlike", *processes[0].args])]
     lines = list(_STOP_ALL_AT_EXIT)
     for process in processes:
         lines += [
             "",
             f"# {process.name}",
-            _command(process.env, [*launcher, "atomlike", *process.words]) + " &",
+            _command(process.env, [*launcher, "atomlike", *process.args]) + " &",
         ]
     return lines + _UNTIL_ONE_ENDS
 
@@ -97,7 +97,7 @@ def _parts_by_host(recipe: Recipe) -> tuple[list[str], list[str]]:
 
     body = ["", 'case "${1:-}" in']
     for name, (variables, process) in parts.items():
-        body += [f"{name})", _command(variables, ["exec", "atomlike", *process.words], "  "), "  ;;"]
+        body += [f"{name})", _command(variables, ["exec", "atomlike", *process.args], "  "), "  ;;"]
     body += ["*)", f'  echo "usage: $0 {"|".join(parts)}" >&2', "  exit 2", "  ;;", "esac"]
     usage = [
         f"On every host, export {', '.join(map(variable, servers))}.",
@@ -135,5 +135,5 @@ def render_slurm(recipe: Recipe) -> str:
     for process, hosts in placed:
         srun = layout.srun_args(recipe, process.nodes, _Expanded(",".join(hosts)))
         env = {**layout.rendezvous(process, _Expanded(hosts[0])), **process.env}
-        lines += ["", f"# {process.name}", _command(env, [*srun, "atomlike", *process.words]) + " &"]
+        lines += ["", f"# {process.name}", _command(env, [*srun, "atomlike", *process.args]) + " &"]
     return "\n".join(lines + _UNTIL_ONE_ENDS) + "\n"

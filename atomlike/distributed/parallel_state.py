@@ -41,7 +41,7 @@ class ParallelState:
         """An all-gather of objects: every rank's `value` in rank order, decoded as the type `kind`."""
         return [value]
 
-    def reserve_carries(self, incoming: Tensor) -> int:
+    def reserve_send_buffers(self, incoming: Tensor) -> int:
         """Allocate the buffers for sending intermediate tensors. All ranks call this together.
 
         `incoming` is this stage's own input at its largest: [tensors, max tokens, hidden_size]. The result is
@@ -49,11 +49,11 @@ class ParallelState:
         """
         return 0
 
-    def send_carry(self, tensors: Sequence[Tensor]) -> None:
+    def send_intermediate_tensors(self, tensors: Sequence[Tensor]) -> None:
         """Send the next stage its intermediate tensors, each [num_tokens, hidden_size]."""
         raise AssertionError("a lone rank has no next stage")
 
-    def receive_carry(self, tensors: Tensor) -> None:
+    def receive_intermediate_tensors(self, tensors: Tensor) -> None:
         """Receive the previous stage's intermediate tensors into [tensors, num_tokens, hidden_size]."""
         raise AssertionError("a lone rank has no stage before it")
 

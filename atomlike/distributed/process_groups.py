@@ -172,7 +172,7 @@ class DistributedParallelState(ParallelState):
             for row, [size] in zip(values, sizes.tolist(), strict=True)
         ]
 
-    def reserve_carries(self, incoming: Tensor) -> int:
+    def reserve_send_buffers(self, incoming: Tensor) -> int:
         counts, to = self.share(len(incoming), int), self.rank + self._tp
         if self.is_last_stage:
             return 0
@@ -181,10 +181,10 @@ class DistributedParallelState(ParallelState):
         )
         return counts[to]
 
-    def send_carry(self, tensors: Sequence[Tensor]) -> None:
+    def send_intermediate_tensors(self, tensors: Sequence[Tensor]) -> None:
         self._sender.send(tensors)
 
-    def receive_carry(self, tensors: Tensor) -> None:
+    def receive_intermediate_tensors(self, tensors: Tensor) -> None:
         packed = tensors.new_empty(tensors.shape)
         dist.recv(packed, self.upstream, self._pipeline)
         tensors.copy_(packed)

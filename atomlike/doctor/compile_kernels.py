@@ -52,7 +52,7 @@ def sources(calls: Iterable[Call], arch: str) -> Iterator[tuple[str, Source]]:
                 yield f"{probe.name}{sizes}, rows={len(getattr(probe, probe.writes[0]))}", source
 
 
-def builds(config_json: Mapping[str, Any], config: EngineConfig, arch: str) -> Iterator[CompiledKernel]:
+def compile_all(config_json: Mapping[str, Any], config: EngineConfig, arch: str) -> Iterator[CompiledKernel]:
     model = sketch(config_json, config, arch)
     for use, source in sources(model.calls(), arch):
         with _explained(f"{source.name} ({use})", arch):

@@ -60,7 +60,7 @@ class DummyModel:
             checkpoint = replace(checkpoint, spec=spec)
         tp, dcp = config.tensor_parallel_size, config.decode_context_parallel_size
         context = _LoopbackGroup(dcp) if dcp > 1 else None
-        shard = Shard(_LoopbackGroup(tp), context=context, expert_parallel=config.enable_expert_parallel)
+        shard = Shard(_LoopbackGroup(tp), dcp_group=context, expert_parallel=config.enable_expert_parallel)
         if device.type == "cpu":  # Running out of host memory would kill the process, so check first.
             shapes = load_decoder(checkpoint, config, Ops(torch.device("meta"), ops.dtype, {}), shard)
             if _MEMORY_PER_WEIGHT_BYTE * shapes.weight_bytes > machine.free_memory():

@@ -107,7 +107,7 @@ def _check_rdma(device: torch.device, root: Path) -> Iterator[Finding]:
     found = survey(root=root)
     if found.usable:
         yield Finding("RDMA", "ok", f"usable NICs: {', '.join(found.usable)}")
-        if (gpu := topology.pci_address(device)) and (gpus := topology.host_gpus(gpu, root)):
+        if (gpu := topology.gpu_address(device)) and (gpus := topology.host_gpus(gpu, root)):
             nearest = topology.nearest_nics(gpus, found.usable, root)
             pairs = (f"GPU {number} ({address}): {nearest[address]}" for number, address in enumerate(gpus))
             yield Finding("nearest NICs", "ok", ", ".join(pairs))

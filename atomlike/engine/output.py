@@ -62,7 +62,7 @@ class OutputBuffer:
     def _queue(self, sequence: Sequence, output: EngineCoreOutput, now: float) -> None:
         seq_group = sequence.seq_group
         if sequence.deferred_output:
-            sequence.deferred_output.absorb(output)
+            sequence.deferred_output.merge(output)
             output, sequence.deferred_output = sequence.deferred_output, None
         count = len(output.token_ids)
         if sequence.last_output_time is None:
@@ -72,7 +72,7 @@ class OutputBuffer:
             self._latencies[(now - sequence.last_output_time) / count] += count
         sequence.last_output_time = now
         if output.error and seq_group.request.grammar and sequence.matcher and sequence.matcher.error:
-            output.blamed = seq_group.request.grammar.field
+            output.error_field = seq_group.request.grammar.field
         if output.finish_reason and seq_group.num_unfinished == 1:
             output.kv_transfer_params = seq_group.ticket
         self._request_ids.append(seq_group.id)

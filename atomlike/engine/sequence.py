@@ -43,7 +43,7 @@ class SequenceGroup:
 
     def __init__(self, command: AddRequest, info: WorkerInfo, hash_block_size: int) -> None:
         self.id = command.id
-        self.arrival_time = command.arrived
+        self.arrival_time = command.arrival_time
         self.request = request = command.request
         self.params = params = request.params
         self.hash_block_size = hash_block_size

@@ -41,7 +41,7 @@ class RequestOutputCollector:
         if delta.finish_reason:
             self.open.remove(delta.index)
         if earlier := self._unread.get(delta.index):
-            earlier.absorb(delta)
+            earlier.merge(delta)
             return len(earlier.token_ids)
         self._unread[delta.index] = delta
         self._wake()

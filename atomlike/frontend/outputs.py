@@ -6,8 +6,8 @@ from typing import Any
 from msgspec import Struct
 
 from atomlike.protocol.plan import Logprobs
-from atomlike.text.formats import Piece
-from atomlike.text.parser import Layout
+from atomlike.text.formats import OutputPiece
+from atomlike.text.parser import OutputFormat
 
 
 class ToolCall(Struct):
@@ -46,7 +46,9 @@ class Update(Struct, gc=False):
     logprobs: list[Logprobs] | None = None
     offsets: list[int] | None = None  # With logprobs, these say where each token starts in the choice's text.
     prompt_logprobs: list[Logprobs] | None = None
-    pieces: list[Piece] | None = None  # If the request has a layout, this is `text` after parsing.
+    pieces: list[OutputPiece] | None = (
+        None  # If the request has an output format, this is `text` after parsing.
+    )
     calls_before: int = 0  # This many tool calls began in the choice's earlier updates.
     stop_string: str | None = None
 
@@ -71,9 +73,9 @@ def merge(updates: Sequence[Update]) -> Update:
     )
 
 
-def fold(update: Update, layout: Layout | None) -> tuple[str, str, list[ToolCall]]:
+def fold(update: Update, output_format: OutputFormat | None) -> tuple[str, str, list[ToolCall]]:
     """Gather the update's parsed pieces into its content, its reasoning and its tool calls."""
-    if update.pieces is None or layout is None:
+    if update.pieces is None or output_format is None:
         return update.text, "", []
     content = reasoning = ""
     calls: list[ToolCall] = []
@@ -84,7 +86,7 @@ def fold(update: Update, layout: Layout | None) -> tuple[str, str, list[ToolCall
             reasoning += text
         elif kind == "call":
             index = calls[-1].index + 1 if calls else update.calls_before
-            calls.append(ToolCall(index, layout.call_id(text, index), text, ""))
+            calls.append(ToolCall(index, output_format.call_id(text, index), text, ""))
         elif calls:
             calls[-1].arguments += text
         else:

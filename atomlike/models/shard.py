@@ -20,19 +20,19 @@ _MAX_IMBALANCE = 1.07  # how far a rank's slice may exceed an even share, for a 
 class Shard:
     """One rank's position in the parallel layout. `rank` and `size` refer to its TP group."""
 
-    tp: "ProcessGroup | None" = None
-    stage: int = 0
-    stages: int = 1
-    context: "ProcessGroup | None" = None  # the DCP group: adjacent TP ranks that split an MLA cache
+    tp_group: "ProcessGroup | None" = None
+    pp_rank: int = 0  # its pipeline stage
+    pp_size: int = 1
+    dcp_group: "ProcessGroup | None" = None  # adjacent TP ranks that split an MLA cache
     expert_parallel: bool = False
 
     @property
     def rank(self) -> int:
-        return 0 if self.tp is None else self.tp.rank
+        return 0 if self.tp_group is None else self.tp_group.rank
 
     @property
     def size(self) -> int:
-        return 1 if self.tp is None else self.tp.size
+        return 1 if self.tp_group is None else self.tp_group.size
 
     def heads(self, total: int) -> tuple[int, int, int]:
         """Returns this rank's first head, its head count and `total`. Too few heads are replicated."""

@@ -57,23 +57,25 @@ class EngineCoreOutput(Struct, array_like=True):
     prompt_logprobs: list[Logprobs] | None = None  # likewise; from the prompt's second token on
     error: str | None = None
     kv_transfer_params: dict[str, Any] | None = None  # the ticket, in a prefill request's last output
-    blamed: str | None = None  # with `error`: the request's field, if that is at fault and not the engine
+    error_field: str | None = (
+        None  # with `error`: the request's field, if that is at fault and not the engine
+    )
 
-    def absorb(self, later: "EngineCoreOutput") -> None:
+    def merge(self, later: "EngineCoreOutput") -> None:
         """Merge the same choice's next output into this one."""
         self.token_ids += later.token_ids
         if later.logprobs:
             self.logprobs = self.logprobs or []
             self.logprobs += later.logprobs
         self.finish_reason = later.finish_reason
-        self.error, self.blamed = later.error, later.blamed
+        self.error, self.error_field = later.error, later.error_field
         self.kv_transfer_params = later.kv_transfer_params
 
 
 class AddRequest(Struct, frozen=True, tag=True, array_like=True):
     id: int  # never reused
     request: EngineCoreRequest
-    arrived: float  # time.monotonic()
+    arrival_time: float  # time.monotonic()
 
 
 class AbortRequest(Struct, frozen=True, tag=True, array_like=True):

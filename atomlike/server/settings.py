@@ -6,7 +6,12 @@ import msgspec
 from msgspec import Meta, Struct
 
 from atomlike.errors import ConfigError
-from atomlike.text.formats import REASONING_SIGNS, TOOL_FORMATS, choose_reasoning_format, choose_tool_format
+from atomlike.text.formats import (
+    REASONING_SIGNATURES,
+    TOOL_FORMATS,
+    choose_reasoning_format,
+    choose_tool_format,
+)
 
 
 class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -17,7 +22,9 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         str | None, Meta(description="the model's name in the API; default: MODEL")
     ] = None
     tool_call_parser: Annotated[str, Meta(description=f"auto, none, {', '.join(TOOL_FORMATS)}")] = "auto"
-    reasoning_parser: Annotated[str, Meta(description=f"auto, none, {', '.join(REASONING_SIGNS)}")] = "auto"
+    reasoning_parser: Annotated[str, Meta(description=f"auto, none, {', '.join(REASONING_SIGNATURES)}")] = (
+        "auto"
+    )
     drain_timeout: Annotated[
         float, Meta(ge=0, le=86400, description="seconds that running work gets to finish after SIGTERM")
     ] = 30

@@ -10,7 +10,7 @@ from atomlike.errors import ConfigError
 from atomlike.text.scanner import Read, Scanner
 
 
-class Piece(NamedTuple):
+class OutputPiece(NamedTuple):
     """A fragment of parsed output.
 
     A "call" piece holds a function's name, and the "arguments" pieces after it hold that call's JSON.
@@ -26,27 +26,27 @@ class OutputScanner(Scanner):
     def __init__(self, tools: Mapping[str, list[str]], *, one_call: bool = False) -> None:
         super().__init__()
         self.tools = tools  # for each tool, the names of its string parameters
-        self.pieces: list[Piece] = []
+        self.pieces: list[OutputPiece] = []
         self.calls = 0
         self._max_calls = 1 if one_call else float("inf")
 
     def content(self, text: str) -> None:
         if text:
-            self.pieces.append(Piece("content", text))
+            self.pieces.append(OutputPiece("content", text))
 
     def reasoning(self, text: str) -> None:
         if text:
-            self.pieces.append(Piece("reasoning", text))
+            self.pieces.append(OutputPiece("reasoning", text))
 
     def call(self, name: str) -> None:
         self.commit()
         self.calls += 1
         if self.calls <= self._max_calls:
-            self.pieces.append(Piece("call", name))
+            self.pieces.append(OutputPiece("call", name))
 
     def arguments(self, text: str) -> None:
         if text and self.calls <= self._max_calls:
-            self.pieces.append(Piece("arguments", text))
+            self.pieces.append(OutputPiece("arguments", text))
 
 
 def drop(text: str) -> None:
@@ -227,7 +227,7 @@ TOOL_FORMATS = {
     "llama3_json": ToolFormat("<|start_header_id|>", ("<|python_tag|>",), bare=True),
 }
 THINK, END_THINK = "<think>", "</think>"
-REASONING_SIGNS = {name: TOOL_FORMATS[name].signature for name in ("gpt_oss", "kimi_k3")} | {
+REASONING_SIGNATURES = {name: TOOL_FORMATS[name].signature for name in ("gpt_oss", "kimi_k3")} | {
     "think": END_THINK
 }
 
@@ -272,4 +272,6 @@ def choose_tool_format(given: str, template: str = "", added_tokens: str = "") -
 
 
 def choose_reasoning_format(given: str, template: str = "", added_tokens: str = "") -> str | None:
-    return _choose("--reasoning-parser", given, REASONING_SIGNS, _REASONING_ALIASES, (template, added_tokens))
+    return _choose(
+        "--reasoning-parser", given, REASONING_SIGNATURES, _REASONING_ALIASES, (template, added_tokens)
+    )

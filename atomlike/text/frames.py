@@ -72,4 +72,4 @@ def _closing(out: OutputScanner) -> Read[tuple[str, str | None]]:
     return f"/{tag}", marker
 
 
-FRAMES = {"gpt_oss": gpt_oss, "kimi_k3": kimi_k3}
+FRAMED_FORMATS = {"gpt_oss": gpt_oss, "kimi_k3": kimi_k3}

@@ -5,14 +5,14 @@ from typing import Literal
 
 from msgspec import Struct
 
-from atomlike.text.formats import END_THINK, THINK, TOOL_FORMATS, OutputScanner, Piece, json_calls
-from atomlike.text.frames import FRAMES, OPEN, SEPARATOR
+from atomlike.text.formats import END_THINK, THINK, TOOL_FORMATS, OutputPiece, OutputScanner, json_calls
+from atomlike.text.frames import FRAMED_FORMATS, OPEN, SEPARATOR
 from atomlike.text.scanner import Read
 
 Thinking = Literal["off", "optional", "open"]
 
 
-class Layout(Struct, frozen=True, kw_only=True):
+class OutputFormat(Struct, frozen=True, kw_only=True):
     """Tells the parser what to expect in the output of one request."""
 
     thinking: Thinking = "off"  # "open" means that the prompt has already begun a thinking block.
@@ -52,11 +52,11 @@ def first_thinking_state(prompt_end: str) -> Thinking:
 class Parser:
     """Parses one choice's output incrementally. `push` returns the pieces that its text completes."""
 
-    def __init__(self, layout: Layout) -> None:
-        self._out = OutputScanner(layout.tools, one_call=layout.one_call)
-        self._reading = _read(self._out, layout)
+    def __init__(self, output_format: OutputFormat) -> None:
+        self._out = OutputScanner(output_format.tools, one_call=output_format.one_call)
+        self._reading = _read(self._out, output_format)
 
-    def push(self, text: str, *, last: bool = False) -> list[Piece]:
+    def push(self, text: str, *, last: bool = False) -> list[OutputPiece]:
         out = self._out
         out.text += text
         out.ended = last
@@ -65,16 +65,18 @@ class Parser:
         return pieces
 
 
-def _read(out: OutputScanner, layout: Layout) -> Read[None]:
-    if layout.frame:
-        yield from FRAMES[layout.frame](out, layout.thinking == "open")
+def _read(out: OutputScanner, output_format: OutputFormat) -> Read[None]:
+    if output_format.frame:
+        yield from FRAMED_FORMATS[output_format.frame](out, output_format.thinking == "open")
         return
-    if layout.thinking != "off" and ((yield from out.accept(THINK)) or layout.thinking == "open"):
+    if output_format.thinking != "off" and (
+        (yield from out.accept(THINK)) or output_format.thinking == "open"
+    ):
         yield from out.skip_space()
         yield from out.until([END_THINK], out.reasoning, trim=True)
         yield from out.skip_space()
-    tool_format = TOOL_FORMATS[layout.tool_format] if layout.tool_format else None
-    if layout.bare_calls or (tool_format and tool_format.bare):
+    tool_format = TOOL_FORMATS[output_format.tool_format] if output_format.tool_format else None
+    if output_format.bare_calls or (tool_format and tool_format.bare):
         yield from _try_calls(out, json_calls(out, known_only=True))
     if tool_format is None:
         yield from out.until((), out.content)

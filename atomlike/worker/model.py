@@ -34,10 +34,10 @@ class LoadedModel:
         native = any(isinstance(choices[0], CpuBackend) for choices in self.ops.choices.values())
         torch.set_num_threads(1 if native else self.threads)
         shard = Shard(
-            tp=parallel.tp_group,
-            stage=parallel.stage,
-            stages=config.pipeline_parallel_size,
-            context=parallel.dcp_group,
+            tp_group=parallel.tp_group,
+            pp_rank=parallel.stage,
+            pp_size=config.pipeline_parallel_size,
+            dcp_group=parallel.dcp_group,
             expert_parallel=config.enable_expert_parallel,
         )
         self.decoder = load_decoder(self.checkpoint, config, self.ops, shard)

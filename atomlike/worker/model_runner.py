@@ -64,7 +64,7 @@ class ModelRunner(ABC):
         self.intermediate_tensors = self.ops.empty(
             self.decoder.num_intermediate_tensors, self.max_padded_tokens, spec.hidden_size
         )
-        num_sent = parallel.reserve_carries(self.intermediate_tensors)
+        num_sent = parallel.reserve_send_buffers(self.intermediate_tensors)
         self._num_intermediates_held = intermediates_held(len(self.intermediate_tensors), num_sent)
         self._size_and_allocate_pools()
         self.prepare_ops()
@@ -132,14 +132,14 @@ class ModelRunner(ABC):
         if not plan.req_pool_indices:
             return SamplerOutput()
         if self.decoder.num_intermediate_tensors:
-            self.parallel.receive_carry(self.intermediate_tensors[:, : plan.num_tokens])
+            self.parallel.receive_intermediate_tensors(self.intermediate_tensors[:, : plan.num_tokens])
         outputs = self.run_mono(plan) if allow_mono and self.mono.admits(plan) else None
         logits_indices = None
         if outputs is None:
             logits_indices = LogitsIndices(plan)
             outputs = self.run_standard(plan, logits_indices.tensor(self.to_device))
         if not self.parallel.is_last_stage:
-            self.parallel.send_carry(outputs)
+            self.parallel.send_intermediate_tensors(outputs)
             return SamplerOutput()
         if logits_indices is not None:
             return self._sample_from_hidden_states(plan, outputs[0], logits_indices)

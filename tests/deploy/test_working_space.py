@@ -78,12 +78,14 @@ def peak_bytes(fit, stage):
     )
     with LiveBytes() as memory:
         intermediate_tensors = ops.empty(decoder.num_intermediate_tensors, num_tokens, fit.spec.hidden_size)
-        parallel.reserve_carries(intermediate_tensors)
+        parallel.reserve_send_buffers(intermediate_tensors)
         for _ in range(1 if parallel.is_last_stage else 4):
             if stage:
-                parallel.receive_carry(intermediate_tensors)
+                parallel.receive_intermediate_tensors(intermediate_tensors)
             outputs = decoder.forward(ops, batch, caches, intermediate_tensors.unbind())
-            decoder.logits(ops, *outputs) if parallel.is_last_stage else parallel.send_carry(outputs)
+            decoder.logits(ops, *outputs) if parallel.is_last_stage else parallel.send_intermediate_tensors(
+                outputs
+            )
             del outputs
     return memory.peak
 

@@ -36,15 +36,17 @@ def on_ranks(work, folder, model="unused", **layout):
 def _relay_to_a_late_stage(parallel):
     """Stage s takes s tensors and sends s + 1. The last stage starts once the others are blocked."""
     incoming = torch.empty(parallel.stage, 12, 5)
-    reserved, seen = parallel.reserve_carries(incoming), []
+    reserved, seen = parallel.reserve_send_buffers(incoming), []
 
     def relay():
         for rows in range(12, 0, -1):
             tensors = incoming[:, :rows]
             if parallel.stage:
-                parallel.receive_carry(tensors)
+                parallel.receive_intermediate_tensors(tensors)
             if not parallel.is_last_stage:
-                parallel.send_carry([*tensors, torch.full((rows, 5), 100.0 * parallel.stage + rows)])
+                parallel.send_intermediate_tensors(
+                    [*tensors, torch.full((rows, 5), 100.0 * parallel.stage + rows)]
+                )
             seen.append(tensors.unique().tolist())
 
     thread = threading.Thread(target=relay)

@@ -256,7 +256,7 @@ def test_a_kernel_that_needs_more_shared_memory_than_there_is_is_flagged(arch, l
         for name, lds in (("fitting", limit), ("large", limit + 1))
     )
     for found, status in (([fitting], 0), ([large, fitting], 1)):
-        with mock.patch("atomlike.doctor.compile_kernels.builds", return_value=found):
+        with mock.patch("atomlike.doctor.compile_kernels.compile_all", return_value=found):
             assert main(["kernels", "compile", "--arch", arch, "--model", str(tmp_path)]) == status
     [complaint] = capsys.readouterr().err.splitlines()
     assert f"large (a test) needs {limit + 1} bytes" in complaint and f"{arch} has {limit}" in complaint

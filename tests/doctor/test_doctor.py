@@ -158,7 +158,7 @@ def test_usable_nics_are_listed_with_each_gpus_nearest(tmp_path, monkeypatch):
     host = eight_rails(tmp_path)
     mooncake_finds(monkeypatch, host.nics)
     host.add_nic("spare_0", state="1: DOWN")
-    monkeypatch.setattr(machine_checks.topology, "pci_address", lambda _: host.gpus[3])
+    monkeypatch.setattr(machine_checks.topology, "gpu_address", lambda _: host.gpus[3])
     *_, usable, nearest, spare = machine_checks.check_libraries(CPU, tmp_path)
     assert usable.status == "ok" and usable.detail.endswith("ionic_7, mlx5_0")
     assert nearest.detail.startswith("GPU 0 (0000:05:00.0): ionic_7, GPU 1 (0000:15:00.0): ionic_6")

@@ -141,7 +141,7 @@ def test_a_grammar_that_fails_in_an_answer_leaves_the_prefix_cache_alone(specula
     rig, prompt = engine(proposer=NgramProposer() if speculate else None), [3, 4, 5] * 7
     rig.run(prompt)
     answer = rig.run(prompt, grammar=regex("[ab]{40}[xy]"), max_tokens=50)  # no token spells x or y
-    assert (len(answer.tokens()), answer.reason(), answer.deltas[0][-1].blamed) == (40, "error", "regex")
+    assert (len(answer.tokens()), answer.reason(), answer.deltas[0][-1].error_field) == (40, "error", "regex")
     assert rig.run(prompt).cached == 20
 
 

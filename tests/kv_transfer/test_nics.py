@@ -123,7 +123,7 @@ def test_each_gpu_takes_the_nic_on_its_switch(rails):
 def test_a_gpu_is_known_by_its_address_and_not_by_its_visible_index(rails, monkeypatch):
     card = SimpleNamespace(pci_domain_id=0, pci_bus_id=0x65, pci_device_id=0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
-    gpu = topology.pci_address(torch.device("cuda", 0))  # as under HIP_VISIBLE_DEVICES=6
+    gpu = topology.gpu_address(torch.device("cuda", 0))  # as under HIP_VISIBLE_DEVICES=6
     assert select_nics(transfer(), gpu, rails.root) == ["ionic_1"]
     assert select_nics(transfer(ib_device={"0": "ionic_7", "6": "mlx5_0"}), gpu, rails.root) == ["mlx5_0"]
 
@@ -196,7 +196,7 @@ def recipe_with(folder, prefill, decode=None):
 @pytest.mark.parametrize("ib_device", ["rdma0,rdma1", {"0": "rdma0", "0000:15:00.0": "rdma1,rdma2"}])
 def test_a_recipe_passes_ib_device_on_and_a_rehearsal_drops_it(tmp_path, ib_device):
     recipe = recipe_with(tmp_path, {"ib_device": ib_device})
-    words = servers(recipe, "127.0.0.1")[0].words
+    words = servers(recipe, "127.0.0.1")[0].args
     assert json.loads(words[words.index("--kv-transfer-config") + 1])["ib_device"] == ib_device
     small = rehearsal(recipe, tmp_path).engine_config("decode").kv_transfer_config
     assert (small.protocol, small.ib_device) == ("tcp", "")

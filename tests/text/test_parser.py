@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from atomlike.errors import ConfigError
 from atomlike.frontend.outputs import Update, fold
 from atomlike.text.formats import TOOL_FORMATS, choose_reasoning_format, choose_tool_format
-from atomlike.text.frames import FRAMES
-from atomlike.text.parser import Layout, Parser, first_thinking_state
+from atomlike.text.frames import FRAMED_FORMATS
+from atomlike.text.parser import OutputFormat, Parser, first_thinking_state
 
 TOOLS = {"weather": ["city"], "now": []}
 WEATHER = {"city": "12", "days": [1, {"a": '}"<b>'}]}
@@ -64,14 +64,16 @@ SAMPLES = [
 ]
 
 
-def layout_for(name, **others):
-    return Layout(tool_format=name, frame=name if name in FRAMES else None, tools=TOOLS, **others)
+def format_for(name, **others):
+    return OutputFormat(
+        tool_format=name, frame=name if name in FRAMED_FORMATS else None, tools=TOOLS, **others
+    )
 
 
-def parse(layout, chunks):
-    parser = Parser(layout)
+def parse(output_format, chunks):
+    parser = Parser(output_format)
     pieces = [piece for chunk in chunks for piece in parser.push(chunk)] + parser.push("", last=True)
-    content, reasoning, calls = fold(Update(0, [], "", pieces=pieces), layout)
+    content, reasoning, calls = fold(Update(0, [], "", pieces=pieces), output_format)
     return content, reasoning, [(call.name, call.arguments) for call in calls]
 
 
@@ -81,14 +83,14 @@ def test_every_format_has_a_sample():
 
 @pytest.mark.parametrize(("name", "text"), SAMPLES)
 def test_calls_parse_whole_by_character_and_cut_anywhere(name, text):
-    content, _, calls = whole = parse(layout_for(name), [text])
+    content, _, calls = whole = parse(format_for(name), [text])
     assert content == ("Let me see." if "Let me see." in text else "")
     assert [(tool, json.loads(arguments)) for tool, arguments in calls] == [("weather", WEATHER), ("now", {})]
-    assert parse(layout_for(name), text) == whole
-    assert parse(layout_for(name, one_call=True), [text])[2] == calls[:1]
+    assert parse(format_for(name), text) == whole
+    assert parse(format_for(name, one_call=True), [text])[2] == calls[:1]
     for end in range(len(text)):  # as max_tokens would cut it
-        cut = parse(layout_for(name), [text[:end]])
-        assert parse(layout_for(name), text[:end]) == cut
+        cut = parse(format_for(name), [text[:end]])
+        assert parse(format_for(name), text[:end]) == cut
         for (tool, arguments), (whole_tool, whole_arguments) in zip(cut[2], calls, strict=False):
             assert tool == whole_tool and whole_arguments.startswith(arguments), text[:end]
 
@@ -118,7 +120,7 @@ FRAGMENTS = [
     bare=st.booleans(),
 )
 def test_damaged_output_parses_the_same_however_it_is_chunked(name, random, thinking, bare):
-    layout = layout_for(name, thinking=thinking, bare_calls=bare)
+    output_format = format_for(name, thinking=thinking, bare_calls=bare)
     for _ in range(4):
         text = random.choice([text for sample, text in SAMPLES if sample == name])
         for _ in range(random.randrange(5)):
@@ -126,11 +128,13 @@ def test_damaged_output_parses_the_same_however_it_is_chunked(name, random, thin
             text = text[:at] + random.choice(FRAGMENTS) + text[at + random.choice([0, 1, 9, 60]) :]
         cuts = sorted(random.choices(range(len(text) + 1), k=12))
         chunks = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
-        assert parse(layout, chunks) == parse(layout, text) == parse(layout, [text]), text
+        assert parse(output_format, chunks) == parse(output_format, text) == parse(output_format, [text]), (
+            text
+        )
 
 
 def test_arguments_stream_before_the_call_ends():
-    pieces = Parser(layout_for("hermes")).push('<tool_call>{"name": "weather", "arguments": {"city": "Par')
+    pieces = Parser(format_for("hermes")).push('<tool_call>{"name": "weather", "arguments": {"city": "Par')
     assert pieces[0] == ("call", "weather")
     assert "".join(text for _, text in pieces[1:]) == '{"city": "Par'
 
@@ -146,7 +150,7 @@ def test_arguments_stream_before_the_call_ends():
     ],
 )
 def test_what_is_not_a_call_stays_content(name, text):
-    assert parse(layout_for(name), text) == (text, "", [])
+    assert parse(format_for(name), text) == (text, "", [])
 
 
 @pytest.mark.parametrize(
@@ -160,18 +164,18 @@ def test_what_is_not_a_call_stays_content(name, text):
     ],
 )
 def test_the_prompt_decides_whether_output_starts_as_reasoning(prompt_end, text, content, reasoning):
-    layout = Layout(thinking=first_thinking_state(prompt_end))
-    assert parse(layout, text) == parse(layout, [text]) == (content, reasoning, [])
+    output_format = OutputFormat(thinking=first_thinking_state(prompt_end))
+    assert parse(output_format, text) == parse(output_format, [text]) == (content, reasoning, [])
 
 
 def test_a_call_inside_reasoning_is_only_a_thought():
     text = f"<tool_call>{FIRST}</tool_call>"
-    assert parse(layout_for("hermes", thinking="open"), [text + "</think>No."]) == ("No.", text, [])
+    assert parse(format_for("hermes", thinking="open"), [text + "</think>No."]) == ("No.", text, [])
 
 
 def test_harmony_channels():
     text = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes."
-    assert parse(Layout(frame="gpt_oss"), text) == ("Yes.", "Hm.", [])
+    assert parse(OutputFormat(frame="gpt_oss"), text) == ("Yes.", "Hm.", [])
 
 
 def test_formats_are_chosen_from_the_model_unless_named():

@@ -11,7 +11,7 @@ from atomlike.kv_transfer.pd.messages import Message, RankEndpoint, StartSession
 from atomlike.kv_transfer.pd.pools import RegisteredPools
 from atomlike.kv_transfer.pd.receiver import Receiver
 from atomlike.kv_transfer.pd.sender import Sender
-from atomlike.kv_transfer.rdma.topology import pci_address
+from atomlike.kv_transfer.rdma.topology import gpu_address
 from atomlike.kv_transfer.transports.registry import TRANSPORTS
 from atomlike.protocol.cache_spec import PoolLayout
 from atomlike.protocol.executor import WorkerInfo
@@ -35,7 +35,7 @@ class Endpoint:
         assert transfer is not None
         listener = addresses.listen(config.host, 0)
         host = addresses.advertised_host(listener)
-        transport = TRANSPORTS[transfer.kv_connector](transfer, host, pci_address(memory[0].device))
+        transport = TRANSPORTS[transfer.kv_connector](transfer, host, gpu_address(memory[0].device))
         receives = transfer.kv_role == "kv_consumer"
         gpu_mono = info.mono.enabled and info.device != "cpu"
         if receives and gpu_mono and (transport.queues_device_work or transfer.checksum):

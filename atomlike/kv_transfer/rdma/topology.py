@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _PCI_DEVICES = "sys/bus/pci/devices"
 
 
-def pci_address(device: "torch.device") -> str | None:
+def gpu_address(device: "torch.device") -> str | None:
     """A GPU's address, such as 0000:05:00.0. A CPU has none."""
     import torch  # The engine process imports this module, and must not load torch.
 

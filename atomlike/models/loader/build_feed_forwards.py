@@ -76,7 +76,7 @@ def _latent_projections(reader: WeightReader, spec: MoESpec, prefix: str) -> Lat
         norm=reader.norm(f"{prefix}.routed_expert_norm", latent_size) if spec.latent_norm else None,
         up_proj=reader.row_parallel(up, local),
         features=local,
-        tp_group=reader.shard.tp,
+        tp_group=reader.shard.tp_group,
     )
 
 

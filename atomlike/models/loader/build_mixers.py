@@ -101,7 +101,7 @@ def _latent_attention(
     )
     gate = [_open_heads(reader, f"{prefix}.g_proj", heads, spec.v_head_dim)] if spec.output_gate else []
     w_uk, w_uv = _split_kv_b_proj(reader, spec, heads, f"{prefix}.kv_b_proj")
-    dcp_group = reader.shard.context
+    dcp_group = reader.shard.dcp_group
     return LatentAttention(
         layer=layer,
         heads=heads,

@@ -30,11 +30,11 @@ def load_decoder(checkpoint: Checkpoint, config: EngineConfig, ops: Ops, shard: 
     """On the meta device the decoder has only shapes. Its tensors must exist, but they are not read."""
     spec = checkpoint.spec
     # The ranks share a terminal, so only the first one reports progress.
-    verbose = ops.device.type != "meta" and shard.rank == 0 and shard.stage == 0
+    verbose = ops.device.type != "meta" and shard.rank == 0 and shard.pp_rank == 0
     if verbose and spec.has_vision:
         logger.info("skipping the vision tower of %s: this server takes text only", spec.architecture)
     reader = WeightReader(checkpoint, ops, shard)
-    layer_range = stage_layers(spec, shard.stages)[shard.stage]
+    layer_range = stage_layers(spec, shard.pp_size)[shard.pp_rank]
     is_first, is_last = layer_range.start == 0, layer_range.stop == len(spec.layers)
     # This is rounded up to the same size on every rank, so that logits can be all-gathered.
     local_vocab_size = -(-spec.vocab_size // shard.size)
@@ -50,7 +50,7 @@ def load_decoder(checkpoint: Checkpoint, config: EngineConfig, ops: Ops, shard: 
         final_norm = _pre_norm(reader, "model.norm", "model.output_attn_res", scale=spec.logit_scale)
     return Decoder(
         spec=spec,
-        tp_group=shard.tp,
+        tp_group=shard.tp_group,
         layer_range=layer_range,
         layers=layers,
         rotaries=list(reader.rotaries.values()),

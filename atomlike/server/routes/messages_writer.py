@@ -9,7 +9,7 @@ from atomlike.errors import RequestError
 from atomlike.frontend.outputs import Update
 from atomlike.server.http.errors import error_body
 from atomlike.server.reply import Json, ReplyWriter
-from atomlike.text.formats import Piece
+from atomlike.text.formats import OutputPiece
 
 # For each kind of parsed piece, this gives its block's type, its delta's type and the delta's key.
 _BLOCKS = {
@@ -94,11 +94,11 @@ class MessagesWriter(ReplyWriter[None]):
         }
 
     def _block_events(self, update: Update) -> Iterator[Json]:
-        plain = [Piece("content", update.text)] if update.text else []
+        plain = [OutputPiece("content", update.text)] if update.text else []
         for kind, text in plain if update.pieces is None else update.pieces:
             if kind == "call":
-                assert self.layout is not None
-                call_id = self.layout.call_id(text, self._calls)
+                assert self.output_format is not None
+                call_id = self.output_format.call_id(text, self._calls)
                 self._calls += 1
                 yield from self._start({"type": "tool_use", "id": call_id, "name": text, "input": {}})
                 continue

@@ -232,10 +232,10 @@ class ThreadParallelState(ParallelState):
         barrier.wait(60)
         return by_rank
 
-    def send_carry(self, tensors):
+    def send_intermediate_tensors(self, tensors):
         self._intermediates.put(torch.stack(list(tensors)))
 
-    def receive_carry(self, tensors):
+    def receive_intermediate_tensors(self, tensors):
         tensors.copy_(self._intermediates.get(timeout=60))
 
 
