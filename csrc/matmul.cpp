@@ -5,6 +5,7 @@
 namespace atomlike {
 namespace {
 
+// These sizes were chosen by timings on Zen 4 alone.
 constexpr int kStripPanels = 4;        // a strip is panels that are read together, to hide memory latency
 constexpr int kPrefetchBytes = 12288;  // how far a strip reads ahead, over all its panels
 constexpr int kTallRows = kAccumulators >= 24 ? 8 : kTileRows;

@@ -28,10 +28,10 @@ def bytes_moved(call: Call) -> int:
         case calls.Attend():
             entry = call.k_cache[0, 0].nbytes
             entry += 0 if call.v_cache.data_ptr() == call.k_cache.data_ptr() else call.v_cache[0, 0].nbytes
-            return total + entry * int(call.pages.lengths.clamp(max=call.window or 2**30).sum())
+            return total + entry * int(call.metadata.seq_lens.clamp(max=call.window or 2**30).sum())
         case calls.CausalConv1d() | calls.GatedDeltaRule():
             return total + call.cache[0].nbytes * int(
-                (call.states.reads >= 0).sum() + (call.states.writes >= 0).sum()
+                (call.metadata.state_reads >= 0).sum() + (call.metadata.state_writes >= 0).sum()
             )
     return total + weights
 

@@ -17,7 +17,7 @@ from atomlike.ops.calls import Call
 from atomlike.ops.guard import weights_of
 from atomlike.ops.ops import Ops
 from atomlike.ops.probes import distinct, probes
-from atomlike.ops.triton import plan
+from atomlike.ops.triton import launches_for
 from atomlike.ops.triton.cards import CARDS, PORTABLE
 from atomlike.ops.triton.compiler import Binary, Source
 from atomlike.ops.triton.launch import Launch
@@ -45,7 +45,7 @@ def sources(calls: Iterable[Call], arch: str) -> Iterator[tuple[str, Source]]:
     """Yields each distinct kernel that these calls launch at any step size, with a description of its use."""
     seen = set()
     for probe in (probe for call in distinct(calls) for probe in probes(call, STEP_TOKENS)):
-        for step in plan(probe, CARDS.get(arch, PORTABLE)):
+        for step in launches_for(probe, CARDS.get(arch, PORTABLE)):
             if isinstance(step, Launch) and (source := Source(step, arch)).key not in seen:
                 seen.add(source.key)
                 sizes = "".join(f" {weight.n}x{weight.k}" for weight in weights_of(probe))

@@ -15,7 +15,7 @@ from atomlike.models.shard import Shard
 from atomlike.ops.batch import ForwardBatch
 from atomlike.ops.calls import Call
 from atomlike.ops.ops import Ops
-from atomlike.ops.probes import make_pages, make_states
+from atomlike.ops.probes import make_attention_metadata, make_recurrent_metadata
 from atomlike.ops.record import record
 from atomlike.protocol.cache_spec import CacheGroup
 from atomlike.worker.kv_pools import KVPools
@@ -68,8 +68,8 @@ class DummyModel:
         self.decoder = load_decoder(checkpoint, structs.replace(config, model="a stand-in"), ops, shard)
 
         shape, parts = ((_CACHED_TOKENS, 1),) * rows, self.decoder.cache_parts(config.block_size, kv_dtype)
-        attention, paged_blocks = make_pages(shape, config.block_size, device)
-        recurrent, recurrent_blocks = make_states(shape, device)
+        attention, paged_blocks = make_attention_metadata(shape, config.block_size, device)
+        recurrent, recurrent_blocks = make_recurrent_metadata(shape, device)
         groups = []
         for kind, size in block_bytes(parts):
             blocks = recurrent_blocks if kind.name == "recurrent" else paged_blocks
@@ -79,11 +79,11 @@ class DummyModel:
         self.caches = KVPools(groups, parts, device).caches
         # As in a worker's decode step, the bound on the sequence length is the model's maximum.
         attention = replace(
-            attention, max_length=max(checkpoint.spec.max_position_embeddings, _CACHED_TOKENS + 1)
+            attention, max_seq_len=max(checkpoint.spec.max_position_embeddings, _CACHED_TOKENS + 1)
         )
         tokens = torch.arange(rows, dtype=torch.int32, device=device) % checkpoint.spec.vocab_size
         self.batch = ForwardBatch(
-            tokens, attention.lengths - 1, {group.kind: attention for group in groups}, recurrent
+            tokens, attention.seq_lens - 1, {group.kind: attention for group in groups}, recurrent
         )
 
     def decode(self, ops: Ops) -> Sequence[Tensor]:

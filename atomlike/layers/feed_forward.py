@@ -75,7 +75,7 @@ class MoE:
             self.activation,
             gate_up_bias=self.gate_up_proj.bias,
             down_bias=self.down_proj.bias,
-            first=self.first_expert,
+            first_expert=self.first_expert,
         )
         if self.latent is not None:
             out = self.latent.to_hidden(ops, out)  # [T, hidden_size]

@@ -30,10 +30,7 @@ class AttentionMetadata:
     query_start_loc: Tensor  # [B + 1]: each sequence's first row, and then T
     # These two are upper bounds that the host knows without reading from the device.
     max_query_len: int  # on the rows of any one sequence
-    max_length: int  # on `seq_lens`; doctor/ still sets it by this name, and the ops read `max_seq_len`
-
-    max_seq_len = property(lambda self: self.max_length)
-    lengths = property(lambda self: self.seq_lens)  # the former name, which doctor/ still reads
+    max_seq_len: int  # an upper bound on `seq_lens`
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,9 +41,6 @@ class RecurrentMetadata:
     state_writes: Tensor  # [T]: the block that gets the state after this row; -1: none
     query_start_loc: Tensor  # [B + 1]: each sequence's first row, and then T
     max_query_len: int  # an upper bound on the rows of any one sequence
-
-    reads = property(lambda self: self.state_reads)  # the former name, which doctor/ still reads
-    writes = property(lambda self: self.state_writes)  # the former name, which doctor/ still reads
 
 
 @dataclass(frozen=True, eq=False)

@@ -215,8 +215,6 @@ class Attend(Call):
     out: Tensor  # [T, num_heads, v_head_dim]
     lse: Tensor | None  # float32 [T, num_heads]: the log-sum-exp of each head's scores
 
-    pages = property(lambda self: self.metadata)  # the former name, which doctor/ still reads
-
 
 @dataclass(eq=False)
 class MergeAttnStates(Call, name="merge"):
@@ -265,8 +263,6 @@ class CausalConv1d(Call, name="conv"):
     cache: Tensor  # float32 [blocks, conv_kernel_size - 1, channels]
     out: Tensor
 
-    states = property(lambda self: self.metadata)  # the former name, which doctor/ still reads
-
 
 @dataclass(eq=False)
 class GatedDeltaRule(Call, name="delta"):
@@ -293,8 +289,6 @@ class GatedDeltaRule(Call, name="delta"):
     metadata: RecurrentMetadata
     cache: Tensor  # float32 [blocks, num_heads, k_head_dim, v_head_dim]
     out: Tensor
-
-    states = property(lambda self: self.metadata)  # the former name, which doctor/ still reads
 
 
 @dataclass(eq=False)

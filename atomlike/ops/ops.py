@@ -207,12 +207,12 @@ class Ops:
         *,
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
-        first: int = 0,
+        first_expert: int = 0,
         num_experts: int | None = None,
     ) -> Tensor:
-        """Under expert parallelism, this rank's experts start at id `first`, out of `num_experts` in all."""
+        """Under expert parallelism, this rank's experts start at `first_expert`, of `num_experts` in all."""
         out = self.empty(x.shape[0], down.n)
-        biases, shard = (gate_up_bias, down_bias), (first, num_experts or len(down.data))
+        biases, shard = (gate_up_bias, down_bias), (first_expert, num_experts or len(down.data))
         self.run(calls.FusedMoE(x, ids, weights, gate_up, down, *biases, activation, *shard, out))
         return out
 

@@ -117,7 +117,9 @@ def _ints(values: Any, device: torch.device) -> Tensor:
     return torch.as_tensor(values, dtype=torch.int32).to(device)
 
 
-def make_pages(shape: StepShape, block_size: int, device: torch.device) -> tuple[AttentionMetadata, int]:
+def make_attention_metadata(
+    shape: StepShape, block_size: int, device: torch.device
+) -> tuple[AttentionMetadata, int]:
     """Return a step's attention metadata and its number of blocks, which are assigned in reverse order."""
     counts = [-(-(cached + new) // block_size) for cached, new in shape]
     blocks = iter(reversed(range(sum(counts))))
@@ -146,7 +148,7 @@ def make_pages(shape: StepShape, block_size: int, device: torch.device) -> tuple
     return metadata, sum(counts)
 
 
-def make_states(shape: StepShape, device: torch.device) -> tuple[RecurrentMetadata, int]:
+def make_recurrent_metadata(shape: StepShape, device: torch.device) -> tuple[RecurrentMetadata, int]:
     """Return a step's recurrent metadata and its block count. Sequence s reads block 2s and writes 2s + 1."""
     reads, writes, query_lens = [], [], [new for _, new in shape]
     for sequence, (cached, new) in enumerate(shape):
@@ -209,10 +211,10 @@ def probe_at(call: Any, shape: StepShape) -> Call:
                 "settings": torch.tensor(_SETTINGS[:rows]).float().to(device),
             }
         case calls.Attend() | calls.RopeWrite():
-            changes["metadata"], blocks = make_pages(shape, call.k_cache.shape[1], device)
+            changes["metadata"], blocks = make_attention_metadata(shape, call.k_cache.shape[1], device)
             changes |= _first_blocks(call, blocks)
         case calls.CausalConv1d() | calls.GatedDeltaRule():
-            changes["metadata"], blocks = make_states(shape, device)
+            changes["metadata"], blocks = make_recurrent_metadata(shape, device)
             changes |= _first_blocks(call, blocks)
     return replace(call, **changes)
 

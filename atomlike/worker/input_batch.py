@@ -39,29 +39,31 @@ class InputBatch:
         self,
         groups: Sequence[CacheGroup],
         *,
-        lanes: int,
-        max_rows: int,
+        max_num_seqs: int,
+        max_num_tokens: int,
         max_model_len: int,
-        context: ProcessGroup | None,
+        dcp_group: ProcessGroup | None,
         device: torch.device,
-        send: ToDevice | None,
+        to_device: ToDevice | None,
     ) -> None:
-        self._groups, self._to_device = groups, send
-        self._dcp_rank, self._dcp_size = (context.rank, context.size) if context else (0, 1)
+        self._groups, self._to_device = groups, to_device
+        self._dcp_rank, self._dcp_size = (dcp_group.rank, dcp_group.size) if dcp_group else (0, 1)
         self._attention_groups = [i for i, group in enumerate(groups) if group.kind.name != "recurrent"]
         self._has_recurrent = len(self._attention_groups) < len(groups)
         self._can_fill_one = not (self._to_device or self._has_recurrent or self._dcp_size > 1)
         self._block_tokens = groups[0].block_tokens
-        self._arange = np.arange(max_rows + 1, dtype=np.int32)
+        self._arange = np.arange(max_num_tokens + 1, dtype=np.int32)
         # [fields, width]. The width is a multiple of 16, and has space for query_start_loc's extra entry.
-        self._buffer = np.zeros((_SLOT_MAPPING + len(groups), max_rows + 16 - max_rows % 16), np.int32)
+        self._buffer = np.zeros(
+            (_SLOT_MAPPING + len(groups), max_num_tokens + 16 - max_num_tokens % 16), np.int32
+        )
         # [fields, 1]: a padding token. It uses a spare row of the block tables, and writes to no cache.
         self._padding = np.zeros((len(self._buffer), 1), np.int32)
-        self._padding[_REQ_POOL_INDICES] = lanes
+        self._padding[_REQ_POOL_INDICES] = max_num_seqs
         self._padding[_STATE_READS], self._padding[_STATE_WRITES:] = ZERO_STATE, -1
         # [groups, max_num_seqs + 1, blocks in the longest sequence]
         max_num_blocks = -(-max_model_len // self._block_tokens)
-        self._block_tables = np.zeros((len(groups), lanes + 1, max_num_blocks), np.int32)
+        self._block_tables = np.zeros((len(groups), max_num_seqs + 1, max_num_blocks), np.int32)
         self._device_buffer, self._device_block_tables = (
             torch.from_numpy(array).to(device, copy=True) if self._to_device else torch.from_numpy(array)
             for array in (self._buffer, self._block_tables)

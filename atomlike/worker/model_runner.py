@@ -106,12 +106,12 @@ class ModelRunner(ABC):
         self.pools = KVPools(sizes.groups, self.model.cache_parts, device, dcp_group, shared=shared)
         self.inputs = InputBatch(
             sizes.groups,
-            lanes=sizes.max_num_seqs,
-            max_rows=self.max_padded_tokens,
+            max_num_seqs=sizes.max_num_seqs,
+            max_num_tokens=self.max_padded_tokens,
             max_model_len=sizes.max_model_len,
-            context=dcp_group,
+            dcp_group=dcp_group,
             device=device,
-            send=self._copy_inputs,
+            to_device=self._copy_inputs,
         )
 
     def prepare_ops(self) -> None:  # noqa: B027

@@ -16,7 +16,7 @@ from atomlike.models.loader.load import load_decoder
 from atomlike.models.shard import Shard
 from atomlike.ops.batch import ForwardBatch
 from atomlike.ops.ops import Backend, Ops, choose
-from atomlike.ops.probes import make_pages, make_states
+from atomlike.ops.probes import make_attention_metadata, make_recurrent_metadata
 from atomlike.ops.reference import REFERENCE
 from atomlike.protocol.cache_spec import CacheGroup
 from atomlike.worker.kv_pools import KVPools
@@ -59,7 +59,8 @@ def peak_bytes(fit, stage):
     parallel.is_last_stage = stage == config.pipeline_parallel_size - 1
     parallel.share = lambda *_: [rank.footprint.num_intermediate_tensors for rank in fit.ranks]
     planned = Backend(
-        "planned", dict.fromkeys(triton.TRITON.kernels, lambda call: triton.plan(call, CARDS["gfx950"]))
+        "planned",
+        dict.fromkeys(triton.TRITON.kernels, lambda call: triton.launches_for(call, CARDS["gfx950"])),
     )
     ops = Ops(META, torch.bfloat16, choose(planned, REFERENCE))
     tp, dcp = (
@@ -69,7 +70,10 @@ def peak_bytes(fit, stage):
     shard = Shard(tp, stage, config.pipeline_parallel_size, dcp)
     decoder = load_decoder(Checkpoint(spec=fit.spec, dtype="bfloat16"), config, ops, shard)
     parts, shape = decoder.cache_parts(config.block_size, fit.kv_dtype), ((0, num_tokens),)
-    (attention, blocks), (recurrent, _) = make_pages(shape, config.block_size, META), make_states(shape, META)
+    (attention, blocks), (recurrent, _) = (
+        make_attention_metadata(shape, config.block_size, META),
+        make_recurrent_metadata(shape, META),
+    )
     kinds = sorted({part.kind for part in parts})
     groups = [CacheGroup(kind=kind, blocks=blocks, block_tokens=config.block_size) for kind in kinds]
     caches, tokens = KVPools(groups, parts, META).caches, ops.empty(num_tokens, dtype=torch.int32)

@@ -19,7 +19,7 @@ from atomlike.doctor.presets import PRESETS
 from atomlike.errors import ConfigError
 from atomlike.ops import calls
 from atomlike.ops.probes import distinct, probe_at
-from atomlike.ops.triton import compiler, plan
+from atomlike.ops.triton import compiler, launches_for
 from atomlike.ops.triton.cards import CARDS, PORTABLE
 from atomlike.ops.triton.compiler import Binary, Source
 from atomlike.ops.triton.launch import Launch
@@ -147,7 +147,7 @@ def test_no_step_needs_a_kernel_that_the_probes_did_not_compile(model):
     steps += [((9, 3),) * 7, ((5000, 6),), ((0, 513), (70, 1)), ((0, STEP_TOKENS),)]
     for call in recording:
         for shape in steps[:1] if isinstance(call, calls.Sample) else steps:
-            for step in plan(probe_at(call, shape), CARDS["gfx950"]):
+            for step in launches_for(probe_at(call, shape), CARDS["gfx950"]):
                 if isinstance(step, Launch) and small(step):
                     assert Source(step, "gfx950").key in warm, (call.name, step.kernel.__name__, shape[:2])
 
@@ -198,7 +198,7 @@ def test_the_command_compiles_fp8_for_two_amd_targets(tmp_path):
 
 def fp8_source(arch):
     fp8 = torch.float8_e4m3fnuz if arch == "gfx942" else op_cases.FP8
-    [launch] = plan(op_cases.build("rope_write-fp8", "meta", torch.bfloat16, fp8=fp8), CARDS[arch])
+    [launch] = launches_for(op_cases.build("rope_write-fp8", "meta", torch.bfloat16, fp8=fp8), CARDS[arch])
     return Source(launch, arch)
 
 
@@ -232,7 +232,7 @@ def test_a_second_amd_target_is_refused_or_compiled_as_if_it_were_the_first(targ
 )
 def test_only_a_faulty_triton_keeps_to_its_first_amd_target(monkeypatch, version, refused):
     first, second = fp8_source("gfx950"), fp8_source("gfx942")
-    [launch] = plan(op_cases.build("add", "meta"), PORTABLE)
+    [launch] = launches_for(op_cases.build("add", "meta"), PORTABLE)
     nvidia = Source(launch, "sm_90")
     monkeypatch.setattr(triton, "__version__", version)
     monkeypatch.setattr(triton, "compile", compiles := mock.Mock())

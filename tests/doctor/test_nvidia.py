@@ -10,7 +10,7 @@ from atomlike.config import make_config
 from atomlike.doctor.compile_kernels import sketch
 from atomlike.doctor.presets import PRESETS
 from atomlike.mono.gpu import compile_ahead
-from atomlike.ops.triton import plan
+from atomlike.ops.triton import launches_for
 from atomlike.ops.triton.cards import CARDS, PORTABLE
 from atomlike.ops.triton.compiler import Source, lds_limit
 from atomlike.ops.triton.launch import Launch
@@ -23,7 +23,7 @@ ARCH = "sm_90"
 
 
 def sources_of(name):
-    steps = plan(op_cases.build(name, dtype=torch.bfloat16), CARDS.get(ARCH, PORTABLE))
+    steps = launches_for(op_cases.build(name, dtype=torch.bfloat16), CARDS.get(ARCH, PORTABLE))
     return [Source(step, ARCH) for step in steps if isinstance(step, Launch)]
 
 

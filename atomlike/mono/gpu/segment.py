@@ -24,7 +24,7 @@ class Segment:
     def __init__(self, schedule: Schedule, timeout_flag: Tensor, xcds: int = 1) -> None:
         self._xcds = xcds
         # The tables hold only addresses; the stages keep the tensors behind them alive.
-        self.stages, self.workgroups, self.patience = schedule.stages, schedule.workgroups, TIMEOUT_NS
+        self.stages, self.workgroups, self.timeout_ns = schedule.stages, schedule.workgroups, TIMEOUT_NS
         self._tensors = tuple(_tensors_in(tuple(stage.arguments.values()) for stage in schedule.stages))
         self.dispatch = dispatch.write(schedule.stages)
         tasks, links, queues = _encode(schedule, self.dispatch)
@@ -43,7 +43,7 @@ class Segment:
         }
 
     def launch(self, num_tokens: int) -> Launch:
-        args = {**self.tables, "num_tokens": num_tokens, "timeout_ns": self.patience}
+        args = {**self.tables, "num_tokens": num_tokens, "timeout_ns": self.timeout_ns}
         args |= {"DISPATCH": self.dispatch.function, "XCDS": self._xcds}
         grid = (self.workgroups, 1, 1)
         return Launch(kernel.mono, grid, args, WAVES, stages=2, persistent=True, reaches=self._tensors)

@@ -15,7 +15,7 @@ from torch import Tensor
 from atomlike.mono.gpu.stage import Access, Ints, LiveRows, Span, Stage, Variable, block, grid, reads, writes
 from atomlike.mono.gpu.target import Target
 from atomlike.ops import calls
-from atomlike.ops.triton import plan
+from atomlike.ops.triton import launches_for
 from atomlike.ops.triton.launch import Launch, by_head, cdiv
 
 Arguments = Mapping[str, Any]
@@ -165,6 +165,6 @@ def stages(target: Target, call: calls.Call) -> list[Stage]:
     if isinstance(call, calls.Attend | calls.GatedDeltaRule):
         metadata: Any = call.metadata
         call = replace(call, metadata=replace(metadata, max_query_len=1))
-    launches = plan(call, target.tiles(len(getattr(call, call.writes[0]))))
+    launches = launches_for(call, target.tiles(len(getattr(call, call.writes[0]))))
     assert all(isinstance(launch, Launch) for launch in launches)
     return [_stage(launch) for launch in launches if isinstance(launch, Launch)]

@@ -39,14 +39,14 @@ _LAUNCH_BUILDERS: dict[type[calls.Call], Callable[[Any, CardConfig], list[Launch
 }
 
 
-def plan(call: calls.Call, card: CardConfig) -> list[Launchable]:
+def launches_for(call: calls.Call, card: CardConfig) -> list[Launchable]:
     """The launches that compute `call`, in order. They own their scratch memory. Outputs must be dense."""
     return _LAUNCH_BUILDERS[type(call)](call, card) if len(getattr(call, call.writes[0])) else []
 
 
 def run(call: calls.Call, card: CardConfig | None = None) -> None:
     device = getattr(call, call.writes[0]).device
-    execute(plan(call, card or card_of(device)), device)
+    execute(launches_for(call, card or card_of(device)), device)
 
 
 TRITON = Backend("triton", dict.fromkeys(_LAUNCH_BUILDERS, run))

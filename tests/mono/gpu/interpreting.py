@@ -26,7 +26,7 @@ class StageByStage:
     def __init__(self, calls, card, workgroups):
         self.schedule = schedule(lower(calls, Target(card, workgroups)), workgroups)
         self.segment = Segment(self.schedule, torch.zeros(1, dtype=torch.int32))
-        self.segment.patience = 0
+        self.segment.timeout_ns = 0
         self.tasks = sorted(self.schedule.tasks, key=lambda task: task.workgroup)  # as in the kernel's table
 
     def __call__(self, rows):

@@ -148,7 +148,7 @@ def _time_out(device, has_poll):
     runtime = GpuRuntime(Ops(torch.device(device), torch.float32, {}))
     sched = schedule(lower(segment, Target(card_of(torch.device(device)), 2)), 2)
     broken = Segment(sched, runtime.timeout_flag)
-    broken.patience, broken.workgroups = 20_000, 1  # the second workgroup is never started
+    broken.timeout_ns, broken.workgroups = 20_000, 1  # the second workgroup is never started
     with mock.patch.object(kernel, "HAS_POLL", kernel.tl.constexpr(has_poll)):
         assert not runtime.failed()
         broken(2)

@@ -98,7 +98,7 @@ def test_sizes_that_take_other_paths(on_device, name, keywords):
 def as_captured(call):
     """A graph's batch has bounds far above the step's, and as many sequences as rows."""
     starts = call.metadata.query_start_loc
-    bounds = {"max_query_len": 20} | ({"max_length": 100_000} if isinstance(call, calls.Attend) else {})
+    bounds = {"max_query_len": 20} | ({"max_seq_len": 100_000} if isinstance(call, calls.Attend) else {})
     call.metadata = replace(
         call.metadata, query_start_loc=torch.cat((starts, starts[-1:].repeat(5))), **bounds
     )

@@ -307,7 +307,7 @@ def _real_time_out(device):
 
     def before(index):
         if index == 1:
-            segment.patience = 50_000_000
+            segment.timeout_ns = 50_000_000
             segment.tables["tasks"][-1, kernel.COUNTER.value] = 0
             segment.tables["tasks"][-1, kernel.TARGET.value] = 1 << 20
 
