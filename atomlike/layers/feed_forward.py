@@ -76,6 +76,7 @@ class MoE:
             gate_up_bias=self.gate_up_proj.bias,
             down_bias=self.down_proj.bias,
             first_expert=self.first_expert,
+            num_experts=self.router.weight.n,
         )
         if self.latent is not None:
             out = self.latent.to_hidden(ops, out)  # [T, hidden_size]

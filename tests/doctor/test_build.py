@@ -35,6 +35,14 @@ def recorded(config_json, arch, *ops, **settings):
     return [call for call in every if not ops or isinstance(call, ops)]
 
 
+def test_a_rank_with_a_share_of_the_experts_still_knows_how_many_there_are():
+    """AITER's fused MoE is chosen by the rows that each expert gets, which depends on that number."""
+    call, *_ = recorded(
+        DEEPSEEK_V3, "gfx950", calls.FusedMoE, tensor_parallel_size=8, enable_expert_parallel=True
+    )
+    assert (len(call.down.data), call.num_experts) == (32, 256)
+
+
 def check_compiled(recording, arch, card=None):
     names = set()
     for use, source in sources(recording, arch):
