@@ -21,7 +21,7 @@ from atomlike.protocol.sampling import SamplingParams
 from atomlike.protocol.token_ids import count_ids, unpack_ids
 from atomlike.text.frames import FRAMED_FORMATS
 from atomlike.text.grammar import Constraint, ConstraintKind, build_grammar, only_constraint
-from atomlike.text.parser import OutputFormat, first_thinking_state
+from atomlike.text.parser import OutputSyntax, first_thinking_state
 from atomlike.text.sandbox import OutOfTime
 from atomlike.text.tokenizer import Tokenizer
 
@@ -43,7 +43,7 @@ class ProcessedRequest(Struct, frozen=True):
     """A checked request for the engine, and how to parse reasoning and tool calls out of its output."""
 
     request: EngineCoreRequest
-    output_format: OutputFormat | None = None  # If this is None, the output is plain text.
+    syntax: OutputSyntax | None = None  # If this is None, the output is plain text.
 
 
 def replace_surrogates(text: str) -> str:
@@ -178,12 +178,10 @@ class InputProcessor:
         self.check_inline_budget(len(prompts) * cost_per_prompt)
         if params.stop:
             self.require_tokenizer("stop")
-        output_format, calls = (
-            self._output_format(prompts[0], conversation, constraint)
-            if conversation
-            else (OutputFormat(), {})
+        syntax, calls = (
+            self._syntax(prompts[0], conversation, constraint) if conversation else (OutputSyntax(), {})
         )
-        grammar = self._grammar(output_format, constraint, calls)
+        grammar = self._grammar(syntax, constraint, calls)
         batch = []
         for i, prompt in enumerate(prompts):
             request = EngineCoreRequest(
@@ -195,9 +193,7 @@ class InputProcessor:
                 kv_transfer_params=kv_transfer_params or None,
             )
             check_request(request, self.info)
-            batch.append(
-                ProcessedRequest(request, None if output_format == OutputFormat() else output_format)
-            )
+            batch.append(ProcessedRequest(request, None if syntax == OutputSyntax() else syntax))
         return batch
 
     def _check_text(self, text: str, field: str, limit: int) -> str:
@@ -226,22 +222,22 @@ class InputProcessor:
         return replace(params, max_tokens=default) if fits else params
 
     def _grammar(
-        self, output_format: OutputFormat, constraint: Constraint | None, calls: dict[str, Any]
+        self, syntax: OutputSyntax, constraint: Constraint | None, calls: dict[str, Any]
     ) -> Grammar | None:
         if not constraint and not calls:
             return None
         tokenizer = self.require_tokenizer(constraint.field if constraint else "tool_choice")
-        grammar = build_grammar(tokenizer, output_format, constraint, calls)
+        grammar = build_grammar(tokenizer, syntax, constraint, calls)
         check_encodable(grammar.field, grammar, Grammar)
         return grammar
 
-    def _output_format(
+    def _syntax(
         self, prompt: bytes, conversation: ChatInput, constraint: Constraint | None
-    ) -> tuple[OutputFormat, dict[str, Any]]:
+    ) -> tuple[OutputSyntax, dict[str, Any]]:
         """Return how to parse the output, and the parameters of the tools that a grammar must allow."""
         tools, forced = chosen_tools(conversation)
         if self.tokenizer is None and not tools:
-            return OutputFormat(), {}
+            return OutputSyntax(), {}
         tokenizer, bundle = self.require_tokenizer("tools"), self._bundle
         if forced and constraint:
             raise RequestError(
@@ -256,24 +252,22 @@ class InputProcessor:
         )
         if frame == "gpt_oss" and conversation.continue_final_message:
             frame = None  # The prompt already has the message's header, so all of the output is the answer.
-        output_format = OutputFormat(
-            thinking=thinking if frame or bundle.reasoning_format else "off", frame=frame
-        )
+        syntax = OutputSyntax(thinking=thinking if frame or bundle.reasoning_format else "off", frame=frame)
         if not tools:
-            return output_format, {}
+            return syntax, {}
         calls = (message.get("tool_calls") for message in conversation.messages)
         named = isinstance(conversation.tool_choice, Mapping)
         # A model that never learnt to call tools does not know when to stop, and repeats its first call.
         untrained = by_grammar and bundle.template is not None and not bundle.template.shows_tools
-        output_format = replace(
-            output_format,
+        syntax = replace(
+            syntax,
             tool_format=bundle.tool_format,
             tools={name: string_parameters(parameters) for name, parameters in tools.items()},
             bare_calls=by_grammar,
             one_call=named or untrained or not conversation.parallel_tool_calls,
             earlier_calls=sum(len(made) for made in calls if isinstance(made, list)),
         )
-        return output_format, tools if by_grammar else {}
+        return syntax, tools if by_grammar else {}
 
 
 def is_prefill_only(kv_transfer_params: Mapping[str, Any] | None) -> bool:

@@ -31,7 +31,7 @@ class _ChoiceState:
         prompt_end = unpack_ids(processed.request.prompt)[-CONTEXT_TOKENS:].tolist()
         self._detokenizer = Detokenizer(tokenizer, hidden, prompt_end) if tokenizer else None
         self._stops = StopStrings(params.stop) if params.stop else None
-        self._parser = Parser(processed.output_format) if processed.output_format else None
+        self._parser = Parser(processed.syntax) if processed.syntax else None
         self._min_tokens = params.min_tokens
         self._characters = self._calls = self.count = 0
         self.done = False
@@ -81,8 +81,8 @@ def _hidden_ids(
     """Return the ids that add no text. A special token that the parser must see is not among them."""
     params = processed.request.params
     hidden = set(tokenizer.special_ids) if tokenizer and params.skip_special_tokens else set()
-    if tokenizer and processed.output_format:
-        hidden -= {tokenizer.added.get(marker) for marker in processed.output_format.markers()}
+    if tokenizer and processed.syntax:
+        hidden -= {tokenizer.added.get(marker) for marker in processed.syntax.markers()}
     return hidden | processed.request.stop_ids(eos_token_ids)
 
 
@@ -146,7 +146,7 @@ class OutputProcessor:
 
     def make_output(self, update: Update, *, first: bool) -> Output:
         """Convert an update to the Python API's type. A choice's `first` output includes the prompt."""
-        text, reasoning, tool_calls = fold(update, self._processed.output_format)
+        text, reasoning, tool_calls = fold(update, self._processed.syntax)
         return Output(
             index=update.index,
             text=text,

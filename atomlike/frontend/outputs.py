@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from atomlike.protocol.plan import Logprobs
 from atomlike.text.formats import OutputPiece
-from atomlike.text.parser import OutputFormat
+from atomlike.text.parser import OutputSyntax
 
 
 class ToolCall(Struct):
@@ -47,7 +47,7 @@ class Update(Struct, gc=False):
     offsets: list[int] | None = None  # With logprobs, these say where each token starts in the choice's text.
     prompt_logprobs: list[Logprobs] | None = None
     pieces: list[OutputPiece] | None = (
-        None  # If the request has an output format, this is `text` after parsing.
+        None  # If the request has a syntax to parse, this is `text` after parsing.
     )
     calls_before: int = 0  # This many tool calls began in the choice's earlier updates.
     stop_string: str | None = None
@@ -73,9 +73,9 @@ def merge(updates: Sequence[Update]) -> Update:
     )
 
 
-def fold(update: Update, output_format: OutputFormat | None) -> tuple[str, str, list[ToolCall]]:
+def fold(update: Update, syntax: OutputSyntax | None) -> tuple[str, str, list[ToolCall]]:
     """Gather the update's parsed pieces into its content, its reasoning and its tool calls."""
-    if update.pieces is None or output_format is None:
+    if update.pieces is None or syntax is None:
         return update.text, "", []
     content = reasoning = ""
     calls: list[ToolCall] = []
@@ -86,7 +86,7 @@ def fold(update: Update, output_format: OutputFormat | None) -> tuple[str, str, 
             reasoning += text
         elif kind == "call":
             index = calls[-1].index + 1 if calls else update.calls_before
-            calls.append(ToolCall(index, output_format.call_id(text, index), text, ""))
+            calls.append(ToolCall(index, syntax.call_id(text, index), text, ""))
         elif calls:
             calls[-1].arguments += text
         else:

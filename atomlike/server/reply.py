@@ -51,7 +51,7 @@ class ReplyWriter(ABC, Generic[Options]):
         self.model = model
         self.id = self.id_prefix + (prepared.request_id or secrets.token_hex(12))
         self.params = prepared.batch[0].request.params
-        self.output_format = prepared.batch[0].output_format
+        self.syntax = prepared.batch[0].syntax
         self.begun: set[int] = set()  # These choices have had a chunk.
 
     @abstractmethod

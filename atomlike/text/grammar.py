@@ -15,7 +15,7 @@ from atomlike.errors import RequestError
 from atomlike.protocol.engine_messages import Grammar
 from atomlike.text.formats import END_THINK, THINK
 from atomlike.text.frames import CLOSE, OPEN, SEPARATOR
-from atomlike.text.parser import OutputFormat
+from atomlike.text.parser import OutputSyntax
 from atomlike.text.tokenizer import Tokenizer, load_tokenizer
 
 ConstraintKind = Literal["json_schema", "regex", "choice"]
@@ -43,7 +43,7 @@ def only_constraint(candidates: Sequence[Constraint]) -> Constraint | None:
 
 
 def build_grammar(
-    tokenizer: Tokenizer, output_format: OutputFormat, constraint: Constraint | None, calls: Mapping[str, Any]
+    tokenizer: Tokenizer, syntax: OutputSyntax, constraint: Constraint | None, calls: Mapping[str, Any]
 ) -> Grammar:
     """Build a grammar for optional reasoning, followed by an answer or by tool calls.
 
@@ -59,9 +59,9 @@ def build_grammar(
     for i, schema in enumerate(calls.values()):
         rules[f"arguments{i}"] = _json(_arguments_schema(schema), "tools", lenient=True)
     if constraint and constraint.kind != "json_schema" and END_THINK in str(constraint.value):
-        output_format = replace(output_format, thinking="off")  # The pattern covers the reasoning itself.
-    frame = {"gpt_oss": _gpt_oss, "kimi_k3": _kimi_k3, None: _thinking_then_answer}[output_format.frame]
-    rules |= frame(tokenizer, output_format, bool(constraint), list(calls))
+        syntax = replace(syntax, thinking="off")  # The pattern covers the reasoning itself.
+    frame = {"gpt_oss": _gpt_oss, "kimi_k3": _kimi_k3, None: _thinking_then_answer}[syntax.frame]
+    rules |= frame(tokenizer, syntax, bool(constraint), list(calls))
     source = llguidance.LLMatcher.grammar_from_lark(
         "".join(f"{name}: {body}\n" for name, body in rules.items())
     )
@@ -71,34 +71,28 @@ def build_grammar(
 
 
 def _thinking_then_answer(
-    tokenizer: Tokenizer, output_format: OutputFormat, answer: bool, names: list[str]
+    tokenizer: Tokenizer, syntax: OutputSyntax, answer: bool, names: list[str]
 ) -> dict[str, str]:
     rules = {"reply": " | ".join(["answer"] * answer + ["calls"] * bool(names))}
     if names:
         heads = [_literal(f'{{"name": {json.dumps(name)}, "arguments": ') for name in names]
         rules["call"] = " | ".join(f'{head} arguments{i} "}}"' for i, head in enumerate(heads))
         rules["calls"] = (
-            '"[" call "]"'
-            if output_format.one_call
-            else f'"[" call (", " call){{0,{MAX_FORCED_CALLS - 1}}} "]"'
+            '"[" call "]"' if syntax.one_call else f'"[" call (", " call){{0,{MAX_FORCED_CALLS - 1}}} "]"'
         )
-    if output_format.thinking == "off":
+    if syntax.thinking == "off":
         return rules | {"start": "reply"}
     if END_THINK in tokenizer.added:
         rules["thought"] = f"ANY {_marker(tokenizer, END_THINK)}"
     else:
         rules["thought[lazy]"] = f"ANY {_literal(END_THINK)}"
     opening = (
-        "thought SPACE?"
-        if output_format.thinking == "open"
-        else f"({_marker(tokenizer, THINK)} thought SPACE?)?"
+        "thought SPACE?" if syntax.thinking == "open" else f"({_marker(tokenizer, THINK)} thought SPACE?)?"
     )
     return rules | {"start": f"{opening} reply"}
 
 
-def _gpt_oss(
-    tokenizer: Tokenizer, output_format: OutputFormat, answer: bool, names: list[str]
-) -> dict[str, str]:
+def _gpt_oss(tokenizer: Tokenizer, syntax: OutputSyntax, answer: bool, names: list[str]) -> dict[str, str]:
     start, channel, message, end = (
         _marker(tokenizer, f"<|{n}|>") for n in ("start", "channel", "message", "end")
     )
@@ -111,9 +105,7 @@ def _gpt_oss(
     return {"start": f"({analysis})? {channel} ({' | '.join(replies)})"}
 
 
-def _kimi_k3(
-    tokenizer: Tokenizer, output_format: OutputFormat, answer: bool, names: list[str]
-) -> dict[str, str]:
+def _kimi_k3(tokenizer: Tokenizer, syntax: OutputSyntax, answer: bool, names: list[str]) -> dict[str, str]:
     def tag(marker: str, head: str) -> str:
         return f"{_marker(tokenizer, marker)} {head} {_marker(tokenizer, SEPARATOR)}"
 
@@ -131,9 +123,9 @@ def _kimi_k3(
             arguments = element("json", f"arguments{i}", " " + _literal(' type="object"'))
             calls.append(element("call", arguments, f' {named} /[0-9]{{1,3}}/ "\\""'))
         rules["call"] = " | ".join(calls)
-        repeated = "call" if output_format.one_call else f"call{{1,{MAX_FORCED_CALLS}}}"
+        repeated = "call" if syntax.one_call else f"call{{1,{MAX_FORCED_CALLS}}}"
         replies.append(f"{end_response} {element('tools', repeated)}")
-    thought = f"ANY {end_think} {tag(OPEN, _literal('response'))}" if output_format.thinking == "open" else ""
+    thought = f"ANY {end_think} {tag(OPEN, _literal('response'))}" if syntax.thinking == "open" else ""
     return rules | {"start": f"{thought} ({' | '.join(replies)}) {end_message}"}
 
 

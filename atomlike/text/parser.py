@@ -12,7 +12,7 @@ from atomlike.text.scanner import Read
 Thinking = Literal["off", "optional", "open"]
 
 
-class OutputFormat(Struct, frozen=True, kw_only=True):
+class OutputSyntax(Struct, frozen=True, kw_only=True):
     """Tells the parser what to expect in the output of one request."""
 
     thinking: Thinking = "off"  # "open" means that the prompt has already begun a thinking block.
@@ -52,9 +52,9 @@ def first_thinking_state(prompt_end: str) -> Thinking:
 class Parser:
     """Parses one choice's output incrementally. `push` returns the pieces that its text completes."""
 
-    def __init__(self, output_format: OutputFormat) -> None:
-        self._out = OutputScanner(output_format.tools, one_call=output_format.one_call)
-        self._reading = _read(self._out, output_format)
+    def __init__(self, syntax: OutputSyntax) -> None:
+        self._out = OutputScanner(syntax.tools, one_call=syntax.one_call)
+        self._reading = _read(self._out, syntax)
 
     def push(self, text: str, *, last: bool = False) -> list[OutputPiece]:
         out = self._out
@@ -65,18 +65,16 @@ class Parser:
         return pieces
 
 
-def _read(out: OutputScanner, output_format: OutputFormat) -> Read[None]:
-    if output_format.frame:
-        yield from FRAMED_FORMATS[output_format.frame](out, output_format.thinking == "open")
+def _read(out: OutputScanner, syntax: OutputSyntax) -> Read[None]:
+    if syntax.frame:
+        yield from FRAMED_FORMATS[syntax.frame](out, syntax.thinking == "open")
         return
-    if output_format.thinking != "off" and (
-        (yield from out.accept(THINK)) or output_format.thinking == "open"
-    ):
+    if syntax.thinking != "off" and ((yield from out.accept(THINK)) or syntax.thinking == "open"):
         yield from out.skip_space()
         yield from out.until([END_THINK], out.reasoning, trim=True)
         yield from out.skip_space()
-    tool_format = TOOL_FORMATS[output_format.tool_format] if output_format.tool_format else None
-    if output_format.bare_calls or (tool_format and tool_format.bare):
+    tool_format = TOOL_FORMATS[syntax.tool_format] if syntax.tool_format else None
+    if syntax.bare_calls or (tool_format and tool_format.bare):
         yield from _try_calls(out, json_calls(out, known_only=True))
     if tool_format is None:
         yield from out.until((), out.content)

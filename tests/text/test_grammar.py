@@ -7,7 +7,7 @@ from atomlike.config import make_config
 from atomlike.errors import RequestError
 from atomlike.text.formats import TOOL_FORMATS
 from atomlike.text.grammar import Constraint, build_grammar, grammar_tokenizer
-from atomlike.text.parser import OutputFormat, first_thinking_state
+from atomlike.text.parser import OutputSyntax, first_thinking_state
 from tests.text import vocabularies
 from tests.text.test_parser import parse
 
@@ -35,8 +35,8 @@ def accepts(request, tmp_path_factory):
         make_config(model=folder), tokenizer.size + 5, [tokenizer.added["<|eos|>"]]
     )
 
-    def accepts(text, constraint=None, calls=None, **output_format):
-        grammar = build_grammar(tokenizer, OutputFormat(**output_format), constraint, calls or {})
+    def accepts(text, constraint=None, calls=None, **syntax):
+        grammar = build_grammar(tokenizer, OutputSyntax(**syntax), constraint, calls or {})
         matcher = LLMatcher(vocabulary, grammar.source, log_level=0)
         assert not matcher.is_error(), matcher.get_error()
         for token in tokenizer.encode(text):
@@ -76,8 +76,8 @@ def test_the_schema_binds_the_answer_and_not_the_thinking(accepts):
 def test_forced_calls_fit_their_tools_and_parse(accepts):
     text = '[{"name": "add", "arguments": {"to": 2}}, {"name": "now", "arguments": {}}]'
     assert accepts(text, calls=TOOLS)
-    output_format = OutputFormat(tools=dict.fromkeys(TOOLS, ()), bare_calls=True)
-    assert parse(output_format, text) == ("", "", [("add", '{"to": 2}'), ("now", "{}")])
+    syntax = OutputSyntax(tools=dict.fromkeys(TOOLS, ()), bare_calls=True)
+    assert parse(syntax, text) == ("", "", [("add", '{"to": 2}'), ("now", "{}")])
     assert not accepts(text, calls=TOOLS, one_call=True)
     for wrong in (text.replace("2", '"2"'), text.replace("now", "then"), text.replace("{}", '{"x":1}'), "[]"):
         assert not accepts(wrong, calls=TOOLS)
@@ -90,7 +90,7 @@ def test_harmony_answers_and_calls_in_its_own_channels(accepts):
     assert not accepts(thought + "<|channel|>final<|message|>No.", COUNT, frame="gpt_oss")
     call = '<|channel|>commentary to=functions.add json<|message|>{"to":2}'
     assert accepts(thought + call, calls=TOOLS, frame="gpt_oss")
-    assert parse(OutputFormat(frame="gpt_oss", tools={"add": []}), thought + call) == (
+    assert parse(OutputSyntax(frame="gpt_oss", tools={"add": []}), thought + call) == (
         "",
         "Hm.",
         [("add", '{"to":2}')],
@@ -117,7 +117,7 @@ def test_forced_text_may_spell_a_marker(tmp_path, eos):
     )
     text = "<think>a</think> <|eos|>"
     grammar = build_grammar(
-        tokenizer, OutputFormat(thinking="optional"), Constraint("choice", [text], "f"), {}
+        tokenizer, OutputSyntax(thinking="optional"), Constraint("choice", [text], "f"), {}
     )
     matcher, ids = LLMatcher(vocabulary, grammar.source, log_level=0), []
     while not matcher.is_stopped():
@@ -127,19 +127,19 @@ def test_forced_text_may_spell_a_marker(tmp_path, eos):
 
 
 def test_kimi_k3_answers_and_calls_in_its_own_elements(accepts):
-    output_format = {"frame": "kimi_k3", "thinking": first_thinking_state("<|open|>think<|sep|>")}
+    syntax = {"frame": "kimi_k3", "thinking": first_thinking_state("<|open|>think<|sep|>")}
     thought, end = "Hm.<|close|>think<|sep|><|open|>response<|sep|>", "<|close|>message<|sep|>"
     answer = '{"n":1}<|close|>response<|sep|>' + end
-    assert accepts(thought + answer, COUNT, **output_format) and not accepts(answer, COUNT, **output_format)
+    assert accepts(thought + answer, COUNT, **syntax) and not accepts(answer, COUNT, **syntax)
     assert accepts(answer, COUNT, frame="kimi_k3")
-    assert parse(OutputFormat(**output_format), thought + answer) == ('{"n":1}', "Hm.", [])
+    assert parse(OutputSyntax(**syntax), thought + answer) == ('{"n":1}', "Hm.", [])
     call = (
         '<|close|>response<|sep|><|open|>tools<|sep|><|open|>call tool="add" index="1"<|sep|>'
         '<|open|>json type="object"<|sep|>{"to":2}<|close|>json<|sep|>'
         "<|close|>call<|sep|><|close|>tools<|sep|>"
     )
-    assert accepts(thought + call + end, calls=TOOLS, **output_format)
-    assert parse(OutputFormat(**output_format, tools={"add": []}), thought + call + end) == (
+    assert accepts(thought + call + end, calls=TOOLS, **syntax)
+    assert parse(OutputSyntax(**syntax, tools={"add": []}), thought + call + end) == (
         "",
         "Hm.",
         [("add", '{"to":2}')],

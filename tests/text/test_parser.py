@@ -8,7 +8,7 @@ from atomlike.errors import ConfigError
 from atomlike.frontend.outputs import Update, fold
 from atomlike.text.formats import TOOL_FORMATS, choose_reasoning_format, choose_tool_format
 from atomlike.text.frames import FRAMED_FORMATS
-from atomlike.text.parser import OutputFormat, Parser, first_thinking_state
+from atomlike.text.parser import OutputSyntax, Parser, first_thinking_state
 
 TOOLS = {"weather": ["city"], "now": []}
 WEATHER = {"city": "12", "days": [1, {"a": '}"<b>'}]}
@@ -64,16 +64,16 @@ SAMPLES = [
 ]
 
 
-def format_for(name, **others):
-    return OutputFormat(
+def syntax_for(name, **others):
+    return OutputSyntax(
         tool_format=name, frame=name if name in FRAMED_FORMATS else None, tools=TOOLS, **others
     )
 
 
-def parse(output_format, chunks):
-    parser = Parser(output_format)
+def parse(syntax, chunks):
+    parser = Parser(syntax)
     pieces = [piece for chunk in chunks for piece in parser.push(chunk)] + parser.push("", last=True)
-    content, reasoning, calls = fold(Update(0, [], "", pieces=pieces), output_format)
+    content, reasoning, calls = fold(Update(0, [], "", pieces=pieces), syntax)
     return content, reasoning, [(call.name, call.arguments) for call in calls]
 
 
@@ -83,14 +83,14 @@ def test_every_format_has_a_sample():
 
 @pytest.mark.parametrize(("name", "text"), SAMPLES)
 def test_calls_parse_whole_by_character_and_cut_anywhere(name, text):
-    content, _, calls = whole = parse(format_for(name), [text])
+    content, _, calls = whole = parse(syntax_for(name), [text])
     assert content == ("Let me see." if "Let me see." in text else "")
     assert [(tool, json.loads(arguments)) for tool, arguments in calls] == [("weather", WEATHER), ("now", {})]
-    assert parse(format_for(name), text) == whole
-    assert parse(format_for(name, one_call=True), [text])[2] == calls[:1]
+    assert parse(syntax_for(name), text) == whole
+    assert parse(syntax_for(name, one_call=True), [text])[2] == calls[:1]
     for end in range(len(text)):  # as max_tokens would cut it
-        cut = parse(format_for(name), [text[:end]])
-        assert parse(format_for(name), text[:end]) == cut
+        cut = parse(syntax_for(name), [text[:end]])
+        assert parse(syntax_for(name), text[:end]) == cut
         for (tool, arguments), (whole_tool, whole_arguments) in zip(cut[2], calls, strict=False):
             assert tool == whole_tool and whole_arguments.startswith(arguments), text[:end]
 
@@ -120,7 +120,7 @@ FRAGMENTS = [
     bare=st.booleans(),
 )
 def test_damaged_output_parses_the_same_however_it_is_chunked(name, random, thinking, bare):
-    output_format = format_for(name, thinking=thinking, bare_calls=bare)
+    syntax = syntax_for(name, thinking=thinking, bare_calls=bare)
     for _ in range(4):
         text = random.choice([text for sample, text in SAMPLES if sample == name])
         for _ in range(random.randrange(5)):
@@ -128,13 +128,11 @@ def test_damaged_output_parses_the_same_however_it_is_chunked(name, random, thin
             text = text[:at] + random.choice(FRAGMENTS) + text[at + random.choice([0, 1, 9, 60]) :]
         cuts = sorted(random.choices(range(len(text) + 1), k=12))
         chunks = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
-        assert parse(output_format, chunks) == parse(output_format, text) == parse(output_format, [text]), (
-            text
-        )
+        assert parse(syntax, chunks) == parse(syntax, text) == parse(syntax, [text]), text
 
 
 def test_arguments_stream_before_the_call_ends():
-    pieces = Parser(format_for("hermes")).push('<tool_call>{"name": "weather", "arguments": {"city": "Par')
+    pieces = Parser(syntax_for("hermes")).push('<tool_call>{"name": "weather", "arguments": {"city": "Par')
     assert pieces[0] == ("call", "weather")
     assert "".join(text for _, text in pieces[1:]) == '{"city": "Par'
 
@@ -150,7 +148,7 @@ def test_arguments_stream_before_the_call_ends():
     ],
 )
 def test_what_is_not_a_call_stays_content(name, text):
-    assert parse(format_for(name), text) == (text, "", [])
+    assert parse(syntax_for(name), text) == (text, "", [])
 
 
 @pytest.mark.parametrize(
@@ -164,18 +162,18 @@ def test_what_is_not_a_call_stays_content(name, text):
     ],
 )
 def test_the_prompt_decides_whether_output_starts_as_reasoning(prompt_end, text, content, reasoning):
-    output_format = OutputFormat(thinking=first_thinking_state(prompt_end))
-    assert parse(output_format, text) == parse(output_format, [text]) == (content, reasoning, [])
+    syntax = OutputSyntax(thinking=first_thinking_state(prompt_end))
+    assert parse(syntax, text) == parse(syntax, [text]) == (content, reasoning, [])
 
 
 def test_a_call_inside_reasoning_is_only_a_thought():
     text = f"<tool_call>{FIRST}</tool_call>"
-    assert parse(format_for("hermes", thinking="open"), [text + "</think>No."]) == ("No.", text, [])
+    assert parse(syntax_for("hermes", thinking="open"), [text + "</think>No."]) == ("No.", text, [])
 
 
 def test_harmony_channels():
     text = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes."
-    assert parse(OutputFormat(frame="gpt_oss"), text) == ("Yes.", "Hm.", [])
+    assert parse(OutputSyntax(frame="gpt_oss"), text) == ("Yes.", "Hm.", [])
 
 
 def test_formats_are_chosen_from_the_model_unless_named():

@@ -70,7 +70,7 @@ class ChatWriter(OpenAIWriter[OpenAIOptions]):
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def choice(self, update: Update, *, first: bool) -> Json:
-        content, reasoning, calls = fold(update, self.output_format)
+        content, reasoning, calls = fold(update, self.syntax)
         stream = self.prepared.stream
         message: Json = {"role": "assistant"} if first else {}
         if not stream:

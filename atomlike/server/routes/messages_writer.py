@@ -97,8 +97,8 @@ class MessagesWriter(ReplyWriter[None]):
         plain = [OutputPiece("content", update.text)] if update.text else []
         for kind, text in plain if update.pieces is None else update.pieces:
             if kind == "call":
-                assert self.output_format is not None
-                call_id = self.output_format.call_id(text, self._calls)
+                assert self.syntax is not None
+                call_id = self.syntax.call_id(text, self._calls)
                 self._calls += 1
                 yield from self._start({"type": "tool_use", "id": call_id, "name": text, "input": {}})
                 continue

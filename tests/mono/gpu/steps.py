@@ -46,9 +46,14 @@ def _decode_step(decoder, ops, rows, kv_dtype, context, blocks):
     groups = [CacheGroup(kind=k, blocks=blocks, block_tokens=BLOCK) for k in sorted({p.kind for p in parts})]
     pools = KVPools(groups, parts, ops.device)
     inputs = InputBatch(
-        groups, max_num_seqs=rows, max_num_tokens=rows, max_model_len=context, dcp_group=None, device=ops.device,,
+        groups,
+        max_num_seqs=rows,
+        max_num_tokens=rows,
+        max_model_len=context,
+        dcp_group=None,
+        device=ops.device,
         to_device=lambda array: torch.from_numpy(array).to(ops.device),
-    )  # fmt: skip
+    )
     batch = inputs.padded_batch(rows, rows)
     return lambda ops: [decoder.logits(ops, *decoder.forward(ops, batch, pools.caches))], inputs, pools
 
