@@ -114,9 +114,14 @@ def test_a_missing_package_costs_only_what_needs_it(checked_without):
     assert "tests/ops/triton/test_kernels.py" in command and "tests/e2e/test_triton.py" not in command
 
 
+def test_a_missing_package_has_the_name_that_pip_knows(checked_without):
+    _, found, opening, _ = checked_without("zmq")
+    assert found["serve"] == "not run" and "pip install pyzmq" in opening
+
+
 def test_missing_builds_are_named(checked_without):
-    _, found, opening, _ = checked_without(needs.CPU_KERNELS, "zmq")
-    assert found["doctor"] == "passed" and "pip install pyzmq" in opening
+    _, found, opening, _ = checked_without(needs.CPU_KERNELS)
+    assert found["doctor"] == "passed"
     assert re.search(r"test_gpu_worker.py needs [^.]*the CPU kernels", opening) and "build_ext" in opening
 
 
