@@ -32,7 +32,7 @@ class CompiledKernel:
     binary: Binary
 
 
-def sketch(config_json: Mapping[str, Any], config: EngineConfig, arch: str, rows: int = 2) -> DummyModel:
+def meta_model(config_json: Mapping[str, Any], config: EngineConfig, arch: str, rows: int = 2) -> DummyModel:
     """Returns the model on the meta device, where it has shapes but takes no memory."""
     checkpoint = dummy_checkpoint(config_json, config)
     ops = Ops(torch.device("meta"), getattr(torch, checkpoint.dtype), {})
@@ -53,14 +53,14 @@ def sources(calls: Iterable[Call], arch: str) -> Iterator[tuple[str, Source]]:
 
 
 def compile_all(config_json: Mapping[str, Any], config: EngineConfig, arch: str) -> Iterator[CompiledKernel]:
-    model = sketch(config_json, config, arch)
+    model = meta_model(config_json, config, arch)
     for use, source in sources(model.calls(), arch):
         with _explained(f"{source.name} ({use})", arch):
             binary = source.compile()
         yield CompiledKernel(use, binary)
     for rows in (1, bucket(model.decoder.spec.mono.max_rows)):  # The sizes in between use the same code.
         with _explained("mono", arch):
-            binaries = compile_ahead(sketch(config_json, config, arch, rows).decode_calls(), arch)
+            binaries = compile_ahead(meta_model(config_json, config, arch, rows).decode_calls(), arch)
         yield from (CompiledKernel(f"a decode step, rows={rows}", binary) for binary in binaries)
 
 

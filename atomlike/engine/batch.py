@@ -41,7 +41,7 @@ class ScheduledBatch:
             self.sampling_metadata.append(sampling_metadata(sequence))
             sequence.metadata_sent = True
         sequence.blocks.write_updates(sequence.req_pool_idx, self.cache_updates)
-        sequence.fast_path_end = 0 if sequence.needs_history else sequence.blocks.capacity
+        sequence.fast_path_end = 0 if sequence.depends_on_output else sequence.blocks.capacity
 
     def add_decodes(self, sequences: list[Sequence]) -> None:
         """The fast path: one row for each sequence, which must need nothing but its newest token."""

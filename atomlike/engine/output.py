@@ -10,7 +10,7 @@ from atomlike.protocol.plan import Logprobs
 
 
 class OutputBuffer:
-    """Gathers outputs and their metrics, so that a whole step's cross to the API process in one message."""
+    """Gathers outputs and their metrics, so that all of a step's outputs leave in one message."""
 
     def __init__(self, stats: SharedStats) -> None:
         self._stats = stats

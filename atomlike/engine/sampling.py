@@ -45,7 +45,9 @@ def sampling_extras(
     prompt_logprob_ids = b""
     if seq_group.needs_prompt_logprobs:
         prompt_logprob_ids = seq_group.request.prompt[(start + 1) * ID_BYTES : (end + 1) * ID_BYTES]
-    if not (prompt_logprob_ids or (num_samples and (sequence.needs_history or seq_group.do_remote_decode))):
+    if not (
+        prompt_logprob_ids or (num_samples and (sequence.depends_on_output or seq_group.do_remote_decode))
+    ):
         return None
     return SamplingExtras(
         token_history=token_history(sequence, draft_token_ids) if num_samples else None,
@@ -57,7 +59,7 @@ def sampling_extras(
 
 
 def token_history(sequence: Sequence, draft_token_ids: list[int]) -> bytes | None:
-    """The known tokens and then the drafts, if the request has penalties."""
-    if not sequence.seq_group.has_penalties:
+    """The known tokens and then the drafts, if the request needs them."""
+    if not sequence.seq_group.needs_token_history:
         return None
     return sequence.tokens.packed(0, sequence.num_tokens) + array("i", draft_token_ids).tobytes()

@@ -234,7 +234,7 @@ class Scheduler:
         sequence.fast_path_end = 0
         sequence.prefill_end = max(sequence.seq_group.prompt_len, sequence.num_tokens - 1)
         sequence.can_run_ahead = (
-            self._async_scheduling and not sequence.needs_history and sequence.index != PARENT
+            self._async_scheduling and not sequence.depends_on_output and sequence.index != PARENT
         )
         self.running.append(sequence)
 

@@ -54,7 +54,8 @@ class SequenceGroup:
         max_tokens = int(params.max_tokens != 0) if self.do_remote_decode else params.max_tokens
         self.max_len = context_length(info) if max_tokens is None else self.prompt_len + max_tokens
         self.stop_ids = request.stop_ids(info.eos_token_ids)
-        self.has_penalties = (
+        # If so, each plan carries all of a choice's tokens to the sampler. Today only penalties need that.
+        self.needs_token_history = (
             params.repetition_penalty != 1 or params.presence_penalty != 0 or params.frequency_penalty != 0
         )
         self.num_cached_tokens: int | None = None  # the prefix hit; set when the prompt first gets blocks
@@ -113,7 +114,7 @@ class Sequence:
         self.req_pool_idx = -1
         self.metadata_sent = False  # whether the workers have its SamplingMetadata
         self.prefill_end = 0  # earlier positions are prompt, or output that is being recomputed
-        self.fast_path_end = 0  # to decode at an earlier position, a plan needs nothing but the token
+        self.fast_path_end = 0  # below this position, a decode needs no new block and no sampling extras
         self.can_run_ahead = False  # whether it may be scheduled before its last token is known
         self.draft_token_ids: list[int] = []
         self.matcher: GrammarMatcher | None = None
@@ -128,9 +129,9 @@ class Sequence:
         self.status = status
 
     @property
-    def needs_history(self) -> bool:
-        """Whether sampling depends on the tokens so far, through a grammar or through penalties."""
-        return self.matcher is not None or self.seq_group.has_penalties
+    def depends_on_output(self) -> bool:
+        """Whether sampling depends on the tokens so far, so that a step needs SamplingExtras."""
+        return self.matcher is not None or self.seq_group.needs_token_history
 
     def append_tokens(self, token_ids: list[int]) -> tuple[int, FinishReason | None]:
         """Append output tokens until one ends the choice. Returns how many were taken, and why it ended."""

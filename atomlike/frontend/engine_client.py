@@ -93,7 +93,8 @@ class EngineClient:
     async def submit(self, request: EngineCoreRequest, limited: bool = True) -> RequestOutputCollector:
         """Send a request from `InputProcessor` to the replica with the fewest unfinished choices.
 
-        A refusal raises `RequestError` here, before any output. Unless `limited`, a full queue accepts it.
+        A refusal raises `RequestError` here, before any output. With `limited=False`, the request is
+        accepted even if the queue is full.
         """
         if self._refusing:
             raise RequestError(None, self._refusing, 503)

@@ -48,7 +48,7 @@ class ServingLLM(AsyncLLM):
         return self._parts.engine.transfer_info
 
     async def submit(self, processed: "ProcessedRequest", *, limited: bool = True) -> "OutputProcessor":
-        """Start a request. The caller must close the result. Unless `limited`, a full queue accepts it."""
+        """Start a request. The caller must close the result. `limited=False` ignores a full queue."""
         return await self._submit(processed, limited=limited)
 
     async def drain(self, seconds: float) -> None:

@@ -51,10 +51,10 @@ class Program:
         self.segments = 0
         self.launched = {call.name for call in self.calls if not runtime.takes(call)}
         self._runtime, self._ops, self._forward = runtime, ops, forward
-        self._stages: list[RunSegment | Call] = []
+        self._parts: list[RunSegment | Call] = []
         for resident, run in groupby(self.calls, runtime.takes):
             calls = list(run)
-            self._stages += [runtime.build(calls)] if resident else calls
+            self._parts += [runtime.build(calls)] if resident else calls
             self.segments += resident
 
     def keeping(self, keep: Keep) -> "Program":
@@ -66,7 +66,7 @@ class Program:
 
         Segments skip the padding rows, but ordinary launches compute them too.
         """
-        for stage in self._stages:
+        for stage in self._parts:
             if isinstance(stage, Call):
                 self._ops.run(stage)
             else:

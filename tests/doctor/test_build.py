@@ -14,7 +14,7 @@ import triton
 
 from atomlike.cli import main
 from atomlike.config import make_config
-from atomlike.doctor.compile_kernels import STEP_TOKENS, CompiledKernel, sketch, sources
+from atomlike.doctor.compile_kernels import STEP_TOKENS, CompiledKernel, meta_model, sources
 from atomlike.doctor.presets import PRESETS
 from atomlike.errors import ConfigError
 from atomlike.ops import calls
@@ -31,7 +31,7 @@ MATRIX_KERNELS = {"linear", "attend", "expert_product", "delta_prepare", "delta_
 
 
 def recorded(config_json, arch, *ops, **settings):
-    every = sketch(config_json, make_config(model="sketch", **settings), arch).calls()
+    every = meta_model(config_json, make_config(model="sketch", **settings), arch).calls()
     return [call for call in every if not ops or isinstance(call, ops)]
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from atomlike.config import make_config
-from atomlike.doctor.compile_kernels import sketch
+from atomlike.doctor.compile_kernels import meta_model
 from atomlike.doctor.presets import PRESETS
 from atomlike.mono.gpu import compile_ahead
 from atomlike.ops.triton import launches_for
@@ -54,7 +54,7 @@ def test_the_figures_are_those_that_the_assembler_gives(name, monkeypatch, capsy
 @pytest.mark.parametrize(("model", "op"), [("qwen3-30b-a3b", "experts"), ("qwen3_next", "delta")])
 def test_a_decode_step_is_one_kernel(model, op):
     config_json = PRESETS.get(model) or json.loads((tiny(model) / "config.json").read_text())
-    calls = sketch(config_json, make_config(model=model), ARCH, rows=1).decode_calls()
+    calls = meta_model(config_json, make_config(model=model), ARCH, rows=1).decode_calls()
     assert op in {call.name for call in calls}
     [binary] = compile_ahead(calls, ARCH)
     check_binary(binary)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from atomlike.config import make_config
-from atomlike.doctor.compile_kernels import sketch
+from atomlike.doctor.compile_kernels import meta_model
 from atomlike.doctor.presets import PRESETS
 from ci.gpu_check import ROOT, check, model, needs, serve, steps, survey
 from tests.support.processes import environment
@@ -122,7 +122,9 @@ def test_a_missing_package_has_the_name_that_pip_knows(checked_without):
 def test_missing_builds_are_named(checked_without):
     _, found, opening, _ = checked_without(needs.CPU_KERNELS)
     assert found["doctor"] == "passed"
-    assert re.search(r"test_gpu_worker.py needs [^.]*the CPU kernels", opening) and "build_ext" in opening
+    assert (
+        re.search(r"test_gpu_model_runner.py needs [^.]*the CPU kernels", opening) and "build_ext" in opening
+    )
 
 
 @pytest.mark.slow
@@ -172,7 +174,7 @@ def test_the_survey_describes_a_card(monkeypatch, capsys):
 @pytest.mark.parametrize(("free", "room"), [(12 << 30, 6 << 30), (80 << 30, 12 << 30)])
 def test_the_model_has_as_many_layers_as_fit(preset, free, room):
     def size(config_json):
-        return sketch(config_json, make_config(model=preset), "sm_90").decoder.weight_bytes
+        return meta_model(config_json, make_config(model=preset), "sm_90").decoder.weight_bytes
 
     config_json = model.scaled(preset, free)
     assert (

@@ -1,6 +1,6 @@
 """The transport for each value of `kv_connector`.
 
-The engine process imports this module and must not load torch, so transports import torch inside functions.
+With several ranks the engine process loads no torch, so transports import it only inside functions.
 """
 
 from atomlike.kv_transfer.transports import Transport
