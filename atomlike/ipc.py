@@ -5,11 +5,13 @@ typed msgspec messages over ZMQ, through sockets in a private folder. A send nev
 message, so the caller must bound how much it has outstanding.
 
 Only the parent decides when a child stops. Ctrl-C and service managers signal a whole process group while
-the server may still want to drain, so a child ignores SIGINT and SIGTERM. It ends when its parent does.
+the server may still want to drain, so a child ignores SIGINT, SIGTERM and SIGHUP.
+It ends when its parent does.
 """
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import secrets
@@ -26,7 +28,7 @@ from pathlib import Path
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 import zmq
-from msgspec import msgpack
+from msgspec import json, msgpack
 
 from atomlike import envs
 from atomlike.log import start_logging
@@ -57,13 +59,26 @@ def make_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix="atomlike-", dir=None if short else "/tmp"))
 
 
-def _open(kind: int, path: str) -> zmq.Socket:
-    """Each socket has its own context, so that one can be flushed while another thread waits on the other."""
-    socket = zmq.Context().socket(kind)
+@functools.cache
+def _context_of(pid: int) -> zmq.Context:
+    """A process's one context. It is keyed by pid, because a fork cannot use its parent's.
+
+    Starting a context aborts the process if no file descriptor is left, whereas opening a socket in a
+    running one only raises. A server starts its engine first, so it never has to start a context under load.
+    """
+    return zmq.Context()
+
+
+def _open(context: zmq.Context, kind: int, path: str) -> zmq.Socket:
+    socket = context.socket(kind)
     socket.hwm, socket.linger, socket.maxmsgsize = 0, 0, _MAX_MESSAGE_BYTES
     socket.reconnect_ivl = 10  # milliseconds; the parent connects before the child has bound
-    # The sender connects, because only that side can queue a message before its peer exists.
-    (socket.connect if kind == zmq.PUSH else socket.bind)(f"ipc://{path}")
+    try:
+        # The sender connects, because only that side can queue a message before its peer exists.
+        (socket.connect if kind == zmq.PUSH else socket.bind)(f"ipc://{path}")
+    except zmq.ZMQError:
+        socket.close()
+        raise
     return socket
 
 
@@ -76,8 +91,17 @@ def _poll(sources: Sequence[zmq.Socket | int], timeout_s: float | None) -> None:
 class _Link(Generic[T]):
     """What both ends do. Any thread may send, but only one at a time may receive."""
 
-    def __init__(self, inbound: str, outbound: str, receives: Any) -> None:
-        self._inbound, self._outbound = _open(zmq.PULL, inbound), _open(zmq.PUSH, outbound)
+    def __init__(
+        self, inbound: str, outbound: str, receives: Any, outbound_context: zmq.Context | None = None
+    ) -> None:
+        context = _context_of(os.getpid())
+        with contextlib.ExitStack() as undo:
+            try:
+                self._inbound = undo.enter_context(_open(context, zmq.PULL, inbound))
+                self._outbound = _open(outbound_context or context, zmq.PUSH, outbound)
+            except zmq.ZMQError as error:
+                raise OSError(error.errno, error.strerror) from None
+            undo.pop_all()
         self._decode: Callable[[bytes], T] = msgpack.Decoder(receives).decode
         self._sending = threading.Lock()
 
@@ -111,7 +135,7 @@ class Child(_Link[T]):
 
         The child is a fresh interpreter, so the user's script is not run again. It finds the same modules
         as this process and logs at the same level. With `own_group`, it leads a new process group, and
-        `close` kills that whole group.
+        `close` kills that whole group. If the child cannot be started, this raises OSError.
         """
         self._folder, self._own_group = folder or make_folder(), own_group
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -122,7 +146,10 @@ class Child(_Link[T]):
             undo.callback(shutil.rmtree, self._folder, ignore_errors=True)
             super().__init__(f"{name}.up", f"{name}.down", receives)
             undo.callback(self._close_sockets)
-            self.send(args)
+            self._outbound.send(json.encode(args))  # unlike MessagePack, JSON has integers of any size
+            self._exit_fd, writable = os.pipe()  # readable once the child has exited
+            undo.callback(os.close, self._exit_fd)
+            undo.callback(os.close, writable)
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, name, str(level)],
                 stdin=subprocess.PIPE,  # nothing is written to it; its closing tells the child to stop
@@ -130,7 +157,6 @@ class Child(_Link[T]):
                 process_group=0 if own_group else None,
             )
             undo.pop_all()
-        self._exit_fd, writable = os.pipe()  # readable once the child has exited
         self._exited = False
         threading.Thread(target=self._watch, args=(writable,), name=f"{module} watcher", daemon=True).start()
 
@@ -195,8 +221,8 @@ class Child(_Link[T]):
 
     def _close_sockets(self) -> None:
         with self._sending:
-            self._outbound.context.destroy()
-        self._inbound.context.destroy()
+            self._outbound.close()
+        self._inbound.close()
 
     def _watch(self, writable: int) -> None:
         self.process.wait()
@@ -228,7 +254,8 @@ class Parent(_Link[T]):
     """A child's end of the link."""
 
     def __init__(self, name: str, receives: Any) -> None:
-        super().__init__(f"{name}.down", f"{name}.up", receives)
+        # Only ending a context flushes its sockets, and `exit` must do that while another thread receives.
+        super().__init__(f"{name}.down", f"{name}.up", receives, outbound_context=zmq.Context())
         # A background thread calls this when the parent has ended, or has asked this process to stop.
         self.on_parent_exit: Callable[[], object] = lambda: os._exit(1)
         self._folder = Path(name).parent
@@ -259,11 +286,12 @@ class Parent(_Link[T]):
 
 def connect(args_type: type[A], receives: Any = None) -> tuple[A, Parent[Any]]:
     """In a child: the `args` that `Child` was given, and a link that takes messages of type `receives`."""
-    # SIGTTOU would stop a child in a background process group that writes to the terminal.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGTTOU):
+    # SIGTTOU would stop a child in a background process group that writes to the terminal. A handler would
+    # not do, because a signal that is handled interrupts the system calls of libraries such as RCCL.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGTTOU):
         signal.signal(number, signal.SIG_IGN)
     name, level = sys.argv[1:]
     start_logging(int(level))
     parent: Parent[Any] = Parent(name, receives)
     threading.Thread(target=parent._watch, name="parent watcher", daemon=True).start()
-    return msgpack.decode(parent._inbound.recv(), type=args_type), parent
+    return json.decode(parent._inbound.recv(), type=args_type), parent

@@ -7,7 +7,9 @@ import sys
 from atomlike import ipc
 
 if __name__ == "__main__":
-    task, parent = ipc.connect(str, bytes)
+    task, parent = ipc.connect(str | int, bytes)
+    if isinstance(task, int):
+        parent.send(str(task))
     if task == "fail":
         parent.send("last words")
         parent.exit(3)

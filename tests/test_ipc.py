@@ -57,7 +57,7 @@ def test_a_child_has_its_parents_log_level_and_module_path(monkeypatch, tmp_path
 def test_only_the_parent_stops_a_child():
     with ipc.Child(CHILD, "linger", str) as child:
         assert child.receive(60) == "ready"
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             child.process.send_signal(number)
         child.send(b"abc")
         assert child.receive(60) == "3"
@@ -67,6 +67,7 @@ def test_only_the_parent_stops_a_child():
 
 
 def test_nothing_is_left_after_a_close_or_a_failed_start(monkeypatch):
+    ipc.Child(CHILD, "echo", str).close()  # the first child starts ZMQ's threads, which stay
     me, folders = psutil.Process(), [ipc.make_folder(), ipc.make_folder()]
     before = me.num_fds(), me.num_threads()
     ipc.Child(CHILD, "echo", str, folder=folders[0]).close()
@@ -98,3 +99,35 @@ def test_a_child_ends_and_cleans_up_when_its_parent_is_killed_while_it_starts():
         parent.kill()
     wait_until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE, "the child to end")
     assert not Path(folder).exists()
+
+
+CROWDED = f"""
+import os, resource
+from atomlike import ipc
+ipc.Child({CHILD!r}, "echo", str).close()
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+held, outcomes = [], []
+try:
+    while True:
+        held.append(os.dup(0))
+except OSError:
+    pass
+for _ in range(24):
+    try:
+        ipc.Child({CHILD!r}, "echo", str).close()
+        outcomes.append("started")
+    except OSError:
+        outcomes.append("refused")
+    os.close(held.pop())
+print(outcomes[0], outcomes[-1])
+"""
+
+
+def test_with_few_descriptors_left_a_start_fails_with_an_oserror():
+    done = subprocess.run([sys.executable, "-c", CROWDED], capture_output=True, text=True, env=environment())
+    assert (done.returncode, done.stdout) == (0, "refused started\n"), done.stderr
+
+
+def test_a_childs_arguments_may_have_any_integer_that_json_has():
+    with ipc.Child(CHILD, 10**30, str) as child:
+        assert child.receive(60) == str(10**30)
