@@ -5,6 +5,7 @@ modules that need the tokenizer's libraries are imported in `_load_bundle`, whil
 """
 
 import asyncio
+import weakref
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -57,7 +58,7 @@ class _Started:
 
 @dataclass
 class _AbortHandle:
-    """Lets `abort` reach a request, even one that is still being tokenized or submitted."""
+    """Lets `abort` reach a request, even one that has not been read, tokenized or submitted yet."""
 
     aborted: bool = False
     processor: "OutputProcessor | None" = None
@@ -80,7 +81,8 @@ class AsyncLLM:
         choose_reasoning_format(reasoning_parser)
         self._parsers = tool_call_parser, reasoning_parser
         self._started: _Started | None = None
-        self._handles: dict[str, _AbortHandle] = {}
+        # Each stream owns its handle, so one that is dropped before it is read gives its id back.
+        self._handles: weakref.WeakValueDictionary[str, _AbortHandle] = weakref.WeakValueDictionary()
 
     async def __aenter__(self) -> Self:
         if self._started is None:
@@ -125,7 +127,9 @@ class AsyncLLM:
                 prompt, params, structure, cache_salt=cache_salt, kv_transfer_params=kv_transfer_params
             )
 
-        return self._stream(process, request_id, in_thread=isinstance(prompt, str))
+        return self._stream(
+            process, request_id, self._new_handle(request_id), in_thread=isinstance(prompt, str)
+        )
 
     def chat(
         self,
@@ -144,7 +148,7 @@ class AsyncLLM:
                 messages, params, options, cache_salt=cache_salt, kv_transfer_params=kv_transfer_params
             )
 
-        return self._stream(process, request_id, in_thread=True)
+        return self._stream(process, request_id, self._new_handle(request_id), in_thread=True)
 
     async def abort(self, request_id: str) -> None:
         """End a request's unfinished choices with the finish reason "abort". An unknown id is ignored."""
@@ -186,9 +190,14 @@ class AsyncLLM:
         return OutputProcessor(processed, collector, parts.bundle.tokenizer, parts.engine.info.eos_token_ids)
 
     async def _stream(
-        self, process: Callable[[], "ProcessedRequest"], request_id: str | None, *, in_thread: bool
+        self,
+        process: Callable[[], "ProcessedRequest"],
+        request_id: str | None,
+        handle: _AbortHandle,
+        *,
+        in_thread: bool,
     ) -> AsyncGenerator[Output, None]:
-        with self._register(request_id) as handle:
+        with self._register(request_id, handle):
             processed = await asyncio.to_thread(process) if in_thread else process()
             processor = handle.processor = await self._submit(processed)
             try:
@@ -207,17 +216,23 @@ class AsyncLLM:
             finally:
                 processor.close()
 
+    def _new_handle(self, request_id: str | None) -> _AbortHandle:
+        """If the id is not valid or not free, the stream says so when it is first read."""
+        handle = _AbortHandle()
+        if isinstance(request_id, str):
+            self._handles.setdefault(request_id, handle)
+        return handle
+
     @contextmanager
-    def _register(self, request_id: str | None) -> Iterator[_AbortHandle]:
+    def _register(self, request_id: str | None, handle: _AbortHandle) -> Iterator[None]:
         if request_id is None:
-            yield _AbortHandle()
+            yield
             return
         if not isinstance(request_id, str):
             raise RequestError("request_id", f"must be a string, not {type(request_id).__name__}")
-        if request_id in self._handles:
+        if self._handles.setdefault(request_id, handle) is not handle:
             raise RequestError("request_id", f"{request_id!r} belongs to a stream that is still open")
-        handle = self._handles[request_id] = _AbortHandle()
         try:
-            yield handle
+            yield
         finally:
             del self._handles[request_id]

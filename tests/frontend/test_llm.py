@@ -215,6 +215,16 @@ def test_abort_reaches_a_request_that_is_still_being_tokenized(run):
     assert (output.token_ids, output.finish_reason) == ([], "abort")
 
 
+def test_abort_reaches_a_stream_that_nobody_has_read_yet(run):
+    async def abort_at_once(inner):
+        inner.generate([5], ENDLESS, request_id="a")  # a stream that is dropped unread gives its id back
+        stream = inner.generate([5], SamplingParams(max_tokens=50, ignore_eos=True), request_id="a")
+        await inner.abort("a")
+        return [output.finish_reason async for output in stream]
+
+    assert run(abort_at_once) == ["abort"]
+
+
 def test_requests_with_different_salts_share_no_cached_blocks(run):
     async def cached(inner):
         prompt, params = list(range(200, 265)), SamplingParams(max_tokens=1)
