@@ -241,3 +241,21 @@ async def test_a_client_that_sends_all_of_a_refused_chunked_body_learns_why(path
         reply = await reader.read()
         writer.close()
     assert json.loads(reply.partition(b"\r\n\r\n")[2])["error"]["code"] == status
+
+
+@pytest.mark.parametrize("piece_size", [7, 10**4])
+@in_a_loop
+async def test_an_offer_to_upgrade_is_ignored(piece_size):
+    """Java's HttpClient and `curl --http2` send this. Two requests show that the connection goes on."""
+    body = b'{"error": "request"}'
+    request = b"POST /ask HTTP/1.1\r\nHost: toy\r\nConnection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\n"
+    request += b"HTTP2-Settings: AAMAAABk\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+    sock = sockets.reserve("127.0.0.1", 0)
+    async with listening(Toy().app, sock):
+        reader, writer = await asyncio.open_connection(*sock.getsockname())
+        for _ in range(2):
+            for start in range(0, len(request), piece_size):
+                writer.write(request[start : start + piece_size])
+                await asyncio.sleep(0.001)
+            assert b"n: is bad" in await reader.readuntil(b"}}")
+        writer.close()

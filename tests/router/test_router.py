@@ -379,11 +379,22 @@ async def test_a_compressed_body_is_inflated_up_to_the_limit(encoding, compress)
     body = {"prompt": "a" * 900_000}
     whole = compress(json.dumps(body).encode())
     async with routed(worker := FakeWorker()) as client:
-        for data, status in ((compress(bytes(MAX_BODY_BYTES + 1)), 413), (b"{}", 400), (whole[:-4], 400)):
+        for data, status in (
+            (compress(bytes(MAX_BODY_BYTES + 1)), 413),
+            (b"{}", 400),
+            (compress(b"") * 2000 + whole, 400),
+            (whole[:-4], 400),
+        ):
             reply = await client.post(PATH, data=data, headers={"content-encoding": encoding})
             assert (reply.status, (await reply.json())["error"]["param"]) == (status, "body")
         assert (await client.post(PATH, data=whole, headers={"content-encoding": encoding})).status == 200
-    assert worker.bodies == [body]
+        two = compress(b'{"prompt"') + compress(b': "b"}')
+        assert (await client.post(PATH, data=two, headers={"content-encoding": encoding})).status == 200
+        assert (
+            await client.post(PATH, data=two + b"junk", headers={"content-encoding": encoding})
+        ).status == 400
+        assert worker.bodies == [body, {"prompt": "b"}]
+        assert (await client.get("/v1/models", headers={"content-encoding": encoding})).status == 200
 
 
 @in_a_loop

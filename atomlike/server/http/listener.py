@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import AsyncIterator, Iterator
+from typing import Any
 
+import httptools
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -39,11 +41,53 @@ class _HeaderLimitProtocol(HttpToolsProtocol):
         super().on_headers_complete()
 
 
+class _ReplayingParser(httptools.HttpRequestParser):
+    """Where httptools stops at an upgrade, this parses `replayed_head` and then goes on."""
+
+    replayed_head = b""
+
+    def feed_data(self, data: Any) -> None:
+        while True:
+            try:
+                return super().feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                if not self.replayed_head:
+                    raise
+                data, self.replayed_head = self.replayed_head + data[upgrade.args[0] :], b""
+
+
+class _NoUpgradeProtocol(_HeaderLimitProtocol):
+    """Ignores an Upgrade header, which Java's HttpClient and `curl --http2` send to offer HTTP/2.
+
+    httptools drops the body of a request that has one. So such a request is parsed again, without it.
+    """
+
+    parser: _ReplayingParser
+
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        super().__init__(*args, **keywords)
+        self.parser = _ReplayingParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # Uvicorn's own parser has this.
+
+    def on_headers_complete(self) -> None:
+        parser = self.parser
+        if not (parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers)):
+            super().on_headers_complete()
+            return
+        line = b"%b %b HTTP/%b" % (parser.get_method(), self.url, parser.get_http_version().encode())
+        headers = (b"%b: %b" % header for header in self.headers if header[0] != b"upgrade")
+        parser.replayed_head = b"\r\n".join([line, *headers, b"", b""])
+
+    def on_message_complete(self) -> None:
+        if not self.parser.replayed_head:
+            super().on_message_complete()
+
+
 class _UvicornServer(uvicorn.Server):
     def __init__(self, app: ASGIApp) -> None:
         config = uvicorn.Config(
             app,
-            http=_HeaderLimitProtocol,
+            http=_NoUpgradeProtocol,
             interface="asgi3",
             ws="none",
             lifespan="off",

@@ -14,6 +14,7 @@ from atomlike.server.http.middleware import CALLER
 from atomlike.server.http.responses import EventStream
 
 _INFLATED_CHUNK_BYTES = 256 << 10
+_MAX_GZIP_MEMBERS = 1024  # Each costs a copy of the input that follows it, however little it holds.
 
 
 @dataclass
@@ -66,14 +67,21 @@ class RawRequest(Request):
 
 async def _inflate(compressed: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
     """Decompress a little at a time, because a small body can inflate to gigabytes."""
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # This takes either gzip's header or zlib's.
+    inflater, num_members = None, 0
     try:
         async for data in compressed:
-            while chunk := inflater.decompress(data, _INFLATED_CHUNK_BYTES):
+            chunk = b""
+            while data or chunk:  # After a full chunk, zlib may have more output with no more input.
+                if data and (inflater is None or inflater.eof):  # A gzip body may have several members.
+                    if (num_members := num_members + 1) > _MAX_GZIP_MEMBERS:
+                        raise RequestError("body", f"has more than {_MAX_GZIP_MEMBERS} compressed members")
+                    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # This takes gzip's header or zlib's.
+                assert inflater is not None
+                chunk = inflater.decompress(data, _INFLATED_CHUNK_BYTES)
+                data = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
                 yield chunk
-                data = inflater.unconsumed_tail
                 await asyncio.sleep(0)
     except zlib.error as error:
         raise RequestError("body", f"does not match its Content-Encoding: {error}") from None
-    if not inflater.eof:
+    if inflater is not None and not inflater.eof:
         raise RequestError("body", "does not match its Content-Encoding: the compressed data stops short")
