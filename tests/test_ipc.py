@@ -102,30 +102,39 @@ def test_a_child_ends_and_cleans_up_when_its_parent_is_killed_while_it_starts():
 
 
 CROWDED = f"""
-import os, resource
+import os, resource, time
 from atomlike import ipc
-ipc.Child({CHILD!r}, "echo", str).close()
+
+def try_to_start():
+    try:
+        ipc.Child({CHILD!r}, "echo", str).close()
+        return "started"
+    except OSError:
+        return "refused"
+
+try_to_start()
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-held, outcomes = [], []
+held = []
 try:
     while True:
         held.append(os.dup(0))
 except OSError:
     pass
+outcomes = set()
 for _ in range(24):
-    try:
-        ipc.Child({CHILD!r}, "echo", str).close()
-        outcomes.append("started")
-    except OSError:
-        outcomes.append("refused")
+    outcomes.add(try_to_start())
     os.close(held.pop())
-print(outcomes[0], outcomes[-1])
+# ZMQ frees a closed socket's descriptors in a background thread, so there may not be room at once.
+deadline = time.monotonic() + 30
+while (last := try_to_start()) == "refused" and time.monotonic() < deadline:
+    time.sleep(0.1)
+print("refused" in outcomes, last)
 """
 
 
 def test_with_few_descriptors_left_a_start_fails_with_an_oserror():
     done = subprocess.run([sys.executable, "-c", CROWDED], capture_output=True, text=True, env=environment())
-    assert (done.returncode, done.stdout) == (0, "refused started\n"), done.stderr
+    assert (done.returncode, done.stdout) == (0, "True started\n"), done.stderr
 
 
 def test_a_childs_arguments_may_have_any_integer_that_json_has():
