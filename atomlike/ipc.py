@@ -41,6 +41,7 @@ _LONGEST_TEMP_DIR = 64  # a socket's whole path must fit in about 104 bytes
 _LAST_MESSAGE_S = 0.2  # what a child sent before it exited may still be in ZMQ's I/O thread
 _FLUSH_MS = 3000
 _PARENT_CHECK_S = 1.0
+_READABLE = int(zmq.POLLIN)  # arithmetic on the enum is slow, and every step checks this
 
 
 class ChildExitError(Exception):
@@ -104,16 +105,17 @@ class _Link(Generic[T]):
             undo.pop_all()
         self._decode: Callable[[bytes], T] = msgpack.Decoder(receives).decode
         self._sending = threading.Lock()
+        self._closed = False
 
     def send(self, message: object) -> None:
         """Queue a message. After this end has been closed, it is discarded."""
         encoded = msgpack.encode(message)
         with self._sending:
-            if not self._outbound.closed:
+            if not self._closed:
                 self._outbound.send(encoded, zmq.DONTWAIT)
 
     def receive_nowait(self) -> T | None:
-        if self._inbound.closed or not int(self._inbound.getsockopt(zmq.EVENTS)) & zmq.POLLIN.value:
+        if self._closed or not int(self._inbound.getsockopt(zmq.EVENTS)) & _READABLE:
             return None
         return self._decode(self._inbound.recv())
 
@@ -205,7 +207,7 @@ class Child(_Link[T]):
 
     def close(self) -> None:
         """Kill the child if it still runs, and free the sockets and the folder."""
-        if self._inbound.closed:
+        if self._closed:
             return
         if self.status is None:
             with contextlib.suppress(ProcessLookupError):
@@ -221,6 +223,7 @@ class Child(_Link[T]):
 
     def _close_sockets(self) -> None:
         with self._sending:
+            self._closed = True
             self._outbound.close()
         self._inbound.close()
 

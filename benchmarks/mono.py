@@ -18,10 +18,10 @@ import numpy as np
 import torch
 
 from atomlike import envs
-from atomlike.cli import start_logging
 from atomlike.config import make_config
 from atomlike.doctor.bandwidth import bytes_moved, copy_bandwidth
 from atomlike.executor.uniproc import UniProcExecutor
+from atomlike.log import start_logging
 from atomlike.mono.program import bucket
 from atomlike.protocol.cache_spec import ZERO_STATE
 from atomlike.protocol.executor import MonoInfo

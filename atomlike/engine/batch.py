@@ -1,6 +1,9 @@
 """One step's sequences, while its plan is being built and then while it is in flight."""
 
 from array import array
+from functools import partial
+
+from msgspec import Struct, field
 
 from atomlike.engine.kv_cache.block_table import CacheUpdates
 from atomlike.engine.sampling import sampling_metadata
@@ -8,21 +11,20 @@ from atomlike.engine.sequence import Sequence, mark_decodes_planned
 from atomlike.protocol.plan import PLACEHOLDER_TOKEN, Plan, SamplingExtras, SamplingMetadata
 
 
-class ScheduledBatch:
+class ScheduledBatch(Struct, eq=False):
     """The lists of a `Plan`, with what the engine needs in order to commit its result."""
 
-    def __init__(self) -> None:
-        self.sequences: list[Sequence] = []
-        self.draft_token_ids: dict[int, list[int]] = {}  # by sequence index
-        self.num_tokens = 0
-        self.num_prefill_tokens = 0
-        self.start_positions: list[int] = []
-        self.query_lens: list[int] = []
-        self.num_samples: list[int] = []
-        self.token_ids = array("i")
-        self.sampling_metadata: list[SamplingMetadata] = []
-        self.extras: dict[int, SamplingExtras] = {}
-        self.cache_updates = CacheUpdates()
+    sequences: list[Sequence] = []
+    draft_token_ids: dict[int, list[int]] = {}  # by sequence index
+    num_tokens: int = 0
+    num_prefill_tokens: int = 0
+    start_positions: list[int] = []
+    query_lens: list[int] = []
+    num_samples: list[int] = []
+    token_ids: array = field(default_factory=partial(array, "i"))
+    sampling_metadata: list[SamplingMetadata] = []
+    extras: dict[int, SamplingExtras] = {}
+    cache_updates: CacheUpdates = field(default_factory=CacheUpdates)
 
     def add(
         self, sequence: Sequence, token_ids: array, num_samples: int, extras: SamplingExtras | None = None

@@ -111,11 +111,8 @@ class EngineCore:
             first, last = last, last + num_samples  # this sequence's part of the sampled tokens
             if sequence.status is finished:
                 continue
-            token_ids, seq_group, end = (
-                output.sampled_token_ids[first:last],
-                sequence.seq_group,
-                start + query_len,
-            )
+            token_ids = output.sampled_token_ids[first:last]
+            seq_group, end = sequence.seq_group, start + query_len
             if num_samples > 1:
                 token_ids = self._verify_drafts(sequence, batch.draft_token_ids[i], token_ids)
             if FAILED_TOKEN in token_ids or (
@@ -186,11 +183,8 @@ class EngineCore:
             self._send(outputs)
 
     def publish_gauges(self) -> None:
-        values, scheduler, quarantined = (
-            self.stats.values,
-            self.scheduler,
-            self.transfers.num_quarantined_blocks,
-        )
+        values, scheduler = self.stats.values, self.scheduler
+        quarantined = self.transfers.num_quarantined_blocks
         values[metrics.RUNNING] = len(scheduler.running)
         values[metrics.WAITING] = len(scheduler.waiting) + len(scheduler.ready) + len(self._unstarted)
         values[metrics.WAITING_FOR_REMOTE_KVS] = len(scheduler.waiting_for_remote_kvs)

@@ -90,7 +90,7 @@ class EngineLoop:
         Returns False if there was nothing to do.
         """
         core = self._core
-        self._set_deadline_for(())
+        self._set_deadline(self._slowdown * _DEADLINE_S)
         for command in self._link.receive():
             self._handle_command(command)
         while self._compiling and self._compiling[0][1].done():
@@ -98,11 +98,15 @@ class EngineLoop:
         transfers_changed = self._connector is not None and self._advance_transfers(self._connector)
         if not self._in_flight:
             self._step_started_at = time.monotonic()
-        core.flush_outputs()
-        while len(self._in_flight) < core.info.depth and (batch := core.schedule()):
+        if not core.outputs.is_empty:
+            core.flush_outputs()
+        while len(self._in_flight) < core.info.depth:
+            batch = core.schedule()
+            core.publish_gauges()
+            if batch is None:
+                break
             self._in_flight.append(batch)
             self._set_deadline_for(self._in_flight)
-            core.publish_gauges()
             self._executor.submit(batch.plan())
         if not self._in_flight:
             return transfers_changed or core.fail_if_starved()

@@ -46,6 +46,10 @@ class OutputBuffer:
         """End a choice with no further token."""
         self._queue(sequence, EngineCoreOutput(sequence.index, [], reason, error=error), now)
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._request_ids
+
     def take(self) -> EngineCoreOutputs | None:
         """Everything that has been queued since the last call."""
         if not self._request_ids:

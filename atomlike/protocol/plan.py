@@ -6,7 +6,7 @@ sampling settings and its last token. A plan therefore carries only what has cha
 
 from msgspec import Struct
 
-from atomlike.protocol.token_ids import count_ids
+from atomlike.protocol.token_ids import ID_BYTES
 
 # In `Plan.token_ids`, under async scheduling: the token that this sequence samples in the previous plan.
 PLACEHOLDER_TOKEN = -1
@@ -89,7 +89,7 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     @property
     def num_tokens(self) -> int:
-        return count_ids(self.token_ids)
+        return len(self.token_ids) // ID_BYTES
 
 
 class Logprobs(Struct, frozen=True, array_like=True):

@@ -56,15 +56,11 @@ class Sampler:
             ends = np.cumsum(plan.num_samples)
             last_rows = [int(ends[sequence]) - 1 for sequence in output.first_token_pairs]
             rows += [rows[row]._replace(stops_masked=masked) for row in last_rows for masked in (True, False)]
-            logits = torch.cat(
-                (logits, logits[self._to_device(np.repeat(last_rows, 2))])
-            )  # [rows, vocab_size]
-        settings = np.array(
-            [_sample_settings(row) for row in rows], np.float32
-        )  # [rows, NUM_SAMPLE_SETTINGS]
-        output.token_ids = self._ops.sample(
-            self._processed(logits, rows), self._to_device(settings)
-        )  # [rows]
+            repeated = logits[self._to_device(np.repeat(last_rows, 2))]
+            logits = torch.cat((logits, repeated))  # [rows, vocab_size]
+        # `settings` is [rows, NUM_SAMPLE_SETTINGS], and the token ids are [rows].
+        settings = np.array([_sample_settings(row) for row in rows], np.float32)
+        output.token_ids = self._ops.sample(self._processed(logits, rows), self._to_device(settings))
         # `topk` may break ties differently for another k, so a row must not use the k of others in its batch.
         rows_by_k: dict[int, list[int]] = {}
         for index, row in enumerate(rows):

@@ -1,15 +1,14 @@
 """A step's tokens and logprobs while they are still tensors. Reading them waits for the device."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
+from msgspec import Struct
 from torch import Tensor
 
 from atomlike.protocol.plan import Logprobs, ModelRunnerOutput, SampledToken
 
 
-@dataclass
-class LogprobsTensors:
+class LogprobsTensors(Struct):
     """The logprobs of some rows: of one token in each, and of the k most likely tokens."""
 
     logprobs: Tensor  # float32 [rows]
@@ -20,17 +19,16 @@ class LogprobsTensors:
         return map(Logprobs, self.logprobs.tolist(), self.top_ids.tolist(), self.top_logprobs.tolist())
 
 
-@dataclass
-class SamplerOutput:
+class SamplerOutput(Struct):
     # int32 [sum(num_samples) + 2 * len(first_token_pairs)]. The plan's sampled rows come first. Each pair
     # then has the token with stop tokens masked, and the token with them allowed.
     token_ids: Tensor | None = None
-    host_token_ids: list[int] = field(default_factory=list)  # in its place, if no tensor was ever made
+    host_token_ids: list[int] = []  # in its place, if no tensor was ever made
     # Each with the indices into `token_ids` of the rows that it describes.
-    logprobs: list[tuple[list[int], LogprobsTensors]] = field(default_factory=list)
+    logprobs: list[tuple[list[int], LogprobsTensors]] = []
     # Each with its sequence index. A long prompt has several chunks, in order.
-    prompt_logprobs: list[tuple[int, LogprobsTensors]] = field(default_factory=list)
-    first_token_pairs: list[int] = field(default_factory=list)  # the sequence indices that asked for a pair
+    prompt_logprobs: list[tuple[int, LogprobsTensors]] = []
+    first_token_pairs: list[int] = []  # the sequence indices that asked for a pair
     mono: bool = False  # whether the step ran on mono
 
     def read(self) -> ModelRunnerOutput:

@@ -4,6 +4,8 @@ A block is freed only once the last step that needs it has been committed. So no
 free block, and it is safe to hand one to a KV transfer.
 """
 
+from msgspec import Struct
+
 from atomlike.engine.kv_cache.block_pool import BlockPool
 from atomlike.engine.kv_cache.tokens import SequenceTokens
 from atomlike.protocol.kv_connector import BlockSpan
@@ -12,14 +14,13 @@ from atomlike.protocol.plan import BlockCopy, BlockTableUpdate
 _OUTSIDE_WINDOW = -1
 
 
-class CacheUpdates:
+class CacheUpdates(Struct):
     """The fields of a `Plan` that tell the workers about blocks, while the plan is being built."""
 
-    def __init__(self) -> None:
-        self.block_table_updates: list[BlockTableUpdate] = []
-        self.block_copies: list[BlockCopy] = []
-        self.state_reads: list[int] = []
-        self.state_writes: list[tuple[int, int]] = []
+    block_table_updates: list[BlockTableUpdate] = []
+    block_copies: list[BlockCopy] = []
+    state_reads: list[int] = []
+    state_writes: list[tuple[int, int]] = []
 
 
 class BlockTable:

@@ -1,8 +1,9 @@
 """The outputs of plans that the device may still be running."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -49,7 +50,7 @@ class AsyncOutput:
                 *map(device.to_host, (tensors.logprobs, tensors.top_ids, tensors.top_logprobs))
             )
 
-        self._output = replace(
+        self._output = structs.replace(
             output,
             token_ids=None if output.token_ids is None else device.to_host(output.token_ids),
             logprobs=[(rows, to_host(tensors)) for rows, tensors in output.logprobs],
