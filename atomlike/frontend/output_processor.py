@@ -119,6 +119,7 @@ class OutputProcessor:
         If the request fails, its good tokens are returned first. The next call raises `EngineError`, or
         `RequestError` if the request's grammar was at fault.
         """
+        collector = self._collector
         updates, self._ready = self._ready, []
         while not updates:
             if failure := self._failure:
@@ -126,9 +127,11 @@ class OutputProcessor:
                 raise (
                     RequestError(failure.error_field, reason) if failure.error_field else EngineError(reason)
                 )
-            if self._collector.finished:
-                break
-            for delta in await self._collector.get():
+            if not collector.unread:
+                if not collector.open:
+                    break
+                await collector.wait()
+            for delta in collector.take():
                 if self.cached_tokens is None:
                     self.cached_tokens = delta.cached_tokens
                 if delta.kv_transfer_params is not None:

@@ -57,10 +57,16 @@ def request(prompt=(3, 4), transfer=None, **params):
     return EngineCoreRequest(prompt=pack(prompt), params=params, kv_transfer_params=transfer)
 
 
+async def next_deltas(collector):
+    while collector.open and not collector.unread:
+        await collector.wait()
+    return list(collector.take())
+
+
 async def read(collector):
     deltas = []
-    while not collector.finished:
-        deltas += await collector.get()
+    while collector.open or collector.unread:
+        deltas += await next_deltas(collector)
     return deltas
 
 
@@ -96,8 +102,8 @@ async def test_a_reader_that_falls_behind_gets_every_token_once_and_is_warned_ab
         asked = request(n=2, max_tokens=600, logprobs=1)
         collector = await client.submit(asked)
         await until(lambda: not collector.open)
-        deltas = await collector.get()
-        assert collector.finished and await collector.get() == []
+        deltas = await next_deltas(collector)
+        assert len(deltas) == 2 and not collector.take()
         for index, delta in enumerate(deltas):
             tokens, logprobs, reason, _ = expected(client.info.groups, [3, 4], asked.params, index)
             assert (delta.index, delta.token_ids, delta.logprobs) == (index, tokens, logprobs)
@@ -113,10 +119,10 @@ async def test_a_reader_that_falls_behind_gets_every_token_once_and_is_warned_ab
 async def test_abort_and_stop_end_choices_and_free_everything():
     async with engine(pause_s=0.001) as client:
         collector = await client.submit(request(n=3, max_tokens=FOREVER))
-        await collector.get()
+        await next_deltas(collector)
         collector.stop(0)
         collector.abort(1)
-        ends = [(delta.index, delta.finish_reason) for _ in range(5) for delta in await collector.get()]
+        ends = [(d.index, d.finish_reason) for _ in range(5) for d in await next_deltas(collector)]
         assert [end for end in ends if end != (2, None)] == [(1, "abort")]
         reader = asyncio.ensure_future(read(collector))
         await asyncio.sleep(0.01)
