@@ -19,6 +19,8 @@ from tests.server.tools import HELLO, KEYS, SPEECH, TOOLS, WEATHER, long_model
 from tests.support.processes import Service
 
 SHORT = {"max_tokens": 12, "seed": 1, "ignore_eos": True}
+# A grammar lets a model think first, and a random model that starts to think does not stop.
+NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 IDS = {"return_token_ids": True}
 USAGE = {"stream_options": {"include_usage": True}}
 ANTHROPIC_CALL = {
@@ -37,7 +39,7 @@ BODIES = {
     "/v1/chat/completions": [
         {"messages": HELLO, "logprobs": True, "top_logprobs": 2, **SHORT, **IDS, **USAGE},
         {"messages": HELLO, "tools": TOOLS, "choice": [SPEECH]},
-        {"messages": HELLO, "tools": TOOLS, "choice": [SPEECH.partition("\n")[2]]},
+        {"messages": HELLO, "tools": TOOLS, "choice": [SPEECH.partition("\n")[2]], **NO_THINKING},
     ],
     "/v1/messages": [
         {"messages": HELLO, **SHORT, **IDS},
