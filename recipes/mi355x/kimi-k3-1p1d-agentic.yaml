@@ -4,7 +4,7 @@ description: |
   Kimi-K3 for long agentic prompts, on two nodes. A PP8 prefill pipelines the chunks of one prompt, and a
   TP8 x DCP8 decode holds each token's latent cache once, not eight times. The three P/D switches are on.
   Decode takes the standard path, because mono is refused with DCP behind a connector.
-  It uses no speculative decoding, so its speed does not compare with deployments that do.
+  It uses no speculative decoding, so its speed does not compare with that of ATOM with its DSpark drafter.
 run_on_hardware: false  # It has been planned and rehearsed, but not run on an MI355X.
 
 hardware:

@@ -3,7 +3,7 @@ name: kimi-k3-1p1d-mono
 description: |
   Kimi-K3 at concurrency 1, on two nodes, for the speed of one stream. Decode is TP8 without DCP behind
   Mooncake, and refuses to start unless mono runs.
-  It uses no speculative decoding, so its speed does not compare with deployments that do.
+  It uses no speculative decoding, so its speed does not compare with that of ATOM with its DSpark drafter.
 run_on_hardware: false  # It has been planned and rehearsed, but not run on an MI355X.
 
 hardware:
