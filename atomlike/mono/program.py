@@ -66,11 +66,11 @@ class Program:
 
         Segments skip the padding rows, but ordinary launches compute them too.
         """
-        for stage in self._parts:
-            if isinstance(stage, Call):
-                self._ops.run(stage)
+        for part in self._parts:
+            if isinstance(part, Call):
+                self._ops.run(part)
             else:
-                stage(num_tokens)
+                part(num_tokens)
         return [output if num_tokens == output.shape[0] else output[:num_tokens] for output in self.outputs]
 
 

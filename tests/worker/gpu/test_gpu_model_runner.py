@@ -303,7 +303,7 @@ def _real_time_out(device):
     steps = ((0,),) * 3
     with mock.patch.dict(os.environ, ATOMLIKE_BACKEND="triton"):
         runner = gpu_runner("qwen3_next", device)
-    [segment] = (stage for stage in runner.mono.program(1)._stages if isinstance(stage, Segment))
+    [segment] = (part for part in runner.mono.program(1)._parts if isinstance(part, Segment))
 
     def before(index):
         if index == 1:
