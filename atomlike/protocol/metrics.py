@@ -84,6 +84,7 @@ ACCEPTED_TOKENS = _declare("counter", "spec_accepted_tokens", "Draft tokens acce
 MERGED_DELTAS = _declare("counter", "stream_deltas_merged", "Outputs merged into an earlier, unread one")
 EMULATED_INSTRUCTIONS = _declare("counter", "emulated_instructions", "Wave-instructions that were emulated")
 
+QUEUE_TIME = _declare("histogram", "request_queue_time_seconds", "From submission to being first scheduled")
 TIME_TO_FIRST_TOKEN = _declare("histogram", "time_to_first_token_seconds", "From submission to first token")
 INTER_TOKEN_LATENCY = _declare("histogram", "inter_token_latency_seconds", "Between a choice's tokens")
 LANDED_TO_SCHEDULABLE = _declare(
