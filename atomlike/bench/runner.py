@@ -25,7 +25,7 @@ from atomlike.bench.settings import Workload
 from atomlike.bench.vocabulary import Vocabulary, choose_vocabulary
 from atomlike.bench.workloads import make_conversations
 from atomlike.deploy.launch import Deployment, launch, missing_hardware, spare_ports
-from atomlike.deploy.recipe import Recipe
+from atomlike.deploy.recipe import Recipe, RestartsSection
 from atomlike.errors import ConfigError, EngineError
 
 _LOAD_STREAM = Workload(random_input_len=8, random_output_len=2048, ignore_eos=True)
@@ -117,7 +117,9 @@ def _difference(recipe: Recipe, control: Recipe) -> str:
 
 async def _run_variant(cell: Cell, variant: str, result: CellResult, log: Callable[[str], None]) -> None:
     async with contextlib.AsyncExitStack() as stack:
-        recipe = replace(cell.recipes[variant], port=next(spare_ports(stack)))
+        # A restart would hide a crash and spoil the figures, so the first death fails the cell.
+        no_restarts = RestartsSection(limit=0)
+        recipe = replace(cell.recipes[variant], port=next(spare_ports(stack)), restarts=no_restarts)
         deployment = await stack.enter_async_context(launch(recipe, log, rehearse=cell.spec.rehearse))
         async with Client(deployment.url, _LOAD_STREAM, deployment.api_key) as client:
             model = await client.served_model()

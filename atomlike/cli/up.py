@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from atomlike.bench.scrape import scrape
 from atomlike.deploy.launch import Deployment, launch, missing_hardware, run_until_signal
 from atomlike.deploy.layout import LOOPBACK
-from atomlike.deploy.recipe import Recipe, load_recipe
+from atomlike.deploy.recipe import MAX_RESTARTS, Recipe, load_recipe
 from atomlike.errors import ConfigError, EngineError
 
 _print = functools.partial(print, flush=True)
@@ -24,6 +24,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--host", default=LOOPBACK, help=f"the address that clients use; default: {LOOPBACK}")
     parser.add_argument("--port", type=int, help="the port that clients use; default: the recipe's")
+    parser.add_argument(
+        "--max-restarts",
+        type=int,
+        metavar="N",
+        help="restarts in a row that each process gets; with 0, any death stops everything; "
+        "default: the recipe's restarts.limit",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -32,6 +39,10 @@ def run(args: argparse.Namespace) -> int:
         if not 0 < args.port < 65536:
             raise ConfigError(f"--port must be from 1 to 65535, not {args.port}")
         recipe = replace(recipe, port=args.port)
+    if args.max_restarts is not None:
+        if not 0 <= args.max_restarts <= MAX_RESTARTS:
+            raise ConfigError(f"--max-restarts must be from 0 to {MAX_RESTARTS}, not {args.max_restarts}")
+        recipe = replace(recipe, restarts=replace(recipe.restarts, limit=args.max_restarts))
     if not args.rehearse and (problem := missing_hardware(recipe)):
         raise ConfigError(f"{args.recipe} {problem}. Try --rehearse, or `atomlike render` for a cluster")
     run_until_signal(_serve(recipe, args.host, rehearse=args.rehearse))

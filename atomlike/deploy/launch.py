@@ -2,51 +2,26 @@
 
 import asyncio
 import contextlib
-import ctypes
-import os
 import secrets
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
-
-import aiohttp
+from typing import Any, NoReturn, TypeVar
 
 from atomlike import envs
 from atomlike.deploy import layout
 from atomlike.deploy.hardware import cards_here
-from atomlike.deploy.layout import ALL_INTERFACES, LOOPBACK, ProcessSpec
+from atomlike.deploy.layout import ALL_INTERFACES, LOOPBACK
 from atomlike.deploy.recipe import Recipe
 from atomlike.deploy.rehearsal import rehearsal
-from atomlike.errors import ConfigError, EngineError
+from atomlike.deploy.supervisor import HostedProcess, Supervisor
+from atomlike.errors import ConfigError
 from atomlike.server.http.sockets import reserve
 
 T = TypeVar("T")
-_STOP_LIMIT_S = 10
-_HEALTH_POLL_S = 0.1
-_PR_SET_PDEATHSIG = 1
-# A server that inherited these would think that it is one host of a multi-host replica.
-_MULTI_HOST_VARIABLES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
-
-
-@dataclass(frozen=True)
-class HostedProcess:
-    """A process with its host. `launcher` is the command, such as srun, that starts it on that host."""
-
-    process: ProcessSpec
-    host: str
-    launcher: Sequence[str] = ()
-
-    @property
-    def url(self) -> str:
-        host = {ALL_INTERFACES: LOOPBACK, "::": "::1"}.get(self.host, self.host)
-        return f"http://{f'[{host}]' if ':' in host else host}:{self.process.port}"
 
 
 def missing_hardware(recipe: Recipe) -> str | None:
@@ -113,50 +88,6 @@ def _assign_hosts(recipe: Recipe, host: str, ports: Iterator[int], hosts: list[s
     return hosted
 
 
-class _RunningProcess:
-    """A server or router that has been started. Its output is copied to `log`, with its name in front."""
-
-    def __init__(
-        self, hosted: HostedProcess, handle: asyncio.subprocess.Process, log: Callable[[str], None]
-    ) -> None:
-        self.hosted, self._handle = hosted, handle
-        self._last_lines: deque[str] = deque(maxlen=1)
-        self._copying = asyncio.create_task(self._copy_log(log))
-
-    async def _copy_log(self, log: Callable[[str], None]) -> None:
-        assert self._handle.stdout is not None
-        partial = b""
-        while received := await self._handle.stdout.read(1 << 16):
-            *lines, partial = (partial + received).replace(b"\r", b"\n").split(b"\n")
-            for line in filter(None, lines):
-                self._last_lines.append(line.decode(errors="replace"))
-                with contextlib.suppress(OSError):  # Keep reading, or the child would hang on a full pipe.
-                    log(f"[{self.hosted.process.name}] {self._last_lines[-1]}")
-
-    async def ended(self) -> EngineError:
-        """Waits for the process to exit, and returns the error that reports it."""
-        await self._exit()
-        await asyncio.wait([self._copying], timeout=1)
-        name, status = self.hosted.process.name, self._handle.returncode
-        return EngineError(f"{name} exited with status {status}; its last line: {''.join(self._last_lines)}")
-
-    async def _exit(self) -> None:
-        # Process.wait() would also wait for the log's pipe, which a surviving grandchild may hold open.
-        while self._handle.returncode is None:
-            await asyncio.sleep(_HEALTH_POLL_S)
-
-    async def stop(self) -> None:
-        try:
-            with contextlib.suppress(ProcessLookupError, TimeoutError):
-                if self._handle.returncode is None:  # terminate() would race with asyncio to reap it.
-                    os.kill(self._handle.pid, signal.SIGTERM)
-                await asyncio.wait_for(self._exit(), _STOP_LIMIT_S)
-        finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._handle.pid, signal.SIGKILL)
-        await self.ended()
-
-
 class Deployment:
     """A recipe's running processes. Clients use `url`, and `decoders` has the servers that decode."""
 
@@ -171,58 +102,29 @@ class Deployment:
         self.decoders = [p.url for p in hosted if p.process.role in ("decode", "unified")]
         self.api_key: str | None = secret_env.get(envs.API_KEY.name) or envs.API_KEY.get()
         self._secret_env, self._log = secret_env, log
-        self._children: list[_RunningProcess] = []
+        self._supervising: list[asyncio.Task[NoReturn]] = []
 
     async def watch(self, work: Coroutine[Any, Any, T]) -> T:
-        """Returns the result of `work`, or raises EngineError as soon as any process ends."""
+        """Returns the result of `work`, or raises EngineError as soon as any process has died for good."""
         working = asyncio.create_task(work)
-        endings = [asyncio.create_task(child.ended()) for child in self._children]
-        tasks: list[asyncio.Task[Any]] = [working, *endings]
+        tasks: list[asyncio.Task[Any]] = [*self._supervising, working]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for ending in endings:
-                if ending.done():
-                    raise ending.result()
-            return working.result()
+            return next(task for task in tasks if task.done()).result()
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            working.cancel()
+            await asyncio.gather(working, return_exceptions=True)
 
     async def _start(self, group: Sequence[HostedProcess]) -> None:
-        for hosted in group:
-            env = dict.fromkeys(() if hosted.launcher else _MULTI_HOST_VARIABLES) | {"PYTHONUNBUFFERED": "1"}
-            handle = await asyncio.create_subprocess_exec(
-                *hosted.launcher,
-                *(sys.executable, "-m", "atomlike", *hosted.process.args),
-                env=envs.for_child({**env, **hosted.process.env, **self._secret_env}),
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,  # Ctrl-C then reaches only this process, which stops the others.
-                preexec_fn=_end_with_parent if sys.platform == "linux" else None,
-            )
-            self._children.append(_RunningProcess(hosted, handle, self._log))
-        await self.watch(_until_healthy([hosted.url for hosted in group]))
+        supervisors = [Supervisor(each, self.recipe.restarts, self._secret_env, self._log) for each in group]
+        self._supervising += [asyncio.create_task(supervisor.run()) for supervisor in supervisors]
+        for supervisor in supervisors:
+            await self.watch(supervisor.healthy.wait())
 
     async def _stop(self) -> None:
-        await asyncio.gather(*(child.stop() for child in self._children))
-
-
-def _end_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-
-
-async def _until_healthy(urls: Sequence[str]) -> None:
-    async with aiohttp.ClientSession(
-        timeout=aiohttp.ClientTimeout(total=5), raise_for_status=True
-    ) as session:
-        for url in urls:
-            while True:
-                with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-                    async with session.get(url + "/health"):
-                        break
-                await asyncio.sleep(_HEALTH_POLL_S)
+        for task in self._supervising:
+            task.cancel()
+        await asyncio.gather(*self._supervising, return_exceptions=True)
 
 
 @contextlib.asynccontextmanager

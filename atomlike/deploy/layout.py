@@ -10,6 +10,7 @@ from atomlike.deploy.recipe import Recipe, RoleName
 
 LOOPBACK = "127.0.0.1"
 ALL_INTERFACES = "0.0.0.0"
+LAST_LINES = 20  # how much of its log is shown when a process stops the deployment
 _ROUTER_FLAGS = {"prefill": "--prefill", "decode": "--decode", "unified": "--worker"}
 
 

@@ -19,6 +19,7 @@ from atomlike.server.router.policy import Policy
 from atomlike.server.settings import ServerConfig, make_server_config
 
 VERSION = 1
+MAX_RESTARTS = 1000
 RoleName = Literal["prefill", "decode", "unified"]
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
@@ -33,6 +34,7 @@ _Name = Annotated[
 _Word = Annotated[str, Meta(pattern=r"^[\w.,:-]+\Z", description="one word")]
 _Count = Annotated[int, Meta(ge=1, le=1024)]
 _Positive = Annotated[float, Meta(gt=0, le=1e9)]
+_Seconds = Annotated[float, Meta(ge=0, le=86400)]
 
 
 class ModelSection(Struct, frozen=True, kw_only=True):
@@ -59,6 +61,19 @@ class Role(Struct, frozen=True, kw_only=True):
 
 class RouterSection(Struct, frozen=True, kw_only=True):
     policy: Policy | None = None
+
+
+class RestartsSection(Struct, frozen=True, kw_only=True):
+    """What `up` and the rendered scripts do when a server or the router dies."""
+
+    limit: Annotated[int, Meta(ge=0, le=MAX_RESTARTS)] = 3  # for each process, in a row
+    backoff_s: _Seconds = 1  # the wait before the first restart, which doubles for each further one
+    max_backoff_s: _Seconds = 60
+    reset_after_s: Annotated[int, Meta(ge=1, le=10**9)] = 600  # A process this long healthy starts afresh.
+
+    def delay_s(self, restart: int) -> float:
+        """Returns the wait before a restart. The first restart is number 1."""
+        return min(self.backoff_s * 2.0 ** (restart - 1), max(self.backoff_s, self.max_backoff_s))
 
 
 class SecretReference(Struct, frozen=True, kw_only=True):
@@ -93,6 +108,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
     port: Annotated[int, Meta(ge=1, le=65535)] = 8000
     roles: dict[RoleName, Role]
     router: RouterSection = field(default_factory=RouterSection)
+    restarts: RestartsSection = field(default_factory=RestartsSection)
     secrets: dict[VariableName, SecretReference] = {}
     slurm: SlurmSection = field(default_factory=SlurmSection)
     kubernetes: KubernetesSection = field(default_factory=KubernetesSection)
