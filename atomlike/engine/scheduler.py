@@ -2,6 +2,8 @@
 
 from array import array
 from collections import OrderedDict
+from collections.abc import Iterator
+from itertools import islice
 
 from atomlike.engine.batch import ScheduledBatch
 from atomlike.engine.kv_cache.manager import STATES_PER_SEQUENCE, KVCacheManager
@@ -12,16 +14,22 @@ from atomlike.protocol.executor import WorkerInfo
 from atomlike.protocol.kv_connector import BlockSpan
 from atomlike.protocol.plan import PLACEHOLDER_TOKEN
 
+_MAX_LOOKAHEAD = 32  # how far into the queue a step looks for a sequence that may go ahead of the others
+
 
 class Scheduler:
     """First come, first served, with decodes ahead of prefills in each step.
 
     When blocks run out, the youngest sequence is preempted: it gives up its blocks, and is recomputed later.
+
+    A waiting sequence is overtaken only while KV transfers hold the blocks that it needs, since a transfer
+    may stall for long. The transfers of those that overtook it do not count, so its turn always comes.
     """
 
     def __init__(self, info: WorkerInfo, enable_prefix_caching: bool, speculating: bool = False) -> None:
         self.kv_cache = KVCacheManager(info.groups, enable_prefix_caching)
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        # Each has the ids of the requests that have overtaken it.
+        self.waiting: OrderedDict[Sequence, set[int]] = OrderedDict()
         self.waiting_for_remote_kvs: set[Sequence] = set()
         self.ready: OrderedDict[Sequence, None] = OrderedDict()
         self.running: list[Sequence] = []  # oldest first
@@ -82,20 +90,36 @@ class Scheduler:
             self._free(sequence)
 
     def allocate_for_remote_kvs(self) -> tuple[Sequence, list[BlockSpan]] | None:
-        """If the head of the queue expects its prompt from prefill, give it blocks to load the KV into."""
-        parent = next(iter(self.waiting), None)
+        """Give blocks to the next sequence that expects its prompt from prefill, to load the KV into.
+
+        This may be called while plans are in flight, because none of them touches a free block.
+        """
         admitted = len(self.running) + len(self.ready) + len(self.waiting_for_remote_kvs)
-        if parent is None or not parent.seq_group.handoff or admitted >= self._max_num_seqs:
-            return None
-        allocated = self.kv_cache.allocate_for_load(parent.tokens, admitted)
-        if allocated is None:
-            return None
-        blocks, spans, parent.seq_group.num_cached_tokens = allocated
-        parent.start_from(blocks, 0)
-        del self.waiting[parent]
-        parent.set_status(SequenceStatus.WAITING_FOR_REMOTE_KVS)
-        self.waiting_for_remote_kvs.add(parent)
-        return parent, spans
+        # A load takes none of a step's tokens. So it need not wait for the sequences ahead that will be
+        # computed here, as long as it leaves them their places and their blocks.
+        ahead: list[int] = []
+        for parent in self._first_waiting():
+            if admitted + len(ahead) >= self._max_num_seqs:
+                return None
+            if not parent.seq_group.handoff:
+                if not self._is_blocked_by_transfers(parent):
+                    ahead.append(parent.num_tokens)
+            elif allocated := self.kv_cache.allocate_for_load(parent.tokens, admitted + len(ahead), ahead):
+                blocks, spans, parent.seq_group.num_cached_tokens = allocated
+                parent.start_from(blocks, 0)
+                self._dequeue(parent)
+                parent.set_status(SequenceStatus.WAITING_FOR_REMOTE_KVS)
+                self.waiting_for_remote_kvs.add(parent)
+                return parent, spans
+            elif not self._is_blocked_by_transfers(parent):
+                return None
+        return None
+
+    def blocked_by_quarantine(self) -> list[Sequence]:
+        """The waiting sequences that cannot fit until some quarantined blocks are released."""
+        if not (quarantined := self.kv_cache.pinned.quarantined):
+            return []
+        return [s for s in self.waiting if not self.kv_cache.fits_beside(quarantined, s.num_tokens)]
 
     def run_ready_sequences(self) -> None:
         while self.ready and self._free_indices:
@@ -118,7 +142,7 @@ class Scheduler:
             if sequence.num_planned_tokens < sequence.num_tokens:
                 self._add_tokens(batch, sequence)
         while self.waiting and self._free_indices and not self._out_of_blocks:
-            if batch.num_tokens >= self._token_budget or not self._admit(next(iter(self.waiting))):
+            if batch.num_tokens >= self._token_budget or not self._admit_next():
                 break
             self._add_tokens(batch, self.running[-1])
         if not batch.num_tokens:
@@ -208,6 +232,30 @@ class Scheduler:
             lengths = sorted({*affordable, *range(end - len(drafts), end + 1)})
             states.advance(lengths, batch.num_tokens - 1, batch.cache_updates)
 
+    def _admit_next(self) -> bool:
+        for sequence in self._first_waiting():
+            if self._admit(sequence):
+                return True
+            if not self._is_blocked_by_transfers(sequence):
+                break
+        return False
+
+    def _first_waiting(self) -> Iterator[Sequence]:
+        return islice(self.waiting, _MAX_LOOKAHEAD)
+
+    def _is_blocked_by_transfers(self, sequence: Sequence) -> bool:
+        """Whether a waiting sequence would not fit even if everything that is running were to finish."""
+        transfers = self.kv_cache.pinned.keys_except(self.waiting[sequence])
+        num_loading = len(self.waiting_for_remote_kvs)
+        return bool(transfers) and not self.kv_cache.fits_beside(transfers, sequence.num_tokens, num_loading)
+
+    def _dequeue(self, sequence: Sequence) -> None:
+        for earlier, overtaken_by in self.waiting.items():
+            if earlier is sequence:
+                break
+            overtaken_by.add(sequence.seq_group.id)
+        del self.waiting[sequence]
+
     def _admit(self, sequence: Sequence) -> bool:
         """Move a waiting sequence to `running`, starting from its longest cached prefix, if it fits."""
         seq_group = sequence.seq_group
@@ -223,7 +271,7 @@ class Scheduler:
         sequence.start_from(*allocated)
         if seq_group.num_cached_tokens is None:
             seq_group.num_cached_tokens = min(sequence.num_computed_tokens, seq_group.prompt_len)
-        del self.waiting[sequence]
+        self._dequeue(sequence)
         self._set_running(sequence)
         return True
 
@@ -240,7 +288,7 @@ class Scheduler:
 
     def _enqueue(self, sequence: Sequence, at_front: bool) -> None:
         sequence.set_status(SequenceStatus.WAITING)
-        self.waiting[sequence] = None
+        self.waiting[sequence] = set()
         self.waiting.move_to_end(sequence, last=not at_front)
 
     def _preempt_for(self, sequence: Sequence) -> bool:

@@ -4,16 +4,12 @@ It passes requests to the KV connector, and keeps a reference on every block tha
 or write. `protocol/kv_connector.py` describes a transfer's events.
 """
 
-from dataclasses import dataclass
-
 from atomlike.config import KVTransferConfig
-from atomlike.engine.kv_cache.block_pool import BlockPool
 from atomlike.engine.scheduler import Scheduler
 from atomlike.engine.sequence import Sequence, SequenceGroup
 from atomlike.errors import RequestError
 from atomlike.protocol import metrics
 from atomlike.protocol.kv_connector import (
-    BlockSpan,
     FirstTokenPair,
     Handoff,
     KVConnector,
@@ -32,14 +28,6 @@ def pick_first_token(seq_group: SequenceGroup, pair: FirstTokenPair) -> SampledT
     return pair.masked if seq_group.params.min_tokens else pair.allowed
 
 
-@dataclass
-class _PinnedBlocks:
-    """The blocks on which one transfer has a reference."""
-
-    by_pool: list[tuple[BlockPool, list[int]]]
-    num_quarantined: int = 0
-
-
 class TransferManager:
     """A transfer's key is its request's id. With no connector, this only refuses P/D requests."""
 
@@ -52,11 +40,14 @@ class TransferManager:
     ) -> None:
         self.connector = connector
         self.loading: set[int] = set()  # the loads that have neither landed nor failed yet
-        self.num_quarantined_blocks = 0
         self._role = config.kv_role if config and connector else None
         self._scheduler = scheduler
         self._stats = stats
-        self._pinned: dict[int, _PinnedBlocks] = {}
+        self._pinned = scheduler.kv_cache.pinned
+
+    @property
+    def num_quarantined_blocks(self) -> int:
+        return self._pinned.num_quarantined_blocks
 
     def claim(self, seq_group: SequenceGroup) -> None:
         """Check what a new request asks of P/D, and claim its ticket if it has one."""
@@ -82,7 +73,7 @@ class TransferManager:
         started = False
         while self.connector and (allocated := self._scheduler.allocate_for_remote_kvs()):
             parent, spans = allocated
-            self._pin(parent.seq_group.id, spans)
+            self._pinned.pin(parent.seq_group.id, spans)
             self.loading.add(parent.seq_group.id)
             self.connector.load(parent.seq_group.id, spans)
             started = True
@@ -105,7 +96,7 @@ class TransferManager:
             handoff = Handoff(
                 [first_tokens[index] for index in sorted(first_tokens)], seq_group.prompt_logprobs
             )
-            self._pin(seq_group.id, spans)
+            self._pinned.pin(seq_group.id, spans)
             self._stats.add(metrics.HOLDS)
             seq_group.ticket = self.connector.hold(seq_group.id, seq_group.request.prompt, spans, handoff)
         return pick_first_token(seq_group, pair)
@@ -119,24 +110,12 @@ class TransferManager:
         elif event.key not in self._pinned:
             return  # the transfer has been released already
         elif isinstance(event, Quarantined):
-            pinned = self._pinned[event.key]
-            count = sum(len(blocks) for _, blocks in pinned.by_pool)
-            self.num_quarantined_blocks += count - pinned.num_quarantined
-            pinned.num_quarantined = count
+            self._pinned.quarantine(event.key)
         else:
-            pinned = self._pinned.pop(event.key)
-            self.num_quarantined_blocks -= pinned.num_quarantined
-            for pool, blocks in pinned.by_pool:
-                pool.free(reversed(blocks))
+            self._pinned.release(event.key)
             self._stats.add(metrics.TRANSFER_BYTES, event.nbytes)
             if self._role == "kv_producer":
                 self._stats.add(metrics.HOLDS, -1)
-
-    def _pin(self, key: int, spans: list[BlockSpan]) -> None:
-        by_pool = list(zip(self._scheduler.kv_cache.pools, [span.blocks for span in spans], strict=True))
-        self._pinned[key] = _PinnedBlocks(by_pool)
-        for pool, blocks in by_pool:
-            pool.share(blocks)
 
 
 def _is_usable(handoff: Handoff, seq_group: SequenceGroup) -> bool:

@@ -158,8 +158,9 @@ class Rig:
                 held.update((table.pool, b) for b in [*table.blocks[table.first :], table._copy_source])
             if states := sequence.blocks.states:
                 held.update((states.pool, b) for b in [states.block, *(b for _, b in states._writes)])
-        for pinned in self.core.transfers._pinned.values():
-            held.update((pool, block) for pool, blocks in pinned.by_pool for block in blocks)
+        for by_group in scheduler.kv_cache.pinned._blocks.values():
+            for pool, blocks in zip(scheduler.kv_cache.pools, by_group, strict=True):
+                held.update((pool, block) for block in blocks)
         for pool in scheduler.kv_cache.pools:
             assert pool.ref_count == [held[pool, block] for block in range(len(pool.ref_count))]
             free_blocks = [block for block, ref_count in enumerate(pool.ref_count) if not ref_count]

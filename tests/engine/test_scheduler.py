@@ -83,6 +83,18 @@ def test_a_hybrid_with_blocks_to_spare_hits_when_only_the_end_differs():
     assert [rig.run(PROMPT + [token] * 9).cached for token in (3, 4)] == [0, 28]
 
 
+@pytest.mark.parametrize("kinds", KINDS)
+def test_a_reset_forgets_every_prefix_and_harms_no_running_request(kinds):
+    rig = Rig(groups(kinds))
+    rig.run(PROMPT)
+    running = rig.add(PROMPT, max_tokens=2)
+    rig.step()
+    rig.core.scheduler.kv_cache.reset_prefix_cache()
+    after = rig.run(PROMPT)
+    rig.check(running)
+    assert (running.cached, after.cached, rig.run(PROMPT).cached) == (28, 0, 28)
+
+
 def test_a_window_frees_its_blocks():
     rig = Rig(groups("w", blocks=3))
     answer = rig.run(PROMPT, max_tokens=100)

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from atomlike.protocol.cache_spec import CacheGroup
+from atomlike.protocol.cache_spec import CacheGroup, window_blocks
 
 
 class BlockPool:
@@ -30,6 +30,14 @@ class BlockPool:
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_tokens)
+
+    def blocks_needed(self, num_tokens: int) -> int:
+        """The fewest blocks in which a sequence of that many tokens can run."""
+        if self.kind.name == "recurrent":
+            return 2  # one to read and one to write
+        if self.kind.window:
+            return min(self.blocks_for(num_tokens), window_blocks(self.kind, self.block_tokens))
+        return self.blocks_for(num_tokens)
 
     def window_start(self, position: int) -> int:
         """The earliest position that the token at `position` attends to."""
@@ -86,6 +94,10 @@ class BlockPool:
         if block_hash not in self._block_by_hash and block not in self._hash_by_block:
             self._block_by_hash[block_hash] = block
             self._hash_by_block[block] = block_hash
+
+    def evict_all(self) -> None:
+        for block_hash in list(self._block_by_hash):
+            self.evict(block_hash)
 
     def evict(self, block_hash: bytes) -> None:
         """Take a hash out of the prefix cache. Whoever is using its block keeps it."""

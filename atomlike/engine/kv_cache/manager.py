@@ -6,9 +6,10 @@ from collections.abc import Collection
 
 from atomlike.engine.kv_cache.block_pool import BlockPool
 from atomlike.engine.kv_cache.block_table import BlockTable, CacheUpdates
+from atomlike.engine.kv_cache.pinned_blocks import PinnedBlocks
 from atomlike.engine.kv_cache.state_blocks import StateBlocks
 from atomlike.engine.kv_cache.tokens import SequenceTokens
-from atomlike.protocol.cache_spec import CacheGroup, window_blocks
+from atomlike.protocol.cache_spec import CacheGroup
 from atomlike.protocol.kv_connector import BlockSpan
 
 STATES_PER_SEQUENCE = 3  # one to read, one to write, and one for a snapshot or a second plan in flight
@@ -92,6 +93,7 @@ class KVCacheBlocks:
 class KVCacheManager:
     def __init__(self, groups: Collection[CacheGroup], enable_caching: bool) -> None:
         self.pools = [BlockPool(index, group) for index, group in enumerate(groups)]
+        self.pinned = PinnedBlocks(self.pools)
         self.state_pool = next((pool for pool in self.pools if pool.kind.name == "recurrent"), None)
         self.hash_block_size = math.gcd(*(group.block_tokens for group in groups))
         self._enable_caching = enable_caching
@@ -127,14 +129,17 @@ class KVCacheManager:
         return blocks, hit
 
     def allocate_for_load(
-        self, tokens: SequenceTokens, num_running: int
+        self, tokens: SequenceTokens, num_running: int, ahead: Collection[int] = ()
     ) -> tuple[KVCacheBlocks, list[BlockSpan], int] | None:
-        """Blocks for a prompt that a prefill server has computed, the spans to fetch, and the prefix hit."""
+        """Blocks for a prompt that a prefill server has computed, the spans to fetch, and the prefix hit.
+
+        Room is left for sequences of the lengths in `ahead`.
+        """
         prompt_len = tokens.prompt_len
         tables = self._cached_tables(tokens, prompt_len, prompt_len - 1 if self._enable_caching else 0)
         states = StateBlocks(self.state_pool, None) if self.state_pool else None
         blocks = KVCacheBlocks(tables, states, self._enable_caching)
-        if not self._fits(blocks, prompt_len, num_running, num_states=num_running + 2):
+        if not self._fits(blocks, prompt_len, num_running, num_running + 2, ahead):
             blocks.free()
             return None
         hit = min([table.capacity if len(table.blocks) > table.first else 0 for table in tables], default=0)
@@ -150,6 +155,18 @@ class KVCacheManager:
             for pool in self.pools:
                 pool.evict(block_hash)
 
+    def reset_prefix_cache(self) -> None:
+        """Forget every cached hash. Whoever is using a block keeps it."""
+        for pool in self.pools:
+            pool.evict_all()
+
+    def fits_beside(self, transfers: Collection[int], num_tokens: int, num_running: int = 0) -> bool:
+        """Whether a sequence with no prefix hit would fit if only these transfers held blocks."""
+        for pool, held in zip(self.pools, self.pinned.counts(transfers), strict=True):
+            if pool.size - held < pool.blocks_needed(num_tokens) + _headroom(pool, num_running):
+                return False
+        return True
+
     def num_spare_states(self, num_needed: int) -> int:
         """How many state blocks drafts and async scheduling may use, once `num_needed` are set aside.
 
@@ -160,15 +177,19 @@ class KVCacheManager:
             return sys.maxsize
         return max(max(pool.num_empty, pool.num_free - pool.size // STATES_PER_SEQUENCE) - num_needed, 0)
 
-    def _fits(self, blocks: KVCacheBlocks, num_tokens: int, num_running: int, num_states: int) -> bool:
+    def _fits(
+        self,
+        blocks: KVCacheBlocks,
+        num_tokens: int,
+        num_running: int,
+        num_states: int,
+        ahead: Collection[int] = (),
+    ) -> bool:
         for table in blocks.tables:
             pool = table.pool
-            needed = pool.blocks_for(num_tokens) - table.first
-            if pool.kind.window:
-                needed = min(needed, window_blocks(pool.kind, pool.block_tokens))
-            # Leave the running sequences a block each to grow into, or this one would be preempted at once.
-            watermark = min(num_running, pool.size // 16)
-            if pool.num_free < needed - (len(table.blocks) - table.first) + watermark:
+            needed = min(pool.blocks_for(num_tokens) - table.first, pool.blocks_needed(num_tokens))
+            needed += sum(map(pool.blocks_needed, ahead)) + _headroom(pool, num_running)
+            if pool.num_free < needed - (len(table.blocks) - table.first):
                 return False
         return self.state_pool is None or self.state_pool.num_free >= num_states
 
@@ -223,3 +244,8 @@ class KVCacheManager:
         num_extra = min(pool.num_free // _FREE_STATES_PER_EXTRA_SNAPSHOT, _MAX_EXTRA_SNAPSHOTS)
         lengths = [paged_hit, last, *(last - (self._hit_alignment << power) for power in range(num_extra))]
         return [length for length in dict.fromkeys(lengths) if length > hit]
+
+
+def _headroom(pool: BlockPool, num_running: int) -> int:
+    """A block for each running sequence to grow into. Without it, a new one would be preempted at once."""
+    return min(num_running, pool.size // 16)
