@@ -87,8 +87,12 @@ EMULATED_INSTRUCTIONS = _declare("counter", "emulated_instructions", "Wave-instr
 QUEUE_TIME = _declare("histogram", "request_queue_time_seconds", "From submission to being first scheduled")
 TIME_TO_FIRST_TOKEN = _declare("histogram", "time_to_first_token_seconds", "From submission to first token")
 INTER_TOKEN_LATENCY = _declare("histogram", "inter_token_latency_seconds", "Between a choice's tokens")
+LOAD_TIME = _declare("histogram", "kv_load_seconds", "From asking for a prompt's KV to its landing")
 LANDED_TO_SCHEDULABLE = _declare(
     "histogram", "kv_landed_to_schedulable_seconds", "From KV landing to the scheduler having the request"
+)
+LANDED_TO_SCHEDULED = _declare(
+    "histogram", "kv_landed_to_scheduled_seconds", "From KV landing to the request's first step being built"
 )
 LANDED_TO_FIRST_TOKEN = _declare(
     "histogram", "kv_landed_to_first_token_seconds", "From KV landing to the first token leaving the engine"
