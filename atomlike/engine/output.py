@@ -42,9 +42,17 @@ class OutputBuffer:
             self._queue(sequence, output, now)
         return reason
 
-    def end(self, sequence: Sequence, reason: FinishReason, now: float, error: str | None = None) -> None:
+    def end(
+        self,
+        sequence: Sequence,
+        reason: FinishReason,
+        now: float,
+        error: str | None = None,
+        retryable: bool = False,
+    ) -> None:
         """End a choice with no further token."""
-        self._queue(sequence, EngineCoreOutput(sequence.index, [], reason, error=error), now)
+        output = EngineCoreOutput(sequence.index, [], reason, error=error, retryable=retryable)
+        self._queue(sequence, output, now)
 
     @property
     def is_empty(self) -> bool:
@@ -85,7 +93,7 @@ class OutputBuffer:
     def _fill_first_output(self, sequence: Sequence, output: EngineCoreOutput, now: float) -> None:
         """A choice's first output reports on the prompt. A request's first also adds to the metrics."""
         seq_group, stats = sequence.seq_group, self._stats
-        output.cached_tokens = seq_group.num_cached_tokens or 0
+        output.cached_tokens = seq_group.num_uncomputed_tokens
         output.prompt_logprobs = None if seq_group.needs_prompt_logprobs else seq_group.prompt_logprobs
         if seq_group.first_token_sent or seq_group.num_cached_tokens is None or output.error:
             return

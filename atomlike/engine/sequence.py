@@ -70,6 +70,15 @@ class SequenceGroup:
         # On a decode server.
         self.handoff: Handoff | None = None  # set for as long as the prompt's KV is expected from prefill
         self.landed_at: float | None = None
+        self.num_cached_at_prefill: int | None = None  # prefill's prefix hit, if the request has a ticket
+
+    @property
+    def num_uncomputed_tokens(self) -> int:
+        """The prompt tokens that no server computed for this request, which a reply calls `cached_tokens`."""
+        here, at_prefill = self.num_cached_tokens or 0, self.num_cached_at_prefill
+        if at_prefill is None:
+            return here
+        return min(here, at_prefill) if self.landed_at is None else min(at_prefill, self.prompt_len)
 
     @property
     def needs_prompt_logprobs(self) -> bool:

@@ -57,6 +57,8 @@ class TransferManager:
                 raise RequestError("kv_transfer_params", f"{flag} needs a server whose kv_role is {role}")
         if self.connector and asked.get("do_remote_prefill"):
             seq_group.handoff = self.connector.claim(seq_group.id, seq_group.request.prompt, asked)
+            if seq_group.handoff:
+                seq_group.num_cached_at_prefill = seq_group.handoff.num_cached_tokens
 
     def decline_if_unusable(self, seq_group: SequenceGroup) -> None:
         """If prefill did not sample what this request needs, give up the ticket and compute locally."""
@@ -94,7 +96,9 @@ class TransferManager:
         if self.connector and len(first_tokens) == seq_group.params.n:
             spans = choice.blocks.spans(seq_group.prompt_len)
             handoff = Handoff(
-                [first_tokens[index] for index in sorted(first_tokens)], seq_group.prompt_logprobs
+                [first_tokens[index] for index in sorted(first_tokens)],
+                seq_group.prompt_logprobs,
+                seq_group.num_cached_tokens or 0,
             )
             self._pinned.pin(seq_group.id, spans)
             self._stats.add(metrics.HOLDS)

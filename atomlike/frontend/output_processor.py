@@ -117,13 +117,15 @@ class OutputProcessor:
         """Wait for new output, and return at most one update per choice. Once all have ended, return [].
 
         If the request fails, its good tokens are returned first. The next call raises `EngineError`, or
-        `RequestError` if the request's grammar was at fault.
+        `RequestError` if the request's grammar was at fault or if the server has no room for it.
         """
         collector = self._collector
         updates, self._ready = self._ready, []
         while not updates:
             if failure := self._failure:
                 reason = failure.error or "the request failed"
+                if failure.retryable:
+                    raise RequestError(None, reason, 503)
                 raise (
                     RequestError(failure.error_field, reason) if failure.error_field else EngineError(reason)
                 )

@@ -60,6 +60,7 @@ class EngineCoreOutput(Struct, array_like=True):
     error_field: str | None = (
         None  # with `error`: the request's field, if that is at fault and not the engine
     )
+    retryable: bool = False  # with `error`: this server cannot run the request now, but another one could
 
     def merge(self, later: "EngineCoreOutput") -> None:
         """Merge the same choice's next output into this one."""
@@ -68,7 +69,7 @@ class EngineCoreOutput(Struct, array_like=True):
             self.logprobs = self.logprobs or []
             self.logprobs += later.logprobs
         self.finish_reason = later.finish_reason
-        self.error, self.error_field = later.error, later.error_field
+        self.error, self.error_field, self.retryable = later.error, later.error_field, later.retryable
         self.kv_transfer_params = later.kv_transfer_params
 
 

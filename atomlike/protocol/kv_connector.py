@@ -11,9 +11,9 @@ key that is never reused. After `hold` or `load`, the engine keeps the transfer'
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Annotated, Any, Protocol
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from atomlike.protocol.plan import Logprobs, SampledToken
 
@@ -47,6 +47,7 @@ class Handoff(Struct, frozen=True, array_like=True):
 
     first_tokens: list[FirstTokenPair]  # by choice
     prompt_logprobs: list[Logprobs] | None = None
+    num_cached_tokens: Annotated[int, Meta(ge=0)] = 0  # prefill's prefix hit
 
 
 class Landed(Struct, frozen=True):

@@ -75,8 +75,23 @@ def test_early_t0_leaves_ahead_of_the_forward(network, early_t0, before_the_forw
 
 def test_blocks_that_decode_has_cached_are_not_fetched(network):
     prefill, decode = pair(network)
-    assert [relay(network, prefill, decode, max_tokens=1).cached for _ in range(2)] == [0, 28]
-    assert decode.metric(metrics.TRANSFER_BYTES) == 30 + 2
+    for _ in range(2):
+        relay(network, prefill, decode, max_tokens=1)
+    assert (decode.metric(metrics.TRANSFER_BYTES), decode.metric(metrics.CACHED_TOKENS)) == (30 + 2, 28)
+
+
+@pytest.mark.parametrize(
+    ("warm", "lands", "cached"),
+    [("prefill", True, 27), ("decode", True, 0), ("prefill", False, 0), ("prefill decode", False, 27)],
+)
+def test_cached_tokens_are_those_that_neither_server_computed(network, warm, lands, cached):
+    rigs = dict(zip(("prefill", "decode"), pair(network), strict=True))
+    for name in warm.split():
+        rigs[name].run(PROMPT)
+    answer = park(*rigs.values())
+    (network.land if lands else network.fail)(answer.id)
+    rigs["decode"].run_until_idle()
+    assert answer.cached == cached
 
 
 def test_a_resumed_request_loads_the_prompt_and_computes_only_what_was_sent(network):

@@ -133,7 +133,10 @@ def test_a_ticket_keeps_its_fields_its_signature_and_its_handoff(monkeypatch):
     pair = FirstTokenPair(masked=SampledToken(7, None), allowed=SampledToken(token=2, logprobs=logprobs))
     handoff = Handoff(first_tokens=[pair], prompt_logprobs=[Logprobs(-1.5, [4], [-1.0])])
     assert tickets.read_handoff(ticket, vocab_size=100) == handoff
-    assert msgspec.msgpack.encode(handoff) == HANDOFF
+    # A hand-off may gain fields at its end. An older decode skips them, as this one skips the last here.
+    fields, with_hit = msgspec.msgpack.decode(HANDOFF), msgspec.structs.replace(handoff, num_cached_tokens=32)
+    assert msgspec.msgpack.encode(with_hit) == msgspec.msgpack.encode([*fields, 32])
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode([*fields, 32, "later"]), type=Handoff) == with_hit
 
 
 def test_a_prefill_understands_the_greeting_and_the_framing(monkeypatch):
