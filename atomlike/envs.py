@@ -95,7 +95,7 @@ KV_POLL_FRESH_WAIT_MS = Switch(
     "KV_POLL_FRESH_WAIT_MS",
     "0",
     _number(zero_allowed=True),
-    "while a KV load is outstanding, look again after the forward and when idle, waiting up to N ms",
+    "take landed KV during a step, and hold a step for a landing that is expected within N ms",
 )
 PD_PROMPT_IDS_B64 = Switch(
     "PD_PROMPT_IDS_B64", "0", _flag, "prefill returns prompt ids to a router as base64 little-endian int32"

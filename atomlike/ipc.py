@@ -268,6 +268,10 @@ class Parent(_Link[T]):
         """Wait for the next message."""
         return self._decode(self._inbound.recv())
 
+    def fileno(self) -> int:
+        """Becomes readable when a message arrives after `receive_nowait` has found none."""
+        return self._inbound.fileno()
+
     def wait(self, timeout_s: float, *descriptors: int) -> None:
         """Wait until there is a message to receive, or one of these file descriptors is readable."""
         _poll([self._inbound, *descriptors], timeout_s)

@@ -23,7 +23,7 @@ from atomlike.protocol.plan import FAILED_TOKEN, Logprobs, ModelRunnerOutput, Sa
 
 _NOT_FINITE = "the model's logits were not finite, or the masks left no token"
 _QUARANTINED = "there is no room in the KV cache: a silent prefill server may still write to its blocks"
-_STARVATION_LIMIT_S = 10.0
+_STARVATION_LIMIT_S = 2.0  # a prefill that has died, and not just frozen, gives its blocks back sooner
 
 
 class EngineCore:
@@ -48,11 +48,12 @@ class EngineCore:
         if proposer:
             self.speculator = Speculator(proposer, config.num_speculative_tokens, self.scheduler, info)
         self._send = send
-        self._early_t0 = early_t0
+        self.early_t0 = early_t0
         # A draft model shares the block hashes, and its blocks hold `block_size` tokens even under DCP.
         self._hash_block_size = math.gcd(self.scheduler.kv_cache.hash_block_size, config.block_size)
         self._unstarted: set[int] = set()
-        self._starved_since: float | None = None
+        self._starved_since: dict[Sequence, float] = {}
+        self._next_starvation_check = 0.0
         stats.values[metrics.BLOCKS] = sum(group.blocks for group in info.groups)
 
     def add_request(self, command: AddRequest) -> SequenceGroup:
@@ -96,14 +97,16 @@ class EngineCore:
     def schedule(self) -> ScheduledBatch | None:
         if self.speculator:
             self.speculator.propose_drafts()
-        return self.scheduler.schedule()
+        batch = self.scheduler.schedule()
+        if batch and batch.sampling_metadata:  # some sequence is new to the workers
+            self._observe_waits(batch)
+        return batch
 
     def commit(self, batch: ScheduledBatch, output: ModelRunnerOutput) -> None:
         """Take the result of the oldest plan in flight."""
         now, last = time.monotonic(), 0
         finished = SequenceStatus.FINISHED  # an enum lookup is slow
         self.scheduler.on_batch_returned(batch)
-        self._starved_since = None
         entries = zip(
             batch.sequences, batch.start_positions, batch.query_lens, batch.num_samples, strict=True
         )
@@ -161,21 +164,30 @@ class EngineCore:
             seq_group.parent = seq_group.handoff = seq_group.num_cached_tokens = None
             self.scheduler.add(seq_group, at_front=True)
 
-    def fail_if_starved(self) -> bool:
-        """Call this when nothing can run. Returns whether it has ended a sequence.
+    def fail_starved(self, idle: bool) -> bool:
+        """End the sequences that have waited too long for quarantined blocks, which may never be freed.
 
-        Quarantined blocks may never be freed, so a sequence that has long been waiting for them fails.
+        `idle` says that nothing can run. Returns whether any sequence was ended.
         """
-        scheduler, now = self.scheduler, time.monotonic()
-        starved = scheduler.running[-1] if scheduler.running else next(iter(scheduler.waiting), None)
-        if starved is None or not self.transfers.num_quarantined_blocks or self.transfers.loading:
-            self._starved_since = None
+        scheduler = self.scheduler
+        if not scheduler.kv_cache.pinned.quarantined:
+            self._starved_since.clear()
             return False
-        self._starved_since = self._starved_since or now
-        if now - self._starved_since < _STARVATION_LIMIT_S:
+        if (now := time.monotonic()) < self._next_starvation_check:  # the check walks the whole queue
             return False
-        self._end_in_error(starved, _QUARANTINED)
-        return True
+        self._next_starvation_check = now + _STARVATION_LIMIT_S / 4
+        starved = scheduler.blocked_by_quarantine()
+        if idle and not starved and not self.transfers.loading:
+            starved = scheduler.running[-1:] or list(scheduler.waiting)[:1]
+        self._starved_since = {sequence: self._starved_since.get(sequence, now) for sequence in starved}
+        overdue = [s for s, since in self._starved_since.items() if now - since >= _STARVATION_LIMIT_S]
+        for sequence in overdue:
+            if sequence.status is not SequenceStatus.FINISHED:  # it may have ended with another choice
+                self._end_in_error(sequence, _QUARANTINED, retryable=True)
+        return bool(overdue)
+
+    def reset_prefix_cache(self) -> None:
+        self.scheduler.kv_cache.reset_prefix_cache()
 
     def flush_outputs(self) -> None:
         self.publish_gauges()  # first, so that a client that has its answer also sees its blocks freed
@@ -192,6 +204,19 @@ class EngineCore:
         values[metrics.QUARANTINED] = quarantined
         values[metrics.PREEMPTIONS] = scheduler.num_preemptions
 
+    def _observe_waits(self, batch: ScheduledBatch) -> None:
+        """Record how long the requests that are in their first step have waited for it."""
+        now = time.monotonic()
+        for sequence in batch.sequences:
+            seq_group = sequence.seq_group
+            if seq_group.has_been_scheduled:
+                continue
+            if not seq_group.has_left_queue:
+                self.stats.observe(metrics.QUEUE_TIME, now - seq_group.arrival_time)
+            if seq_group.landed_at is not None:
+                self.stats.observe(metrics.LANDED_TO_SCHEDULED, now - seq_group.landed_at)
+            seq_group.has_been_scheduled = seq_group.has_left_queue = True
+
     def _on_landed(self, parent: Sequence, landed_at: float) -> None:
         """The prompt's KV has arrived, so each choice takes prefill's first token and can then decode."""
         seq_group = parent.seq_group
@@ -204,9 +229,9 @@ class EngineCore:
         for choice in seq_group.unfinished():
             if not choice.tokens.output:  # a resumed choice has had its first token from another server
                 sampled = pick_first_token(seq_group, handoff.first_tokens[choice.index])
-                if self.outputs.emit(choice, *_as_lists(seq_group, sampled), now, defer=not self._early_t0):
+                if self.outputs.emit(choice, *_as_lists(seq_group, sampled), now, defer=not self.early_t0):
                     ended.append(choice)
-        if self._early_t0 and not ended:
+        if self.early_t0 and not ended:
             self.flush_outputs()  # even before the prompt is hashed, which takes longer the longer it is
         parent.mark_computed(seq_group.prompt_len, seq_group.prompt_len)
         self.scheduler.fork(seq_group)
@@ -247,11 +272,11 @@ class EngineCore:
         self.scheduler.kv_cache.evict_prefixes(sequence.tokens)
         self._end_in_error(sequence, _NOT_FINITE)
 
-    def _end_in_error(self, sequence: Sequence, error: str) -> None:
+    def _end_in_error(self, sequence: Sequence, error: str, retryable: bool = False) -> None:
         seq_group = sequence.seq_group
         affects_all = sequence.index == PARENT or seq_group.do_remote_decode
         for choice in seq_group.unfinished() if affects_all else [sequence]:
-            self.outputs.end(choice, "error", time.monotonic(), error)
+            self.outputs.end(choice, "error", time.monotonic(), error, retryable)
             self._finish(choice)
 
     def _finish(self, choice: Sequence) -> None:

@@ -7,8 +7,17 @@ from typing import Protocol
 from atomlike import ipc
 from atomlike.protocol.engine_messages import EngineCommand, EngineMessage
 
+WAIT_RESOLUTION_S = 0.001  # a wait's timeout is rounded to a multiple of this
+
 
 class FrontendLink(Protocol):
+    @property
+    def descriptors(self) -> list[int]:
+        """File descriptors that any thread may watch.
+
+        One becomes readable when a command arrives after `receive` has returned, or when `wake` is called.
+        """
+
     def receive(self) -> list[EngineCommand]:
         """Every command that has arrived. This never waits."""
 
@@ -29,6 +38,7 @@ class ParentLink:
         self._wakeup_reader, self._wakeup_writer = socket.socketpair()
         self._wakeup_reader.setblocking(False)
         self._wakeup_writer.setblocking(False)
+        self.descriptors = [parent.fileno(), self._wakeup_reader.fileno()]
 
     def receive(self) -> list[EngineCommand]:
         commands = []
@@ -40,9 +50,8 @@ class ParentLink:
         self._parent.send(message)
 
     def wait(self, timeout_s: float, descriptor: int | None) -> None:
-        self._parent.wait(
-            timeout_s, self._wakeup_reader.fileno(), *([] if descriptor is None else [descriptor])
-        )
+        descriptors = [self._wakeup_reader.fileno(), *([] if descriptor is None else [descriptor])]
+        self._parent.wait(timeout_s + WAIT_RESOLUTION_S / 2, *descriptors)  # that rounds down
         with contextlib.suppress(BlockingIOError):  # something else ended the wait
             self._wakeup_reader.recv(4096)
 

@@ -60,6 +60,8 @@ class SequenceGroup:
         )
         self.num_cached_tokens: int | None = None  # the prefix hit; set when the prompt first gets blocks
         self.prompt_logprobs: list[Logprobs] | None = None if params.prompt_logprobs is None else []
+        self.has_left_queue = False
+        self.has_been_scheduled = False
         self.first_token_sent = False
         self.parent: Sequence | None = None
         self.choices = [Sequence(self, index) for index in range(params.n)]

@@ -4,7 +4,11 @@ It passes requests to the KV connector, and keeps a reference on every block tha
 or write. `protocol/kv_connector.py` describes a transfer's events.
 """
 
+import time
+from dataclasses import dataclass
+
 from atomlike.config import KVTransferConfig
+from atomlike.engine.forecasts import LoadForecast
 from atomlike.engine.scheduler import Scheduler
 from atomlike.engine.sequence import Sequence, SequenceGroup
 from atomlike.errors import RequestError
@@ -28,6 +32,13 @@ def pick_first_token(seq_group: SequenceGroup, pair: FirstTokenPair) -> SampledT
     return pair.masked if seq_group.params.min_tokens else pair.allowed
 
 
+@dataclass(frozen=True)
+class KVLoad:
+    size: int  # one more than its number of blocks, so that even an empty load has a size
+    started_at: float
+    expected_at: float  # when it should have landed
+
+
 class TransferManager:
     """A transfer's key is its request's id. With no connector, this only refuses P/D requests."""
 
@@ -39,8 +50,10 @@ class TransferManager:
         stats: SharedStats,
     ) -> None:
         self.connector = connector
-        self.loading: set[int] = set()  # the loads that have neither landed nor failed yet
+        self.loading: dict[int, KVLoad] = {}  # the loads that have not yet landed, failed or been cancelled
         self._role = config.kv_role if config and connector else None
+        self.is_consumer = self._role == "kv_consumer"
+        self._forecast = LoadForecast()
         self._scheduler = scheduler
         self._stats = stats
         self._pinned = scheduler.kv_cache.pinned
@@ -68,18 +81,20 @@ class TransferManager:
 
     def cancel(self, key: int) -> None:
         if self.connector:
+            self.loading.pop(key, None)
             self.connector.cancel(key)
 
-    def start_loads(self) -> bool:
-        """Ask for the KV of the prompts at the head of the queue. Returns whether there were any."""
-        started = False
+    def start_loads(self) -> None:
+        """Ask for the KV of the prompts at the head of the queue."""
         while self.connector and (allocated := self._scheduler.allocate_for_remote_kvs()):
             parent, spans = allocated
-            self._pinned.pin(parent.seq_group.id, spans)
-            self.loading.add(parent.seq_group.id)
-            self.connector.load(parent.seq_group.id, spans)
-            started = True
-        return started
+            seq_group, now = parent.seq_group, time.monotonic()
+            self._pinned.pin(seq_group.id, spans)
+            self.connector.load(seq_group.id, spans)
+            size = 1 + sum(len(span.blocks) for span in spans)
+            self.loading[seq_group.id] = KVLoad(size, now, now + self._forecast.predict(size))
+            self._stats.observe(metrics.QUEUE_TIME, now - seq_group.arrival_time)
+            seq_group.has_left_queue = True
 
     def offer(self, choice: Sequence, pair: FirstTokenPair) -> SampledToken:
         """On prefill: keep a choice's first token, and offer the prompt's KV once every choice has one.
@@ -107,10 +122,13 @@ class TransferManager:
 
     def record(self, event: TransferEvent) -> None:
         """Count an event, and drop the transfer's references to its blocks if it is `Released`."""
-        if isinstance(event, Landed | LoadFailed):
-            if isinstance(event, LoadFailed) and event.key in self.loading:
+        if isinstance(event, Landed):
+            if load := self.loading.pop(event.key, None):
+                self._forecast.record(load.size, event.at - load.started_at)
+                self._stats.observe(metrics.LOAD_TIME, event.at - load.started_at)
+        elif isinstance(event, LoadFailed):
+            if self.loading.pop(event.key, None):
                 self._stats.add(metrics.FAILED_LOADS)
-            self.loading.discard(event.key)
         elif event.key not in self._pinned:
             return  # the transfer has been released already
         elif isinstance(event, Quarantined):

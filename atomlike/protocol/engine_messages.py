@@ -91,7 +91,12 @@ class ProfileEngine(Struct, frozen=True, tag=True, array_like=True):
     start: bool
 
 
-EngineCommand = AddRequest | AbortRequest | ProfileEngine
+class ResetPrefixCache(Struct, frozen=True, tag=True, array_like=True):
+    id: int
+
+
+ControlCommand = ProfileEngine | ResetPrefixCache  # the engine runs these with no plan in flight
+EngineCommand = AddRequest | AbortRequest | ControlCommand
 
 
 class EngineReady(Struct, frozen=True, tag=True, array_like=True):
@@ -107,7 +112,7 @@ class EngineCoreOutputs(Struct, frozen=True, tag=True, array_like=True):
 
 
 class EngineReply(Struct, frozen=True, tag=True, array_like=True):
-    """The answer to a `ProfileEngine`, or to an `AddRequest` whose request `needs_reply`."""
+    """The answer to a `ControlCommand`, or to an `AddRequest` whose request `needs_reply`."""
 
     id: int
     refusal: tuple[str | None, str, int] | None = None  # a RequestError's arguments

@@ -1,6 +1,7 @@
 """The real step loop over the simulated worker, stepped by hand."""
 
 import itertools
+import select
 import time
 from collections import Counter
 
@@ -82,6 +83,9 @@ class Rig:
             assert self.answers[id].reason(delta.index) is None, "a delta came after the last"
             self.answers[id].deltas[delta.index].append(delta)
 
+    def wait(self, timeout_s, descriptor):
+        select.select([] if descriptor is None else [descriptor], [], [], timeout_s)
+
     def wake(self):
         pass
 
@@ -113,10 +117,10 @@ class Rig:
     def run_until_idle(self):
         """Step until there is nothing to do."""
         for _ in range(20_000):
-            for _seq_group, compiled in self.loop._compiling:
+            for compiled in self.loop._inputs.compiling.values():
                 if not compiled.cancelled():
                     compiled.exception()
-            if not self.step() and not self.loop._compiling:
+            if not self.step() and not self.loop._inputs.compiling:
                 return
         raise AssertionError("the engine is going round in circles")
 

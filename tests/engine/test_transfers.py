@@ -1,11 +1,10 @@
-import logging
 import random
-import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
-from atomlike.engine import core, loop
+from atomlike.engine import core
 from atomlike.engine.spec_decode.ngram import NgramProposer
 from atomlike.protocol import metrics
 from atomlike.protocol.kv_connector import Landed, LoadFailed, Released
@@ -59,7 +58,7 @@ def test_decode_gives_the_local_answer_and_computes_no_prompt(network, kinds, fl
     assert decode.metric(metrics.PREFILL_TOKENS) == 0
     sent = sum(len(answer.tokens(index)) for answer in answers for index in range(answer.params.n))
     assert decode.metric(metrics.GENERATION_TOKENS) == sent
-    for histogram in ("TIME_TO_FIRST_TOKEN", "LANDED_TO_FIRST_TOKEN", "LANDED_TO_SCHEDULABLE"):
+    for histogram in ("TIME_TO_FIRST_TOKEN", "LANDED_TO_FIRST_TOKEN", "LANDED_TO_SCHEDULABLE", "QUEUE_TIME"):
         assert decode.observations(getattr(metrics, histogram)) == len(answers)
 
 
@@ -118,17 +117,34 @@ def test_a_silent_writers_blocks_stay_out_of_use_while_decode_recomputes(network
     decode.assert_empty()
 
 
-def test_a_request_that_quarantine_leaves_no_room_for_fails_and_blocks_nobody(network, monkeypatch):
+@pytest.mark.parametrize("busy", [False, True])
+def test_a_request_that_quarantine_leaves_no_room_for_fails_and_blocks_nobody(network, monkeypatch, busy):
+    clock = [0.0]
+    monkeypatch.setattr(core, "time", SimpleNamespace(monotonic=lambda: clock[0]))
     prefill, decode = pair(network)[0], Rig(groups("p", blocks=12), connector=network.consumer)
     answer = park(prefill, decode)
     network.fail(answer.id, silently=True)
-    small = decode.add([3, 4])
-    decode.run_until_idle()
+    decode.run([3, 4])
     assert not answer.done
-    monkeypatch.setattr(core, "_STARVATION_LIMIT_S", 0)
+    small = decode.add([3, 5]) if busy else None
+    clock[0] += core._STARVATION_LIMIT_S
+    decode.step()
+    decode.step()
+    [failure] = answer.deltas[0]
+    assert "silent prefill" in failure.error and failure.retryable
+    assert not (small and small.done)
+
+
+def test_a_cancelled_load_is_no_failure(network):
+    prefill, decode = pair(network)
+    answer = park(prefill, decode)
+    decode.abort(answer)
+    decode.step()
+    network.fail(answer.id)
+    network.release(answer.id)
     decode.run_until_idle()
-    assert "silent prefill" in answer.deltas[0][-1].error
-    decode.check(small)
+    decode.assert_empty()
+    assert decode.metric(metrics.FAILED_LOADS) == 0
 
 
 def test_an_abort_does_not_free_blocks_that_are_being_written(network):
@@ -189,51 +205,6 @@ def test_the_wrong_role_and_a_bad_ticket_are_refused(network):
         rig.assert_empty()
 
 
-def park_beside_a_stream(network, **decode):
-    prefill, decode = pair(network, **decode)
-    decode.add([3], max_tokens=100)
-    decode.step()
-    leg = prefill_leg(prefill, PROMPT)
-    prefill.run_until_idle()
-    return decode, decode.add(PROMPT, transfer=leg.ticket)
-
-
-@pytest.mark.parametrize(("fresh_wait_s", "rows"), [(0, 1), (0.001, 2)])
-def test_the_fresh_poll_catches_kv_that_lands_between_forwards(network, fresh_wait_s, rows):
-    decode, _ = park_beside_a_stream(network, fresh_wait_s=fresh_wait_s)
-    decode.step()
-    network.land_all()
-    decode.step()
-    assert len(decode.worker.plans[-1].req_pool_indices) == rows
-
-
-def test_the_fresh_poll_wakes_when_kv_lands(network):
-    decode, _ = park_beside_a_stream(network, fresh_wait_s=60)
-    load = network.consumer.load
-    network.consumer.load = lambda *what: load(*what) or threading.Timer(0.05, network.land_all).start()
-    decode.step()
-    assert len(decode.worker.plans[-1].req_pool_indices) == 2
-    assert 0 < decode.metric(metrics.FRESH_BLOCKED) < 60 and decode.metric(metrics.FRESH_LANDINGS) == 1
-
-
-def test_the_fresh_poll_gives_up_and_logs(network, monkeypatch, caplog):
-    monkeypatch.setattr(loop, "_LOG_EVERY_S", 0)
-    decode, _ = park_beside_a_stream(network, fresh_wait_s=0.02)
-    with caplog.at_level(logging.INFO, "atomlike"):
-        decode.step()
-    blocked = decode.metric(metrics.FRESH_BLOCKED)
-    decode.step()
-    assert 0.015 <= blocked == decode.metric(metrics.FRESH_BLOCKED)
-    assert "fresh KV poll: 1 looks, 0 landings" in caplog.text
-
-
-def test_the_fresh_poll_never_blocks_with_a_plan_in_flight_or_no_load(network):
-    decode, _ = park_beside_a_stream(network, fresh_wait_s=5, depth=2)
-    assert decode.metric(metrics.FRESH_POLLS) == 0
-    decode.step()
-    assert (decode.metric(metrics.FRESH_POLLS), decode.metric(metrics.FRESH_BLOCKED)) == (1, 0)
-
-
 def misbehave(network, luck):
     """Deliver, delay, lose or repeat the outcome of one load."""
     key, roll = luck.choice(sorted(network.loads)), luck.random()
@@ -263,13 +234,16 @@ def test_faults_end_with_right_answers_and_no_block_in_use(network, seed):
         fresh_wait_s=luck.choice([0, 1e-5]),
         **luck.choice(FLIGHTS),
     )
-    legs = []
-    for tick in range(2000):
-        if tick < 200 and luck.random() < 0.2:
-            prompt = [*PROMPT[: luck.randrange(30)], luck.randrange(9)]
-            params = {"n": luck.choice([1, 1, 3]), "max_tokens": luck.choice([1, 4, 20])}
-            params |= {"stop_token_ids": luck.choice([[], [5]]), "min_tokens": luck.randrange(2)}
-            legs.append((prefill_leg(prefill, prompt, **params), params))
+    collect = decode.worker.collect
+
+    def collect_after_input():
+        """Commands and events also arrive while a plan is running."""
+        if luck.random() < 0.5:
+            arrive()
+            decode.loop.take_input_mid_step()
+        return collect()
+
+    def arrive():
         for leg, params in [entry for entry in legs if entry[0].done]:
             legs.remove((leg, params))
             if not leg.aborted:
@@ -279,6 +253,15 @@ def test_faults_end_with_right_answers_and_no_block_in_use(network, seed):
             rig.abort(luck.choice(live), luck.choice([None, 0]) if rig is decode else None)
         if network.loads:
             misbehave(network, luck)
+
+    decode.worker.collect, legs = collect_after_input, []
+    for tick in range(2000):
+        if tick < 200 and luck.random() < 0.2:
+            prompt = [*PROMPT[: luck.randrange(30)], luck.randrange(9)]
+            params = {"n": luck.choice([1, 1, 3]), "max_tokens": luck.choice([1, 4, 20])}
+            params |= {"stop_token_ids": luck.choice([[], [5]]), "min_tokens": luck.randrange(2)}
+            legs.append((prefill_leg(prefill, prompt, **params), params))
+        arrive()
         busy = [prefill.step(), decode.step()]
         unheard = network.producer.events + network.consumer.events
         if tick >= 200 and not (any(busy) or legs or network.loads or unheard):
