@@ -7,7 +7,7 @@ modules that need the tokenizer's libraries are imported in `_load_bundle`, whil
 import asyncio
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
@@ -16,9 +16,11 @@ from atomlike import envs
 from atomlike.config import make_config
 from atomlike.errors import EngineError, RequestError
 from atomlike.frontend.engine_client import EngineClient
+from atomlike.frontend.output_budget import OutputAccount, check_output_size, token_bytes
 from atomlike.frontend.outputs import Output
 from atomlike.frontend.startup import start_engine
 from atomlike.protocol.sampling import SamplingParams
+from atomlike.protocol.token_ids import count_ids
 from atomlike.text.formats import choose_reasoning_format, choose_tool_format
 
 if TYPE_CHECKING:
@@ -181,13 +183,22 @@ class AsyncLLM:
 
         return load_bundle(self._config, *self._parsers)
 
-    async def _submit(self, processed: "ProcessedRequest", *, limited: bool = True) -> "OutputProcessor":
+    async def _submit(
+        self, processed: "ProcessedRequest", account: OutputAccount | None, *, limited: bool = True
+    ) -> "OutputProcessor":
         """Give a request to the engine. The caller must close the result."""
         from atomlike.frontend.output_processor import OutputProcessor
 
         parts = self._parts
-        collector = await parts.engine.submit(processed.request, limited=limited)
-        return OutputProcessor(processed, collector, parts.bundle.tokenizer, parts.engine.info.eos_token_ids)
+        collector = await parts.engine.submit(processed.request, limited, account)
+        try:
+            eos_token_ids = parts.engine.info.eos_token_ids
+            processor = OutputProcessor(processed, collector, parts.bundle.tokenizer, eos_token_ids)
+            await processor.replay()
+        except BaseException:
+            collector.abort()
+            raise
+        return processor
 
     async def _stream(
         self,
@@ -197,9 +208,16 @@ class AsyncLLM:
         *,
         in_thread: bool,
     ) -> AsyncGenerator[Output, None]:
-        with self._register(request_id, handle):
+        with (
+            self._register(request_id, handle),
+            closing(OutputAccount(self._parts.engine.output_budget)) as account,
+        ):
             processed = await asyncio.to_thread(process) if in_thread else process()
-            processor = handle.processor = await self._submit(processed)
+            if (alternatives := processed.request.params.prompt_logprobs) is not None:
+                nbytes = count_ids(processed.request.prompt) * token_bytes(alternatives)
+                check_output_size("prompt_logprobs", nbytes, "ask for fewer, or use a shorter prompt")
+                account.reserve(nbytes)
+            processor = handle.processor = await self._submit(processed, account)
             try:
                 if handle.aborted:
                     processor.close()

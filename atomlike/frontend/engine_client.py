@@ -13,7 +13,9 @@ from atomlike.config import EngineConfig
 from atomlike.errors import RequestError
 from atomlike.frontend.engine_process import EngineProcess
 from atomlike.frontend.metrics import StatsCollector
+from atomlike.frontend.output_budget import OutputAccount, OutputBudget
 from atomlike.frontend.output_collector import RequestOutputCollector
+from atomlike.frontend.request_size import request_bytes
 from atomlike.protocol import metrics
 from atomlike.protocol.engine_messages import (
     AbortRequest,
@@ -27,7 +29,7 @@ from atomlike.protocol.executor import WorkerInfo, context_length
 from atomlike.protocol.metrics import SharedStats
 
 MAX_WAITING = 4096  # This many choices may wait on each replica, beyond those that can run.
-MAX_PROMPT_BYTES = 1 << 30  # This bounds the packed prompts of all open requests, per replica.
+MAX_PROMPT_BYTES = 1 << 30  # This bounds the prompts and settings of all open requests, per replica.
 # The event loop's lag is sampled at these intervals, with and without open requests.
 _LAG_TICK_S, _IDLE_LAG_TICK_S = 0.02, 0.5
 _BEHIND_TOKENS = 256  # A choice with this many unread tokens is worth a warning.
@@ -53,6 +55,7 @@ class EngineClient:
 
     def __init__(self, config: EngineConfig) -> None:
         self._loop = asyncio.get_running_loop()
+        self.output_budget = OutputBudget()
         self._ids = itertools.count()
         self._open: dict[int, _OpenRequest] = {}
         self._prompt_bytes = 0
@@ -90,21 +93,28 @@ class EngineClient:
         client._tick(time.monotonic())
         return client
 
-    async def submit(self, request: EngineCoreRequest, limited: bool = True) -> RequestOutputCollector:
+    async def submit(
+        self, request: EngineCoreRequest, limited: bool = True, account: OutputAccount | None = None
+    ) -> RequestOutputCollector:
         """Send a request from `InputProcessor` to the replica with the fewest unfinished choices.
 
         A refusal raises `RequestError` here, before any output. With `limited=False`, the request is
-        accepted even if the queue is full.
+        accepted even if the queue is full. Its output is counted in `account`.
         """
         if self._refusing:
             raise RequestError(None, self._refusing, 503)
+        if account and account.error:  # An earlier prompt of the same batch has passed the limit.
+            raise account.error
         index = min(range(len(self._replicas)), key=lambda i: (self._replicas[i].load, self._dispatched[i]))
         replica, id, choices = self._replicas[index], next(self._ids), request.params.n
+        size = request_bytes(request)
         if limited:
-            self._check_queue(replica, request)
-        collector = RequestOutputCollector(choices, lambda choice: self._abort(replica, id, choice))
-        self._open[id] = _OpenRequest(collector, replica, len(request.prompt), choices)
-        self._prompt_bytes += len(request.prompt)
+            self._check_queue(replica, request, size)
+        collector = RequestOutputCollector(
+            choices, lambda choice: self._abort(replica, id, choice), account, request.params.logprobs
+        )
+        self._open[id] = _OpenRequest(collector, replica, size, choices)
+        self._prompt_bytes += size
         self._dispatched[index] += 1
         replica.load += choices
         replica.send(AddRequest(id, request, time.monotonic()))
@@ -148,10 +158,10 @@ class EngineClient:
         self._die("the engine has been closed")
         await asyncio.gather(*(replica.close() for replica in self._replicas))
 
-    def _check_queue(self, replica: EngineProcess, request: EngineCoreRequest) -> None:
+    def _check_queue(self, replica: EngineProcess, request: EngineCoreRequest, size: int) -> None:
         if replica.load + request.params.n > self.info.max_num_seqs + MAX_WAITING:
             raise RequestError(None, f"the queue is full: {MAX_WAITING} sequences are waiting", 429)
-        if self._open and self._prompt_bytes + len(request.prompt) > MAX_PROMPT_BYTES * len(self._replicas):
+        if self._open and self._prompt_bytes + size > MAX_PROMPT_BYTES * len(self._replicas):
             raise RequestError(None, "the queue is full: too many prompt tokens are waiting", 429)
 
     async def _reply(self, id: int) -> EngineReply:
@@ -197,9 +207,8 @@ class EngineClient:
         """Take ended choices off the replica's load, and forget a request that has no choices left."""
         entry.replica.load -= entry.counted - len(entry.collector.open)
         entry.counted = len(entry.collector.open)
-        if not entry.counted:
+        if not entry.counted and self._open.pop(id, None):
             self._prompt_bytes -= entry.prompt_bytes
-            del self._open[id]
 
     def _abort(self, replica: EngineProcess, id: int, index: int | None) -> None:
         replica.send(AbortRequest(id, index))

@@ -12,9 +12,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from atomlike.errors import RequestError
+from atomlike.frontend.batches import naming_prompt
 from atomlike.frontend.chat_input import ChatInput, chosen_tools, string_parameters, tool_parameters
+from atomlike.frontend.request_size import check_batch_size, check_resume_size, check_transfer_size
 from atomlike.frontend.tokenizer_bundle import TokenizerBundle
-from atomlike.frontend.validation import check_encodable, check_request
+from atomlike.frontend.validation import check_encodable, check_prompt, check_settings
 from atomlike.protocol.engine_messages import EngineCoreRequest, Grammar
 from atomlike.protocol.executor import WorkerInfo, context_length
 from atomlike.protocol.sampling import SamplingParams
@@ -174,25 +176,34 @@ class InputProcessor:
             raise RequestError(
                 "resume_token_ids", f"needs a list of ids for each of the {num_choices} choices"
             )
-        cost_per_prompt = _CHECK_CHARACTERS + len(params.logit_bias or ()) + len(params.stop_token_ids)
-        self.check_inline_budget(len(prompts) * cost_per_prompt)
+        check_resume_size(resume or [], context_length(self.info))
+        self.check_inline_budget(len(prompts) * (_CHECK_CHARACTERS + len(params.stop_token_ids)))
         if params.stop:
             self.require_tokenizer("stop")
         syntax, calls = (
             self._syntax(prompts[0], conversation, constraint) if conversation else (OutputSyntax(), {})
         )
         grammar = self._grammar(syntax, constraint, calls)
+        shortened = params
+        if default_max_tokens is not None and params.max_tokens is None and not params.min_tokens:
+            shortened = replace(params, max_tokens=default_max_tokens)
+        room = context_length(self.info) - (default_max_tokens or 0)
         batch = []
         for i, prompt in enumerate(prompts):
             request = EngineCoreRequest(
                 prompt=prompt,
-                params=self._with_default_limit(params, prompt, default_max_tokens),
+                params=shortened if count_ids(prompt) <= room else params,
                 cache_salt=cache_salt or "",
                 grammar=grammar,
                 resume=resume[i * params.n : (i + 1) * params.n] if resume else None,
                 kv_transfer_params=kv_transfer_params or None,
             )
-            check_request(request, self.info)
+            with naming_prompt(i, len(prompts)):
+                check_prompt(request, self.info)
+            if i == 0:
+                check_settings(request, self.info)
+                check_batch_size(request, len(prompts))
+                check_transfer_size(request)
             batch.append(ProcessedRequest(request, None if syntax == OutputSyntax() else syntax))
         return batch
 
@@ -212,14 +223,6 @@ class InputProcessor:
                 if count > limit:
                     raise RequestError(field, f"is longer than the maximum context length, {limit} tokens")
         return text
-
-    def _with_default_limit(
-        self, params: SamplingParams, prompt: bytes, default: int | None
-    ) -> SamplingParams:
-        if default is None or params.max_tokens is not None or params.min_tokens:
-            return params
-        fits = count_ids(prompt) + default <= context_length(self.info)
-        return replace(params, max_tokens=default) if fits else params
 
     def _grammar(
         self, syntax: OutputSyntax, constraint: Constraint | None, calls: dict[str, Any]

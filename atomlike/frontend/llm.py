@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from atomlike.errors import RequestError
 from atomlike.frontend.async_llm import AsyncLLM, ChatOptions, Messages, Prompt, StructureOptions
-from atomlike.frontend.outputs import Output, Update, merge
+from atomlike.frontend.batches import naming_prompt
+from atomlike.frontend.outputs import Output, WholeChoice
 from atomlike.frontend.tasks import all_or_none
 from atomlike.protocol.sampling import SamplingParams
 
@@ -28,20 +29,24 @@ class _BatchLLM(AsyncLLM):
         return self._parts.inputs
 
     async def complete(self, batch: list["ProcessedRequest"]) -> list[Output]:
-        results = await all_or_none([self._complete_one(processed) for processed in batch])
+        async def complete_one(index: int) -> list[Output]:
+            with naming_prompt(index, len(batch)):
+                return await self._complete_one(batch[index])
+
+        results = await all_or_none([complete_one(index) for index in range(len(batch))])
         return [output for outputs in results for output in outputs]
 
     async def _complete_one(self, processed: "ProcessedRequest") -> list[Output]:
-        # A batch may be larger than the queue's limit, which exists to protect a server.
-        processor = await self._submit(processed, limited=False)
-        choices: list[list[Update]] = [[] for _ in range(processed.request.params.n)]
+        # A batch may pass the limits on the queue and on output, which exist to protect a server.
+        processor = await self._submit(processed, None, limited=False)
+        choices = [WholeChoice() for _ in range(processed.request.params.n)]
         try:
             while updates := await processor.get():
                 for update in updates:
-                    choices[update.index].append(update)
+                    choices[update.index].add(update)
         finally:
             processor.close()
-        return [processor.make_output(merge(updates), first=True) for updates in choices]
+        return [processor.make_output(choice.whole(), first=True) for choice in choices]
 
 
 class LLM:
@@ -94,7 +99,10 @@ class LLM:
         each = params if isinstance(params, Sequence) else [params] * len(inputs)
         if len(each) != len(inputs):
             raise RequestError("params", f"has {len(each)} entries for {len(inputs)} prompts")
-        batch = [process(given, settings, options) for given, settings in zip(inputs, each, strict=True)]
+        batch = []
+        for index, (given, settings) in enumerate(zip(inputs, each, strict=True)):
+            with naming_prompt(index, len(inputs)):
+                batch.append(process(given, settings, options))
         return self._wait(self._llm.complete(batch))
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:

@@ -1,12 +1,14 @@
 """Turns the engine's deltas for one request into text, which is cut at stop strings and then parsed."""
 
+import asyncio
 from collections.abc import Container
+from functools import cached_property
 from typing import Any
 
 from atomlike.errors import EngineError, RequestError
 from atomlike.frontend.input_processor import ProcessedRequest
-from atomlike.frontend.output_collector import RequestOutputCollector
-from atomlike.frontend.outputs import Output, Update, fold
+from atomlike.frontend.output_collector import TOKENS_PER_READ, RequestOutputCollector
+from atomlike.frontend.outputs import Output, Update, fold, merge
 from atomlike.protocol.engine_messages import EngineCoreOutput
 from atomlike.protocol.token_ids import unpack_ids
 from atomlike.text.detokenizer import CONTEXT_TOKENS, Detokenizer
@@ -103,21 +105,39 @@ class OutputProcessor:
             _ChoiceState(processed, tokenizer, hidden) for _ in range(processed.request.params.n)
         ]
         self._ready: list[Update] = []
+        self._has_backlog = False
         self._failure: EngineCoreOutput | None = None
         self.replayed: list[Update] = []  # For a resumed request, this is what another server has sent.
         self.cached_tokens: int | None = None
         self.kv_transfer_params: dict[str, Any] | None = None
-        self._replay(processed.request.resume or [])
 
     @property
     def completion_tokens(self) -> int:
         return sum(choice.count for choice in self._choices)
 
+    async def replay(self) -> None:
+        """Bring each choice to the state that it had after the tokens which another server sent."""
+        for index, token_ids in enumerate(self._processed.request.resume or ()):
+            parts: list[Update] = []
+            for start in range(0, len(token_ids), TOKENS_PER_READ):
+                part = EngineCoreOutput(index, token_ids[start : start + TOKENS_PER_READ])
+                parts.append(update := self._read(part, None))
+                if update.finish_reason:
+                    # The tokens already held a stop string, but the client has not seen the choice end.
+                    self._ready.append(
+                        Update(index, [], "", update.finish_reason, stop_string=update.stop_string)
+                    )
+                    update.finish_reason = None
+                    break
+                await asyncio.sleep(0)
+            if parts:
+                self.replayed.append(merge(parts))
+
     async def get(self) -> list[Update]:
         """Wait for new output, and return at most one update per choice. Once all have ended, return [].
 
         If the request fails, its good tokens are returned first. The next call raises `EngineError`, or
-        `RequestError` if the request's grammar was at fault or if the server has no room for it.
+        `RequestError` if the request's grammar was at fault, or if there is no room for it or its output.
         """
         collector = self._collector
         updates, self._ready = self._ready, []
@@ -129,7 +149,11 @@ class OutputProcessor:
                 raise (
                     RequestError(failure.error_field, reason) if failure.error_field else EngineError(reason)
                 )
+            if self._has_backlog:  # Let the other streams have a turn between the parts of a long backlog.
+                await asyncio.sleep(0)
             if not collector.unread:
+                if collector.error:
+                    raise collector.error
                 if not collector.open:
                     break
                 await collector.wait()
@@ -144,6 +168,7 @@ class OutputProcessor:
                     self._failure = self._failure or delta
                 if update.token_ids or not failed:
                     updates.append(update)
+            self._has_backlog = bool(collector.unread)
         return updates
 
     def close(self) -> None:
@@ -158,28 +183,21 @@ class OutputProcessor:
             token_ids=update.token_ids,
             finish_reason=update.finish_reason,
             logprobs=update.logprobs,
-            prompt_logprobs=update.prompt_logprobs,
-            prompt_token_ids=unpack_ids(self._processed.request.prompt).tolist() if first else None,
+            prompt_logprobs=None if update.prompt_logprobs is None else list(update.prompt_logprobs),
+            prompt_token_ids=list(self._prompt_ids) if first else None,
             cached_tokens=self.cached_tokens or 0,
             reasoning=reasoning,
             tool_calls=tool_calls,
         )
+
+    @cached_property
+    def _prompt_ids(self) -> list[int]:
+        """Each choice gets a list of its own, but they share the integers, which take most of the memory."""
+        ids: list[int] = unpack_ids(self._processed.request.prompt).tolist()
+        return ids
 
     def _read(self, delta: EngineCoreOutput, finish_reason: str | None) -> Update:
         update = self._choices[delta.index].read(delta, finish_reason)
         if update.stop_string is not None:
             self._collector.stop(delta.index)
         return update
-
-    def _replay(self, resume: list[list[int]]) -> None:
-        """Bring each choice to the state that it had after the tokens which another server sent."""
-        for index, token_ids in enumerate(resume):
-            if token_ids:
-                update = self._read(EngineCoreOutput(index, token_ids), None)
-                if update.finish_reason:
-                    # The tokens already held a stop string, but the client has not seen the choice end.
-                    self._ready.append(
-                        Update(index, [], "", update.finish_reason, stop_string=update.stop_string)
-                    )
-                    update.finish_reason = None
-                self.replayed.append(update)

@@ -1,6 +1,7 @@
 """The types of generated output: `Output` for the Python API, and `Update` inside the front end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby
 from typing import Any
 
 from msgspec import Struct
@@ -8,6 +9,8 @@ from msgspec import Struct
 from atomlike.protocol.plan import Logprobs
 from atomlike.text.formats import OutputPiece
 from atomlike.text.parser import OutputSyntax
+
+_UPDATES_PER_MERGE = 64
 
 
 class ToolCall(Struct):
@@ -53,24 +56,50 @@ class Update(Struct, gc=False):
     stop_string: str | None = None
 
 
+class WholeChoice:
+    """Gathers one choice's updates. It merges them as they come, as each takes far more than its token."""
+
+    __slots__ = ("_merged", "_recent")
+
+    def __init__(self) -> None:
+        self._merged: list[Update] = []
+        self._recent: list[Update] = []
+
+    def add(self, update: Update) -> None:
+        self._recent.append(update)
+        if len(self._recent) == _UPDATES_PER_MERGE:
+            self._merged.append(merge(self._recent))
+            self._recent = []
+
+    def whole(self) -> Update:
+        return merge(self._merged + self._recent)
+
+
 def merge(updates: Sequence[Update]) -> Update:
     """Join one choice's consecutive updates into a single update."""
     first, last = updates[0], updates[-1]
     scored = any(update.logprobs is not None for update in updates)
+    pieces = chain.from_iterable(update.pieces or () for update in updates)
     return Update(
         index=first.index,
-        token_ids=[token for update in updates for token in update.token_ids],
+        token_ids=list(chain.from_iterable(update.token_ids for update in updates)),
         text="".join(update.text for update in updates),
         finish_reason=last.finish_reason,
-        logprobs=[entry for update in updates for entry in update.logprobs or ()] if scored else None,
-        offsets=[offset for update in updates for offset in update.offsets or ()] if scored else None,
+        logprobs=list(chain.from_iterable(update.logprobs or () for update in updates)) if scored else None,
+        offsets=list(chain.from_iterable(update.offsets or () for update in updates)) if scored else None,
         prompt_logprobs=first.prompt_logprobs,
-        pieces=None
-        if first.pieces is None
-        else [piece for update in updates for piece in update.pieces or ()],
+        pieces=None if first.pieces is None else list(_join_neighbours(pieces)),
         calls_before=first.calls_before,
         stop_string=last.stop_string,
     )
+
+
+def _join_neighbours(pieces: Iterable[OutputPiece]) -> Iterator[OutputPiece]:
+    for kind, run in groupby(pieces, lambda piece: piece.kind):
+        if kind == "call":
+            yield from run
+        else:
+            yield OutputPiece(kind, "".join(piece.text for piece in run))
 
 
 def fold(update: Update, syntax: OutputSyntax | None) -> tuple[str, str, list[ToolCall]]:

@@ -7,6 +7,7 @@ import msgspec
 
 from atomlike.config import EngineConfig
 from atomlike.frontend.async_llm import AsyncLLM
+from atomlike.frontend.output_budget import OutputAccount
 from atomlike.protocol.executor import WorkerInfo
 
 if TYPE_CHECKING:
@@ -47,9 +48,15 @@ class ServingLLM(AsyncLLM):
         """How the KV connector describes itself, if there is one."""
         return self._parts.engine.transfer_info
 
-    async def submit(self, processed: "ProcessedRequest", *, limited: bool = True) -> "OutputProcessor":
+    def open_account(self, *, keeps_output: bool = False) -> OutputAccount:
+        """Start to count the output that one client's request holds. The caller must close the result."""
+        return OutputAccount(self._parts.engine.output_budget, keeps_output=keeps_output)
+
+    async def submit(
+        self, processed: "ProcessedRequest", account: OutputAccount, *, limited: bool = True
+    ) -> "OutputProcessor":
         """Start a request. The caller must close the result. `limited=False` ignores a full queue."""
-        return await self._submit(processed, limited=limited)
+        return await self._submit(processed, account, limited=limited)
 
     async def drain(self, seconds: float) -> None:
         """Refuse new requests, and give open requests and held KV that long to finish."""

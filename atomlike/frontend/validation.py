@@ -20,25 +20,28 @@ def check_encodable(field: str, value: object, kind: Any) -> None:
         raise RequestError(field, f"is not valid: {error}") from None
 
 
-def check_request(request: EngineCoreRequest, info: WorkerInfo) -> None:
-    """Refuse a request that does not fit the model's vocabulary or its context length.
+def check_prompt(request: EngineCoreRequest, info: WorkerInfo) -> None:
+    """Refuse a prompt that does not fit the context length, or resumed tokens that cannot follow it.
 
     The prompt's own ids have been checked already, when `InputProcessor.pack` packed them.
     """
-    params = request.params
     if not request.prompt:
         raise RequestError("prompt", "has no tokens")
     _check_length(request, info)
+    if request.resume is not None:
+        _check_resume(request, request.resume, request.stop_ids(info.eos_token_ids), info)
+
+
+def check_settings(request: EngineCoreRequest, info: WorkerInfo) -> None:
+    """Refuse sampling settings that do not fit the model's vocabulary. A batch's prompts share them."""
+    params = request.params
     _check_ids("stop_token_ids", params.stop_token_ids, info)
     _check_ids("logit_bias", params.logit_bias or (), info)
     for field in ("logprobs", "prompt_logprobs"):
         if (getattr(params, field) or 0) > info.vocab_size:
             raise RequestError(field, f"is above the vocabulary's size, {info.vocab_size}")
-    stops = request.stop_ids(info.eos_token_ids)
-    if params.min_tokens and len(stops) == info.vocab_size:
+    if params.min_tokens and len(request.stop_ids(info.eos_token_ids)) == info.vocab_size:
         raise RequestError("min_tokens", "cannot be met, because every token is a stop")
-    if request.resume is not None:
-        _check_resume(request, request.resume, stops, info)
 
 
 def _check_ids(field: str, ids: Iterable[int], info: WorkerInfo) -> None:

@@ -1,8 +1,9 @@
 """How one request's tokens are chosen, and when they end."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Integral, Real
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import force_setattr
@@ -110,6 +111,17 @@ def _items(field: str, values: object, most: int) -> tuple[object, ...]:
     return items
 
 
+def _all_within(values: Collection[Any], kind: type, low: float, high: float) -> bool:
+    """Whether the values need no converting and are in range.
+
+    The engine checks every request again when it decodes it, in its step loop. This test takes a small part
+    of the time that checking thousands of values one by one would.
+    """
+    if set(map(type, values)) != {kind}:
+        return False
+    return bool(low <= min(values) and max(values) <= high) and not math.isnan(sum(values))
+
+
 def _stop_strings(stop: object) -> tuple[str, ...]:
     strings = []
     for text in _items("stop", [stop] if isinstance(stop, str) else stop, MAX_STOP_STRINGS):
@@ -121,7 +133,10 @@ def _stop_strings(stop: object) -> tuple[str, ...]:
 
 def _stop_ids(ids: object) -> tuple[int, ...]:
     field = "stop_token_ids"
-    return tuple(_whole(field, token, 0, _INT32_MAX) for token in _items(field, ids, MAX_STOP_TOKEN_IDS))
+    items: Any = _items(field, ids, MAX_STOP_TOKEN_IDS)
+    if _all_within(items, int, 0, _INT32_MAX):
+        return tuple(items)
+    return tuple(_whole(field, token, 0, _INT32_MAX) for token in items)
 
 
 def _biases(biases: object) -> dict[int, float] | None:
@@ -130,8 +145,11 @@ def _biases(biases: object) -> dict[int, float] | None:
         return None
     if not isinstance(biases, Mapping):
         raise RequestError(field, "must map token ids to numbers")
+    keys = _items(field, biases, MAX_BIASES)
+    if _all_within(keys, int, 0, _INT32_MAX) and _all_within(biases.values(), float, -100, 100):
+        return dict(biases)
     checked = {}
-    for key in _items(field, biases, MAX_BIASES):
+    for key in keys:
         is_json_key = isinstance(key, str) and key.removeprefix("-").isdecimal() and len(key) < 20
         token = _whole(field, int(str(key)) if is_json_key else key, 0, _INT32_MAX)
         checked[token] = _real(field, biases[key], -100, 100)

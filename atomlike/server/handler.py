@@ -9,15 +9,18 @@ import orjson
 from starlette.responses import Response
 
 from atomlike.errors import EngineError, RequestError
+from atomlike.frontend.batches import naming_prompt
 from atomlike.frontend.output_processor import OutputProcessor
-from atomlike.frontend.outputs import Update, merge
+from atomlike.frontend.outputs import Update, WholeChoice
 from atomlike.frontend.serving_llm import ServingLLM
 from atomlike.frontend.tasks import all_or_none
-from atomlike.server.http.responses import EventStream, json_response
+from atomlike.server.http.responses import EventStream
 from atomlike.server.prepared import PreparedRequest, renaming_fields
 from atomlike.server.reply import ReplyWriter
+from atomlike.server.whole_reply import whole_response
 
 _INLINE_LOGPROBS = 256  # A reply or chunk with more tokens' logprobs than this is written in a thread.
+_INLINE_TOKENS = 1 << 16  # So is a reply with more tokens than this.
 _SUBMITS_PER_YIELD = 16  # Submitting a thousand prompts without a pause would hold up the other streams.
 
 logger = logging.getLogger(__name__)
@@ -31,6 +34,7 @@ class GenerationHandler:
         self._prepared = prepared
         self._n = prepared.batch[0].request.params.n
         self._processors: list[OutputProcessor] = []
+        self._account = llm.open_account(keeps_output=prepared.keeps_output)
 
     async def run(
         self, writer_type: type[ReplyWriter[Any]], model: str, events: EventStream
@@ -44,6 +48,7 @@ class GenerationHandler:
                 # These chunks are not sent. They bring the writer to the state that the other server's had.
                 for update in _renumber(processor.replayed, offset):
                     writer.chunk(update)
+                    await asyncio.sleep(0)
             if self._prepared.stream:
                 outcome = await self._stream(writer, events)
                 return None
@@ -54,6 +59,7 @@ class GenerationHandler:
             outcome = f"failed: {error}"
             raise await self._with_status(error) from None
         finally:
+            self._account.close()
             for processor in self._processors:
                 processor.close()
             if writer is not None:
@@ -61,12 +67,15 @@ class GenerationHandler:
                 logger.info("%s: %d tokens in, %d out, %.2f s, %s", ascii(writer.id)[1:-1], *counts, outcome)
 
     async def _submit(self) -> None:
+        self._account.reserve(self._prepared.echo_bytes)
         with renaming_fields(self._prepared.field_names):
             for i, processed in enumerate(self._prepared.batch):
                 if (i + 1) % _SUBMITS_PER_YIELD == 0:
                     await asyncio.sleep(0)
                 # Only the first prompt can find the queue full, so a batch is admitted or refused as a whole.
-                self._processors.append(await self._llm.submit(processed, limited=i == 0))
+                # Its resumed tokens are all that the engine can refuse in one prompt and not in the others.
+                with naming_prompt(i, len(self._prepared.batch) if processed.request.resume else 1):
+                    self._processors.append(await self._llm.submit(processed, self._account, limited=i == 0))
 
     def _with_offsets(self) -> list[tuple[int, OutputProcessor]]:
         """Pair each prompt's processor with the index that its first choice has in the reply."""
@@ -95,23 +104,28 @@ class GenerationHandler:
             ending, outcome = writer.closing(), "finished"
         except (EngineError, RequestError) as error:
             ending, outcome = writer.failure(await self._with_status(error)), f"failed: {error}"
+        except Exception as error:
+            logger.exception("a stream could not be written")
+            failure = RequestError(None, "internal error; the server's log has the cause", 500)
+            ending, outcome = writer.failure(failure), f"failed: {type(error).__name__}"
         await events.end(ending)
         return outcome
 
     async def _collect(self, writer: ReplyWriter[Any]) -> Response:
-        choices: list[list[Update]] = [[] for _ in range(len(self._processors) * self._n)]
+        choices = [WholeChoice() for _ in range(len(self._processors) * self._n)]
 
         async def gather(offset: int, processor: OutputProcessor) -> None:
             while updates := await processor.get():
                 for update in _renumber(updates, offset):
-                    choices[update.index].append(update)
+                    choices[update.index].add(update)
 
         def write() -> bytes:
             return orjson.dumps(writer.whole(merged))
 
         await all_or_none([gather(*pair) for pair in self._with_offsets()])
-        merged = [merge(updates) for updates in choices]
-        return json_response(await asyncio.to_thread(write) if _is_slow_to_write(merged) else write())
+        merged = [choice.whole() for choice in choices]
+        body = await asyncio.to_thread(write) if _is_slow_to_write(merged) else write()
+        return whole_response(body, self._llm.open_account)
 
     async def _with_status(self, error: EngineError | RequestError) -> RequestError:
         """An `EngineError` is a 503 if the whole engine is down, and a 500 if only this request failed."""
@@ -131,4 +145,5 @@ def _renumber(updates: list[Update], offset: int) -> list[Update]:
 
 
 def _is_slow_to_write(updates: list[Update]) -> bool:
-    return sum(len(u.logprobs or ()) + len(u.prompt_logprobs or ()) for u in updates) > _INLINE_LOGPROBS
+    scored = sum(len(u.logprobs or ()) + len(u.prompt_logprobs or ()) for u in updates)
+    return scored > _INLINE_LOGPROBS or sum(len(u.token_ids) for u in updates) > _INLINE_TOKENS

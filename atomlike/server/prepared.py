@@ -12,8 +12,11 @@ from atomlike import envs
 from atomlike.errors import RequestError
 from atomlike.frontend.chat_input import ChatInput
 from atomlike.frontend.input_processor import InputProcessor, ProcessedRequest, is_prefill_only
+from atomlike.frontend.output_budget import check_output_size, token_bytes
+from atomlike.protocol.engine_messages import EngineCoreRequest
+from atomlike.protocol.executor import context_length
 from atomlike.protocol.sampling import SamplingParams
-from atomlike.protocol.token_ids import unpack_ids
+from atomlike.protocol.token_ids import count_ids, unpack_ids
 from atomlike.server.fields import BaseRequest
 from atomlike.server.prompts import ID_KEYS, MAX_SEQUENCES
 from atomlike.text.grammar import Constraint
@@ -28,6 +31,8 @@ class PreparedRequest(Struct, Generic[Options], frozen=True, kw_only=True):
     options: Options  # These belong to one route, and only that route's writer reads them.
     request_id: str
     stream: bool
+    keeps_output: bool  # Whether the writer holds all of the output until the request ends.
+    echo_bytes: int  # What the reply repeats of the prompts and their logprobs counts as this much output.
     return_token_ids: bool
     field_names: dict[str, str]  # This maps the engine's names for fields to the route's, for errors.
     # The reply may repeat the prompt's ids. They are encoded here, as that would stall the event loop.
@@ -77,13 +82,35 @@ def make_batch(
         )
 
 
+def _least_output_bytes(request: EngineCoreRequest, context: int) -> int:
+    """Return the size of the tokens that a request is certain to generate."""
+    params = request.params
+    if request.grammar or request.resume:
+        return 0
+    count = params.min_tokens
+    if params.ignore_eos and not params.stop and not params.stop_token_ids:
+        count = context - count_ids(request.prompt) if params.max_tokens is None else params.max_tokens
+    return count * params.n * token_bytes(params.logprobs)
+
+
 def make_prepared(
     inputs: InputProcessor,
     request: BaseRequest,
     batch: list[ProcessedRequest],
     field_names: dict[str, str],
     options: Options,
+    *,
+    echo_bytes: int = 0,
+    cumulative: bool = False,
 ) -> PreparedRequest[Options]:
+    """`cumulative` means that each chunk of a stream repeats the chunks before it."""
+    keeps_output = cumulative or not request.stream
+    if keeps_output:
+        least = sum(
+            _least_output_bytes(processed.request, context_length(inputs.info)) for processed in batch
+        )
+        with renaming_fields(field_names):
+            check_output_size("max_tokens", echo_bytes + least, "ask for fewer tokens, choices or logprobs")
     ids_json = ids_b64 = None
     if is_prefill_only(batch[0].request.kv_transfer_params) and envs.PD_PROMPT_IDS_B64.get():
         ids_b64 = pybase64.b64encode_as_string(batch[0].request.prompt)
@@ -95,6 +122,8 @@ def make_prepared(
         options=options,
         request_id=request.reply_id(),
         stream=request.stream,
+        keeps_output=keeps_output,
+        echo_bytes=echo_bytes,
         return_token_ids=request.return_token_ids or inputs.tokenizer is None,
         field_names=field_names,
         prompt_ids_json=ids_json,

@@ -8,10 +8,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
-
 from atomlike import ipc
-from atomlike.errors import RequestError
 from atomlike.frontend.input_processor import InlineBudgetExceeded, InputProcessor
 from atomlike.frontend.tokenizer_bundle import TokenizerBundle
 from atomlike.server import preprocess_process, routes
@@ -71,10 +68,7 @@ class PreprocessPool:
         task = asyncio.create_task(self._prepare_in_process(list(chunks), PrepareBody(path, caller)))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        result = await asyncio.shield(task)
-        if result.refusal is not None:
-            raise RequestError(*result.refusal)
-        return msgspec.msgpack.decode(result.prepared, type=routes.ROUTES[path].prepared_type)
+        return (await asyncio.shield(task)).unpack(path)
 
     def close(self) -> None:
         for task in self._tasks:
@@ -88,11 +82,16 @@ class PreprocessPool:
                 is_new = not self._idle
                 process = _PreprocessProcess(self._args) if is_new else self._idle.pop()
                 self._processes.add(process)
-                if (result := await process.prepare(chunks, command)) is not None:
+                result = None
+                try:
+                    result = await process.prepare(chunks, command)
+                finally:
+                    if result is None:  # It has died, or an error here has left it with part of a body.
+                        self._processes.remove(process)
+                        process.close()
+                if result is not None:
                     self._idle.append(process)
                     return result
-                self._processes.remove(process)
-                process.close()
                 # An older process may have died while it was idle, so only a new one's death is an error.
                 if is_new:
                     return PreprocessResult(

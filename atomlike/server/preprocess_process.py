@@ -5,9 +5,11 @@ answers with one `PreprocessResult`.
 """
 
 import logging
+from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from atomlike import ipc
 from atomlike.config import EngineConfig
@@ -16,6 +18,7 @@ from atomlike.frontend.input_processor import InputProcessor
 from atomlike.frontend.tokenizer_bundle import load_bundle
 from atomlike.protocol.executor import WorkerInfo
 from atomlike.server import allocator, routes
+from atomlike.server.prepared import PreparedRequest
 from atomlike.server.settings import ServerConfig
 
 
@@ -35,14 +38,57 @@ class PrepareBody(Struct, frozen=True, tag=True):
     caller: str
 
 
+class _BatchEntry(Struct, array_like=True):
+    """What one prompt of a batch does not share with the others."""
+
+    like: int  # This is the index, in the encoded result's `batch`, of a request with the same settings.
+    prompt: bytes
+    resume: list[list[int]] | None
+
+
 class PreprocessResult(Struct, frozen=True):
     """Either `refusal` has the arguments of a `RequestError`, or `prepared` has the encoded result.
 
-    The result's type depends on the route, so the server decodes it separately.
+    The result's type depends on the route, so the server decodes it separately. A batch's settings are
+    sent only once, because decoding them for each prompt would stall the server's event loop.
     """
 
     prepared: msgspec.Raw = msgspec.Raw(b"\xc0")  # The default is MessagePack's nil.
     refusal: tuple[str | None, str, int] | None = None
+    entries: list[_BatchEntry] = []
+
+    def unpack(self, path: str) -> PreparedRequest[Any] | bytes:
+        """Return what `routes.prepare` returned, or raise what it raised."""
+        if self.refusal is not None:
+            raise RequestError(*self.refusal)
+        prepared: PreparedRequest[Any] | bytes
+        prepared = msgspec.msgpack.decode(self.prepared, type=routes.ROUTES[path].prepared_type)
+        if isinstance(prepared, bytes):
+            return prepared
+        batch = []
+        for entry in self.entries:
+            like = prepared.batch[entry.like]
+            batch.append(
+                replace(like, request=replace(like.request, prompt=entry.prompt, resume=entry.resume))
+            )
+        return replace(prepared, batch=batch)
+
+
+def _pack(prepared: PreparedRequest[Any] | bytes) -> PreprocessResult:
+    entries = []
+    if not isinstance(prepared, bytes):
+        # Besides the prompt and its resumed tokens, a batch's requests differ only in a default `max_tokens`.
+        by_limit = {each.request.params.max_tokens: each for each in prepared.batch}
+        for request in (each.request for each in prepared.batch):
+            entries.append(
+                _BatchEntry(list(by_limit).index(request.params.max_tokens), request.prompt, request.resume)
+            )
+        bare = [
+            replace(each, request=replace(each.request, prompt=b"", resume=None))
+            for each in by_limit.values()
+        ]
+        prepared = replace(prepared, batch=bare)
+    return PreprocessResult(msgspec.Raw(msgspec.msgpack.encode(prepared)), entries=entries)
 
 
 def _prepare_next(parent: ipc.Parent, inputs: InputProcessor, args: PreprocessArgs) -> PreprocessResult:
@@ -53,7 +99,7 @@ def _prepare_next(parent: ipc.Parent, inputs: InputProcessor, args: PreprocessAr
         prepared = routes.prepare(inputs, message.path, body, message.caller, args.model_names)
     except RequestError as error:
         return PreprocessResult(refusal=(error.field, error.reason, error.status))
-    return PreprocessResult(msgspec.Raw(msgspec.msgpack.encode(prepared)))
+    return _pack(prepared)
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import pybase64
 
 from atomlike.errors import RequestError
+from atomlike.frontend.batches import naming_prompt
 from atomlike.frontend.input_processor import InputProcessor
 from atomlike.protocol.token_ids import ID_BYTES
 from atomlike.server.fields import BaseRequest
@@ -40,7 +41,11 @@ def find_prompts(
         if len(given) > MAX_SEQUENCES:
             raise RequestError(field, f"has {len(given)} prompts; the limit is {MAX_SEQUENCES}")
         inputs.check_inline_budget(sum(len(one) + _CALL_COST for one in given if isinstance(one, str)))
-        return [inputs.pack(one, field) if isinstance(one, list) else encode(one) for one in given], field
+        prompts = []
+        for index, one in enumerate(given):
+            with naming_prompt(index, len(given)):
+                prompts.append(inputs.pack(one, field) if isinstance(one, list) else encode(one))
+        return prompts, field
     if len(given) > 1:
         raise RequestError(next(iter(packed)), f"holds one prompt, but {field} holds {len(given)}")
     if given and isinstance(given[0], list):

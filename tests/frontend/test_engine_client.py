@@ -99,7 +99,7 @@ async def status_of(awaitable):
 async def test_a_reader_that_falls_behind_gets_every_token_once_and_is_warned_about(caplog):
     async with engine() as client:
         before = scrape(client)
-        asked = request(n=2, max_tokens=600, logprobs=1)
+        asked = request(n=2, max_tokens=500, logprobs=1)
         collector = await client.submit(asked)
         await until(lambda: not collector.open)
         deltas = await next_deltas(collector)
@@ -110,8 +110,8 @@ async def test_a_reader_that_falls_behind_gets_every_token_once_and_is_warned_ab
             assert (delta.finish_reason, delta.cached_tokens) == (reason, 0)
         after = scrape(client)
         assert after.keys() == before.keys() and is_empty(client)
-        assert after["generation_tokens_total"] == 1200
-        assert after["stream_deltas_merged_total"] == after["inter_token_latency_seconds_count"] == 1198
+        assert after["generation_tokens_total"] == 1000
+        assert after["stream_deltas_merged_total"] == after["inter_token_latency_seconds_count"] == 998
         assert caplog.text.count("back-pressure") == 1
 
 

@@ -49,6 +49,17 @@ async def until(llm, name, condition):
             await asyncio.sleep(0.01)
 
 
+def test_the_error_for_a_batch_names_the_bad_prompt(llm):
+    for call, field in [
+        (lambda: llm.generate(["a", [5], [VOCAB_SIZE], "b"]), "prompt"),
+        (lambda: llm.generate([[5], [5], [5] * CONTEXT]), "prompt"),
+        (lambda: llm.chat([HELLO, HELLO, [{"content": "no role"}]]), "messages"),
+    ]:
+        with pytest.raises(RequestError, match="at index 2 of the batch") as refused:
+            call()
+        assert refused.value.field.startswith(field)
+
+
 def test_strings_ids_and_arrays_give_the_same_outputs(llm):
     params = SamplingParams(n=2, max_tokens=8, seed=1, logprobs=1, prompt_logprobs=0, ignore_eos=True)
     outputs = llm.generate(["Hello", "Bye"], params)

@@ -71,6 +71,18 @@ def test_a_process_prepares_and_refuses_just_as_the_event_loop_does():
     with_pool(compare)
 
 
+def test_a_batch_comes_back_with_one_copy_of_its_settings():
+    async def prepare(pool):
+        body = {"prompt": [[5]] * 300 + [[5] * (CONTEXT - 9)], "logit_bias": dict.fromkeys(range(200), 1)}
+        params = [
+            each.request.params for each in (await pool.prepare(COMPLETIONS, chunks_of(body), "")).batch
+        ]
+        assert [each.max_tokens for each in params] == [16] * 300 + [None]
+        assert len(set(map(id, params))) == 2
+
+    with_pool(prepare)
+
+
 def test_the_event_loop_runs_while_the_largest_body_is_sent(monkeypatch):
     sent, send = [0], ipc.Child.send
 

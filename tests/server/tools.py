@@ -47,7 +47,7 @@ def long_model():
     return tiny("llama", max_position_embeddings=CONTEXT)
 
 
-def worker_info(blocks=CONTEXT // 16):
+def worker_info(blocks=CONTEXT // 16, vocab_size=VOCAB_SIZE):
     """Return what an engine would report for `long_model`, for tests that start none."""
     return WorkerInfo(
         architecture="LlamaForCausalLM",
@@ -56,7 +56,7 @@ def worker_info(blocks=CONTEXT // 16):
         dtype="float32",
         kv_cache_dtype="float32",
         threads=1,
-        vocab_size=VOCAB_SIZE,
+        vocab_size=vocab_size,
         eos_token_ids=(EOS,),
         max_model_len=CONTEXT,
         max_num_batched_tokens=512,

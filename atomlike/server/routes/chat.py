@@ -2,11 +2,14 @@
 
 from typing import Any, Literal
 
+import orjson
+
 from atomlike.errors import RequestError
 from atomlike.frontend.chat_input import ChatInput
 from atomlike.frontend.input_processor import InputProcessor
 from atomlike.frontend.outputs import ToolCall, Update, fold
 from atomlike.server.fields import OpenAIRequest
+from atomlike.server.json_list import JsonList
 from atomlike.server.prepared import PreparedRequest, make_batch, make_prepared
 from atomlike.server.prompts import find_prompts
 from atomlike.server.reply import Json, OpenAIOptions, OpenAIWriter, finite
@@ -92,14 +95,13 @@ class ChatWriter(OpenAIWriter[OpenAIOptions]):
             choice["token_ids"] = update.token_ids
         return choice
 
-    def _logprobs(self, update: Update) -> list[Json]:
-        if update.logprobs is None:  # These tokens are being replayed. Another server sent their logprobs.
-            return []
-        return [
+    def _logprobs(self, update: Update) -> orjson.Fragment:
+        # Tokens that are being replayed have no logprobs, because another server sent those.
+        return JsonList(
             self._scored(token, score.logprob)
             | {"top_logprobs": list(map(self._scored, score.top_ids, score.top_logprobs))}
-            for token, score in zip(update.token_ids, update.logprobs, strict=True)
-        ]
+            for token, score in zip(update.token_ids, update.logprobs or (), strict=False)
+        ).fragment()
 
     def _scored(self, token: int, logprob: float) -> Json:
         raw = list(self.tokenizer.token_bytes(token)) if self.tokenizer else None

@@ -1,22 +1,31 @@
 """/generate, SGLang's native route."""
 
+import io
 import time
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, get_args
 
 from msgspec import Struct, field
 
 from atomlike.errors import RequestError
 from atomlike.frontend.input_processor import InputProcessor, is_prefill_only
+from atomlike.frontend.output_budget import check_output_size, token_bytes
 from atomlike.frontend.outputs import Update
 from atomlike.protocol.plan import Logprobs
-from atomlike.protocol.token_ids import unpack_ids
+from atomlike.protocol.sampling import SamplingParams
+from atomlike.protocol.token_ids import count_ids, unpack_ids
 from atomlike.server.fields import BaseRequest, SamplingFields, Schema
+from atomlike.server.json_list import JsonList
 from atomlike.server.prepared import PreparedRequest, make_batch, make_prepared
 from atomlike.server.prompts import find_prompts, split_batch
 from atomlike.server.reply import Json, ReplyWriter, event, finite
 from atomlike.text.grammar import Constraint, ConstraintKind, only_constraint
 
 DEFAULT_MAX_NEW_TOKENS = 128  # This is SGLang's default.
+# A chunk repeats its whole choice, so a chunk for every token would cost the square of the choice's length.
+# A choice is therefore sent only once it has a new token for each this many bytes of its size.
+_CHUNK_BYTES_PER_TOKEN = 256 << 10
 
 
 class GenerateParams(SamplingFields, kw_only=True):
@@ -91,7 +100,32 @@ def prepare(inputs: InputProcessor, request: GenerateRequest) -> PreparedRequest
     # A router reads the ticket from the top level of a prefill reply, so that reply is never a list.
     as_list = several and not is_prefill_only(request.kv_transfer_params)
     options = GenerateOptions(as_list, request.logprob_start_len, request.return_text_in_logprobs)
-    return make_prepared(inputs, request, batch, names, options)
+    echo_bytes = _echo_bytes(prompts, batch[0].request.params, request.logprob_start_len)
+    return make_prepared(inputs, request, batch, names, options, echo_bytes=echo_bytes, cumulative=True)
+
+
+def _echo_bytes(prompts: list[bytes], params: SamplingParams, start: int) -> int:
+    """The engine scores the whole of each prompt once, and every choice repeats the part from `start` on."""
+    if params.prompt_logprobs is None:
+        return 0
+    count = sum(max(length, params.n * (length - start)) for length in map(count_ids, prompts))
+    nbytes = count * token_bytes(params.prompt_logprobs)
+    check_output_size("logprob_start_len", nbytes, "ask for fewer choices or logprobs, or send fewer prompts")
+    return nbytes
+
+
+class _ChoiceSoFar:
+    def __init__(self, index: int, meta: Json) -> None:
+        self.index = index
+        self.meta = meta
+        self.text = io.StringIO(newline="")
+        self.ids = JsonList()
+        self.last_id: int | None = None
+        self.logprobs: defaultdict[str, JsonList] = defaultdict(JsonList)  # by their key in `meta_info`
+        self.num_tokens = self.num_sent = 0
+
+    def size(self) -> int:
+        return self.text.tell() + sum(len(each.encoded) for each in (self.ids, *self.logprobs.values()))
 
 
 class GenerateWriter(ReplyWriter[GenerateOptions]):
@@ -100,51 +134,66 @@ class GenerateWriter(ReplyWriter[GenerateOptions]):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._started = time.monotonic()
-        self._so_far: dict[int, Json] = {}
+        self._so_far: dict[int, _ChoiceSoFar] = {}
 
     def chunk(self, update: Update) -> bytes:
         extra = self.ticket() if self._so_far else self.prompt_ids() | self.ticket()
-        return event(self._advance(update) | extra)
+        choice = self._advance(update)
+        allowed = max(choice.num_tokens - choice.num_sent, 1) * _CHUNK_BYTES_PER_TOKEN
+        if choice.num_sent and not update.finish_reason and choice.size() > allowed:
+            return b""
+        choice.num_sent = choice.num_tokens
+        return event(self._json(choice) | extra)
 
     def whole(self, choices: list[Update]) -> Json | list[Json]:
-        first, *others = map(self._advance, choices)
-        first |= self.prompt_ids() | self.ticket()
-        return [first, *others] if self.options.as_list else first
+        written = []
+        for update in choices:
+            written.append(self._json(self._advance(update)))
+            del self._so_far[update.index]
+        written[0] |= self.prompt_ids() | self.ticket()
+        return written if self.options.as_list else written[0]
 
-    def _advance(self, update: Update) -> Json:
-        """Add an update to its choice, and return the choice so far."""
+    def _json(self, choice: _ChoiceSoFar) -> Json:
+        logprobs = {name: entries.fragment() for name, entries in choice.logprobs.items()}
+        return ({"text": choice.text.getvalue()} if self.tokenizer else {}) | {
+            "output_ids": choice.ids.fragment(),
+            "index": choice.index,
+            "meta_info": choice.meta | logprobs,
+        }
+
+    def _advance(self, update: Update) -> _ChoiceSoFar:
+        """Add an update to its choice."""
         choice = self._so_far.get(update.index) or self._so_far.setdefault(update.index, self._begin(update))
-        meta = choice["meta_info"]
-        if self.tokenizer:
-            choice["text"] += update.text
-        choice["output_ids"] += update.token_ids
-        meta["completion_tokens"] = len(choice["output_ids"])
+        meta = choice.meta
+        choice.text.write(update.text)
+        choice.ids.extend(update.token_ids)
+        choice.last_id = update.token_ids[-1] if update.token_ids else choice.last_id
+        choice.num_tokens += len(update.token_ids)
+        meta["completion_tokens"] = choice.num_tokens
         meta["cached_tokens"] = self.processors[update.index // self.params.n].cached_tokens or 0
         if self.params.logprobs is not None:
-            self._score(meta, "output", update.token_ids, update.logprobs or [])
+            self._score(choice, "output", update.token_ids, update.logprobs or [])
         if update.finish_reason == "length":
-            meta["finish_reason"] = {"type": "length", "length": meta["completion_tokens"]}
+            meta["finish_reason"] = {"type": "length", "length": choice.num_tokens}
         elif update.finish_reason:
-            last = choice["output_ids"][-1] if choice["output_ids"] else None
-            meta["finish_reason"] = {"type": "stop", "matched": update.stop_string or last}
+            meta["finish_reason"] = {"type": "stop", "matched": update.stop_string or choice.last_id}
         if update.finish_reason:
             meta["e2e_latency"] = time.monotonic() - self._started
         return choice
 
-    def _begin(self, update: Update) -> Json:
+    def _begin(self, update: Update) -> _ChoiceSoFar:
         prompt = unpack_ids(self.prepared.batch[update.index // self.params.n].request.prompt)
-        meta = {"id": self.id, "finish_reason": None, "prompt_tokens": len(prompt)}
+        choice = _ChoiceSoFar(
+            update.index, {"id": self.id, "finish_reason": None, "prompt_tokens": len(prompt)}
+        )
         if update.prompt_logprobs is not None:
             start = self.options.logprob_start_len
-            self._score(meta, "input", prompt[start:].tolist(), [None, *update.prompt_logprobs][start:])
-        return ({"text": ""} if self.tokenizer else {}) | {
-            "output_ids": [],
-            "index": update.index,
-            "meta_info": meta,
-        }
+            scores = update.prompt_logprobs[start - 1 :] if start else [None, *update.prompt_logprobs]
+            self._score(choice, "input", prompt[start:].tolist(), scores)
+        return choice
 
     def _score(
-        self, meta: Json, side: str, ids: list[int], scores: list[Logprobs] | list[Logprobs | None]
+        self, choice: _ChoiceSoFar, side: str, ids: list[int], scores: Sequence[Logprobs | None]
     ) -> None:
         def entry(token: int, logprob: float | None) -> list[Any]:
             name = self.token_name(token) if self.options.return_text_in_logprobs else None
@@ -153,7 +202,7 @@ class GenerateWriter(ReplyWriter[GenerateOptions]):
         taken = (
             entry(token, score.logprob if score else None) for token, score in zip(ids, scores, strict=False)
         )
-        meta.setdefault(f"{side}_token_logprobs", []).extend(taken)
+        choice.logprobs[f"{side}_token_logprobs"].extend(taken)
         if self.params.logprobs:
             top = (list(map(entry, score.top_ids, score.top_logprobs)) if score else None for score in scores)
-            meta.setdefault(f"{side}_top_logprobs", []).extend(top)
+            choice.logprobs[f"{side}_top_logprobs"].extend(top)
