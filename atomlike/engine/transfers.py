@@ -127,7 +127,7 @@ class TransferManager:
                 self._forecast.record(load.size, event.at - load.started_at)
                 self._stats.observe(metrics.LOAD_TIME, event.at - load.started_at)
         elif isinstance(event, LoadFailed):
-            if self.loading.pop(event.key, None):
+            if self.loading.pop(event.key, None) and not event.given_up:
                 self._stats.add(metrics.FAILED_LOADS)
         elif event.key not in self._pinned:
             return  # the transfer has been released already

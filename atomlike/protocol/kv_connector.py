@@ -62,6 +62,7 @@ class LoadFailed(Struct, frozen=True):
 
     key: int
     reason: str
+    given_up: bool = False  # someone ended the request on prefill, so this is no fault
 
 
 class Quarantined(Struct, frozen=True):

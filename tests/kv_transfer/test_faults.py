@@ -7,6 +7,7 @@ import socket
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from subprocess import PIPE, Popen
 
 import pytest
@@ -17,6 +18,7 @@ from atomlike.kv_transfer.copy_list import BATCH_BYTES, CopyList
 from atomlike.kv_transfer.pd import channel, consumer, messages, receiver, sender
 from atomlike.kv_transfer.pd.channel import PeerError, connect, run_in_background
 from atomlike.kv_transfer.pd.messages import Ack, OpenLink
+from atomlike.kv_transfer.pd.producer import Producer
 from atomlike.kv_transfer.transports import MemoryRegion, TransportError
 from atomlike.kv_transfer.transports.mooncake import MooncakeTransport
 from atomlike.kv_transfer.transports.shm import ShmTransport
@@ -87,6 +89,22 @@ def test_an_unclaimed_hold_expires(monkeypatch):
     held, ticket = prefill.hold(PROMPT)
     assert prefill.wait(held, timeout=20) == [Released(held)]
     assert "lease ran out" in fetch(decode, ticket).reason
+
+
+def test_a_hold_that_was_given_up_is_no_fault_at_decode(caplog):
+    prefill, decode = Side("kv_producer"), Side("kv_consumer")
+    held, ticket = prefill.hold(PROMPT)
+    prefill.connector.cancel(held)
+    prefill.wait(held)
+    assert fetch(decode, ticket).given_up and "failed" not in caplog.text
+
+
+def test_a_bug_on_one_connection_fails_only_its_transfer(monkeypatch):
+    prefill, decode = Side("kv_producer"), Side("kv_consumer")
+    with monkeypatch.context() as patch:
+        patch.setattr(Producer, "take", lambda *_: 1 / 0)
+        assert "ZeroDivisionError" in fetch(decode, prefill.hold(PROMPT)[1]).reason
+    assert isinstance(fetch(decode, prefill.hold(PROMPT)[1]), Landed)
 
 
 def test_a_claim_outlasts_the_lease_and_its_cancel_ends_it(monkeypatch):
@@ -165,6 +183,18 @@ def test_a_failed_write_costs_one_transfer_and_not_the_pair(intercept):
     prefill.wait(held)
     decode.load(queued, PROMPT)
     assert kinds(decode.wait(queued)) == [Landed, Released]
+
+
+def test_the_checksum_waits_for_a_write_that_was_reported_early(intercept):
+    late = ThreadPoolExecutor(1)  # It keeps the writes in order, as a connection does.
+
+    def deliver(write, *what):
+        time.sleep(0.03)
+        write(*what)
+
+    intercept.write = lambda write, source, pieces: late.submit(deliver, write, source.clone(), pieces)
+    prefill, decode = Side("kv_producer"), Side("kv_consumer", transfer={"checksum": True})
+    assert isinstance(fetch(decode, prefill.hold(PROMPT)[1]), Landed)
 
 
 def test_success_reported_early_does_not_count_as_landing(intercept):

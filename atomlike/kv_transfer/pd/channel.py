@@ -211,6 +211,11 @@ async def serve(
                 await handle(channel, first)
             except PeerError as error:
                 channel.send(Refused(str(error)))
+            except (
+                Exception
+            ) as error:  # Closing the connection fails its transfers, and frees what they hold.
+                logger.exception("the connection with %s failed", channel.name)
+                channel.send(Refused(f"{type(error).__name__}: {error}"))
 
     def on_connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         spawn(accept(reader, writer))
@@ -227,10 +232,24 @@ def _enable_keepalive(connection: socket.socket) -> None:
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 
 
+def _on_exception(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """Treat an exception that leaves a task or a callback as one that leaves the thread.
+
+    In an engine or a rank, that ends the process. Going on would leave a request waiting for a transfer
+    that nothing is working on. asyncio also reports socket errors here, and recovers from those itself.
+    """
+    if "handle" in context and (error := context.get("exception")):
+        thread = threading.current_thread()
+        threading.excepthook(threading.ExceptHookArgs([type(error), error, error.__traceback__, thread]))
+    else:
+        loop.default_exception_handler(context)
+
+
 @functools.cache
 def background_loop() -> asyncio.AbstractEventLoop:
     """The event loop that runs this process's side channels, on a thread of its own."""
     loop = asyncio.new_event_loop()
+    loop.set_exception_handler(_on_exception)
     thread = threading.Thread(target=loop.run_forever, name="pd-channels", daemon=True)
     thread.start()
 
@@ -253,5 +272,11 @@ def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     """Start a task and keep a reference to it, because the event loop keeps only a weak one."""
     task = asyncio.create_task(work)
     _tasks.add(task)
-    task.add_done_callback(_tasks.discard)
+    task.add_done_callback(_forget)
     return task
+
+
+def _forget(task: asyncio.Task[Any]) -> None:
+    _tasks.discard(task)
+    if not task.cancelled():
+        task.result()  # Nothing awaits the task, so its exception goes to the event loop's handler from here.

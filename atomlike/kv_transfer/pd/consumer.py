@@ -16,6 +16,7 @@ from atomlike.kv_transfer.pd import channel as channels
 from atomlike.kv_transfer.pd.channel import PeerError, SideChannel, Watchdog
 from atomlike.kv_transfer.pd.events import TransferEventQueue
 from atomlike.kv_transfer.pd.messages import (
+    GIVEN_UP,
     Ack,
     AdmitSession,
     CancelTransfer,
@@ -45,6 +46,10 @@ class _Claim:
     cancelled: bool = False
 
 
+def _failure(key: int, reason: str) -> LoadFailed:
+    return LoadFailed(key, reason, given_up=reason == GIVEN_UP)
+
+
 class Consumer:
     def __init__(
         self, identity: PeerIdentity, ranks: list[RankEndpoint], checksum: bool, events: TransferEventQueue
@@ -65,7 +70,7 @@ class Consumer:
         if peer := self._peer_of(key):
             peer.load(key, spans)
         else:
-            self.events.post(LoadFailed(key, self.lost.pop(key, "it was not claimed")), Released(key))
+            self.events.post(_failure(key, self.lost.pop(key, "it was not claimed")), Released(key))
 
     def cancel(self, key: int) -> None:
         self.lost.pop(key, None)
@@ -198,12 +203,12 @@ class _PrefillPeer:
 
     def _fail(self, key: int, reason: str, outcome: type[Released | Quarantined] = Released) -> None:
         claim = self.claims.pop(key)
-        if not claim.cancelled:
+        if not claim.cancelled and reason != GIVEN_UP:
             logger.warning(
                 "transfer %s failed, so decode computes the prompt: %s", claim.ticket.transfer_id, reason
             )
         if claim.spans is not None:
-            self._events.post(LoadFailed(key, reason), outcome(key))
+            self._events.post(_failure(key, reason), outcome(key))
         elif not claim.cancelled:
             self._consumer.lost[key] = reason
 

@@ -102,6 +102,10 @@ class TransferProgress(Message, frozen=True, tag="Progress"):
     """A batch has been written. This keeps decode's watchdog from giving up on a long transfer."""
 
 
+# The error of a transfer whose hold was freed on purpose, which happens when its client has left.
+GIVEN_UP = "its request was ended on prefill"
+
+
 class TransferDone(Message, frozen=True, tag="Done"):
     """Everything that was written has arrived, and nothing more will be, so decode may reuse the blocks.
 

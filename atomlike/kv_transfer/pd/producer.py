@@ -5,6 +5,7 @@ All of it runs on the side channel's event loop.
 
 import asyncio
 import logging
+from collections import deque
 from dataclasses import dataclass
 
 from atomlike.errors import RequestError
@@ -13,6 +14,7 @@ from atomlike.kv_transfer.pd import channel as channels
 from atomlike.kv_transfer.pd.channel import PeerError, SideChannel, Watchdog
 from atomlike.kv_transfer.pd.events import TransferEventQueue
 from atomlike.kv_transfer.pd.messages import (
+    GIVEN_UP,
     Ack,
     CancelTransfer,
     Hello,
@@ -30,6 +32,7 @@ from atomlike.kv_transfer.pd.messages import (
 from atomlike.protocol.kv_connector import BlockSpan, Released
 
 _NOT_HELD = "prefill no longer holds it: its lease ran out, or the ticket was used before"
+_GIVEN_UP_KEPT = 1024
 
 logger = logging.getLogger(__name__)
 
@@ -70,6 +73,7 @@ class Producer:
             checksum,
         )
         self._holds: dict[str, HeldPrompt] = {}  # by transfer id, until a decode pulls them
+        self._given_up: deque[str] = deque(maxlen=_GIVEN_UP_KEPT)  # transfer ids
         self._decodes: set[SideChannel] = set()
 
     def hold(self, transfer_id: str, hold: HeldPrompt) -> None:
@@ -91,7 +95,10 @@ class Producer:
 
     def cancel(self, key: int) -> None:
         for transfer_id in [name for name, hold in self._holds.items() if hold.key == key]:
-            self._release(transfer_id)
+            self._give_up(transfer_id)
+
+    def why_not_held(self, transfer_id: str) -> str:
+        return GIVEN_UP if transfer_id in self._given_up else _NOT_HELD
 
     def close(self) -> None:
         for decode in self._decodes:
@@ -101,13 +108,18 @@ class Producer:
         logger.warning("no decode claimed transfer %s within %g s; freeing it", transfer_id, self._lease_s)
         self._release(transfer_id)
 
+    def _give_up(self, transfer_id: str) -> None:
+        if transfer_id in self._holds:
+            self._given_up.append(transfer_id)
+            self._release(transfer_id)
+
     def _release(self, transfer_id: str) -> None:
         if hold := self.take(transfer_id):
             self.events.post(Released(hold.key))
 
     async def handle(self, decode: SideChannel, first: Message) -> None:
         if isinstance(first, ReleaseLease):
-            self._release(first.transfer_id)
+            self._give_up(first.transfer_id)
             return
         if not isinstance(first, Hello):
             raise decode.unexpected(first)
@@ -172,15 +184,18 @@ class _DecodeSession:
                     self._transfers[key] = _ActiveTransfer(hold, set(range(len(self._ranks))))
                     self._send_to_ranks(SendTransfer(key, hold.length, hold.spans, wanted))
                 else:
-                    self._decode.send(TransferDone(key, error=_NOT_HELD))
+                    self._refuse(key, message.transfer_id)
             case RenewLeases(transfer_ids=transfer_ids):
                 for key, transfer_id in transfer_ids.items():
                     if key not in self._transfers and not self._producer.renew(transfer_id):
-                        self._decode.send(TransferDone(key, error=_NOT_HELD))
+                        self._refuse(key, transfer_id)
             case CancelTransfer():
                 self._send_to_ranks(message)
             case _:
                 raise self._decode.unexpected(message)
+
+    def _refuse(self, key: int, transfer_id: str) -> None:
+        self._decode.send(TransferDone(key, error=self._producer.why_not_held(transfer_id)))
 
     def _has_every_group(self, spans: list[BlockSpan]) -> bool:
         return len(spans) == len(self._producer.ranks[0].layouts)

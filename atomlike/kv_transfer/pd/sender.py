@@ -202,6 +202,8 @@ class Sender:
                 target.staging(staging, CopyList.one(0, 0, batch.nbytes))
                 commands.append(Scatter(*destination, self._write_seal(target)))
         if self._session.checksum:
+            if not commands:  # The bytes must have arrived before they are read back.
+                commands.append(AwaitSeal(self._write_seal(target)))
             commands.append(VerifyChecksum(*destination, tensor_copy.checksum(pool, batch)))
         return commands
 
