@@ -1,6 +1,5 @@
-"""What each P/D switch buys, and how fast KV moves, on real servers over loopback.
+"""What base64 prompt ids buy, and how fast KV moves, on real servers over loopback.
 
-python benchmarks/disaggregation.py switches    # fresh poll and early T0, off and on, under decode load
 python benchmarks/disaggregation.py ids         # admitting 670,000 prompt ids, as a list and packed
 python benchmarks/disaggregation.py transfer    # a 4,096-token prompt's KV
 """
@@ -57,10 +56,12 @@ class Server:
 
 
 @contextlib.asynccontextmanager
-async def serve(model: str, *flags: str, env: dict[str, str] | None = None) -> AsyncIterator[Server]:
+async def serve(
+    model: str, *flags: str, env: dict[str, str] | None = None, module: str = "atomlike"
+) -> AsyncIterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    argv = ["-m", "atomlike", "serve", model, "--port", str(port), "--skip-tokenizer-init", *flags]
+    argv = ["-m", module, "serve", model, "--port", str(port), "--skip-tokenizer-init", *flags]
     process = await asyncio.create_subprocess_exec(
         sys.executable, *argv, env=envs.for_child(env), stdout=DEVNULL, stderr=DEVNULL
     )
@@ -86,52 +87,6 @@ def mean_ms(before: dict[str, float], after: dict[str, float], name: str) -> flo
 async def ticketed(prefill: Server, prompt: list[int]) -> dict[str, Any]:
     body = {"prompt": prompt, "temperature": 0, "max_tokens": 2}
     return body | {"kv_transfer_params": (await prefill.complete(body | PREFILL_LEG))["kv_transfer_params"]}
-
-
-async def switches(args: argparse.Namespace) -> None:
-    """Tickets are made first, so that prefill's compute does not share the cores with what is timed."""
-    fresh = {"ATOMLIKE_KV_POLL_FRESH_WAIT_MS": str(args.wait_ms)}
-    variants = {"both off": {}, "fresh poll": fresh, "early T0": EARLY, "both on": fresh | EARLY}
-    draw = random.Random(0)
-    shared = [draw.randrange(1000, 9000) for _ in range(args.tokens or 1024)]
-    lengths = [draw.randint(16, len(shared)) for _ in range(args.requests)]
-    print(f"means in ms; 'to' counts from the KV landing; {args.streams} streams run, except when idle")
-    headings = ("step", "to schedulable", "in steps", "to T0", "TTFT", "to T0, idle")
-    print(" " * 12 + "".join(f"{heading:>16}" for heading in headings))
-    async with contextlib.AsyncExitStack() as stack:
-        prefill = await stack.enter_async_context(serve(args.model, *role("kv_producer", args.connector)))
-        flags = (*role("kv_consumer", args.connector), "--no-enable-prefix-caching", "--threads", "1")
-        decodes = [
-            await stack.enter_async_context(serve(args.model, *flags, env=env)) for env in variants.values()
-        ]
-        await asyncio.gather(*(server.ready() for server in (prefill, *decodes)))
-        for name, decode in zip(variants, decodes, strict=True):
-            warm_up, *bodies = [
-                await ticketed(prefill, shared[:length]) for length in (len(shared), *lengths)
-            ]
-            load = {"prompt": [1], "n": args.streams, "max_tokens": 4000, "ignore_eos": True, "stream": True}
-            async with decode.http.post("/v1/completions", json=load) as background:
-                await background.content.readany()
-                await decode.complete(warm_up)
-                before = await decode.metrics()
-                for body in bodies:
-                    await asyncio.sleep(draw.random() / 20)  # This makes arrivals fall anywhere in a step.
-                    await decode.complete(body)
-                after = await decode.metrics()
-            assert after["kv_load_failures_total"] == 0
-            step, seen, sent, first = (
-                mean_ms(before, after, histogram)
-                for histogram in (
-                    "step",
-                    "kv_landed_to_schedulable",
-                    "kv_landed_to_first_token",
-                    "time_to_first_token",
-                )
-            )
-            for _ in range(5):
-                await decode.complete(await ticketed(prefill, shared[:100]))
-            idle = mean_ms(after, await decode.metrics(), "kv_landed_to_first_token")
-            print(f"{name:12}" + "".join(f"{x:16.2f}" for x in (step, seen, seen / step, sent, first, idle)))
 
 
 async def ids(args: argparse.Namespace) -> None:
@@ -195,12 +150,10 @@ async def transfer(args: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("figure", choices=["switches", "ids", "transfer"])
+    parser.add_argument("figure", choices=["ids", "transfer"])
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--connector", choices=["mooncake", "shm"], default="mooncake")
-    parser.add_argument("--tokens", type=int, help="the (longest) prompt's length")
+    parser.add_argument("--tokens", type=int, help="the prompt's length")
     parser.add_argument("--requests", type=int, default=20)
-    parser.add_argument("--streams", type=int, default=4, help="the decode load")
-    parser.add_argument("--wait-ms", type=float, default=20, help="the fresh poll's longest wait")
     arguments = parser.parse_args()
-    asyncio.run({"switches": switches, "ids": ids, "transfer": transfer}[arguments.figure](arguments))
+    asyncio.run({"ids": ids, "transfer": transfer}[arguments.figure](arguments))
