@@ -95,12 +95,12 @@ def fold(events):
                 choices[0], {name: value for name, value in event.get("delta", {}).items() if name != "type"}
             )
         elif "meta_info" in event:  # /generate
-            choices[event["index"]] = _lasting(event)
+            choices[event["index"]] = lasting(event)
         else:
             assert "error" not in event, event
             for choice in event["choices"]:
                 _join(choices.setdefault(choice["index"], {}), choice | {"index": None})
-            _join(choices.setdefault("reply", {}), _lasting(event) | {"choices": None, "object": None})
+            _join(choices.setdefault("reply", {}), lasting(event) | {"choices": None, "object": None})
     return choices
 
 
@@ -108,23 +108,23 @@ def _join(whole, part):
     for name, value in part.items():
         if name == "tool_calls":
             for call in value:
-                _join(whole.setdefault(f"call {call['index']}", {}), _lasting(call) | {"index": None})
+                _join(whole.setdefault(f"call {call['index']}", {}), lasting(call) | {"index": None})
         elif isinstance(value, dict):
             _join(whole.setdefault(name, {}), value)
         elif value is not None:
             whole[name] = whole[name] + value if name in whole else value
 
 
-def _lasting(value):
+def lasting(value):
     """A reply without what differs from one run to the next."""
     passing = ("id", "created", "model", "cached_tokens", "e2e_latency")
     if isinstance(value, dict):
-        return {name: _lasting(part) for name, part in value.items() if name not in passing}
-    return list(map(_lasting, value)) if isinstance(value, list) else value
+        return {name: lasting(part) for name, part in value.items() if name not in passing}
+    return list(map(lasting, value)) if isinstance(value, list) else value
 
 
 def answer(service, path, body, stream):
-    reply = fold(service.stream(path, body)) if stream else _lasting(service.json(path, body))
+    reply = fold(service.stream(path, body)) if stream else lasting(service.json(path, body))
     return as_float32(reply)
 
 
