@@ -44,7 +44,7 @@ def kimi_k3(out: OutputScanner, thinking: bool) -> Read[None]:
         if marker is None:
             return
         tag = head.partition(" ")[0]
-        attributes = {key: html.unescape(value) for key, value in re.findall(r'(\w+)="([^"]*)"', head)}
+        attributes = {key: html.unescape(value) for key, value in re.findall(r'\b(\w+)="([^"]*)"', head)}
         sink = {"think": out.reasoning, "response": out.content}.get(tag, drop)
         if tag == "call" and attributes.get("tool") and out.tools:
             out.call(attributes["tool"])

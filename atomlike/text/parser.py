@@ -58,9 +58,7 @@ class Parser:
 
     def push(self, text: str, *, last: bool = False) -> list[OutputPiece]:
         out = self._out
-        out.text += text
-        out.ended = last
-        next(self._reading, None)
+        out.feed(text, self._reading, last=last)
         pieces, out.pieces = out.pieces, []
         return pieces
 
@@ -80,18 +78,15 @@ def _read(out: OutputScanner, syntax: OutputSyntax) -> Read[None]:
         yield from out.until((), out.content)
         return
     while opener := (yield from out.until(tool_format.openers, out.content, trim=True)):
-        space = out.trimmed
-        if not (yield from _try_calls(out, tool_format.read(out))):
-            out.content(space + opener)
+        yield from _try_calls(out, tool_format.read(out), out.trimmed + opener)
 
 
-def _try_calls(out: OutputScanner, reading: Read[None]) -> Read[bool]:
-    """Run `reading`. If it finds no call, put its text back to come out as content, and return False."""
+def _try_calls(out: OutputScanner, reading: Read[None], opening: str = "") -> Read[None]:
+    """Run `reading`. If it finds no call, its text and the `opening` before it come out as content."""
     before = out.calls
     out.mark()
     yield from reading
     if out.calls == before:
-        out.rewind()
-        return False
-    yield from out.skip_space()
-    return True
+        out.content(opening + out.rewind())
+    else:
+        yield from out.skip_space()

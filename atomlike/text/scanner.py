@@ -2,9 +2,13 @@
 
 A parser is a generator that reads from a Scanner with `yield from`. Each read suspends it until enough text
 has arrived to be sure of the answer, so its result cannot depend on how the text was split into chunks.
+
+A client can make a model write any text, so the work must stay linear in its length. Reads therefore see
+only a short window of it, and none leaves text in that window that it would have to search again.
 """
 
 import re
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
@@ -16,17 +20,35 @@ Sink = Callable[[str], None]
 
 _IN_STRING = re.compile(r'["\\]')
 _IN_CONTAINER = re.compile(r'[][{}"<]')
+_WINDOW = 256  # characters
+_MAX_REREADS = 8  # Each character may be put back about this many times, on average.
+
+
+def _windows(text: str) -> list[str]:
+    return [text[start : start + _WINDOW] for start in range(0, len(text), _WINDOW)]
 
 
 class Scanner:
     def __init__(self) -> None:
-        self.text = ""  # the text that has arrived and has not been read yet
-        self.ended = False
+        self.text = ""  # the start of the text that has arrived and has not been read yet
+        self.ended = False  # whether no text follows `text`
         self.trimmed = ""
+        self._backlog: deque[str] = deque()  # the rest of the unread text, in windows
         self._recording: list[str] | None = None
+        self._position = self._num_put_back = 0
+
+    def feed(self, text: str, reading: Read[None], *, last: bool) -> None:
+        """Add text, and resume `reading` until it has seen all of it."""
+        backlog = self._backlog
+        backlog += [text] if len(text) <= _WINDOW else _windows(text)
+        while backlog:
+            self.text += backlog.popleft()
+            self.ended = last and not backlog
+            next(reading, None)
 
     def take(self, count: int) -> str:
         taken, self.text = self.text[:count], self.text[count:]
+        self._position += len(taken)
         if self._recording is not None:
             self._recording.append(taken)
         return taken
@@ -38,9 +60,17 @@ class Scanner:
     def commit(self) -> None:
         self._recording = None
 
-    def rewind(self) -> None:
-        self.text = "".join(self._recording or ()) + self.text
-        self._recording = None
+    def rewind(self) -> str:
+        """Put back what has been read since `mark`. If too much has been read again already, return it."""
+        read, self._recording = "".join(self._recording or ()), None
+        if self._num_put_back + len(read) > _MAX_REREADS * max(self._position, _WINDOW):
+            return read
+        self._num_put_back += len(read)
+        self._position -= len(read)
+        if read:
+            self._backlog.extendleft(reversed(_windows(read + self.text)))
+            self.text, self.ended = "", False
+        return ""
 
     def peek(self) -> Read[str]:
         """Return the next character without consuming it, or "" at the end of the text."""
@@ -59,33 +89,40 @@ class Scanner:
 
         Nothing is consumed if none is next, or if `keep` is set.
         """
+        spaces = []
         while True:
             rest = self.text.lstrip()
-            if word := next((word for word in words if rest.startswith(word)), None):
-                self.take(0 if keep else len(self.text) - len(rest) + len(word))
-                return word
-            if self.ended or not any(word.startswith(rest) for word in words):
-                return None
+            word = next((word for word in words if rest.startswith(word)), None)
+            if word or self.ended or not any(word.startswith(rest) for word in words):
+                break
+            spaces.append(self.text[: len(self.text) - len(rest)])
+            self.text = rest
             yield
+        self.text = "".join(spaces) + self.text
+        if word and not keep:
+            self.take(len(self.text) - len(rest) + len(word))
+        return word
 
     def until(self, markers: Sequence[str], sink: Sink, *, trim: bool = False) -> Read[str | None]:
         """Pass the text before the next marker to `sink`, and return the marker, or None if the text ends.
 
         With `trim`, white space just before the marker goes to `trimmed` instead.
         """
+        spaces: list[str] = []  # This white space is held back, in case the marker comes next.
         while True:
             at, marker = find_first(self.text, markers)
+            at_end = marker is None and self.ended
+            text = self.take(at if marker or at_end else partial_match_start(self.text, markers))
+            kept = text.rstrip() if trim and not at_end else text
+            if kept or at_end:
+                sink("".join(spaces) + kept)
+                spaces.clear()
+            spaces.append(text[len(kept) :])
             if marker is not None:
-                text = self.take(at + len(marker))[:at]
-                kept = text.rstrip() if trim else text
-                sink(kept)
-                self.trimmed = text[len(kept) :]
+                self.take(len(marker))
+                self.trimmed = "".join(spaces)
+            if marker or at_end:
                 return marker
-            if self.ended:
-                sink(self.take(at))
-                return None
-            at = partial_match_start(self.text, markers)
-            sink(self.take(len(self.text[:at].rstrip()) if trim else at))
             yield
 
     def collect(self, *markers: str) -> Read[tuple[str, str | None]]:

@@ -1,5 +1,6 @@
 """Find marker strings in text that arrives in pieces."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 
 
@@ -25,23 +26,39 @@ def partial_match_start(text: str, markers: Sequence[str]) -> int:
 
 
 class StopStrings:
-    """Passes text on up to the first stop string, holding back only what may be the start of one."""
+    """Passes text on up to the first stop string, holding back only what may be the start of one.
 
-    __slots__ = ("_stops", "held", "matched")
+    A client chooses the stop strings, so they may be many, long, and always nearly matched. The work stays
+    linear in the text, as each position is tried once as the end of a stop and ruled out once as a start.
+    """
+
+    __slots__ = ("_first_characters", "_num_searched", "_stops", "held", "matched")
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+        self._stops = tuple(sorted(stops))
+        self._first_characters = frozenset(stop[0] for stop in stops)
+        self._num_searched = 0  # No stop ends within this many characters of `held`.
         self.held = ""
         self.matched: str | None = None
 
     def push(self, piece: str, *, armed: bool = True) -> str:
         """Return the text that is safe to send. Unless `armed`, a complete stop string is ordinary text."""
-        text = self.held + piece
-        if armed:
-            at, self.matched = find_first(text, self._stops)
-            if self.matched is not None:
-                self.held = ""
-                return text[:at]
-        at = partial_match_start(text, self._stops)
+        if not self.held and self._first_characters.isdisjoint(piece):
+            return piece
+        text, stops = self.held + piece, self._stops
+        for end in range(self._num_searched + 1, len(text) + 1) if armed else ():
+            if text.endswith(stops, 0, end):
+                self.matched = max((stop for stop in stops if text.endswith(stop, 0, end)), key=len)
+                self.held, self._num_searched = "", 0
+                return text[: end - len(self.matched)]
+        at = 0
+        while at < len(text) and not self._begins_a_stop(text[at:]):
+            at += 1
         self.held = text[at:]
+        self._num_searched = len(self.held) if armed else 0
         return text[:at]
+
+    def _begins_a_stop(self, text: str) -> bool:
+        # In sorted order, the strings that extend `text` come straight after it.
+        after = bisect_right(self._stops, text)
+        return after < len(self._stops) and self._stops[after].startswith(text)
