@@ -7,7 +7,7 @@ from typing import Any
 from atomlike.engine.core import EngineCore
 from atomlike.engine.link import FrontendLink
 from atomlike.engine.sequence import SequenceGroup
-from atomlike.engine.structured_output.grammar import GrammarCompiler
+from atomlike.engine.structured_output.compiler import GrammarCompiler
 from atomlike.errors import RequestError
 from atomlike.protocol.engine_messages import (
     AbortRequest,

@@ -17,7 +17,7 @@ from atomlike.engine.fresh_poll import FreshPoll
 from atomlike.engine.input_thread import InputThread
 from atomlike.engine.inputs import EngineInputs
 from atomlike.engine.link import FrontendLink
-from atomlike.engine.structured_output.grammar import GrammarCompiler
+from atomlike.engine.structured_output.compiler import GrammarCompiler
 from atomlike.errors import ConfigError, RequestError
 from atomlike.protocol import metrics
 from atomlike.protocol.engine_messages import ControlCommand, EngineReply, ProfileEngine

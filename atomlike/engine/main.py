@@ -20,7 +20,7 @@ from atomlike.engine.loop import EngineLoop
 from atomlike.engine.spec_decode.draft_model import DraftModelProposer, draft_config
 from atomlike.engine.spec_decode.ngram import NgramProposer
 from atomlike.engine.spec_decode.speculator import Proposer
-from atomlike.engine.structured_output.grammar import GrammarCompiler
+from atomlike.engine.structured_output.compiler import GrammarCompiler
 from atomlike.errors import ConfigError, EngineError
 from atomlike.executor.rendezvous import read_launcher_env
 from atomlike.executor.startup import start_executor

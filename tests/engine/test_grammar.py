@@ -1,19 +1,23 @@
+import contextlib
 import json
 import re
 import sys
 import threading
 from typing import ClassVar
+from unittest import mock
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from atomlike.engine.spec_decode.ngram import NgramProposer
-from atomlike.engine.structured_output import trial
-from atomlike.engine.structured_output.grammar import GrammarCompiler
+from atomlike.engine.structured_output import compiler, trial
+from atomlike.engine.structured_output.compiler import GrammarCompiler
+from atomlike.engine.structured_output.grammar import GrammarMatcher
 from atomlike.protocol import metrics
 from atomlike.protocol.engine_messages import Grammar
 from tests.engine.rig import Rig
 from tests.engine.simulation import EOS, POISON, groups
+from tests.support.processes import wait_until
 
 LETTERS = '~|\0abcde{}":, truflsn01234567[]'
 
@@ -29,6 +33,7 @@ class Letters:
 
 TOKENIZER = LLTokenizer(TokenizerWrapper(Letters()), slices=[])
 OBJECT = {"type": "object", "properties": {"a": {"type": "boolean"}}, "additionalProperties": False}
+WIDE = {"type": "object", "properties": {f"a{i}": {"type": "boolean"} for i in range(8000)}}
 
 
 GRAMMARS = GrammarCompiler(lambda: TOKENIZER)
@@ -124,16 +129,63 @@ def test_a_grammar_that_does_not_compile_is_refused_by_field():
     rig.assert_empty()
 
 
-def test_a_grammar_that_would_crash_or_hog_the_compiler_is_refused(monkeypatch):
-    monkeypatch.setattr(trial, "CPU_SECONDS", 0.5)
-    GRAMMARS._trial.kill()
+@pytest.fixture
+def grammars(monkeypatch):
+    """A compiler of the test's own, which gives up soon."""
+    monkeypatch.setattr(compiler, "QUICK_CPU_SECONDS", 0.1)
+    monkeypatch.setattr(compiler, "CPU_SECONDS", 0.5)
+    with contextlib.closing(GrammarCompiler(lambda: TOKENIZER)) as started:
+        yield started
+
+
+def test_a_grammar_that_would_crash_or_hog_the_compiler_is_refused_once_and_for_all(grammars):
     links = {f"a{i}": {"$ref": f"#/$defs/a{i + 1}"} for i in range(5000)} | {"a5000": {"type": "boolean"}}
-    wide = {"type": "object", "properties": {f"a{i}": {"type": "boolean"} for i in range(8000)}}
-    rig = engine()
-    for hostile in ({"$defs": links, "$ref": "#/$defs/a0"}, wide):
-        field, reason, status = rig.run([3], grammar=schema(hostile)).reply.refusal
-        assert (field, status) == ("response_format", 400) and "too large" in reason
+    rig = Rig(groups("pr"), grammars=grammars)
+    for hostile in (schema({"$defs": links, "$ref": "#/$defs/a0"}), schema(WIDE), regex("(a")):
+        field, reason, status = rig.run([3], grammar=hostile).reply.refusal
+        assert (field, status) == (hostile.field, 400) and ("too large" in reason or field == "regex")
+        again = grammars.compile(Grammar(source=hostile.source, field="other"))
+        assert str(again.exception(timeout=0)) == f"other: {reason}"
     assert text(rig.run([3], grammar=regex("cab"))) == "cab\0"
+
+
+def test_a_slow_grammar_holds_up_neither_a_cached_one_nor_a_cheap_one(monkeypatch):
+    monkeypatch.setattr(compiler, "CPU_SECONDS", 600)
+    with contextlib.closing(GrammarCompiler(lambda: TOKENIZER)) as grammars:
+        rig = Rig(groups("pr"), grammars=grammars)
+        rig.run([3], grammar=regex("ab"))
+        slow = rig.add([3], grammar=schema(WIDE))
+        cached, cheap = rig.add([3], grammar=regex("ab")), rig.add([3], grammar=regex("ba"))
+        rig.step()
+        assert cached.reply is not None
+        wait_until(lambda: rig.step() is False and cheap.done, "the cheap grammar")
+        assert (text(cached), text(cheap), slow.reply) == ("ab\0", "ba\0", None)
+
+
+def test_requests_for_one_grammar_share_its_compilation_and_may_leave_it(grammars, monkeypatch):
+    gate, tried = threading.Event(), []
+    monkeypatch.setattr(trial.GrammarTrial, "run", lambda _, source, size: tried.append(gate.wait(60)))
+    left, first, second = (grammars.compile(regex("abc")) for _ in range(3))
+    assert left.cancel()
+    gate.set()
+    assert first.result(60) is second.result(60) and tried == [True]
+
+
+def test_an_unexpected_error_in_the_compiler_fails_only_its_request(grammars, monkeypatch):
+    def no_memory(*_):
+        raise MemoryError
+
+    rig = Rig(groups("pr"), grammars=grammars)
+    with monkeypatch.context() as patch:
+        patch.setattr(trial.ipc.Child, "receive", no_memory)
+        assert rig.run([3], grammar=regex("cc")).reply.refusal[2] == 500
+    assert text(rig.run([3], grammar=regex("cc"))) == "cc\0"
+
+
+def test_choices_copy_their_grammar_only_when_they_run():
+    compiled = mock.Mock(wraps=GRAMMARS.compile(regex("ab")).result(60))
+    matchers = [GrammarMatcher(compiled, frozenset([EOS]), 0) for _ in range(128)]
+    assert matchers[0].allows(LETTERS.index("a")) and compiled.deep_copy.call_count == 1
 
 
 @pytest.mark.parametrize("speculate", [False, True])
@@ -160,9 +212,8 @@ def test_a_grammar_that_nothing_matches_says_so():
     )
 
 
-def test_a_trial_that_cannot_start_fails_only_its_request(monkeypatch, tmp_path):
-    GRAMMARS._trial.kill()
-    rig = engine()
+def test_a_trial_that_cannot_start_fails_only_its_request(grammars, monkeypatch, tmp_path):
+    rig = Rig(groups("pr"), grammars=grammars)
     with monkeypatch.context() as patch:
         patch.setattr(sys, "executable", str(tmp_path / "gone"))
         assert rig.run([3], grammar=regex("bac")).reply.refusal[2] == 503
@@ -170,8 +221,9 @@ def test_a_trial_that_cannot_start_fails_only_its_request(monkeypatch, tmp_path)
 
 
 def test_others_run_and_an_abort_works_while_a_grammar_compiles():
-    rig, gate = engine(), threading.Event()
-    rig.loop._grammars = GrammarCompiler(lambda: gate.wait(60) and TOKENIZER)
+    gate = threading.Event()
+    grammars = GrammarCompiler(lambda: gate.wait(60) and TOKENIZER)
+    rig = Rig(groups("pr"), grammars=grammars)
     slow, left, other = rig.add([3], grammar=regex("ab")), rig.add([3], grammar=regex("a")), rig.add([4])
     while rig.step():
         pass
@@ -179,6 +231,6 @@ def test_others_run_and_an_abort_works_while_a_grammar_compiles():
     rig.abort(left)
     gate.set()
     rig.run_until_idle()
-    rig.loop._grammars.close()
+    grammars.close()
     assert (text(slow), text(left)) == ("ab\0", "")
     rig.assert_empty()

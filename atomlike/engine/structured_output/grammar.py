@@ -1,22 +1,18 @@
-"""Grammars compile on a thread, with llguidance, and then give each choice a bitmask for every token."""
+"""A choice's position in its grammar, which gives it a bitmask for every token."""
 
 import functools
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import takewhile
 from typing import Any
 
-from atomlike.engine.structured_output.trial import GrammarTrial
-from atomlike.errors import RequestError
-from atomlike.protocol.engine_messages import Grammar
-
 _MAX_ERROR_LENGTH = 500
-_CACHED_GRAMMARS = 32  # an agent sends the same tools with every turn
-_STACK_BYTES = 128 << 20  # far more than the trial process has, so whatever passed there fits here
 
 
-def _error_of(parser: Any) -> str:
+@functools.lru_cache(64)
+def _as_bits(ids: frozenset[int]) -> int:
+    return sum(1 << token for token in ids)
+
+
+def error_of(parser: Any) -> str:
     reason = parser.get_error().removesuffix("\n<non-verbose/>")[:_MAX_ERROR_LENGTH]
     return "allows no token here" if reason == "NoExtensionBias" else reason
 
@@ -29,16 +25,25 @@ class GrammarMatcher:
     """
 
     def __init__(self, compiled: Any, stop_ids: frozenset[int], min_tokens: int) -> None:
-        self._parser = compiled.deep_copy()
+        self._compiled = compiled
         self._stop_ids = stop_ids
-        self._stop_bits = sum(1 << token for token in stop_ids)
         self._tokens_to_min = min_tokens  # how many more tokens min_tokens asks for
+
+    # These two can be large, so a choice gets them only when it runs, and not while it waits in the queue.
+
+    @functools.cached_property
+    def _parser(self) -> Any:
+        return self._compiled.deep_copy()
+
+    @functools.cached_property
+    def _stop_bits(self) -> int:
+        return _as_bits(self._stop_ids)
 
     @property
     def error(self) -> str | None:
         if not self._parser.is_error():
             return None
-        return f"the grammar could not go on: {_error_of(self._parser)}"
+        return f"the grammar could not go on: {error_of(self._parser)}"
 
     def dead_end(self) -> str | None:
         """Why the grammar allows no next token, if it allows none."""
@@ -77,48 +82,3 @@ class GrammarMatcher:
             allowed |= self._stop_bits
         # If nothing is left, the grammar itself asks for a stop token here.
         return allowed.to_bytes(len(raw), "little") if allowed else raw
-
-
-class GrammarCompiler:
-    """Compiles away from the step loop. llguidance releases the GIL while it works."""
-
-    def __init__(self, load_tokenizer: Callable[[], Any]) -> None:
-        """`load_tokenizer` returns an LLTokenizer. It is slow, so it is called only for the first grammar."""
-        self._load_tokenizer = load_tokenizer
-        self._tokenizer: Any = None
-        self._trial = GrammarTrial()
-        self._compile_once = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
-        self._thread = ThreadPoolExecutor(1, "grammar")
-        usual = threading.stack_size(_STACK_BYTES)
-        self._thread.submit(int)  # starts the thread, while that stack size applies
-        threading.stack_size(usual)
-
-    def compile(self, grammar: Grammar) -> Future[Any]:
-        """The result is for `GrammarMatcher`. The only exception is RequestError."""
-        return self._thread.submit(self._compile_once, grammar)
-
-    def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
-        self._trial.kill()
-
-    def _compile(self, grammar: Grammar) -> Any:
-        from llguidance import LLMatcher, LLParserLimits
-
-        try:
-            self._tokenizer = self._tokenizer or self._load_tokenizer()
-        except Exception as error:
-            raise RequestError(
-                grammar.field, f"this model's tokenizer cannot drive a grammar: {error}"
-            ) from None
-        try:
-            survives = self._trial.survives(grammar.source, self._tokenizer.vocab_size)
-        except OSError as error:
-            raise RequestError(None, f"cannot start a process to try the grammar in: {error}", 503) from None
-        if not survives:
-            raise RequestError(grammar.field, "is too large or too deeply nested to compile")
-        limits = LLParserLimits(verbose_errors=False)
-        parser = LLMatcher(self._tokenizer, grammar.source, log_level=0, limits=limits)
-        parser.compute_bitmask()  # some faults show only now, and the first bitmask is the slowest
-        if parser.is_error():
-            raise RequestError(grammar.field, _error_of(parser))
-        return parser

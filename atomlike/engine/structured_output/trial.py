@@ -12,27 +12,31 @@ from types import SimpleNamespace
 
 from atomlike import ipc
 
-CPU_SECONDS = 5.0
+OUT_OF_TIME = -signal.SIGPROF  # the status of a child that has used up its CPU time
 _MEMORY_BYTES = 4 << 30
 
 
 class GrammarTrial:
-    def __init__(self) -> None:
+    def __init__(self, cpu_seconds: float) -> None:
+        self._cpu_seconds = cpu_seconds
         self._child: ipc.Child[bool] | None = None
         self._in_use = threading.Lock()
 
-    def survives(self, source: str, vocab_size: int) -> bool:
-        """Whether compiling ends within the limits. It may still end in an error."""
+    def run(self, source: str, vocab_size: int) -> int | None:
+        """Returns None if compiling ends within the limits, even in an error, or else the child's status."""
         with self._in_use:
             if self._child is None or self._child.status is not None:
                 self._close()
-                self._child = ipc.Child(__name__, (vocab_size, CPU_SECONDS), bool)
-            self._child.send(source)
+                self._child = ipc.Child(__name__, (vocab_size, self._cpu_seconds), bool)
             try:
-                return bool(self._child.receive())
-            except ipc.ChildExitError:
-                self._close()
-                return False
+                self._child.send(source)
+                self._child.receive()
+            except BaseException as error:
+                self._close()  # otherwise the next grammar could get this one's answer
+                if isinstance(error, ipc.ChildExitError):
+                    return error.status
+                raise
+            return None
 
     def kill(self) -> None:
         """End the child, and with it any trial that another thread is waiting for."""
