@@ -7,23 +7,25 @@ message, so the caller must bound how much it has outstanding.
 Only the parent decides when a child stops. Ctrl-C and service managers signal a whole process group while
 the server may still want to drain, so a child ignores SIGINT, SIGTERM and SIGHUP.
 It ends when its parent does.
+
+A message is never lost in silence, because somebody would wait for it forever. If either end cannot receive
+one, as when its memory has run out, the child ends, and the parent learns that as it would of any other exit.
 """
 
 import asyncio
 import contextlib
+import errno
 import functools
 import logging
 import os
 import secrets
 import select
-import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
@@ -31,17 +33,21 @@ import zmq
 from msgspec import json, msgpack
 
 from atomlike import envs
-from atomlike.log import start_logging
+from atomlike.errors import ConfigError
+from atomlike.folders import make_folder, nest_in, remove_folder
+from atomlike.log import drop_failed_writes, start_logging
 
 T = TypeVar("T")
 A = TypeVar("A")
 
 _MAX_MESSAGE_BYTES = 1 << 30
-_LONGEST_TEMP_DIR = 64  # a socket's whole path must fit in about 104 bytes
 _LAST_MESSAGE_S = 0.2  # what a child sent before it exited may still be in ZMQ's I/O thread
 _FLUSH_MS = 3000
 _PARENT_CHECK_S = 1.0
 _READABLE = int(zmq.POLLIN)  # arithmetic on the enum is slow, and every step checks this
+_READABLE_OR_CLOSED = int(zmq.POLLIN | zmq.POLLERR)
+
+logger = logging.getLogger(__name__)
 
 
 class ChildExitError(Exception):
@@ -49,15 +55,20 @@ class ChildExitError(Exception):
 
     def __init__(self, child: "Child[Any]", status: int) -> None:
         killed = f"was killed by signal {-status} ({signal.strsignal(-status)})" if status < 0 else None
-        super().__init__(killed or f"exited with {status}")
+        super().__init__(child.stopped_because or killed or f"exited with {status}")
         self.child = child
         self.status = status
 
 
-def make_folder() -> Path:
-    """A private folder for sockets, and for any file that a parent shares with its children."""
-    short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_DIR
-    return Path(tempfile.mkdtemp(prefix="atomlike-", dir=None if short else "/tmp"))
+@contextlib.contextmanager
+def starting(what: str) -> Iterator[None]:
+    """Turn a failure to make a child or its folder into an error that a command prints as one line."""
+    try:
+        yield
+    except OSError as error:
+        advice = "it needs a folder for temporary files that it can write to, which TMPDIR can name"
+        about_folder = error.errno in (errno.ENOENT, errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
+        raise ConfigError(f"cannot start {what}: {error}" + (f"; {advice}" if about_folder else "")) from None
 
 
 @functools.cache
@@ -70,11 +81,15 @@ def _context_of(pid: int) -> zmq.Context:
     return zmq.Context()
 
 
-def _open(context: zmq.Context, kind: int, path: str) -> zmq.Socket:
+def _open(context: zmq.Context, kind: int, path: str, monitors: list[zmq.Socket] | None) -> zmq.Socket:
+    """If `monitors` is given, it gets a socket that becomes readable when the connection breaks."""
     socket = context.socket(kind)
     socket.hwm, socket.linger, socket.maxmsgsize = 0, 0, _MAX_MESSAGE_BYTES
     socket.reconnect_ivl = 10  # milliseconds; the parent connects before the child has bound
+    socket.handshake_ivl = 0  # a peer that has been stopped for a while must not be dropped
     try:
+        if monitors is not None:
+            monitors.append(socket.get_monitor_socket(zmq.EVENT_DISCONNECTED))
         # The sender connects, because only that side can queue a message before its peer exists.
         (socket.connect if kind == zmq.PUSH else socket.bind)(f"ipc://{path}")
     except zmq.ZMQError:
@@ -83,23 +98,29 @@ def _open(context: zmq.Context, kind: int, path: str) -> zmq.Socket:
     return socket
 
 
-def _poll(sources: Sequence[zmq.Socket | int], timeout_s: float | None) -> None:
-    zmq.zmq_poll(
-        [(source, zmq.POLLIN) for source in sources], -1 if timeout_s is None else int(timeout_s * 1000)
-    )
+def _poll(sources: Sequence[zmq.Socket | int], timeout_s: float | None) -> bool:
+    """Wait until a source is readable or closed, and return whether one is."""
+    timeout_ms = -1 if timeout_s is None else int(timeout_s * 1000)
+    # For a pipe whose writer has closed, ZMQ reports an error, and only if it is asked to.
+    return bool(zmq.zmq_poll([(source, _READABLE_OR_CLOSED) for source in sources], timeout_ms))
 
 
 class _Link(Generic[T]):
     """What both ends do. Any thread may send, but only one at a time may receive."""
 
     def __init__(
-        self, inbound: str, outbound: str, receives: Any, outbound_context: zmq.Context | None = None
+        self,
+        inbound: str,
+        outbound: str,
+        receives: Any,
+        outbound_context: zmq.Context | None = None,
+        monitors: list[zmq.Socket] | None = None,
     ) -> None:
         context = _context_of(os.getpid())
         with contextlib.ExitStack() as undo:
             try:
-                self._inbound = undo.enter_context(_open(context, zmq.PULL, inbound))
-                self._outbound = _open(outbound_context or context, zmq.PUSH, outbound)
+                self._inbound = undo.enter_context(_open(context, zmq.PULL, inbound, monitors))
+                self._outbound = _open(outbound_context or context, zmq.PUSH, outbound, monitors)
             except zmq.ZMQError as error:
                 raise OSError(error.errno, error.strerror) from None
             undo.pop_all()
@@ -136,16 +157,19 @@ class Child(_Link[T]):
         """The child gets `args` from `connect`. `folder` comes from `make_folder`, and goes with the child.
 
         The child is a fresh interpreter, so the user's script is not run again. It finds the same modules
-        as this process and logs at the same level. With `own_group`, it leads a new process group, and
-        `close` kills that whole group. If the child cannot be started, this raises OSError.
+        as this process and logs at the same level. With `own_group`, it leads a new process group, which
+        ends when it does. It also outlives a kill of this process's group for long enough to remove its
+        folder. If the child cannot be started, this raises OSError.
         """
         self._folder, self._own_group = folder or make_folder(), own_group
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._exited = False
+        self.stopped_because: str | None = None  # set if a failure in this process has ended the child
         name = str(self._folder / secrets.token_hex(4))
         path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
         level = logging.getLogger("atomlike").getEffectiveLevel()
         with contextlib.ExitStack() as undo:
-            undo.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            undo.callback(remove_folder, self._folder)
             super().__init__(f"{name}.up", f"{name}.down", receives)
             undo.callback(self._close_sockets)
             self._outbound.send(json.encode(args))  # unlike MessagePack, JSON has integers of any size
@@ -158,9 +182,15 @@ class Child(_Link[T]):
                 env=envs.for_child({"PYTHONPATH": path, **(env or {})}),
                 process_group=0 if own_group else None,
             )
+            undo.callback(self.process.communicate)  # closes the pipe, and waits
+            undo.callback(self._kill)
+            try:
+                threading.Thread(
+                    target=self._watch, args=(writable,), name=f"{module} watcher", daemon=True
+                ).start()
+            except RuntimeError as error:
+                raise OSError(errno.EAGAIN, str(error)) from None
             undo.pop_all()
-        self._exited = False
-        threading.Thread(target=self._watch, args=(writable,), name=f"{module} watcher", daemon=True).start()
 
     def __enter__(self) -> Self:
         return self
@@ -178,18 +208,31 @@ class Child(_Link[T]):
         return receive_any([self], timeout_s)
 
     def subscribe(self, on_message: Callable[[T], None], on_exit: Callable[[ChildExitError], None]) -> None:
-        """Receive through callbacks on the running event loop, until `on_exit` or `close` is called."""
+        """Receive through callbacks on the running event loop, until `on_exit` or `close` is called.
+
+        If a message cannot be read, or `on_message` raises, the child is killed, and `on_exit` says why.
+        """
         loop = self._loop = asyncio.get_running_loop()
 
         def read() -> None:
-            # ZMQ's descriptor signals only a change, so read until nothing is left.
-            while (message := self.receive_nowait()) is not None:
-                on_message(message)
+            if self.stopped_because:
+                return
+            try:
+                # ZMQ's descriptor signals only a change, so read until nothing is left.
+                while (message := self.receive_nowait()) is not None:
+                    on_message(message)
+            except Exception as error:
+                self._kill()  # first, because with no memory left the next lines may fail too
+                loop.remove_reader(self._inbound.fileno())
+                self.stopped_because = f"was stopped, because its output could not be read: {error!r:.200}"
+                logger.exception("cannot read the output of process %d", self.process.pid)
 
         def exited() -> None:
             loop.remove_reader(self._exit_fd)
-            read()
-            on_exit(ChildExitError(self, self.process.returncode))
+            try:
+                read()
+            finally:
+                on_exit(ChildExitError(self, self.process.returncode))
 
         loop.add_reader(self._inbound.fileno(), read)
         loop.add_reader(self._exit_fd, exited)
@@ -209,17 +252,20 @@ class Child(_Link[T]):
         """Kill the child if it still runs, and free the sockets and the folder."""
         if self._closed:
             return
-        if self.status is None:
-            with contextlib.suppress(ProcessLookupError):
-                (os.killpg if self._own_group else os.kill)(self.process.pid, signal.SIGKILL)
-            self.process.wait()
+        self._kill()
+        self.process.wait()
         if self._loop is not None and not self._loop.is_closed():
             self._loop.remove_reader(self._inbound.fileno())
             self._loop.remove_reader(self._exit_fd)
         self.ask_to_stop()
         self._close_sockets()
         os.close(self._exit_fd)
-        shutil.rmtree(self._folder, ignore_errors=True)
+        remove_folder(self._folder)
+
+    def _kill(self) -> None:
+        if self.status is None:
+            with contextlib.suppress(ProcessLookupError):
+                (os.killpg if self._own_group else os.kill)(self.process.pid, signal.SIGKILL)
 
     def _close_sockets(self) -> None:
         with self._sending:
@@ -228,13 +274,18 @@ class Child(_Link[T]):
         self._inbound.close()
 
     def _watch(self, writable: int) -> None:
-        self.process.wait()
-        if self.process.stdin and not self.process.stdin.closed:  # or the parent expects nothing more
-            time.sleep(_LAST_MESSAGE_S)
-        self._exited = True
-        with contextlib.suppress(BrokenPipeError):  # `close` has been called
-            os.write(writable, b"!")  # closing would not do, because a fork of this process may hold a copy
-        os.close(writable)
+        try:
+            self.process.wait()
+            if self._own_group:  # a child of its own may be too busy, or too stuck, to notice
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self.process.pid, signal.SIGKILL)
+            if self.process.stdin and not self.process.stdin.closed:  # or the parent expects nothing more
+                time.sleep(_LAST_MESSAGE_S)
+        finally:
+            self._exited = True
+            with contextlib.suppress(BrokenPipeError):  # `close` has been called
+                os.write(writable, b"!")  # closing would not do, as a fork of this process may hold a copy
+            os.close(writable)
 
 
 def receive_any(children: Sequence[Child[T]], timeout_s: float | None = None) -> T | None:
@@ -258,7 +309,8 @@ class Parent(_Link[T]):
 
     def __init__(self, name: str, receives: Any) -> None:
         # Only ending a context flushes its sockets, and `exit` must do that while another thread receives.
-        super().__init__(f"{name}.down", f"{name}.up", receives, outbound_context=zmq.Context())
+        self._monitors: list[zmq.Socket] = []
+        super().__init__(f"{name}.down", f"{name}.up", receives, zmq.Context(), self._monitors)
         # A background thread calls this when the parent has ended, or has asked this process to stop.
         self.on_parent_exit: Callable[[], object] = lambda: os._exit(1)
         self._folder = Path(name).parent
@@ -279,16 +331,52 @@ class Parent(_Link[T]):
     def exit(self, status: int) -> NoReturn:
         """Deliver what has been sent, and end at once. Tearing down torch would only waste a second."""
         with self._sending:
-            self._outbound.context.destroy(linger=_FLUSH_MS)
-            sys.stdout.flush()
-            os._exit(status)
+            try:
+                self._outbound.monitor(None)
+                self._outbound.close(linger=_FLUSH_MS)
+                self._outbound.context.term()  # this interrupts `_watch`, which then closes its monitor
+            finally:
+                os._exit(status)
 
     def _watch(self) -> None:
+        outbound_monitor = self._monitors[-1]
+        with _exiting_on_error():
+            try:
+                self._wait_for_break()
+                threading.Thread(target=self._stop, name="stopping", daemon=True).start()
+                while True:  # ZMQ's I/O thread would block on a monitor that was closed before `exit`
+                    outbound_monitor.recv()
+            except zmq.ContextTerminated:
+                outbound_monitor.close(linger=0)
+
+    def _stop(self) -> None:
+        with _exiting_on_error():
+            remove_folder(self._folder)  # a parent that was killed has left it behind
+            self.on_parent_exit()
+
+    def _wait_for_break(self) -> None:
+        """Wait until the parent has ended, has asked this process to stop, or has lost its connection."""
         # A fork of the parent could keep the pipe open after the parent has died, so check the pid too.
-        while os.getppid() == self._pid and not select.select([sys.stdin], [], [], _PARENT_CHECK_S)[0]:
-            pass
-        shutil.rmtree(self._folder, ignore_errors=True)  # a parent that was killed has left it behind
-        self.on_parent_exit()
+        while os.getppid() == self._pid:
+            if _poll([sys.stdin.fileno(), *self._monitors], _PARENT_CHECK_S):
+                # ZMQ drops a connection, with the message on it, if it has no memory for that message.
+                if not select.select([sys.stdin], [], [], _PARENT_CHECK_S)[0] and os.getppid() == self._pid:
+                    logger.error(
+                        "process %d must stop: a message to or from its parent was lost", os.getpid()
+                    )
+                return
+
+
+@contextlib.contextmanager
+def _exiting_on_error() -> Iterator[None]:
+    """A child that can no longer follow its parent must not stay behind."""
+    try:
+        yield
+    except Exception:
+        try:
+            logger.exception("cannot follow the parent process")
+        finally:
+            os._exit(1)
 
 
 def connect(args_type: type[A], receives: Any = None) -> tuple[A, Parent[Any]]:
@@ -299,6 +387,8 @@ def connect(args_type: type[A], receives: Any = None) -> tuple[A, Parent[Any]]:
         signal.signal(number, signal.SIG_IGN)
     name, level = sys.argv[1:]
     start_logging(int(level))
+    drop_failed_writes("stdout")
     parent: Parent[Any] = Parent(name, receives)
+    nest_in(parent._folder)
     threading.Thread(target=parent._watch, name="parent watcher", daemon=True).start()
     return json.decode(parent._inbound.recv(), type=args_type), parent

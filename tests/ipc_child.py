@@ -18,5 +18,11 @@ if __name__ == "__main__":
     if task == "linger":
         parent.on_parent_exit = lambda: parent.send("asked to stop")
         parent.send("ready")
+    if task == "flood":
+        parent.send("x" * 5000)
+    if task == "nest":
+        grandchild = ipc.Child("tests.ipc_child", "linger", str)
+        grandchild.receive()
+        parent.send(str(grandchild.process.pid))
     while True:
         parent.send(str(len(parent.receive())))

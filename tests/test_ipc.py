@@ -1,7 +1,9 @@
 """Real children, started and spoken to through atomlike.ipc."""
 
 import asyncio
+import contextlib
 import logging
+import os
 import signal
 import subprocess
 import sys
@@ -11,7 +13,8 @@ import psutil
 import pytest
 
 from atomlike import ipc
-from tests.support.processes import environment, wait_until
+from atomlike.folders import make_folder
+from tests.support.processes import environment, gone, wait_until
 
 CHILD = "tests.ipc_child"
 
@@ -68,7 +71,7 @@ def test_only_the_parent_stops_a_child():
 
 def test_nothing_is_left_after_a_close_or_a_failed_start(monkeypatch):
     ipc.Child(CHILD, "echo", str).close()  # the first child starts ZMQ's threads, which stay
-    me, folders = psutil.Process(), [ipc.make_folder(), ipc.make_folder()]
+    me, folders = psutil.Process(), [make_folder(), make_folder()]
     before = me.num_fds(), me.num_threads()
     ipc.Child(CHILD, "echo", str, folder=folders[0]).close()
     monkeypatch.setattr(sys, "executable", str(folders[0] / "gone"))
@@ -83,7 +86,8 @@ def test_nothing_is_left_after_a_close_or_a_failed_start(monkeypatch):
 PARENT = f"""
 import time
 from atomlike import ipc
-folder = ipc.make_folder()
+from atomlike.folders import make_folder
+folder = make_folder()
 child = ipc.Child({CHILD!r}, "echo", str, folder=folder)
 print(child.process.pid, folder, flush=True)
 time.sleep(600)
@@ -140,3 +144,57 @@ def test_with_few_descriptors_left_a_start_fails_with_an_oserror():
 def test_a_childs_arguments_may_have_any_integer_that_json_has():
     with ipc.Child(CHILD, 10**30, str) as child:
         assert child.receive(60) == str(10**30)
+
+
+def exit_seen_by_a_loop(task, on_message):
+    async def listen():
+        exited = asyncio.get_running_loop().create_future()
+        with ipc.Child(CHILD, task, str) as child:
+            child.subscribe(on_message, exited.set_result)
+            return await asyncio.wait_for(exited, 30)
+
+    return asyncio.run(listen())
+
+
+def test_an_error_in_the_reader_ends_the_child_and_is_reported_as_its_exit():
+    def no_memory(message):
+        raise MemoryError
+
+    assert "could not be read: MemoryError" in str(exit_seen_by_a_loop(1, no_memory))
+
+
+def test_a_message_that_zmq_drops_ends_the_child(monkeypatch, capfd):
+    """ZMQ treats a message that is over its size limit just as one that it has no memory for."""
+    monkeypatch.setattr(ipc, "_MAX_MESSAGE_BYTES", 1000)
+    assert exit_seen_by_a_loop("flood", print).status == 1
+    assert "a message to or from its parent was lost" in capfd.readouterr().err
+
+
+def test_a_childs_own_children_and_their_folders_go_when_it_is_killed(temporary):
+    with ipc.Child(CHILD, "nest", str, own_group=True) as child:
+        grandchild = psutil.Process(int(child.receive(60)))
+        grandchild.suspend()  # so that it can neither notice nor clean up
+        try:
+            child.process.kill()
+            gone([grandchild])
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                grandchild.kill()
+    assert not list(temporary.iterdir())
+
+
+def test_the_next_start_removes_the_folder_of_a_family_that_was_killed_at_once(temporary):
+    (temporary / "atomlike-other").mkdir()
+    with subprocess.Popen(
+        [sys.executable, "-c", PARENT], stdout=subprocess.PIPE, env=environment(), start_new_session=True
+    ) as parent:
+        pid, folder = parent.stdout.readline().decode().split()
+        child = psutil.Process(int(pid))
+        try:
+            ipc.Child(CHILD, "echo", str).close()
+            assert Path(folder).exists()
+        finally:
+            os.killpg(parent.pid, signal.SIGKILL)
+    gone([child])
+    ipc.Child(CHILD, "echo", str).close()
+    assert [path.name for path in temporary.iterdir()] == ["atomlike-other"]

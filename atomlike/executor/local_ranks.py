@@ -1,9 +1,12 @@
 """The rank processes that this process starts: all of a replica's, or under a launcher its share of them."""
 
+import contextlib
+
 from atomlike import ipc
 from atomlike.config import EngineConfig
 from atomlike.errors import ConfigError, EngineError
 from atomlike.executor.rendezvous import LauncherEnv
+from atomlike.folders import make_folder
 from atomlike.protocol.worker_messages import RankArgs, RankFailed, RankReply
 
 _WORKER_MODULE = "atomlike.worker.main"
@@ -13,16 +16,16 @@ class LocalRanks:
     def __init__(self, config: EngineConfig, launcher: LauncherEnv, replica: int) -> None:
         self.children: dict[int, ipc.Child[RankReply]] = {}  # by rank
         self.running: list[ipc.Child[RankReply]] = []  # those that have not been seen to exit with status 0
-        folder, ranks = ipc.make_folder(), launcher.ranks(config)
-        store = str(folder / "store") if launcher.processes == 1 else None
-        try:
+        ranks = launcher.ranks(config)
+        with ipc.starting("the ranks"), contextlib.ExitStack() as undo:
+            undo.callback(self.close)
+            folder = make_folder()
+            store = str(folder / "store") if launcher.processes == 1 else None
             for index, rank in enumerate(ranks):
                 local = launcher.index_on_host * len(ranks) + index, launcher.processes_on_host * len(ranks)
                 args = RankArgs(config, replica, rank, local, store)
                 self.children[rank] = ipc.Child(_WORKER_MODULE, args, RankReply, folder=folder)
-        except BaseException:
-            self.close()
-            raise
+            undo.pop_all()
         self.running += self.children.values()
 
     def receive(self, timeout_s: float | None = None) -> RankReply | None:

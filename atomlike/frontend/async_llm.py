@@ -112,6 +112,7 @@ class AsyncLLM:
         request_id: str | None = None,
         cache_salt: str | None = None,
         kv_transfer_params: dict[str, Any] | None = None,
+        data_parallel_rank: int | None = None,
         **structure: Unpack[StructureOptions],
     ) -> AsyncGenerator[Output, None]:
         """Yield what is new in each choice, as it is generated.
@@ -121,12 +122,18 @@ class AsyncLLM:
         `request_id` names the request for `abort`, and must differ from those of other open streams.
         Requests with different values of `cache_salt` share no cached blocks. For prefill/decode
         disaggregation, `kv_transfer_params` is `{"do_remote_decode": True}` on the prefill engine. Its last
-        `Output` then has the `kv_transfer_params` to give to the decode engine.
+        `Output` then has the `kv_transfer_params` to give to the decode engine. `data_parallel_rank`
+        names the replica that must run the request.
         """
 
         def process() -> "ProcessedRequest":
             return self._parts.inputs.process_prompt(
-                prompt, params, structure, cache_salt=cache_salt, kv_transfer_params=kv_transfer_params
+                prompt,
+                params,
+                structure,
+                cache_salt=cache_salt,
+                kv_transfer_params=kv_transfer_params,
+                data_parallel_rank=data_parallel_rank,
             )
 
         return self._stream(
@@ -141,13 +148,19 @@ class AsyncLLM:
         request_id: str | None = None,
         cache_salt: str | None = None,
         kv_transfer_params: dict[str, Any] | None = None,
+        data_parallel_rank: int | None = None,
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Output, None]:
         """Like `generate`, but apply the chat template, and parse out reasoning and tool calls."""
 
         def process() -> "ProcessedRequest":
             return self._parts.inputs.process_chat(
-                messages, params, options, cache_salt=cache_salt, kv_transfer_params=kv_transfer_params
+                messages,
+                params,
+                options,
+                cache_salt=cache_salt,
+                kv_transfer_params=kv_transfer_params,
+                data_parallel_rank=data_parallel_rank,
             )
 
         return self._stream(process, request_id, self._new_handle(request_id), in_thread=True)
@@ -190,7 +203,9 @@ class AsyncLLM:
         from atomlike.frontend.output_processor import OutputProcessor
 
         parts = self._parts
-        collector = await parts.engine.submit(processed.request, limited, account)
+        collector = await parts.engine.submit(
+            processed.request, limited, account, processed.data_parallel_rank
+        )
         try:
             eos_token_ids = parts.engine.info.eos_token_ids
             processor = OutputProcessor(processed, collector, parts.bundle.tokenizer, eos_token_ids)

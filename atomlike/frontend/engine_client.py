@@ -1,21 +1,25 @@
 """The API process's client of the engine. It spreads requests over the replicas and collects their output."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import time
 from dataclasses import dataclass
+from functools import partial
+from numbers import Integral
 from typing import Any, Self
 
 from prometheus_client import CollectorRegistry, generate_latest
 
 from atomlike.config import EngineConfig
-from atomlike.errors import RequestError
+from atomlike.errors import EngineError, RequestError
 from atomlike.frontend.engine_process import EngineProcess
 from atomlike.frontend.metrics import StatsCollector
 from atomlike.frontend.output_budget import OutputAccount, OutputBudget
 from atomlike.frontend.output_collector import RequestOutputCollector
 from atomlike.frontend.request_size import request_bytes
+from atomlike.frontend.routing import best_target, prefix_hashes, record_choice
 from atomlike.protocol import metrics
 from atomlike.protocol.engine_messages import (
     AbortRequest,
@@ -35,6 +39,9 @@ _LAG_TICK_S, _IDLE_LAG_TICK_S = 0.02, 0.5
 _BEHIND_TOKENS = 256  # A choice with this many unread tokens is worth a warning.
 _WARN_EVERY_S = 30.0
 _DRAIN_TICK_S = 0.02
+# Conversations that share a system prompt can be told apart once their own part is 1/64 of its length.
+# A prompt of a million tokens then has about 500 hashes.
+_PREFIX_RESOLUTION = 64
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +74,13 @@ class EngineClient:
         self._ticker: asyncio.TimerHandle | None = None
         self._stats = SharedStats()
         count = config.data_parallel_size
-        self._replicas = [EngineProcess(config, index, self._receive, self._die) for index in range(count)]
+        self._has_affinity = count > 1 and config.enable_prefix_caching
+        self._replicas: list[EngineProcess] = []
+        with contextlib.ExitStack() as undo:
+            for index in range(count):
+                self._replicas.append(EngineProcess(config, index, self._receive, self._die))
+                undo.callback(self._replicas[index].kill)
+            undo.pop_all()
         self._dispatched = [0] * count
         self._registry = CollectorRegistry()
         stats = [self._stats, *(replica.stats for replica in self._replicas)]
@@ -94,9 +107,13 @@ class EngineClient:
         return client
 
     async def submit(
-        self, request: EngineCoreRequest, limited: bool = True, account: OutputAccount | None = None
+        self,
+        request: EngineCoreRequest,
+        limited: bool = True,
+        account: OutputAccount | None = None,
+        rank: int | None = None,
     ) -> RequestOutputCollector:
-        """Send a request from `InputProcessor` to the replica with the fewest unfinished choices.
+        """Send a request from `InputProcessor` to the replica with that `rank`, or else to the best one.
 
         A refusal raises `RequestError` here, before any output. With `limited=False`, the request is
         accepted even if the queue is full. Its output is counted in `account`.
@@ -105,26 +122,34 @@ class EngineClient:
             raise RequestError(None, self._refusing, 503)
         if account and account.error:  # An earlier prompt of the same batch has passed the limit.
             raise account.error
-        index = min(range(len(self._replicas)), key=lambda i: (self._replicas[i].load, self._dispatched[i]))
-        replica, id, choices = self._replicas[index], next(self._ids), request.params.n
-        size = request_bytes(request)
+        replicas, size = self._replicas_of(rank), request_bytes(request)
         if limited:
-            self._check_queue(replica, request, size)
+            replicas = self._with_room(replicas, request, size)
+        prefixes = []
+        if self._has_affinity:
+            # The last hash ends wherever the prompt does, so a later turn of its conversation never has it.
+            prefixes = list(prefix_hashes(request.prompt, request.cache_salt, _PREFIX_RESOLUTION))[:-1]
+        replica, id, params = best_target(replicas, prefixes), next(self._ids), request.params
+        record_choice(replica, prefixes)
         collector = RequestOutputCollector(
-            choices, lambda choice: self._abort(replica, id, choice), account, request.params.logprobs
+            params.n, partial(self._abort, replica, id), account, params.logprobs
         )
-        self._open[id] = _OpenRequest(collector, replica, size, choices)
+        self._open[id] = _OpenRequest(collector, replica, size, params.n)
         self._prompt_bytes += size
-        self._dispatched[index] += 1
-        replica.load += choices
-        replica.send(AddRequest(id, request, time.monotonic()))
-        if request.needs_reply:
-            try:
+        self._dispatched[replica.index] += 1
+        replica.load += params.n
+        try:
+            replica.send(AddRequest(id, request, time.monotonic()))
+            if request.needs_reply:
                 await self._reply(id)
-            except BaseException:
-                collector.abort()
-                raise
+        except BaseException:
+            collector.abort()
+            raise
         return collector
+
+    @property
+    def is_dead(self) -> bool:
+        return self._cause_of_death is not None
 
     def health(self) -> str | None:
         """Return what is wrong, or None. An engine that is busy or idle is healthy."""
@@ -158,11 +183,23 @@ class EngineClient:
         self._die("the engine has been closed")
         await asyncio.gather(*(replica.close() for replica in self._replicas))
 
-    def _check_queue(self, replica: EngineProcess, request: EngineCoreRequest, size: int) -> None:
-        if replica.load + request.params.n > self.info.max_num_seqs + MAX_WAITING:
+    def _replicas_of(self, rank: int | None) -> list[EngineProcess]:
+        if rank is None:
+            return self._replicas
+        if isinstance(rank, bool) or not isinstance(rank, Integral) or not 0 <= rank < len(self._replicas):
+            raise RequestError("data_parallel_rank", f"must be from 0 to {len(self._replicas) - 1}")
+        return [self._replicas[rank]]
+
+    def _with_room(
+        self, replicas: list[EngineProcess], request: EngineCoreRequest, size: int
+    ) -> list[EngineProcess]:
+        """Return the replicas whose queues have room for the request, or raise a 429 if none has."""
+        max_load = self.info.max_num_seqs + MAX_WAITING - request.params.n
+        if not (replicas := [replica for replica in replicas if replica.load <= max_load]):
             raise RequestError(None, f"the queue is full: {MAX_WAITING} sequences are waiting", 429)
         if self._open and self._prompt_bytes + size > MAX_PROMPT_BYTES * len(self._replicas):
             raise RequestError(None, "the queue is full: too many prompt tokens are waiting", 429)
+        return replicas
 
     async def _reply(self, id: int) -> EngineReply:
         self._replies[id] = self._loop.create_future()
@@ -190,8 +227,12 @@ class EngineClient:
             return
         for id, delta in zip(message.ids, message.deltas, strict=True):
             if entry := self._open.get(id):
-                if backlog := entry.collector.put(delta):
-                    self._note_back_pressure(backlog)
+                try:
+                    if backlog := entry.collector.put(delta):
+                        self._note_back_pressure(backlog)
+                except Exception as error:
+                    entry.collector.drop(EngineError(f"the request's output could not be kept: {error!r}"))
+                    logger.exception("a request has failed")
                 if delta.finish_reason:
                     self._recount(id, entry)
 
@@ -227,8 +268,8 @@ class EngineClient:
             self._refusing = self._cause_of_death = cause
             if self._ticker:
                 self._ticker.cancel()
+            self._dead.set()  # This comes first, so that the server exits even if the next line fails.
             self._fail_all(cause)
-            self._dead.set()
 
     def _tick(self, due: float) -> None:
         """Record how late this timer ran, which is the event loop's lag, and set the next one."""

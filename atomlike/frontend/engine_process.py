@@ -8,8 +8,11 @@ from collections.abc import Callable
 from atomlike import ipc
 from atomlike.config import EngineConfig
 from atomlike.errors import ConfigError, EngineError
+from atomlike.folders import make_folder, remove_folder
+from atomlike.frontend.routing import RoutingStats
 from atomlike.protocol import metrics
 from atomlike.protocol.engine_messages import (
+    AddRequest,
     EngineArgs,
     EngineCommand,
     EngineCoreOutputs,
@@ -25,7 +28,7 @@ _SILENCE_S = 15.0  # the engine writes its heartbeat every second
 _EXIT_S = 10.0
 
 
-class EngineProcess:
+class EngineProcess(RoutingStats):
     def __init__(
         self,
         config: EngineConfig,
@@ -34,23 +37,29 @@ class EngineProcess:
         on_death: Callable[[str], None],
     ) -> None:
         """Starts the process. The callbacks run on the current event loop."""
-        self.load = 0  # unfinished choices
+        super().__init__()
+        self.index = index
         self._on_output = on_output
         self._on_death = on_death
         self._ready: asyncio.Future[EngineReady | EngineDied] = asyncio.get_running_loop().create_future()
         self._exited = asyncio.Event()
         self._reported_death: EngineDied | None = None
-        self._directory = ipc.make_folder()
-        stats_path = self._directory / "stats"
-        self.stats = SharedStats(stats_path)
-        # The engine leads a process group that holds its ranks too, so that one kill ends them all.
-        self._child = ipc.Child[EngineMessage](
-            ENGINE_MODULE,
-            EngineArgs(config, index, str(stats_path)),
-            EngineMessage,
-            folder=self._directory,
-            own_group=True,
-        )
+        with ipc.starting("the engine"), contextlib.ExitStack() as undo:
+            self._directory = make_folder()
+            undo.callback(remove_folder, self._directory)
+            stats_path = self._directory / "stats"
+            # On a full disk this write raises an error, whereas a write to the mapped file would be fatal.
+            stats_path.write_bytes(SharedStats().values)
+            self.stats = SharedStats(stats_path)
+            # The engine leads a process group that holds its ranks too, so that one kill ends them all.
+            self._child = ipc.Child[EngineMessage](
+                ENGINE_MODULE,
+                EngineArgs(config, index, str(stats_path)),
+                EngineMessage,
+                folder=self._directory,
+                own_group=True,
+            )
+            undo.pop_all()
         self._process = self._child.process
         self._child.subscribe(self._on_message, self._on_exit)
 
@@ -61,7 +70,13 @@ class EngineProcess:
         return outcome
 
     def send(self, command: EngineCommand) -> None:
-        self._child.send(command)
+        """If the command cannot be sent, the engine counts as dead, as it may run a request forever."""
+        try:
+            self._child.send(command)
+        except Exception as error:
+            if isinstance(command, AddRequest):  # The engine has not heard of this one, so only it fails.
+                raise
+            self._report(EngineDied(f"a command could not be sent to the engine process: {error!r}"))
 
     def problem(self) -> str | None:
         """Why the engine counts as hung, if it does. This only reads shared memory."""
@@ -78,8 +93,11 @@ class EngineProcess:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._exited.wait(), _EXIT_S)
         finally:
-            self._child.close()
-            self._exited.set()
+            self.kill()
+
+    def kill(self) -> None:
+        self._child.close()
+        self._exited.set()
 
     def _on_message(self, message: EngineMessage) -> None:
         if isinstance(message, EngineCoreOutputs | EngineReply):

@@ -46,6 +46,7 @@ class ProcessedRequest(Struct, frozen=True):
 
     request: EngineCoreRequest
     syntax: OutputSyntax | None = None  # If this is None, the output is plain text.
+    data_parallel_rank: int | None = None  # If this is None, any replica may run it.
 
 
 def replace_surrogates(text: str) -> str:
@@ -155,6 +156,7 @@ class InputProcessor:
         resume: list[list[int]] | None = None,
         kv_transfer_params: dict[str, Any] | None = None,
         default_max_tokens: int | None = None,
+        data_parallel_rank: int | None = None,
     ) -> list[ProcessedRequest]:
         """Build and check a request for each packed prompt. One bad prompt refuses them all.
 
@@ -204,7 +206,9 @@ class InputProcessor:
                 check_settings(request, self.info)
                 check_batch_size(request, len(prompts))
                 check_transfer_size(request)
-            batch.append(ProcessedRequest(request, None if syntax == OutputSyntax() else syntax))
+            batch.append(
+                ProcessedRequest(request, None if syntax == OutputSyntax() else syntax, data_parallel_rank)
+            )
         return batch
 
     def _check_text(self, text: str, field: str, limit: int) -> str:

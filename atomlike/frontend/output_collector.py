@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 
 from atomlike.frontend.output_budget import OutputAccount, token_bytes
 from atomlike.protocol.engine_messages import EngineCoreOutput
@@ -105,6 +106,10 @@ class RequestOutputCollector:
         for choice in sorted(self.open):
             self.put(EngineCoreOutput(choice, [], "error", error=error))
         self._cancel(None)
+
+    def aborter(self) -> Callable[[], None]:
+        """Return a function that makes the engine free the whole request, and that keeps nothing alive."""
+        return partial(self._cancel, None)
 
     def drop(self, error: Exception) -> None:
         """End the request, and free what has not been read. The reader gets `error` instead."""

@@ -1,7 +1,7 @@
 """Turns the engine's deltas for one request into text, which is cut at stop strings and then parsed."""
 
 import asyncio
-from collections.abc import Container
+from collections.abc import Callable, Container
 from functools import cached_property
 from typing import Any
 
@@ -173,6 +173,10 @@ class OutputProcessor:
 
     def close(self) -> None:
         self._collector.abort()
+
+    def kv_releaser(self) -> Callable[[], None]:
+        """Return a function that frees the KV which prefill holds for this request after it has ended."""
+        return self._collector.aborter()
 
     def make_output(self, update: Update, *, first: bool) -> Output:
         """Convert an update to the Python API's type. A choice's `first` output includes the prompt."""

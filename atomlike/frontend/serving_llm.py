@@ -48,6 +48,10 @@ class ServingLLM(AsyncLLM):
         """How the KV connector describes itself, if there is one."""
         return self._parts.engine.transfer_info
 
+    @property
+    def is_dead(self) -> bool:
+        return self._parts.engine.is_dead
+
     def open_account(self, *, keeps_output: bool = False) -> OutputAccount:
         """Start to count the output that one client's request holds. The caller must close the result."""
         return OutputAccount(self._parts.engine.output_budget, keeps_output=keeps_output)

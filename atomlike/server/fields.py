@@ -49,6 +49,7 @@ class BaseRequest(SamplingFields, kw_only=True):
     resume_token_ids: list[list[int]] | None = None
     kv_transfer_params: dict[str, Any] = {}
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    data_parallel_rank: int | None = None
 
     def reply_id(self) -> str:
         """Return the id that the client asked the reply to have, or "" if it should be random."""

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from atomlike.config import EngineConfig
 from atomlike.errors import EngineError
 from atomlike.frontend.serving_llm import ServingLLM
+from atomlike.log import announce
 from atomlike.server import allocator
 from atomlike.server.http import sockets
 from atomlike.server.http.auth import Keys
@@ -56,7 +57,7 @@ async def _run(
         gc.set_threshold(20_000)  # Reference counting frees a step's deltas before they reach this number.
         allocator.keep_some_freed_memory()
         async with listening(app, sock):
-            _announce(sockets.url_of(sock), app.model, llm.bundle, bool(keys))
+            _announce_address(sockets.url_of(sock), app.model, llm.bundle, bool(keys))
             try:
                 cause, number = await first_of(llm.wait_dead(), signals.get())
                 app.draining = True
@@ -80,7 +81,7 @@ async def _drain(app: "ServerApp", llm: ServingLLM, seconds: float) -> None:
     await llm.drain(max(0.0, deadline - loop.time()))
 
 
-def _announce(url: str, model: str, bundle: "TokenizerBundle", needs_key: bool) -> None:
+def _announce_address(url: str, model: str, bundle: "TokenizerBundle", needs_key: bool) -> None:
     """Print the address, and a curl command that works for this model."""
     body: dict[str, Any] = {"prompt": "Once upon a time" if bundle.tokenizer else [1, 2, 3]}
     path = "/v1/completions"
@@ -89,4 +90,4 @@ def _announce(url: str, model: str, bundle: "TokenizerBundle", needs_key: bool) 
     key = ' -H "Authorization: Bearer $ATOMLIKE_API_KEY"' if needs_key else ""
     data = shlex.quote(json.dumps(body | {"max_tokens": 64}))
     curl = f"curl {url}{path}{key} -H 'Content-Type: application/json' -d {data}"
-    print(f"Serving {model} at {url}. Try:\n  {curl}", flush=True)
+    announce(f"Serving {model} at {url}. Try:\n  {curl}")

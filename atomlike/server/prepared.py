@@ -31,6 +31,7 @@ class PreparedRequest(Struct, Generic[Options], frozen=True, kw_only=True):
     options: Options  # These belong to one route, and only that route's writer reads them.
     request_id: str
     stream: bool
+    is_prefill_only: bool
     keeps_output: bool  # Whether the writer holds all of the output until the request ends.
     echo_bytes: int  # What the reply repeats of the prompts and their logprobs counts as this much output.
     return_token_ids: bool
@@ -79,6 +80,7 @@ def make_batch(
             resume=request.resume_token_ids,
             kv_transfer_params={k: v for k, v in request.kv_transfer_params.items() if k not in ID_KEYS},
             default_max_tokens=default_max_tokens,
+            data_parallel_rank=request.data_parallel_rank,
         )
 
 
@@ -112,9 +114,10 @@ def make_prepared(
         with renaming_fields(field_names):
             check_output_size("max_tokens", echo_bytes + least, "ask for fewer tokens, choices or logprobs")
     ids_json = ids_b64 = None
+    prefill_only = is_prefill_only(request.kv_transfer_params)
     if is_prefill_only(batch[0].request.kv_transfer_params) and envs.PD_PROMPT_IDS_B64.get():
         ids_b64 = pybase64.b64encode_as_string(batch[0].request.prompt)
-    elif request.return_token_ids and request.return_prompt_token_ids:
+    elif request.return_token_ids and request.return_prompt_token_ids and not (prefill_only and batch[1:]):
         arrays = [unpack_ids(processed.request.prompt) for processed in batch]
         ids_json = orjson.dumps(arrays if len(arrays) > 1 else arrays[0], option=orjson.OPT_SERIALIZE_NUMPY)
     return PreparedRequest(
@@ -122,6 +125,7 @@ def make_prepared(
         options=options,
         request_id=request.reply_id(),
         stream=request.stream,
+        is_prefill_only=prefill_only,
         keeps_output=keeps_output,
         echo_bytes=echo_bytes,
         return_token_ids=request.return_token_ids or inputs.tokenizer is None,

@@ -26,7 +26,7 @@ class _PreprocessProcess:
     def __init__(self, args: PreprocessArgs) -> None:
         env = {"TOKENIZERS_PARALLELISM": "false"}
         self._child = ipc.Child[PreprocessResult](
-            preprocess_process.__name__, args, PreprocessResult, env=env
+            preprocess_process.__name__, args, PreprocessResult, own_group=True, env=env
         )
         self._results: asyncio.Queue[PreprocessResult | None] = asyncio.Queue()
         self._child.subscribe(self._results.put_nowait, lambda _: self._results.put_nowait(None))

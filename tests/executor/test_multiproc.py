@@ -3,8 +3,6 @@
 import logging
 import signal
 import subprocess
-import tempfile
-from pathlib import Path
 
 import psutil
 import pytest
@@ -30,15 +28,6 @@ def start_two_ranks(model, **settings):
 @pytest.fixture(scope="module")
 def model():
     return tiny("llama")
-
-
-@pytest.fixture
-def temporary(monkeypatch):
-    """The folder for temporary files. pytest's own is too long for sockets, so it would not be used."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        monkeypatch.setattr(tempfile, "tempdir", folder)
-        monkeypatch.setenv("TMPDIR", folder)
-        yield Path(folder)
 
 
 def assert_nothing_is_left(temporary):

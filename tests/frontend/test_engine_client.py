@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import random
 import signal
 import subprocess
 import sys
@@ -10,14 +11,15 @@ from pathlib import Path
 
 import psutil
 import pytest
+from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from atomlike.config import make_config
 from atomlike.errors import ConfigError, EngineError, RequestError
 from atomlike.frontend import engine_client as client_module
-from atomlike.frontend import engine_process
+from atomlike.frontend import engine_process, routing
 from atomlike.frontend.engine_client import EngineClient
-from atomlike.protocol.engine_messages import EngineCoreRequest
+from atomlike.protocol.engine_messages import EngineCoreOutput, EngineCoreRequest
 from atomlike.protocol.sampling import SamplingParams
 from tests.engine.simulation import expected, pack
 from tests.engine.toy_engine import CRASH, HANG
@@ -173,6 +175,62 @@ async def test_replicas_get_work_by_load_and_one_death_ends_them_all():
         assert "killed by signal 9" in await client.wait_dead()
         assert all("signal 9" in delta.error for delta in (await read(heavy))[-4:])
         assert "signal 9" in client.health() and await status_of(client.submit(request())) == 503
+
+
+@in_a_loop
+async def test_a_conversation_returns_to_the_replica_that_has_its_prefix():
+    rng = random.Random(0)
+    async with engine(replicas=2, pause_s=0.001) as client:
+
+        async def turn(prompt, salt="", **options):
+            """Return the replica that ran the prompt, and its cached tokens."""
+            before = scrape(client)["requests_total/1"]
+            asked = replace(request(prompt, max_tokens=1), cache_salt=salt)
+            [delta] = await read(await client.submit(asked, **options))
+            return scrape(client)["requests_total/1"] - before, delta.cached_tokens
+
+        first, second = (rng.choices(range(3, 20), k=20) for _ in range(2))
+        assert [await turn(first), await turn(second)] == [(0, 0), (1, 0)]
+        for home, conversation in [(1, second), (1, second), (0, first), (0, first)]:
+            conversation += [5, 6]
+            replica, cached = await turn(conversation)
+            assert replica == home and cached >= 16
+        assert await turn(first, salt="another tenant") == (1, 0)
+
+        busy = await client.submit(request(n=routing.AFFINITY_SLACK + 1, max_tokens=FOREVER), rank=1)
+        assert await turn(second) == (0, 0)
+        assert (await turn(first, rank=1))[0] == 1
+        busy.abort()
+        for rank in (-1, 2, True, "0"):
+            assert await status_of(client.submit(request(), rank=rank)) == 400
+
+
+def test_a_million_tokens_have_few_hashes_which_tell_conversations_apart():
+    def hashes(prompt):
+        return set(routing.prefix_hashes(prompt, "", client_module._PREFIX_RESOLUTION))
+
+    assert len(hashes(bytes(4 << 20))) < 600
+    shared, own = bytes(40_000), b"a" * 1300
+    assert hashes(shared + own) & hashes(shared + own * 2) > hashes(shared + own) & hashes(shared * 2)
+
+
+@in_a_loop
+async def test_an_error_in_the_reader_fails_one_request_or_else_the_engine(monkeypatch):
+    def no_memory(*_):
+        raise MemoryError
+
+    async with engine(pause_s=0.001) as client:
+        with monkeypatch.context() as patch:
+            patch.setattr(EngineCoreOutput, "merge", no_memory)
+            unread = await client.submit(request(max_tokens=FOREVER))
+            await until(lambda: not unread.open)
+        assert "MemoryError" in str(unread.error) and client.health() is None
+        await until(lambda: is_empty(client))
+
+        running = await client.submit(request(max_tokens=FOREVER))
+        monkeypatch.setattr(client._replicas[0]._child, "_decode", no_memory)
+        assert "MemoryError" in await client.wait_dead() and "MemoryError" in client.health()
+        assert (await read(running))[-1].finish_reason == "error"
 
 
 @in_a_loop

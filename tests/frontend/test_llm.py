@@ -60,6 +60,17 @@ def test_the_error_for_a_batch_names_the_bad_prompt(llm):
         assert refused.value.field.startswith(field)
 
 
+def test_a_stream_may_name_its_replica(run):
+    async def test(llm):
+        params = SamplingParams(max_tokens=1)
+        for start, prompt in ((llm.generate, "a"), (llm.chat, HELLO)):
+            assert [out async for out in start(prompt, params, data_parallel_rank=0)]
+            with pytest.raises(RequestError, match="data_parallel_rank: must be from 0 to 0"):
+                await anext(start(prompt, params, data_parallel_rank=1))
+
+    run(test)
+
+
 def test_strings_ids_and_arrays_give_the_same_outputs(llm):
     params = SamplingParams(n=2, max_tokens=8, seed=1, logprobs=1, prompt_logprobs=0, ignore_eos=True)
     outputs = llm.generate(["Hello", "Bye"], params)

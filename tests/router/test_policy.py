@@ -1,6 +1,6 @@
 import random
 
-from atomlike.server.router import policy
+from atomlike.frontend import routing
 from atomlike.server.router.policy import RoutingStats, choose, prefix_hashes
 
 
@@ -47,14 +47,14 @@ def test_conversations_stay_with_the_worker_that_has_their_prefix():
 def test_affinity_gives_way_to_load_and_then_follows_the_longer_match():
     workers, shared = [RoutingStats(), RoutingStats()], bytes(1000)
     assert chosen_indices("prefix_affinity", workers, [shared + b"a" * 500]) == [0]
-    workers[0].load = policy.AFFINITY_SLACK + 1
+    workers[0].load = routing.AFFINITY_SLACK + 1
     assert chosen_indices("prefix_affinity", workers, [shared + b"b" * 500]) == [1]
     workers[0].load = 0
     assert chosen_indices("prefix_affinity", workers, [shared + b"b" * 900, shared + b"a" * 900]) == [1, 0]
 
 
 def test_what_affinity_remembers_is_bounded(monkeypatch):
-    monkeypatch.setattr(policy, "REMEMBERED_PREFIXES", 50)
+    monkeypatch.setattr(routing, "REMEMBERED_PREFIXES", 50)
     worker, rng = RoutingStats(), random.Random(0)
     chosen_indices("prefix_affinity", [worker], [rng.randbytes(999) for _ in range(20)])
     assert len(worker.prefixes) == 50

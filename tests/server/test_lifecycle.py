@@ -5,14 +5,13 @@ import socket
 import subprocess
 from pathlib import Path
 
-import psutil
 import pytest
 
 from atomlike.cli import main
 from atomlike.errors import ConfigError
 from atomlike.server.http import sockets
 from tests.server.tools import CONTEXT, connect, long_model, read_to_end, refusal
-from tests.support.processes import Service, command, environment, free_port, wait_until
+from tests.support.processes import Service, command, environment, free_port, gone, wait_until
 
 ENDLESS = {"prompt": "a", "max_tokens": CONTEXT - 9, "ignore_eos": True}
 
@@ -21,16 +20,6 @@ def serve(*flags, **options):
     return Service(
         "serve", "--model", long_model(), "--threads", 1, "--num-kv-blocks", 20000, *flags, **options
     )
-
-
-def gone(processes):
-    def running(process):
-        try:
-            return process.status() != "zombie"
-        except psutil.NoSuchProcess:
-            return False
-
-    return wait_until(lambda: not any(map(running, processes)), "every process to exit")
 
 
 def test_a_taken_port_is_reported_before_the_model_is_looked_for(capsys):

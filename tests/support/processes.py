@@ -48,6 +48,16 @@ def wait_until(condition, what, timeout=60):
     return value
 
 
+def gone(processes):
+    def running(process):
+        try:
+            return process.status() != "zombie"
+        except psutil.NoSuchProcess:
+            return False
+
+    return wait_until(lambda: not any(map(running, processes)), "every process to exit")
+
+
 def command(*words):
     return [sys.executable, "-m", "atomlike", *map(str, words)]
 
@@ -67,12 +77,14 @@ def run(*words, env=None, timeout=300):
 class Service:
     """`atomlike WORDS --port N`, started at once. Entering it waits for /health; leaving stops it."""
 
-    def __init__(self, *words, env=None, port=None):
+    def __init__(self, *words, env=None, port=None, output=None):
+        """`output` is a file that takes what the process prints, in place of `log`."""
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._log = tempfile.TemporaryFile("ab+")  # noqa: SIM115
+        output = output or self._log
         self.process = subprocess.Popen(
-            command(*words, "--port", self.port), env=environment(env), stdout=self._log, stderr=self._log
+            command(*words, "--port", self.port), env=environment(env), stdout=output, stderr=output
         )
 
     def __enter__(self):
