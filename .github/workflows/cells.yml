@@ -25,8 +25,8 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - name: Install torch for the CPU
@@ -44,7 +44,7 @@ jobs:
         run: |
           .venv/bin/atomlike cells report results
           find results -name '*.md' -exec cat {} + >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: cpu-cells
@@ -55,7 +55,7 @@ jobs:
   mi355x:
     if: vars.MI355X_RUNNER == 'true' && (github.event_name == 'schedule' || github.event_name == 'workflow_dispatch')
     runs-on: [self-hosted, mi355x]
-    timeout-minutes: 720
+    timeout-minutes: 1440 # an hour to build and report, 12 in the queue and 11 to run
     strategy:
       fail-fast: false
       matrix:
@@ -67,7 +67,7 @@ jobs:
           - {cell: gpt-oss-120b, nodes: 1}
           - {cell: qwen3-235b-ep8, nodes: 1}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
       - name: Build
         run: |
           make build
@@ -79,16 +79,26 @@ jobs:
           ATOMLIKE_API_KEY=$(openssl rand -hex 16)
           export ATOMLIKE_API_KEY
           mkdir -p results
-          sbatch --wait --exclusive --nodes ${{ matrix.nodes }} --gpus-per-node 8 --time 11:00:00 \
+          # A job that has queued for too long to end within this run's time limit is dropped.
+          sbatch --parsable --wait --exclusive --mem 0 --nodes ${{ matrix.nodes }} --gpus-per-node 8 \
+            --time 11:00:00 --deadline now+23hours \
             --output results/job.log --wrap ".venv/bin/atomlike cells run ci/mi355x.yaml --out results \
-              --only ${{ matrix.cell }} --require-hardware ${{ inputs.record && '--record' || '' }}"
+              --only ${{ matrix.cell }} --require-hardware ${{ inputs.record && '--record' || '' }}" \
+            > "$RUNNER_TEMP/slurm-job"
+      - name: Give the nodes back
+        # Cancelling a run ends only `sbatch --wait`, and leaves the job running.
+        if: always()
+        run: |
+          if [ -s "$RUNNER_TEMP/slurm-job" ]; then
+            scancel --quiet "$(cut -d ';' -f 1 "$RUNNER_TEMP/slurm-job")"
+          fi
       - name: Report
         if: ${{ !cancelled() }}
         run: |
           cat results/job.log
           .venv/bin/atomlike cells report results
           find results -name '*.md' -exec cat {} + >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: ${{ matrix.cell }}

@@ -1,6 +1,8 @@
 import base64
 import json
+import os
 import re
+import subprocess
 
 import pytest
 import yaml
@@ -25,6 +27,21 @@ def test_the_workflow_gives_every_mi355x_cell_its_nodes():
     assert listed == {cell.spec.name: max(r.nodes for r in cell.recipes.values()) for cell in cells}
     assert {cell.spec.recipe.resolve() for cell in cells} == {p for p in ALL if p.parent.name == "mi355x"}
     assert all(cell.spec.gates.gsm8k.min == 0.94 for cell in cells if "kimi" in cell.spec.name)
+
+
+def test_the_workflow_cancels_its_slurm_job_however_the_run_ends(tmp_path):
+    jobs = yaml.safe_load((ROOT / ".github/workflows/cells.yml").read_text())["jobs"]
+    [submit] = [step for step in jobs["mi355x"]["steps"] if "sbatch --" in step.get("run", "")]
+    [cancel] = [step for step in jobs["mi355x"]["steps"] if step.get("if") == "always()"]
+    stand_ins = 'sbatch() { echo "$*" >&2; echo "42;cluster"; }; scancel() { echo "$*"; }; openssl() { :; }\n'
+    script = stand_ins + re.sub(r"\$\{\{.*?\}\}", "1", submit["run"] + cancel["run"])
+    env = os.environ | {"RUNNER_TEMP": str(tmp_path)}
+    ran = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert ran.stdout == "--quiet 42\n" and "--parsable" in ran.stderr and "--mem 0" in ran.stderr
+
+    first_on_node_24 = {"actions/checkout": 5, "actions/setup-python": 6, "actions/upload-artifact": 6}
+    used = [step["uses"].split("@v") for job in jobs.values() for step in job["steps"] if "uses" in step]
+    assert all(int(version) >= first_on_node_24[action] for action, version in used)
 
 
 def test_a_variant_is_the_recipe_then_the_overrides_then_its_own_changes():
