@@ -1,6 +1,7 @@
 """`atomlike serve`: serve a model over HTTP."""
 
 import argparse
+import resource
 
 import uvloop
 
@@ -32,6 +33,9 @@ def run(args: argparse.Namespace) -> int:
     config = make_config(**given(args, EngineConfig) | {"model": args.name or args.model})
     settings = make_server_config(**given(args, ServerConfig))
     keys = keys_from_args(args)
+    # RDMA locks the KV pools in memory, and the soft limit that a login shell hands down is a few megabytes.
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard_limit, hard_limit))
     if config.ranks > 1 and follow(config):  # Under torchrun or srun, only the first process serves.
         return 0
     envs.offer("TOKENIZERS_PARALLELISM", "false")  # Texts are tokenized one at a time, so no threads help.

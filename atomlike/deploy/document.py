@@ -144,13 +144,17 @@ class YamlValue:
         return self._check(self.text(), kind)
 
     def fields(self, struct: type[msgspec.Struct]) -> dict[str, Any]:
-        """Reads those fields of `struct` that this mapping has, in kebab-case or snake_case."""
+        """Reads those fields of `struct` that this mapping has, in kebab-case or snake_case.
+
+        A field that the struct renames, as for Kubernetes, may have that name too.
+        """
+        renamed = dict(zip(struct.__struct_encode_fields__, struct.__struct_fields__, strict=True))
         kinds = {field.name: field.type for field in msgspec.structs.fields(struct)}
         given: dict[str, Any] = {}
         for key, place in self.entries().items():
             if key.startswith(_ANCHOR_PREFIX):
                 continue
-            name = key.replace("-", "_")
+            name = renamed.get(key, key.replace("-", "_"))
             if name not in kinds:
                 raise place.unknown("key", key, kinds)
             if name in given:
@@ -163,7 +167,8 @@ class YamlValue:
         for field in msgspec.structs.fields(struct):
             if field.required and field.name not in given:
                 raise self.error(f"the key {field.name!r} is missing")
-        return struct(**given)
+        with self.blamed():
+            return struct(**given)
 
     def _check(self, text: str, kind: Any) -> Any:
         bare, annotations = _split_annotated(kind)

@@ -1,15 +1,17 @@
 """Renders a recipe as Kubernetes manifests: a StatefulSet per replica, a pod per node, and the router."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import msgspec
 import yaml
 
 from atomlike import envs
 from atomlike.deploy import layout
 from atomlike.deploy.layout import ALL_INTERFACES, ProcessSpec
-from atomlike.deploy.recipe import Recipe
+from atomlike.deploy.recipe import LOCAL_IMAGE, Recipe, Toleration
+from atomlike.deploy.script_supervisor import stop_limit_s
 from atomlike.deploy.scripts import one_machine_body
 
 Manifest = dict[str, Any]
@@ -17,6 +19,11 @@ _CACHE = "/cache"  # where the image keeps checkpoints and compiled kernels
 _START_LIMIT_S = 3 * 3600  # long enough to load terabytes of weights
 _PROBE_PERIOD_S = 10
 _GRACE_S = 60
+_WITHDRAWAL_S = 5  # A stopping pod serves this long, because a Service takes a moment to stop sending to it.
+_GPU = "amd.com/gpu"
+# A pod that requests nothing is the first to be evicted. These are floors, which any node can grant.
+_GIB_PER_RANK = {"cpu": 2, "gpu": 8}
+_ROUTER_REQUESTS = {"cpu": "1", "memory": "1Gi"}
 
 
 class _Quoted(str):
@@ -39,16 +46,21 @@ def _literal(text: str) -> _Quoted:
     return _Quoted(text.replace("$", "$$"))
 
 
+def _command(process: ProcessSpec) -> list[str]:
+    return [_literal(word) for word in ("atomlike", *process.args)]
+
+
 def render_kubernetes(recipe: Recipe) -> str:
-    if recipe.nodes == 1 and recipe.routed:
+    if recipe.needs_one_host and recipe.routed:
         # Shared memory does not cross pods, so one container runs every process.
         entry_point = ProcessSpec(
             "all", "unified", recipe.port, [], {}, gpus=recipe.ranks() if recipe.on_gpu else 0
         )
-        manifests = _replica(recipe, entry_point, ["bash", "-c", one_machine_body(recipe, ALL_INTERFACES)])
+        script = _Quoted(one_machine_body(recipe, ALL_INTERFACES, _literal))
+        manifests = _replica(recipe, entry_point, ["bash", "-c", script])
     else:
         servers = layout.servers(recipe, ALL_INTERFACES)
-        manifests = [manifest for s in servers for manifest in _replica(recipe, s, ["atomlike", *s.args])]
+        manifests = [manifest for s in servers for manifest in _replica(recipe, s, _command(s))]
         entry_point = servers[0]
         if recipe.routed:
             urls = [(server, f"http://{_first_pod(recipe, server)}:{server.port}") for server in servers]
@@ -70,8 +82,19 @@ def render_kubernetes(recipe: Recipe) -> str:
         f"The Secret {secret.kubernetes_secret} must have the key {secret.key or name}."
         for name, secret in recipe.secrets.items()
     ]
+    usage += _cluster_needs(recipe)
     body = yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False, width=sys.maxsize)
     return "\n".join(layout.heading(recipe, *usage)) + "\n" + body
+
+
+def _cluster_needs(recipe: Recipe) -> Iterator[str]:
+    settings = recipe.kubernetes
+    if settings.cache_volume:
+        yield f"The PersistentVolumeClaim {settings.cache_volume} must exist, and every server must mount it."
+    transfers = [recipe.engine_config(name).kv_transfer_config for name in recipe.roles]
+    wants_rdma = any(t and t.kv_connector == "mooncake" and t.protocol != "tcp" for t in transfers)
+    if wants_rdma and not any("/" in name and name != _GPU for name in settings.resources):
+        yield "These pods get no RDMA device. Name your device plugin's resource in kubernetes.resources."
 
 
 def _name(recipe: Recipe, process: ProcessSpec) -> str:
@@ -96,7 +119,7 @@ def _object(api: str, kind: str, recipe: Recipe, process: ProcessSpec | None, sp
 def _replica(recipe: Recipe, server: ProcessSpec, command: Sequence[str]) -> list[Manifest]:
     settings = recipe.kubernetes
     values = dict(server.env)
-    from_pod = {envs.HOST_IP.name: "status.podIP"} if recipe.nodes > 1 else {}
+    from_pod = {envs.HOST_IP.name: "status.podIP"} if not recipe.needs_one_host else {}
     if server.nodes > 1:
         values |= layout.rendezvous(server, _first_pod(recipe, server)) | {"WORLD_SIZE": str(server.nodes)}
         from_pod["RANK"] = "metadata.labels['apps.kubernetes.io/pod-index']"
@@ -105,14 +128,20 @@ def _replica(recipe: Recipe, server: ProcessSpec, command: Sequence[str]) -> lis
     if settings.cache_volume:
         claim = {"claimName": _Quoted(settings.cache_volume)}
         volumes[_CACHE] = {"name": "cache", "persistentVolumeClaim": claim}
+    elif recipe.on_gpu:  # This at least outlives a restart of the container.
+        volumes[_CACHE] = {"name": "cache", "emptyDir": {}}
 
     container = _container(recipe, server, command, values, from_pod)
+    if recipe.needs_one_host and recipe.routed:
+        del container["livenessProbe"]  # The script restarts a dead server, and the others should serve on.
     container["volumeMounts"] = [{"name": v["name"], "mountPath": path} for path, v in volumes.items()]
-    gpus = {"amd.com/gpu": str(server.gpus // server.nodes)} if server.gpus else {}
-    container["resources"] = {"limits": _quoted_values(gpus | settings.resources)}
-    if server.role != "unified":
-        container["securityContext"] = {"capabilities": {"add": ["IPC_LOCK"]}}  # RDMA pins the KV pools
-    pod = {"nodeSelector": _quoted_values(settings.node_selector), "volumes": list(volumes.values())}
+    container["resources"] = _resources(recipe, server)
+    if server.role != "unified" or server.nodes > 1:
+        # RDMA locks the KV pools, and RCCL's buffers, in memory.
+        container["securityContext"] = {"capabilities": {"add": ["IPC_LOCK"]}}
+    pod: Manifest = {"nodeSelector": _quoted_values(settings.node_selector), "volumes": [*volumes.values()]}
+    if settings.host_network:  # Without this DNS policy, such a pod could not look up the others.
+        pod |= {"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"}
 
     # Ranks must find each other before any of them is ready.
     headless = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": _labels(recipe, server)}
@@ -125,25 +154,53 @@ def _replica(recipe: Recipe, server: ProcessSpec, command: Sequence[str]) -> lis
     ]
 
 
+def _resources(recipe: Recipe, server: ProcessSpec) -> Manifest:
+    settings = recipe.kubernetes
+    assert server.role != "router"
+    ranks = recipe.ranks() if recipe.needs_one_host else recipe.replica_ranks(server.role) // server.nodes
+    gib = ranks * _GIB_PER_RANK["gpu" if recipe.on_gpu else "cpu"]
+    limits = ({_GPU: str(server.gpus // server.nodes)} if server.gpus else {}) | settings.resources
+    # Kubernetes takes a limit as the request too, unless a request is given.
+    floors = {
+        name: floor for name, floor in (("cpu", str(ranks)), ("memory", f"{gib}Gi")) if name not in limits
+    }
+    return {"limits": _quoted_values(limits), "requests": _quoted_values(floors | settings.requests)}
+
+
 def _router(recipe: Recipe, router: ProcessSpec) -> Manifest:
-    container = _container(recipe, router, ["atomlike", *router.args], {}, {})
+    container = _container(recipe, router, _command(router), {}, {})
     # The router is unhealthy when its workers are, and restarting it would not help them.
     del container["livenessProbe"]
+    container["resources"] = {
+        "requests": _quoted_values(_ROUTER_REQUESTS | recipe.kubernetes.router_requests)
+    }
     return _object("apps/v1", "Deployment", recipe, router, _pods(recipe, router, container, {}))
 
 
-def _quoted_values(values: Mapping[str, str]) -> dict[str, str]:
-    return {name: _Quoted(value) for name, value in values.items()}
+def _quoted_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _Quoted(value) if isinstance(value, str) else value for name, value in values.items()}
 
 
 def _pods(recipe: Recipe, process: ProcessSpec, container: Manifest, pod: Manifest) -> Manifest:
-    labels = _labels(recipe, process)
-    # Service links would define ATOMLIKE_* variables for any Service whose name starts with "atomlike".
-    spec = {"enableServiceLinks": False, "terminationGracePeriodSeconds": _GRACE_S, "containers": [container]}
+    settings, labels = recipe.kubernetes, _labels(recipe, process)
+    metadata = {"labels": labels}
+    if settings.annotations and process.role != "router":
+        metadata["annotations"] = _quoted_values(settings.annotations)
+    spec: Manifest = {
+        # Service links would define ATOMLIKE_* variables for any Service whose name starts with "atomlike".
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": max(_GRACE_S, _WITHDRAWAL_S + stop_limit_s(recipe)),
+        "containers": [container],
+    }
+    if settings.image_pull_secrets:
+        spec["imagePullSecrets"] = [{"name": _Quoted(name)} for name in settings.image_pull_secrets]
+    usual = [Toleration(key=_GPU, operator="Exists", effect="NoSchedule")] if process.gpus else []
+    if tolerations := usual if settings.tolerations is None else settings.tolerations:
+        spec["tolerations"] = [_quoted_values(each) for each in msgspec.to_builtins(tolerations)]
     return {
         "replicas": process.nodes,
         "selector": {"matchLabels": labels},
-        "template": {"metadata": {"labels": labels}, "spec": spec | pod},
+        "template": {"metadata": metadata, "spec": spec | pod},
     }
 
 
@@ -162,12 +219,17 @@ def _container(
         reference = _quoted_values({"name": secret.kubernetes_secret, "key": secret.key or name})
         env.append({"name": _Quoted(name), "valueFrom": {"secretKeyRef": reference}})
     probe = _health_probe(process) | {"periodSeconds": _PROBE_PERIOD_S, "timeoutSeconds": 5}
+    # For the tag `latest`, Kubernetes would always pull, and never use an image built on the node.
+    image = recipe.kubernetes.image
+    pull_policy = recipe.kubernetes.image_pull_policy or ("IfNotPresent" if image == LOCAL_IMAGE else None)
     return {
         "name": "atomlike",
-        "image": _Quoted(recipe.kubernetes.image),
-        "command": [_literal(word) for word in command],
+        "image": _Quoted(image),
+        **({"imagePullPolicy": pull_policy} if pull_policy else {}),
+        "command": list(command),
         "env": env,
         "ports": [{"name": "http", "containerPort": process.port}],
+        "lifecycle": {"preStop": {"exec": {"command": ["sleep", _Quoted(_WITHDRAWAL_S)]}}},
         "startupProbe": probe | {"failureThreshold": _START_LIMIT_S // _PROBE_PERIOD_S},
         "readinessProbe": probe,
         "livenessProbe": probe | {"failureThreshold": 6},

@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TypeVar
 from atomlike import envs
 from atomlike.deploy import layout
 from atomlike.deploy.hardware import cards_here
-from atomlike.deploy.layout import ALL_INTERFACES, LOOPBACK
+from atomlike.deploy.layout import LOOPBACK
 from atomlike.deploy.recipe import Recipe
 from atomlike.deploy.rehearsal import rehearsal
 from atomlike.deploy.supervisor import HostedProcess, Supervisor
@@ -76,13 +76,10 @@ def _assign_hosts(recipe: Recipe, host: str, ports: Iterator[int], hosts: list[s
             recipe, host, ports, visible.split(",") if visible else ()
         )
         return [*(HostedProcess(process, LOOPBACK) for process in internal), HostedProcess(entry_point, host)]
-    servers = layout.servers(recipe, ALL_INTERFACES)
-    hosted = []
-    for server, nodes in zip(servers, layout.node_ranges(servers), strict=True):
-        own = hosts[nodes.start : nodes.stop]
-        rendezvous_env = [f"{name}={value}" for name, value in layout.rendezvous(server, own[0]).items()]
-        srun = layout.srun_args(recipe, server.nodes, ",".join(own))
-        hosted.append(HostedProcess(server, own[0], [*srun, "env", *rendezvous_env]))
+    hosted = [
+        HostedProcess(server, own[0], layout.srun_args(recipe, server, ",".join(own)))
+        for server, own in layout.on_hosts(recipe, hosts)
+    ]
     if recipe.routed:
         hosted.append(HostedProcess(layout.router(recipe, host, [(p.process, p.url) for p in hosted]), host))
     return hosted

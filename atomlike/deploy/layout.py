@@ -63,22 +63,36 @@ def on_one_machine(
     free = iter(cards or map(str, itertools.count()))
     placed = []
     for server in servers(recipe, LOOPBACK, ports):
-        own = {"HIP_VISIBLE_DEVICES": ",".join(itertools.islice(free, server.gpus))} if server.gpus else {}
+        own = visible_cards(list(itertools.islice(free, server.gpus)))
         placed.append(replace(server, env={**own, **server.env}))
     return [*placed, router(recipe, host, [(s, f"http://{LOOPBACK}:{s.port}") for s in placed])]
 
 
-def node_ranges(processes: Sequence[ProcessSpec]) -> list[range]:
-    """Returns the nodes of a Slurm allocation that each process takes."""
-    ends = itertools.accumulate(process.nodes for process in processes)
-    return [range(end - process.nodes, end) for process, end in zip(processes, ends, strict=True)]
+def on_hosts(recipe: Recipe, hosts: Sequence[str]) -> list[tuple[ProcessSpec, Sequence[str]]]:
+    """Returns each server with the hosts of a Slurm allocation that it runs on."""
+    placed: list[tuple[ProcessSpec, Sequence[str]]] = []
+    for server, placement in zip(servers(recipe, ALL_INTERFACES), recipe.placements, strict=True):
+        own = [hosts[node] for node in placement.nodes]
+        env = {**rendezvous(server, own[0]), **visible_cards(placement.cards), **server.env}
+        placed.append((replace(server, env=env), own))
+    return placed
 
 
-def srun_args(recipe: Recipe, nodes: int, nodelist: str) -> list[str]:
-    """Returns the prefix that runs a command once on each node. --overlap lets the router share a node."""
+def visible_cards(cards: Sequence[object]) -> dict[str, str]:
+    """Returns the variable that gives a server these GPUs. With none, the server sees all of its node's."""
+    return {"HIP_VISIBLE_DEVICES": ",".join(map(str, cards))} if cards else {}
+
+
+def srun_args(recipe: Recipe, process: ProcessSpec, nodelist: str) -> list[str]:
+    """Returns the prefix that runs a command once on each node, as a step with the process's name.
+
+    --overlap lets steps share a node. --kill-on-bad-exit ends a whole replica when one node's part dies.
+    """
+    nodes = str(process.nodes)
     return [
         *("srun", "--overlap", "--kill-on-bad-exit", "--cpu-bind=none", *recipe.slurm.srun_flags),
-        *("--nodes", str(nodes), "--ntasks", str(nodes), "--ntasks-per-node", "1", "--nodelist", nodelist),
+        f"--job-name={process.name}",
+        *("--nodes", nodes, "--ntasks", nodes, "--ntasks-per-node", "1", "--nodelist", nodelist),
     ]
 
 

@@ -13,6 +13,8 @@ from atomlike.config import EngineConfig, make_config
 from atomlike.deploy.document import YamlValue, open_document
 from atomlike.deploy.hardware import Device
 from atomlike.deploy.options import Flags, Switches, VariableName, Variables
+from atomlike.deploy.placement import Demand, Placement, place
+from atomlike.errors import ConfigError
 from atomlike.models.registry import read_spec, text_config
 from atomlike.models.shard import check_layout
 from atomlike.server.router.policy import Policy
@@ -20,6 +22,7 @@ from atomlike.server.settings import ServerConfig, make_server_config
 
 VERSION = 1
 MAX_RESTARTS = 1000
+LOCAL_IMAGE = "atomlike:latest"
 RoleName = Literal["prefill", "decode", "unified"]
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
@@ -47,6 +50,7 @@ class ModelSection(Struct, frozen=True, kw_only=True):
 class HardwareSection(Struct, frozen=True, kw_only=True):
     device: Device
     devices_per_node: _Count = 8
+    servers_per_node: _Count | None = None  # The default is as many as its GPUs hold, or one on a CPU.
     memory_gb: _Positive | None = None  # of one device; the default is the GPU's or this machine's
     bandwidth_gb_s: _Positive | None = None
 
@@ -88,14 +92,40 @@ class SlurmSection(Struct, frozen=True, kw_only=True):
     partition: _Word | None = None
     account: _Word | None = None
     time_limit: _Word | None = None
+    memory: _Word | None = "0"  # Slurm reads 0 as all of a node's memory, which --exclusive does not grant.
     srun_flags: list[str] = []
 
 
+class Toleration(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel"):
+    """A taint that pods tolerate, in Kubernetes' own terms."""
+
+    key: str | None = None
+    operator: Literal["Equal", "Exists"] | None = None
+    value: str | None = None
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
+    toleration_seconds: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.operator == "Exists" and self.value:
+            raise ConfigError("the operator Exists takes no value")
+        if self.operator != "Exists" and not self.key:
+            raise ConfigError("a toleration needs a key, or else the operator Exists")
+        if self.toleration_seconds is not None and self.effect != "NoExecute":
+            raise ConfigError("tolerationSeconds needs the effect NoExecute")
+
+
 class KubernetesSection(Struct, frozen=True, kw_only=True):
-    image: str = "atomlike:latest"
+    image: str = LOCAL_IMAGE
+    image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | None = None
+    image_pull_secrets: list[_Word] = []
     cache_volume: _Word | None = None  # a PersistentVolumeClaim
     node_selector: dict[str, str] = {}
-    resources: dict[str, str] = {}  # what each server's pod asks for besides its GPUs
+    tolerations: list[Toleration] | None = None  # The default tolerates the usual taint of GPU nodes.
+    host_network: bool = False
+    annotations: dict[str, str] = {}  # of each server's pod, such as the networks that Multus attaches
+    resources: dict[str, str] = {}  # the limits of each server's pod, besides its GPUs
+    requests: dict[str, str] = {}
+    router_requests: dict[str, str] = {}
 
 
 class Recipe(Struct, frozen=True, kw_only=True):
@@ -123,12 +153,30 @@ class Recipe(Struct, frozen=True, kw_only=True):
         return sum(role.replicas for role in self.roles.values()) > 1
 
     @property
+    def needs_one_host(self) -> bool:
+        """Whether it is one server on one node, or servers that pass KV through shared memory."""
+        name, role = next(iter(self.roles.items()))
+        transfer = self.engine_config(name).kv_transfer_config
+        return transfer.kv_connector == "shm" if transfer else not self.routed and role.nodes == 1
+
+    @property
+    def placements(self) -> list[Placement]:
+        """Where each server runs, in the order of the roles and their replicas."""
+        demands = [self._demand(name) for name, role in self.roles.items() for _ in range(role.replicas)]
+        most = self.hardware.servers_per_node or (len(demands) if self.on_gpu else 1)
+        return place(demands, self.hardware.devices_per_node, most)
+
+    def _demand(self, name: RoleName) -> Demand:
+        role, transfer = self.roles[name], self.engine_config(name).kv_transfer_config
+        # A server that chooses its own GPUs or ports could clash with a neighbour.
+        chooses = any(variable.endswith("_VISIBLE_DEVICES") for variable in role.env) or bool(
+            transfer and transfer.handshake_port
+        )
+        return Demand(role.nodes, self.replica_ranks(name) * self.on_gpu, alone=chooses or role.nodes > 1)
+
+    @property
     def nodes(self) -> int:
-        """The number of hosts. Servers that pass KV through shared memory share one, and others do not."""
-        transfer = self.engine_config(next(iter(self.roles))).kv_transfer_config
-        if transfer is not None and transfer.kv_connector == "shm":
-            return 1
-        return sum(role.replicas * role.nodes for role in self.roles.values())
+        return 1 if self.needs_one_host else max(placement.nodes.stop for placement in self.placements)
 
     def flags(self, name: RoleName) -> dict[str, Any]:
         """Returns a role's flags, including those that the rest of the recipe implies."""
@@ -140,6 +188,9 @@ class Recipe(Struct, frozen=True, kw_only=True):
 
     def engine_config(self, name: RoleName) -> EngineConfig:
         return make_config(model=self.model.name, **_fields_of(EngineConfig, self.flags(name)))
+
+    def server_config(self, name: RoleName) -> ServerConfig:
+        return make_server_config(**_fields_of(ServerConfig, self.flags(name)))
 
     def model_config(self, name: RoleName) -> dict[str, Any]:
         """Returns the recipe's `model.config`, or else the checkpoint's, with the role's overrides."""
@@ -180,7 +231,7 @@ def check_recipe(recipe: Recipe, top: YamlValue) -> None:
             spec = read_spec(recipe.model_config(name)) if recipe.model.config else None
         with top.at("roles", name, "flags").blamed():
             config = recipe.engine_config(name)
-            make_server_config(**_fields_of(ServerConfig, recipe.flags(name)))
+            recipe.server_config(name)
             if spec is not None:
                 check_layout(spec, config)
     for variable in recipe.secrets:
@@ -232,7 +283,7 @@ def _refusals(recipe: Recipe) -> Iterator[tuple[bool, str, str]]:
         "the shm connector needs every server on one node; set kv_transfer_config.kv_connector to mooncake",
     )
     yield (
-        recipe.nodes > 1 and envs.PD_SECRET.name not in recipe.secrets,
+        not recipe.needs_one_host and envs.PD_SECRET.name not in recipe.secrets,
         "secrets",
         f"P/D across hosts needs {envs.PD_SECRET.name} under `secrets`",
     )

@@ -1,17 +1,18 @@
 """Renders a recipe as a Bash script, either for Slurm or to run by hand on each host."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from atomlike import envs
 from atomlike.deploy import layout
 from atomlike.deploy.layout import ALL_INTERFACES, LOOPBACK, ProcessSpec
 from atomlike.deploy.recipe import Recipe
+from atomlike.deploy.script_supervisor import supervisor_lines
 
 _WIDTH = 100
 _LITERAL_ON_PURPOSE = "# shellcheck disable=SC1003,SC1112,SC2016,SC2088  # quoted values are meant literally"
-_STOP_ALL_AT_EXIT = ["trap 'jobs -pr | xargs -r kill || true; wait' EXIT", "trap 'exit 143' INT TERM"]
-_UNTIL_ONE_ENDS = ["", "# If one process ends, the others are stopped.", "wait -n"]
+_UNTIL_ONE_ENDS = ["", "# When one process has ended for good, the others are stopped.", "wait -n"]
 
 
 class _Expanded(str):
@@ -22,89 +23,99 @@ def _quote(word: str) -> str:
     return f'"{word}"' if isinstance(word, _Expanded) else shlex.quote(word)
 
 
-def _command(env: Mapping[str, str], words: Sequence[str], indent: str = "") -> str:
-    """Returns the assignments in `env`, then the command. Long lines are broken before a flag."""
-    pieces = [f"{name}={_quote(value)}" for name, value in env.items()]
-    for index, word in enumerate(words):
-        if index == 0 or word.startswith("--") or (word == "atomlike" and pieces[-1] != "exec"):
-            pieces.append(_quote(word))
-        else:
-            pieces[-1] += " " + _quote(word)
-    lines = [indent + pieces[0]]
-    for piece in pieces[1:]:
-        if len(lines[-1]) + len(piece) >= _WIDTH or piece.startswith(("atomlike", "exec", "srun")):
-            lines.append(f"{indent}  {piece}")
-        else:
-            lines[-1] += " " + piece
-    return " \\\n".join(lines)
+def _supervised(name: str, process: ProcessSpec, host: str, launcher: Sequence[str] = ()) -> str:
+    """Returns the command that keeps `process` running in the background. It will listen at `host`."""
+    lines = [f"supervise {name} {_quote(host)} {process.port}"]
+    assignments = [f"{variable}={_quote(value)}" for variable, value in process.env.items()]
+    for words in assignments, map(_quote, launcher), map(_quote, ["atomlike", *process.args]):
+        # Each of the three starts a line, and a long line is broken before an assignment or a flag.
+        pieces: list[str] = []
+        for word in words:
+            if not pieces or word.startswith("--") or word in assignments:
+                pieces.append(word)
+            else:
+                pieces[-1] += " " + word
+        for index, piece in enumerate(pieces):
+            if index == 0 or len(lines[-1]) + len(piece) >= _WIDTH:
+                lines.append(f"  {piece}")
+            else:
+                lines[-1] += " " + piece
+    return " \\\n".join(lines) + " &"
 
 
 def _opening(recipe: Recipe) -> list[str]:
-    lines = ["set -euo pipefail"]
+    lines = [_LITERAL_ON_PURPOSE, "set -euo pipefail"]
     for name, secret in recipe.secrets.items():
         lines.append(f'export {name}="${{{secret.variable or name}:?set it before starting}}"')
     return lines
 
 
-def _run_together(processes: Sequence[ProcessSpec], launcher: Sequence[str] = ()) -> list[str]:
-    if len(processes) == 1:
-        return ["", _command(processes[0].env, ["exec", *launcher, "atomlike", *processes[0].args])]
-    lines = list(_STOP_ALL_AT_EXIT)
-    for process in processes:
-        lines += [
-            "",
-            f"# {process.name}",
-            _command(process.env, [*launcher, "atomlike", *process.args]) + " &",
-        ]
+def _all_on_this_host(recipe: Recipe, host: str, escape: Callable[[str], str] = str) -> list[str]:
+    lines = supervisor_lines(recipe)
+    for process in layout.on_one_machine(recipe, host):
+        lines += ["", escape(_supervised(process.name, process, LOOPBACK))]
     return lines + _UNTIL_ONE_ENDS
 
 
-def one_machine_body(recipe: Recipe, host: str) -> str:
-    """Returns commands that run everything on one host. The secrets must already be in the environment."""
-    return "\n".join(["set -euo pipefail", *_run_together(layout.on_one_machine(recipe, host))]) + "\n"
+def one_machine_body(recipe: Recipe, host: str, escape: Callable[[str], str]) -> str:
+    """Returns commands that run everything on one host. The secrets must already be in the environment.
+
+    `escape` is applied to the lines that hold the recipe's own text.
+    """
+    return "\n".join(["set -euo pipefail", *_all_on_this_host(recipe, host, escape)]) + "\n"
 
 
 def render_shell(recipe: Recipe) -> str:
-    if recipe.nodes == 1:
+    if recipe.needs_one_host:
         usage = [f"Run this with bash. Clients use http://{LOOPBACK}:{recipe.port}."]
-        body = _run_together(layout.on_one_machine(recipe, LOOPBACK))
+        body = _all_on_this_host(recipe, LOOPBACK)
     else:
         usage, body = _parts_by_host(recipe)
-    lines = ["#!/bin/bash", *layout.heading(recipe, *usage), _LITERAL_ON_PURPOSE, *_opening(recipe), *body]
-    return "\n".join(lines) + "\n"
+    return "\n".join(["#!/bin/bash", *layout.heading(recipe, *usage), *_opening(recipe), *body]) + "\n"
 
 
 def _parts_by_host(recipe: Recipe) -> tuple[list[str], list[str]]:
-    """Returns the usage lines and the body of a script whose argument selects one host's part."""
+    """Returns the usage lines and the body of a script whose arguments select one host's parts."""
 
     def variable(server: ProcessSpec) -> str:
         return server.name.upper().replace("-", "_") + "_HOST"
 
     def address(server: ProcessSpec) -> str:
-        return f"${{{variable(server)}:?set it to the address of {server.name}}}"
+        return _Expanded(f"${{{variable(server)}:?set it to the address of {server.name}}}")
 
     servers = layout.servers(recipe, ALL_INTERFACES)
-    parts: dict[str, tuple[Mapping[str, str], ProcessSpec]] = {}
-    for server in servers:
-        for node in range(server.nodes):
-            env: dict[str, str] = {} if node else {envs.HOST_IP.name: _Expanded(address(server))}
-            env |= layout.rendezvous(server, _Expanded(address(server)))
-            env |= {"RANK": str(node), "WORLD_SIZE": str(server.nodes)} if server.nodes > 1 else {}
-            parts[f"{server.name}.{node}" if node else server.name] = {**env, **server.env}, server
+    parts: dict[str, str] = {}
+    parts_of_host: list[list[str]] = [[] for _ in range(recipe.nodes)]
+    for server, placement in zip(servers, recipe.placements, strict=True):
+        for rank, node in enumerate(placement.nodes):
+            env: dict[str, str] = {} if rank else {envs.HOST_IP.name: address(server)}
+            env |= layout.rendezvous(server, address(server))
+            env |= {"RANK": str(rank), "WORLD_SIZE": str(server.nodes)} if server.nodes > 1 else {}
+            for cards, own in layout.visible_cards(placement.cards).items():
+                env[cards] = _Expanded(f"${{{cards}:-{own}}}")
+            name = f"{server.name}.{rank}" if rank else server.name
+            parts[name] = _supervised(name, replace(server, env={**env, **server.env}), address(server))
+            parts_of_host[node].append(name)
     if recipe.routed:
         urls = [(server, _Expanded(f"http://{address(server)}:{server.port}")) for server in servers]
-        parts["router"] = {}, layout.router(recipe, ALL_INTERFACES, urls)
+        parts["router"] = _supervised("router", layout.router(recipe, ALL_INTERFACES, urls), LOOPBACK)
+        parts_of_host[0].append("router")
 
-    body = ["", 'case "${1:-}" in']
-    for name, (variables, process) in parts.items():
-        body += [f"{name})", _command(variables, ["exec", "atomlike", *process.args], "  "), "  ;;"]
-    body += ["*)", f'  echo "usage: $0 {"|".join(parts)}" >&2', "  exit 2", "  ;;", "esac"]
     usage = [
-        f"On every host, export {', '.join(map(variable, servers))}.",
-        f"Then run `bash THIS_FILE PART` for each part, a server to a host: {', '.join(parts)}.",
+        f"On every host, export {', '.join(map(variable, servers))}. Then run one of these on each:",
+        *(f"  bash THIS_FILE {' '.join(names)}" for names in parts_of_host),
         f"Clients use port {recipe.port} of {'the router' if recipe.routed else servers[0].name}.",
     ]
-    return usage, body
+    body = supervisor_lines(recipe)
+    if recipe.nodes == 1:
+        usage.append("With no argument, it runs every part on this host, and needs no variable.")
+        here = " ".join(f"{variable(server)}={LOOPBACK}" for server in servers)
+        body += ["", "if (($# == 0)); then", f"  {here}", f"  set -- {' '.join(parts)}", "fi"]
+    body += ["", 'for part in "${@:-}"; do', "case $part in"]
+    for name, command in parts.items():
+        body += [f"{name})", "  " + command, "  ;;"]
+    body += ["*)", f'  echo "usage: $0 {"|".join(parts)} ..." >&2', "  exit 2", "  ;;", "esac", "done"]
+    return usage, body + _UNTIL_ONE_ENDS
 
 
 def render_slurm(recipe: Recipe) -> str:
@@ -112,28 +123,30 @@ def render_slurm(recipe: Recipe) -> str:
         "job-name": recipe.name,
         "nodes": recipe.nodes,
         "gpus-per-node": recipe.hardware.devices_per_node if recipe.on_gpu else None,
+        "mem": recipe.slurm.memory,
         "partition": recipe.slurm.partition,
         "account": recipe.slurm.account,
         "time": recipe.slurm.time_limit,
     }
     usage = f"Submit this with sbatch. Clients use port {recipe.port} of the job's first node."
     lines = ["#!/bin/bash", *(f"#SBATCH --{key}={value}" for key, value in directives.items() if value)]
-    lines += ["#SBATCH --exclusive", *layout.heading(recipe, usage), _LITERAL_ON_PURPOSE, *_opening(recipe)]
-    if recipe.nodes == 1:
-        srun = layout.srun_args(recipe, 1, _Expanded("$SLURM_JOB_NODELIST"))
-        return "\n".join(lines + _run_together(layout.on_one_machine(recipe, ALL_INTERFACES), srun)) + "\n"
-
-    lines += ['mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")', *_STOP_ALL_AT_EXIT]
-    servers = layout.servers(recipe, ALL_INTERFACES)
-    placed = [
-        (server, [f"${{hosts[{node}]}}" for node in nodes])
-        for server, nodes in zip(servers, layout.node_ranges(servers), strict=True)
+    lines += ["#SBATCH --exclusive", *layout.heading(recipe, usage), *_opening(recipe)]
+    lines += [
+        'ulimit -Sl "$(ulimit -Hl)" # RDMA locks memory, and srun hands this soft limit on to its tasks.',
+        'mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")',
+        *supervisor_lines(recipe, slurm=True),
     ]
-    if recipe.routed:
-        urls = [(server, _Expanded(f"http://{hosts[0]}:{server.port}")) for server, hosts in placed]
-        placed.append((layout.router(recipe, ALL_INTERFACES, urls), ["${hosts[0]}"]))
-    for process, hosts in placed:
-        srun = layout.srun_args(recipe, process.nodes, _Expanded(",".join(hosts)))
-        env = {**layout.rendezvous(process, _Expanded(hosts[0])), **process.env}
-        lines += ["", f"# {process.name}", _command(env, [*srun, "atomlike", *process.args]) + " &"]
+    hosts = [_Expanded(f"${{hosts[{node}]}}") for node in range(recipe.nodes)]
+    placed: list[tuple[ProcessSpec, Sequence[str]]]
+    if recipe.nodes == 1:
+        placed = [(process, hosts) for process in layout.on_one_machine(recipe, ALL_INTERFACES)]
+    else:
+        placed = layout.on_hosts(recipe, hosts)
+        if recipe.routed:
+            urls = [(server, _Expanded(f"http://{own[0]}:{server.port}")) for server, own in placed]
+            placed.append((layout.router(recipe, ALL_INTERFACES, urls), hosts[:1]))
+    for process, own in placed:
+        srun = layout.srun_args(recipe, process, _Expanded(",".join(own)))
+        host = LOOPBACK if recipe.nodes == 1 else own[0]
+        lines += ["", _supervised(process.name, process, host, srun)]
     return "\n".join(lines + _UNTIL_ONE_ENDS) + "\n"

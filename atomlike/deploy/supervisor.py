@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import functools
 import os
 import signal
 import subprocess
@@ -32,11 +33,11 @@ _MULTI_HOST_VARIABLES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
 @dataclass(frozen=True)
 class HostedProcess:
-    """A process with its host. `launcher` is the command, such as srun, that starts it on that host."""
+    """A process with its host. `srun` is the command that starts it there, if that is a Slurm node."""
 
     process: ProcessSpec
     host: str
-    launcher: Sequence[str] = ()
+    srun: Sequence[str] = ()
 
     @property
     def url(self) -> str:
@@ -78,9 +79,9 @@ class Supervisor:
     async def _run_once(self) -> tuple[int, float]:
         """Returns the exit status, and the seconds for which the process ran after it became healthy."""
         hosted = self._hosted
-        env = dict.fromkeys(() if hosted.launcher else _MULTI_HOST_VARIABLES) | {"PYTHONUNBUFFERED": "1"}
+        env = dict.fromkeys(() if hosted.srun else _MULTI_HOST_VARIABLES) | {"PYTHONUNBUFFERED": "1"}
         handle = await asyncio.create_subprocess_exec(
-            *hosted.launcher,
+            *hosted.srun,
             *(sys.executable, "-m", "atomlike", *hosted.process.args),
             env=envs.for_child({**env, **hosted.process.env, **self._secret_env}),
             stdin=subprocess.DEVNULL,
@@ -109,9 +110,12 @@ class Supervisor:
         """Lets the process drain if it still runs, and then ends everything that it started."""
         try:
             if handle.returncode is None:
-                for number in signal.SIGTERM, signal.SIGCONT:
-                    _signal([handle.pid], number)  # terminate() would race with asyncio to reap it.
+                if not (self._hosted.srun and await _terminate_step(self._name)):
+                    for number in signal.SIGTERM, signal.SIGCONT:
+                        _signal([handle.pid], number)  # terminate() would race with asyncio to reap it.
                 await _wait_for(lambda: handle.returncode is not None, _STOP_LIMIT_S)
+            if handle.returncode is None and self._hosted.srun:
+                _signal([handle.pid], signal.SIGTERM)  # srun then kills its tasks on the other nodes.
             await _wait_for(lambda: not _session(handle.pid), _LEFTOVER_GRACE_S)
         finally:
             _kill_session(handle.pid)
@@ -147,6 +151,25 @@ class Supervisor:
 
 def _end_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+async def _terminate_step(name: str) -> bool:
+    """Sends SIGTERM to the tasks of this job's step, and returns whether there is such a step.
+
+    Signalling srun would not let them drain, because it answers SIGTERM by killing its tasks.
+    """
+
+    async def output_of(*command: str) -> str:
+        run = functools.partial(subprocess.run, capture_output=True, text=True, timeout=_STOP_LIMIT_S)
+        return (await asyncio.to_thread(run, command)).stdout
+
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        job = envs.foreign("SLURM_JOB_ID")
+        listed = await output_of("squeue", "--noheader", "--steps", f"--jobs={job}", "--format=%i %j")
+        if steps := [line.split()[0] for line in listed.splitlines() if line.endswith(f" {name}")]:
+            await output_of("scancel", "--signal=TERM", *steps)
+            return True
+    return False
 
 
 async def _wait_for(condition: Callable[[], bool], limit_s: float) -> None:

@@ -36,6 +36,15 @@ secrets:
   ATOMLIKE_API_KEY: {kubernetes_secret: atomlike, key: api-key}
   ATOMLIKE_PD_SECRET: {kubernetes_secret: atomlike, key: pd-secret}
 
+slurm:
+  time_limit: 24:00:00  # The job waits in the queue for ever if this is more than the partition allows.
+
+kubernetes:
+  cache_volume: atomlike-cache  # This claim keeps checkpoints and compiled kernels. Make it ReadWriteMany.
+  tolerations: [{key: amd.com/gpu, operator: Exists, effect: NoSchedule}]
+  host_network: true  # RDMA needs the NICs' own addresses. With Multus, name a network under `annotations` instead.
+  resources: {rdma/hca: 1}  # Use the name that your cluster's RDMA device plugin advertises.
+
 model:
   name: deepseek-ai/DeepSeek-R1
   config:  # This is used only to validate, plan and rehearse. Servers read the checkpoint's own.

@@ -20,6 +20,13 @@ roles:
 secrets:
   ATOMLIKE_API_KEY: {kubernetes_secret: atomlike, key: api-key}
 
+slurm:
+  time_limit: 24:00:00  # The job waits in the queue for ever if this is more than the partition allows.
+
+kubernetes:
+  cache_volume: atomlike-cache  # This claim keeps checkpoints and compiled kernels. Make it ReadWriteMany.
+  tolerations: [{key: amd.com/gpu, operator: Exists, effect: NoSchedule}]
+
 model:
   name: Qwen/Qwen3-235B-A22B-Instruct-2507
   config:  # This is used only to validate, plan and rehearse. Servers read the checkpoint's own.

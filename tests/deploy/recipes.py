@@ -7,6 +7,7 @@ PAIR = ROOT / "recipes/cpu/1p1d.yaml"
 SINGLE = ROOT / "recipes/cpu/single.yaml"
 AGENTIC = ROOT / "recipes/mi355x/kimi-k3-1p1d-agentic.yaml"
 MONO = ROOT / "recipes/mi355x/kimi-k3-1p1d-mono.yaml"
+TRIO = ROOT / "recipes/mi355x/deepseek-r1-2p1d.yaml"
 R1 = ROOT / "recipes/mi355x/deepseek-r1-fp8-tp8.yaml"
 
 

@@ -97,6 +97,8 @@ def test_flags_become_the_arguments_that_serve_takes():
         (PAIR, "threads: 1", "threads: !!python/name:os.getpid ''", "tags"),
         (PAIR, "LlamaForCausalLM", "Unheard", "model.config: architecture Unheard is not supported"),
         (R1, "devices_per_node: 8", "devices_per_node: 4", "8 ranks, but 1 node.* 4 devices"),
+        (R1, "operator: Exists", "operator: Exists, value: x", "tolerations.0: .*Exists takes no value"),
+        (PAIR, "roles:", "restarts: {limit: -1}\nroles:", "restarts.limit: expected `int` >= 0"),
         (R1, "nodes: 1", "nodes: 3", "do not divide"),
         (AGENTIC, "decode-context-parallel-size: 8", "dcp: 3", "-dcp 3 must divide -tp 8"),
         (AGENTIC, "kv_connector: mooncake", "kv_connector: shm", "every server on one node"),

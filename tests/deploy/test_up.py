@@ -1,5 +1,6 @@
 import json
 import os
+import resource
 import signal
 import socket
 
@@ -142,7 +143,14 @@ def test_inside_a_slurm_job_a_replica_spans_its_nodes(tmp_path, programs):
     }
     (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
     job = {"PATH": programs[1], "SLURM_JOB_NODELIST": "127.0.0.1,127.0.0.2", "ATOMLIKE_API_KEY": "sesame"}
-    with Service("up", tmp_path / "recipe.yaml", env=job) as up:
+    limits = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (0, limits[1]))
+    service = Service("up", tmp_path / "recipe.yaml", env=job | {"SLURM_JOB_ID": "7"})
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, limits)
+    with service as up:
         assert up.request("/v1/chat/completions", CHAT, {"Authorization": "Bearer sesame"})[0] == 200
         assert {process.environ().get("SLURM_PROCID") for process in up.family()} == {None, "0", "1"}
+        tasks = [process for process in up.family() if "SLURM_PROCID" in process.environ()]
+        assert {task.rlimit(psutil.RLIMIT_MEMLOCK)[0] for task in tasks} == {limits[1]}
         assert_stops(up, signal.SIGINT, 0)
+        assert "running work has 30 s to finish" in up.log

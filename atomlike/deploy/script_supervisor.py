@@ -1,0 +1,120 @@
+"""The Bash with which a rendered script restarts and stops its processes, as `supervisor.py` does for `up`.
+
+It is Bash, and not a call to atomlike, because under Slurm atomlike may exist only inside a container.
+Kubernetes gets it unescaped, so it must hold neither `$$` nor `$(WORD)`.
+"""
+
+import math
+
+from atomlike.deploy.layout import LAST_LINES
+from atomlike.deploy.recipe import Recipe
+
+_EXIT_S = 15  # what a server may need to exit after it has drained
+
+_ASK_PROCESS = """\
+ask_to_stop() {
+  kill -TERM "$pid" && kill -CONT "$pid"
+}
+"""
+
+_ASK_STEP = """\
+# srun answers SIGTERM by killing its tasks, so the signal goes to the step, if that has started.
+ask_to_stop() {
+  local step
+  step=$(squeue --noheader --steps --jobs="${SLURM_JOB_ID:-}" --format='%i %j' | grep " $name\\$")
+  if [[ $step ]]; then scancel --signal=TERM "${step% *}"; else kill -TERM "$pid"; fi
+}
+"""
+
+_SUPERVISE = f"""\
+# ends_within SECONDS PID
+ends_within() {{
+  local tenths
+  for ((tenths = $1 * 10; tenths > 0; tenths--)); do
+    kill -0 "$2" 2> /dev/null || return 0
+    sleep 0.1
+  done
+  return 1
+}}
+
+# Lets the process drain if it still runs. Then it kills the children that are left, which may hold ports
+# or memory. The copy of the log ends once they have all gone.
+clean_up() {{
+  [[ $pid ]] || return 0
+  if kill -0 "$pid" 2> /dev/null; then
+    ask_to_stop
+    ends_within "$stop_limit_s" "$pid"
+  fi
+  ends_within 2 "$copier"
+  grep -lszxF "SUPERVISOR_FILES=$files" /proc/[0-9]*/environ | cut -d/ -f3 | xargs -r kill -KILL 2> /dev/null
+  ends_within 60 "$copier"
+  pid=
+}}
+
+# supervise NAME HOST PORT COMMAND...: runs the command, and restarts it whenever it ends.
+supervise() {{
+  name=$1 host=$2 port=$3 pid='' used=0 has_served='' stopping=''
+  shift 3
+  files=$(mktemp -d)
+  mkfifo "$files/log" "$files/copy"
+  set +e
+  trap 'trap "" HUP INT TERM; clean_up; jobs -pr | xargs -r kill; rm -r "$files"' EXIT
+  while true; do
+    trap 'stopping=1' HUP INT TERM # A process that is half started could not be cleaned up.
+    (
+      trap '' HUP INT TERM
+      tail -n {LAST_LINES} "$files/copy" > "$files/last" &
+      tee -p "$files/copy" < "$files/log"
+      wait
+    ) &
+    copier=$!
+    {{ env SUPERVISOR_FILES="$files" PYTHONUNBUFFERED=1 "$@" & }} > "$files/log" 2>&1
+    pid=$! ready_at=''
+    trap 'exit 143' HUP INT TERM
+    [[ $stopping ]] && exit 143
+    echo "$name started with pid $pid at $host:$port"
+    # A server listens only once it is ready, so the time that it spends loading earns no restarts.
+    while [[ ! $ready_at ]] && sleep 0.2 && kill -0 "$pid" 2> /dev/null; do
+      timeout 2 bash -c ': < "/dev/tcp/$0/$1"' "$host" "$port" 2> /dev/null && ready_at=$SECONDS has_served=1
+    done
+    wait "$pid"
+    status=$?
+    [[ $ready_at ]] && ((SECONDS - ready_at > reset_after_s)) && used=0
+    clean_up
+    [[ $status == 0 && ! $has_served ]] && exit 0 # Somebody stopped it while it was first loading.
+    if ((used == restart_limit)); then
+      echo "$name exited with status $status after $used restart(s); its last lines:" >&2
+      sed 's/^/  /' "$files/last" >&2
+      exit $((status || !restart_limit ? status : 1))
+    fi
+    delay=${{delays_s[used++]:-${{delays_s[-1]}}}}
+    echo "$name exited with status $status; restart $used of $restart_limit in $delay s"
+    sleep "$delay" &
+    wait $!
+    kill -0 "$script_pid" || exit 1
+  done
+}}
+
+script_pid=$BASHPID
+trap 'jobs -pr | xargs -r kill || true; wait' EXIT
+trap 'exit 143' INT TERM"""
+
+
+def stop_limit_s(recipe: Recipe) -> int:
+    """Returns how long the recipe's slowest server may take to end after SIGTERM."""
+    return math.ceil(max(recipe.server_config(name).drain_timeout for name in recipe.roles)) + _EXIT_S
+
+
+def supervisor_lines(recipe: Recipe, *, slurm: bool = False) -> list[str]:
+    """Returns the lines that define `supervise`, which a script runs in the background for each process."""
+    restarts = recipe.restarts
+    delays = dict.fromkeys(f"{restarts.delay_s(number):g}" for number in range(1, max(restarts.limit, 1) + 1))
+    return [
+        "",
+        f"restart_limit={restarts.limit} reset_after_s={restarts.reset_after_s}",
+        f"delays_s=({' '.join(delays)}) # The last delay is repeated.",
+        f"stop_limit_s={stop_limit_s(recipe)}",
+        "",
+        _ASK_STEP if slurm else _ASK_PROCESS,
+        _SUPERVISE,
+    ]
