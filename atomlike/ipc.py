@@ -6,7 +6,7 @@ message, so the caller must bound how much it has outstanding.
 
 Only the parent decides when a child stops. Ctrl-C and service managers signal a whole process group while
 the server may still want to drain, so a child ignores SIGINT, SIGTERM and SIGHUP.
-It ends when its parent does.
+It ends when its parent does, and when an exception leaves any of its threads.
 
 A message is never lost in silence, because somebody would wait for it forever. If either end cannot receive
 one, as when its memory has run out, the child ends, and the parent learns that as it would of any other exit.
@@ -340,19 +340,17 @@ class Parent(_Link[T]):
 
     def _watch(self) -> None:
         outbound_monitor = self._monitors[-1]
-        with _exiting_on_error():
-            try:
-                self._wait_for_break()
-                threading.Thread(target=self._stop, name="stopping", daemon=True).start()
-                while True:  # ZMQ's I/O thread would block on a monitor that was closed before `exit`
-                    outbound_monitor.recv()
-            except zmq.ContextTerminated:
-                outbound_monitor.close(linger=0)
+        try:
+            self._wait_for_break()
+            threading.Thread(target=self._stop, name="stopping", daemon=True).start()
+            while True:  # ZMQ's I/O thread would block on a monitor that was closed before `exit`
+                outbound_monitor.recv()
+        except zmq.ContextTerminated:
+            outbound_monitor.close(linger=0)
 
     def _stop(self) -> None:
-        with _exiting_on_error():
-            remove_folder(self._folder)  # a parent that was killed has left it behind
-            self.on_parent_exit()
+        remove_folder(self._folder)  # a parent that was killed has left it behind
+        self.on_parent_exit()
 
     def _wait_for_break(self) -> None:
         """Wait until the parent has ended, has asked this process to stop, or has lost its connection."""
@@ -367,16 +365,13 @@ class Parent(_Link[T]):
                 return
 
 
-@contextlib.contextmanager
-def _exiting_on_error() -> Iterator[None]:
-    """A child that can no longer follow its parent must not stay behind."""
+def _exit_after(failure: threading.ExceptHookArgs) -> None:
+    """A child's other threads, or its parent, might wait forever for a thread that has failed."""
     try:
-        yield
-    except Exception:
-        try:
-            logger.exception("cannot follow the parent process")
-        finally:
-            os._exit(1)
+        name = failure.thread.name if failure.thread else "a thread"
+        logger.error("process %d must stop: %s has failed", os.getpid(), name, exc_info=failure.exc_value)
+    finally:
+        os._exit(1)
 
 
 def connect(args_type: type[A], receives: Any = None) -> tuple[A, Parent[Any]]:
@@ -388,6 +383,7 @@ def connect(args_type: type[A], receives: Any = None) -> tuple[A, Parent[Any]]:
     name, level = sys.argv[1:]
     start_logging(int(level))
     drop_failed_writes("stdout")
+    threading.excepthook = _exit_after
     parent: Parent[Any] = Parent(name, receives)
     nest_in(parent._folder)
     threading.Thread(target=parent._watch, name="parent watcher", daemon=True).start()

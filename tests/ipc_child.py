@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import threading
 
 from atomlike import ipc
 
@@ -20,6 +21,8 @@ if __name__ == "__main__":
         parent.send("ready")
     if task == "flood":
         parent.send("x" * 5000)
+    if task == "lose a thread":
+        threading.Thread(target=lambda: 1 / 0).start()
     if task == "nest":
         grandchild = ipc.Child("tests.ipc_child", "linger", str)
         grandchild.receive()

@@ -163,6 +163,11 @@ def test_an_error_in_the_reader_ends_the_child_and_is_reported_as_its_exit():
     assert "could not be read: MemoryError" in str(exit_seen_by_a_loop(1, no_memory))
 
 
+def test_an_exception_in_any_thread_ends_a_child(capfd):
+    assert exit_seen_by_a_loop("lose a thread", print).status == 1
+    assert "ZeroDivisionError" in capfd.readouterr().err
+
+
 def test_a_message_that_zmq_drops_ends_the_child(monkeypatch, capfd):
     """ZMQ treats a message that is over its size limit just as one that it has no memory for."""
     monkeypatch.setattr(ipc, "_MAX_MESSAGE_BYTES", 1000)

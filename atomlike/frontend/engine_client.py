@@ -255,12 +255,17 @@ class EngineClient:
         replica.send(AbortRequest(id, index))
         if entry := self._open.get(id):
             self._recount(id, entry)
+        if id in self._replies:  # The engine does not answer a request that is aborted first.
+            self._receive(EngineReply(id))
 
     def _fail_all(self, cause: str) -> None:
         for id in self._replies:
             self._receive(EngineReply(id, (None, cause, 503)))
         for entry in list(self._open.values()):
-            entry.collector.fail(cause)
+            try:
+                entry.collector.fail(cause)
+            except MemoryError:  # Dropping the unread output frees some for the other requests.
+                entry.collector.drop(EngineError(cause))
 
     def _die(self, cause: str) -> None:
         """Fail the whole engine when any replica dies, so that the server exits and can be restarted."""

@@ -19,6 +19,7 @@ from atomlike.errors import ConfigError, EngineError, RequestError
 from atomlike.frontend import engine_client as client_module
 from atomlike.frontend import engine_process, routing
 from atomlike.frontend.engine_client import EngineClient
+from atomlike.frontend.output_budget import MAX_REQUEST_BYTES, OutputAccount
 from atomlike.protocol.engine_messages import EngineCoreOutput, EngineCoreRequest
 from atomlike.protocol.sampling import SamplingParams
 from tests.engine.simulation import expected, pack
@@ -231,6 +232,20 @@ async def test_an_error_in_the_reader_fails_one_request_or_else_the_engine(monke
         monkeypatch.setattr(client._replicas[0]._child, "_decode", no_memory)
         assert "MemoryError" in await client.wait_dead() and "MemoryError" in client.health()
         assert (await read(running))[-1].finish_reason == "error"
+
+
+@in_a_loop
+async def test_a_request_that_is_ended_for_its_size_stops_waiting_for_the_engines_answer():
+    async with engine() as client:
+        account, process = OutputAccount(client.output_budget), client._replicas[0]._process
+        process.send_signal(signal.SIGSTOP)
+        try:
+            waiting = asyncio.ensure_future(client.submit(request(transfer={"x": 1}), account=account))
+            await asyncio.sleep(0)
+            account.add(MAX_REQUEST_BYTES + 1)
+            assert (await waiting).error.status == 400
+        finally:
+            process.send_signal(signal.SIGCONT)
 
 
 @in_a_loop
