@@ -21,6 +21,7 @@ from atomlike.text.tokenizer import Tokenizer, load_tokenizer
 ConstraintKind = Literal["json_schema", "regex", "choice"]
 MAX_GRAMMAR_BYTES = 256 << 10
 MAX_FORCED_CALLS = 16
+_FORCED_LOOKAHEAD = 2048  # characters
 
 # Without this limit, a model that is unsure pads its JSON with white space until it runs out of tokens.
 _JSON_OPTIONS: dict[str, Any] = {"whitespace_pattern": r"( |\n[ \t]{0,16})"}
@@ -195,7 +196,8 @@ class _GrammarVocabulary:
             # The wrapper tries bytes first, and switches to text on an error.
             raise TypeError("text, not bytes")
         ids = []
-        for token in self._tokenizer.encode_tail(text):
+        # For every mask, llguidance passes all the text that is still forced, and takes only its first token.
+        for token in self._tokenizer.encode_tail(text[:_FORCED_LOOKAHEAD]):
             spelt = self._tokenizer.token_name(token) if token in self._markers else ""
             ids += self(spelt[:1]) + self(spelt[1:]) if len(spelt) > 1 else [token]
         return ids

@@ -5,9 +5,11 @@ from llguidance import LLMatcher
 
 from atomlike.config import make_config
 from atomlike.errors import RequestError
+from atomlike.text import grammar as grammar_module
 from atomlike.text.formats import TOOL_FORMATS
 from atomlike.text.grammar import Constraint, build_grammar, grammar_tokenizer
 from atomlike.text.parser import OutputSyntax, first_thinking_state
+from atomlike.text.tokenizer import Tokenizer
 from tests.text import vocabularies
 from tests.text.test_parser import parse
 
@@ -46,6 +48,17 @@ def accepts(request, tmp_path_factory):
         return matcher.is_accepting()
 
     return accepts
+
+
+def test_a_mask_does_not_tokenize_all_of_a_long_forced_text(accepts, monkeypatch):
+    lengths, encode_tail = [], Tokenizer.encode_tail
+    monkeypatch.setattr(
+        Tokenizer, "encode_tail", lambda self, text: lengths.append(len(text)) or encode_tail(self, text)
+    )
+    monkeypatch.setattr(grammar_module, "_FORCED_LOOKAHEAD", 100)
+    text = "A tide of 5 m é🙂. " * 20
+    assert accepts(text, Constraint("choice", [text], "f")) and max(lengths) == 100
+    assert not accepts(text[:200] + "x" + text[200:], Constraint("choice", [text], "f"))
 
 
 def test_white_space_is_capped(accepts):
