@@ -248,7 +248,8 @@ class EngineClient:
         """Take ended choices off the replica's load, and forget a request that has no choices left."""
         entry.replica.load -= entry.counted - len(entry.collector.open)
         entry.counted = len(entry.collector.open)
-        if not entry.counted and self._open.pop(id, None):
+        if not entry.counted and id in self._open:
+            del self._open[id]
             self._prompt_bytes -= entry.prompt_bytes
 
     def _abort(self, replica: EngineProcess, id: int, index: int | None) -> None:

@@ -29,4 +29,4 @@ class JsonList:
 
     def fragment(self) -> orjson.Fragment:
         """Return the list as it is now, in a form that `orjson.dumps` only has to copy."""
-        return orjson.Fragment(b"[%b]" % self.encoded)
+        return orjson.Fragment(b"".join((b"[", self.encoded, b"]")))

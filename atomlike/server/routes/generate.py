@@ -122,7 +122,7 @@ class _ChoiceSoFar:
         self.ids = JsonList()
         self.last_id: int | None = None
         self.logprobs: defaultdict[str, JsonList] = defaultdict(JsonList)  # by their key in `meta_info`
-        self.num_tokens = self.num_sent = 0
+        self.length = self.num_sent = 0
 
     def size(self) -> int:
         return self.text.tell() + sum(len(each.encoded) for each in (self.ids, *self.logprobs.values()))
@@ -139,10 +139,10 @@ class GenerateWriter(ReplyWriter[GenerateOptions]):
     def chunk(self, update: Update) -> bytes:
         extra = self.ticket() if self._so_far else self.prompt_ids() | self.ticket()
         choice = self._advance(update)
-        allowed = max(choice.num_tokens - choice.num_sent, 1) * _CHUNK_BYTES_PER_TOKEN
+        allowed = max(choice.length - choice.num_sent, 1) * _CHUNK_BYTES_PER_TOKEN
         if choice.num_sent and not update.finish_reason and choice.size() > allowed:
             return b""
-        choice.num_sent = choice.num_tokens
+        choice.num_sent = choice.length
         return event(self._json(choice) | extra)
 
     def whole(self, choices: list[Update]) -> Json | list[Json]:
@@ -168,13 +168,13 @@ class GenerateWriter(ReplyWriter[GenerateOptions]):
         choice.text.write(update.text)
         choice.ids.extend(update.token_ids)
         choice.last_id = update.token_ids[-1] if update.token_ids else choice.last_id
-        choice.num_tokens += len(update.token_ids)
-        meta["completion_tokens"] = choice.num_tokens
+        choice.length += len(update.token_ids)
+        meta["completion_tokens"] = choice.length
         meta["cached_tokens"] = self.processors[update.index // self.params.n].cached_tokens or 0
         if self.params.logprobs is not None:
             self._score(choice, "output", update.token_ids, update.logprobs or [])
         if update.finish_reason == "length":
-            meta["finish_reason"] = {"type": "length", "length": choice.num_tokens}
+            meta["finish_reason"] = {"type": "length", "length": choice.length}
         elif update.finish_reason:
             meta["finish_reason"] = {"type": "stop", "matched": update.stop_string or choice.last_id}
         if update.finish_reason:
