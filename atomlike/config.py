@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from atomlike import hub
 from atomlike.errors import ConfigError
 
 _Count = Annotated[int, Meta(ge=1, lt=2**31)]
@@ -39,6 +40,9 @@ class KVTransferConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
     model: Annotated[str, _help("a Hugging Face id or a folder")]
+    revision: Annotated[str | None, _help("the model's branch, tag or commit on the hub; default: main")] = (
+        None
+    )
     host: Annotated[str, _help("the address to listen on")] = "127.0.0.1"
     device: Annotated[Literal["auto", "cpu", "cuda"], _help("cuda also means ROCm, as in torch")] = "auto"
     dtype: Annotated[
@@ -73,6 +77,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     method: Annotated[Literal["ngram", "draft"] | None, _help("speculative decoding method")] = None
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=63), _help("most draft tokens in a step")] = 5
     draft_model: Annotated[str | None, _help("the model that drafts, with --method draft")] = None
+    draft_revision: Annotated[str | None, _help("--revision, for the draft model")] = None
     torch_profiler_dir: Annotated[str | None, _help("where /stop_profile writes traces")] = None
 
     @property
@@ -106,12 +111,24 @@ def make_config(**settings: Any) -> EngineConfig:
     return config
 
 
+def pin_revisions(config: EngineConfig) -> EngineConfig:
+    """Replaces each revision with the commit that it names now, so that all processes load the same files."""
+    commit = draft_commit = hub.resolve(config.model, config.revision)
+    if not config.draft_model:
+        draft_commit = None
+    elif config.draft_model != config.model or config.draft_revision not in (None, config.revision):
+        draft_commit = hub.resolve(config.draft_model, config.draft_revision)
+    return msgspec.structs.replace(config, revision=commit, draft_revision=draft_commit)
+
+
 def _refusals(config: EngineConfig) -> Iterator[tuple[bool, str]]:
     tp, dcp = config.tensor_parallel_size, config.decode_context_parallel_size
     divisors = [size for size in range(1, min(tp, 64) + 1) if tp % size == 0]
     yield tp % dcp != 0, f"-dcp {dcp} must divide -tp {tp}; sizes that would work: {divisors}"
     yield config.method == "draft" and not config.draft_model, "--method draft needs --draft-model"
     yield config.method != "draft" and bool(config.draft_model), "--draft-model needs --method draft"
+    yield bool(config.draft_revision and not config.draft_model), "--draft-revision needs --draft-model"
+    yield "" in (config.revision, config.draft_revision), "a revision cannot be empty"
     yield (
         config.skip_tokenizer_init and config.chat_template is not None,
         "--chat-template needs a tokenizer; drop it or --skip-tokenizer-init",

@@ -1,6 +1,14 @@
-"""Find a checkpoint's files, downloading them if need be."""
+"""Finds a checkpoint's files, and downloads them if need be.
+
+A server calls `resolve` once, and gives the commit to all its processes, which pass it to `locate`.
+huggingface_hub takes a third of a second to import, so it is imported only for a hub id.
+"""
 
 import json
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,19 +16,58 @@ from atomlike.errors import ConfigError
 
 INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py", "*.tiktoken"]
-_USUAL_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+# Subfolders hold other copies of the model, except that one has further chat templates.
+_IN_SUBFOLDERS = [f"*/{pattern}" for pattern in _SMALL_FILES if pattern != "*.jinja"]
+# If the repository has one of these and the cache does not, the model would load but answer differently.
+_ESSENTIAL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.*"]
+_ANSWER_LIMIT_S = 10
+
+logger = logging.getLogger(__name__)
 
 
-def locate(model: str, *, weights: bool = False) -> Path:
-    """The folder of `model`, a path or a hub id, with its configs, its tokenizer and perhaps its weights."""
-    folder = Path(model).expanduser()
-    if not folder.is_dir():
-        if model.startswith(("/", ".", "~")) or folder.exists():
-            raise ConfigError(f"model {model!r} is not a folder")
-        folder = _snapshot(model, weights)
+def resolve(model: str, revision: str | None = None) -> str | None:
+    """Returns the commit that `revision` names now, or None for a folder. The default is the main branch.
+
+    This also completes the cached copy of the commit's small files. Without the hub, it goes by the cache.
+    """
+    if _folder(model) is None:
+        with _explained(model, revision):
+            return _current_snapshot(model, revision or "main").name
+    if revision is not None:
+        raise ConfigError(f"a revision needs a hub id, but {model!r} is a folder")
+    return None
+
+
+def locate(model: str, revision: str | None = None, *, weights: bool = False) -> Path:
+    """The folder of `model`, a path or a hub id, with its configs, its tokenizer and perhaps its weights.
+
+    With a commit that `resolve` has returned on this host, the hub is asked only for missing weights.
+    """
+    folder = _folder(model)
+    if folder is None:
+        from huggingface_hub import snapshot_download
+
+        folder = cached(model, revision) if re.fullmatch("[0-9a-f]{40}", revision or "") else None
+        with _explained(model, revision):
+            folder = folder or _current_snapshot(model, revision or "main")
+            if weights and not all((folder / name).exists() for name in weight_files(folder)):
+                snapshot_download(model, revision=folder.name, allow_patterns=weight_files(folder))
     if not (folder / "config.json").is_file():
         raise ConfigError(f"model {model!r} has no config.json")
     return folder
+
+
+def cached(model: str, revision: str | None = None) -> Path | None:
+    """The folder on this machine that has the model's config.json, if there is one. The hub is not asked."""
+    if (folder := Path(model).expanduser()).is_dir():
+        return folder if (folder / "config.json").is_file() else None
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        found = try_to_load_from_cache(model, "config.json", revision=revision)
+    except (ValueError, OSError):  # It is not a valid id or revision.
+        return None
+    return Path(found).parent if isinstance(found, str) else None
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -43,22 +90,73 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _snapshot(model: str, weights: bool) -> Path:
-    """A cached copy that looks whole is used as it is, so a warm start needs no network."""
-    # A third of a second, which local folders need not pay.
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+def _folder(model: str) -> Path | None:
+    """The folder that `model` names, or None if it is a hub id."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
+    if model.startswith(("/", ".", "~")) or folder.exists():
+        raise ConfigError(f"model {model!r} is not a folder")
+    return None
 
-    def download(patterns: list[str]) -> Path:
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+
+def _current_snapshot(model: str, revision: str) -> Path:
+    from huggingface_hub import model_info, snapshot_download
+    from huggingface_hub.errors import OfflineModeIsEnabled
+    from huggingface_hub.utils import filter_repo_objects
+
+    folder = cached(model, revision)
+    try:
+        info = model_info(model, revision=revision, timeout=_ANSWER_LIMIT_S)
+    except Exception as error:  # The hub client raises its own types and its HTTP library's.
+        if folder is None:
+            raise
+        if not isinstance(error, OfflineModeIsEnabled):
+            logger.warning("using the cached copy of %s, because the hub failed: %s", model, _one_line(error))
+        # This raises if the client has the commit's list of files, and one of these is not cached.
+        snapshot_download(
+            model,
+            revision=revision,
+            allow_patterns=_ESSENTIAL_FILES,
+            ignore_patterns=["*/*"],
+            local_files_only=True,
+        )
+        return folder
+    patterns: dict[str, Any] = {"allow_patterns": _SMALL_FILES, "ignore_patterns": _IN_SUBFOLDERS}
+    if folder and folder.name == info.sha and info.siblings:
+        wanted = filter_repo_objects([file.rfilename for file in info.siblings], **patterns)
+        if all((folder / name).exists() for name in wanted):
+            return folder
+    # Downloading by name, and not by commit, records the name in the cache for a later start without the hub.
+    return Path(snapshot_download(model, revision=revision, **patterns))
+
+
+@contextmanager
+def _explained(model: str, revision: str | None) -> Iterator[None]:
+    """Turns whatever the hub client raises into a ConfigError that names the cause."""
+    from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 
     try:
-        cached = try_to_load_from_cache(model, "config.json")
-        if isinstance(cached, str):
-            folder = Path(cached).parent
-            if all((folder / name).exists() for name in _USUAL_FILES + weights * weight_files(folder)):
-                return folder
-        folder = download(_SMALL_FILES)
-        return download(weight_files(folder)) if weights else folder
-    except Exception as error:  # the hub client raises its own types and its HTTP library's
-        cause = str(error).strip().partition("\n")[0]
-        raise ConfigError(f"model {model!r} is neither a folder nor a reachable hub id: {cause}") from None
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:
+        # A refused download arrives as the cause of an error about the cache.
+        causes = [error, error.__cause__]
+        statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
+        token = "set HF_TOKEN to a token that may read it"
+        if any(isinstance(cause, GatedRepoError) for cause in causes):
+            problem = f"is gated: accept its terms on the hub, and {token}"
+        elif isinstance(error, RevisionNotFoundError):
+            problem = f"has no revision {revision or 'main'!r}"
+        elif statuses & {401, 403, 404}:
+            problem = f"is neither a folder nor a reachable hub id; if it is private, {token}"
+        elif cached(model, revision):
+            problem = "is only partly cached, and the rest cannot be downloaded"
+        else:
+            problem = "is neither a folder nor a reachable hub id"
+        raise ConfigError(f"model {model!r} {problem} ({_one_line(error)})") from None
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split()) or type(error).__name__

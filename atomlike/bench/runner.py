@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import asdict, replace
 
-from atomlike import envs, machine
+from atomlike import envs, hub, machine
 from atomlike.bench import gates, summary
 from atomlike.bench.accuracy import lm_eval_folder, score_gsm8k
 from atomlike.bench.cell import Cell
@@ -104,7 +104,8 @@ def _this_machine() -> str:
 
 
 def _difference(recipe: Recipe, control: Recipe) -> str:
-    changes = [f"model={recipe.model.name}"] if recipe.model != control.model else []
+    model = "@".join(filter(None, (recipe.model.name, recipe.model.revision)))
+    changes = [f"model={model}"] if recipe.model != control.model else []
     for name, role in recipe.roles.items():
         theirs = control.roles[name]
         before = theirs.flags | theirs.switches | theirs.env
@@ -135,7 +136,8 @@ async def _run_variant(cell: Cell, variant: str, result: CellResult, log: Callab
 
 async def _measure(cell: Cell, variant: str, concurrency: int, deployment: Deployment, model: str) -> Run:
     recipe, workload = deployment.recipe, cell.workload(concurrency)
-    vocabulary = choose_vocabulary(recipe.model.name, None, ids=workload.token_ids, chat=workload.chat)
+    checkpoint = str(hub.cached(recipe.model.name, recipe.model.revision) or recipe.model.name)
+    vocabulary = choose_vocabulary(checkpoint, None, ids=workload.token_ids, chat=workload.chat)
     async with (
         Client(deployment.url, workload, deployment.api_key) as client,
         _decode_load(deployment, model, vocabulary, cell.spec.decode_load),

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from atomlike import envs, hub, machine
 from atomlike.cli.flags import add_flags, given
-from atomlike.config import EngineConfig, make_config
+from atomlike.config import EngineConfig, make_config, pin_revisions
 from atomlike.deploy.shrink import shrink
 from atomlike.distributed.parallel_state import ParallelState
 from atomlike.doctor import checkpoint_checks, kernel_checks, machine_checks
@@ -33,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", nargs="?", metavar="MODEL", help="a folder or hub id; its weights are not read"
     )
-    shown = {*SETTINGS, "device", "trust_remote_code"}
+    shown = {*SETTINGS, "device", "revision", "trust_remote_code"}
     add_flags(parser, EngineConfig, skip=set(EngineConfig.__struct_fields__) - shown)
     parser.epilog = "The exit status is 1 if there is a problem. A note alone does not stop a server."
 
@@ -66,7 +66,8 @@ def _examine(config: EngineConfig, *, named: bool) -> Iterator[Finding]:
         yield from check(device)
     try:
         if named:
-            config_json = hub.read_json(hub.locate(config.model) / "config.json")
+            config = pin_revisions(config)
+            config_json = hub.read_json(hub.locate(config.model, config.revision) / "config.json")
         else:
             config_json = (
                 PRESETS[_DEFAULT_PRESET] if device.type == "cuda" else shrink(PRESETS[_DEFAULT_PRESET])

@@ -47,7 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="gets a .hsaco or .cubin for each kernel; with several targets, in DIR/ARCH",
     )
-    add_flags(command, EngineConfig, skip=set(EngineConfig.__struct_fields__) - set(SETTINGS))
+    add_flags(command, EngineConfig, skip=set(EngineConfig.__struct_fields__) - {*SETTINGS, "revision"})
 
 
 def run(args: argparse.Namespace) -> int:
@@ -58,8 +58,9 @@ def run(args: argparse.Namespace) -> int:
     targets = list(dict.fromkeys(args.arch))
     for arch in targets:
         target_of(arch)
-    named = {args.model: hub.read_json(hub.locate(args.model) / "config.json")} if args.model else PRESETS
     settings = given(args, EngineConfig)
+    folder = args.model and hub.locate(args.model, settings.get("revision"))
+    named = {args.model: hub.read_json(folder / "config.json")} if folder else PRESETS
     models = [(make_config(**settings | {"model": name}), config_json) for name, config_json in named.items()]
     if len(targets) == 1:
         return _compile(_CompileTask(targets[0], models, args.out and _folder(args.out)))

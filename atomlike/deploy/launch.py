@@ -11,7 +11,10 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mappin
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from msgspec.structs import replace
+
 from atomlike import envs
+from atomlike.config import pin_revisions
 from atomlike.deploy import layout
 from atomlike.deploy.hardware import cards_here
 from atomlike.deploy.layout import LOOPBACK
@@ -54,6 +57,22 @@ def _secret_values(recipe: Recipe, *, required: bool) -> dict[str, str]:
         elif required:
             raise ConfigError(f"set {secret.variable or name}, which the recipe names under `secrets`")
     return values
+
+
+def _at_one_commit(recipe: Recipe) -> Recipe:
+    """Pins the models, so that all servers load the same files, even one that restarts days later.
+
+    If the servers have a hub, a cache or a token that this process lacks, it leaves the choice to them.
+    """
+    if any(variable.startswith("HF_") for role in recipe.roles.values() for variable in role.env):
+        return recipe
+    with contextlib.suppress(ConfigError):
+        for name, role in recipe.roles.items():
+            pinned = pin_revisions(recipe.engine_config(name))
+            flags = role.flags | {"draft_revision": pinned.draft_revision}
+            roles = recipe.roles | {name: replace(role, flags=flags)}
+            recipe = replace(recipe, model=replace(recipe.model, revision=pinned.revision), roles=roles)
+    return recipe
 
 
 def spare_ports(stack: contextlib.AsyncExitStack) -> Iterator[int]:
@@ -136,6 +155,8 @@ async def launch(
         if rehearse:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="atomlike-rehearsal-"))
             recipe = rehearsal(recipe, Path(folder))
+        else:
+            recipe = await asyncio.to_thread(_at_one_commit, recipe)
         hosted = _assign_hosts(recipe, host, spare_ports(stack), [] if rehearse else _slurm_hosts(recipe))
         deployment = Deployment(recipe, hosted, secret_env, log)
         stack.push_async_callback(deployment._stop)

@@ -29,6 +29,7 @@ _ALIASES = {
 }
 _SET_ELSEWHERE = {
     "model": "this is set by `model.name`",
+    "revision": "this is set by `model.revision`",
     "device": "this is set by `hardware.device`",
     "host": "addresses are chosen when the recipe is started or rendered",
     "port": "clients use the top-level `port`; the others are chosen when the recipe is started or rendered",

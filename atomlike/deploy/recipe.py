@@ -42,9 +42,8 @@ _Seconds = Annotated[float, Meta(ge=0, le=86400)]
 
 class ModelSection(Struct, frozen=True, kw_only=True):
     name: Annotated[str, Meta(pattern=r"^[^-]", description="a hub id or a folder")]
-    config: dict[str, Any] | None = (
-        None  # the dimensions from its config.json, to validate, plan and rehearse
-    )
+    revision: Annotated[str, Meta(min_length=1)] | None = None
+    config: dict[str, Any] | None = None  # stands in for config.json, to validate, plan and rehearse
 
 
 class HardwareSection(Struct, frozen=True, kw_only=True):
@@ -181,6 +180,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
     def flags(self, name: RoleName) -> dict[str, Any]:
         """Returns a role's flags, including those that the rest of the recipe implies."""
         flags = {"device": "cuda" if self.on_gpu else "cpu"} | self.roles[name].flags
+        flags |= {"revision": self.model.revision} if self.model.revision else {}
         if name in _KV_ROLES:
             transfer = self.roles[name].flags.get("kv_transfer_config", {})
             return flags | {"kv_transfer_config": {"kv_role": _KV_ROLES[name]} | transfer}
@@ -194,7 +194,13 @@ class Recipe(Struct, frozen=True, kw_only=True):
 
     def model_config(self, name: RoleName) -> dict[str, Any]:
         """Returns the recipe's `model.config`, or else the checkpoint's, with the role's overrides."""
-        stated = self.model.config or hub.read_json(hub.locate(self.model.name) / "config.json")
+        model, stated = self.model, self.model.config
+        if not stated:
+            try:
+                folder = hub.cached(model.name, model.revision) or hub.locate(model.name, model.revision)
+            except ConfigError as error:
+                raise ConfigError(f"{error}; without it, the recipe needs `model.config`") from None
+            stated = hub.read_json(folder / "config.json")
         return text_config(stated, self.roles[name].flags.get("hf_overrides"))
 
     def replica_ranks(self, name: RoleName) -> int:
@@ -226,9 +232,12 @@ def check_recipe(recipe: Recipe, top: YamlValue) -> None:
     """Refuses settings that are each valid but cannot work together."""
     if set(recipe.roles) not in ({"unified"}, {"prefill", "decode"}):
         raise top.at("roles").error("expected either `unified`, or both `prefill` and `decode`")
+    # Reading a recipe never asks the hub. A GPU recipe is checked against any copy that is at hand, because
+    # a wrong layout would otherwise show only on the cluster.
+    known = recipe.model.config or (recipe.on_gpu and hub.cached(recipe.model.name, recipe.model.revision))
     for name in recipe.roles:
         with top.at("model", "config").blamed():
-            spec = read_spec(recipe.model_config(name)) if recipe.model.config else None
+            spec = read_spec(recipe.model_config(name)) if known else None
         with top.at("roles", name, "flags").blamed():
             config = recipe.engine_config(name)
             recipe.server_config(name)
@@ -264,11 +273,6 @@ def _refusals(recipe: Recipe) -> Iterator[tuple[bool, str, str]]:
             f"roles.{name}.flags",
             f"kv_role contradicts the role {name!r}; leave it out",
         )
-    yield (
-        recipe.on_gpu and not recipe.model.config,
-        "model",
-        "the key 'config' is missing: a GPU recipe needs its model's dimensions to plan and rehearse",
-    )
     sender, receiver = transfers.get("prefill"), transfers.get("decode")
     if sender is None or receiver is None:
         return

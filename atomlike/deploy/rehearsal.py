@@ -31,7 +31,13 @@ _CAPS = {
     "max_num_batched_tokens": 512,
 }
 # These describe the real checkpoint or the real hardware, so a rehearsal drops them.
-_DROPPED_FLAGS = ("hf_overrides", "num_kv_blocks", "gpu_memory_utilization", "chat_template")
+_DROPPED_FLAGS = (
+    "hf_overrides",
+    "num_kv_blocks",
+    "gpu_memory_utilization",
+    "chat_template",
+    "draft_revision",
+)
 _DROPPED_SWITCHES = (envs.BACKEND.name, envs.HOST_IP.name, envs.CPU_ISA.name)
 
 

@@ -18,7 +18,7 @@ from atomlike.text.tokenizer import load_tokenizer
 
 def check_checkpoint(config: EngineConfig, checkpoint: Checkpoint) -> Iterator[Finding]:
     """Weights are never downloaded or read. Only their names, shapes and byte ranges are checked."""
-    spec, folder = checkpoint.spec, hub.locate(config.model)
+    spec, folder = checkpoint.spec, hub.locate(config.model, config.revision)
     yield Finding("model", "ok", f"{spec.architecture}, {len(spec.layers)} layers, {checkpoint.dtype}")
     try:
         missing = [name for name in hub.weight_files(folder) if not (folder / name).exists()]

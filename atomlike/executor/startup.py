@@ -3,6 +3,9 @@
 import contextlib
 import signal
 
+from msgspec.structs import replace
+
+from atomlike import hub
 from atomlike.config import EngineConfig
 from atomlike.executor.local_ranks import LocalRanks
 from atomlike.executor.multiproc import MultiprocExecutor
@@ -32,6 +35,8 @@ def follow(config: EngineConfig) -> bool:
     launcher = read_launcher_env(config)
     if launcher.process == 0:
         return False
+    # This downloads ahead of the rendezvous. There, the ranks take process 0's commit if it is another.
+    config = replace(config, revision=hub.resolve(config.model, config.revision))
     open_checkpoint(config)
     # The handler only takes a note. It may interrupt a send, whose lock it would then wait for forever.
     signals: list[int] = []

@@ -13,7 +13,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from atomlike import envs
-from atomlike.config import make_config
+from atomlike.config import make_config, pin_revisions
 from atomlike.errors import EngineError, RequestError
 from atomlike.frontend.engine_client import EngineClient
 from atomlike.frontend.output_budget import OutputAccount, check_output_size, token_bytes
@@ -89,6 +89,7 @@ class AsyncLLM:
     async def __aenter__(self) -> Self:
         if self._started is None:
             envs.check()
+            self._config = await asyncio.to_thread(pin_revisions, self._config)
             engine, bundle = await start_engine(self._config, self._load_bundle)
             from atomlike.frontend.input_processor import InputProcessor
 

@@ -28,7 +28,7 @@ def load_bundle(
 ) -> TokenizerBundle:
     folder = tokenizer = template = None
     if not config.skip_tokenizer_init:
-        folder = hub.locate(config.model)
+        folder = hub.locate(config.model, config.revision)
         # If the model is unsupported and also has no tokenizer, the first is the more useful error.
         read_spec(read_config(config))
         tokenizer = load_tokenizer(folder, trust_remote_code=config.trust_remote_code)

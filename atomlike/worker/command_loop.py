@@ -4,7 +4,8 @@ from typing import NoReturn
 
 import msgspec
 
-from atomlike import ipc
+from atomlike import hub, ipc
+from atomlike.config import EngineConfig
 from atomlike.distributed.process_groups import DistributedParallelState
 from atomlike.errors import ConfigError
 from atomlike.protocol.worker_messages import (
@@ -21,13 +22,21 @@ from atomlike.worker.liveness import IdleExit, PeerMonitor
 from atomlike.worker.startup import make_model_runner, start_kv_endpoint
 
 
+def _at_rank_0s_commit(config: EngineConfig, parallel: DistributedParallelState) -> EngineConfig:
+    """Another host may have resolved the model's branch after it moved, or from an older cache."""
+    commit = parallel.share(config.revision, str | None)[0]
+    if None in (commit, config.revision) or commit == config.revision:
+        return config
+    return msgspec.structs.replace(config, revision=hub.resolve(config.model, commit))
+
+
 class CommandLoop:
     def __init__(self, args: RankArgs, parent: ipc.Parent[msgspec.Raw], idle_exit: IdleExit) -> None:
         """Join the other ranks and load the model. Rank 0 then tells the executor that all are ready."""
         self._parent, self._idle_exit = parent, idle_exit
         parallel = DistributedParallelState(args.config, args.replica, args.rank, args.local, args.store)
         self._parallel, self._peers = parallel, PeerMonitor(parallel, parent)
-        self._runner = make_model_runner(args.config, parallel)
+        self._runner = make_model_runner(_at_rank_0s_commit(args.config, parallel), parallel)
         # Every TP rank of the last stage samples the same tokens, and the first of them reports them.
         self._output_rank = parallel.size - args.config.tensor_parallel_size
         kv_endpoints = parallel.share(start_kv_endpoint(self._runner), bytes)

@@ -28,6 +28,7 @@ def draft_config(config: EngineConfig) -> EngineConfig:
     num_kv_blocks = config.num_kv_blocks or -(-_DEFAULT_CACHE_TOKENS // config.block_size)
     draft = EngineConfig(
         model=config.draft_model or "",
+        revision=config.draft_revision,
         device=config.device,
         dtype=config.dtype,
         kv_cache_dtype=config.kv_cache_dtype,

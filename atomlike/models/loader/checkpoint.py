@@ -34,7 +34,7 @@ class Checkpoint:
 
 def read_config(config: EngineConfig) -> dict[str, Any]:
     """Returns the text model's part of config.json, with --hf-overrides applied. It fetches no weights."""
-    return _overridden(hub.locate(config.model), config)
+    return _overridden(hub.locate(config.model, config.revision), config)
 
 
 def _overridden(folder: Path, config: EngineConfig) -> dict[str, Any]:
@@ -42,11 +42,12 @@ def _overridden(folder: Path, config: EngineConfig) -> dict[str, Any]:
 
 
 def open_checkpoint(config: EngineConfig) -> Checkpoint:
-    folder = hub.locate(config.model)
+    folder = hub.locate(config.model, config.revision)
     config_json = _overridden(folder, config)
     spec = read_spec(config_json)
     check_layout(spec, config)  # This comes before the download, which may take hours.
-    tensors = None if config.load_dummy else list_tensors(hub.locate(config.model, weights=True))
+    # A snapshot's folder has its commit's name, so the weights come from the same commit as config.json.
+    tensors = None if config.load_dummy else list_tensors(hub.locate(config.model, folder.name, weights=True))
     generation = folder / "generation_config.json"
     eos = _eos_ids(config_json) + (_eos_ids(hub.read_json(generation)) if generation.exists() else [])
     return Checkpoint(
