@@ -17,8 +17,8 @@ from atomlike.bench.scrape import server_figures
 from atomlike.bench.settings import Workload
 from atomlike.bench.summary import Devices, summarize
 from atomlike.deploy.document import YamlValue, open_document
-from atomlike.deploy.options import Flags, Switches, Variables
-from atomlike.deploy.recipe import ModelSection, Recipe, RoleName, check_recipe, load_recipe
+from atomlike.deploy.options import Flags, Switches, VariableName, Variables
+from atomlike.deploy.recipe import ModelSection, Recipe, RoleName, SecretReference, check_recipe, load_recipe
 from atomlike.errors import ConfigError
 
 VERSION = 1
@@ -66,6 +66,7 @@ class Overrides(RoleChanges, frozen=True, kw_only=True):
     """Changes to a recipe. Those for every role apply first, and then those under `roles`."""
 
     model: ModelSection | None = None
+    secrets: dict[VariableName, SecretReference] = {}
     roles: dict[RoleName, RoleChanges] = {}
 
 
@@ -193,6 +194,7 @@ def _overridden(recipe: Recipe, overrides: Overrides, place: YamlValue) -> Recip
                 switches=role.switches | changes.switches,
                 env=role.env | changes.env,
             )
-    recipe = replace(recipe, model=overrides.model or recipe.model, roles=roles)
+    model, secrets = overrides.model or recipe.model, recipe.secrets | overrides.secrets
+    recipe = replace(recipe, model=model, secrets=secrets, roles=roles)
     check_recipe(recipe, place)
     return recipe

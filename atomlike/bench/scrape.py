@@ -36,6 +36,7 @@ def server_figures(before: Totals, after: Totals) -> Figures:
         return (after[total] - before.get(total, 0)) / count * 1000 if count else None
 
     step, waited = mean_ms("step"), mean_ms("kv_landed_to_schedulable")
+    load, ttft = mean_ms("kv_load"), mean_ms("time_to_first_token")
     return {
         "mono_steps": increase("decode_steps_total:mono"),
         "standard_steps": increase("decode_steps_total:standard"),
@@ -44,6 +45,10 @@ def server_figures(before: Totals, after: Totals) -> Figures:
         "step_ms": step,
         "landed_to_schedulable_ms": waited,
         "landed_to_schedulable_steps": waited / step if step and waited is not None else None,
+        "landed_to_scheduled_ms": mean_ms("kv_landed_to_scheduled"),
         "landed_to_first_token_ms": mean_ms("kv_landed_to_first_token"),
-        "server_ttft_ms": mean_ms("time_to_first_token"),
+        "server_ttft_ms": ttft,
+        "server_itl_ms": mean_ms("inter_token_latency"),
+        "kv_load_ms": load,
+        "ttft_beyond_load_ms": ttft - load if ttft is not None and load is not None else None,
     }

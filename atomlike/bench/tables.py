@@ -14,8 +14,11 @@ _ONE_SERVER = {
 }
 _HANDOFF = {
     "step_ms": "step, ms",
+    "server_itl_ms": "between tokens, ms",
+    "kv_load_ms": "transfer, ms",
     "landed_to_schedulable_ms": "landed to schedulable, ms",
     "landed_to_schedulable_steps": "the same, in steps",
+    "landed_to_scheduled_ms": "landed to scheduled, ms",
     "landed_to_first_token_ms": "landed to first token, ms",
     "server_ttft_ms": "TTFT at decode, ms",
     "mean_ttft_ms": "TTFT at the client, ms",

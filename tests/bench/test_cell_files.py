@@ -45,7 +45,10 @@ def test_the_workflow_cancels_its_slurm_job_however_the_run_ends(tmp_path):
 
 
 def test_a_variant_is_the_recipe_then_the_overrides_then_its_own_changes():
-    [cell] = load_cells([CI / "cpu-ablation.yaml"])
+    cell, over_mooncake = load_cells([CI / "cpu-ablation.yaml"])
+    assert (
+        over_mooncake.recipes["all-on"].engine_config("decode").kv_transfer_config.kv_connector == "mooncake"
+    )
     for role in cell.recipes["early-t0"].roles.values():
         assert [name for name, value in role.switches.items() if value != "0"] == ["ATOMLIKE_PD_EARLY_T0"]
         assert role.flags["threads"] == 1
@@ -56,7 +59,7 @@ def test_a_variant_is_the_recipe_then_the_overrides_then_its_own_changes():
     [
         ("error-rate", "eror-rate", "cells.0.gates.eror-rate: .*did you mean 'error_rate'"),
         ("figure: kv_load_failures", "figure: kv_failures", "did you mean 'kv_load_failures'"),
-        ("variant: early-t0", "variant: early", "ratios.1.variant: .*did you mean 'early-t0'"),
+        ("variant: early-t0", "variant: early", "ratios.4.variant: .*did you mean 'early-t0'"),
         ("variant: early-t0", "variant: all-off", "unknown variant 'all-off'"),
         ("kv_load_failures, max: 0", "kv_load_failures", "expected `min` or `max`"),
         ("mono: true", "mono: [al-on]", "did you mean 'all-on'"),
