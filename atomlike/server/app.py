@@ -1,44 +1,52 @@
 """The server's FastAPI app: the routes in `ROUTES`, and the control routes, which take no body."""
 
+import asyncio
 import time
 from typing import Any
 
 import msgspec
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
 
+from atomlike.errors import RequestError
 from atomlike.frontend.serving_llm import ServingLLM
-from atomlike.server.handler import GenerationHandler
+from atomlike.protocol.metrics import PREFIX
+from atomlike.server.context_gauges import ContextGauges
+from atomlike.server.handler import FINISH_REASONS, GenerationHandler
+from atomlike.server.health_generate import GenerationCheck
+from atomlike.server.holds import HOLD_ID_HEADER, RELEASE_PATH, NamedHolds, decline_ticket
 from atomlike.server.http.app import HttpApp
 from atomlike.server.http.auth import Keys
-from atomlike.server.http.limits import MAX_BODY_BYTES
+from atomlike.server.http.metrics import HttpMetrics
+from atomlike.server.http.middleware import CALLER
 from atomlike.server.http.openapi import Operation
 from atomlike.server.http.request import RawRequest
+from atomlike.server.http.request_log import clean_id
 from atomlike.server.http.responses import json_response
+from atomlike.server.prepared import PreparedRequest
 from atomlike.server.preprocess_pool import PreprocessPool
 from atomlike.server.preprocess_process import PreprocessArgs
 from atomlike.server.routes import ROUTES
 from atomlike.server.routes.info import (
     HealthResponse,
     KVTransferInfo,
+    LoadInfo,
     ModelCard,
+    ModelInfo,
     ModelList,
     ServerInfo,
-    StartProfileResponse,
+    StatusResponse,
     StopProfileResponse,
 )
 from atomlike.server.settings import ServerConfig
-
-# This bounds the bodies that are still arriving or are waiting for the preprocess pool.
-MAX_BUFFERED_BYTES = 16 * MAX_BODY_BYTES
 
 
 class ServerApp(HttpApp):
     """Serves an engine that has already started. Call `close` to end the preprocess pool's processes."""
 
     def __init__(self, llm: ServingLLM, settings: ServerConfig, keys: Keys) -> None:
-        super().__init__("server", keys, MAX_BUFFERED_BYTES)
+        super().__init__("server", keys, metrics=HttpMetrics(PREFIX, FINISH_REASONS))
         config = llm.config
         self.model = settings.served_model_name or config.model
         self._llm = llm
@@ -47,9 +55,18 @@ class ServerApp(HttpApp):
         local_config = msgspec.structs.replace(config, model=str(llm.bundle.folder or config.model))
         args = PreprocessArgs(local_config, settings, llm.info, model_names=(self.model, config.model))
         self._pool = PreprocessPool(llm.bundle, args)
+        self._handlers: set[GenerationHandler] = set()
+        self._holds = NamedHolds()
+        self._generation_check = GenerationCheck(llm)
+        self._context_gauges = ContextGauges() if settings.enable_request_context_metrics else None
+        if self._context_gauges is not None:
+            self.metrics.registry.register(self._context_gauges)
 
         for path, route in ROUTES.items():
             self.add_raw_route(route.operation(path), self._answer)
+        self._add_control_routes()
+
+    def _add_control_routes(self) -> None:
         for method, path, summary, response, handler in (
             (
                 "GET",
@@ -60,14 +77,10 @@ class ServerApp(HttpApp):
             ),
             ("GET", "/v1/models", "The model that is served", ModelList, self._models),
             ("GET", "/server_info", "The settings in force", ServerInfo, self._server_info),
-            ("GET", "/kv_transfer_info", "This server's P/D role", KVTransferInfo, self._kv_transfer_info),
-            (
-                "POST",
-                "/start_profile",
-                "Start a trace on every rank",
-                StartProfileResponse,
-                self._start_profile,
-            ),
+            ("GET", "/get_model_info", "The model, in SGLang's format", ModelInfo, self._model_info),
+            ("GET", "/get_load", "The open requests and their tokens", list[LoadInfo], self._load),
+            ("POST", RELEASE_PATH, "Free the KV that X-KV-Hold-Id names", StatusResponse, self._release_kv),
+            ("POST", "/start_profile", "Start a trace on every rank", StatusResponse, self._start_profile),
             (
                 "POST",
                 "/stop_profile",
@@ -77,6 +90,21 @@ class ServerApp(HttpApp):
             ),
         ):
             self.add_control_route(Operation(method, path, summary, response=response), handler)
+        # ATOM's router sends no key to these. Without one, they tell only the server's role and sizes.
+        for path, summary, info, handler in (
+            ("/kv_transfer_info", "This server's P/D role", KVTransferInfo, self._kv_transfer_info),
+            ("/get_server_info", "/server_info; with no key, only its sizes", ServerInfo, self._server_info),
+        ):
+            self.add_control_route(Operation("GET", path, summary, response=info, needs_key=False), handler)
+        generates = Operation(
+            "GET",
+            "/health_generate",
+            "200 if a token can be generated",
+            None,
+            StatusResponse,
+            needs_key=False,
+        )
+        self.add_raw_route(generates, self._health_generate)
         metrics = Operation("GET", "/metrics", "Prometheus metrics", response=str, media_type="text/plain")
         self.add_control_route(metrics, self._metrics)
 
@@ -84,16 +112,48 @@ class ServerApp(HttpApp):
         self._pool.close()
 
     async def _answer(self, request: RawRequest) -> Response | None:
-        try:
-            prepared = await self._pool.prepare(request.path, request.chunks, request.caller)
-        finally:
-            request.chunks.clear()  # A refusal's traceback refers to this list, and may outlive the request.
-            request.release_body()
+        prepared = await self._prepare(request)
         if isinstance(prepared, bytes):
             return json_response(prepared)
         writer_type = ROUTES[request.path].writer
         assert writer_type is not None
-        return await GenerationHandler(self._llm, prepared).run(writer_type, self.model, request.events)
+        prepared = msgspec.structs.replace(prepared, request_id=prepared.request_id or request.log.id)
+        handler = GenerationHandler(self._llm, prepared, request.log, self.metrics)
+
+        def on_submitted() -> None:
+            self._handlers.add(handler)
+            if self._context_gauges is not None:
+                self._context_gauges.record(request.log.id, prepared.batch)
+
+        try:
+            response = await handler.run(writer_type, self.model, request.events, on_submitted)
+        finally:
+            self._handlers.discard(handler)
+        if (free := handler.kv_releaser()) and (name := request.headers.get(HOLD_ID_HEADER)):
+            self._holds.add(request.caller + clean_id(name), free)
+        return response
+
+    async def _prepare(self, request: RawRequest) -> PreparedRequest[Any] | bytes:
+        try:
+            return await self._pool.prepare(request.path, request.chunks, request.caller)
+        except (RequestError, asyncio.CancelledError) as error:
+            # After a 429 or a 5xx, a router may take the same ticket to another decode.
+            is_final = not isinstance(error, RequestError) or error.status < 429
+            if is_final and self._parallel_info()["kv_role"] == "kv_consumer":
+                decline_ticket(request.chunks)
+            raise
+        finally:
+            request.release_body()
+
+    async def _release_kv(self, request: Request) -> Response:
+        if not (name := request.headers.get(HOLD_ID_HEADER)):
+            raise RequestError("X-KV-Hold-Id", "is required, with the value that the prefill request had")
+        self._holds.release(request.scope[CALLER] + clean_id(name))
+        return json_response(StatusResponse("ok"))
+
+    async def _health_generate(self, _: RawRequest) -> Response:
+        await self._generation_check.run()
+        return json_response(StatusResponse("ok"))
 
     async def _health(self, _: Request) -> Response:
         self.refuse_if_draining()
@@ -101,13 +161,27 @@ class ServerApp(HttpApp):
         return json_response(HealthResponse("ok", msgspec.UNSET if self._llm.bundle.tokenizer else False))
 
     async def _metrics(self, _: Request) -> Response:
-        return Response(self._llm.metrics(), media_type=CONTENT_TYPE_LATEST)
+        return Response(
+            self._llm.metrics().encode() + generate_latest(self.metrics.registry),
+            media_type=CONTENT_TYPE_LATEST,
+        )
 
     async def _models(self, _: Request) -> Response:
         card = ModelCard(self.model, "model", self._created, "atomlike", self._llm.info.max_model_len)
         return json_response(ModelList("list", [card]))
 
-    async def _server_info(self, _: Request) -> Response:
+    async def _model_info(self, _: Request) -> Response:
+        model = self._llm.config.model
+        tokenizer_path = model if self._llm.bundle.tokenizer else None
+        return json_response(ModelInfo(model, tokenizer_path, True, [self._llm.info.architecture]))
+
+    async def _load(self, _: Request) -> Response:
+        num_tokens = sum(handler.num_tokens for handler in self._handlers)
+        return json_response([LoadInfo(len(self._handlers), num_tokens)])
+
+    async def _server_info(self, request: Request) -> Response:
+        if not self.is_trusted(request):
+            return json_response(self._parallel_info())
         llm = self._llm
         info = msgspec.structs.asdict(llm.info)
         return json_response(
@@ -123,14 +197,16 @@ class ServerApp(HttpApp):
             )
         )
 
-    async def _kv_transfer_info(self, _: Request) -> Response:
+    async def _kv_transfer_info(self, request: Request) -> Response:
+        if not self.is_trusted(request):
+            return json_response(self._parallel_info())
         return json_response(
             self._parallel_info() | {"handshake_port": None} | (self._llm.transfer_info or {})
         )
 
     async def _start_profile(self, _: Request) -> Response:
         await self._llm.start_profile()
-        return json_response(StartProfileResponse("ok"))
+        return json_response(StatusResponse("ok"))
 
     async def _stop_profile(self, _: Request) -> Response:
         return json_response(StopProfileResponse("ok", await self._llm.stop_profile()))

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 DONE = b"data: [DONE]\n\n"
+_NO_TRANSFER = {"do_remote_prefill": False, "do_remote_decode": False}
 
 
 def event(data: Json) -> bytes:
@@ -82,7 +83,9 @@ class ReplyWriter(ABC, Generic[Options]):
         """Return the field with which a decode server takes over, once a prefill request has finished."""
         ticket = self.processors[0].kv_transfer_params
         if ticket is None:
-            return {}
+            # A list of prompts gets no ticket, and decode computes it. ATOM's router still needs the object.
+            is_batch = self.prepared.is_prefill_only and len(self.processors) > 1
+            return {"kv_transfer_params": _NO_TRANSFER} if is_batch else {}
         packed = self.prepared.prompt_ids_b64
         return {
             "kv_transfer_params": ticket if packed is None else {**ticket, "prompt_token_ids_b64": packed}

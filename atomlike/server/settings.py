@@ -28,6 +28,9 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     drain_timeout: Annotated[
         float, Meta(ge=0, le=86400, description="seconds that running work gets to finish after SIGTERM")
     ] = 30
+    enable_request_context_metrics: Annotated[
+        bool, Meta(description="report the context length of each of the latest requests in /metrics")
+    ] = False
 
     def __post_init__(self) -> None:
         choose_tool_format(self.tool_call_parser)

@@ -8,10 +8,11 @@ import json
 import aiohttp
 import msgspec
 import pytest
+import uvicorn
 from fastapi.middleware.cors import CORSMiddleware
 
 from atomlike.errors import EngineError, RequestError
-from atomlike.server.http import sockets
+from atomlike.server.http import limits, listener, sockets
 from atomlike.server.http.app import HttpApp
 from atomlike.server.http.auth import Keys
 from atomlike.server.http.errors import ErrorResponse
@@ -28,6 +29,7 @@ class Ask(msgspec.Struct):
     stream: bool = False
     wait: bool = False
     error: str = ""
+    endless: bool = False
 
 
 class Answer(msgspec.Struct):
@@ -50,11 +52,14 @@ class Toy:
 
     async def ask(self, request):
         ask = msgspec.json.decode(b"".join(request.chunks), type=Ask)
-        if ask.error:
-            raise ERRORS[ask.error]
         if ask.stream:
             await request.events.start()
             await request.events.write(b"data: 1\n\n")
+        if ask.error:
+            raise ERRORS[ask.error]
+        while ask.endless:
+            await request.events.write(bytes(1 << 16))
+            await asyncio.sleep(0)
         if ask.wait:
             self.waiting += 1
             try:
@@ -259,3 +264,90 @@ async def test_an_offer_to_upgrade_is_ignored(piece_size):
                 await asyncio.sleep(0.001)
             assert b"n: is bad" in await reader.readuntil(b"}}")
         writer.close()
+
+
+@contextlib.asynccontextmanager
+async def raw_connections(toy):
+    """Yield a function that connects to the toy and sends it some bytes."""
+    sock = sockets.reserve("127.0.0.1", 0)
+
+    async def connect(data):
+        reader, writer = await asyncio.open_connection(*sock.getsockname())
+        stack.callback(writer.close)
+        writer.write(data)
+        return reader, writer
+
+    async with listening(toy.app, sock):
+        with contextlib.ExitStack() as stack:
+            yield connect
+
+
+def head(length):
+    return b"POST /ask HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % length
+
+
+@pytest.mark.parametrize("trickles", [False, True])
+@in_a_loop
+async def test_stalled_uploads_time_out_and_give_their_room_back(trickles, monkeypatch):
+    monkeypatch.setattr(limits, "UPLOAD_STALL_SECONDS", 0.5, raising=False)
+    size = 2 * SMALL_BODY_BYTES
+    async with raw_connections(Toy(max_buffered_bytes=16 * size + 9999)) as connect:
+        uploads = [await connect(head(2 * size) + bytes(size)) for _ in range(16)]
+        replies = asyncio.gather(*(reader.readuntil(b"}}") for reader, _ in uploads))
+        async with asyncio.timeout(10):
+            while trickles and not (await asyncio.wait([replies], timeout=0.05))[0]:
+                for _, writer in uploads:
+                    writer.write(b" ")
+            assert all(reply.startswith(b"HTTP/1.1 408") for reply in await replies)
+        reader, _ = await connect(head(size) + b"{}".ljust(size))
+        assert b" 200 " in await reader.readline()
+
+
+@in_a_loop
+async def test_a_slow_upload_that_keeps_up_is_not_timed_out(monkeypatch):
+    monkeypatch.setattr(limits, "UPLOAD_STALL_SECONDS", 1.0, raising=False)
+    async with raw_connections(Toy()) as connect:
+        reader, writer = await connect(head(2 + 15 * SMALL_BODY_BYTES) + b"{}")
+        for _ in range(15):
+            await asyncio.sleep(0.1)
+            writer.write(b" " * SMALL_BODY_BYTES)
+        assert b" 200 " in await reader.readline()
+
+
+@pytest.mark.parametrize("sent", [b"", b"POST /ask HTTP/1.1\r\nX: ", head(2) + b"{}" + b"GET /"])
+@in_a_loop
+async def test_a_connection_whose_headers_do_not_come_is_closed(sent, monkeypatch):
+    monkeypatch.setattr(listener, "KEEP_ALIVE_SECONDS", 0.2)
+    async with raw_connections(Toy()) as connect:
+        reader, writer = await connect(sent)
+        if b"{}" in sent:
+            await reader.readuntil(b"}")
+            writer.write(b"health")
+        assert await asyncio.wait_for(reader.read(), 10) == b""
+
+
+@in_a_loop
+async def test_a_client_that_stops_reading_is_dropped(monkeypatch):
+    monkeypatch.setattr(listener, "WRITE_STALL_SECONDS", 0.1, raising=False)
+    toy, body = Toy(), b'{"stream": true, "endless": true}'
+    async with raw_connections(toy) as connect:
+        reader, _ = await connect(head(len(body)) + body)
+        assert b" 200 " in await reader.readline()
+        await asyncio.wait_for(toy.app.wait_until_idle(), 10)
+
+
+@in_a_loop
+async def test_a_bug_in_the_middle_of_a_stream_ends_it_with_an_error_event(caplog):
+    async with Toy().client() as client:
+        reply = await client.post("/ask", json={"stream": True, "error": "bug"})
+        last = (await reply.read()).split(b"data: ")[-1]
+    assert json.loads(last)["error"]["code"] == 500
+    assert f"request_id={reply.headers['X-Request-Id']}" in caplog.text and "KeyError" in caplog.text
+
+
+@in_a_loop
+async def test_a_failure_of_the_listener_ends_the_block(monkeypatch):
+    monkeypatch.setattr(uvicorn.Server, "on_tick", None)
+    with pytest.raises(EngineError, match="the HTTP listener failed: TypeError"):
+        async with asyncio.timeout(10), listening(Toy().app, sockets.reserve("127.0.0.1", 0)):
+            await asyncio.Event().wait()

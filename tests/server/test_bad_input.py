@@ -167,7 +167,8 @@ def test_unknown_routes_and_methods_answer_in_the_same_shape(server):
     ]
 
 
-def test_every_route_but_two_needs_the_key(keyed):
+def test_every_route_needs_the_key_except_those_for_probes(keyed):
+    open_paths = "/health", "/metrics", "/health_generate", "/kv_transfer_info", "/get_server_info"
     paths = json.loads(keyed.request("/openapi.json", headers={"x-api-key": KEYS[0]})[1])["paths"]
     assert {*GOOD, "/server_info", "/start_profile", "/metrics"} < set(paths)
     for path, methods in {**paths, "/unknown": ["get"], "/health/": ["get"]}.items():
@@ -178,7 +179,7 @@ def test_every_route_but_two_needs_the_key(keyed):
             {"Authorization": f"Basic {KEYS[0]}"},
             {"x-api-key": "é"},
         ):
-            assert keyed.request(path, body, wrong)[0] == (200 if path in ("/health", "/metrics") else 401)
+            assert keyed.request(path, body, wrong)[0] == (200 if path in open_paths else 401)
         assert keyed.request(path, body, {"Authorization": f"bearer {KEYS[1]}"})[0] != 401
     assert KEYS[0] not in keyed.log
 

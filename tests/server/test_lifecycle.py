@@ -83,6 +83,19 @@ def test_the_drain_has_a_deadline_and_the_port_can_be_used_again():
 
 
 @pytest.mark.slow
+def test_sigterm_is_clean_with_clients_that_never_read():
+    with serve("--drain-timeout", 0.2) as server:
+        # Each chunk of /generate repeats those before it, so this soon fills the connection's buffers.
+        body = {"text": "a", "stream": True, "return_logprob": True, "top_logprobs_num": 20}
+        body["sampling_params"] = {"max_new_tokens": 5000, "ignore_eos": True}
+        with connect(server, "/generate", body), connect(server, "/generate", {}, length=99):
+            wait_until(lambda: "back-pressure" in server.log, "the stream to block")
+            server.process.terminate()
+            assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log and "ERROR" not in server.log
+
+
+@pytest.mark.slow
 def test_a_frozen_engine_fails_health_and_a_dead_one_ends_the_server(tmp_path):
     with serve("--torch-profiler-dir", tmp_path) as server:
         server.json("/start_profile", {})

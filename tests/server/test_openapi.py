@@ -130,7 +130,9 @@ def test_control_routes_and_tickets_match_the_schema(server, tmp_path):
             ["/health", "/v1/models", "/server_info", "/kv_transfer_info"],
             ["/start_profile", "/stop_profile"],
         )
-        assert set(checker.document["paths"]) == {*ROUTES, *gets, *posts, "/metrics", "/openapi.json"}
+        gets += ["/health_generate", "/get_server_info", "/get_model_info", "/get_load"]
+        others = {"/metrics", "/openapi.json", "/release_kv"}
+        assert set(checker.document["paths"]) == {*ROUTES, *gets, *posts, *others}
         for path in gets:
             checker.check(path)
             SchemaChecker(server).check(path)

@@ -3,7 +3,8 @@
     app.py         `HttpApp`, the FastAPI app. Start here: its docstring shows a whole service.
     request.py     `RawRequest`, which a handler receives: the unparsed body, the caller and the event stream.
     responses.py   JSON replies, error replies and server-sent event streams.
-    middleware.py  The key check and the body limit, which run ahead of routing.
+    middleware.py  The request's id, the key check and the body limit, which run ahead of routing.
+    metrics.py     Counts of refusals and endings, and the latency of whole requests.
     openapi.py     The OpenAPI schema of routes whose types are msgspec types.
     listener.py    Runs an app on uvicorn.
 
@@ -11,7 +12,8 @@ The other modules import no web framework, so a command can use them before it m
 
     auth.py        API keys.
     errors.py      The JSON body of an error.
-    limits.py      The largest request.
-    process.py     Stop signals and the limit on open files.
+    limits.py      The largest and the slowest request.
+    process.py     Stop signals, background tasks and the limit on open files.
+    request_log.py A request's id and its lines in the log.
     sockets.py     Listening sockets.
 """

@@ -21,11 +21,12 @@ A whole service looks like this:
         app.draining = True
         await first_of(app.wait_until_idle(), asyncio.sleep(drain_timeout), signals.get())
 
-A request passes any middleware given to `app.add_middleware`, then the key check and the body limit, and
-is then routed. Its reply returns the same way, whether it is a stream, an error or a plain reply.
+A request gets its id, passes any middleware given to `app.add_middleware`, the key check and the body limit,
+and is then routed. Its reply returns the same way, whether it is a stream, an error or a plain reply.
 """
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
@@ -39,10 +40,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from atomlike.errors import EngineError, RequestError
 from atomlike.server.http.auth import DOCS_PATH, Keys
-from atomlike.server.http.middleware import ApiKeyMiddleware, BodyLimitMiddleware
+from atomlike.server.http.errors import error_event, internal_error
+from atomlike.server.http.limits import MAX_BUFFERED_BYTES
+from atomlike.server.http.metrics import HttpMetrics
+from atomlike.server.http.middleware import CALLER, ApiKeyMiddleware, BodyLimitMiddleware, RequestIdMiddleware
 from atomlike.server.http.openapi import Operation, add_operations, package_version
 from atomlike.server.http.process import first_of
 from atomlike.server.http.request import BodyBudget, RawRequest
+from atomlike.server.http.request_log import REQUEST_LOG, RequestLog
 from atomlike.server.http.responses import error_response, json_response
 
 # A handler returns its reply, or None if it has answered through `request.events`. To refuse a request it
@@ -55,26 +60,39 @@ _CLIENT_CLOSED_REQUEST = 499  # This is nginx's status for a client that left. O
 class HttpApp(FastAPI):
     """A FastAPI app with API keys, limits, errors in OpenAI's format, draining, /docs and /openapi.json.
 
-    `name` is "server" or "router", for messages. If `max_buffered_bytes` is given, a large request gets a
-    429 while the bodies that have not been released take up more than that.
+    `name` is "server" or "router", for messages. A large request gets a 429 while the bodies that have not
+    been released take up more than `max_buffered_bytes`.
     """
 
-    def __init__(self, name: str, keys: Keys, max_buffered_bytes: int | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        keys: Keys,
+        max_buffered_bytes: int = MAX_BUFFERED_BYTES,
+        metrics: HttpMetrics | None = None,
+    ) -> None:
         # FastAPI's own /docs would fetch the schema without a key, so both routes are added below instead.
         super().__init__(title=f"atomlike {name}", version=package_version(), openapi_url=None)
         self.draining = False  # Set this to refuse new requests with a 503.
         self.num_in_flight = 0
+        self.metrics = metrics or HttpMetrics(f"{name}_")
         self._name = name
         self._keys = keys
         self._budget = BodyBudget(max_buffered_bytes)
         self._operations: list[Operation] = []
+        self._key_optional: set[str] = set()
         self._idle = asyncio.Event()
         self.add_middleware(BodyLimitMiddleware)
-        self.add_middleware(ApiKeyMiddleware, keys=keys)  # The middleware that is added last runs first.
+        # The middleware that is added last runs first.
+        self.add_middleware(ApiKeyMiddleware, keys=keys, optional_paths=self._key_optional)
         for kind in (RequestError, EngineError, HTTPException, Exception):
             self.add_exception_handler(kind, _handle_error)
         self.add_control_route(Operation("GET", "/openapi.json", "This description"), self._openapi_json)
         self.add_route(DOCS_PATH, self._docs, include_in_schema=False)
+
+    def build_middleware_stack(self) -> ASGIApp:
+        # This goes outside Starlette's own middleware, so that it also sees the 500 for an unhandled error.
+        return RequestIdMiddleware(super().build_middleware_stack(), self._on_error_status)
 
     def add_raw_route(self, operation: Operation, handler: Handler) -> None:
         """Add a route that does work for clients, and whose handler parses the body itself.
@@ -106,8 +124,30 @@ class HttpApp(FastAPI):
 
     def _add(self, operation: Operation, endpoint: Callable[..., Any]) -> None:
         self._operations.append(operation)
+        if not operation.needs_key:
+            self._key_optional.add(operation.path)
         self.router.routes.append(Route(operation.path, endpoint, methods=[operation.method]))
         self.openapi_schema = None
+
+    def is_trusted(self, request: Request) -> bool:
+        """Whether a request to a route that needs no key would also have been let in if it did."""
+        return bool(request.scope[CALLER]) or not self._keys
+
+    def record_refusal(self, log: RequestLog, what: str, status: int, route: str = "other") -> None:
+        self.metrics.refused.labels(route, status).inc()
+        reason = f": {log.refusal}" if log.refusal else ""
+        log.write(f"refused {what} with {status}{reason}", logging.WARNING if status >= 500 else logging.INFO)
+
+    def _on_error_status(self, scope: Scope, status: int) -> None:
+        path, log = scope["path"], scope[REQUEST_LOG]
+        what = f"{scope['method']} {path:.200}"
+        if status == _CLIENT_CLOSED_REQUEST:
+            if not log.has_lines:
+                log.write(f"{what}: {log.seconds:.2f} s, client left")
+        elif (path, status) != ("/health", 503):  # That one is an answer, and routers ask for it very often.
+            # A client chooses the path, so only the app's own paths may become labels.
+            is_known = any(isinstance(route, Route) and route.path == path for route in self.routes)
+            self.record_refusal(log, what, status, path if is_known else "other")
 
     def refuse_if_draining(self) -> None:
         if self.draining:
@@ -158,7 +198,18 @@ async def _run_until_disconnect(handler: Handler, request: RawRequest) -> Respon
     # The handler runs in a task of its own. Waking it for a token then resumes only its own coroutines,
     # and not those of every middleware above it.
     response: Response | None
-    response, _ = await first_of(handler(request), request.wait_for_disconnect())
+    try:
+        response, _ = await first_of(handler(request), request.wait_for_disconnect())
+    except (RequestError, EngineError):
+        raise
+    except Exception as error:
+        # If this reached uvicorn, it would close the connection, which to a router looks like a crash.
+        request.log.write(f"{request.method} {request.path} failed", logging.ERROR, error)
+        if not request.events.started:
+            raise internal_error() from None
+        if not request.events.ended:
+            await request.events.end(error_event(internal_error(), request.path))
+        return None
     if response is None and not request.events.started:
         return Response(status_code=_CLIENT_CLOSED_REQUEST)
     return response

@@ -1,7 +1,9 @@
 """Checks that run ahead of routing, so that no route can be added without them.
 
-Both are pure ASGI middleware, and neither wraps `send`, so they add nothing to the cost of a streamed token.
+All are pure ASGI middleware, and none wraps `send` in a coroutine, which every streamed token would pay for.
 """
+
+from collections.abc import Awaitable, Callable, Container
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -9,17 +11,45 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from atomlike.errors import RequestError
 from atomlike.server.http.auth import Keys
 from atomlike.server.http.limits import MAX_BODY_BYTES, too_large
+from atomlike.server.http.request_log import REQUEST_ID_HEADER, REQUEST_LOG, RequestLog
 from atomlike.server.http.responses import BODY_READ, error_response
 
 CALLER = "atomlike.caller"  # This key of the ASGI scope holds the result of `Keys.caller`.
 
 
-class ApiKeyMiddleware:
-    """Answers 401 to a request that needs a key and has no valid one."""
+class RequestIdMiddleware:
+    """Gives a request its `RequestLog`, returns its id with the reply, and reports an error status."""
 
-    def __init__(self, app: ASGIApp, keys: Keys) -> None:
+    def __init__(self, app: ASGIApp, on_error_status: Callable[[Scope, int], None]) -> None:
+        self._app = app
+        self._on_error_status = on_error_status
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        log = scope[REQUEST_LOG] = RequestLog(Headers(scope=scope).get(REQUEST_ID_HEADER, ""))
+
+        def send_with_id(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                message["headers"] = [
+                    *message.get("headers", ()),
+                    (REQUEST_ID_HEADER.encode(), log.id.encode()),
+                ]
+                if message["status"] >= 400:
+                    self._on_error_status(scope, message["status"])
+            return send(message)
+
+        await self._app(scope, receive, send_with_id)
+
+
+class ApiKeyMiddleware:
+    """Answers 401 to a request that has no valid key, unless its path is open or in `optional_paths`."""
+
+    def __init__(self, app: ASGIApp, keys: Keys, optional_paths: Container[str]) -> None:
         self._app = app
         self._keys = keys
+        self._optional_paths = optional_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
@@ -27,7 +57,9 @@ class ApiKeyMiddleware:
             try:
                 scope[CALLER] = self._keys.caller(scope["path"], Headers(scope=scope))
             except RequestError as error:
-                app = error_response(scope, error)
+                scope[CALLER] = ""
+                if scope["path"] not in self._optional_paths:
+                    app = error_response(scope, error)
         await app(scope, receive, send)
 
 

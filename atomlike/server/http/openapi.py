@@ -32,6 +32,7 @@ class Operation:
     response: Any = Any  # The type of a successful reply that is not streamed.
     event: Any = None  # The type of each server-sent event's data, or None if the route never streams.
     media_type: str = JSON  # The media type of `response`.
+    needs_key: bool = True  # If False, a caller without a valid key is let in, with "" as its name.
 
 
 def package_version() -> str:
@@ -75,6 +76,6 @@ def _describe(operation: Operation, content_of: dict[Any, dict[str, Any]]) -> di
     }
     if operation.request is not None:
         description["requestBody"] = {"required": True, "content": {JSON: content_of[operation.request]}}
-    if operation.path in OPEN_PATHS:
+    if operation.path in OPEN_PATHS or not operation.needs_key:
         description["security"] = []
     return description

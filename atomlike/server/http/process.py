@@ -1,11 +1,16 @@
-"""What a serving process needs from the operating system: stop signals and enough file descriptors."""
+"""What a serving process needs: stop signals, enough file descriptors, and tasks that cannot die unseen."""
 
 import asyncio
 import contextlib
+import logging
 import resource
 import signal
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from typing import Any
+
+from atomlike.errors import EngineError
+
+logger = logging.getLogger(__name__)
 
 
 def stop_signals() -> asyncio.Queue[int]:
@@ -39,3 +44,31 @@ async def first_of(*coroutines: Coroutine[Any, Any, Any]) -> list[Any]:
         return [None if each.cancelled() else each.result() for each in tasks]
     finally:
         del task, tasks  # An exception's traceback has this frame, so these would form a reference cycle.
+
+
+@contextlib.asynccontextmanager
+async def supervised(name: str, work: Coroutine[Any, Any, Any]) -> AsyncIterator[asyncio.Task[Any]]:
+    """Run `work` as a task until the block ends. If it raises, cancel the block and raise `EngineError`.
+
+    A `TaskGroup` would do the same, but would wrap the block's own exceptions in a group.
+    """
+
+    def on_done(task: asyncio.Task[Any]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            logger.error("%s failed", name, exc_info=error)
+            if is_running:
+                interrupt.reschedule(0)
+
+    task, is_running = asyncio.create_task(work), True
+    task.add_done_callback(on_done)
+    try:
+        async with asyncio.timeout(None) as interrupt:
+            try:
+                yield task
+            finally:
+                is_running = False
+                task.cancel()
+    except TimeoutError:
+        if not interrupt.expired():
+            raise
+        raise EngineError(f"{name} failed: {task.exception()!r}") from None

@@ -9,8 +9,10 @@ from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from atomlike.errors import RequestError
+from atomlike.server.http import limits
 from atomlike.server.http.limits import MAX_BODY_BYTES, SMALL_BODY_BYTES, too_large
 from atomlike.server.http.middleware import CALLER
+from atomlike.server.http.request_log import REQUEST_LOG, RequestLog
 from atomlike.server.http.responses import EventStream
 
 _INFLATED_CHUNK_BYTES = 256 << 10
@@ -21,7 +23,7 @@ _MAX_GZIP_MEMBERS = 1024  # Each costs a copy of the input that follows it, howe
 class BodyBudget:
     """The memory that an app's request bodies may take up together, and how much of it they use."""
 
-    max_bytes: int | None
+    max_bytes: int
     used_bytes: int = 0
 
 
@@ -32,6 +34,7 @@ class RawRequest(Request):
         super().__init__(scope, receive, send)
         self.path: str = scope["path"]
         self.caller: str = scope[CALLER]  # An opaque name for the API key, or "" if none is needed.
+        self.log: RequestLog = scope[REQUEST_LOG]
         self.events = EventStream(send)
         # The body, in the pieces in which it arrived. Joining a large body would block the event loop.
         self.chunks: list[bytes] = []
@@ -40,17 +43,30 @@ class RawRequest(Request):
 
     async def read_body(self) -> None:
         """Fill `chunks`. The app calls this before it calls the handler."""
-        budget = self._budget
         compressed = self.headers.get("content-encoding", "").lower() in ("gzip", "deflate")
-        async for chunk in _inflate(self.stream()) if compressed else self.stream():
-            self.chunks.append(chunk)
-            self.body_size += len(chunk)
-            budget.used_bytes += len(chunk)
-            if self.body_size > MAX_BODY_BYTES:  # The middleware sees only the size before inflating.
-                raise too_large()
-            over_budget = budget.max_bytes is not None and budget.used_bytes > budget.max_bytes
-            if over_budget and self.body_size > SMALL_BODY_BYTES:
-                raise RequestError(None, "too many large requests are waiting; try again shortly", 429)
+        now = asyncio.get_running_loop().time
+        deadline = now() + limits.UPLOAD_STALL_SECONDS
+        try:
+            async with asyncio.timeout_at(deadline) as timeout:
+                async for chunk in _inflate(self.stream()) if compressed else self.stream():
+                    self._keep(chunk)
+                    deadline += len(chunk) / limits.MIN_UPLOAD_BYTES_PER_SECOND
+                    deadline = min(deadline, now() + limits.UPLOAD_STALL_SECONDS)
+                    timeout.reschedule(deadline)
+        except TimeoutError:
+            raise RequestError(
+                "body", f"stalled, or was too slow, after {self.body_size} bytes", 408
+            ) from None
+
+    def _keep(self, chunk: bytes) -> None:
+        budget = self._budget
+        self.chunks.append(chunk)
+        self.body_size += len(chunk)
+        budget.used_bytes += len(chunk)
+        if self.body_size > MAX_BODY_BYTES:  # The middleware sees only the size before inflating.
+            raise too_large()
+        if budget.used_bytes > budget.max_bytes and self.body_size > SMALL_BODY_BYTES:
+            raise RequestError(None, "too many large requests are waiting; try again shortly", 429)
 
     def release_body(self) -> None:
         """Free the body and return its bytes to the budget.
@@ -58,7 +74,8 @@ class RawRequest(Request):
         The app does this when the request ends. A handler that runs for long should do it after parsing.
         """
         self._budget.used_bytes -= self.body_size
-        self.chunks, self.body_size = [], 0
+        self.chunks.clear()  # A refusal's traceback may refer to this list, and outlive the request.
+        self.body_size = 0
 
     async def wait_for_disconnect(self) -> None:
         while (await self.receive())["type"] != "http.disconnect":

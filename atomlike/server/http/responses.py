@@ -14,7 +14,8 @@ from starlette.types import Receive, Scope, Send
 
 from atomlike.errors import EngineError, RequestError
 from atomlike.server.http.auth import DOCS_PATH
-from atomlike.server.http.errors import error_body
+from atomlike.server.http.errors import error_body, internal_error, loggable
+from atomlike.server.http.request_log import REQUEST_LOG
 
 JSON = "application/json"
 EVENT_STREAM = "text/event-stream"
@@ -22,7 +23,12 @@ BODY_READ = "atomlike.body_read"  # This key of the ASGI scope is set once the w
 
 _LINGER_SECONDS = 10
 _SILENCE_SECONDS = 0.5
-_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+_ERROR_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    408: {"connection": "close"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "1"},
+}
 _ASK_FOR_PASSWORD = {"www-authenticate": 'Basic realm="Give the API key as the password", charset="UTF-8"'}
 _STREAM_HEADERS = {
     "content-type": f"{EVENT_STREAM}; charset=utf-8",
@@ -31,9 +37,10 @@ _STREAM_HEADERS = {
 }
 
 
-def json_response(content: Any) -> Response:
+def json_response(content: Any, status: int = 200) -> Response:
     """Encode `content` with msgspec, unless it is bytes, which must be JSON already."""
-    return Response(content if isinstance(content, bytes) else msgspec.json.encode(content), media_type=JSON)
+    body = content if isinstance(content, bytes) else msgspec.json.encode(content)
+    return Response(body, status, media_type=JSON)
 
 
 def error_response(scope: Scope, error: Exception) -> Response:
@@ -45,9 +52,10 @@ def error_response(scope: Scope, error: Exception) -> Response:
     elif isinstance(error, EngineError):
         error = RequestError(None, str(error), 503)
     elif not isinstance(error, RequestError):
-        error = RequestError(None, "internal error; the server's log has the cause", 500)
+        error = internal_error()
     elif error.status == 401 and path == DOCS_PATH:
         headers = _ASK_FOR_PASSWORD
+    scope[REQUEST_LOG].refusal = loggable(error)
     body = msgspec.json.encode(error_body(error, path))
     return _LingeringResponse(body, error.status, headers or _ERROR_HEADERS.get(error.status), JSON)
 
@@ -78,7 +86,7 @@ class EventStream:
     """
 
     def __init__(self, send: Send) -> None:
-        self.started = False
+        self.started = self.ended = False
         self._send = send
 
     async def start(self, headers: Mapping[str, str] | None = None) -> None:
@@ -95,3 +103,4 @@ class EventStream:
     async def end(self, events: bytes = b"") -> None:
         """Send the last events. The handler is cancelled at its next `await`, so it should return now."""
         await self._send({"type": "http.response.body", "body": events})
+        self.ended = True

@@ -77,7 +77,23 @@ class KVTransferInfo(ParallelInfo, kw_only=True):
     engine_id: str | UnsetType = UNSET
 
 
-class StartProfileResponse(Struct):
+class ModelInfo(Struct):
+    """The model, under the names that SGLang's and ATOM's routers read."""
+
+    model_path: str
+    tokenizer_path: str | None
+    is_generation: bool
+    architectures: list[str]
+
+
+class LoadInfo(Struct):
+    """`num_tokens` counts the prompts and the output so far of the `num_reqs` open generating requests."""
+
+    num_reqs: int
+    num_tokens: int
+
+
+class StatusResponse(Struct):
     status: Literal["ok"]
 
 
