@@ -7,6 +7,7 @@ from atomlike import envs
 from atomlike.cli.api_key import add_key_flag, keys_from_args
 from atomlike.errors import ConfigError
 from atomlike.server.http import sockets
+from atomlike.server.http.limits import MAX_BODY_BYTES, MAX_BUFFERED_BYTES
 from atomlike.server.router.app import Router
 from atomlike.server.router.policy import Policy
 from atomlike.server.router.worker_pool import WorkerPool
@@ -34,6 +35,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=30,
         help="seconds that running requests get to finish after SIGTERM",
     )
+    parser.add_argument(
+        "--max-buffered-mib",
+        type=int,
+        default=MAX_BUFFERED_BYTES >> 20,
+        help="MiB that the bodies of all open requests may take up; default: %(default)s",
+    )
     add_key_flag(parser)
 
 
@@ -42,7 +49,10 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError("give both --prefill and --decode, or else --worker")
     if not 0 <= args.drain_timeout <= 86400:
         raise ConfigError("--drain-timeout must be from 0 to 86400 seconds")
+    if args.max_buffered_mib << 20 < MAX_BODY_BYTES:
+        raise ConfigError(f"--max-buffered-mib must be at least {MAX_BODY_BYTES >> 20}, the largest body")
     envs.check()
-    router = Router(WorkerPool(args.prefill, args.decode or args.worker), args.policy, keys_from_args(args))
+    pool = WorkerPool(args.prefill, args.decode or args.worker)
+    router = Router(pool, args.policy, keys_from_args(args), args.max_buffered_mib << 20)
     uvloop.run(router.run(sockets.reserve(args.host, args.port), args.drain_timeout))
     return 0

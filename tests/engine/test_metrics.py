@@ -5,12 +5,27 @@ from pathlib import Path
 from atomlike.frontend.metrics import StatsCollector
 from atomlike.protocol import metrics
 from atomlike.protocol.metrics import SharedStats
+from atomlike.server.context_gauges import ContextGauges
+from atomlike.server.http.auth import Keys
+from atomlike.server.http.metrics import HttpMetrics
+from atomlike.server.router.app import Router
+from atomlike.server.router.worker_pool import WorkerPool
 
 DOCS = Path(__file__).parents[2] / "docs"
 
 
 def samples(*stats):
     return [sample for family in StatsCollector(stats, [0]).collect() for sample in family.samples]
+
+
+def served_names():
+    """The names of all the series that a server or a router can report."""
+    router = Router(WorkerPool([], ["http://127.0.0.1:1"]), "round_robin", Keys())
+    registries = HttpMetrics(metrics.PREFIX).registry, router.app.metrics.registry
+    collectors = StatsCollector([SharedStats()], [0]), ContextGauges(), *registries
+    suffixes = {"gauge": [""], "counter": ["_total"], "histogram": ["_bucket", "_count", "_sum"]}
+    families = [family for collector in collectors for family in collector.collect()]
+    return {family.name + suffix for family in families for suffix in suffixes[family.type]}
 
 
 def family_name(name):
@@ -30,10 +45,10 @@ def test_stats_are_shared_through_their_file_and_summed(tmp_path):
 def test_the_dashboard_shows_every_metric_and_no_other():
     panels = json.loads((DOCS / "grafana-dashboard.json").read_text())["panels"]
     used = set(re.findall(r"atomlike:\w+", " ".join(t["expr"] for panel in panels for t in panel["targets"])))
-    served = {sample.name for sample in samples(SharedStats())}
+    served = served_names()
     assert used <= served and set(map(family_name, used)) == set(map(family_name, served))
 
 
 def test_every_metric_is_documented():
     named = set(re.findall(r"`(\w+)[`{]", (DOCS / "metrics.md").read_text()))
-    assert {family_name(sample.name) for sample in samples(SharedStats())} <= named
+    assert set(map(family_name, served_names())) <= named

@@ -1,7 +1,6 @@
 """The router against fake workers. tests/e2e/test_pd*.py put real ones behind it."""
 
 import asyncio
-import contextlib
 import gzip
 import json
 import signal
@@ -11,10 +10,8 @@ import zlib
 
 import aiohttp
 import pytest
-from aiohttp import web
 from starlette.responses import Response
 
-from atomlike.server.http import sockets
 from atomlike.server.http.auth import OPEN_PATHS, Keys
 from atomlike.server.http.limits import MAX_BODY_BYTES
 from atomlike.server.router import worker_pool
@@ -22,129 +19,19 @@ from atomlike.server.router.app import Router
 from atomlike.server.router.stream_tracker import StreamTracker
 from atomlike.server.router.worker_pool import WorkerPool
 from atomlike.server.routes import ROUTES
+from tests.router.fake_workers import (
+    PATH,
+    FakeWorker,
+    chunk,
+    events_of,
+    routed,
+    started,
+    streamed,
+    text_of,
+    until_health,
+)
 from tests.router.tools import in_a_loop, until
 from tests.support.processes import Service, free_port, run
-
-PATH = "/v1/completions"
-
-
-def chunk(name, token, finish=None, padding=0):
-    choice = {"index": 0, "text": f"<{token}>", "token_ids": [token], "finish_reason": finish}
-    return f"data: {json.dumps({'id': name, 'choices': [choice], 'padding': 'x' * padding})}\n\n".encode()
-
-
-def reply_headers(request, media_type):
-    return {
-        "Content-Type": media_type,
-        "X-Request-Id": request.headers.get("X-Request-Id", "none"),
-        "X-Private": "1",
-    }
-
-
-class FakeWorker:
-    """Streams the numbers from its resume point to `max_tokens`. At token `fails_at` it acts out `fault`."""
-
-    def __init__(self, fault=None, fails_at=0, reply=b"{}", status=200, padding=0):
-        self.fault, self.fails_at, self.reply, self.status = fault, fails_at, reply, status
-        self.health, self.requests, self.cancelled, self.go = 200, [], 0, asyncio.Event()
-        self.padding, self.written, self.peers = padding, 0, set()
-
-    async def handle(self, request):
-        if request.path == "/health":
-            return web.Response(status=self.health)
-        self.peers.add(request.transport.get_extra_info("peername"))
-        self.requests.append((await request.read(), request.headers))
-        body = json.loads(self.requests[-1][0] or "{}")
-        try:
-            if body.get("stream") and self.status == 200:
-                return await self._stream(request, body)
-            await self._fail(request, None)
-            return web.Response(
-                body=self.reply, status=self.status, headers=reply_headers(request, "application/json")
-            )
-        except asyncio.CancelledError:
-            self.cancelled += 1
-            raise
-
-    async def _stream(self, request, body):
-        stream = web.StreamResponse(headers=reply_headers(request, "text/event-stream"))
-        await stream.prepare(request)
-        sent = body.get("resume_token_ids", [[]])[0]
-        for token in range(len(sent), body["max_tokens"]):
-            if token == self.fails_at and await self._fail(request, stream):
-                return stream
-            finish = "length" if token == body["max_tokens"] - 1 else None
-            await stream.write(chunk(self.url, token, finish, self.padding))
-            self.written += 1
-        await stream.write(b"data: [DONE]\n\n")
-        return stream
-
-    async def _fail(self, request, stream):
-        if self.fault == "wait":
-            await self.go.wait()
-            return False
-        if self.fault == "error":
-            await stream.write(b'data: {"error": {"message": "the engine died", "code": 500}}\n\n')
-        if self.fault == "cut":
-            if stream:
-                await stream.write(chunk(self.url, 99)[:30])
-            request.transport.close()
-        return self.fault
-
-    @property
-    def bodies(self):
-        return [json.loads(body) for body, _ in self.requests]
-
-
-@contextlib.asynccontextmanager
-async def started(*workers):
-    async with contextlib.AsyncExitStack() as stack:
-        for worker in workers:
-            runner = web.ServerRunner(
-                web.Server(worker.handle, handler_cancellation=True), shutdown_timeout=0.01
-            )
-            await runner.setup()
-            stack.push_async_callback(runner.cleanup)
-            await web.TCPSite(runner, "127.0.0.1", 0).start()
-            worker.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
-        yield
-
-
-@contextlib.asynccontextmanager
-async def routed(*decode_workers, prefill_workers=(), keys=()):
-    async with started(*prefill_workers, *decode_workers):
-        router = Router(
-            WorkerPool([w.url for w in prefill_workers], [w.url for w in decode_workers]),
-            "round_robin",
-            Keys(keys),
-        )
-        sock = sockets.reserve("127.0.0.1", 0)
-        async with router.serving(sock), aiohttp.ClientSession(sockets.url_of(sock)) as client:
-            yield client
-
-
-@pytest.fixture(autouse=True)
-def quick_probes(monkeypatch):
-    monkeypatch.setattr(worker_pool, "PROBE_EVERY_S", 0.02)
-    monkeypatch.setattr(worker_pool, "PROBE_WHILE_DOWN_S", 0.02)
-
-
-async def until_health(client, status):
-    while (await client.get("/health")).status != status:
-        await asyncio.sleep(0.01)
-
-
-async def streamed(client, path=PATH, **body):
-    return await events_of(await client.post(path, json={"stream": True, "max_tokens": 5, **body}))
-
-
-async def events_of(reply):
-    lines = [line[6:] for line in (await reply.read()).split(b"\n\n") if line]
-    return [line.decode() if line == b"[DONE]" else json.loads(line) for line in lines]
-
-
-def text_of(events):
-    return "".join(event["choices"][0]["text"] for event in events[:-1])
 
 
 @in_a_loop
@@ -401,7 +288,9 @@ async def test_a_compressed_body_is_inflated_up_to_the_limit(encoding, compress)
 async def test_the_router_describes_the_servers_routes_with_their_types():
     async with routed(FakeWorker()) as client:
         paths = (await (await client.get("/openapi.json")).json())["paths"]
-    assert set(paths) == {*ROUTES, "/v1/models", "/server_info", "/health", "/metrics", "/openapi.json"}
+    forwarded = {"/v1/models", "/server_info", "/get_server_info", "/get_model_info"}
+    own = {"/health", "/metrics", "/openapi.json", "/start_profile", "/stop_profile"}
+    assert set(paths) == {*ROUTES, *forwarded, *own}
     replies = paths[PATH]["post"]["responses"]["200"]["content"]
     assert replies["application/json"]["schema"]["$ref"].endswith("/CompletionResponse")
     events = [each["$ref"].rpartition("/")[2] for each in replies["text/event-stream"]["schema"]["anyOf"]]
@@ -498,12 +387,12 @@ async def test_a_slow_client_slows_its_worker_and_loses_nothing_in_a_failover(mo
 
 @in_a_loop
 async def test_only_the_listed_headers_are_forwarded_in_each_direction():
-    headers = {"X-Request-Id": "né", "Anthropic-Version": "1", "Cookie": "a=b"}
+    headers = {"X-Request-Id": "a-1", "Anthropic-Version": "1", "Cookie": "a=b"}
     async with routed(worker := FakeWorker()) as client:
         for body in ({}, {"stream": True, "max_tokens": 1}):
             reply = await client.post(PATH, json=body, headers=headers)
-            assert reply.headers["X-Request-Id"] == "né" and "X-Private" not in reply.headers
-            assert [worker.requests[-1][1].get(name) for name in headers] == ["né", "1", None]
+            assert reply.headers["X-Request-Id"] == "a-1" and "X-Private" not in reply.headers
+            assert [worker.requests[-1][1].get(name) for name in headers] == ["a-1", "1", None]
 
 
 def test_the_router_loads_neither_torch_nor_a_second_http_server():

@@ -2,10 +2,9 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -16,19 +15,31 @@ from atomlike.errors import RequestError
 from atomlike.server.http import sockets
 from atomlike.server.http.app import HttpApp
 from atomlike.server.http.auth import Keys
+from atomlike.server.http.limits import MAX_BUFFERED_BYTES
 from atomlike.server.http.listener import listening
+from atomlike.server.http.metrics import HttpMetrics
 from atomlike.server.http.openapi import Operation
 from atomlike.server.http.process import first_of, raise_open_files_limit, stop_signals
 from atomlike.server.http.request import RawRequest
 from atomlike.server.http.responses import json_response
+from atomlike.server.router.broadcast import BroadcastResponse, broadcast
 from atomlike.server.router.forwarder import RequestForwarder
 from atomlike.server.router.policy import Policy
+from atomlike.server.router.retries import RetryBudget
 from atomlike.server.router.worker_pool import WorkerPool
 from atomlike.server.routes import ROUTES
-from atomlike.server.routes.info import HealthResponse, ModelList, ServerInfo
+from atomlike.server.routes.info import HealthResponse, ModelInfo, ModelList, ServerInfo
 
-_MODELS = Operation("GET", "/v1/models", "The model that is served", response=ModelList)
-_SERVER_INFO = Operation("GET", "/server_info", "The settings of one worker", response=ServerInfo)
+_FORWARDED = (
+    Operation("GET", "/v1/models", "The model that is served", response=ModelList),
+    Operation("GET", "/server_info", "The settings of one worker", response=ServerInfo),
+    Operation("GET", "/get_server_info", "SGLang's name for /server_info", response=ServerInfo),
+    Operation("GET", "/get_model_info", "The model, in SGLang's format", response=ModelInfo),
+)
+_BROADCAST = (
+    Operation("POST", "/start_profile", "Start a trace on every worker", response=BroadcastResponse),
+    Operation("POST", "/stop_profile", "Write every worker's traces", response=BroadcastResponse),
+)
 _HEALTH = Operation("GET", "/health", "200 while a worker can answer", response=HealthResponse)
 _METRICS = Operation("GET", "/metrics", "Prometheus metrics", response=str, media_type="text/plain")
 _SHUTTING_DOWN = "the router is shutting down"
@@ -39,18 +50,25 @@ logger = logging.getLogger(__name__)
 class Router:
     """Serves the server's API by forwarding each request to the workers in a pool."""
 
-    def __init__(self, pool: WorkerPool, policy: Policy, keys: Keys) -> None:
+    def __init__(
+        self, pool: WorkerPool, policy: Policy, keys: Keys, max_buffered_bytes: int = MAX_BUFFERED_BYTES
+    ) -> None:
         self._pool = pool
         self._policy = policy
         self._num_failovers = 0
         self._deadlines: set[asyncio.Timeout] = set()  # Each request has one, which expires at shutdown.
-        self.app = HttpApp("router", keys)
-        generate = functools.partial(self._handle, RequestForwarder.generate)
-        forward = functools.partial(self._handle, RequestForwarder.forward)
+        self._recoveries: set[asyncio.Future[None]] = set()
+        metrics = HttpMetrics("atomlike:router_", ("complete", "abort", "error"))
+        metrics.registry.register(self)
+        self.app = HttpApp("router", keys, max_buffered_bytes, metrics)
         for path, route in ROUTES.items():
-            self.app.add_raw_route(route.operation(path), generate if route.generates else forward)
-        self.app.add_raw_route(_MODELS, forward)
-        self.app.add_raw_route(_SERVER_INFO, forward)
+            self.app.add_raw_route(
+                route.operation(path), self._generate if route.generates else self._forward
+            )
+        for operation in _FORWARDED:
+            self.app.add_raw_route(operation, self._forward)
+        for operation in _BROADCAST:
+            self.app.add_raw_route(operation, self._broadcast)
         self.app.add_control_route(_HEALTH, self._health)
         self.app.add_control_route(_METRICS, self._metrics)
 
@@ -76,23 +94,68 @@ class Router:
                 for deadline in self._deadlines:
                     deadline.reschedule(0)
 
-    async def _handle(
-        self, answer: Callable[[RequestForwarder], Awaitable[Response | None]], request: RawRequest
-    ) -> Response | None:
-        forwarder = RequestForwarder(self._pool, self._policy, request)
+    async def _forward(self, request: RawRequest) -> Response:
+        with self._forwarder(request) as forwarder:
+            async with self._until_shutdown():
+                return await forwarder.forward()
+
+    async def _broadcast(self, request: RawRequest) -> Response:
+        async with self._until_shutdown():
+            return await broadcast(self._pool, request)
+
+    async def _generate(self, request: RawRequest) -> Response | None:
+        with self._forwarder(request) as forwarder:
+            status = None  # It stays None if the client leaves.
+            try:
+                async with self._until_shutdown():
+                    reply = await forwarder.generate()
+                status = 200 if reply is None else reply.status_code
+                return reply
+            except RequestError as error:
+                status = error.status
+                if not request.events.started:
+                    raise
+                await forwarder.fail_stream(error)
+                return None
+            except Exception:
+                status = 500
+                raise
+            finally:
+                self._record_ending(request, forwarder, status)
+
+    @contextlib.contextmanager
+    def _forwarder(self, request: RawRequest) -> Iterator[RequestForwarder]:
+        with contextlib.closing(RetryBudget(self._recoveries)) as retries:
+            try:
+                yield RequestForwarder(self._pool, self._policy, request, retries)
+            finally:
+                self._num_failovers += retries.num_failures
+                request.release_body()
+
+    @contextlib.asynccontextmanager
+    async def _until_shutdown(self) -> AsyncIterator[None]:
         deadline = asyncio.timeout(None)
         try:
             async with deadline:
                 self._deadlines.add(deadline)
-                return await answer(forwarder)
+                yield
         except TimeoutError:
-            if not request.events.started:
-                raise RequestError(None, _SHUTTING_DOWN, 503) from None
-            await forwarder.fail_stream(_SHUTTING_DOWN)
-            return None
+            raise RequestError(None, _SHUTTING_DOWN, 503) from None
         finally:
             self._deadlines.discard(deadline)
-            self._num_failovers += forwarder.num_failures
+
+    def _record_ending(self, request: RawRequest, forwarder: RequestForwarder, status: int | None) -> None:
+        if status is not None and status >= 400 and not request.events.started:
+            return  # The app logs and counts this as a refusal.
+        reason = "abort" if status is None else "complete"
+        if forwarder.stream_failed or (status or 0) >= 400:
+            reason = "error"
+        self.app.metrics.finished.labels(reason).inc()
+        if reason == "complete":
+            self.app.metrics.latency.observe(request.log.seconds)
+        workers = ", ".join(f"{worker.role} {worker.url}" for worker in forwarder.workers)
+        request.log.finish_reason = reason
+        request.log.write(f"{request.path}: {request.log.seconds:.2f} s, by {workers}")
 
     async def _health(self, _: Request) -> Response:
         self.app.refuse_if_draining()
@@ -101,7 +164,7 @@ class Router:
         return json_response(HealthResponse("ok"))
 
     async def _metrics(self, _: Request) -> Response:
-        return Response(generate_latest(self), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(self.app.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     def collect(self) -> Iterator[Metric]:
         """Yield the metrics. This method makes the router a Prometheus collector."""

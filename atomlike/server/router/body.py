@@ -1,9 +1,13 @@
 """Reads and edits the top-level fields of a JSON body.
 
 Each value stays as the bytes in which it arrived until it is asked for. A long prompt or list of token ids
-is therefore never parsed, and reaches the worker unchanged.
+is therefore never parsed, and reaches the worker unchanged. A client's body costs a few passes over its
+bytes, and never a Python object for each of its items.
 """
 
+import codecs
+import contextlib
+import itertools
 import json
 import re
 import secrets
@@ -13,33 +17,87 @@ import msgspec
 from msgspec import Raw
 
 from atomlike.errors import RequestError
+from atomlike.server.http.limits import SMALL_BODY_BYTES
 
 T = TypeVar("T")
 Fields = dict[str, Any]  # Each value is `Raw`, unless the router has set it.
 
-ID_FIELDS = ("prompt_token_ids", "prompt_token_ids_b64")
-_PROMPT_FIELDS = ("tools", "system", "messages", "prompt", "text", "input_ids", "prompt_token_ids")
+MAX_FIELDS = 1024  # This bounds the fields of a request, and those of its `sampling_params`.
+_PROMPT_FIELDS = (
+    "cache_salt",
+    "tools",
+    "system",
+    "messages",
+    "prompt",
+    "text",
+    "input_ids",
+    "prompt_token_ids",
+)
 _SGLANG_NAMES = {"max_tokens": "max_new_tokens", "seed": "sampling_seed"}
 _BATCH = re.compile(rb'\[\s*["\[]')  # This matches a list of strings or of lists, but not one of token ids.
 _FIELDS_DECODER = msgspec.json.Decoder(dict[str, Raw])
+# Each of these starts the escape of a surrogate. Its stand-in has a byte that UTF-8 never uses.
+_SURROGATE_MASKS = ((b"\\ud", b"\\n\xfe"), (b"\\uD", b"\\n\xff"))
 
 encode = msgspec.json.encode
 
 
+class _FieldName(str):
+    """msgspec does not know this type, so it calls a hook for each name, which can count them."""
+
+
 def split_fields(data: bytes | Raw) -> Fields:
-    """Split a JSON object into its top-level fields."""
+    """Split a JSON object from a worker into its top-level fields."""
     try:
-        try:
-            return _FIELDS_DECODER.decode(data)
-        except msgspec.DecodeError:
-            # msgspec rejects half of a surrogate pair, but the workers accept it and replace it.
-            loose = json.loads(bytes(data))
+        return _FIELDS_DECODER.decode(data)
+    except (ValueError, RecursionError):
+        raise _not_an_object() from None
+
+
+def split_request(data: bytes | Raw) -> Fields:
+    """Split a JSON object from a client. Like a worker, this accepts more than msgspec does."""
+    with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+        return _split_within_limit(data)
+    data = bytes(data).removeprefix(codecs.BOM_UTF8)
+    try:
+        if len(data) <= SMALL_BODY_BYTES:  # Python's parser also takes NaN, but builds every value.
+            loose = json.loads(data)
             return {name: Raw(json.dumps(value)) for name, value in loose.items() if name.isprintable()}
+        # msgspec rejects half of a surrogate pair, so those are hidden from it.
+        for escape, mask in _SURROGATE_MASKS:
+            data = data.replace(escape, mask)
+        fields = _split_within_limit(data)
+    except RequestError:
+        raise
     except (ValueError, AttributeError, RecursionError):
-        raise RequestError("body", "is not a JSON object, or is nested too deeply") from None
+        raise _not_an_object() from None
+    for escape, mask in _SURROGATE_MASKS:
+        fields = {name: Raw(bytes(value).replace(mask, escape)) for name, value in fields.items()}
+    return fields
 
 
-def read(fields: Fields, name: str, kind: type[T] | Any = Any) -> T | None:
+def _split_within_limit(data: bytes | Raw) -> Fields:
+    numbers = itertools.count(1)
+
+    def count(_: type, name: str) -> _FieldName:
+        if next(numbers) > MAX_FIELDS:
+            raise OverflowError  # msgspec would turn a `RequestError`, like any ValueError, into its own.
+        return _FieldName(name)
+
+    try:
+        fields = msgspec.json.decode(data, type=dict[_FieldName, Raw], dec_hook=count)
+    except OverflowError:
+        raise RequestError("body", f"has an object with more than {MAX_FIELDS} fields") from None
+    except RecursionError:
+        raise _not_an_object() from None
+    return {str(name): value for name, value in fields.items()}
+
+
+def _not_an_object() -> RequestError:
+    return RequestError("body", "is not a JSON object, or is nested too deeply")
+
+
+def read(fields: Fields, name: str, kind: type[T] | Any) -> T | None:
     """Parse a small field. Returns None if it is absent, or has the wrong type, which a worker reports."""
     value = fields.get(name)
     try:
@@ -51,7 +109,7 @@ def read(fields: Fields, name: str, kind: type[T] | Any = Any) -> T | None:
 def nested(fields: Fields, name: str) -> Fields:
     """Split a field that holds an object. The result is empty if it holds anything else."""
     value = fields.get(name)
-    return split_fields(value) if isinstance(value, Raw) and memoryview(value)[:1] == b"{" else {}
+    return split_request(value) if isinstance(value, Raw) and memoryview(value)[:1] == b"{" else {}
 
 
 def prompt_bytes(body: Fields) -> bytes:
@@ -64,7 +122,12 @@ def _prompt_batch(body: Fields) -> Raw | None:
     return next((value for value in values if value is not None and _BATCH.match(value)), None)
 
 
-def count_prompts(body: Fields) -> int:
+def has_several_prompts(body: Fields) -> bool:
+    batch = _prompt_batch(body)
+    return batch is not None and read({"prompts": batch}, "prompts", tuple[Raw]) is None
+
+
+def _count_prompts(body: Fields) -> int:
     batch = _prompt_batch(body)
     return len(read({"prompts": batch}, "prompts", list[Raw]) or [batch])
 
@@ -85,7 +148,8 @@ def _sampling_value(path: str, body: Fields, name: str) -> int | None:
 
 
 def count_choices(path: str, body: Fields) -> int:
-    return count_prompts(body) * (_sampling_value(path, body, "n") or 1)
+    """This lists the prompts, so call it only once a worker has accepted their number."""
+    return _count_prompts(body) * (_sampling_value(path, body, "n") or 1)
 
 
 def wants_no_tokens(path: str, body: Fields) -> bool:
@@ -97,7 +161,7 @@ def ensure_seed(path: str, body: Fields) -> None:
     # A batch of prompts gets no seed, because one seed would correlate their samples. A malformed seed is
     # left for the worker to reject.
     unseeded = _sampling_value(path, body, "seed") is None and bytes(body.get("seed", b"null")) == b"null"
-    if unseeded and count_prompts(body) == 1:
+    if unseeded and not has_several_prompts(body):
         body["seed"] = secrets.randbits(53)
 
 
@@ -122,3 +186,10 @@ def extract_ticket(reply: bytes) -> Fields:
     if ticket and "prompt_token_ids" in fields:
         ticket["prompt_token_ids"] = fields["prompt_token_ids"]
     return ticket
+
+
+def says_engine_died(reply: bytes) -> bool:
+    """Whether a worker's error reply says that its engine stopped while it had the request."""
+    with contextlib.suppress(RequestError):
+        return "engine_died" in nested(split_fields(reply), "error")
+    return False

@@ -2,18 +2,16 @@
 
 from array import array
 from collections import defaultdict
+from functools import cached_property
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
 
 from atomlike.server.router.body import Fields, count_choices, encode, nested, read, split_fields
+from atomlike.server.router.failures import WorkerFailed, failure_for
 
 _DATA = b"data: "
-
-
-class WorkerFailed(Exception):
-    """A worker could not finish a request, but another worker might."""
 
 
 class _EventChoice(Struct):
@@ -50,13 +48,14 @@ class StreamTracker:
     def __init__(self, path: str, body: Fields, always_ids: bool = False) -> None:
         self.has_output = False  # Some events have been released to the client.
         self.ended = False
+        self.has_error = False  # The stream has ended with an error that is the request's own fault.
+        self.num_new_tokens = 0  # The most tokens that the current worker has added to one choice.
         self._path = path
         self._body = body
-        self._wants_prompt_ids = bool(read(body, "return_token_ids"))
+        self._wants_prompt_ids = bool(read(body, "return_token_ids", bool))
         self._wants_ids = self._wants_prompt_ids or always_ids
         self._tokens: dict[int, array[int]] = defaultdict(lambda: array("q"))
-        # The client may itself be resuming a stream, with these ids for each choice.
-        self._client_resume_ids: list[list[int]] = read(body, "resume_token_ids", list[list[int]]) or []
+        self._num_earlier_tokens: dict[int, int] = {}  # For each choice, these came from earlier workers.
         self._finished: set[int] = set()
         self._identity: Fields = {}  # The reply keeps the first worker's `id` and `created`.
         self._resumed = False
@@ -71,6 +70,8 @@ class StreamTracker:
         """Return the body for the next worker, which either starts the stream or resumes it."""
         self._partial.clear()
         self._held.clear()
+        self.num_new_tokens = 0
+        self._num_earlier_tokens = {index: len(tokens) for index, tokens in self._tokens.items()}
         request = self._body | {"return_token_ids": True}
         if not self._wants_prompt_ids:
             request["return_prompt_token_ids"] = False
@@ -84,11 +85,16 @@ class StreamTracker:
             self._identity = {}
         return request
 
+    @cached_property
+    def _client_resume_ids(self) -> list[list[int]]:
+        """The client may itself be resuming a stream. Its ids are parsed only after a worker took them."""
+        return read(self._body, "resume_token_ids", list[list[int]]) or []
+
     def _sent_ids(self, index: int) -> list[int]:
         earlier = self._client_resume_ids[index] if index < len(self._client_resume_ids) else []
         return earlier + self._tokens[index].tolist()
 
-    def feed(self, data: bytes) -> tuple[bytes, str | None]:
+    def feed(self, data: bytes) -> tuple[bytes, WorkerFailed | None]:
         """Take bytes from the worker. Return the events for the client, and the worker's error if any."""
         searched = max(0, len(self._partial) - 1)
         self._partial += data
@@ -105,7 +111,7 @@ class StreamTracker:
                     self._held.clear()
                     self.has_output = True
         except WorkerFailed as error:
-            return b"".join(ready), str(error)
+            return b"".join(ready), error
         return b"".join(ready), None
 
     def _hold(self, raw: bytes) -> bool:
@@ -119,8 +125,11 @@ class StreamTracker:
             event = _EVENT.decode(data)
         except msgspec.DecodeError as error:
             raise WorkerFailed(f"it sent a malformed event: {error}") from None
-        if event.error and event.error.get("code") not in range(400, 500):
-            raise WorkerFailed(event.error.get("message"))
+        if event.error:
+            status = event.error.get("code")
+            if status == 429 or status not in range(400, 500):
+                raise failure_for(status, "engine_died" in event.error, str(event.error.get("message")))
+            self.has_error = True
         self.ended |= event.type == "message_stop" or event.error is not None
         choice = event.choices[0] if event.choices else event
         if (event.choices or event.output_ids is not None) and choice.index in self._finished:
@@ -135,6 +144,8 @@ class StreamTracker:
             self._tokens[index].extend(event.output_ids[len(self._sent_ids(index)) :])
         else:
             self._tokens[index].extend(choice.token_ids or ())
+        num_new = len(self._tokens[index]) - self._num_earlier_tokens.get(index, 0)
+        self.num_new_tokens = max(self.num_new_tokens, num_new)
         # On /v1/messages a worker sends a ping only to deliver ids that produced no other event.
         if self._wants_ids or event.type != "ping":
             self._held.append(head + marker + data + b"\n\n")
