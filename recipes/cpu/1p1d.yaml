@@ -7,7 +7,6 @@ run_on_hardware: true  # It has been run on two cores of an AMD EPYC (Zen 5).
 
 hardware:
   device: cpu
-  servers_per_node: 2
 
 roles:
   prefill:
