@@ -23,7 +23,7 @@ from atomlike.doctor.bandwidth import bytes_moved, copy_bandwidth
 from atomlike.executor.uniproc import UniProcExecutor
 from atomlike.log import start_logging
 from atomlike.mono.program import bucket
-from atomlike.protocol.cache_spec import ZERO_STATE
+from atomlike.protocol.cache_spec import ZERO_STATE, disjoint_blocks
 from atomlike.protocol.executor import MonoInfo
 from atomlike.protocol.plan import BlockTableUpdate, Plan, SamplingMetadata
 from atomlike.worker.model_runner import ModelRunner
@@ -34,7 +34,9 @@ BLOCK = 16
 def plans(runner: ModelRunner, rows: int, context: int, steps: int) -> Iterator[Plan]:
     """Each sequence's prompt, then `steps` decode steps. Tokens are random, so that experts vary."""
     info, random, blocks = runner.info, np.random.default_rng(0), -(-(context + steps) // BLOCK)
-    attention_groups = [index for index, group in enumerate(info.groups) if group.kind.name != "recurrent"]
+    ids = disjoint_blocks(info.groups, rows * blocks, 3 * rows)
+    tables = {index: ids[index] for index, group in enumerate(info.groups) if group.kind.name != "recurrent"}
+    states = next((each for index, each in enumerate(ids) if index not in tables), range(3 * rows))
 
     def plan(seqs: list[int], start: int, count: int, step_number: int) -> Plan:
         first = [seq for seq in seqs if not start]
@@ -46,12 +48,14 @@ def plans(runner: ModelRunner, rows: int, context: int, steps: int) -> Iterator[
             token_ids=random.integers(info.vocab_size, size=count * len(seqs), dtype=np.int32).tobytes(),
             sampling_metadata=[SamplingMetadata(req_pool_idx=seq, prompt_len=context) for seq in first],
             block_table_updates=[
-                BlockTableUpdate(group, seq, 0, list(range(seq * blocks, (seq + 1) * blocks)))
-                for group in attention_groups
+                BlockTableUpdate(group, seq, 0, list(table[seq * blocks : (seq + 1) * blocks]))
+                for group, table in tables.items()
                 for seq in first
             ],
-            state_reads=[3 * seq + (step_number - 1) % 3 if start else ZERO_STATE for seq in seqs],
-            state_writes=[((i + 1) * count - 1, 3 * seq + step_number % 3) for i, seq in enumerate(seqs)],
+            state_reads=[states[3 * seq + (step_number - 1) % 3] if start else ZERO_STATE for seq in seqs],
+            state_writes=[
+                ((i + 1) * count - 1, states[3 * seq + step_number % 3]) for i, seq in enumerate(seqs)
+            ],
         )
 
     yield from (plan([seq], 0, context, 0) for seq in range(rows))

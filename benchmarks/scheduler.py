@@ -7,17 +7,21 @@ import numpy as np
 
 from atomlike.config import make_config
 from atomlike.engine.core import EngineCore
-from atomlike.protocol.cache_spec import CacheGroup, CacheKind
+from atomlike.protocol.cache_spec import CacheKind
 from atomlike.protocol.engine_messages import AddRequest, EngineCoreRequest
 from atomlike.protocol.executor import MonoInfo, WorkerInfo
 from atomlike.protocol.metrics import SharedStats
 from atomlike.protocol.plan import ModelRunnerOutput
 from atomlike.protocol.sampling import SamplingParams
+from atomlike.worker.sizing import RankMemory, size_pools
 
 PAGED, WINDOWED, RECURRENT = CacheKind("paged"), CacheKind("windowed", 128), CacheKind("recurrent")
 
 
 def make_core(*kinds: CacheKind) -> EngineCore:
+    block_bytes = [(kind, 4096 * (100 if kind == RECURRENT else 1)) for kind in kinds]
+    config = make_config(model="none", num_kv_blocks=200_000, max_num_seqs=512)
+    sizes = size_pools(config, [RankMemory(1 << 40, 1 << 40, block_bytes)], 1 << 21, 16384, 1)
     info = WorkerInfo(
         architecture="none",
         fingerprint="",
@@ -30,13 +34,13 @@ def make_core(*kinds: CacheKind) -> EngineCore:
         max_model_len=1 << 21,
         max_num_batched_tokens=16384,
         max_num_seqs=512,
-        groups=tuple(CacheGroup(kind=kind, blocks=200_000, block_tokens=16) for kind in kinds),
+        groups=sizes.groups,
         depth=1,
         async_scheduling=False,
         ops={},
         mono=MonoInfo(enabled=False),
     )
-    return EngineCore(make_config(model="none"), info, SharedStats(), lambda message: None)
+    return EngineCore(config, info, SharedStats(), lambda message: None)
 
 
 def add(core: EngineCore, id: int, length: int, max_tokens: int, seed: int) -> None:

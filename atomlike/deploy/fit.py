@@ -3,6 +3,7 @@
 It needs no weights and no GPU. Shapes come from the real loader, and pool sizes from the worker's own rule.
 """
 
+import bisect
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,7 +15,7 @@ from atomlike.models.loader.checkpoint import resolve_dtype
 from atomlike.models.loader.footprint import RankFootprint, footprint
 from atomlike.models.registry import read_spec
 from atomlike.mono.admission import mono_refusals
-from atomlike.protocol.cache_spec import ITEM_BYTES, CacheKind, capacity
+from atomlike.protocol.cache_spec import ITEM_BYTES, CacheGroup, CacheKind, capacity, fit_together
 from atomlike.worker.sizing import (
     CPU_SHARES,
     CPU_STEP_TOKENS,
@@ -23,6 +24,7 @@ from atomlike.worker.sizing import (
     PoolSizes,
     RankMemory,
     block_bytes,
+    block_strides,
     cache_dtype,
     intermediates_held,
     size_pools,
@@ -142,19 +144,37 @@ class RoleFit:
         return next((reason for refused, reason in refusals if refused), None)
 
     def pool_bytes(self, rank: PlannedRank, *, recurrent: bool) -> int:
-        blocks = {group.kind: group.blocks for group in self.sizes.groups} if self.sizes else {}
-        chosen = [(kind, size) for kind, size in rank.block_bytes if (kind.name == "recurrent") == recurrent]
-        return sum(blocks.get(kind, 0) * size for kind, size in chosen)
+        """Returns the bytes of the states of --max-num-seqs running sequences, or of the rest of the cache.
+
+        The two share their memory, so either can use what the other leaves idle.
+        """
+        if self.sizes is None:
+            return 0
+        by_group = list(
+            zip(self.sizes.groups, block_strides(self.sizes.groups, rank.block_bytes), strict=True)
+        )
+        states = sum(
+            min(self.sizes.max_num_seqs * group.states_per_sequence, group.blocks) * stride
+            for group, stride in by_group
+        )
+        whole = max(group.addressable_blocks * stride for group, stride in by_group)
+        return states if recurrent else whole - states
 
     def concurrency(self, context: int) -> int:
         """Returns how many requests of `context` tokens fit at once, if they share no prefix."""
         assert self.sizes is not None
-        counts = [self.sizes.max_num_seqs]
-        for group in self.sizes.groups:
-            if group.kind.name != "recurrent":
-                held = min(context, group.kind.window + group.block_tokens) if group.kind.window else context
-                counts.append(group.blocks // -(-held // group.block_tokens))
-        return min(counts)
+        groups = self.sizes.groups
+
+        def blocks(group: CacheGroup) -> int:
+            if group.kind.name == "recurrent":
+                return group.states_per_sequence
+            held = min(context, group.kind.window + group.block_tokens) if group.kind.window else context
+            return -(-held // group.block_tokens)
+
+        def too_many(count: int) -> bool:
+            return not fit_together(groups, [count * blocks(group) for group in groups])
+
+        return bisect.bisect_left(range(1, self.sizes.max_num_seqs + 1), True, key=too_many)
 
     @property
     def longest_context(self) -> int:

@@ -54,7 +54,7 @@ class EngineCore:
         self._unstarted: set[int] = set()
         self._starved_since: dict[Sequence, float] = {}
         self._next_starvation_check = 0.0
-        stats.values[metrics.BLOCKS] = sum(group.blocks for group in info.groups)
+        stats.values[metrics.BLOCKS] = self.scheduler.kv_cache.num_blocks
 
     def add_request(self, command: AddRequest) -> SequenceGroup:
         """Take a request in, or raise RequestError. It runs only after `start_request`."""
@@ -196,7 +196,7 @@ class EngineCore:
 
     def publish_gauges(self) -> None:
         values, scheduler = self.stats.values, self.scheduler
-        quarantined = self.transfers.num_quarantined_blocks
+        quarantined = scheduler.kv_cache.num_quarantined_blocks
         values[metrics.RUNNING] = len(scheduler.running)
         values[metrics.WAITING] = len(scheduler.waiting) + len(scheduler.ready) + len(self._unstarted)
         values[metrics.WAITING_FOR_REMOTE_KVS] = len(scheduler.waiting_for_remote_kvs)

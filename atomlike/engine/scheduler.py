@@ -150,6 +150,9 @@ class Scheduler:
         self._num_plans_in_flight += 1
         return batch
 
+    def num_spare_states(self, num_needed: int) -> int:
+        return self.kv_cache.num_spare_states(num_needed, len(self.running))
+
     def _decodable(self) -> list[Sequence]:
         """The running sequences that are past their prefill, and whose next token can be scheduled."""
         decodable = [
@@ -164,36 +167,52 @@ class Scheduler:
         if self.kv_cache.state_pool and self._num_plans_in_flight:  # running ahead takes one more state block
             idle = [s for s in decodable if not s.num_plans_in_flight]
             ahead = [s for s in decodable if s.num_plans_in_flight]
-            return idle + ahead[: self.kv_cache.num_spare_states(len(idle))]
+            return idle + ahead[: self.num_spare_states(len(idle))]
         return decodable
 
     def _add_decodes(self, batch: ScheduledBatch, sequences: list[Sequence]) -> None:
         """This is the hot path. Most sequences need only their token, and those are added all together."""
         fast = [s for s in sequences if s.num_planned_tokens < s.fast_path_end and not s.draft_token_ids]
-        num_preemptions = self.num_preemptions
-        for sequence in [
-            s for s in sequences if s.num_planned_tokens >= s.fast_path_end or s.draft_token_ids
-        ]:
-            only_lacks_a_block = sequence.fast_path_end and not sequence.draft_token_ids
-            if only_lacks_a_block and sequence.blocks.append_block(
-                sequence.req_pool_idx, batch.cache_updates
-            ):
-                sequence.fast_path_end = sequence.blocks.capacity
-                fast.append(sequence)
-            else:
-                self._add_tokens(batch, sequence)
-        if num_preemptions != self.num_preemptions:
-            fast = [s for s in fast if s.status is SequenceStatus.RUNNING]
-        state_pool = self.kv_cache.state_pool
-        fitting = min(self._token_budget - batch.num_tokens, state_pool.num_free if state_pool else len(fast))
+        grown = self._add_slow_decodes(batch, sequences, fast) if len(fast) < len(sequences) else []
+        fitting, state_pool = self._token_budget - batch.num_tokens, self.kv_cache.state_pool
+        if state_pool and len(state_pool.empty_pages) < len(fast):
+            fitting = min(fitting, state_pool.num_free)
         fast, left_over = fast[:fitting], fast[fitting:]
         if state_pool:
             states = [s.blocks.states for s in fast if s.blocks.states]
             lengths = [s.num_planned_tokens + 1 for s in fast]
             advance_decodes(state_pool, states, lengths, batch.num_tokens, batch.cache_updates)
         batch.add_decodes(fast)
+        for sequence in grown:
+            if sequence in left_over:
+                sequence.fast_path_end = 0  # so that the workers hear of its new block when it next runs
+            else:
+                sequence.blocks.write_updates(sequence.req_pool_idx, batch.cache_updates)
         for sequence in left_over:
             self._add_tokens(batch, sequence)
+
+    def _add_slow_decodes(
+        self, batch: ScheduledBatch, sequences: list[Sequence], fast: list[Sequence]
+    ) -> list[Sequence]:
+        """Schedule the sequences that are not `fast`. Those that lack only a block get one, and join `fast`.
+
+        Returns the ones that have joined.
+        """
+        num_preemptions, grown = self.num_preemptions, []
+        for sequence in [
+            s for s in sequences if s.num_planned_tokens >= s.fast_path_end or s.draft_token_ids
+        ]:
+            only_lacks_a_block = sequence.fast_path_end and not sequence.draft_token_ids
+            if only_lacks_a_block and sequence.blocks.append_block(sequence.fast_path_end):
+                sequence.fast_path_end += self.kv_cache.hash_block_size
+                grown.append(sequence)
+            else:
+                self._add_tokens(batch, sequence)
+        if num_preemptions != self.num_preemptions:
+            for each in (fast, grown):
+                each[:] = [s for s in each if s.status is SequenceStatus.RUNNING]
+        fast += grown
+        return grown
 
     def _add_tokens(self, batch: ScheduledBatch, sequence: Sequence) -> None:
         """Schedule as many of a sequence's tokens and drafts as the budget and the block pools allow."""
@@ -211,7 +230,7 @@ class Scheduler:
         # Each running sequence that is not in the batch yet may still need a state block in this step.
         states_needed = len(self.running) - len(batch.sequences)
         if sequence.draft_token_ids:
-            end = min(end, num_tokens + self.kv_cache.num_spare_states(states_needed))
+            end = min(end, num_tokens + self.num_spare_states(states_needed))
         drafts, sequence.draft_token_ids = sequence.draft_token_ids[: max(end - num_tokens, 0)], []
         num_samples = 0 if end < num_tokens or sequence.index == PARENT else 1 + len(drafts)
         if start < num_tokens:

@@ -58,10 +58,6 @@ class TransferManager:
         self._stats = stats
         self._pinned = scheduler.kv_cache.pinned
 
-    @property
-    def num_quarantined_blocks(self) -> int:
-        return self._pinned.num_quarantined_blocks
-
     def claim(self, seq_group: SequenceGroup) -> None:
         """Check what a new request asks of P/D, and claim its ticket if it has one."""
         asked = seq_group.request.kv_transfer_params or {}

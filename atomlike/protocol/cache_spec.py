@@ -2,6 +2,10 @@
 
 Layers with the same kind of cache form a cache group, which has one pool of blocks. The KV cache manager
 and the planner of KV transfers go by these declarations, and know nothing about models.
+
+If a model has several groups, their pools share one allocation on each rank, which is called the arena. It is
+cut into pages, and a page is lent to one group at a time. Each pool is a view of the whole arena, so block
+numbers of different groups can name the same bytes.
 """
 
 import sys
@@ -50,7 +54,8 @@ class CachePart(Struct, frozen=True, kw_only=True):
 class PoolLayout(Struct, frozen=True, kw_only=True):
     """One rank's memory for one cache group. Its address never changes.
 
-    The layout is block-major: part i of block b is at `address + b * block_bytes + offsets[i]`.
+    The layout is block-major: part i of block b is at `address + b * block_bytes + offsets[i]`. A block may
+    end in padding, and pools that share an arena have the same address.
 
     Under decode context parallelism (DCP) a paged block spans `rows * context_size` positions,
     of which this rank holds the run of `rows` that starts at `rows * context_rank`.
@@ -72,8 +77,42 @@ class CacheGroup(Struct, frozen=True, kw_only=True):
     """The scheduler's view of one cache group, which is the same on every rank."""
 
     kind: CacheKind
-    blocks: int
+    blocks: int  # the most that can be in use at once
     block_tokens: int  # positions that a block spans; recurrent snapshots fall on multiples of it
+    shared_pages: int = 0  # the arena's size, or 0 if the group has memory of its own
+    blocks_per_page: int = 1
+    reserved_pages: int = 0  # how many pages the other groups must always leave to this one
+    states_per_sequence: int = 0  # the recurrent blocks with which a running sequence is never held up
+
+    @property
+    def addressable_blocks(self) -> int:
+        """Block numbers are below this."""
+        return self.shared_pages * self.blocks_per_page or self.blocks
+
+    def pages_for(self, blocks: int) -> int:
+        return -(-blocks // self.blocks_per_page)
+
+
+def fit_together(groups: Sequence[CacheGroup], blocks: Sequence[int], live_pages: Sequence[int] = ()) -> bool:
+    """Whether each group can have that many blocks in use, if they are spread over at least `live_pages`."""
+    pages = 0
+    for group, count, live in zip(groups, blocks, live_pages or [0] * len(groups), strict=True):
+        if count > group.blocks:
+            return False
+        if group.shared_pages:
+            pages += max(group.pages_for(count), live, group.reserved_pages)
+    return pages <= max(group.shared_pages for group in groups)
+
+
+def disjoint_blocks(groups: Sequence[CacheGroup], attention: int, states: int) -> list[range]:
+    """For plans that no scheduler makes: that many blocks of each group, of which no two overlap."""
+    ranges, page = [], 0
+    for group in groups:
+        count = states if group.kind.name == "recurrent" else attention
+        first = page * group.blocks_per_page if group.shared_pages else 0
+        ranges.append(range(first, first + count))
+        page += group.pages_for(count) if group.shared_pages else 0
+    return ranges
 
 
 def window_blocks(kind: CacheKind, block_tokens: int) -> int:

@@ -1,4 +1,8 @@
-"""A rank's KV pools, one for each cache group. They are allocated once, at addresses that never change."""
+"""A rank's KV pools, one for each cache group. They are allocated once, at addresses that never change.
+
+The pools of groups that share an arena are views of the same bytes. So a block that has not been written yet
+may hold another group's data, which can read as NaN, and no kernel may let such rows reach a result.
+"""
 
 import mmap
 import os
@@ -10,7 +14,7 @@ from torch import Tensor
 from atomlike.ops.calls import ProcessGroup
 from atomlike.ops.cpu.memory import reserve
 from atomlike.protocol.cache_spec import CacheGroup, CachePart, PoolLayout
-from atomlike.worker.sizing import part_offsets
+from atomlike.worker.sizing import block_bytes, block_strides, part_offsets
 
 
 class KVPools:
@@ -23,15 +27,21 @@ class KVPools:
         *,
         shared: bool = False,
     ) -> None:
-        """With `shared`, other processes on this host can map a CPU's pools, as the shm connector does."""
+        """With `shared`, other processes on this host can map a CPU's pools, as some transports need."""
         layouts, memories = [], []
         # By (layer, name): views into the pools, each [blocks, part.rows, part.heads, part.width].
         self.caches: dict[tuple[int, str], Tensor] = {}
-        for group in groups:
+        strides = block_strides(groups, block_bytes(parts))
+        sizes = [group.addressable_blocks * stride for group, stride in zip(groups, strides, strict=True)]
+        arena_bytes = max(
+            size if group.shared_pages else 0 for group, size in zip(groups, sizes, strict=True)
+        )
+        arena = _allocate(arena_bytes, device, shared)
+        for group, stride, size in zip(groups, strides, sizes, strict=True):
             own = tuple(part for part in parts if part.kind == group.kind)
-            *offsets, size = part_offsets(own)
-            memory, path = _allocate(group.blocks * size, device, shared)
-            memories.append(memory.view(group.blocks, size))
+            offsets = part_offsets(own)[:-1]
+            memory, path = arena if group.shared_pages and own else _allocate(size, device, shared)
+            memories.append(memory.view(group.addressable_blocks, stride))
             for part, offset in zip(own, offsets, strict=True):
                 items = memories[-1][:, offset : offset + part.nbytes].view(getattr(torch, part.dtype))
                 self.caches[part.layer, part.name] = items.unflatten(1, (part.rows, part.heads, part.width))
@@ -41,8 +51,8 @@ class KVPools:
                     kind=group.kind,
                     parts=own,
                     offsets=tuple(offsets),
-                    block_bytes=size,
-                    blocks=group.blocks,
+                    block_bytes=stride,
+                    blocks=group.addressable_blocks,
                     address=memory.data_ptr(),
                     device=str(device),
                     context_rank=split_over.rank if split_over else 0,
@@ -51,7 +61,7 @@ class KVPools:
                 )
             )
         self.layouts = tuple(layouts)
-        self.memory = tuple(memories)  # for each group, uint8 [blocks, bytes in a block]
+        self.memory = tuple(memories)  # for each group, uint8 [blocks, bytes from one block to the next]
 
 
 def _allocate(size: int, device: torch.device, shared: bool) -> tuple[Tensor, str | None]:

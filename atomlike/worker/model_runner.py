@@ -83,9 +83,9 @@ class ModelRunner(ABC):
             )
         )
         if self.parallel.rank == 0:
-            for layout in self.pools.layouts:
-                size = layout.blocks * layout.block_bytes / 1e9
-                logger.info("%s cache: %d blocks, %.2f GB", layout.kind.name, layout.blocks, size)
+            limits = " or ".join(f"{group.blocks} {group.kind.name}" for group in self.sizes.groups)
+            size = max(layout.blocks * layout.block_bytes for layout in self.pools.layouts)
+            logger.info("KV cache: %.2f GB, for up to %s blocks", size / 1e9, limits)
 
     @abstractmethod
     def memory_for_pools(self) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Divides a rank's free memory among its KV pools.
+"""Sizes a rank's KV cache from its free memory and, if several groups share it, cuts it into pages.
 
 This module loads no torch, so that `atomlike plan` can apply the same rules to a recipe.
 """
@@ -6,13 +6,16 @@ This module loads no torch, so that `atomlike plan` can apply the same rules to 
 import bisect
 import itertools
 import logging
+import math
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 from atomlike.config import EngineConfig
 from atomlike.distributed import SEND_BUFFERS
 from atomlike.errors import ConfigError
-from atomlike.protocol.cache_spec import CacheGroup, CacheKind, CachePart
+from atomlike.protocol.cache_spec import CacheGroup, CacheKind, CachePart, window_blocks
 
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 512, 16384  # the defaults of --max-num-batched-tokens
 CPU_WORKING_BYTES = 256 << 20  # kept free for a step's activations
@@ -20,6 +23,11 @@ CPU_WORKING_BYTES = 256 << 20  # kept free for a step's activations
 CPU_SHARES = 0.5, 0.9
 _ALIGNMENT = 64
 _MAX_BLOCKS = 1 << 22
+_MAX_SLOTS = 1 << 31  # `slot_mapping` is int32
+# A page holds several of the largest blocks, up to this many, only if that is needed to keep padding small.
+_MAX_LARGE_BLOCKS_PER_PAGE = 8
+_SMALL_PADDING = 1 / 16
+_BLOCKS_PER_SNAPSHOT = 16  # the cache takes no more memory than it needs for snapshots this close together
 logger = logging.getLogger(__name__)
 
 
@@ -64,6 +72,49 @@ def block_bytes(parts: Sequence[CachePart]) -> list[tuple[CacheKind, int]]:
     return [(kind, part_offsets(part for part in parts if part.kind == kind)[-1]) for kind in kinds]
 
 
+def block_strides(groups: Sequence[CacheGroup], block_bytes: Sequence[tuple[CacheKind, int]]) -> list[int]:
+    """For each group, the bytes from one block to the next on a rank, or 0 if it has no such layer."""
+    sizes = dict(block_bytes)
+    page = _page_bytes({group.kind: group.blocks_per_page for group in groups}, block_bytes)
+    return [
+        page // group.blocks_per_page
+        if group.shared_pages and group.kind in sizes
+        else sizes.get(group.kind, 0)
+        for group in groups
+    ]
+
+
+def _page_bytes(per_page: Mapping[CacheKind, int], block_bytes: Sequence[tuple[CacheKind, int]]) -> int:
+    """The smallest page on a rank that holds each group's blocks, all of them aligned."""
+    size = max((per_page[kind] * size for kind, size in block_bytes), default=0)
+    slots = math.lcm(*(per_page[kind] for kind, _ in block_bytes))
+    return size if slots == 1 else size + -size % (slots * _ALIGNMENT)
+
+
+def _blocks_per_page(ranks: Sequence[RankMemory]) -> dict[CacheKind, int]:
+    """How many blocks of each kind fill a page about equally. This is the same on every rank.
+
+    The stages of a pipeline have blocks of different sizes. What counts for each kind is the rank whose
+    memory its blocks use up first, since padding on any other rank takes only memory that is left over.
+    """
+    shares: dict[CacheKind, Fraction] = {}
+    for rank in ranks:
+        for kind, size in rank.block_bytes:
+            shares[kind] = max(shares.get(kind, Fraction()), Fraction(size, max(rank.most, 1)))
+
+    def padding(per_page: dict[CacheKind, int]) -> float:
+        filled = [count * shares[kind] for kind, count in per_page.items()]
+        return max(float(1 - min(filled) / max(filled)), _SMALL_PADDING)
+
+    # Rounding up comes first. It pads the large blocks, so the small ones stay adjacent for KV transfers.
+    candidates = (
+        {kind: rounded(count * max(shares.values()) / share) for kind, share in shares.items()}
+        for count in range(1, _MAX_LARGE_BLOCKS_PER_PAGE + 1)
+        for rounded in (math.ceil, math.floor)
+    )
+    return min(candidates, key=padding)
+
+
 def size_pools(
     config: EngineConfig,
     ranks: Sequence[RankMemory],
@@ -92,20 +143,19 @@ def size_pools(
             needed = -(-max_model_len // budget.block_tokens)
             warning += f"; --max-model-len {max_model_len} needs --num-kv-blocks {needed}"
         logger.warning(warning)
-    counts = budget.counts(num_seqs, blocks)
-    if not budget.fits(counts):
+    if budget.least_pages(blocks) > budget.most_pages:
         raise ConfigError(f"--num-kv-blocks {blocks} does not fit in memory; {budget.blocks(num_seqs)} would")
-    groups = tuple(
-        CacheGroup(kind=k, blocks=counts[k], block_tokens=budget.block_tokens) for k in budget.kinds
-    )
+    if config.num_kv_blocks:
+        groups = budget.groups(min(budget.pages_beside(num_seqs, blocks), budget.most_pages), blocks, blocks)
+    else:
+        groups = budget.groups(budget.pages(num_seqs), blocks, sys.maxsize)
     return PoolSizes(groups, num_seqs, min(max_model_len, capacity))
 
 
 class _Budget:
-    """Finds the numbers of sequences and of blocks that fit.
+    """Finds the numbers of sequences and of pages that fit. With one cache group, a page is a block.
 
-    A paged pool's size follows the number of tokens. A recurrent pool's follows the number of sequences, and
-    so does a windowed pool's if the model has a paged one too.
+    `blocks` is always a number of attention blocks that one sequence could fill, if it ran alone.
     """
 
     def __init__(
@@ -125,38 +175,96 @@ class _Budget:
         # A sequence has its committed state, a snapshot for the prefix cache, and the states being written.
         self._states_per_seq = 2 + depth + drafts
         self._has_paged = any(kind.name == "paged" for kind in self.kinds)
-
-    def counts(self, num_seqs: int, blocks: int) -> dict[CacheKind, int]:
-        """The number of blocks in each pool, if a paged pool has `blocks`."""
-        counts = dict.fromkeys(self.kinds, blocks)
-        for kind in self.kinds:
-            if kind.name == "recurrent":
-                counts[kind] = (num_seqs + 1) * self._states_per_seq
-            elif kind.name == "windowed" and self._has_paged:
-                running = num_seqs * (kind.window // self.block_tokens + 2) + self._step_blocks
-                counts[kind] = min(blocks, 2 * running)  # the second half is for the prefix cache
-        return counts
-
-    def fits(self, counts: Mapping[CacheKind, int], *, preferred: bool = False, share: float = 1) -> bool:
-        return all(
-            sum(counts[kind] * size for kind, size in rank.block_bytes)
-            <= share * (rank.preferred if preferred else rank.most)
-            for rank in self._ranks
-        )
+        self._per_page = _blocks_per_page(ranks)
+        page_bytes = [max(_page_bytes(self._per_page, rank.block_bytes), 1) for rank in ranks]
+        attention = [count for kind, count in self._per_page.items() if kind.name != "recurrent"]
+        addressable = _MAX_SLOTS // (config.block_size * max(attention, default=1))
+        by_rank = list(zip(ranks, page_bytes, strict=True))
+        self.most_pages = min(addressable, *(rank.most // size for rank, size in by_rank))
+        self._preferred_pages = min(addressable, *(rank.preferred // size for rank, size in by_rank))
 
     def num_seqs(self) -> int:
         """--max-num-seqs, or fewer if their recurrent state would take over half of the preferred memory."""
 
         def too_many(count: int) -> bool:
-            return not self.fits(self.counts(count, 0), preferred=True, share=0.5)
+            return any(
+                (count + 1) * self._states_per_seq * size > rank.preferred / 2
+                for rank in self._ranks
+                for kind, size in rank.block_bytes
+                if kind.name == "recurrent"
+            )
 
         return max(1, bisect.bisect_left(range(1, self._max_num_seqs + 1), True, key=too_many))
 
+    def pages(self, num_seqs: int) -> int:
+        """As many as the preferred memory holds and are of use, or more if one full context needs them."""
+        blocks = self._useful_blocks(num_seqs)
+        useful = {kind: blocks for kind in self.kinds if kind.name != "recurrent"}
+        states = (num_seqs + 1) * self._states_per_seq + blocks // _BLOCKS_PER_SNAPSHOT
+        pages = min(
+            self._pages_for(dict.fromkeys(self.kinds, states) | useful, blocks), self._preferred_pages
+        )
+        return min(max(pages, self.least_pages(min(self._context_blocks, blocks))), self.most_pages)
+
     def blocks(self, num_seqs: int) -> int:
-        """As many blocks as the preferred memory holds, or more if one full context needs them."""
+        """What one sequence can fill of `pages`."""
+        counts = range(1, self._useful_blocks(num_seqs) + 1)
+        return bisect.bisect_right(counts, self.pages(num_seqs), key=self.least_pages)
 
-        def too_many(count: int) -> bool:
-            return not self.fits(self.counts(num_seqs, count), preferred=count > self._context_blocks)
+    def least_pages(self, blocks: int) -> int:
+        return self._pages_for({kind: blocks for kind in self.kinds if self._grows(kind)}, blocks)
 
-        useful = min(num_seqs * self._context_blocks, _MAX_BLOCKS)
-        return bisect.bisect_left(range(1, max(useful, 4096) + 1), True, key=too_many)
+    def pages_beside(self, num_seqs: int, blocks: int) -> int:
+        """Pages for `blocks` and, beside those, for the states and windows of `num_seqs` sequences."""
+        counts = dict.fromkeys(self.kinds, blocks)
+        for kind in self.kinds:
+            if kind.name == "recurrent":
+                counts[kind] = (num_seqs + 1) * self._states_per_seq
+            elif not self._grows(kind):
+                running = num_seqs * (kind.window // self.block_tokens + 2) + self._step_blocks
+                counts[kind] = min(blocks, 2 * running)  # the second half is for the prefix cache
+        return self._pages_for(counts, blocks)
+
+    def groups(self, pages: int, blocks: int, limit: int) -> tuple[CacheGroup, ...]:
+        """The groups in an arena of `pages`. Those that grow with the context get `limit` blocks at most."""
+        if len(self.kinds) == 1:
+            return (CacheGroup(kind=self.kinds[0], blocks=pages, block_tokens=self.block_tokens),)
+        reserved = {kind: self._reserved_pages(kind, blocks) for kind in self.kinds}
+        unreserved = pages - sum(reserved.values())
+        most = {kind: (unreserved + reserved[kind]) * self._per_page[kind] for kind in self.kinds}
+        return tuple(
+            CacheGroup(
+                kind=kind,
+                blocks=min(most[kind], limit) if self._grows(kind) else most[kind],
+                block_tokens=self.block_tokens,
+                shared_pages=pages,
+                blocks_per_page=self._per_page[kind],
+                reserved_pages=reserved[kind],
+                states_per_sequence=self._states_per_seq if kind.name == "recurrent" else 0,
+            )
+            for kind in self.kinds
+        )
+
+    def _grows(self, kind: CacheKind) -> bool:
+        """Whether this is a group whose blocks --num-kv-blocks counts."""
+        return kind.name == ("paged" if self._has_paged else "windowed")
+
+    def _useful_blocks(self, num_seqs: int) -> int:
+        return max(min(num_seqs * self._context_blocks, _MAX_BLOCKS), 4096)
+
+    def _pages_for(self, counts: Mapping[CacheKind, int], blocks: int) -> int:
+        return sum(
+            max(-(-counts.get(kind, 0) // self._per_page[kind]), self._reserved_pages(kind, blocks))
+            for kind in self.kinds
+        )
+
+    def _reserved_pages(self, kind: CacheKind, blocks: int) -> int:
+        """Pages for the blocks that one sequence needs, even if each of them lies in a page of its own."""
+        if kind.name == "recurrent":
+            return self._states_per_seq
+        if kind.name == "paged":
+            return 0
+        blocks = min(blocks, self._context_blocks)
+        window = min(window_blocks(kind, self.block_tokens), blocks)
+        with_a_full_step = min(window + self._step_blocks, blocks)
+        return max(window, -(-with_a_full_step // self._per_page[kind]))

@@ -19,8 +19,9 @@ def test_kimi_k3_has_its_published_sizes():
     assert fit.transfer_bytes(2048) - fit.transfer_bytes(1024) == 1024 * per_token
     assert state <= fit.transfer_bytes(0) <= state + conv_state
     assert fit.ranks[0].footprint.weight_bytes == pytest.approx(1560e9 / 8, rel=0.05)
-    pool = fit.pool_bytes(fit.ranks[0], recurrent=False)
-    assert fit.concurrency(2**20) == pool // (2**20 * per_token // 8)
+    cache = sum(fit.pool_bytes(fit.ranks[0], recurrent=recurrent) for recurrent in (False, True))
+    states = fit.pool_bytes(fit.ranks[0], recurrent=True) / fit.sizes.max_num_seqs
+    assert fit.concurrency(2**20) == cache // (2**20 * per_token // 8 + states)
     assert "DCP" in fit.mono_refusal
 
 

@@ -50,6 +50,26 @@ class Answer:
         return next((d.kv_transfer_params for ds in self.deltas for d in ds if d.kv_transfer_params), None)
 
 
+def audit_pages(pools):
+    """Every block of a pool's pages is in exactly one place, and no two pools have the same page."""
+    shared_pages = []
+    for pool in pools:
+        size = pool.blocks_per_page
+        used = [block for block, ref_count in enumerate(pool.ref_count) if ref_count]
+        empty = [page * size + offset for page in pool.empty_pages for offset in range(size)]
+        empty += [block for gaps in getattr(pool, "_gaps", {}).values() for block in gaps]
+        blocks = sorted([*used, *empty, *pool._evictable])
+        pages = sorted({block // size for block in blocks})
+        assert blocks == [page * size + offset for page in pages for offset in range(size)]
+        live = {block // size for block in used}
+        assert (pool.num_used, pool.num_live_pages, pool.num_pages) == (len(used), len(live), len(pages))
+        assert set(pool._idle_pages) == {block // size for block in pool._evictable} - live
+        assert set(pool._unlikely) <= set(pool._hash_by_block)
+        assert 0 <= pool.num_empty <= pool.num_free and max(blocks, default=0) < pool.group.addressable_blocks
+        shared_pages += pages if pool.group.shared_pages else []
+    assert len(shared_pages) == len(set(shared_pages))
+
+
 class Rig:
     def __init__(self, groups, caching=True, proposer=None, connector=None, **settings):
         early_t0, fresh_wait_s = settings.pop("early_t0", False), settings.pop("fresh_wait_s", 0)
@@ -167,10 +187,8 @@ class Rig:
                 held.update((pool, block) for block in blocks)
         for pool in scheduler.kv_cache.pools:
             assert pool.ref_count == [held[pool, block] for block in range(len(pool.ref_count))]
-            free_blocks = [block for block, ref_count in enumerate(pool.ref_count) if not ref_count]
-            assert sorted([*pool._empty, *pool._evictable]) == free_blocks
-            assert pool.num_free == pool.size - len(pool.ref_count) + len(free_blocks)
             assert {block: key for key, block in pool._block_by_hash.items()} == pool._hash_by_block
+        audit_pages(scheduler.kv_cache.pools)
         indices = [sequence.req_pool_idx for sequence in holders if sequence.req_pool_idx >= 0]
         assert sorted(indices + scheduler._free_indices) == list(range(scheduler._max_num_seqs))
 

@@ -8,7 +8,9 @@ import math
 from array import array
 from collections import deque
 
-from atomlike.protocol.cache_spec import ZERO_STATE, CacheGroup, CacheKind
+from msgspec.structs import replace
+
+from atomlike.protocol.cache_spec import ZERO_STATE, CacheGroup, CacheKind, window_blocks
 from atomlike.protocol.executor import MonoInfo, WorkerInfo
 from atomlike.protocol.plan import (
     FAILED_TOKEN,
@@ -33,6 +35,24 @@ def groups(kinds, blocks=64, block_tokens=4, window=6):
     return tuple(
         CacheGroup(kind=named[letter], blocks=count, block_tokens=block_tokens)
         for letter, count in zip(kinds, counts, strict=True)
+    )
+
+
+def shared_groups(kinds, pages, per_page=(1, 1, 1), **shape):
+    """`groups` in one arena, which has `pages` beside the fewest that each group must have reserved."""
+    alone = groups(kinds, **shape)
+    least = {"p": lambda g: 0, "r": lambda g: 2, "w": lambda g: window_blocks(g.kind, g.block_tokens)}
+    reserved = [least[letter](group) for letter, group in zip(kinds, alone, strict=True)]
+    return tuple(
+        replace(
+            group,
+            blocks=(pages + own) * count,
+            shared_pages=pages + sum(reserved),
+            blocks_per_page=count,
+            reserved_pages=own,
+            states_per_sequence=3 * (group.kind.name == "recurrent"),
+        )
+        for group, own, count in zip(alone, reserved, per_page, strict=False)
     )
 
 
@@ -118,12 +138,32 @@ def expected(groups, prompt, params, choice):
     return ids[len(prompt) :], scores, reason, scored
 
 
+class PoolMemory(dict):
+    """(block, row) -> digest. A state is row 0. Writing to a page wipes what another group had there."""
+
+    def __init__(self, group, owners):
+        self.group, self.owners = group, owners if group.shared_pages else {}
+
+    def __setitem__(self, slot, value):
+        page = slot[0] // self.group.blocks_per_page
+        owner, self.owners[page] = self.owners.get(page, self), self
+        if owner is not self:
+            for lost in [each for each in owner if each[0] // owner.group.blocks_per_page == page]:
+                del owner[lost]
+        super().__setitem__(slot, value)
+
+    def update(self, values):
+        for slot, value in values.items():
+            self[slot] = value
+
+
 class SimulatedWorker:
     """Runs a plan as late as it may, when the result is collected."""
 
     def __init__(self, info):
         self.info = info
-        self.memory = [{} for _ in info.groups]  # (block, row) -> digest. A state is row 0
+        owners = {}
+        self.memory = [PoolMemory(group, owners) for group in info.groups]
         self.tables = [{} for _ in info.groups]  # (req_pool_idx, entry) -> block
         self.metadata_by_index = {}
         self.last = {}
@@ -165,7 +205,7 @@ class SimulatedWorker:
             ]
         for write in plan.block_table_updates:
             for entry, block in enumerate(write.blocks, write.first):
-                assert 0 <= block < self.info.groups[write.group].blocks
+                assert 0 <= block < self.info.groups[write.group].addressable_blocks
                 self.tables[write.group][write.req_pool_idx, entry] = block
         for copy in plan.block_copies:
             memory = self.memory[copy.group]

@@ -1,16 +1,19 @@
-"""Any interleaving of arrivals, aborts and steps gives plain decoding's answers, and leaks nothing."""
+"""Any interleaving of arrivals, aborts, loads and steps gives plain decoding's answers, and leaks nothing."""
 
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from msgspec.structs import replace
 
 from atomlike.engine.spec_decode.draft_model import DraftModelProposer
 from atomlike.engine.spec_decode.ngram import NgramProposer
 from atomlike.protocol.executor import context_length
+from tests.engine.network import GARBAGE, Network
 from tests.engine.rig import Rig
-from tests.engine.simulation import POISON, SimulatedWorker, expected, groups, worker_info
+from tests.engine.simulation import POISON, SimulatedWorker, expected, groups, shared_groups, worker_info
+from tests.engine.test_transfers import prefill_leg
 
-KINDS = st.sampled_from(["p", "w", "r", "pw", "pr", "pwr"])
+KINDS = st.sampled_from(["p", "w", "r", "pw", "pr", "pwr", "wr"])
 TRUNKS = {"cycle": [3 + i % 5 for i in range(24)], "mixed": [i * 7 % 29 for i in range(24)]}
 
 
@@ -20,6 +23,7 @@ class Engine(RuleBasedStateMachine):
     @initialize(
         kinds=KINDS,
         blocks=st.lists(st.sampled_from([2, 3, 5, 8, 13, 40]), min_size=3, max_size=3),
+        per_page=st.sampled_from([None, (1, 1, 1), (4, 1, 1), (3, 2, 1), (1, 3, 2)]),
         block_tokens=st.sampled_from([1, 3, 4]),
         window=st.sampled_from([2, 5, 9]),
         flight=st.sampled_from([(1, True), (2, True), (2, False), (4, False)]),
@@ -29,7 +33,10 @@ class Engine(RuleBasedStateMachine):
         method=st.sampled_from([None, None, "ngram", "twin", "stranger"]),
         draft_blocks=st.sampled_from([3, 12, 60]),
     )
-    def start(self, kinds, blocks, block_tokens, window, flight, caching, method, draft_blocks, **limits):
+    def start(
+        self, kinds, blocks, per_page, block_tokens, window, flight, caching, method, draft_blocks, **limits
+    ):
+        """With `per_page` the groups share an arena, and the audit of each step finds any overlap in it."""
         self.proposer = NgramProposer() if method else None
         if method in ("twin", "stranger"):
             drafts = groups(kinds if method == "twin" else "wr", draft_blocks, block_tokens, window)
@@ -37,7 +44,16 @@ class Engine(RuleBasedStateMachine):
                 SimulatedWorker(worker_info(drafts, max_num_seqs=2, budget=7)), caching
             )
         caches = groups(kinds, blocks[: len(kinds)], block_tokens, window)
-        self.rig = Rig(caches, caching, self.proposer, depth=flight[0], async_scheduling=flight[1], **limits)
+        if per_page:
+            caches = shared_groups(kinds, blocks[0], per_page, block_tokens=block_tokens, window=window)
+            if kinds[0] == "p":  # as --num-kv-blocks does
+                caches = replace(caches[0], blocks=min(caches[0].blocks, 4 * blocks[1])), *caches[1:]
+        self.network = network = Network()
+        self.prefill = Rig(groups(kinds, 200, window=window), connector=network.producer, budget=64)
+        limits |= {"depth": flight[0], "async_scheduling": flight[1]}
+        self.rig = Rig(caches, caching, self.proposer, network.consumer, **limits)
+        for pool in self.rig.core.scheduler.kv_cache.pools:
+            pool._arena._batch = 1 + blocks[2] % 3  # large arenas move several pages at a time
 
     @rule(
         trunk=st.sampled_from(sorted(TRUNKS)),
@@ -70,6 +86,29 @@ class Engine(RuleBasedStateMachine):
             answers = [expected(self.rig.info.groups, prompt, first.params, i) for i in range(first.params.n)]
             self.rig.add(prompt, resume=[a[0][: resumed * i] for i, a in enumerate(answers, 1)], **params)
 
+    @rule(trunk=st.sampled_from(sorted(TRUNKS)), length=st.integers(1, 24), n=st.integers(1, 2))
+    def load(self, trunk, length, n):
+        """The load starts at once if it can, whatever plans are in flight."""
+        room = context_length(self.rig.info)
+        prompt = TRUNKS[trunk][: min(length, room - 1)]
+        leg = prefill_leg(self.prefill, prompt, n=n)
+        self.prefill.run_until_idle()
+        self.rig.add(prompt, transfer=leg.ticket, n=n, max_tokens=min(6, room - len(prompt)))
+        self.rig.loop.take_input_mid_step()
+
+    @precondition(lambda self: self.network.loads)
+    @rule()
+    def land(self):
+        self.network.land(next(iter(self.network.loads)))
+
+    @invariant()
+    def no_plan_writes_what_a_load_may_write(self):
+        """A load fills its blocks with garbage when it starts, so a plan that read them goes wrong too."""
+        for spans in self.network.loads.values():
+            for memory, span in zip(self.rig.worker.memory, spans, strict=True):
+                rows = range(memory.group.block_tokens)
+                assert all(memory[block, row] == GARBAGE for block in span.blocks for row in rows)
+
     @precondition(lambda self: self.rig.answers)
     @rule(data=st.data())
     def abort(self, data):
@@ -85,6 +124,11 @@ class Engine(RuleBasedStateMachine):
         if self.rig is None:
             return
         self.rig.run_until_idle()
+        while self.network.loads or self.network.consumer.events:
+            self.no_plan_writes_what_a_load_may_write()
+            self.network.land_all()
+            self.rig.run_until_idle()
+        self.network.close()
         for answer in self.rig.answers.values():
             self.rig.check(answer)
         self.rig.assert_empty()

@@ -6,7 +6,7 @@ import numpy as np
 
 from atomlike.config import make_config
 from atomlike.distributed.parallel_state import ParallelState
-from atomlike.protocol.cache_spec import ZERO_STATE
+from atomlike.protocol.cache_spec import ZERO_STATE, disjoint_blocks
 from atomlike.protocol.plan import BlockTableUpdate, Plan, SamplingMetadata
 from atomlike.worker.cpu_model_runner import CpuModelRunner
 
@@ -15,7 +15,8 @@ class Driver:
     def __init__(self, folder, **settings):
         config = make_config(model=folder, device="cpu", max_model_len=512, max_num_seqs=64, **settings)
         self.runner = CpuModelRunner(config, ParallelState(config))
-        self._fresh = [count() for _ in self.runner.info.groups]
+        self._blocks = disjoint_blocks(self.runner.info.groups, attention=2048, states=128)
+        self._fresh = [iter(blocks) for blocks in self._blocks]
         self._next_index = count()
         self._computed, self._state = {}, {}
         self._new_metadata, self._new_tables = [], []
@@ -33,10 +34,10 @@ class Driver:
     def step(self, tokens_by_index, samples=None, extras=None):
         seqs, counts = list(tokens_by_index), [len(tokens) for tokens in tokens_by_index.values()]
         reads, writes = [], []
-        for group in self.runner.info.groups:
+        for group, blocks in zip(self.runner.info.groups, self._blocks, strict=True):
             if group.kind.name == "recurrent":
                 reads = [self._state[seq] for seq in seqs]
-                self._state |= {seq: 2 * seq + (self._state[seq] == 2 * seq) for seq in seqs}
+                self._state |= {seq: blocks[2 * seq + (self._state[seq] == blocks[2 * seq])] for seq in seqs}
                 writes = [
                     (int(end) - 1, self._state[seq]) for seq, end in zip(seqs, np.cumsum(counts), strict=True)
                 ]

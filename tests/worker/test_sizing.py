@@ -2,8 +2,8 @@ import pytest
 
 from atomlike.config import make_config
 from atomlike.errors import ConfigError
-from atomlike.protocol.cache_spec import CacheKind
-from atomlike.worker.sizing import RankMemory, size_pools
+from atomlike.protocol.cache_spec import CacheKind, capacity, fit_together
+from atomlike.worker.sizing import RankMemory, block_strides, size_pools
 
 PAGED, RECURRENT = CacheKind("paged"), CacheKind("recurrent")
 MEMORY = RankMemory(preferred=500_000, most=900_000, block_bytes=[(PAGED, 1000)])
@@ -39,6 +39,31 @@ def test_more_blocks_than_memory_holds_are_refused():
 
 
 def test_every_rank_fits_though_stages_hold_different_kinds():
-    found = sizes([MEMORY, RankMemory(500_000, 900_000, [(PAGED, 2000), (RECURRENT, 10_000)])], context=1024)
+    stage = RankMemory(500_000, 900_000, [(PAGED, 2048), (RECURRENT, 10_240)])
+    found = sizes([MEMORY, stage], context=1024)
     paged, recurrent = found.groups
-    assert (found.max_num_seqs, recurrent.blocks, paged.blocks) == (7, 24, 130)
+    assert (found.max_num_seqs, paged.shared_pages, paged.blocks_per_page) == (7, 48, 5)
+    assert (paged.blocks, recurrent.blocks) == (5 * (48 - 3), 48)
+    assert block_strides(found.groups, MEMORY.block_bytes) == [1024, 0]
+    assert block_strides(found.groups, stage.block_bytes) == [2048, 10_240]
+
+
+@pytest.mark.parametrize("other", [RECURRENT, CacheKind("windowed", 128)])
+@pytest.mark.parametrize("units", [1, 3, 7, 10, 11, 15, 23, 57, 2741])
+def test_pages_waste_little_whatever_the_ratio_of_block_sizes(other, units):
+    block_bytes = [(PAGED, 10 * 4096), (other, units * 4096)]
+    groups = sizes([RankMemory(1 << 32, 1 << 32, block_bytes)], max_num_seqs=8).groups
+    for group, stride, (_, size) in zip(groups, block_strides(groups, block_bytes), block_bytes, strict=True):
+        assert size <= stride <= 1.08 * size and stride % 64 == 0
+        assert group.addressable_blocks * stride <= 1 << 32
+
+
+def test_one_context_can_use_the_memory_of_the_other_sequences_states():
+    found = sizes([RankMemory(1 << 20, 1 << 20, [(PAGED, 1024), (RECURRENT, 8192)])], context=16_000)
+    assert (found.max_num_seqs, found.max_model_len, capacity(found.groups)) == (20, 16_000, 16_000)
+
+
+def test_num_kv_blocks_limits_attention_and_leaves_room_for_every_sequences_states():
+    memory = RankMemory(1 << 20, 1 << 20, [(PAGED, 1024), (RECURRENT, 8192)])
+    groups = sizes([memory], num_kv_blocks=100, max_num_seqs=8).groups
+    assert fit_together(groups, [100, 3 * 8]) and not fit_together(groups, [101, 0])

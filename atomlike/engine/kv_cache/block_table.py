@@ -71,8 +71,8 @@ class BlockTable:
             self._copy_source, blocks[-1] = blocks[-1], pool.allocate()
             self._copy = BlockCopy(pool.index, self._copy_source, blocks[-1])
         self._shares_tail = False
-        for _ in range(min(pool.blocks_for(end) - len(blocks), pool.num_free)):
-            blocks.append(pool.allocate())
+        if (missing := pool.blocks_for(end) - len(blocks)) > 0:
+            blocks += pool.allocate_many(min(missing, pool.num_free))
         return min(end, self.capacity)
 
     def write_updates(self, req_pool_idx: int, updates: CacheUpdates) -> None:
@@ -94,17 +94,24 @@ class BlockTable:
         """
         pool, size = self.pool, self.pool.block_tokens
         num_full = num_computed_tokens // size
-        self._free_copy_source()
-        if tokens is not None:
+        if self._copy_source is not None:
+            self._free_copy_source()
+        if tokens is not None and num_full > self._num_cached:
             for entry in range(self._num_cached, num_full):
                 pool.cache_block(self.blocks[entry], tokens.block_hash((entry + 1) * size))
-        self._num_cached = max(self._num_cached, num_full)
+            if pool.kind.window and self._num_cached * size < tokens.prompt_len:
+                # Most hits end at a prompt's last block boundary or later, and need no earlier window.
+                needed = pool.window_start((tokens.prompt_len - 1) // size * size) // size
+                pool.mark_unlikely(self.blocks[self._num_cached : min(num_full, needed)])
+        if num_full > self._num_cached:
+            self._num_cached = num_full
         next_commit = (num_full + 1) * size
-        if pool.kind.window:
-            first = pool.window_start(num_computed_tokens) // size
-            pool.free(self.blocks[self.first : first])
-            self.first = first
-            next_commit = min(next_commit, (first + 1) * size + pool.kind.window - 1)
+        if window := pool.kind.window:
+            first = (num_computed_tokens - window + 1) // size
+            if first > self.first:
+                pool.free(self.blocks[self.first : first])
+                self.first = first
+            next_commit = min(next_commit, (self.first + 1) * size + window - 1)
         return next_commit
 
     def allocate_for_load(self, prompt_len: int) -> BlockSpan:
@@ -124,11 +131,12 @@ class BlockTable:
         )
 
     def free(self) -> None:
-        self._free_copy_source()
+        if self._copy_source is not None:
+            self._free_copy_source()
         # The last block is evicted first, because a prefix is still of use without its tail.
         self.pool.free(reversed(self.blocks[self.first :]))
 
     def _free_copy_source(self) -> None:
-        if self._copy_source is not None:
-            self.pool.free([self._copy_source])
-            self._copy_source = None
+        assert self._copy_source is not None
+        self.pool.free([self._copy_source])
+        self._copy_source = None

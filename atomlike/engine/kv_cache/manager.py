@@ -1,20 +1,24 @@
 """All the cache groups together: finding prefix hits, admitting sequences, and one sequence's blocks."""
 
 import math
+import operator
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 
+from atomlike.engine.kv_cache.arena import Arena
 from atomlike.engine.kv_cache.block_pool import BlockPool
 from atomlike.engine.kv_cache.block_table import BlockTable, CacheUpdates
 from atomlike.engine.kv_cache.pinned_blocks import PinnedBlocks
+from atomlike.engine.kv_cache.small_block_pool import SmallBlockPool
 from atomlike.engine.kv_cache.state_blocks import StateBlocks
 from atomlike.engine.kv_cache.tokens import SequenceTokens
-from atomlike.protocol.cache_spec import CacheGroup
+from atomlike.protocol.cache_spec import CacheGroup, fit_together
 from atomlike.protocol.kv_connector import BlockSpan
 
 STATES_PER_SEQUENCE = 3  # one to read, one to write, and one for a snapshot or a second plan in flight
 _FREE_STATES_PER_EXTRA_SNAPSHOT = 8
 _MAX_EXTRA_SNAPSHOTS = 6
+_NUM_USED = operator.attrgetter("num_used")
 
 
 class KVCacheBlocks:
@@ -42,25 +46,20 @@ class KVCacheBlocks:
 
     def allocate(self, end: int) -> int:
         """Allocate blocks for positions below `end`, as far as the pools allow. Returns how far that is."""
-        if self.states and not self.states.pool.num_free:
-            return 0
         for table in self.tables:
             end = table.allocate(end)
-        return end
+        # This comes last, because a table may have taken the page that the next state would have had.
+        return 0 if self.states and not self.states.pool.num_free else end
 
-    def append_block(self, req_pool_idx: int, updates: CacheUpdates) -> bool:
-        """Raise `capacity` by one block, for a running sequence. False if some pool has no free block."""
-        if self.states and not self.states.pool.num_free:
-            return False
+    def append_block(self, position: int) -> bool:
+        """Give `position`, which starts a block, one in every table. False if some pool is full."""
         for table in self.tables:
-            if not table.pool.num_free:
-                return False
-        capacity = self.capacity
-        for table in self.tables:
-            if table.capacity == capacity:
-                table.blocks.append(table.pool.allocate())
-            # A table may also have grown earlier, in an `allocate` that another pool then stopped.
-            table.write_updates(req_pool_idx, updates)
+            pool = table.pool
+            # A table may have grown earlier, in a call that another pool then stopped.
+            if len(table.blocks) * pool.block_tokens == position:
+                if (block := pool.try_allocate()) is None:
+                    return False
+                table.blocks.append(block)
         return True
 
     def write_updates(self, req_pool_idx: int, updates: CacheUpdates) -> None:
@@ -91,18 +90,39 @@ class KVCacheBlocks:
 
 
 class KVCacheManager:
-    def __init__(self, groups: Collection[CacheGroup], enable_caching: bool) -> None:
-        self.pools = [BlockPool(index, group) for index, group in enumerate(groups)]
+    def __init__(self, groups: Sequence[CacheGroup], enable_caching: bool) -> None:
+        self.pools = _make_pools(groups)
         self.pinned = PinnedBlocks(self.pools)
         self.state_pool = next((pool for pool in self.pools if pool.kind.name == "recurrent"), None)
         self.hash_block_size = math.gcd(*(group.block_tokens for group in groups))
+        self._groups = groups
         self._enable_caching = enable_caching
         self._hit_alignment = math.lcm(*(group.block_tokens for group in groups))
         self._table_pools = [pool for pool in self.pools if pool.kind.name != "recurrent"]
+        # The gauges count in blocks of the group that limits a sequence's length. A block of any group counts
+        # as the same share of those as it takes of the arena.
+        self._counted = (self._table_pools or self.pools)[0]
+        self.num_blocks = self._counted.size
+        self._weights = [self.num_blocks / group.addressable_blocks for group in groups]
 
     @property
     def num_used_blocks(self) -> int:
-        return sum([pool.size - pool.num_free for pool in self.pools])
+        """The blocks that sequences and transfers hold, quarantined ones included, out of `num_blocks`."""
+        if len(self.pools) == 1:
+            return self._counted.num_used
+        return self._weigh(map(_NUM_USED, self.pools), self._counted.num_used)
+
+    @property
+    def num_quarantined_blocks(self) -> int:
+        if not self.pinned.quarantined:
+            return 0
+        counts = self.pinned.counts(self.pinned.quarantined)
+        return self._weigh(counts, counts[self._counted.index])
+
+    def _weigh(self, counts: Iterable[int], counted: int) -> int:
+        """Under --num-kv-blocks the counted group may fill up before the arena, so the fuller counts."""
+        of_arena = math.ceil(sum(map(operator.mul, counts, self._weights)))
+        return min(max(of_arena, counted), self.num_blocks)
 
     def allocate(
         self, tokens: SequenceTokens, num_tokens: int, max_hit: int, num_running: int
@@ -122,10 +142,12 @@ class KVCacheManager:
             blocks.free()
             return None
         for table in blocks.tables:
+            table.pool.unmark(table.blocks[table.first :] if table.pool.kind.window else ())
             if not table.pool.kind.window:  # with all its blocks now, a prompt cannot run out halfway
                 table.allocate(num_tokens)
         if states and self._enable_caching:
-            states.snapshot_lengths = self._snapshot_lengths(states.pool, hit, paged_hit, num_tokens)
+            states.pool.unmark([states.block])
+            self._plan_snapshots(states, hit, paged_hit, num_tokens)
         return blocks, hit
 
     def allocate_for_load(
@@ -162,20 +184,20 @@ class KVCacheManager:
 
     def fits_beside(self, transfers: Collection[int], num_tokens: int, num_running: int = 0) -> bool:
         """Whether a sequence with no prefix hit would fit if only these transfers held blocks."""
-        for pool, held in zip(self.pools, self.pinned.counts(transfers), strict=True):
-            if pool.size - held < pool.blocks_needed(num_tokens) + _headroom(pool, num_running):
-                return False
-        return True
+        blocks = self.pinned.counts(transfers)
+        for pool in self.pools:
+            blocks[pool.index] += pool.blocks_needed(num_tokens) + _headroom(pool, num_running)
+        return fit_together(self._groups, blocks, self.pinned.page_counts(transfers))
 
-    def num_spare_states(self, num_needed: int) -> int:
+    def num_spare_states(self, num_needed: int, num_running: int) -> int:
         """How many state blocks drafts and async scheduling may use, once `num_needed` are set aside.
 
-        They may evict snapshots, but leave the newest ones: as many as the pool can run sequences.
+        They may evict snapshots, but leave room for one for each running sequence.
         """
         pool = self.state_pool
         if pool is None:
             return sys.maxsize
-        return max(max(pool.num_empty, pool.num_free - pool.size // STATES_PER_SEQUENCE) - num_needed, 0)
+        return max(max(pool.num_empty, pool.num_free - num_running) - num_needed, 0)
 
     def _fits(
         self,
@@ -185,13 +207,17 @@ class KVCacheManager:
         num_states: int,
         ahead: Collection[int] = (),
     ) -> bool:
+        counts = [pool.num_used for pool in self.pools]
         for table in blocks.tables:
             pool = table.pool
             needed = min(pool.blocks_for(num_tokens) - table.first, pool.blocks_needed(num_tokens))
             needed += sum(map(pool.blocks_needed, ahead)) + _headroom(pool, num_running)
-            if pool.num_free < needed - (len(table.blocks) - table.first):
-                return False
-        return self.state_pool is None or self.state_pool.num_free >= num_states
+            counts[pool.index] += needed - (len(table.blocks) - table.first)
+        if states := self.state_pool:
+            # The running sequences take new state blocks in every step, so a prompt must leave them some.
+            working = num_running * states.group.states_per_sequence + states.blocks_needed(num_tokens)
+            counts[states.index] = max(states.num_used + num_states, min(working, states.size))
+        return fit_together(self._groups, counts, [pool.num_live_pages for pool in self.pools])
 
     def _cached_tables(self, tokens: SequenceTokens, position: int, max_hit: int) -> list[BlockTable]:
         """Tables with the cached blocks that the token at `position` attends to, up to `max_hit` tokens."""
@@ -203,9 +229,9 @@ class KVCacheManager:
 
     def _cached_blocks(self, pool: BlockPool, tokens: SequenceTokens, first: int, max_hit: int) -> list[int]:
         """The cached blocks from table entry `first`, up to the first miss or to `max_hit` tokens."""
-        blocks = []
-        for entry in range(first, max_hit // pool.block_tokens):
-            block = pool.find(tokens.block_hash((entry + 1) * pool.block_tokens))
+        blocks, size = [], pool.block_tokens
+        for length in range((first + 1) * size, max_hit + 1, size):
+            block = pool.find(tokens.block_hash(length))
             if block is None:
                 break
             blocks.append(block)
@@ -233,17 +259,29 @@ class KVCacheManager:
                 return entry * size
         return length
 
-    def _snapshot_lengths(self, pool: BlockPool, hit: int, paged_hit: int, num_tokens: int) -> list[int]:
-        """The prefixes of a new prompt whose recurrent state is worth caching, best first.
+    def _plan_snapshots(self, states: StateBlocks, hit: int, paged_hit: int, num_tokens: int) -> None:
+        """Choose the prefixes of a new prompt whose recurrent state is worth caching, best first.
 
         The first is where this prompt diverges from an earlier one, since a third may share that much too.
         The second is its last block boundary, for the conversation's next turn. If there are blocks to spare,
         the rest lie 1, 2, 4... blocks before that, for prompts that differ from this one only near the end.
         """
         last = (num_tokens - 1) // self._hit_alignment * self._hit_alignment
-        num_extra = min(pool.num_free // _FREE_STATES_PER_EXTRA_SNAPSHOT, _MAX_EXTRA_SNAPSHOTS)
+        num_extra = min(states.pool.num_free // _FREE_STATES_PER_EXTRA_SNAPSHOT, _MAX_EXTRA_SNAPSHOTS)
         lengths = [paged_hit, last, *(last - (self._hit_alignment << power) for power in range(num_extra))]
-        return [length for length in dict.fromkeys(lengths) if length > hit]
+        states.snapshot_lengths = {n: n in (paged_hit, last) for n in lengths if n > hit}
+
+
+def _make_pools(groups: Iterable[CacheGroup]) -> list[BlockPool]:
+    pools: list[BlockPool] = []
+    shared = None
+    for index, group in enumerate(groups):
+        if group.shared_pages:
+            arena = shared = shared or Arena(group.shared_pages)
+        else:
+            arena = Arena(group.blocks)
+        pools.append((SmallBlockPool if group.blocks_per_page > 1 else BlockPool)(index, group, arena))
+    return pools
 
 
 def _headroom(pool: BlockPool, num_running: int) -> int:

@@ -27,7 +27,8 @@ class StateBlocks:
             pool.share([block])
         self.pool = pool
         self.block = ZERO_STATE if block is None else block
-        self.snapshot_lengths: list[int] = []  # the prefixes whose state is worth caching, best first
+        # The prefixes whose state is worth caching, best first, and whether each is likely to be hit.
+        self.snapshot_lengths: dict[int, bool] = {}
         self._writes: deque[tuple[int, int]] = deque()  # (tokens that the state covers, block), ascending
         self._output_snapshot: bytes | None = None  # its hash
 
@@ -37,8 +38,7 @@ class StateBlocks:
         `lengths` ascends, and its last entry is the state after row `last_row` of the step.
         """
         updates.state_reads.append(self._writes[-1][1] if self._writes else self.block)
-        for length in lengths:
-            block = self.pool.allocate()
+        for length, block in zip(lengths, self.pool.allocate_many(len(lengths)), strict=True):
             updates.state_writes.append((last_row - (lengths[-1] - length), block))
             self._writes.append((length, block))
 
@@ -47,7 +47,7 @@ class StateBlocks:
         pool, writes = self.pool, self._writes
         while writes and writes[0][0] <= end:
             length, block = writes.popleft()
-            if tokens is not None and length <= num_computed_tokens and not length % pool.block_tokens:
+            if not length % pool.block_tokens and tokens is not None and length <= num_computed_tokens:
                 self._cache_snapshot(length, block, tokens)
             if length == num_computed_tokens:
                 block, self.block = self.block, block
@@ -58,6 +58,8 @@ class StateBlocks:
         pool = self.pool
         if length in self.snapshot_lengths:
             pool.cache_block(block, tokens.block_hash(length))
+            if not self.snapshot_lengths[length]:
+                pool.mark_unlikely([block])
         elif pool.num_free >= _MIN_FREE_FOR_OUTPUT_SNAPSHOT and pool.find(tokens.block_hash(length)) is None:
             # Only the newest is kept. It serves the conversation's next turn, or a return from preemption.
             if self._output_snapshot:

@@ -171,7 +171,7 @@ class Speculator:
         max_tokens, mono = self._info.max_num_batched_tokens, self._info.mono
         if mono.enabled and num_sequences <= mono.max_rows:
             max_tokens = min(max_tokens, mono.max_rows)
-        spare_states = self._scheduler.kv_cache.num_spare_states(num_sequences)
+        spare_states = self._scheduler.num_spare_states(num_sequences)
         return max(min(self._max_drafts, max_tokens // num_sequences - 1, spare_states // num_sequences), 0)
 
     def _draft_length(self, sequence: Sequence, cost: float, limit: int) -> int:

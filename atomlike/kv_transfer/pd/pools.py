@@ -28,10 +28,12 @@ class RegisteredPools:
     def __init__(self, transport: Transport, layouts: Sequence[PoolLayout], memory: Sequence[Tensor]) -> None:
         self.transport, self.layouts = transport, layouts
         self.memory = [pool.view(-1) for pool in memory]
-        self.regions = [
-            transport.register(pool, layout) if len(pool) else None
-            for pool, layout in zip(self.memory, layouts, strict=True)
-        ]
+        # Pools that share an arena are the same bytes, and a transport may refuse to register those twice.
+        by_address: dict[int, MemoryRegion | None] = {}
+        for pool, layout in zip(self.memory, layouts, strict=True):
+            if len(pool) and pool.data_ptr() not in by_address:
+                by_address[pool.data_ptr()] = transport.register(pool, layout)
+        self.regions = [by_address[pool.data_ptr()] if len(pool) else None for pool in self.memory]
         # A buffer stays registered with the transport, so it is reused and never freed.
         self.free_buffers: list[StagingBuffer] = []
 

@@ -1,7 +1,8 @@
 """Faults in the next pages of a decode's CPU pool ahead of time, so that no transfer waits on page faults.
 
 A pool takes up memory only as it is written, lowest blocks first. In a virtual machine that first write can
-be several times slower than the network.
+be several times slower than the network. The pages ahead may be in use by another cache group, so they are
+faulted in without being written.
 """
 
 import asyncio

@@ -1,8 +1,10 @@
 """Plans of random tokens for start-up, when no request owns a request-pool index or a block yet."""
 
+import bisect
+
 import numpy as np
 
-from atomlike.protocol.cache_spec import ZERO_STATE
+from atomlike.protocol.cache_spec import ZERO_STATE, disjoint_blocks, fit_together
 from atomlike.protocol.plan import BlockTableUpdate, Plan, SamplingMetadata
 from atomlike.worker.sizing import PoolSizes
 
@@ -44,8 +46,17 @@ class SharedPrefixPlans:
 
     def __init__(self, sizes: PoolSizes, max_prefix_len: int, vocab_size: int) -> None:
         self._vocab_size, block_tokens = vocab_size, sizes.groups[0].block_tokens
-        self._attention_groups = [i for i, group in enumerate(sizes.groups) if group.kind.name != "recurrent"]
-        num_blocks = min(group.blocks for group in sizes.groups)
+
+        def too_many(count: int) -> bool:
+            return not fit_together(sizes.groups, [count] * len(sizes.groups))
+
+        num_blocks = bisect.bisect_left(range(1, sizes.groups[0].blocks + 1), True, key=too_many)
+        blocks = disjoint_blocks(sizes.groups, num_blocks, num_blocks)
+        self._tables = {
+            i: blocks[i] for i, group in enumerate(sizes.groups) if group.kind.name != "recurrent"
+        }
+        # A model with no recurrent group ignores the states that a plan names.
+        self._states = next((each for i, each in enumerate(blocks) if i not in self._tables), blocks[0])
         # The prefix should fill at least one block. Without a prefix a token attends only to itself, and a
         # difference in the last bit of its FP8 value would change the result a lot.
         wanted = min(max(_PREFIX_TOKENS, block_tokens), max_prefix_len, sizes.max_model_len - 1)
@@ -54,7 +65,7 @@ class SharedPrefixPlans:
         self.max_num_seqs = min(sizes.max_num_seqs, num_blocks - self._prefix_blocks)
 
     def prefill(self) -> Plan | None:
-        """None if the limits leave no whole block for a prefix. Its recurrent state goes to block 0."""
+        """None if the limits leave no whole block for a prefix."""
         if not self._prefix_len:
             return None
         return Plan(
@@ -65,15 +76,15 @@ class SharedPrefixPlans:
             token_ids=_random_tokens(self._prefix_len, self._vocab_size),
             sampling_metadata=_sampling_metadata(1),
             block_table_updates=[
-                BlockTableUpdate(group, 0, 0, list(range(self._prefix_blocks)))
-                for group in self._attention_groups
+                BlockTableUpdate(group, 0, 0, list(blocks[: self._prefix_blocks]))
+                for group, blocks in self._tables.items()
             ],
             state_reads=[ZERO_STATE],
-            state_writes=[(self._prefix_len - 1, 0)],
+            state_writes=[(self._prefix_len - 1, self._states[0])],
         )
 
     def decode(self, num_seqs: int) -> Plan:
-        own_blocks = range(self._prefix_blocks, self._prefix_blocks + num_seqs)
+        own = slice(self._prefix_blocks, self._prefix_blocks + num_seqs)
         return Plan(
             req_pool_indices=list(range(num_seqs)),
             start_positions=[self._prefix_len] * num_seqs,
@@ -82,10 +93,10 @@ class SharedPrefixPlans:
             token_ids=_random_tokens(num_seqs, self._vocab_size),
             sampling_metadata=_sampling_metadata(num_seqs),
             block_table_updates=[
-                BlockTableUpdate(group, req_pool_idx, 0, [*range(self._prefix_blocks), block])
-                for group in self._attention_groups
-                for req_pool_idx, block in enumerate(own_blocks)
+                BlockTableUpdate(group, req_pool_idx, 0, [*blocks[: self._prefix_blocks], block])
+                for group, blocks in self._tables.items()
+                for req_pool_idx, block in enumerate(blocks[own])
             ],
-            state_reads=[0 if self._prefix_len else ZERO_STATE] * num_seqs,
-            state_writes=list(enumerate(own_blocks)),
+            state_reads=[self._states[0] if self._prefix_len else ZERO_STATE] * num_seqs,
+            state_writes=list(enumerate(self._states[own])),
         )

@@ -8,8 +8,8 @@ import torch
 
 from atomlike.config import make_config
 from atomlike.distributed.parallel_state import ParallelState
-from atomlike.protocol.cache_spec import ZERO_STATE
-from atomlike.protocol.plan import PLACEHOLDER_TOKEN, BlockTableUpdate, Plan, SamplingMetadata
+from atomlike.protocol.cache_spec import ZERO_STATE, disjoint_blocks
+from atomlike.protocol.plan import FAILED_TOKEN, PLACEHOLDER_TOKEN, BlockTableUpdate, Plan, SamplingMetadata
 from atomlike.worker.cpu_model_runner import CpuModelRunner
 from atomlike.worker.gpu import GpuModelRunner
 from atomlike.worker.gpu.device import Interpreter
@@ -32,6 +32,11 @@ def settings(family, device="cpu", **changes):
 def run_steps(runner, depth, steps=STEPS, before=lambda index: None):
     """Run the steps and return their outputs. `before(i)` is called just before plan i is submitted."""
     results, in_flight, lengths, steps_done, known = [], deque(), {}, {}, {}
+    for memory in runner.pools.memory:
+        memory.fill_(0xFF)  # NaN, as what another cache group has left in a block may be
+    groups = runner.info.groups
+    blocks = disjoint_blocks(groups, _BLOCKS * len(PROMPTS), _STATES * len(PROMPTS))
+    states = blocks[-1] if groups[-1].kind.name == "recurrent" else range(_STATES * len(PROMPTS))
 
     def collect():
         results.append(runner.collect())
@@ -63,14 +68,16 @@ def run_steps(runner, depth, steps=STEPS, before=lambda index: None):
                 for seq in new
             ],
             block_table_updates=[
-                BlockTableUpdate(group, seq, 0, [_BLOCKS * seq + block for block in range(_BLOCKS)])
-                for group, each in enumerate(runner.info.groups)
+                BlockTableUpdate(group, seq, 0, list(blocks[group][_BLOCKS * seq : _BLOCKS * (seq + 1)]))
+                for group, each in enumerate(groups)
                 for seq in new
                 if each.kind.name != "recurrent"
             ],
-            state_reads=[ZERO_STATE if seq in new else _state(seq, steps_done[seq] - 1) for seq in seqs],
+            state_reads=[
+                ZERO_STATE if seq in new else _state(states, seq, steps_done[seq] - 1) for seq in seqs
+            ],
             state_writes=[
-                (int(end) - 1, _state(seq, steps_done.get(seq, 0)))
+                (int(end) - 1, _state(states, seq, steps_done.get(seq, 0)))
                 for seq, end in zip(seqs, np.cumsum(counts), strict=True)
             ],
         )
@@ -86,8 +93,8 @@ def run_steps(runner, depth, steps=STEPS, before=lambda index: None):
     return results
 
 
-def _state(seq, step_number):
-    return _STATES * seq + step_number % _STATES
+def _state(states, seq, step_number):
+    return states[_STATES * seq + step_number % _STATES]
 
 
 def expected(family, steps=STEPS):
@@ -99,6 +106,7 @@ def expected(family, steps=STEPS):
 
 def agree(results, wanted, within=0.0):
     assert [result.sampled_token_ids for result in results] == [result.sampled_token_ids for result in wanted]
+    assert not any(FAILED_TOKEN in result.sampled_token_ids for result in results)
     ours, theirs = (
         [[score.logprob, *score.top_logprobs] for result in some for score in result.logprobs.values()]
         for some in (results, wanted)

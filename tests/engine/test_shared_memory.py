@@ -1,0 +1,107 @@
+"""Cache groups that share an arena, sized by the worker's own rule, over the simulated worker."""
+
+import random
+
+import pytest
+
+from atomlike.config import make_config
+from atomlike.protocol import metrics
+from atomlike.protocol.cache_spec import CacheKind
+from atomlike.protocol.executor import context_length
+from atomlike.worker.sizing import RankMemory, size_pools
+from tests.engine.rig import Rig
+from tests.engine.simulation import POISON, groups, shared_groups
+from tests.engine.test_transfers import park
+
+PAGED = CacheKind("paged"), 64
+OTHERS = {"recurrent": (CacheKind("recurrent"), 4 * 64), "windowed": (CacheKind("windowed", 6), 64)}
+each_model = pytest.mark.parametrize("other", OTHERS)
+
+
+def make_rig(other, blocks, max_num_seqs=8, depth=1):
+    """An engine with as much memory as `blocks` paged blocks take."""
+    config = make_config(model="toy", block_size=4, max_num_seqs=max_num_seqs)
+    memory = RankMemory(64 * blocks, 64 * blocks, [PAGED, OTHERS[other]])
+    sizes = size_pools(config, [memory], 4096, 16, depth)
+    return Rig(sizes.groups, max_num_seqs=sizes.max_num_seqs, max_model_len=sizes.max_model_len, depth=depth)
+
+
+def text(seed, length):
+    return random.Random(seed).choices(range(3, POISON), k=length)
+
+
+def converse(rig, count, length):
+    """Runs one turn of each conversation and then the next, and returns the second turns' prefix hits."""
+    firsts = [rig.run(text(seed, length), max_tokens=2) for seed in range(count)]
+    return [rig.run([*first.prompt, 3, 4], max_tokens=2).cached for first in firsts]
+
+
+@each_model
+def test_conversations_keep_their_prefixes_when_only_what_they_need_fits(other):
+    """Each needs 10 paged blocks, and a snapshot or a window. Caching all that could be would not fit."""
+    assert converse(make_rig(other, blocks=440), count=20, length=38) == [36] * 20
+
+
+@each_model
+def test_a_long_context_takes_the_memory_of_idle_caches_and_they_take_it_back(other):
+    rig = make_rig(other, blocks=200)
+    converse(rig, count=15, length=6)
+    _, rest = rig.core.scheduler.kv_cache.pools
+    assert rest.num_pages >= 30 > rest.reserved_pages
+    length = context_length(rig.info)
+    assert length >= 4 * 188
+    rig.run(text(0, length - 8))
+    assert rest.num_pages == rest.reserved_pages and rig.metric(metrics.PREEMPTIONS) == 0
+    assert converse(rig, count=15, length=6) == [4] * 15
+
+
+@each_model
+def test_the_least_recently_used_prefix_goes_first_whichever_group_needs_the_room(other):
+    rig = make_rig(other, blocks=200)
+    for seed in range(30):
+        rig.run(text(seed, 30), max_tokens=1)
+        assert rig.run(text(0, 30), max_tokens=1).cached == 28
+    assert [rig.run(text(seed, 30), max_tokens=1).cached for seed in (29, 28, 1)] == [28, 28, 0]
+
+
+@pytest.mark.parametrize("kinds", ["pr", "pw", "pwr"])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_the_longest_request_runs_although_its_cached_prefix_is_scattered_over_every_page(kinds, depth):
+    rig = Rig(shared_groups(kinds, 6, (4, 2, 1)), depth=depth)
+    first, *_ = [rig.add([3 + index], max_tokens=22) for index in range(4)]
+    rig.run_until_idle()
+    prompt = [*first.prompt, *first.tokens()]
+    rig.run(prompt, max_tokens=context_length(rig.info) - len(prompt))
+    rig.assert_empty()
+
+
+def test_prompts_leave_running_sequences_their_states():
+    rig = make_rig("recurrent", blocks=400, depth=2)
+    answers = [rig.add(text(seed, 188), max_tokens=30) for seed in range(8)]
+    rig.run_until_idle()
+    for answer in answers:
+        rig.check(answer)
+    assert rig.metric(metrics.PREEMPTIONS) == 0
+
+
+@each_model
+def test_the_gauges_say_how_full_the_whole_cache_is(other):
+    rig = make_rig(other, blocks=200)
+    rig.add(text(0, context_length(rig.info) // 2))
+    rig.step()
+    assert 0.5 <= rig.metric(metrics.BLOCKS_USED) / rig.metric(metrics.BLOCKS) < 0.6
+
+
+def test_quarantined_states_leave_no_room_for_a_long_prompt_and_short_ones_pass_it(network):
+    prefill = Rig(groups("pr"), connector=network.producer)
+    decode = Rig(shared_groups("pr", 6, (2, 1)), connector=network.consumer)
+    for seed in range(2):
+        lost = park(prefill, decode, text(seed, 3))
+        decode.abort(lost)
+        network.fail(lost.id, silently=True)
+        decode.step()
+    long, short = decode.add(text(2, 28)), decode.add([3], max_tokens=2)
+    while not short.done:
+        assert decode.step()
+    decode.check(short)
+    assert [sequence.seq_group.id for sequence in decode.core.scheduler.blocked_by_quarantine()] == [long.id]
