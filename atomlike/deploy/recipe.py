@@ -15,6 +15,7 @@ from atomlike.deploy.hardware import Device
 from atomlike.deploy.options import Flags, Switches, VariableName, Variables
 from atomlike.deploy.placement import Demand, Placement, place
 from atomlike.errors import ConfigError
+from atomlike.kv_transfer.transports.registry import TRANSPORTS
 from atomlike.models.registry import read_spec, text_config
 from atomlike.models.shard import check_layout
 from atomlike.server.router.policy import Policy
@@ -153,10 +154,12 @@ class Recipe(Struct, frozen=True, kw_only=True):
 
     @property
     def needs_one_host(self) -> bool:
-        """Whether it is one server on one node, or servers that pass KV through shared memory."""
+        """Whether it is one server on one node, or servers whose KV transport cannot cross hosts."""
         name, role = next(iter(self.roles.items()))
         transfer = self.engine_config(name).kv_transfer_config
-        return transfer.kv_connector == "shm" if transfer else not self.routed and role.nodes == 1
+        if transfer:
+            return not TRANSPORTS[transfer.kv_connector].crosses_hosts
+        return not self.routed and role.nodes == 1
 
     @property
     def placements(self) -> list[Placement]:
@@ -280,11 +283,13 @@ def _refusals(recipe: Recipe) -> Iterator[tuple[bool, str, str]]:
         ours, theirs = getattr(receiver, key), getattr(sender, key)
         agree = ours == theirs or {ours, theirs} == {"auto", "rdma"}  # Both take RDMA where it is usable.
         yield not agree, "roles.decode.flags", f"{key} is {ours!r} here, but {theirs!r} for prefill"
+    crossing = [name for name, transport in TRANSPORTS.items() if transport.crosses_hosts]
     spread = any(role.nodes > 1 for role in recipe.roles.values())
     yield (
-        sender.kv_connector == "shm" and (spread or (recipe.on_gpu and recipe.ranks() > per_node)),
+        recipe.needs_one_host and (spread or (recipe.on_gpu and recipe.ranks() > per_node)),
         "roles.prefill.flags",
-        "the shm connector needs every server on one node; set kv_transfer_config.kv_connector to mooncake",
+        f"the {sender.kv_connector} connector needs every server on one node; "
+        f"set kv_transfer_config.kv_connector to {' or '.join(crossing)}",
     )
     yield (
         not recipe.needs_one_host and envs.PD_SECRET.name not in recipe.secrets,

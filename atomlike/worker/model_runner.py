@@ -15,6 +15,7 @@ from torch import Tensor
 from atomlike import machine
 from atomlike.config import EngineConfig
 from atomlike.distributed.parallel_state import ParallelState
+from atomlike.kv_transfer.transports.registry import TRANSPORTS
 from atomlike.mono.program import bucket
 from atomlike.ops.batch import ForwardBatch
 from atomlike.ops.calls import Call, LogSumExp, Sample
@@ -102,7 +103,9 @@ class ModelRunner(ABC):
         """Allocate the KV pools and the input tensors."""
         self.sizes, transfer = sizes, self.config.kv_transfer_config
         device, dcp_group = self.parallel.device, self.parallel.dcp_group
-        shared = transfer is not None and (transfer.kv_role, transfer.kv_connector) == ("kv_consumer", "shm")
+        shared = False
+        if transfer and transfer.kv_role == "kv_consumer":
+            shared = TRANSPORTS[transfer.kv_connector].maps_pools
         self.pools = KVPools(sizes.groups, self.model.cache_parts, device, dcp_group, shared=shared)
         self.inputs = InputBatch(
             sizes.groups,

@@ -41,6 +41,8 @@ class Writer(Protocol):
 class Transport(Protocol):
     # Whether receiving launches kernels on the GPU, where they would compete with the resident mono kernel.
     queues_device_work: ClassVar[bool]
+    maps_pools: ClassVar[bool]  # Whether senders map a receiver's CPU pools, which then need a `shared_path`.
+    crosses_hosts: ClassVar[bool]  # Whether the two servers may be on different hosts.
     small_bytes: ClassVar[int]  # Pieces that average less than this are packed into a buffer before sending.
     settle_s: ClassVar[float]  # How long bytes may go on arriving after their writer has disconnected.
     protocol: str  # the network protocol in use, or empty if the transport uses no network

@@ -69,6 +69,8 @@ def _choose_protocol(protocol: str) -> None:
 
 class MooncakeTransport:
     queues_device_work: ClassVar[bool] = False
+    maps_pools: ClassVar[bool] = False
+    crosses_hosts: ClassVar[bool] = True
     small_bytes: ClassVar[int] = 128 << 10
     settle_s: ClassVar[float] = 1.0  # This covers what a dead writer left in socket buffers and NIC queues.
 

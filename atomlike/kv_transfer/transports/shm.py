@@ -25,6 +25,8 @@ _ALLOWED_PREFIXES = ("/memfd:atomlike", "/dev/shm/atomlike")
 
 class ShmTransport:
     queues_device_work: ClassVar[bool] = True
+    maps_pools: ClassVar[bool] = True
+    crosses_hosts: ClassVar[bool] = False
     small_bytes: ClassVar[int] = 0
     settle_s: ClassVar[float] = 0.0
     protocol = ""
