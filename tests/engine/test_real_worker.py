@@ -76,11 +76,12 @@ def test_a_drafter_with_another_vocabulary_is_refused():
 def test_replicas_speculate_behind_pd():
     model, drafting = tiny("qwen3_next"), ["-dp", 2, "--method", "ngram"]
     asked = COMMON | {"prompt": PROMPT, "n": 2, "logit_bias": FEW, "return_token_ids": True}
-    bodies = [asked | {"seed": seed} for seed in range(6)]
+    bodies = [asked | {"seed": seed, "data_parallel_rank": seed % 2} for seed in range(6)]
     deployment = pd.deployment(model, "shm", ["-dp", 2], drafting, pd.ALL_ON)
     with pd.running(pd.server(model)) as [single], deployment as (prefill, decode, front):
         for body in bodies:
-            assert pd.answer(front, PATH, body, True) == pd.answer(single, PATH, body, True)
+            unpinned = body | {"data_parallel_rank": None}
+            assert pd.answer(front, PATH, body, True) == pd.answer(single, PATH, unpinned, True)
         pd.assert_only_decoded(decode)
         pd.wait_for_idle(prefill, decode)
         assert decode.metric("spec_accepted_tokens_total") > 0
