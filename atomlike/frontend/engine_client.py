@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
@@ -24,10 +25,12 @@ from atomlike.protocol import metrics
 from atomlike.protocol.engine_messages import (
     AbortRequest,
     AddRequest,
+    ControlCommand,
     EngineCoreOutputs,
     EngineCoreRequest,
     EngineReply,
     ProfileEngine,
+    ResetPrefixCache,
 )
 from atomlike.protocol.executor import WorkerInfo, context_length
 from atomlike.protocol.metrics import SharedStats
@@ -169,10 +172,13 @@ class EngineClient:
         self._fail_all("the server shut down before the request finished")
 
     async def start_profile(self) -> None:
-        await self._profile(start=True)
+        await self._control(partial(ProfileEngine, start=True))
 
     async def stop_profile(self) -> list[str]:
-        return await self._profile(start=False)
+        return await self._control(partial(ProfileEngine, start=False))
+
+    async def reset_prefix_cache(self) -> None:
+        await self._control(ResetPrefixCache)
 
     async def wait_dead(self) -> str:
         """Wait until an engine process has ended or the client has been closed, and return the cause."""
@@ -211,12 +217,13 @@ class EngineClient:
             raise RequestError(*reply.refusal)
         return reply
 
-    async def _profile(self, start: bool) -> list[str]:
+    async def _control(self, command_with_id: Callable[[int], ControlCommand]) -> list[str]:
+        """Have each replica in turn run a command. Returns the paths of the files that they wrote."""
         paths = []
         for replica in self._replicas:
             if self._cause_of_death:
                 raise RequestError(None, self._cause_of_death, 503)
-            replica.send(ProfileEngine(id := next(self._ids), start))
+            replica.send(command_with_id(id := next(self._ids)))
             paths += (await self._reply(id)).paths
         return paths
 

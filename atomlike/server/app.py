@@ -41,6 +41,11 @@ from atomlike.server.routes.info import (
 )
 from atomlike.server.settings import ServerConfig
 
+_RESET_PREFIX_CACHE = [
+    Operation("POST", "/reset_prefix_cache", "Forget every cached prefix", response=StatusResponse),
+    Operation("POST", "/flush_cache", "SGLang's name for /reset_prefix_cache", response=StatusResponse),
+]
+
 
 class ServerApp(HttpApp):
     """Serves an engine that has already started. Call `close` to end the preprocess pool's processes."""
@@ -65,6 +70,9 @@ class ServerApp(HttpApp):
         for path, route in ROUTES.items():
             self.add_raw_route(route.operation(path), self._answer)
         self._add_control_routes()
+        if settings.enable_admin_routes:
+            for operation in _RESET_PREFIX_CACHE:
+                self.add_control_route(operation, self._reset_prefix_cache)
 
     def _add_control_routes(self) -> None:
         for method, path, summary, response, handler in (
@@ -210,6 +218,10 @@ class ServerApp(HttpApp):
 
     async def _stop_profile(self, _: Request) -> Response:
         return json_response(StopProfileResponse("ok", await self._llm.stop_profile()))
+
+    async def _reset_prefix_cache(self, _: Request) -> Response:
+        await self._llm.reset_prefix_cache()
+        return json_response(StatusResponse("ok"))
 
     def _parallel_info(self) -> dict[str, Any]:
         config = self._llm.config

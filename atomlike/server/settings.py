@@ -31,6 +31,9 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     enable_request_context_metrics: Annotated[
         bool, Meta(description="report the context length of each of the latest requests in /metrics")
     ] = False
+    enable_admin_routes: Annotated[
+        bool, Meta(description="serve the routes that change the server's state, such as /reset_prefix_cache")
+    ] = False
 
     def __post_init__(self) -> None:
         choose_tool_format(self.tool_call_parser)

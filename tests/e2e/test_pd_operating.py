@@ -31,6 +31,7 @@ PREFILL_LEG = BODY | {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode"
 def deployment(tmp_path_factory):
     """No lease runs out during these tests, so only a release can free a hold."""
     flags = "--enable-request-context-metrics", "--torch-profiler-dir", tmp_path_factory.mktemp("traces")
+    flags += ("--enable-admin-routes",)
     env = {"ATOMLIKE_API_KEY": "key", "ATOMLIKE_PD_LEASE_S": "3600", "ATOMLIKE_PD_SECRET": "secret"}
     with pd.deployment(tiny("llama"), "shm", flags, flags, env) as services:
         yield services
@@ -82,6 +83,18 @@ def withholding(service, marker):
         yield state
     finally:
         background_loop().call_soon_threadsafe(server.close)
+
+
+def test_cached_tokens_are_those_that_nobody_computed_until_the_caches_are_flushed(deployment):
+    prefill, _, front = deployment
+
+    def cached(service):
+        reply = ask(service, PATH, BODY | {"prompt": pd.ids(100, seed=77)})
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(prefill), cached(front)] == [0, 96]
+    ask(front, "/flush_cache", {})
+    assert [cached(service) for service in deployment[:2]] == [0, 0]
 
 
 def test_300_clients_that_hang_up_at_random_leave_nothing_held(deployment):

@@ -290,7 +290,7 @@ async def test_the_router_describes_the_servers_routes_with_their_types():
         paths = (await (await client.get("/openapi.json")).json())["paths"]
     forwarded = {"/v1/models", "/server_info", "/get_server_info", "/get_model_info"}
     own = {"/health", "/metrics", "/openapi.json", "/start_profile", "/stop_profile"}
-    assert set(paths) == {*ROUTES, *forwarded, *own}
+    assert set(paths) == {*ROUTES, *forwarded, *own, "/reset_prefix_cache", "/flush_cache"}
     replies = paths[PATH]["post"]["responses"]["200"]["content"]
     assert replies["application/json"]["schema"]["$ref"].endswith("/CompletionResponse")
     events = [each["$ref"].rpartition("/")[2] for each in replies["text/event-stream"]["schema"]["anyOf"]]

@@ -135,3 +135,7 @@ def test_the_server_describes_itself_and_loads_no_torch(server):
     assert server.json("/kv_transfer_info")["kv_role"] is None
     assert refusal(server, "/start_profile", {})[0] == 400
     assert not any("libtorch" in mapped.path for mapped in server.family()[0].memory_maps())
+
+
+def test_the_admin_routes_need_their_flag(server):
+    assert [server.request(path, {})[0] for path in ("/reset_prefix_cache", "/flush_cache")] == [404, 404]

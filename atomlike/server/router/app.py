@@ -39,6 +39,8 @@ _FORWARDED = (
 _BROADCAST = (
     Operation("POST", "/start_profile", "Start a trace on every worker", response=BroadcastResponse),
     Operation("POST", "/stop_profile", "Write every worker's traces", response=BroadcastResponse),
+    Operation("POST", "/reset_prefix_cache", "Empty every worker's prefix cache", response=BroadcastResponse),
+    Operation("POST", "/flush_cache", "SGLang's name for /reset_prefix_cache", response=BroadcastResponse),
 )
 _HEALTH = Operation("GET", "/health", "200 while a worker can answer", response=HealthResponse)
 _METRICS = Operation("GET", "/metrics", "Prometheus metrics", response=str, media_type="text/plain")
