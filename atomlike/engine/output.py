@@ -94,7 +94,9 @@ class OutputBuffer:
         """A choice's first output reports on the prompt. A request's first also adds to the metrics."""
         seq_group, stats = sequence.seq_group, self._stats
         output.cached_tokens = seq_group.num_uncomputed_tokens
-        output.prompt_logprobs = None if seq_group.needs_prompt_logprobs else seq_group.prompt_logprobs
+        if not (seq_group.needs_prompt_logprobs or seq_group.prompt_logprobs_sent):
+            # They are the same for every choice, so the API process gets them once and shares them out.
+            output.prompt_logprobs, seq_group.prompt_logprobs_sent = seq_group.prompt_logprobs, True
         if seq_group.first_token_sent or seq_group.num_cached_tokens is None or output.error:
             return
         seq_group.first_token_sent = True

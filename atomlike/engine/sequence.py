@@ -62,6 +62,7 @@ class SequenceGroup:
         self.prompt_logprobs: list[Logprobs] | None = None if params.prompt_logprobs is None else []
         self.has_left_queue = False
         self.has_been_scheduled = False
+        self.prompt_logprobs_sent = False
         self.first_token_sent = False
         self.parent: Sequence | None = None
         self.choices = [Sequence(self, index) for index in range(params.n)]

@@ -170,7 +170,10 @@ class Rig:
             assert got == ([] if params.logprobs is None else scores[skip:end])
             assert index in answer.aborted or answer.reason(index) == reason
             if deltas and reason != "error" and (not skip or deltas[0].token_ids):
-                assert deltas[0].prompt_logprobs == (None if params.prompt_logprobs is None else scored)
+                sent = [
+                    d.prompt_logprobs for ds in answer.deltas for d in ds if d.prompt_logprobs is not None
+                ]
+                assert sent == ([] if params.prompt_logprobs is None else [scored])
 
     def audit(self):
         """Every reference to a block has exactly one holder, and every block is in exactly one place."""
