@@ -14,21 +14,25 @@ from atomlike.models.config_fields import ConfigFields
 
 @dataclass(frozen=True)
 class Quantization:
-    """A stored tensor's dtype gives its format, so `format` and `skipped` are used only for dummy weights."""
+    """A stored tensor's dtype gives its format, so all but `block` is used only for dummy weights."""
 
     format: Literal["fp8", "mxfp4"]
     block: tuple[int, int] | None = None  # for FP8: how many rows and columns share a scale
     skipped: tuple[str, ...] = ()  # names, globs or "re:" patterns of modules left in 16 bits
+    # In a checkpoint of several schemes, a module has the first one whose pattern matches it.
+    schemes: tuple[tuple[str, "Quantization"], ...] = ()
 
-    def covers(self, module: str) -> bool:
-        """Returns whether `module` is quantized."""
+    def scheme_of(self, module: str) -> "Quantization | None":
+        """Returns how `module` is quantized, or None if it is not."""
 
         def matches(pattern: str) -> bool:
             if pattern.startswith("re:"):
                 return re.match(pattern[3:], module) is not None
             return fnmatchcase(f".{module}.", f"*.{text_model_name(pattern)}.*")
 
-        return not any(map(matches, self.skipped))
+        if any(map(matches, self.skipped)):
+            return None
+        return next((scheme for pattern, scheme in self.schemes if matches(pattern)), self)
 
 
 def text_model_name(name: str) -> str:
@@ -53,7 +57,10 @@ def _block(section: ConfigFields, key: str) -> tuple[int, int] | None:
 
 
 def _skipped(section: ConfigFields) -> tuple[str, ...]:
-    key = "modules_to_not_convert|ignored_layers|ignore|exclude"
+    return _patterns(section, "modules_to_not_convert|ignored_layers|ignore|exclude")
+
+
+def _patterns(section: ConfigFields, key: str) -> tuple[str, ...]:
     patterns = section.items(key, str)
     try:
         for pattern in patterns:
@@ -72,10 +79,11 @@ def _mxfp4(section: ConfigFields) -> Quantization:
     return Quantization("mxfp4", None, (*_skipped(section), "self_attn"))
 
 
-def _mixed(schemes: list[Quantization], section: ConfigFields) -> Quantization:
-    """Summarizes a config that has several schemes by the first one's format and the first block size."""
-    block = next((scheme.block for scheme in schemes if scheme.block), None)
-    return Quantization(schemes[0].format, block, _skipped(section))
+def _mixed(schemes: list[tuple[str, Quantization]], section: ConfigFields) -> Quantization:
+    """Joins schemes that each have a pattern of modules. The pattern "*" is for those that no other names."""
+    block = next((scheme.block for _, scheme in schemes if scheme.block), None)
+    general_last = sorted(schemes, key=lambda named: named[0] == "*")
+    return Quantization(schemes[0][1].format, block, _skipped(section), tuple(general_last))
 
 
 def _compressed_tensors(section: ConfigFields) -> Quantization:
@@ -93,8 +101,12 @@ def _compressed_tensors(section: ConfigFields) -> Quantization:
     section.one_of("transform_config", None, {})
     section.section("sparsity_config").one_of("format", "dense")
     groups = section.section("config_groups")
-    schemes = [scheme(groups.section(name).section("weights")) for name in groups.values]
-    return _mixed(schemes or [Quantization("mxfp4" if packed else "fp8")], section)
+    schemes = [
+        ("*" if target == "Linear" else target, scheme(group.section("weights")))
+        for group in map(groups.section, groups.values)
+        for target in _patterns(group, "targets") or ["Linear"]
+    ]
+    return _mixed(schemes or [("*", Quantization("mxfp4" if packed else "fp8"))], section)
 
 
 def _quark(section: ConfigFields) -> Quantization:
@@ -109,8 +121,10 @@ def _quark(section: ConfigFields) -> Quantization:
     if any(step.get("name") == "rotation" for step in section.items("algo_config", dict)):
         section.refuse("algo_config", "algorithms that need no rotation at run time")
     layers = section.section("layer_quant_config")
-    scopes = [section.section("global_quant_config"), *map(layers.section, layers.values)]
-    return _mixed([scheme(scope.section("weight")) for scope in scopes], section)
+    # Quark's keys are globs, in which "re:" means nothing.
+    scopes = [(name.removeprefix("re:"), layers.section(name)) for name in layers.values]
+    scopes = [("*", section.section("global_quant_config")), *scopes]
+    return _mixed([(pattern, scheme(scope.section("weight"))) for pattern, scope in scopes], section)
 
 
 _METHODS: dict[str, Callable[[ConfigFields], Quantization]] = {

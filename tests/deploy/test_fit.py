@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from atomlike.cli import main
@@ -46,3 +48,32 @@ def test_the_ceiling_is_bandwidth_over_bytes_read(tmp_path):
 def test_a_recipe_that_cannot_fit_fails_with_the_cause(tmp_path, capsys, recipe, old, new, cause):
     assert main(["plan", str(edited(recipe, tmp_path, (old, new)))]) == 1
     assert cause in capsys.readouterr().err
+
+
+MXFP4 = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
+QUARK = {
+    "quant_method": "quark",
+    "global_quant_config": {"weight": MXFP4},
+    "layer_quant_config": {"*self_attn*": {"weight": {"dtype": "fp8_e4m3", "qscheme": "per_channel"}}},
+}
+COMPRESSED_TENSORS = {
+    "quant_method": "compressed-tensors",
+    "format": "mixed-precision",
+    "config_groups": {
+        "rest": {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 32}},
+        "attention": {"targets": ["re:.*self_attn"], "weights": {"num_bits": 8, "strategy": "channel"}},
+    },
+}
+
+
+@pytest.mark.parametrize("scheme", [QUARK, COMPRESSED_TENSORS], ids=lambda scheme: scheme["quant_method"])
+def test_each_layer_is_sized_at_its_own_format(tmp_path, scheme):
+    def weight_bytes(extra):
+        recipe = load_recipe(edited(SINGLE, tmp_path, ("hidden_act: silu", f"hidden_act: silu\n    {extra}")))
+        return RoleFit(recipe, "unified").ranks[0].footprint.weight_bytes
+
+    attention_rows = 576 + 192 + 192 + 576
+    attention, mlp = attention_rows * 576, 3 * 576 * 1536
+    fp8, mxfp4 = attention + 4 * attention_rows, mlp // 2 + mlp // 32
+    saved = 30 * (2 * (attention + mlp) - fp8 - mxfp4)
+    assert weight_bytes("") - weight_bytes(f"quantization_config: {json.dumps(scheme)}") == saved

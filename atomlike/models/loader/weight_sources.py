@@ -176,13 +176,8 @@ class DummyWeights:
         self, module: str, shape: Shape, *, transposed: bool = False, unquantized: bool = False
     ) -> Weight:
         *stack, n, k = shape
-        scheme = self._quantization
-        if (
-            scheme is None
-            or unquantized
-            or not scheme.covers(module)
-            or (scheme.format == "mxfp4" and k % MXFP4_GROUP)
-        ):
+        scheme = self._quantization and self._quantization.scheme_of(module)
+        if scheme is None or unquantized or (scheme.format == "mxfp4" and k % MXFP4_GROUP):
             return Weight.plain(self._noise(module, shape, torch.bfloat16, k**-0.5))
         if scheme.format == "mxfp4":
             exponent = 127 + round(math.log2(k**-0.5 / 3))  # random FP4 codes have a std of about 3
