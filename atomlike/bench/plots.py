@@ -1,10 +1,14 @@
 """The charts of a cell's result."""
 
 import io
-from typing import Literal
+import itertools
+import math
+from typing import Literal, NamedTuple
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.transforms import Bbox
 
 from atomlike.bench.results import CellResult
 from atomlike.bench.summary import number
@@ -24,6 +28,12 @@ _ONE_SERVER_PANELS = {
 }
 
 
+class _Label(NamedTuple):
+    text: str
+    point: tuple[float, float]
+    colour: str
+
+
 def _colour(result: CellResult, variant: str) -> str:
     index = list(result.variants).index(variant) if len(result.variants) > 1 else 1
     return _COLOURS[index % len(_COLOURS)]
@@ -39,13 +49,17 @@ def _panels(count: int, height: float, *, share_rows: bool = False) -> tuple[Fig
 
 def overview(result: CellResult) -> Figure:
     """Throughput against interactivity, beside the distributions of TTFT."""
-    figure, (frontier, spread) = _panels(2, max(3.6, 0.8 + 0.26 * len(result.runs)))
-    _frontier(frontier, result)
+    figure, (frontier, spread) = _panels(2, max(4.2, 0.8 + 0.26 * len(result.runs)))
+    labels = _frontier(frontier, result)
     _ttft_distributions(spread, result)
+    figure.draw_without_rendering()  # The labels are placed by pixels, so the layout must be final.
+    _place_labels(frontier, labels)
     return figure
 
 
-def _frontier(axes: Axes, result: CellResult) -> None:
+def _frontier(axes: Axes, result: CellResult) -> list[_Label]:
+    """Returns a label for every point. That of a series' highest concurrency also names the series."""
+    labels = []
     for variant in result.variants:
         points = [
             (speed, run.figures.get("tput_per_gpu") or 0, run.concurrency)
@@ -53,14 +67,35 @@ def _frontier(axes: Axes, result: CellResult) -> None:
             if run.variant == variant and (speed := run.figures.get("interactivity"))
         ]
         speeds, totals = [point[0] for point in points], [point[1] for point in points]
-        axes.plot(speeds, totals, "o-", color=_colour(result, variant), label=variant)
-        for speed, total, concurrency in points if variant == result.control else ():
-            axes.annotate(f"c={concurrency}", (speed, total), (6, 6), textcoords="offset points", fontsize=9)
+        axes.plot(speeds, totals, "o-", color=_colour(result, variant))
+        for speed, total, concurrency in points:
+            name = f"{variant}, " if len(result.variants) > 1 and concurrency == points[-1][2] else ""
+            labels.append(_Label(f"{name}c={concurrency}", (speed, total), _colour(result, variant)))
     axes.set_title("Throughput against interactivity", loc="left")
     axes.set(xlabel="tokens/s of one stream", ylabel="input and output tokens/s per device")
     axes.set(xlim=(0, axes.get_xlim()[1] * 1.15), ylim=(0, axes.get_ylim()[1] * 1.15))
-    if len(result.variants) > 1:
-        axes.legend(loc="lower left", fontsize=9)
+    return labels
+
+
+def _place_labels(axes: Axes, labels: list[_Label]) -> None:
+    """Puts each label at the nearest place where it covers nothing, and draws a line to its point."""
+    to_pixels = axes.transData.transform
+    taken = [Bbox([to_pixels(label.point), to_pixels(label.point)]).padded(6) for label in labels]
+    for label in sorted(labels, key=lambda label: -label.point[1]):
+        text = axes.text(*label.point, label.text, color=label.colour, fontsize=9, parse_math=False)
+        text.set(verticalalignment="center", in_layout=False)
+        paths = [axes.transData.transform_path(line.get_path()) for line in axes.lines]
+        at_point = text.get_window_extent().padded(2)
+        for distance, degrees in itertools.product(range(12, 200, 6), (30, -30, 150, 210, 70, -70, 110, 250)):
+            x, y = distance * math.cos(math.radians(degrees)), distance * math.sin(math.radians(degrees))
+            box = at_point.translated(x if x > 0 else x - at_point.width, y)
+            is_clear = axes.bbox.count_contains(box.corners()) == 4 and not box.count_overlaps(taken)
+            if is_clear and not any(path.intersects_bbox(box, filled=False) for path in paths):
+                break
+        taken.append(box)
+        end = axes.transData.inverted().transform(to_pixels(label.point) + np.array([x, y]))
+        text.set(position=end, horizontalalignment="left" if x > 0 else "right")
+        axes.plot(*zip(label.point, end, strict=True), color=label.colour, linewidth=0.5)
 
 
 def _ttft_distributions(axes: Axes, result: CellResult) -> None:

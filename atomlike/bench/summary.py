@@ -1,5 +1,6 @@
 """Turn timed requests into figures, under the names that ATOM's and vLLM's benchmark_serving use."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -95,6 +96,8 @@ def number(value: float | None) -> str:
     if value is None:
         return "–"
     decimals = 0 if isinstance(value, int) or abs(value) >= 100 else 1 if abs(value) >= 10 else 2
+    if 0 < abs(value) < 0.1:
+        decimals = 2 - math.floor(math.log10(abs(value)))
     return f"{value:,.{decimals}f}"
 
 

@@ -5,12 +5,14 @@ from typing import NamedTuple
 from atomlike.bench.results import CellResult, Run
 from atomlike.bench.summary import number
 
+_HIT_RATE = "cache_hit_percent"
 _ONE_SERVER = {
     "output_throughput": "output tokens/s",
     "tput_per_gpu": "all tokens/s per device",
     "mean_ttft_ms": "mean TTFT, ms",
     "p99_ttft_ms": "p99 TTFT, ms",
     "mean_tpot_ms": "mean TPOT, ms",
+    _HIT_RATE: "prefix cache hits, % of input",
 }
 _HANDOFF = {
     "step_ms": "step, ms",
@@ -52,8 +54,15 @@ def _table(title: str, result: CellResult, columns: dict[str, str]) -> Table:
     return Table(title, 2 * compared, headings, rows)
 
 
+def _value(run: Run, figure: str) -> float | None:
+    if figure != _HIT_RATE:
+        return run.figures.get(figure)
+    cached, total = run.figures.get("total_cached_tokens"), run.figures.get("total_input_tokens")
+    return 100 * cached / total if total and cached is not None else None
+
+
 def _entry(run: Run, control: Run | None, figure: str) -> str:
-    value, base = run.figures.get(figure), control.figures.get(figure) if control else None
+    value, base = _value(run, figure), _value(control, figure) if control else None
     return number(value) + (f" ({value / base - 1:+.0%})" if base and value is not None else "")
 
 

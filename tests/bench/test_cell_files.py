@@ -7,8 +7,10 @@ import subprocess
 import pytest
 import yaml
 
+from atomlike.bench import plots
 from atomlike.bench.cell import load_cells
 from atomlike.bench.results import CellResult, GateResult, Run, write_result
+from atomlike.bench.tables import markdown
 from atomlike.cli import main
 from atomlike.deploy.hardware import cards_here
 from atomlike.errors import ConfigError
@@ -86,6 +88,27 @@ def test_cells_without_their_hardware_are_not_run(tmp_path):
     assert len(results) == 6
     assert all(r["status"] == "not run" and "MI355X" in r["reason"] and not r["gates"] for r in results)
     assert main([*words, "--only", "gpt-oss-120b", "--require-hardware"]) == 1
+
+
+def test_the_report_labels_every_point_and_shows_small_figures_and_cache_hits():
+    def run(variant, concurrency, cached):
+        figures = {"interactivity": 40 / concurrency, "tput_per_gpu": 90.0 * concurrency}
+        figures |= {"mean_tpot_ms": 0.0042 if cached else 0.00506, "total_input_tokens": 800}
+        return Run(
+            variant=variant, concurrency=concurrency, figures=figures | {"total_cached_tokens": cached}
+        )
+
+    cached = {"off": 0, "on": 300, "also-on": 300}
+    runs = [run(variant, concurrency, cached[variant]) for variant in cached for concurrency in (1, 4)]
+    result = CellResult(name="compared", variants=dict.fromkeys(cached, ""), runs=runs)
+    assert "| 0.00420 (-17%) | 37.5 |" in markdown(result)
+
+    figure = plots.overview(result)
+    figure.draw_without_rendering()
+    labels = figure.axes[0].texts
+    assert sorted(label.get_text() for label in labels) == sorted(3 * ["c=1"] + [f"{v}, c=4" for v in cached])
+    boxes = [label.get_window_extent() for label in labels]  # All three series have the same points.
+    assert [box.count_overlaps(boxes) for box in boxes] == [1] * 6
 
 
 def test_the_report_is_one_page_with_everything_in_it(tmp_path, capsys):
