@@ -1,16 +1,16 @@
 """The engine's frozen settings. The `serve` flags and `LLM`'s keywords are these fields."""
 
-import difflib
+import functools
 import json
 import os
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, inspect
 
 from atomlike import hub
-from atomlike.errors import ConfigError
+from atomlike.errors import ConfigError, hint
 
 _Count = Annotated[int, Meta(ge=1, lt=2**31)]
 
@@ -89,9 +89,6 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 def make_config(**settings: Any) -> EngineConfig:
     """Build settings from keywords, refusing any that are unknown, mistyped or cannot work together."""
     for name, value in settings.items():
-        if name not in EngineConfig.__struct_fields__:
-            [nearest] = difflib.get_close_matches(name, EngineConfig.__struct_fields__, n=1, cutoff=0)
-            raise ConfigError(f"unknown setting {name!r}; did you mean {nearest!r}?")
         if isinstance(value, os.PathLike):
             settings[name] = os.fspath(value)
         elif name in ("hf_overrides", "kv_transfer_config") and isinstance(value, str):
@@ -101,6 +98,7 @@ def make_config(**settings: Any) -> EngineConfig:
                 raise ConfigError(f"{name} is not valid JSON: {error}") from None
     if settings.get("kv_transfer_config") == {}:  # ATOM's way to say "no P/D"
         del settings["kv_transfer_config"]
+    _check_names(settings, _described())
     try:
         config = msgspec.convert(settings, EngineConfig)
     except msgspec.ValidationError as error:
@@ -109,6 +107,32 @@ def make_config(**settings: Any) -> EngineConfig:
         if refused:
             raise ConfigError(reason)
     return config
+
+
+@functools.cache
+def _described() -> inspect.Type:
+    return inspect.type_info(EngineConfig)
+
+
+def _check_names(value: Any, kind: inspect.Type, path: str = "") -> None:
+    """Refuses an unknown key or choice with a hint, which msgspec's own errors lack."""
+    match kind:
+        case inspect.Metadata():
+            _check_names(value, kind.type, path)
+        case inspect.UnionType():
+            for member in kind.types:
+                _check_names(value, member, path)
+        case inspect.LiteralType() if isinstance(value, str) and value not in kind.values:
+            raise ConfigError(
+                f"{path} cannot be {value!r}; expected one of {', '.join(map(str, kind.values))}"
+            )
+        case inspect.StructType() if isinstance(value, dict):
+            fields = {field.name: field.type for field in kind.fields}
+            for name, inner in value.items():
+                inner_path = f"{path}.{name}" if path else name
+                if name not in fields:
+                    raise ConfigError(f"unknown setting {inner_path!r}{hint(str(name), fields)}")
+                _check_names(inner, fields[name], inner_path)
 
 
 def pin_revisions(config: EngineConfig) -> EngineConfig:

@@ -138,8 +138,11 @@ def check() -> None:
             logger.info("%s=%s", switch.source(), switch.shown())
     for name in sorted(os.environ):
         if name.startswith(PREFIX) and name not in SWITCHES:
-            [nearest] = difflib.get_close_matches(name, SWITCHES, n=1, cutoff=0)
-            logger.warning("%s is not a switch and has no effect; did you mean %s?", name, nearest)
+            # With their common prefix, any two names would look alike.
+            names = [known.removeprefix(PREFIX) for known in SWITCHES]
+            near = difflib.get_close_matches(name.removeprefix(PREFIX), names, n=1)
+            advice = f"did you mean {PREFIX}{near[0]}?" if near else "`atomlike env` lists the switches"
+            logger.warning("%s is not a switch and has no effect; %s", name, advice)
 
 
 def emulated_arch() -> str | None:

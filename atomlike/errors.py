@@ -1,5 +1,19 @@
 """The errors that users are meant to read."""
 
+import difflib
+from collections.abc import Collection
+
+_NEAR_ENOUGH = 0.7  # as difflib measures likeness
+_MOST_LISTED = 12
+
+
+def hint(word: str, known: Collection[str]) -> str:
+    """Returns what to add to a message about an unknown name: a near match, the few choices, or nothing."""
+    folded = {name.lower(): name for name in known}
+    if near := difflib.get_close_matches(word.lower(), folded, n=1, cutoff=_NEAR_ENOUGH):
+        return f"; did you mean {folded[near[0]]!r}?"
+    return f"; expected one of {', '.join(known)}" if 0 < len(known) <= _MOST_LISTED else ""
+
 
 class ConfigError(ValueError):
     """A setting, switch or checkpoint that cannot work. Commands print it without a traceback."""

@@ -60,7 +60,7 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 def _text(path: Path) -> str:
     try:
-        return path.read_text()
+        return os.fsdecode(path.read_bytes())  # The name of a cgroup may be any bytes.
     except OSError:
         return ""
 

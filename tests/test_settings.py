@@ -1,6 +1,7 @@
 import pytest
 
-from atomlike import envs
+from atomlike import LLM, envs
+from atomlike.cli import main
 from atomlike.config import make_config
 from atomlike.errors import ConfigError
 from tests.support.processes import run
@@ -34,6 +35,10 @@ def test_env_lists_the_switches_hides_secrets_and_suggests_a_name():
     ("settings", "message"),
     [
         ({"max_num_seq": 1}, "did you mean 'max_num_seqs'"),
+        ({"swap": 1}, "^unknown setting 'swap'$"),
+        ({"kv_transfer_config": {"kv_role": "kv_producer", "kv_connector": "x"}}, "one of mooncake, shm"),
+        ({"kv_transfer_config": {"kv_role": "kv_producer", "protocl": "tcp"}}, "did you mean 'protocol'"),
+        ({"dtype": "half"}, "dtype cannot be 'half'; expected one of auto, bfloat16"),
         ({"block_size": 0}, "block_size"),
         ({"kv_transfer_config": '{"kv_role": "both"}'}, "kv_transfer_config.kv_role"),
         ({"kv_transfer_config": "{"}, "kv_transfer_config is not valid JSON"),
@@ -45,3 +50,22 @@ def test_env_lists_the_switches_hides_secrets_and_suggests_a_name():
 def test_settings_that_cannot_work_name_the_cause(settings, message):
     with pytest.raises(ConfigError, match=message):
         make_config(model="m", **settings)
+
+
+def test_a_sampling_option_given_to_the_engine_is_sent_to_its_place():
+    with pytest.raises(ConfigError, match=r"SamplingParams\(seed=\.\.\.\)"):
+        LLM("m", seed=0)
+
+
+@pytest.mark.parametrize(
+    ("words", "ending"),
+    [
+        ("serve m --max-num-seq 4", "--max-num-seq; did you mean '--max-num-seqs'?"),
+        ("serve m --swap=4", "unrecognized arguments: --swap"),
+        ("cells run f --out o --recrd", "did you mean '--record'?"),
+    ],
+)
+def test_an_unknown_flag_gets_a_useful_hint_or_none(capsys, words, ending):
+    with pytest.raises(SystemExit, match="2"):
+        main(words.split())
+    assert capsys.readouterr().err.endswith(ending + "\n")

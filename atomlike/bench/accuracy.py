@@ -47,7 +47,7 @@ async def score_gsm8k(
         offline = {"HF_DATASETS_OFFLINE": "1", "HF_DATASETS_CACHE": scratch} if gate.data else {}
         await _run_lm_eval(args, {"OPENAI_API_KEY": api_key or "none", **offline}, log)
         [report] = Path(scratch).rglob("results_*.json")
-        [scores] = json.loads(report.read_text())["results"].values()
+        [scores] = json.loads(report.read_text("utf-8"))["results"].values()
     return scores[_SCORE]
 
 

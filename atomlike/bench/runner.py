@@ -99,7 +99,7 @@ def _blank_result(cell: Cell) -> CellResult:
 
 
 def _this_machine() -> str:
-    named = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    named = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text("utf-8"), re.MULTILINE)
     return f"{machine.usable_cores()} cores of {named[1] if named else platform.machine()}"
 
 

@@ -2,10 +2,12 @@
 
 import argparse
 import importlib
+import io
 import sys
 from collections.abc import Sequence
+from typing import Any
 
-from atomlike.errors import ConfigError, EngineError
+from atomlike.errors import ConfigError, EngineError, hint
 from atomlike.log import start_logging
 
 _COMMANDS = {
@@ -24,6 +26,17 @@ _COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    """Lets the command that was named refuse an unknown flag, because only it knows what might be meant."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed, unknown = super().parse_known_args(args, namespace)
+        for flag in (word.partition("=")[0] for word in unknown if word.startswith("--")):
+            known = [name for action in self._actions for name in action.option_strings]
+            self.exit(2, f"{self.prog}: error: unrecognized arguments: {flag}{hint(flag, known)}\n")
+        return parsed, unknown
+
+
 def _kebab(word: str) -> str:
     """Let every long flag take snake spelling too. Values are left alone."""
     flag, equals, value = word.partition("=")
@@ -31,8 +44,10 @@ def _kebab(word: str) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A character that the locale lacks must not end a command.
+        sys.stdout.reconfigure(errors="backslashreplace")
     words = [_kebab(word) for word in (sys.argv[1:] if argv is None else argv)]
-    parser = argparse.ArgumentParser(prog="atomlike", description="An AMD-first LLM serving engine.")
+    parser = _Parser(prog="atomlike", description="An AMD-first LLM serving engine.")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)

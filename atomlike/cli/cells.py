@@ -7,9 +7,8 @@ from atomlike.bench.report import write_report
 from atomlike.bench.results import CellResult, write_result
 from atomlike.bench.runner import run_cell
 from atomlike.bench.tables import markdown
-from atomlike.deploy.document import nearest
 from atomlike.deploy.launch import run_until_signal
-from atomlike.errors import ConfigError
+from atomlike.errors import ConfigError, hint
 
 _INTERRUPTED = 130
 
@@ -33,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     cells = {cell.spec.name: cell for cell in load_cells(args.files)}
     for name in set(args.only or ()) - cells.keys():
-        raise ConfigError(f"there is no cell {name!r}; did you mean {nearest(name, cells)!r}?")
+        raise ConfigError(f"there is no cell {name!r}{hint(name, cells)}")
     if any(_baselines(cell, args).resolve() == args.out.resolve() for cell in cells.values()):
         raise ConfigError(
             "--out would overwrite the baselines; use another folder, and --record to store them"

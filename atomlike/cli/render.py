@@ -1,6 +1,8 @@
 """`atomlike render`: prints a recipe as a shell script, a Slurm script or Kubernetes manifests."""
 
 import argparse
+import io
+import sys
 from pathlib import Path
 
 from atomlike.deploy.kubernetes import render_kubernetes
@@ -16,5 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The output is a file, which must not depend on the locale.
+        sys.stdout.reconfigure(encoding="utf-8")
     print(_RENDERERS[args.to](load_recipe(args.recipe)), end="")
     return 0

@@ -4,7 +4,6 @@ A scalar takes its type from the schema instead of from YAML's guess. So `off` a
 text is expected, and `1e-5` is a number.
 """
 
-import difflib
 import inspect
 import json
 import re
@@ -19,7 +18,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 import yaml
 
-from atomlike.errors import ConfigError
+from atomlike.errors import ConfigError, hint
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -29,13 +28,6 @@ _TAGS = (
     yaml.BaseLoader.DEFAULT_MAPPING_TAG,
 )
 _ANCHOR_PREFIX = "x-"  # keys with this prefix are skipped, so they can hold YAML anchors
-
-
-def nearest(word: str, known: Iterable[str]) -> str:
-    """Returns the known name that is most like `word`, for "did you mean" hints."""
-    folded = {name.lower(): name for name in known}
-    [match] = difflib.get_close_matches(word.lower(), folded, n=1, cutoff=0)
-    return folded[match]
 
 
 @dataclass(frozen=True)
@@ -52,7 +44,7 @@ class YamlValue:
         return ConfigError(f"{self.file}:{self.line}:{key} {problem}")
 
     def unknown(self, what: str, word: str, known: Iterable[str]) -> ConfigError:
-        return self.error(f"unknown {what} {word!r}; did you mean {nearest(word, known)!r}?")
+        return self.error(f"unknown {what} {word!r}{hint(word, list(known))}")
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -150,6 +142,7 @@ class YamlValue:
         """
         renamed = dict(zip(struct.__struct_encode_fields__, struct.__struct_fields__, strict=True))
         kinds = {field.name: field.type for field in msgspec.structs.fields(struct)}
+        free_text = {field.name for field in msgspec.structs.fields(struct) if field.default == ""}
         given: dict[str, Any] = {}
         for key, place in self.entries().items():
             if key.startswith(_ANCHOR_PREFIX):
@@ -159,7 +152,7 @@ class YamlValue:
                 raise place.unknown("key", key, kinds)
             if name in given:
                 raise place.error("duplicate key; it is also given in its other spelling")
-            given[name] = place.read(kinds[name])
+            given[name] = "" if place.empty and name in free_text else place.read(kinds[name])
         return given
 
     def _read_struct(self, struct: type[msgspec.Struct]) -> Any:

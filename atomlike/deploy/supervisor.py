@@ -27,6 +27,8 @@ _LEFTOVER_GRACE_S = 2  # A server's children notice its death within a second, a
 _LEFTOVER_LIMIT_S = 60  # A killed process can take this long to give back a GPU's memory.
 _POLL_S = 0.1
 _PR_SET_PDEATHSIG = 1
+# A server gets its arguments, and writes its log, in UTF-8 whatever the locale.
+_PYTHON_SETTINGS = {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
 # A server that inherited these would think that it is one host of a multi-host replica.
 _MULTI_HOST_VARIABLES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
@@ -79,11 +81,11 @@ class Supervisor:
     async def _run_once(self) -> tuple[int, float]:
         """Returns the exit status, and the seconds for which the process ran after it became healthy."""
         hosted = self._hosted
-        env = dict.fromkeys(() if hosted.srun else _MULTI_HOST_VARIABLES) | {"PYTHONUNBUFFERED": "1"}
+        inherited = envs.for_child(dict.fromkeys(() if hosted.srun else _MULTI_HOST_VARIABLES))
+        env = {**inherited, **_PYTHON_SETTINGS, **hosted.process.env, **self._secret_env}
         handle = await asyncio.create_subprocess_exec(
-            *hosted.srun,
-            *(sys.executable, "-m", "atomlike", *hosted.process.args),
-            env=envs.for_child({**env, **hosted.process.env, **self._secret_env}),
+            *map(_utf_8, (*hosted.srun, sys.executable, "-m", "atomlike", *hosted.process.args)),
+            env={_utf_8(name): _utf_8(value) for name, value in env.items()},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -147,6 +149,10 @@ class Supervisor:
     def _say(self, source: str, line: str) -> None:
         with contextlib.suppress(OSError):  # A log that cannot be written must not stop the servers.
             self._log(f"[{source}] {line}")
+
+
+def _utf_8(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
 
 
 def _end_with_parent() -> None:

@@ -45,7 +45,7 @@ def _run_compiler(*words: str | Path) -> str:
 def _fingerprint() -> str:
     """Of the sources, the compiler and the CPU. The predefined macros name the last two."""
     macros = sorted(_run_compiler("-E", "-dM", "-x", "c++", "-").splitlines())
-    texts = [*_FLAGS, *macros, *(path.read_text() for path in sorted(_SOURCES.iterdir()))]
+    texts = [*_FLAGS, *macros, *(path.read_text("utf-8") for path in sorted(_SOURCES.iterdir()))]
     return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16]
 
 

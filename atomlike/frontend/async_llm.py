@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from atomlike import envs
 from atomlike.config import make_config, pin_revisions
-from atomlike.errors import EngineError, RequestError
+from atomlike.errors import ConfigError, EngineError, RequestError
 from atomlike.frontend.engine_client import EngineClient
 from atomlike.frontend.output_budget import OutputAccount, check_output_size, token_bytes
 from atomlike.frontend.outputs import Output
@@ -77,6 +77,8 @@ class AsyncLLM:
         reasoning_parser: str = "auto",
         **settings: Any,
     ) -> None:
+        for name in sorted(settings.keys() & set(SamplingParams.__struct_fields__)):
+            raise ConfigError(f"{name!r} is set for each request, with SamplingParams({name}=...)")
         self._config = make_config(model=model, **settings)
         # Refuse an unknown parser name now, and not after the model has loaded.
         choose_tool_format(tool_call_parser)

@@ -13,10 +13,10 @@ R1 = ROOT / "recipes/mi355x/deepseek-r1-fp8-tp8.yaml"
 
 def edited(recipe, folder, *changes):
     """Copies a recipe. Each change is a pair (old, new), and replaces the first occurrence of `old`."""
-    text = recipe.read_text()
+    text = recipe.read_text("utf-8")
     for old, new in changes:
         assert old in text
         text = text.replace(old, new, 1)
     path = folder / "edited.yaml"
-    path.write_text(text)
+    path.write_text(text, "utf-8")
     return path

@@ -61,6 +61,11 @@ def test_text_stays_as_it_was_written(tmp_path):
     assert recipe.slurm.time_limit == "4:00:00"
 
 
+def test_a_description_may_be_empty(tmp_path):
+    path = edited(PAIR, tmp_path, ("description: |", "description:\nx-notes: |"))
+    assert load_recipe(path).description == ""
+
+
 def test_flags_become_the_arguments_that_serve_takes():
     flags = {"enable_prefix_caching": False, "load_dummy": False, "enforce_eager": True, "threads": None}
     words = flag_args(flags | {"served_model_name": "--x"})
@@ -76,6 +81,8 @@ def test_flags_become_the_arguments_that_serve_takes():
         (PAIR, "  decode:", "  decoder:", "roles.decoder: .*did you mean 'decode'"),
         (PAIR, "kv_connector: shm", "kv_conector: shm", "did you mean 'kv_connector'"),
         (PAIR, "kv_connector: shm", "kv_connector: moncake", "did you mean 'mooncake'"),
+        (PAIR, "kv_connector: shm", "kv_connector: x", "'x'; expected one of shm, mooncake$"),
+        (PAIR, SEQS, "seed: 0", "unknown flag 'seed'$"),
         (R1, "device: mi355x", "device: MI355", "hardware.device: .*did you mean 'mi355x'"),
         (PAIR, SEQS, f"{SEQS}\n      {SEQS}", ":17: .*max-num-seqs: duplicate key; it is also on line 16"),
         (PAIR, SEQS, f"{SEQS}\n      max_num_seqs: 2", "duplicate key"),

@@ -17,6 +17,7 @@ from tests.support.checkpoints import tiny
 from tests.support.processes import Service, free_port, run, wait_until
 
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
+ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 6, "ignore_eos": True}
 
 
@@ -87,9 +88,20 @@ def test_a_pair_serves_behind_its_key_and_stops_on_ctrl_c(tmp_path):
         assert_stops(up, signal.SIGINT, 0)
 
 
-def test_nothing_outlives_a_killed_launcher():
-    with Service("up", SINGLE, "--rehearse", env=OFFLINE) as up:
+def accented(folder):
+    changes = ("description: ", "description: Déjà vu. "), ("max-num-seqs: 64", "served-model-name: été")
+    return edited(SINGLE, folder, *changes)
+
+
+def test_accents_are_rendered_in_an_ascii_locale(tmp_path):
+    rendered = run("render", accented(tmp_path), env=ASCII)
+    assert "# | Déjà vu." in rendered.stdout and "'été'" in rendered.stdout, rendered.stderr
+
+
+def test_accents_are_served_in_an_ascii_locale_and_nothing_outlives_a_killed_launcher(tmp_path):
+    with Service("up", accented(tmp_path), "--rehearse", env=OFFLINE | ASCII) as up:
         assert_answers(up)
+        assert up.json("/v1/models")["data"][0]["id"] == "été" and r"Serving \xe9t\xe9" in up.log
         assert_stops(up, signal.SIGKILL, -signal.SIGKILL)
 
 
