@@ -98,21 +98,13 @@ class ServerApp(HttpApp):
             ),
         ):
             self.add_control_route(Operation(method, path, summary, response=response), handler)
-        # ATOM's router sends no key to these. Without one, they tell only the server's role and sizes.
+        # ATOM's router sends no key to these. Without one, they tell at most the server's role and sizes.
         for path, summary, info, handler in (
+            ("/health_generate", "200 if a token can be generated", StatusResponse, self._health_generate),
             ("/kv_transfer_info", "This server's P/D role", KVTransferInfo, self._kv_transfer_info),
             ("/get_server_info", "/server_info; with no key, only its sizes", ServerInfo, self._server_info),
         ):
             self.add_control_route(Operation("GET", path, summary, response=info, needs_key=False), handler)
-        generates = Operation(
-            "GET",
-            "/health_generate",
-            "200 if a token can be generated",
-            None,
-            StatusResponse,
-            needs_key=False,
-        )
-        self.add_raw_route(generates, self._health_generate)
         metrics = Operation("GET", "/metrics", "Prometheus metrics", response=str, media_type="text/plain")
         self.add_control_route(metrics, self._metrics)
 
@@ -159,7 +151,8 @@ class ServerApp(HttpApp):
         self._holds.release(request.scope[CALLER] + clean_id(name))
         return json_response(StatusResponse("ok"))
 
-    async def _health_generate(self, _: RawRequest) -> Response:
+    async def _health_generate(self, _: Request) -> Response:
+        self.refuse_if_draining()
         await self._generation_check.run()
         return json_response(StatusResponse("ok"))
 

@@ -186,8 +186,7 @@ def test_seeded_kills_aborts_and_bad_completions(model, single, connector, seed,
     (tmp_path / "sitecustomize.py").write_text(
         f"from tests.kv_transfer import flaky\nflaky.install({seed})\n"
     )
-    # A client that leaves while prefill's reply is on its way is what the lease is for.
-    flaky = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(tmp_path)]), "ATOMLIKE_PD_LEASE_S": "3"}
+    flaky = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(tmp_path)])}
     prefills = [pd.prefill(model, connector, env=flaky | env) for env in ({}, pd.ALL_ON)]
     decodes = [pd.decode(model, connector, "--block-size", 8, env=env) for env in ({}, pd.ALL_ON)]
     draw = random.Random(seed)

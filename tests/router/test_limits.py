@@ -7,6 +7,7 @@ import os
 import resource
 import signal
 import socket
+import time
 import tracemalloc
 
 import aiohappyeyeballs
@@ -111,6 +112,24 @@ async def test_the_routers_own_failure_never_marks_a_worker_down(code, monkeypat
             assert await metric(client, "router_worker_healthy") == 1
         assert (await client.post(PATH, json={})).status == 200
         assert await metric(client, "router_failovers_total") == 0
+
+
+@in_a_loop
+async def test_a_probe_that_the_router_slept_through_says_nothing_about_the_worker(monkeypatch, caplog):
+    class Freezing(FakeWorker):
+        async def handle(self, request):
+            if self.go.is_set():
+                self.go.clear()
+                time.sleep(1.1)  # The router shares this event loop.
+                await asyncio.sleep(0.1)
+            return await super().handle(request)
+
+    monkeypatch.setattr(worker_pool, "PROBE_TIMEOUT_S", 1.0)
+    monkeypatch.setattr(worker_pool, "_LATE_S", 0.05)
+    async with routed(worker := Freezing()):
+        worker.go.set()
+        await until(lambda: "last known health" in caplog.text or "is down" in caplog.text)
+    assert "is down" not in caplog.text
 
 
 @in_a_loop

@@ -72,7 +72,7 @@ async def test_each_ending_has_a_line_and_a_count(caplog):
 
 @pytest.mark.parametrize("ending", ["leaves in prefill", "leaves in decode", 400, 429, 200])
 @in_a_loop
-async def test_prefill_is_told_to_free_every_hold_that_decode_has_not_taken(ending):
+async def test_prefill_is_told_to_free_its_hold_however_the_request_ends(ending):
     prefill = FakeWorker("wait" if ending == "leaves in prefill" else None, reply=TICKET)
     decode = FakeWorker(status=ending) if isinstance(ending, int) else FakeWorker("wait")
     async with routed(decode, prefill_workers=[prefill]) as client:
@@ -82,7 +82,29 @@ async def test_prefill_is_told_to_free_every_hold_that_decode_has_not_taken(endi
         else:
             await until(lambda: (prefill if prefill.fault else decode).requests)
             asking.cancel()
-    assert prefill.released == ([] if ending == 200 else [prefill.requests[0][1]["X-KV-Hold-Id"]])
+    assert prefill.released == [prefill.requests[0][1]["X-KV-Hold-Id"]]
+
+
+@in_a_loop
+async def test_a_prefill_that_is_full_gets_no_release_on_top():
+    async with routed(FakeWorker(), prefill_workers=[prefill := FakeWorker(status=429)]) as client:
+        assert (await client.post(PATH, json={})).status == 200
+    assert len(prefill.requests) == 1 and not prefill.released
+
+
+@in_a_loop
+async def test_a_client_that_leaves_after_the_last_event_has_not_aborted(caplog):
+    class Lingering(FakeWorker):
+        async def _stream(self, request, body):
+            await super()._stream(request, body)
+            await self.go.wait()
+
+    async with routed(Lingering()) as client:
+        reply = await client.post(PATH, json={"stream": True, "max_tokens": 2})
+        await reply.content.readuntil(b"[DONE]")
+        reply.close()
+        await until(lambda: "finish_reason" in caplog.text)
+    assert "finish_reason=complete" in caplog.text
 
 
 @in_a_loop

@@ -149,9 +149,9 @@ class Router:
     def _record_ending(self, request: RawRequest, forwarder: RequestForwarder, status: int | None) -> None:
         if status is not None and status >= 400 and not request.events.started:
             return  # The app logs and counts this as a refusal.
-        reason = "abort" if status is None else "complete"
-        if forwarder.stream_failed or (status or 0) >= 400:
-            reason = "error"
+        reason = forwarder.stream_ending or (
+            "abort" if status is None else "error" if status >= 400 else "complete"
+        )
         self.app.metrics.finished.labels(reason).inc()
         if reason == "complete":
             self.app.metrics.latency.observe(request.log.seconds)

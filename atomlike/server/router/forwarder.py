@@ -4,6 +4,7 @@ import contextlib
 import logging
 import secrets
 from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Literal
 
 import aiohttp
 from starlette.responses import Response
@@ -38,7 +39,7 @@ class RequestForwarder:
 
     def __init__(self, pool: WorkerPool, policy: Policy, request: RawRequest, retries: RetryBudget) -> None:
         self.workers: list[RemoteWorker] = []  # These have been called, in this order.
-        self.stream_failed = False
+        self.stream_ending: Literal["complete", "error"] | None = None  # It is set with the last event.
         self._pool = pool
         self._policy = policy
         self._request = request
@@ -77,7 +78,7 @@ class RequestForwarder:
 
     async def fail_stream(self, error: RequestError) -> None:
         """End a stream with an error event, because its status has already been sent."""
-        self.stream_failed = True
+        self.stream_ending = "error"
         await self._request.events.end(self._unsent + error_event(error, self._path))
 
     def _take_body(self) -> bytes:
@@ -142,7 +143,10 @@ class RequestForwarder:
         return ticket
 
     def _release_hold(self) -> None:
-        """Have prefill free the KV now, and not when its lease ends. That is harmless if decode has it."""
+        """Have prefill free the KV now, and not when its lease ends. That is harmless if decode has it.
+
+        This is needed even after a full answer, which a decode gives also when it cannot reach prefill.
+        """
         if self._hold is not None:
             (worker, headers), self._hold = self._hold, None
             self._pool.notify(worker, RELEASE_PATH, headers)
@@ -152,12 +156,8 @@ class RequestForwarder:
     ) -> Response | None:
         transfer = {"kv_transfer_params": ticket} if ticket else {}
         if tracker is None:
-            reply: Response | None = await self._fetch(worker, bodies.encode(body | transfer))
-        else:
-            reply = await self._stream(worker, tracker.next_request() | transfer, tracker)
-        if reply is None or reply.status_code == 200:
-            self._hold = None  # Decode has fetched the KV, or has told prefill to free it.
-        return reply
+            return await self._fetch(worker, bodies.encode(body | transfer))
+        return await self._stream(worker, tracker.next_request() | transfer, tracker)
 
     def _choose(self, workers: list[RemoteWorker]) -> RemoteWorker:
         return choose(self._policy, workers, self._prefixes)
@@ -176,12 +176,13 @@ class RequestForwarder:
         try:
             yield
         except CALL_FAILURES as error:
+            was_turned_away = isinstance(error, (*NOT_CONNECTED, WorkerRefused))
+            if was_turned_away and worker.role == "prefill":
+                self._hold = None
             self._release_hold()
             self._last_problem = f"{worker.role} {worker.url} failed: {str(error) or 'it has stalled'}"
             self._request.log.write(self._last_problem, logging.WARNING)
-            is_harmless = isinstance(error, (*NOT_CONNECTED, WorkerRefused)) or (
-                isinstance(error, TimeoutError) and worker.is_draining
-            )
+            is_harmless = was_turned_away or (isinstance(error, TimeoutError) and worker.is_draining)
             await self._retries.record_failure(
                 worker,
                 may_retry=isinstance(error, aiohttp.ClientError),  # The network may have been at fault.
@@ -230,7 +231,6 @@ class RequestForwarder:
         except CALL_FAILURES:
             if not tracker.ended:  # Otherwise only the client is still to take the last event.
                 raise
-        self.stream_failed = tracker.has_error
         return None
 
     async def _relay(self, reply: aiohttp.ClientResponse, call: WorkerCall, tracker: StreamTracker) -> None:
@@ -241,6 +241,8 @@ class RequestForwarder:
             if not has_progressed and tracker.num_new_tokens >= PROGRESS_TOKENS:
                 has_progressed = True
                 self._retries.record_progress()
+            if tracker.ended:  # A client may leave as soon as it has this event, and that is no abort.
+                self.stream_ending = "error" if tracker.has_error else "complete"
             if ready:
                 # The write blocks while the client is slow, which in turn slows the worker's stream. If the
                 # call times out meanwhile, nothing was written, so the next write includes it.
