@@ -27,10 +27,10 @@ def sampling_metadata(sequence: Sequence) -> SamplingMetadata:
         repetition_penalty=params.repetition_penalty,
         presence_penalty=params.presence_penalty,
         frequency_penalty=params.frequency_penalty,
-        logit_bias=dict(params.logit_bias or {}),
+        logit_bias=seq_group.logit_bias,
         seed=seq_group.seed,
         choice=sequence.index,
-        stop_ids=tuple(sorted(seq_group.stop_ids)),
+        stop_ids=seq_group.packed_stop_ids,
         # A grammar's own masks enforce min_tokens, because they must allow a stop once nothing else is left.
         stops_allowed_from=0 if sequence.matcher else prompt_len + params.min_tokens,
         logprobs=params.logprobs,

@@ -4,6 +4,7 @@ A sequence's token counters are written only in this module. Everything else cal
 """
 
 import secrets
+from array import array
 from enum import Enum, auto
 from typing import Any
 
@@ -13,7 +14,7 @@ from atomlike.engine.structured_output.grammar import GrammarMatcher
 from atomlike.protocol.engine_messages import AddRequest, EngineCoreOutput, FinishReason
 from atomlike.protocol.executor import WorkerInfo, context_length
 from atomlike.protocol.kv_connector import FirstTokenPair, Handoff
-from atomlike.protocol.plan import Logprobs
+from atomlike.protocol.plan import LogitBias, Logprobs
 from atomlike.protocol.token_ids import count_ids
 
 # The index of a parent sequence. It computes or loads a request's prompt once, and the choices fork from it.
@@ -54,6 +55,9 @@ class SequenceGroup:
         max_tokens = int(params.max_tokens != 0) if self.do_remote_decode else params.max_tokens
         self.max_len = context_length(info) if max_tokens is None else self.prompt_len + max_tokens
         self.stop_ids = request.stop_ids(info.eos_token_ids)
+        # These are packed once, for all the choices.
+        self.packed_stop_ids = array("i", self.stop_ids).tobytes()
+        self.logit_bias = LogitBias.pack(params.logit_bias) if params.logit_bias else None
         # If so, each plan carries all of a choice's tokens to the sampler. Today only penalties need that.
         self.needs_token_history = (
             params.repetition_penalty != 1 or params.presence_penalty != 0 or params.frequency_penalty != 0

@@ -4,6 +4,10 @@ A running sequence has a `req_pool_idx`: a small integer under which the workers
 sampling settings and its last token. A plan therefore carries only what has changed since the plan before.
 """
 
+from array import array
+from collections.abc import Mapping
+from typing import Self
+
 from msgspec import Struct
 
 from atomlike.protocol.token_ids import ID_BYTES
@@ -12,6 +16,17 @@ from atomlike.protocol.token_ids import ID_BYTES
 PLACEHOLDER_TOKEN = -1
 # In `ModelRunnerOutput.sampled_token_ids`: the logits were not finite, or the masks left no token.
 FAILED_TOKEN = -1
+
+
+class LogitBias(Struct, frozen=True, array_like=True):
+    """It may cover the whole vocabulary and is read in every step, so it is packed once for each request."""
+
+    token_ids: bytes  # packed
+    biases: bytes  # float32
+
+    @classmethod
+    def pack(cls, biases: Mapping[int, float]) -> Self:
+        return cls(array("i", biases).tobytes(), array("f", biases.values()).tobytes())
 
 
 class SamplingMetadata(Struct, frozen=True, kw_only=True):
@@ -26,10 +41,10 @@ class SamplingMetadata(Struct, frozen=True, kw_only=True):
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: dict[int, float] = {}
+    logit_bias: LogitBias | None = None
     seed: int = 0  # in [0, 2**64); a random draw depends only on the seed, the choice and the position
     choice: int = 0  # which of the request's `n` choices this is
-    stop_ids: tuple[int, ...] = ()
+    stop_ids: bytes = b""  # packed
     stops_allowed_from: int = 0  # for min_tokens: `stop_ids` are masked at earlier positions
     logprobs: int | None = None  # how many alternatives to report; None: no logprobs
 

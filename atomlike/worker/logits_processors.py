@@ -37,9 +37,10 @@ def process_logits(logits: Tensor, row: SamplingRow, to_device: ToDevice) -> Non
         # The history runs to the end of the step, so it includes any draft tokens that come after this row.
         _apply_penalties(logits, metadata, unpack_ids(row.token_history)[: row.position], to_device)
     if bias := metadata.logit_bias:
-        logits[to_device(np.array(list(bias)))] += to_device(np.array(list(bias.values()), np.float32))
+        biases = np.frombuffer(bias.biases, np.float32).copy()
+        logits[to_device(unpack_ids(bias.token_ids).astype(np.int64))] += to_device(biases)
     if row.stops_masked and metadata.stop_ids:
-        logits.index_fill_(0, to_device(np.array(metadata.stop_ids)), -math.inf)
+        logits.index_fill_(0, to_device(unpack_ids(metadata.stop_ids).astype(np.int64)), -math.inf)
     if row.grammar_bitmask:
         bits = np.frombuffer(row.grammar_bitmask, np.uint8)
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little")  # [vocab_size]

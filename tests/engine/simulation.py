@@ -15,6 +15,7 @@ from atomlike.protocol.executor import MonoInfo, WorkerInfo
 from atomlike.protocol.plan import (
     FAILED_TOKEN,
     PLACEHOLDER_TOKEN,
+    LogitBias,
     Logprobs,
     ModelRunnerOutput,
     SampledToken,
@@ -99,9 +100,11 @@ def draw(value, token, position, metadata, history, mask, mask_stops):
         assert len(history) == position
         luck = hash((luck, *history))
     first = luck // 8 % POISON if luck % 8 == 0 else 3 + (token - 2) % 5
-    order = sorted(range(POISON), key=lambda t: (-metadata.logit_bias.get(t, 0), (t - first) % POISON))
+    bias, stop_ids = metadata.logit_bias, array("i", metadata.stop_ids)
+    biases = dict(zip(array("i", bias.token_ids), array("f", bias.biases), strict=True)) if bias else {}
+    order = sorted(range(POISON), key=lambda t: (-biases.get(t, 0), (t - first) % POISON))
     for candidate in order:
-        if (mask is None or mask >> candidate & 1) and not (mask_stops and candidate in metadata.stop_ids):
+        if (mask is None or mask >> candidate & 1) and not (mask_stops and candidate in stop_ids):
             return candidate
     return FAILED_TOKEN
 
@@ -115,9 +118,9 @@ def expected(groups, prompt, params, choice):
         temperature=params.temperature,
         seed=params.seed or 0,
         choice=choice,
-        stop_ids=stops,
+        stop_ids=pack(stops),
         presence_penalty=params.presence_penalty,
-        logit_bias=params.logit_bias or {},
+        logit_bias=LogitBias.pack(params.logit_bias or {}),
     )
     values, ids, scores = [], list(prompt), []
 

@@ -236,3 +236,11 @@ def test_a_request_that_cannot_run_is_refused_by_field(field, prompt, params):
     with pytest.raises(RequestError) as refusal:
         Rig(groups("p", blocks=5)).add(prompt, **params)
     assert (refusal.value.field, refusal.value.status) == (field, 400)
+
+
+def test_choices_share_one_packed_copy_of_their_bias_and_stop_ids():
+    rig = Rig(groups("p"))
+    rig.run([3], n=3, logit_bias={5: 1}, stop_token_ids=[7, 9])
+    first, *others = [each for plan in rig.worker.plans for each in plan.sampling_metadata]
+    assert len(others) == 2
+    assert all(each.logit_bias is first.logit_bias and each.stop_ids is first.stop_ids for each in others)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from atomlike.ops.select import make_ops
-from atomlike.protocol.plan import FAILED_TOKEN, Plan, SamplingExtras, SamplingMetadata
+from atomlike.protocol.plan import FAILED_TOKEN, LogitBias, Plan, SamplingExtras, SamplingMetadata
 from atomlike.worker.sampler import Sampler, uniform
 
 ODDS = [0.05, 0.4, 0.1, 0.25, 0.2]
@@ -40,7 +40,7 @@ def packed(*ids):
         ({"top_k": 3, "top_p": 0.7}, [0, 0.4, 0, 0.25, 0]),
         ({"min_p": 0.2}, [0, 0.4, 0.1, 0.25, 0.2]),
         ({"temperature": 1e-30}, [0, 1, 0, 0, 0]),
-        ({"logit_bias": {0: np.log(8), 1: -100}}, [0.4, 0, 0.1, 0.25, 0.2]),
+        ({"logit_bias": LogitBias.pack({0: np.log(8), 1: -100})}, [0.4, 0, 0.1, 0.25, 0.2]),
     ],
     ids=str,
 )
@@ -63,11 +63,17 @@ def test_seeds_choices_and_positions_give_separate_streams():
 
 
 def test_stop_ids_are_masked_only_before_min_tokens():
-    assert sample(4, stop_ids=(1, 3), stops_allowed_from=6).sampled_token_ids == [4, 4, 1, 1]
+    assert sample(4, stop_ids=packed(1, 3), stops_allowed_from=6).sampled_token_ids == [4, 4, 1, 1]
 
 
 def test_logprobs_are_the_models_own():
-    result = sample(temperature=0.1, logprobs=2, stop_ids=(1,), stops_allowed_from=9, logit_bias={2: 50})
+    result = sample(
+        temperature=0.1,
+        logprobs=2,
+        stop_ids=packed(1),
+        stops_allowed_from=9,
+        logit_bias=LogitBias.pack({2: 50}),
+    )
     logprobs = result.logprobs[0]
     assert (result.sampled_token_ids, logprobs.top_ids) == ([2], [1, 3])
     assert [logprobs.logprob, *logprobs.top_logprobs] == pytest.approx(np.log([0.1, 0.4, 0.25]))
@@ -99,7 +105,7 @@ def test_masks_that_leave_nothing_fail_the_row():
 
 
 def test_a_first_token_pair_has_the_token_with_and_without_the_stop_mask():
-    result = sample(extras=SamplingExtras(first_token_pair=True), stop_ids=(1,), logprobs=0)
+    result = sample(extras=SamplingExtras(first_token_pair=True), stop_ids=packed(1), logprobs=0)
     masked, allowed = result.first_token_pairs[0]
     assert (result.sampled_token_ids, masked.token, allowed.token, list(result.logprobs)) == ([1], 3, 1, [0])
     assert (masked.logprobs.logprob, allowed.logprobs.logprob) == pytest.approx(np.log([0.25, 0.4]))

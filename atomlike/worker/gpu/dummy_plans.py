@@ -5,7 +5,7 @@ import bisect
 import numpy as np
 
 from atomlike.protocol.cache_spec import ZERO_STATE, disjoint_blocks, fit_together
-from atomlike.protocol.plan import BlockTableUpdate, Plan, SamplingMetadata
+from atomlike.protocol.plan import BlockTableUpdate, LogitBias, Plan, SamplingMetadata
 from atomlike.worker.sizing import PoolSizes
 
 _PREFIX_TOKENS = 300  # enough for attention to split its work
@@ -19,7 +19,12 @@ def _sampling_metadata(num_seqs: int) -> list[SamplingMetadata]:
     """The options that make sampling take the most memory."""
     return [
         SamplingMetadata(
-            req_pool_idx=index, prompt_len=1, temperature=1.0, top_p=0.9, logit_bias={0: 1.0}, logprobs=20
+            req_pool_idx=index,
+            prompt_len=1,
+            temperature=1.0,
+            top_p=0.9,
+            logit_bias=LogitBias.pack({0: 1.0}),
+            logprobs=20,
         )
         for index in range(num_seqs)
     ]
