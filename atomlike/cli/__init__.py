@@ -26,7 +26,7 @@ _COMMANDS = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
+class _HintingParser(argparse.ArgumentParser):
     """Lets the command that was named refuse an unknown flag, because only it knows what might be meant."""
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A character that the locale lacks must not end a command.
         sys.stdout.reconfigure(errors="backslashreplace")
     words = [_kebab(word) for word in (sys.argv[1:] if argv is None else argv)]
-    parser = _Parser(prog="atomlike", description="An AMD-first LLM serving engine.")
+    parser = _HintingParser(prog="atomlike", description="An AMD-first LLM serving engine.")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
