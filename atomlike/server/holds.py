@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 from msgspec import Struct
 
+from atomlike.errors import RequestError
 from atomlike.kv_transfer.pd import ticket as tickets
 from atomlike.kv_transfer.pd.channel import spawn
 from atomlike.kv_transfer.pd.ticket import Ticket
@@ -53,6 +54,6 @@ class _BodyWithTicket(Struct):
 
 def decline_ticket(chunks: Sequence[bytes]) -> None:
     """On decode: if a body that will not reach the engine has a valid ticket, tell prefill to free its KV."""
-    with contextlib.suppress(ValueError, RecursionError):
+    with contextlib.suppress(msgspec.DecodeError, RequestError, UnicodeError, RecursionError):
         body = msgspec.json.decode(b"".join(chunks), type=_BodyWithTicket)
         spawn(tickets.release(tickets.read(msgspec.to_builtins(body.kv_transfer_params))))

@@ -152,6 +152,12 @@ def test_a_decode_that_rejects_a_request_frees_its_hold_without_a_router(deploym
     wait_for_holds(prefill, 1)
     assert decode.request(PATH, BODY | {"top_p": 2, "kv_transfer_params": ticket}, KEY)[0] == 400
     wait_until_all_is_free(prefill, decode)
+    for body in (
+        b"{",
+        BODY | {"top_p": 2},
+        BODY | {"top_p": 2, "kv_transfer_params": ticket | {"lease_ms": 1}},
+    ):
+        assert decode.request(PATH, body, KEY)[0] == 400
 
 
 @pytest.mark.parametrize("given", [None, "follow-me"])

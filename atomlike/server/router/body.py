@@ -50,7 +50,7 @@ def split_fields(data: bytes | Raw) -> Fields:
     """Split a JSON object from a worker into its top-level fields."""
     try:
         return _FIELDS_DECODER.decode(data)
-    except (ValueError, RecursionError):
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
         raise _not_an_object() from None
 
 
@@ -69,7 +69,7 @@ def split_request(data: bytes | Raw) -> Fields:
         fields = _split_within_limit(data)
     except RequestError:
         raise
-    except (ValueError, AttributeError, RecursionError):
+    except (msgspec.DecodeError, ValueError, AttributeError, RecursionError):
         raise _not_an_object() from None
     for escape, mask in _SURROGATE_MASKS:
         fields = {name: Raw(bytes(value).replace(mask, escape)) for name, value in fields.items()}
