@@ -5,6 +5,8 @@ import random
 import pytest
 
 from atomlike.config import make_config
+from atomlike.engine.kv_cache.arena import Arena
+from atomlike.engine.kv_cache.manager import KVCacheManager
 from atomlike.protocol import metrics
 from atomlike.protocol.cache_spec import CacheKind
 from atomlike.protocol.executor import context_length
@@ -105,3 +107,23 @@ def test_quarantined_states_leave_no_room_for_a_long_prompt_and_short_ones_pass_
         assert decode.step()
     decode.check(short)
     assert [sequence.seq_group.id for sequence in decode.core.scheduler.blocked_by_quarantine()] == [long.id]
+
+
+def test_cached_prefixes_do_not_take_the_pages_that_running_sequences_have_needed():
+    rig = make_rig("recurrent", blocks=400)
+    for seed in range(8):
+        rig.add(text(seed, 1), max_tokens=3)
+    rig.run_until_idle()
+    for seed in range(4):
+        rig.run(text(seed, 500), max_tokens=1)
+    assert rig.core.scheduler.kv_cache.state_pool.num_pages >= 2 * 8
+
+
+def test_two_growing_pools_seldom_need_the_arena(monkeypatch):
+    calls, make_room = [], Arena.make_room
+    monkeypatch.setattr(Arena, "make_room", lambda *args: calls.append(make_room(*args)))
+    kv_cache = KVCacheManager(shared_groups("pw", 100_000), enable_caching=True)
+    for _ in range(640):
+        for pool in kv_cache.pools:
+            pool.allocate()
+    assert len(calls) == 20

@@ -19,6 +19,7 @@ from atomlike.protocol.cache_spec import CacheGroup
 from atomlike.protocol.plan import BlockTableUpdate, Plan
 from atomlike.worker.input_batch import InputBatch
 from atomlike.worker.kv_pools import KVPools
+from atomlike.worker.sizing import RankMemory, block_bytes, size_pools
 from tests.models import harness
 from tests.models.real_configs import KIMI_K3
 from tests.support.checkpoints import tiny
@@ -44,6 +45,10 @@ def _decode_step(decoder, ops, rows, kv_dtype, context, blocks):
     """The step as a function of `Ops`, with its inputs and its pools."""
     parts = decoder.cache_parts(BLOCK, kv_dtype)
     groups = [CacheGroup(kind=k, blocks=blocks, block_tokens=BLOCK) for k in sorted({p.kind for p in parts})]
+    if ops.device.type == "meta":  # nothing runs, so the groups can share their blocks, as in a server
+        memory = RankMemory(1 << 40, 1 << 40, block_bytes(parts))
+        config = make_config(model="shapes", block_size=BLOCK, max_num_seqs=1, num_kv_blocks=blocks)
+        groups = size_pools(config, [memory], BLOCK, rows, 1).groups
     pools = KVPools(groups, parts, ops.device)
     inputs = InputBatch(
         groups,

@@ -323,6 +323,22 @@ def test_a_real_time_out_is_redone_with_the_right_result(device):
     run_on(device, _real_time_out)
 
 
+def _on_shared_pools(device, family):
+    steps = ((1,), (1,))
+    with mock.patch.dict(os.environ, ATOMLIKE_BACKEND="triton"):
+        runner = gpu_runner(family, device)
+    assert runner.info.ops["attend"] == "triton"
+    results = run_steps(runner, 2, steps)
+    agree(results, expected(family, steps), within=1e-3)
+    assert paths(results) == [False, True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5"])
+def test_triton_and_mono_read_nothing_that_another_cache_group_has_left(family):
+    run_on("cpu", _on_shared_pools, family)
+
+
 @pytest.mark.parametrize("device", [CUDA])
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_oss", "kimi_k3"])
 @pytest.mark.parametrize("mono", ["0", "require"])
