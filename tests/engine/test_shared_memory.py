@@ -20,12 +20,13 @@ OTHERS = {"recurrent": (CacheKind("recurrent"), 4 * 64), "windowed": (CacheKind(
 each_model = pytest.mark.parametrize("other", OTHERS)
 
 
-def make_rig(other, blocks, max_num_seqs=8, depth=1):
+def make_rig(other, blocks, max_num_seqs=8, depth=1, budget=16, caching=True):
     """An engine with as much memory as `blocks` paged blocks take."""
     config = make_config(model="toy", block_size=4, max_num_seqs=max_num_seqs)
     memory = RankMemory(64 * blocks, 64 * blocks, [PAGED, OTHERS[other]])
-    sizes = size_pools(config, [memory], 4096, 16, depth)
-    return Rig(sizes.groups, max_num_seqs=sizes.max_num_seqs, max_model_len=sizes.max_model_len, depth=depth)
+    sizes = size_pools(config, [memory], 4096, budget, depth)
+    limits = {"max_num_seqs": sizes.max_num_seqs, "max_model_len": sizes.max_model_len}
+    return Rig(sizes.groups, caching, depth=depth, budget=budget, **limits)
 
 
 def text(seed, length):
@@ -77,13 +78,13 @@ def test_the_longest_request_runs_although_its_cached_prefix_is_scattered_over_e
     rig.assert_empty()
 
 
-def test_prompts_leave_running_sequences_their_states():
-    rig = make_rig("recurrent", blocks=400, depth=2)
-    answers = [rig.add(text(seed, 188), max_tokens=30) for seed in range(8)]
-    rig.run_until_idle()
-    for answer in answers:
-        rig.check(answer)
-    assert rig.metric(metrics.PREEMPTIONS) == 0
+def test_prompts_leave_running_sequences_the_states_to_run_ahead():
+    rig = make_rig("recurrent", blocks=400, depth=2, budget=2048, caching=False)
+    for seed in range(8):
+        rig.add(text(seed, 173), max_tokens=4)
+    rig.step()
+    prefill, decode = rig.worker.plans
+    assert 1 < len(prefill.req_pool_indices) == len(decode.req_pool_indices) < 8
 
 
 @each_model
@@ -110,13 +111,13 @@ def test_quarantined_states_leave_no_room_for_a_long_prompt_and_short_ones_pass_
 
 
 def test_cached_prefixes_do_not_take_the_pages_that_running_sequences_have_needed():
-    rig = make_rig("recurrent", blocks=400)
-    for seed in range(8):
+    rig = make_rig("recurrent", blocks=400, max_num_seqs=14)
+    for seed in range(14):
         rig.add(text(seed, 1), max_tokens=3)
     rig.run_until_idle()
     for seed in range(4):
         rig.run(text(seed, 500), max_tokens=1)
-    assert rig.core.scheduler.kv_cache.state_pool.num_pages >= 2 * 8
+    assert rig.core.scheduler.kv_cache.state_pool.num_pages >= 2 * 14
 
 
 def test_two_growing_pools_seldom_need_the_arena(monkeypatch):

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from atomlike.engine.spec_decode.draft_model import DraftModelProposer
 from atomlike.engine.spec_decode.ngram import NgramProposer
+from atomlike.protocol.cache_spec import ZERO_STATE
 from atomlike.protocol.executor import context_length
 from tests.engine.network import GARBAGE, Network
 from tests.engine.rig import Rig
@@ -109,6 +110,23 @@ class Engine(RuleBasedStateMachine):
                 rows = range(memory.group.block_tokens)
                 assert all(memory[block, row] == GARBAGE for block in span.blocks for row in rows)
 
+    @invariant()
+    def no_plan_in_flight_touches_a_free_block(self):
+        """A load may be given any free block, at any time."""
+        kv_cache = self.rig.core.scheduler.kv_cache
+        for batch in self.rig.loop._in_flight:
+            updates = batch.cache_updates
+            touched = [
+                (kv_cache.pools[c.group], b) for c in updates.block_copies for b in (c.source, c.target)
+            ]
+            states = [*updates.state_reads, *(block for _, block in updates.state_writes)]
+            touched += [(kv_cache.state_pool, block) for block in states if block != ZERO_STATE]
+            for sequence, start in zip(batch.sequences, batch.start_positions, strict=True):
+                for table in sequence.blocks.tables:
+                    first = table.pool.window_start(start) // table.pool.block_tokens
+                    touched += [(table.pool, block) for block in table.blocks[first:]]
+            assert all(pool.ref_count[block] for pool, block in touched)
+
     @precondition(lambda self: self.rig.answers)
     @rule(data=st.data())
     def abort(self, data):
@@ -119,6 +137,7 @@ class Engine(RuleBasedStateMachine):
     def step(self, turns):
         for _ in range(turns):
             self.rig.step()
+            self.no_plan_in_flight_touches_a_free_block()
 
     def teardown(self):
         if self.rig is None:
