@@ -62,7 +62,7 @@ def _declare(kind: _Kind, name: str, meaning: str, **labels: str) -> int:
 RUNNING = _declare("gauge", "requests_running", "Sequences that are running")
 WAITING = _declare("gauge", "requests_waiting", "Sequences that wait to run, or for a grammar")
 WAITING_FOR_REMOTE_KVS = _declare("gauge", "requests_parked_kv_load", "Requests whose KV is being loaded")
-BLOCKS = _declare("gauge", "kv_cache_blocks_total", "Blocks in all cache groups")
+BLOCKS = _declare("gauge", "kv_cache_blocks_total", "The KV cache's size, in attention blocks")
 BLOCKS_USED = _declare("gauge", "kv_cache_blocks_used", "Blocks that a request or a transfer holds")
 QUARANTINED = _declare("gauge", "kv_cache_blocks_quarantined", "Blocks that a silent peer may still write")
 HOLDS = _declare("gauge", "kv_transfers_held", "Prompts that prefill holds for a decode to fetch")

@@ -142,8 +142,9 @@ class KVCacheManager:
             blocks.free()
             return None
         for table in blocks.tables:
-            table.pool.unmark(table.blocks[table.first :] if table.pool.kind.window else ())
-            if not table.pool.kind.window:  # with all its blocks now, a prompt cannot run out halfway
+            if table.pool.kind.window:
+                table.pool.unmark(table.blocks[table.first :])
+            else:  # with all its blocks now, a prompt cannot run out halfway
                 table.allocate(num_tokens)
         if states and self._enable_caching:
             states.pool.unmark([states.block])
@@ -185,8 +186,11 @@ class KVCacheManager:
     def fits_beside(self, transfers: Collection[int], num_tokens: int, num_running: int = 0) -> bool:
         """Whether a sequence with no prefix hit would fit if only these transfers held blocks."""
         blocks = self.pinned.counts(transfers)
-        for pool in self.pools:
+        for pool in self._table_pools:
             blocks[pool.index] += pool.blocks_needed(num_tokens) + _headroom(pool, num_running)
+        if states := self.state_pool:
+            needed = blocks[states.index] + states.blocks_needed(num_tokens)
+            blocks[states.index] = max(needed, _working_states(states, num_running))
         return fit_together(self._groups, blocks, self.pinned.page_counts(transfers))
 
     def num_spare_states(self, num_needed: int, num_running: int) -> int:
@@ -214,9 +218,7 @@ class KVCacheManager:
             needed += sum(map(pool.blocks_needed, ahead)) + _headroom(pool, num_running)
             counts[pool.index] += needed - (len(table.blocks) - table.first)
         if states := self.state_pool:
-            # The running sequences take new state blocks in every step, so a prompt must leave them some.
-            working = num_running * states.group.states_per_sequence + states.blocks_needed(num_tokens)
-            counts[states.index] = max(states.num_used + num_states, min(working, states.size))
+            counts[states.index] = max(states.num_used + num_states, _working_states(states, num_running))
         return fit_together(self._groups, counts, [pool.num_live_pages for pool in self.pools])
 
     def _cached_tables(self, tokens: SequenceTokens, position: int, max_hit: int) -> list[BlockTable]:
@@ -282,6 +284,11 @@ def _make_pools(groups: Iterable[CacheGroup]) -> list[BlockPool]:
             arena = Arena(group.blocks)
         pools.append((SmallBlockPool if group.blocks_per_page > 1 else BlockPool)(index, group, arena))
     return pools
+
+
+def _working_states(pool: BlockPool, num_running: int) -> int:
+    """The running sequences take new state blocks in every step, so a prompt must leave them this many."""
+    return min(num_running * pool.group.states_per_sequence + pool.blocks_needed(1), pool.size)
 
 
 def _headroom(pool: BlockPool, num_running: int) -> int:
