@@ -2,8 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from atomlike.config import EngineConfig
 from atomlike.engine.batch import ScheduledBatch
@@ -11,7 +10,7 @@ from atomlike.engine.output import OutputBuffer
 from atomlike.engine.scheduler import Scheduler
 from atomlike.engine.sequence import PARENT, Sequence, SequenceGroup, SequenceStatus
 from atomlike.engine.spec_decode.speculator import Proposer, Speculator
-from atomlike.engine.structured_output.grammar import GrammarMatcher
+from atomlike.engine.structured_output.grammar import CompiledGrammar, GrammarMatcher
 from atomlike.engine.transfers import TransferManager, pick_first_token
 from atomlike.errors import RequestError
 from atomlike.protocol import metrics
@@ -24,6 +23,7 @@ from atomlike.protocol.plan import FAILED_TOKEN, Logprobs, ModelRunnerOutput, Sa
 _NOT_FINITE = "the model's logits were not finite, or the masks left no token"
 _QUARANTINED = "there is no room in the KV cache: a silent prefill server may still write to its blocks"
 _STARVATION_LIMIT_S = 2.0  # a prefill that has died, and not just frozen, gives its blocks back sooner
+_REPLAY_SLICE = 2048  # resumed tokens that a request feeds its grammar before it lets a step run
 
 
 class EngineCore:
@@ -51,7 +51,7 @@ class EngineCore:
         self.early_t0 = early_t0
         # A draft model shares the block hashes, and its blocks hold `block_size` tokens even under DCP.
         self._hash_block_size = math.gcd(self.scheduler.kv_cache.hash_block_size, config.block_size)
-        self._unstarted: set[int] = set()
+        self._unstarted: dict[int, Iterator[bool] | None] = {}  # each with its `_start`, once that has begun
         self._starved_since: dict[Sequence, float] = {}
         self._next_starvation_check = 0.0
         stats.values[metrics.BLOCKS] = self.scheduler.kv_cache.num_blocks
@@ -61,27 +61,43 @@ class EngineCore:
         seq_group = SequenceGroup(command, self.info, self._hash_block_size)
         self.transfers.claim(seq_group)
         self.seq_groups[seq_group.id] = seq_group
-        self._unstarted.add(seq_group.id)
+        self._unstarted[seq_group.id] = None
         return seq_group
 
-    def start_request(self, seq_group: SequenceGroup, grammar: Any = None) -> None:
-        """Queue a request, with its compiled grammar if it has one. After a RequestError, abort it."""
-        self._unstarted.discard(seq_group.id)
+    def start_request(self, seq_group: SequenceGroup, grammar: CompiledGrammar | None = None) -> bool:
+        """Queue a request, with its compiled grammar if it has one. After a RequestError, abort it.
+
+        Returns False if the grammar has more resumed tokens to replay. Call it again at the next step;
+        it remembers the grammar.
+        """
+        slices = self._unstarted[seq_group.id] or self._start(seq_group, grammar)
+        self._unstarted[seq_group.id] = slices
+        return next(slices, True)
+
+    def _start(self, seq_group: SequenceGroup, grammar: CompiledGrammar | None) -> Iterator[bool]:
         prefill_only, resume = seq_group.do_remote_decode, seq_group.request.resume
-        ended = []
+        ended, num_replayed = [], 0
         for choice in seq_group.unfinished():
             if grammar is not None:
                 min_tokens = 0 if prefill_only else seq_group.params.min_tokens
                 choice.matcher = GrammarMatcher(grammar, seq_group.stop_ids, min_tokens)
-            if resume and not prefill_only and (already_sent := resume[choice.index]):
-                taken, reason = choice.append_tokens(already_sent)
-                if reason == "error" or taken < len(already_sent):
+            already_sent = resume[choice.index] if resume and not prefill_only else []
+            for start in range(0, len(already_sent), _REPLAY_SLICE):
+                if choice.matcher and num_replayed >= _REPLAY_SLICE:
+                    yield False
+                    num_replayed = 0
+                    choice.matcher.dead_end()  # llguidance renews its allowance of work only for a mask
+                taken, reason = choice.append_tokens(already_sent[start : start + _REPLAY_SLICE])
+                num_replayed += taken
+                if reason == "error" or (reason and start + taken < len(already_sent)):
                     raise RequestError("resume_token_ids", f"choice {choice.index} does not fit the grammar")
                 if reason:
                     ended.append((choice, reason))
+        del self._unstarted[seq_group.id]
         for choice, reason in ended:
-            self.outputs.end(choice, reason, time.monotonic())
-            self._finish(choice)
+            if choice.status is not SequenceStatus.FINISHED:  # it may have been aborted between two slices
+                self.outputs.end(choice, reason, time.monotonic())
+                self._finish(choice)
         self.transfers.decline_if_unusable(seq_group)
         self.scheduler.add(seq_group)
 
@@ -292,7 +308,7 @@ class EngineCore:
         if seq_group.handoff:
             self.transfers.cancel(seq_group.id)
         del self.seq_groups[seq_group.id]
-        self._unstarted.discard(seq_group.id)
+        self._unstarted.pop(seq_group.id, None)
         # Breaking the reference cycle frees a long prompt at once, and not at the next garbage collection.
         seq_group.parent, seq_group.choices = None, []
 

@@ -24,6 +24,8 @@ class EngineInputs:
     def __init__(self, core: EngineCore, link: FrontendLink, grammars: GrammarCompiler) -> None:
         self.controls: deque[ControlCommand] = deque()  # the step loop runs these once no plan is in flight
         self.compiling: dict[int, Future[Any]] = {}  # the grammars that requests wait for, by request id
+        # The requests whose grammars still have resumed tokens to replay.
+        self.replaying: list[SequenceGroup] = []
         self._core = core
         self._link = link
         self._grammars = grammars
@@ -56,6 +58,12 @@ class EngineInputs:
             core.flush_outputs()
         return num_landed
 
+    def continue_replays(self) -> None:
+        """Replay one more slice for each. The step loop calls this once a step, before `take`."""
+        seq_groups, self.replaying = self.replaying, []
+        for seq_group in seq_groups:
+            self._start_request(seq_group, None)
+
     def refuse(self, id: int, error: RequestError) -> None:
         self._link.send(EngineReply(id, (error.field, error.reason, error.status)))
 
@@ -78,14 +86,16 @@ class EngineInputs:
 
     def _start_request(self, seq_group: SequenceGroup, compiled: Future[Any] | None) -> None:
         if not seq_group.num_unfinished:
-            return  # it was aborted while its grammar compiled
+            return  # it was aborted while its grammar compiled or replayed
         try:
-            self._core.start_request(seq_group, compiled and compiled.result())
+            has_started = self._core.start_request(seq_group, compiled.result() if compiled else None)
         except RequestError as error:
             self._core.abort(seq_group.id)
             self.refuse(seq_group.id, error)
             return
-        if seq_group.request.needs_reply:
+        if not has_started:
+            self.replaying.append(seq_group)
+        elif seq_group.request.needs_reply:
             self._link.send(EngineReply(seq_group.id))
 
     def _abort(self, command: AbortRequest) -> None:

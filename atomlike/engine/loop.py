@@ -85,6 +85,7 @@ class EngineLoop:
         """
         core, inputs, fresh_poll = self._core, self._inputs, self._fresh_poll
         self._set_deadline(self._slowdown * _DEADLINE_S)
+        inputs.continue_replays()
         inputs.take()
         while inputs.controls:
             self._run_control(inputs.controls.popleft())
@@ -95,7 +96,7 @@ class EngineLoop:
                 break
         any_starved = core.fail_starved(idle=not self._in_flight)
         if not self._in_flight:
-            return any_starved or bool(inputs.controls)
+            return any_starved or bool(inputs.controls or inputs.replaying)
         self._commit_oldest()
         return True
 

@@ -164,7 +164,7 @@ def test_a_slow_grammar_holds_up_neither_a_cached_one_nor_a_cheap_one(monkeypatc
 
 def test_requests_for_one_grammar_share_its_compilation_and_may_leave_it(grammars, monkeypatch):
     gate, tried = threading.Event(), []
-    monkeypatch.setattr(trial.GrammarTrial, "run", lambda _, source, size: tried.append(gate.wait(60)))
+    monkeypatch.setattr(trial.GrammarTrial, "run", lambda _, source, size: tried.append(gate.wait(60)) or 0)
     left, first, second = (grammars.compile(regex("abc")) for _ in range(3))
     assert left.cancel()
     gate.set()
@@ -183,9 +183,9 @@ def test_an_unexpected_error_in_the_compiler_fails_only_its_request(grammars, mo
 
 
 def test_choices_copy_their_grammar_only_when_they_run():
-    compiled = mock.Mock(wraps=GRAMMARS.compile(regex("ab")).result(60))
+    compiled = mock.Mock(parser=mock.Mock(wraps=GRAMMARS.compile(regex("ab")).result(60).parser))
     matchers = [GrammarMatcher(compiled, frozenset([EOS]), 0) for _ in range(128)]
-    assert matchers[0].allows(LETTERS.index("a")) and compiled.deep_copy.call_count == 1
+    assert matchers[0].allows(LETTERS.index("a")) and compiled.parser.deep_copy.call_count == 1
 
 
 @pytest.mark.parametrize("speculate", [False, True])

@@ -9,12 +9,28 @@ _MAX_ERROR_LENGTH = 500
 
 @functools.lru_cache(64)
 def _as_bits(ids: frozenset[int]) -> int:
-    return sum(1 << token for token in ids)
+    bits = bytearray(max(ids, default=0) // 8 + 1)
+    for token in ids:
+        bits[token // 8] |= 1 << token % 8
+    return int.from_bytes(bits, "little")
 
 
 def error_of(parser: Any) -> str:
     reason = parser.get_error().removesuffix("\n<non-verbose/>")[:_MAX_ERROR_LENGTH]
     return "allows no token here" if reason == "NoExtensionBias" else reason
+
+
+class CompiledGrammar:
+    """A parser at the start of a grammar, which each choice copies.
+
+    Despite its name, `deep_copy` copies only a parser's position. All copies share the rules and the lexer,
+    which take nearly all of the memory. A lexer that has passed one of its limits fails for every copy.
+    """
+
+    def __init__(self, num_bytes: int) -> None:
+        self.num_bytes = num_bytes
+        self.parser: Any = None  # set by the compiler, which reserves the memory first
+        self.has_failed = False  # if so, the lexer may be ruined, and a new request must not get it
 
 
 class GrammarMatcher:
@@ -24,7 +40,7 @@ class GrammarMatcher:
     `min_tokens` tokens, unless the grammar allows nothing else.
     """
 
-    def __init__(self, compiled: Any, stop_ids: frozenset[int], min_tokens: int) -> None:
+    def __init__(self, compiled: CompiledGrammar, stop_ids: frozenset[int], min_tokens: int) -> None:
         self._compiled = compiled
         self._stop_ids = stop_ids
         self._tokens_to_min = min_tokens  # how many more tokens min_tokens asks for
@@ -33,7 +49,7 @@ class GrammarMatcher:
 
     @functools.cached_property
     def _parser(self) -> Any:
-        return self._compiled.deep_copy()
+        return self._compiled.parser.deep_copy()
 
     @functools.cached_property
     def _stop_bits(self) -> int:
@@ -47,13 +63,17 @@ class GrammarMatcher:
 
     def dead_end(self) -> str | None:
         """Why the grammar allows no next token, if it allows none."""
-        self._parser.compute_bitmask()  # after drafts, only a copy of the parser has looked at this position
+        # After drafts, only a copy of the parser has looked at this position.
+        self._bitmask(self._parser, self._tokens_to_min)
         return self.error
 
     def advance(self, token: int) -> bool:
         """Take a token. False if the choice must end: on an error, or when complete with no stop ids."""
         self._tokens_to_min -= 1
-        return self._parser.consume_token(token) and bool(self._stop_ids or not self._parser.is_stopped())
+        if not self._parser.consume_token(token):
+            self._compiled.has_failed = True
+            return False
+        return bool(self._stop_ids) or not self._parser.is_stopped()
 
     def allows(self, token: int) -> bool:
         return bool(int.from_bytes(self._bitmask(self._parser, self._tokens_to_min), "little") >> token & 1)
@@ -76,6 +96,7 @@ class GrammarMatcher:
     def _bitmask(self, parser: Any, tokens_to_min: int) -> bytes:
         raw = parser.compute_bitmask()
         if parser.is_error():
+            self._compiled.has_failed = True
             return bytes(len(raw))
         allowed = int.from_bytes(raw, "little") & ~self._stop_bits
         if parser.is_accepting() and (tokens_to_min <= 0 or not allowed):
