@@ -2,12 +2,15 @@
 
 import json
 import os
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from atomlike.cli import main
-from tests.deploy.recipes import SINGLE
-from tests.support.processes import ROOT
+from tests.deploy.recipes import PAIR, SINGLE
+from tests.support.processes import ROOT, wait_until
 
 WORKLOAD = {"random-input-len": 20, "random-output-len": 4, "num-prompts": 4, "ignore-eos": True}
 
@@ -50,6 +53,22 @@ def test_gates_fail_for_the_variant_that_deserves_it(run_cell, tmp_path):
 def test_a_server_that_does_not_start_fails_its_cell(run_cell, tmp_path):
     result, _ = run_cell(rehearse=False, overrides={"model": {"name": str(tmp_path / "nothing")}})
     assert result["status"] == "failed" and "is not a folder" in result["reason"]
+
+
+@pytest.mark.slow
+def test_a_server_that_dies_fails_its_cell_and_is_not_restarted(run_cell, tmp_path):
+    def log():
+        return "".join(path.read_text() for path in tmp_path.glob("out/*.log"))
+
+    def kill_prefill():
+        wait_until(lambda: "router is healthy" in log(), "the router", 300)
+        os.kill(int(re.findall(r"prefill-0 started with pid (\d+)", log())[0]), signal.SIGKILL)
+
+    with ThreadPoolExecutor() as pool:
+        killing = pool.submit(kill_prefill)
+        result, _ = run_cell(recipe=str(PAIR), workload=WORKLOAD | {"num-prompts": 2000})
+        killing.result()
+    assert result["status"] == "failed" and "prefill-0 exited with status -9" in result["reason"]
 
 
 def test_a_missing_trace_is_found_before_any_server_starts(run_cell, tmp_path):

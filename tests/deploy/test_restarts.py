@@ -2,10 +2,12 @@
 
 import json
 import re
+import subprocess
 
 import psutil
 import pytest
 
+from tests.deploy.recipes import SINGLE, edited
 from tests.deploy.test_up import alive, assert_stops
 from tests.support.checkpoints import tiny
 from tests.support.processes import Service, wait_until
@@ -56,3 +58,19 @@ def test_up_restarts_a_worker_and_the_router_while_it_serves_on(tmp_path):
         psutil.Process(pids(up, "prefill-0")[1]).kill()
         assert_stops(up, 0, 1)
         assert "prefill-0 exited with status -9 after 1 restart(s); its last lines:\n  " in up.log
+
+
+@pytest.mark.slow
+def test_a_server_that_has_run_well_earns_its_restarts_back(tmp_path):
+    path = edited(
+        SINGLE, tmp_path, ("roles:", "restarts: {limit: 0, backoff_s: 0, reset_after_s: 1}\nroles:")
+    )
+    with Service("up", path, "--rehearse", "--max-restarts", 1) as up:
+        for start in 1, 2:
+            wait_for_start(up, "unified-0", start)
+            wait_until(lambda: "is ready at" in up.log, "the rehearsal's own request")
+            with pytest.raises(subprocess.TimeoutExpired):
+                up.process.wait(1.1)
+            psutil.Process(pids(up, "unified-0")[-1]).terminate()
+        wait_until(lambda: len(pids(up, "unified-0")) == 3, "a second restart")
+        assert up.log.count("exited with status 0; restart 1 of 1") == 2
