@@ -117,7 +117,6 @@ class ServerApp(HttpApp):
             return json_response(prepared)
         writer_type = ROUTES[request.path].writer
         assert writer_type is not None
-        prepared = msgspec.structs.replace(prepared, request_id=prepared.request_id or request.log.id)
         handler = GenerationHandler(self._llm, prepared, request.log, self.metrics)
 
         def on_submitted() -> None:

@@ -163,7 +163,7 @@ def test_a_decode_that_rejects_a_request_frees_its_hold_without_a_router(deploym
 @pytest.mark.parametrize("given", [None, "follow-me"])
 def test_one_id_and_one_transfer_id_are_in_all_three_logs(deployment, given):
     reply = ask(deployment[2], PATH, BODY, {"X-Request-Id": given} if given else {})
-    id = reply["id"].removeprefix("cmpl-")
+    [id] = re.findall(rf"request_id=(\S+) .* {reply['id']}:", deployment[1].log)
     assert given in (None, id)
     found = [re.findall(rf"request_id={id} transfer_id=(\w+)", each.log) for each in deployment]
     assert len(found[0]) == 1 and found == [found[0]] * 3

@@ -45,6 +45,14 @@ def test_each_choice_is_counted_under_its_finish_reason(server, reason, path, bo
     assert f"finish_reason={reason}]" in lines(server, id)[0]
 
 
+def test_requests_that_share_an_id_get_replies_that_do_not(server):
+    """A client may send one id for a whole conversation, and keep its messages by the replies' ids."""
+    body, headers = {"prompt": "a", "max_tokens": 1}, {"X-Request-Id": "shared"}
+    first, second = (json.loads(server.request(PATH, body, headers)[1])["id"] for _ in range(2))
+    assert first != second
+    assert [re.search(r"] (\S+):", line)[1] for line in lines(server, "shared")] == [first, second]
+
+
 def test_an_open_request_is_in_the_load_and_then_counts_as_aborted(server):
     aborted = server.metric("requests_finished_total", finish_reason="abort")
     with connect(server, PATH, ENDLESS | {"n": 2, "request_id": "leaver"}):
