@@ -314,6 +314,20 @@ async def test_a_slow_upload_that_keeps_up_is_not_timed_out(monkeypatch):
         assert b" 200 " in await reader.readline()
 
 
+@pytest.mark.parametrize(("room", "status"), [(1 << 20, b" 200 "), (1 << 10, b" 408 ")])
+@in_a_loop
+async def test_an_upload_over_a_slow_link_is_timed_out_only_when_room_is_short(room, status, monkeypatch):
+    """It sends at most 5,000 bytes a second, as each of many clients on one uplink may."""
+    monkeypatch.setattr(limits, "UPLOAD_STALL_SECONDS", 1.0)
+    async with raw_connections(Toy(max_buffered_bytes=room)) as connect:
+        reader, writer = await connect(head(2 + 20 * 500) + b"{}")
+        reply = asyncio.ensure_future(reader.readline())
+        for _ in range(20):
+            if not (await asyncio.wait([reply], timeout=0.1))[0]:
+                writer.write(b" " * 500)
+        assert status in await reply
+
+
 @pytest.mark.parametrize("sent", [b"", b"POST /ask HTTP/1.1\r\nX: ", head(2) + b"{}" + b"GET /"])
 @in_a_loop
 async def test_a_connection_whose_headers_do_not_come_is_closed(sent, monkeypatch):

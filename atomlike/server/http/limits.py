@@ -11,7 +11,9 @@ SMALL_BODY_BYTES = 64 << 10
 MAX_BUFFERED_BYTES = 16 * MAX_BODY_BYTES  # This is the default for all of an app's bodies together.
 # An upload may fall this many seconds behind the slowest allowed rate. Being ahead of it earns no credit.
 UPLOAD_STALL_SECONDS = 15.0
-MIN_UPLOAD_BYTES_PER_SECOND = 16 << 10
+MIN_UPLOAD_BYTES_PER_SECOND = 1 << 10
+# This rate is required instead while the bodies take up more than half of `max_buffered_bytes`.
+MIN_CROWDED_UPLOAD_BYTES_PER_SECOND = 16 << 10
 
 
 def too_large() -> RequestError:

@@ -26,6 +26,14 @@ class BodyBudget:
     max_bytes: int
     used_bytes: int = 0
 
+    @property
+    def min_upload_rate(self) -> int:
+        """In bytes per second. A slow upload is in nobody's way until room is short."""
+        is_crowded = 2 * self.used_bytes > self.max_bytes
+        return (
+            limits.MIN_CROWDED_UPLOAD_BYTES_PER_SECOND if is_crowded else limits.MIN_UPLOAD_BYTES_PER_SECOND
+        )
+
 
 class RawRequest(Request):
     """A Starlette request whose body is kept as unparsed bytes, and which can be answered with a stream."""
@@ -50,7 +58,7 @@ class RawRequest(Request):
             async with asyncio.timeout_at(deadline) as timeout:
                 async for chunk in _inflate(self.stream()) if compressed else self.stream():
                     self._keep(chunk)
-                    deadline += len(chunk) / limits.MIN_UPLOAD_BYTES_PER_SECOND
+                    deadline += len(chunk) / self._budget.min_upload_rate
                     deadline = min(deadline, now() + limits.UPLOAD_STALL_SECONDS)
                     timeout.reschedule(deadline)
         except TimeoutError:
