@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import json
+import math
 import os
 import resource
 import signal
@@ -11,11 +12,13 @@ import time
 import tracemalloc
 
 import aiohappyeyeballs
+import aiohttp
 import psutil
 import pytest
 from aiohttp import web
 
 from atomlike.errors import EngineError
+from atomlike.frontend import output_budget
 from atomlike.server.http import sockets
 from atomlike.server.http.auth import Keys
 from atomlike.server.http.limits import MAX_BODY_BYTES
@@ -204,6 +207,19 @@ async def test_a_body_counts_for_as_long_as_the_router_keeps_it():
         assert (await client.post(PATH, json=body)).status == 200
 
 
+@pytest.mark.parametrize("path", [PATH, "/tokenize"])
+@in_a_loop
+async def test_whole_replies_that_nobody_reads_cannot_fill_the_routers_memory(path, monkeypatch):
+    size = 32 << 20  # The sockets' buffers take far less than this.
+    monkeypatch.setattr(output_budget, "MAX_TOTAL_BYTES", size + size // 2)
+    async with routed(worker := FakeWorker(reply=bytes(size))) as client:
+        unread = await client.post(path, json={})
+        worker.reply = bytes(size - 1)
+        assert await (await client.post(path, json={})).read() == worker.reply
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await unread.read()
+
+
 ITEMS = 200_000
 MANY_FIELDS = b",".join(b'"%d":0' % number for number in range(ITEMS))
 MANY_LISTS = b"[" + b",".join([b"[]"] * ITEMS) + b"]"
@@ -215,6 +231,7 @@ COSTLY_BODIES = {
     "return_token_ids": (b'{"stream": true, "return_token_ids": %b}' % MANY_LISTS, 422),
     "resume_token_ids": (b'{"stream": true, "resume_token_ids": %b}' % MANY_LISTS, 422),
     "half a surrogate pair": (b'{"a": "\\ud83d", "b": %b}' % MANY_LISTS, 422),
+    "NaN": (b'{"a": NaN, "b": %b}' % MANY_LISTS, 422),
     "not JSON": (b'{"b": %b,' % MANY_LISTS, 400),
 }
 
@@ -246,6 +263,16 @@ async def test_a_large_body_with_half_a_surrogate_pair_reaches_the_worker_unchan
     async with routed(worker := FakeWorker()) as client:
         assert (await client.post(PATH, data=b"\xef\xbb\xbf" + text.encode())).status == 200
     assert worker.bodies == [json.loads(text)]
+
+
+@in_a_loop
+async def test_a_large_body_with_infinity_reaches_the_worker_unchanged():
+    """Python's `json` writes these words for a schema's open bounds, and a server accepts them."""
+    bounds = {"minimum": -math.inf, "maximum": math.inf, "default": math.nan}
+    body = json.dumps({"prompt": "NaN, -Infinity\n" * 9000, "NaN": 1, "tools": bounds}, separators=(",", ":"))
+    async with routed(worker := FakeWorker()) as client:
+        assert (await client.post(PATH, data=body)).status == 200
+    assert worker.requests[0][0] == body.encode()
 
 
 @pytest.mark.slow

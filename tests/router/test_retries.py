@@ -69,6 +69,15 @@ async def test_refusals_are_not_deaths(stream):
 
 
 @in_a_loop
+async def test_a_worker_that_timed_out_the_routers_upload_is_passed_over():
+    """A worker that has been frozen does this when it goes on. The client's own upload was complete."""
+    workers = [FakeWorker(status=408), FakeWorker(status=408), FakeWorker()]
+    async with routed(*workers) as client:
+        assert (await client.post(PATH, json={})).status == 200
+    assert all(worker.requests for worker in workers)
+
+
+@in_a_loop
 async def test_a_full_fleet_is_not_asked_worker_by_worker():
     workers = [FakeWorker(status=429) for _ in range(24)]
     async with routed(*workers) as client:

@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from atomlike.errors import RequestError
+from atomlike.frontend.output_budget import SMALL_BYTES, OutputAccount, OutputBudget
 from atomlike.server.http import sockets
 from atomlike.server.http.app import HttpApp
 from atomlike.server.http.auth import Keys
@@ -29,6 +30,7 @@ from atomlike.server.router.retries import RetryBudget
 from atomlike.server.router.worker_pool import WorkerPool
 from atomlike.server.routes import ROUTES
 from atomlike.server.routes.info import HealthResponse, ModelInfo, ModelList, ServerInfo
+from atomlike.server.whole_reply import whole_response
 
 _FORWARDED = (
     Operation("GET", "/v1/models", "The model that is served", response=ModelList),
@@ -58,6 +60,7 @@ class Router:
         self._pool = pool
         self._policy = policy
         self._num_failovers = 0
+        self._output_budget = OutputBudget()
         self._deadlines: set[asyncio.Timeout] = set()  # Each request has one, which expires at shutdown.
         self._recoveries: set[asyncio.Future[None]] = set()
         metrics = HttpMetrics("atomlike:router_", ("complete", "abort", "error"))
@@ -99,7 +102,7 @@ class Router:
     async def _forward(self, request: RawRequest) -> Response:
         with self._forwarder(request) as forwarder:
             async with self._until_shutdown():
-                return await forwarder.forward()
+                return self._within_budget(await forwarder.forward())
 
     async def _broadcast(self, request: RawRequest) -> Response:
         async with self._until_shutdown():
@@ -112,7 +115,7 @@ class Router:
                 async with self._until_shutdown():
                     reply = await forwarder.generate()
                 status = 200 if reply is None else reply.status_code
-                return reply
+                return None if reply is None else self._within_budget(reply)
             except RequestError as error:
                 status = error.status
                 if not request.events.started:
@@ -124,6 +127,12 @@ class Router:
                 raise
             finally:
                 self._record_ending(request, forwarder, status)
+
+    def _within_budget(self, reply: Response) -> Response:
+        """Count a large answer as held until its client has read it, as a server does."""
+        if reply.status_code != 200 or len(reply.body) <= SMALL_BYTES:
+            return reply
+        return whole_response(bytes(reply.body), lambda: OutputAccount(self._output_budget))
 
     @contextlib.contextmanager
     def _forwarder(self, request: RawRequest) -> Iterator[RequestForwarder]:

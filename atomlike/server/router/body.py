@@ -36,8 +36,14 @@ _PROMPT_FIELDS = (
 _SGLANG_NAMES = {"max_tokens": "max_new_tokens", "seed": "sampling_seed"}
 _BATCH = re.compile(rb'\[\s*["\[]')  # This matches a list of strings or of lists, but not one of token ids.
 _FIELDS_DECODER = msgspec.json.Decoder(dict[str, Raw])
-# Each of these starts the escape of a surrogate. Its stand-in has a byte that UTF-8 never uses.
-_SURROGATE_MASKS = ((b"\\ud", b"\\n\xfe"), (b"\\uD", b"\\n\xff"))
+# These are what msgspec rejects and a worker accepts, each with a stand-in that msgspec accepts.
+_MASKS = (
+    # The escape of a surrogate, which may be half of a pair. Its stand-in has a byte that UTF-8 never uses.
+    (b"\\ud", b"\\n\xfe"),
+    (b"\\uD", b"\\n\xff"),
+    # A random number is valid both as a value and inside a string, and no client can know it.
+    *((word, b"1E%d" % secrets.randbits(40)) for word in (b"NaN", b"Infinity")),
+)
 
 encode = msgspec.json.encode
 
@@ -60,20 +66,23 @@ def split_request(data: bytes | Raw) -> Fields:
         return _split_within_limit(data)
     data = bytes(data).removeprefix(codecs.BOM_UTF8)
     try:
-        if len(data) <= SMALL_BODY_BYTES:  # Python's parser also takes NaN, but builds every value.
+        if len(data) <= SMALL_BODY_BYTES:  # Python's parser is lenient, but builds every value.
             loose = json.loads(data)
             return {name: Raw(json.dumps(value)) for name, value in loose.items() if name.isprintable()}
-        # msgspec rejects half of a surrogate pair, so those are hidden from it.
-        for escape, mask in _SURROGATE_MASKS:
-            data = data.replace(escape, mask)
+        for word, mask in _MASKS:
+            data = data.replace(word, mask)
         fields = _split_within_limit(data)
     except RequestError:
         raise
     except (msgspec.DecodeError, ValueError, AttributeError, RecursionError):
         raise _not_an_object() from None
-    for escape, mask in _SURROGATE_MASKS:
-        fields = {name: Raw(bytes(value).replace(mask, escape)) for name, value in fields.items()}
-    return fields
+    return {_unmask(name.encode()).decode(): Raw(_unmask(bytes(value))) for name, value in fields.items()}
+
+
+def _unmask(data: bytes) -> bytes:
+    for word, mask in _MASKS:
+        data = data.replace(mask, word)
+    return data
 
 
 def _split_within_limit(data: bytes | Raw) -> Fields:

@@ -17,7 +17,7 @@ class WorkerFailed(Exception):
 
 
 class WorkerRefused(WorkerFailed):
-    """A worker is full or is shutting down, which the request cannot have caused."""
+    """A worker is full, is shutting down or did not get the body in time. The request is not the cause."""
 
 
 class RouterOverloaded(RequestError):
@@ -33,7 +33,7 @@ NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)  
 
 def failure_for(status: object, engine_died: bool, message: str) -> WorkerFailed:
     """Return the exception for an error that a worker has reported, as a reply or as an event."""
-    return (WorkerRefused if status in (429, 503) and not engine_died else WorkerFailed)(message)
+    return (WorkerRefused if status in (408, 429, 503) and not engine_died else WorkerFailed)(message)
 
 
 def raise_if_own(error: Exception) -> None:

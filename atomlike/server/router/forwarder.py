@@ -49,7 +49,7 @@ class RequestForwarder:
         self._prefixes: list[int] = []
         # The prefill worker that may hold KV for this request, and the headers that name that hold.
         self._hold: tuple[RemoteWorker, dict[str, str]] | None = None
-        self._last_refusal: Response | None = None  # This is the latest 429 or 5xx from a worker.
+        self._last_refusal: Response | None = None  # This is the latest 408, 429 or 5xx from a worker.
         self._last_problem = f"no {pool.decode_workers[0].role} server is healthy"
         self._unsent = b""  # These events are recorded as sent, but their write has not completed.
 
@@ -210,7 +210,7 @@ class RequestForwarder:
     async def _read_whole(self, worker: RemoteWorker, reply: aiohttp.ClientResponse) -> Response:
         data = await reply.read()
         response = Response(data, reply.status, headers_for_client(reply))
-        if reply.status == 429 or reply.status >= 500:
+        if reply.status in (408, 429) or reply.status >= 500:
             self._last_refusal = response
             raise failure_for(reply.status, bodies.says_engine_died(data), f"it answered {reply.status}")
         self._request.log.refusal = (
