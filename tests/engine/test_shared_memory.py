@@ -7,13 +7,14 @@ import pytest
 from atomlike.config import make_config
 from atomlike.engine.kv_cache.arena import Arena
 from atomlike.engine.kv_cache.manager import KVCacheManager
+from atomlike.engine.kv_cache.tokens import SequenceTokens
 from atomlike.protocol import metrics
 from atomlike.protocol.cache_spec import CacheKind
 from atomlike.protocol.executor import context_length
 from atomlike.worker.sizing import RankMemory, size_pools
-from tests.engine.rig import Rig
-from tests.engine.simulation import POISON, groups, shared_groups
-from tests.engine.test_transfers import park
+from tests.engine.rig import Rig, audit_pages
+from tests.engine.simulation import POISON, groups, pack, shared_groups
+from tests.engine.test_transfers import EXPORT, park
 
 PAGED = CacheKind("paged"), 64
 OTHERS = {"recurrent": (CacheKind("recurrent"), 4 * 64), "windowed": (CacheKind("windowed", 6), 64)}
@@ -128,3 +129,46 @@ def test_two_growing_pools_seldom_need_the_arena(monkeypatch):
         for pool in kv_cache.pools:
             pool.allocate()
     assert len(calls) == 20
+
+
+@pytest.mark.parametrize("kinds", ["pr", "pw"])
+def test_a_long_load_leaves_the_other_group_its_pages_if_cached_blocks_lie_in_live_ones(network, kinds):
+    """Two streams have filled pages together, and one has ended. Spare pages alone do not hold the load."""
+    prefill = Rig(groups(kinds, 400), connector=network.producer, budget=256)
+    decode = Rig(shared_groups(kinds, 80, (4, 1)), connector=network.consumer)
+    ended, stream = decode.add([3], max_tokens=402), decode.add([4], max_tokens=420)
+    while not ended.done:
+        decode.loop.step()
+    loads = []
+    for seed, length in enumerate([7, 7, 7, 7, 400]):
+        ticket = prefill.run(text(seed, length), transfer=EXPORT, max_tokens=1).ticket
+        loads.append(decode.add(text(seed, length), transfer=ticket, max_tokens=2))
+        decode.loop.take_input_mid_step()
+    sent = len(stream.tokens())
+    decode.step()
+    assert len(network.loads) == len(loads) and len(stream.tokens()) == sent + 1
+    network.land_all()
+    decode.run_until_idle()
+    for answer in (stream, *loads):
+        decode.check(answer)
+    assert decode.metric(metrics.PREEMPTIONS) == 0
+    decode.assert_empty()
+
+
+@pytest.mark.parametrize(("kinds", "per_page"), [("pr", (8, 2)), ("pw", (2, 3))])
+def test_a_load_gets_all_of_its_blocks_or_none_however_the_empty_ones_are_scattered(kinds, per_page):
+    for luck in map(random.Random, range(200)):
+        kv_cache = KVCacheManager(shared_groups(kinds, 30, per_page, window=30), enable_caching=True)
+        for pool in kv_cache.pools:
+            blocks = pool.allocate_many(luck.randint(0, pool.num_free))
+            for block in luck.sample(blocks, len(blocks) * 2 // 3):
+                pool.cache_block(block, b"%d" % block)
+            pool.free(blocks)
+        for num_loads in range(6):
+            length, used = luck.randint(1, 2 * kv_cache.num_blocks), kv_cache.num_used_blocks
+            tokens = SequenceTokens(pack(text(num_loads, length)), "", 4)
+            if allocated := kv_cache.allocate_for_load(tokens, num_loads):
+                assert allocated[0].capacity >= length
+            else:
+                assert num_loads and kv_cache.num_used_blocks == used
+        audit_pages(kv_cache.pools)

@@ -17,9 +17,9 @@ class Arena:
     No pool is ever left with fewer than its `reserved_pages`. They hold all that one sequence needs in that
     group, so a request that runs alone can always go on, however its other blocks are scattered.
 
-    A windowed or recurrent pool also has `working_pages`, the most that it has had live at once. It would
-    need those again as soon as the load came back, and by then every other page might have a block in use.
-    So another pool takes them only when it has nothing of its own left to evict.
+    A windowed or recurrent pool also has `working_pages`, the most that it has had live at once or has
+    claimed. It would need those again as soon as the load came back, and by then every other page might have
+    a block in use. So another pool takes them only when it has nothing of its own left to evict.
     """
 
     def __init__(self, size: int) -> None:

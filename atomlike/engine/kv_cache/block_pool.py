@@ -109,6 +109,12 @@ class BlockPool:
             blocks += taken
         return blocks
 
+    def claim_pages(self, count: int) -> None:
+        """Get the pages for up to `count` more blocks now, and keep them as working pages."""
+        blocks = self.allocate_many(min(count, self.num_free))
+        self.working_pages = max(self.working_pages, self.num_live_pages)
+        self.free(reversed(blocks))
+
     def share(self, blocks: Iterable[int]) -> None:
         """Add a reference to each of these blocks, which are in use or cached."""
         for block in blocks:

@@ -138,7 +138,7 @@ class KVCacheManager:
                 self.state_pool, self.state_pool.find(tokens.block_hash(hit)) if hit else None
             )
         blocks = KVCacheBlocks(self._cached_tables(tokens, hit, hit), states, self._enable_caching)
-        if not self._fits(blocks, num_tokens, num_running, num_states=1 if hit else 2):
+        if not self._find_room(blocks, num_tokens, num_running, num_states=1 if hit else 2):
             blocks.free()
             return None
         for table in blocks.tables:
@@ -162,14 +162,21 @@ class KVCacheManager:
         tables = self._cached_tables(tokens, prompt_len, prompt_len - 1 if self._enable_caching else 0)
         states = StateBlocks(self.state_pool, None) if self.state_pool else None
         blocks = KVCacheBlocks(tables, states, self._enable_caching)
-        if not self._fits(blocks, prompt_len, num_running, num_running + 2, ahead):
+        if not self._find_room(blocks, prompt_len, num_running, num_running + 2, ahead):
             blocks.free()
             return None
         hit = min([table.capacity if len(table.blocks) > table.first else 0 for table in tables], default=0)
-        spans = {table.pool.index: table.allocate_for_load(prompt_len) for table in tables}
+        # Small blocks may be scattered over more pages than were counted, and so leave another group none.
+        # The paged group has the most blocks, so it goes last.
+        spans = {}
         if states:
             states.block = states.pool.allocate()
             spans[states.pool.index] = BlockSpan(0, [states.block])
+        for table in reversed(tables):
+            if table.pool.num_free < table.pool.blocks_for(prompt_len) - len(table.blocks):
+                blocks.free()
+                return None
+            spans[table.pool.index] = table.allocate_for_load(prompt_len)
         return blocks, [spans[index] for index in sorted(spans)], hit
 
     def evict_prefixes(self, tokens: SequenceTokens) -> None:
@@ -203,7 +210,7 @@ class KVCacheManager:
             return sys.maxsize
         return max(max(pool.num_empty, pool.num_free - num_running) - num_needed, 0)
 
-    def _fits(
+    def _find_room(
         self,
         blocks: KVCacheBlocks,
         num_tokens: int,
@@ -211,6 +218,7 @@ class KVCacheManager:
         num_states: int,
         ahead: Collection[int] = (),
     ) -> bool:
+        """Whether the sequence fits. If so, its paged blocks will leave the other groups the room needed."""
         counts = [pool.num_used for pool in self.pools]
         for table in blocks.tables:
             pool = table.pool
@@ -219,7 +227,16 @@ class KVCacheManager:
             counts[pool.index] += needed - (len(table.blocks) - table.first)
         if states := self.state_pool:
             counts[states.index] = max(states.num_used + num_states, _working_states(states, num_running))
-        return fit_together(self._groups, counts, [pool.num_live_pages for pool in self.pools])
+        if not fit_together(self._groups, counts, [pool.num_live_pages for pool in self.pools]):
+            return False
+        # A pool takes new pages before it evicts from its live ones, so it may take more than it must.
+        missing = [(pool, counts[pool.index] - pool.num_used) for pool in self.pools]
+        spread = [pool.num_live_pages + pool.group.pages_for(count) for pool, count in missing]
+        if not fit_together(self._groups, counts, spread):
+            for pool, count in missing:
+                if pool.kind.name != "paged":
+                    pool.claim_pages(count)
+        return True
 
     def _cached_tables(self, tokens: SequenceTokens, position: int, max_hit: int) -> list[BlockTable]:
         """Tables with the cached blocks that the token at `position` attends to, up to `max_hit` tokens."""
