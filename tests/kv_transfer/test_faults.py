@@ -10,12 +10,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from subprocess import PIPE, Popen
 
+import msgspec
 import pytest
+import torch
 
 from atomlike.config import KVTransferConfig
 from atomlike.errors import ConfigError
 from atomlike.kv_transfer.copy_list import BATCH_BYTES, CopyList
-from atomlike.kv_transfer.pd import channel, consumer, messages, receiver, sender
+from atomlike.kv_transfer.pd import channel, consumer, messages, prefault, receiver, sender
 from atomlike.kv_transfer.pd.channel import PeerError, connect, run_in_background
 from atomlike.kv_transfer.pd.messages import Ack, OpenLink
 from atomlike.kv_transfer.pd.producer import Producer
@@ -467,6 +469,43 @@ def test_a_bad_frame_ends_only_its_connection(frame):
 
     asyncio.run(misbehave())
     assert isinstance(fetch(Side("kv_consumer"), prefill.hold(PROMPT)[1]), Landed)
+
+
+def test_a_message_that_is_nested_too_deeply_ends_only_its_connection(monkeypatch):
+    prefill, fatal = Side("kv_producer"), []
+    monkeypatch.setattr(threading, "excepthook", fatal.append)  # In a server, this hook ends the process.
+    body = msgspec.msgpack.encode({"unknown": msgspec.Raw(b"\x91" * 200_000 + b"\x01"), "type": "Release"})
+
+    async def misbehave():
+        peer = await connect("127.0.0.1", handshake_port(prefill), "prefill")
+        peer.send(msgspec.Raw(body))
+        assert await peer.closed_by_peer()
+        peer.close()
+
+    asyncio.run(misbehave())
+    assert isinstance(fetch(Side("kv_consumer"), prefill.hold(PROMPT)[1]), Landed)
+    assert not fatal
+
+
+def test_a_decode_that_can_start_no_thread_goes_without_prefaulting(monkeypatch):
+    fatal, tried = [], threading.Event()
+
+    def no_thread(*_):
+        tried.set()
+        raise RuntimeError("can't start new thread")
+
+    async def extend():
+        prefaulter.extend({0: 1})
+
+    monkeypatch.setattr(threading, "excepthook", fatal.append)
+    monkeypatch.setattr(prefault, "MAX_PREFAULT_BYTES", 64)
+    [rank] = Side("kv_consumer").connector._consumer.ranks
+    prefaulter = prefault.Prefaulter(rank.layouts[:1], [torch.zeros(256, dtype=torch.uint8)])
+    monkeypatch.setattr(channel.background_loop(), "run_in_executor", no_thread)
+    run_in_background(extend())
+    assert tried.wait(60)
+    run_in_background(asyncio.sleep(0))
+    assert not fatal
 
 
 def test_a_rank_takes_no_link_that_its_engine_did_not_admit():

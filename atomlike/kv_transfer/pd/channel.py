@@ -91,7 +91,7 @@ class SideChannel:
             raise PeerError(f"a message from {self.name} is not authentic")
         try:
             message: Message = _DECODER.decode(frame[:size])
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise PeerError(f"a message from {self.name} is malformed: {error}") from None
         if isinstance(message, Refused):
             raise PeerError(message.reason)
@@ -211,9 +211,8 @@ async def serve(
                 await handle(channel, first)
             except PeerError as error:
                 channel.send(Refused(str(error)))
-            except (
-                Exception
-            ) as error:  # Closing the connection fails its transfers, and frees what they hold.
+            except Exception as error:
+                # Closing the connection fails its transfers, and frees what they hold.
                 logger.exception("the connection with %s failed", channel.name)
                 channel.send(Refused(f"{type(error).__name__}: {error}"))
 

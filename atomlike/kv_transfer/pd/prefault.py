@@ -6,6 +6,7 @@ faulted in without being written.
 """
 
 import asyncio
+import contextlib
 import ctypes
 import mmap
 import sys
@@ -43,9 +44,13 @@ class Prefaulter:
             begin, end = max(self._ends[group], reached[group]), reached[group] + self._sizes[group]
             if begin < min(end, len(self._pools[group])):
                 self._ends[group] = end
-                loop.call_later(
-                    _PAUSE_S, loop.run_in_executor, None, _populate, self._pools[group][begin:end]
-                )
+                loop.call_later(_PAUSE_S, _populate_on_a_thread, self._pools[group][begin:end])
+
+
+def _populate_on_a_thread(memory: Tensor) -> None:
+    # No thread can start if the process is at a limit. An exception here would end it, over a speed-up.
+    with contextlib.suppress(RuntimeError):
+        asyncio.get_running_loop().run_in_executor(None, _populate, memory)
 
 
 def _populate(memory: Tensor) -> None:
