@@ -10,9 +10,12 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from atomlike.errors import ConfigError
+
+if TYPE_CHECKING:
+    from huggingface_hub import ModelInfo
 
 INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py", "*.tiktoken"]
@@ -101,34 +104,38 @@ def _folder(model: str) -> Path | None:
 
 
 def _current_snapshot(model: str, revision: str) -> Path:
+    """The folder of the commit that `revision` names now, or else, if the hub fails, the cached one."""
     from huggingface_hub import model_info, snapshot_download
     from huggingface_hub.errors import OfflineModeIsEnabled
-    from huggingface_hub.utils import filter_repo_objects
 
-    folder = cached(model, revision)
+    folder, info = cached(model, revision), None
+    patterns: dict[str, Any] = {"allow_patterns": _SMALL_FILES, "ignore_patterns": _IN_SUBFOLDERS}
+    essentials: dict[str, Any] = {"allow_patterns": _ESSENTIAL_FILES, "ignore_patterns": ["*/*"]}
     try:
         info = model_info(model, revision=revision, timeout=_ANSWER_LIMIT_S)
+        if folder and folder.name == info.sha and _has_files(folder, info, patterns):
+            return folder
+        if folder and folder.name != info.sha:
+            # A download by name first points the name at the new commit, so its failure would lose the old.
+            snapshot_download(model, revision=info.sha, **patterns)
+        # Downloading by name records the name in the cache, for a later start without the hub.
+        return Path(snapshot_download(model, revision=revision, **patterns))
     except Exception as error:  # The hub client raises its own types and its HTTP library's.
-        if folder is None:
+        if folder is None or (info and folder.name == info.sha and not _has_files(folder, info, essentials)):
             raise
         if not isinstance(error, OfflineModeIsEnabled):
             logger.warning("using the cached copy of %s, because the hub failed: %s", model, _one_line(error))
         # This raises if the client has the commit's list of files, and one of these is not cached.
-        snapshot_download(
-            model,
-            revision=revision,
-            allow_patterns=_ESSENTIAL_FILES,
-            ignore_patterns=["*/*"],
-            local_files_only=True,
-        )
+        snapshot_download(model, revision=revision, local_files_only=True, **essentials)
         return folder
-    patterns: dict[str, Any] = {"allow_patterns": _SMALL_FILES, "ignore_patterns": _IN_SUBFOLDERS}
-    if folder and folder.name == info.sha and info.siblings:
-        wanted = filter_repo_objects([file.rfilename for file in info.siblings], **patterns)
-        if all((folder / name).exists() for name in wanted):
-            return folder
-    # Downloading by name, and not by commit, records the name in the cache for a later start without the hub.
-    return Path(snapshot_download(model, revision=revision, **patterns))
+
+
+def _has_files(folder: Path, info: "ModelInfo", patterns: dict[str, Any]) -> bool:
+    """Whether the hub has listed the commit's files, and `folder` has all those that match."""
+    from huggingface_hub.utils import filter_repo_objects
+
+    listed = [file.rfilename for file in info.siblings or ()]
+    return bool(listed) and all((folder / name).exists() for name in filter_repo_objects(listed, **patterns))
 
 
 @contextmanager

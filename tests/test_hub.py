@@ -62,14 +62,29 @@ def test_a_partial_cache_is_completed_and_a_whole_one_needs_no_hub(hub, python):
     assert "only partly cached" in (refusal := python(locate)) and "chat_template.jinja" in refusal
 
 
+@pytest.mark.slow
 def test_a_branch_is_followed_and_a_commit_is_kept_without_asking(hub, python):
     old = hub.commit("main", FILES)
     assert python("print(locate('a/b', weights=True).name)") == old
     new = hub.commit("main", FILES | {"config.json": b'{"new": 1}'})
-    assert python("print(resolve('a/b'))") == new
+    assert python("print(resolve('a/b'), cached('a/b').name)") == f"{new} {new}"
     hub.requests.clear()
     assert python(f"print(locate('a/b', {old!r}, weights=True).name)") == old
     assert hub.requests == []
+
+
+@pytest.mark.slow
+def test_a_hub_that_answers_but_refuses_downloads_leaves_a_cached_copy_usable(hub, python):
+    old = hub.commit("main", FILES)
+    locate = "print(locate('a/b', weights=True))"
+    folder = python(locate)
+    hub.refuses_downloads = True
+    hub.commit("main", FILES | {"README.md": b"new"})
+    assert python(locate) == folder
+    assert python(locate, HF_HUB_OFFLINE="1") == folder
+    hub.refs["main"] = old
+    (Path(folder) / "chat_template.jinja").unlink()
+    assert "is gated" in python(locate)
 
 
 def test_a_refusal_names_its_cause(hub, python):
@@ -133,6 +148,7 @@ def test_up_gives_its_servers_the_commit_that_the_recipe_names(hub, tmp_path):
         assert f"--revision {commit}" in words and f"--draft-revision {commit}" in words
 
 
+@pytest.mark.slow
 def test_a_gpu_recipe_reads_config_json_from_a_cached_checkpoint(hub, python, tmp_path):
     hub.commit("v1", files_of(tiny("llama")))
     python("resolve('a/b', 'v1')")

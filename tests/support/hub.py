@@ -13,6 +13,7 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.commits, self.refs, self.requests = {}, {}, []
+        self.refuses_downloads = False  # With this, every repository is gated.
         self.refs_after_a_download = {}  # These move as soon as any file has been fetched.
 
     def __enter__(self):
@@ -57,7 +58,7 @@ class _Handler(BaseHTTPRequestHandler):
         if action == "tree":
             tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": oids[n]} for n in files]
             return self.answer(200, tree)
-        if repo.startswith("gated/"):
+        if repo.startswith("gated/") or hub.refuses_downloads:
             return self.answer(401, headers={"X-Error-Code": "GatedRepo"})
         hub.refs |= hub.refs_after_a_download
         return self.answer(200, files[name], {"X-Repo-Commit": sha, "ETag": f'"{oids[name]}"'})
