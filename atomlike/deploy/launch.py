@@ -39,12 +39,15 @@ def missing_hardware(recipe: Recipe) -> str | None:
 
 
 def _slurm_hosts(recipe: Recipe) -> list[str]:
-    """Returns the hosts of the current Slurm job, if the recipe needs several and the job has enough."""
+    """Returns the hosts of the current Slurm job, if it has enough for a recipe that can span hosts.
+
+    With several hosts, servers that fit on one count too, because this process may be on a login node.
+    """
     nodelist = envs.foreign("SLURM_JOB_NODELIST")
-    if nodelist is None or recipe.nodes == 1:
+    if nodelist is None or recipe.needs_one_host:
         return []
     hosts = subprocess.check_output(["scontrol", "show", "hostnames", nodelist], text=True).split()
-    return hosts if len(hosts) >= recipe.nodes else []
+    return hosts if len(hosts) >= max(2, recipe.nodes) else []
 
 
 def _secret_values(recipe: Recipe, *, required: bool) -> dict[str, str]:
@@ -95,10 +98,12 @@ def _assign_hosts(recipe: Recipe, host: str, ports: Iterator[int], hosts: list[s
             recipe, host, ports, visible.split(",") if visible else ()
         )
         return [*(HostedProcess(process, LOOPBACK) for process in internal), HostedProcess(entry_point, host)]
-    hosted = [
-        HostedProcess(server, own[0], layout.srun_args(recipe, server, ",".join(own)))
-        for server, own in layout.on_hosts(recipe, hosts)
-    ]
+    hosted = []
+    for server, own in layout.on_hosts(recipe, hosts):
+        step = f"{server.name}@{recipe.port}"  # Deployments in one job have different ports.
+        hosted.append(
+            HostedProcess(server, own[0], layout.srun_args(recipe, server, ",".join(own), step), step)
+        )
     if recipe.routed:
         hosted.append(HostedProcess(layout.router(recipe, host, [(p.process, p.url) for p in hosted]), host))
     return hosted

@@ -83,15 +83,15 @@ def visible_cards(cards: Sequence[object]) -> dict[str, str]:
     return {"HIP_VISIBLE_DEVICES": ",".join(map(str, cards))} if cards else {}
 
 
-def srun_args(recipe: Recipe, process: ProcessSpec, nodelist: str) -> list[str]:
-    """Returns the prefix that runs a command once on each node, as a step with the process's name.
+def srun_args(recipe: Recipe, process: ProcessSpec, nodelist: str, step: str) -> list[str]:
+    """Returns the prefix that runs a command once on each node, as a job step named `step`.
 
     --overlap lets steps share a node. --kill-on-bad-exit ends a whole replica when one node's part dies.
     """
     nodes = str(process.nodes)
     return [
         *("srun", "--overlap", "--kill-on-bad-exit", "--cpu-bind=none", *recipe.slurm.srun_flags),
-        f"--job-name={process.name}",
+        f"--job-name={step}",
         *("--nodes", nodes, "--ntasks", nodes, "--ntasks-per-node", "1", "--nodelist", nodelist),
     ]
 

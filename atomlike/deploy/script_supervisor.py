@@ -42,7 +42,10 @@ ends_within() {{
 clean_up() {{
   [[ $pid ]] || return 0
   if kill -0 "$pid" 2> /dev/null; then
-    ask_to_stop
+    # A signal to the whole process group or service has reached the process already, and a second one
+    # would cut its drain short. Such a signal also ends the watcher.
+    sleep 0.1
+    kill -0 "$watcher" 2> /dev/null && ask_to_stop
     ends_within "$stop_limit_s" "$pid"
   fi
   ends_within 2 "$copier"
@@ -58,6 +61,10 @@ supervise() {{
   files=$(mktemp -d)
   mkfifo "$files/log" "$files/copy"
   set +e
+  # The watcher stops this function if the script is killed.
+  bash -c 'while sleep 1 && kill -0 "$PPID"; do kill -0 "$0" || kill "$PPID"; done' \\
+    "$script_pid" &> /dev/null &
+  watcher=$!
   trap 'trap "" HUP INT TERM; clean_up; jobs -pr | xargs -r kill; rm -r "$files"' EXIT
   while true; do
     trap 'stopping=1' HUP INT TERM # A process that is half started could not be cleaned up.
@@ -91,7 +98,6 @@ supervise() {{
     echo "$name exited with status $status; restart $used of $restart_limit in $delay s"
     sleep "$delay" &
     wait $!
-    kill -0 "$script_pid" || exit 1
   done
 }}
 

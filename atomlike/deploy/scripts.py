@@ -13,6 +13,15 @@ from atomlike.deploy.script_supervisor import supervisor_lines
 _WIDTH = 100
 _LITERAL_ON_PURPOSE = "# shellcheck disable=SC1003,SC1112,SC2016,SC2088  # quoted values are meant literally"
 _UNTIL_ONE_ENDS = ["", "# When one process has ended for good, the others are stopped.", "wait -n"]
+_TAKE_GPUS = """\
+# Servers that start together take the visible GPUs in turn. A part that starts alone sees them all.
+IFS=, read -ra free_gpus <<< "${{HIP_VISIBLE_DEVICES:-{all_gpus}}}"
+own_gpus=()
+take_gpus() {{
+  local IFS=,
+  own_gpus=("HIP_VISIBLE_DEVICES=${{free_gpus[*]:0:$1}}")
+  free_gpus=("${{free_gpus[@]:$1}}")
+}}"""
 
 
 class _Expanded(str):
@@ -91,10 +100,13 @@ def _parts_by_host(recipe: Recipe) -> tuple[list[str], list[str]]:
             env: dict[str, str] = {} if rank else {envs.HOST_IP.name: address(server)}
             env |= layout.rendezvous(server, address(server))
             env |= {"RANK": str(rank), "WORLD_SIZE": str(server.nodes)} if server.nodes > 1 else {}
-            for cards, own in layout.visible_cards(placement.cards).items():
-                env[cards] = _Expanded(f"${{{cards}:-{own}}}")
             name = f"{server.name}.{rank}" if rank else server.name
-            parts[name] = _supervised(name, replace(server, env={**env, **server.env}), address(server))
+            own_gpus = [_Expanded("${own_gpus[@]}")] if placement.cards else []
+            parts[name] = _supervised(
+                name, replace(server, env={**env, **server.env}), address(server), own_gpus
+            )
+            if own_gpus:
+                parts[name] = f"(($# == 1)) || take_gpus {server.gpus}\n  {parts[name]}"
             parts_of_host[node].append(name)
     if recipe.routed:
         urls = [(server, _Expanded(f"http://{address(server)}:{server.port}")) for server in servers]
@@ -107,6 +119,8 @@ def _parts_by_host(recipe: Recipe) -> tuple[list[str], list[str]]:
         f"Clients use port {recipe.port} of {'the router' if recipe.routed else servers[0].name}.",
     ]
     body = supervisor_lines(recipe)
+    if any(placement.cards for placement in recipe.placements):
+        body += ["", _TAKE_GPUS.format(all_gpus=",".join(map(str, range(recipe.hardware.devices_per_node))))]
     if recipe.nodes == 1:
         usage.append("With no argument, it runs every part on this host, and needs no variable.")
         here = " ".join(f"{variable(server)}={LOOPBACK}" for server in servers)
@@ -146,7 +160,7 @@ def render_slurm(recipe: Recipe) -> str:
             urls = [(server, _Expanded(f"http://{own[0]}:{server.port}")) for server, own in placed]
             placed.append((layout.router(recipe, ALL_INTERFACES, urls), hosts[:1]))
     for process, own in placed:
-        srun = layout.srun_args(recipe, process, _Expanded(",".join(own)))
+        srun = layout.srun_args(recipe, process, _Expanded(",".join(own)), process.name)
         host = LOOPBACK if recipe.nodes == 1 else own[0]
         lines += ["", _supervised(process.name, process, host, srun)]
     return "\n".join(lines + _UNTIL_ONE_ENDS) + "\n"

@@ -35,11 +35,12 @@ _MULTI_HOST_VARIABLES = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 
 @dataclass(frozen=True)
 class HostedProcess:
-    """A process with its host. `srun` is the command that starts it there, if that is a Slurm node."""
+    """A process with its host. On a Slurm node, `srun` starts it as the job step named `step`."""
 
     process: ProcessSpec
     host: str
     srun: Sequence[str] = ()
+    step: str = ""
 
     @property
     def url(self) -> str:
@@ -112,7 +113,7 @@ class Supervisor:
         """Lets the process drain if it still runs, and then ends everything that it started."""
         try:
             if handle.returncode is None:
-                if not (self._hosted.srun and await _terminate_step(self._name)):
+                if not (self._hosted.srun and await _terminate_step(self._hosted.step)):
                     for number in signal.SIGTERM, signal.SIGCONT:
                         _signal([handle.pid], number)  # terminate() would race with asyncio to reap it.
                 await _wait_for(lambda: handle.returncode is not None, _STOP_LIMIT_S)

@@ -181,6 +181,17 @@ def test_servers_that_fit_on_one_node_share_it(tmp_path, execute):
     assert placed == {"8010": (A, "0,1"), "8012": (A, "2,3"), "8014": (B, None), "8000": (A, None)}
 
 
+def test_the_parts_that_start_together_divide_the_visible_gpus(tmp_path, execute):
+    script = render_shell(small_servers(tmp_path))
+    env = {"ATOMLIKE_API_KEY": "k", "ATOMLIKE_PD_SECRET": "s", "PREFILL_1_HOST": A, "DECODE_0_HOST": A}
+    calls = execute(script, 2, "prefill-1", "decode-0", **env, HIP_VISIBLE_DEVICES="4,5,6,7")
+    cards = {after(words, "--port"): seen["HIP_VISIBLE_DEVICES"] for words, seen in calls}
+    assert cards == {"8012": "4,5", "8014": "6,7"}
+    # A part on its own host may have only its own two GPUs, or be given them by another variable.
+    [(_, seen)] = execute(script, 1, "decode-0", **env, ROCR_VISIBLE_DEVICES="4,5")
+    assert "HIP_VISIBLE_DEVICES" not in seen
+
+
 @pytest.mark.parametrize(
     ("old", "new", "nodes"),
     [

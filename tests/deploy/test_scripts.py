@@ -19,9 +19,9 @@ from tests.support.checkpoints import tiny
 from tests.support.processes import environment, free_port, wait_until
 
 # Like a server, it has a child in another process group that holds its port, and it drains on SIGTERM.
-# With FAIL_AFTER, it fails after that many seconds without ever listening.
+# A second SIGTERM cuts the drain short. With FAIL_AFTER, it fails after that long, and never listens.
 SERVER = f"""#!{sys.executable} -S
-import os, resource, signal, socket, subprocess, sys, time
+import os, resource, signal, socket, subprocess, sys, threading, time
 port, rank = int(sys.argv[sys.argv.index("--port") + 1]), os.environ.get("SLURM_PROCID", "0")
 def say(text):
     os.write(1, f"<{{port}}.{{rank}}> {{text}}\\n".encode())
@@ -34,18 +34,17 @@ signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 held = socket.create_server(("127.0.0.1", port if rank == "0" else 0))
 child = subprocess.Popen(["sleep", "100"], pass_fds=[held.fileno()], process_group=0)
 say(f"is {{os.getpid()}} and may lock {{resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]}}")
-held.settimeout(0.05)
-while signal.SIGTERM not in signal.sigpending():
-    try:
+def serve():
+    while True:
         held.accept()[0].close()
         say("was reached")
-    except TimeoutError:
-        pass
-time.sleep(0.2)
+threading.Thread(target=serve, daemon=True).start()
+signal.sigwait([signal.SIGTERM])
+again = signal.sigtimedwait([signal.SIGTERM], float(os.environ.get("DRAIN_S", 0.2)))
 child.kill()
-say("drained")
+say("was cut short" if again else "drained")
 """
-BOTH = pytest.mark.parametrize("render", [render_shell, render_slurm])
+BOTH = pytest.mark.parametrize("render", [render_shell, pytest.param(render_slurm, marks=pytest.mark.slow)])
 
 
 class Script:
@@ -85,7 +84,7 @@ def start(tmp_path, programs):
         log = tmp_path / f"{len(started)}.log"
         with log.open("a") as output:
             command = ["bash", "-c", script, "script", *parts]
-            started.append(subprocess.Popen(command, env=env, stdout=output, stderr=output))
+            started.append(subprocess.Popen(command, env=env, stdout=output, stderr=output, process_group=0))
         return Script(started[-1], log, recipe["port"])
 
     def left():
@@ -135,10 +134,29 @@ def test_a_worker_that_keeps_dying_stops_the_rest_with_its_last_lines(start, ren
     assert script.log.count("drained") == 2
 
 
+def test_a_signal_to_the_whole_group_is_not_repeated(start):
+    script = start(render_shell, {"unified": {"env": {"DRAIN_S": "0.6"}}})
+    script.pid(0)
+    os.killpg(script.process.pid, signal.SIGTERM)
+    assert script.process.wait(60) == 143
+    assert "drained" in script.log, script.log
+
+
+@pytest.mark.slow
+def test_a_server_does_not_outlive_a_killed_script(start):
+    script = start(render_shell, {"unified": {}})
+    script.pid(0)
+    script.process.kill()
+    script.process.wait()
+    wait_until(lambda: "drained" in script.log, "the server to stop", 20)
+
+
 def test_with_a_limit_of_zero_the_first_death_stops_everything(start):
     script = start(render_shell, {"prefill": {}, "decode": {}}, limit=0)
     script.pid(0), script.pid(12)
-    os.kill(script.pid(10), signal.SIGKILL)
+    prefill = psutil.Process(script.pid(10))
+    for process in *prefill.children(), prefill:  # The script would give a child two seconds to end.
+        process.kill()
     assert script.process.wait(60) == 137
     assert script.log.count("started with pid") == 3
 
@@ -156,6 +174,7 @@ def test_serving_earns_restarts_back_and_loading_does_not(start):
     assert loading.process.wait(60) == 7
 
 
+@pytest.mark.slow
 def test_a_slurm_step_on_two_nodes_restarts_as_a_whole_and_may_lock_memory(start):
     script = start(render_slurm, {"unified": {"nodes": 2, "flags": {"pp": 2}}})
     first = psutil.Process(script.pid(0))

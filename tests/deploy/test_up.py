@@ -3,16 +3,18 @@ import os
 import resource
 import signal
 import socket
+import subprocess
 
 import psutil
 import pytest
 
 from atomlike.cli import main
 from atomlike.deploy.hardware import cards_here
+from atomlike.deploy.launch import missing_hardware
 from atomlike.deploy.layout import on_one_machine
 from atomlike.deploy.recipe import load_recipe
 from atomlike.deploy.rehearsal import rehearsal
-from tests.deploy.recipes import AGENTIC, ALL, MONO, PAIR, R1, SINGLE, edited
+from tests.deploy.recipes import AGENTIC, ALL, MONO, PAIR, R1, SINGLE, TRIO, edited
 from tests.support.checkpoints import tiny
 from tests.support.processes import Service, free_port, run, wait_until
 
@@ -144,6 +146,13 @@ def test_a_cluster_recipe_rehearses_to_an_answer(path):
         assert_stops(up, signal.SIGTERM, 0)
 
 
+def test_servers_that_share_a_node_still_start_from_a_login_node(tmp_path, programs, monkeypatch):
+    recipe = load_recipe(edited(TRIO, tmp_path, ("parallel-size: 8", "parallel-size: 2")))
+    monkeypatch.setenv("PATH", programs[1])
+    monkeypatch.setenv("SLURM_JOB_NODELIST", "127.0.0.1,127.0.0.2,127.0.0.3")
+    assert recipe.nodes == 1 and missing_hardware(recipe) is None
+
+
 @pytest.mark.slow
 def test_inside_a_slurm_job_a_replica_spans_its_nodes(tmp_path, programs):
     recipe = {
@@ -164,5 +173,11 @@ def test_inside_a_slurm_job_a_replica_spans_its_nodes(tmp_path, programs):
         assert {process.environ().get("SLURM_PROCID") for process in up.family()} == {None, "0", "1"}
         tasks = [process for process in up.family() if "SLURM_PROCID" in process.environ()]
         assert {task.rlimit(psutil.RLIMIT_MEMLOCK)[0] for task in tasks} == {limits[1]}
-        assert_stops(up, signal.SIGINT, 0)
+        # Another deployment in the same job may have a server of the same name.
+        step = ["srun", "--job-name=unified-0", "--nodelist", "127.0.0.1", "sleep", "100"]
+        with subprocess.Popen(step, env=os.environ | job | {"SLURM_JOB_ID": "7"}) as other:
+            wait_until((programs[0] / f"7.{other.pid}").exists, "the other step")
+            assert_stops(up, signal.SIGINT, 0)
+            other.terminate()
+        assert other.returncode == 128 + signal.SIGKILL  # Only the line above has stopped it.
         assert "running work has 30 s to finish" in up.log
