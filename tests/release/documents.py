@@ -41,6 +41,7 @@ cells:
       ratios: [{figure: total_output_tokens, min: 1, max: 1}]
 """
 _SETTLED = ("format_version", "status", "model", "device", "workload", "variants")
+_LONG_REPLY = 200  # So many tokens take several reads, even on a busy machine.
 
 
 def keep_files(files):
@@ -122,7 +123,21 @@ def cells(subject, files):
         if result.get("runs"):
             verdicts = (f"{gate['gate']} ({gate['subject']}): {gate['status']}" for gate in result["gates"])
             facts |= {f"{path.name} verdicts": set(verdicts)} | shape(path.name, result)
+            if all(run["figures"].get("median_tpot_ms") == 0 for run in result["runs"]):
+                # On a busy machine, a short reply can arrive in one read, which leaves no gap to measure.
+                longer = shape(path.name, _with_long_replies(subject, files, path.stem))
+                gaps = [item for item in longer if re.search(r"\.(interactivity|\w+_itl_ms)$", item)]
+                facts |= {item: longer[item] for item in gaps if facts.get(item) == {"<null>"}}
     return facts
+
+
+def _with_long_replies(subject, files, name):
+    """The result of a copy of the release's rehearsed cell `name`, whose replies are long."""
+    copy = shutil.copytree(files, subject.scratch / f"long-{files.parent.name}-{name}")
+    path = copy / "ci/rehearsed.yaml"
+    path.write_text(re.sub(r"random-output-len: \d+", f"random-output-len: {_LONG_REPLY}", path.read_text()))
+    run("cells", "run", path, "--out", copy / "out", f"--only={name}")
+    return json.loads((copy / f"out/{name}.json").read_text())
 
 
 def _gpu_cells(path):
@@ -140,7 +155,7 @@ def results(subject, files):
     facts["the report's plots"] = set(range(1, page.count("<img") + 1))
 
     saved = folder / "bench.json"
-    lengths = "--random-input-len", 8, "--random-output-len", 4, "--num-prompts", 2, "--ignore-eos"
+    lengths = "--random-input-len", 8, "--random-output-len", _LONG_REPLY, "--num-prompts", 2, "--ignore-eos"
     saving = "--save-detailed", "--result-dir", folder, "--result-filename", saved.name, "--disable-tqdm"
     facts["bench"] = _outcome(atomlike("bench", "--base-url", subject.servers.plain.url, *lengths, *saving))
     if saved.exists():
