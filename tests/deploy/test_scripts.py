@@ -57,7 +57,7 @@ class Script:
 
     def pid(self, offset, start=1, rank=0):
         """Waits for that start of the process that listens `offset` above the clients' port."""
-        pattern = rf"<{self.port + offset}.{rank}> is (\d+)"
+        pattern = rf"(?m)^<{self.port + offset}.{rank}> is (\d+)"  # A report of last lines is indented.
         return int(wait_until(lambda: re.findall(pattern, self.log)[start - 1 :], pattern, 30)[0])
 
 
