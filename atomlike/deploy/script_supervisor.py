@@ -102,8 +102,7 @@ supervise() {{
 }}
 
 script_pid=$BASHPID
-trap 'jobs -pr | xargs -r kill || true; wait' EXIT
-trap 'exit 143' INT TERM"""
+trap 'jobs -pr | xargs -r kill || true; wait' EXIT"""
 
 
 def stop_limit_s(recipe: Recipe) -> int:
@@ -113,6 +112,8 @@ def stop_limit_s(recipe: Recipe) -> int:
 
 def supervisor_lines(recipe: Recipe, *, slurm: bool = False) -> list[str]:
     """Returns the lines that define `supervise`, which a script runs in the background for each process."""
+    # A script that stands for one server, or for one host's part, exits as a server does when it is stopped.
+    stopped_status = 143 if recipe.routed and (slurm or recipe.needs_one_host) else 0
     restarts = recipe.restarts
     delays = dict.fromkeys(f"{restarts.delay_s(number):g}" for number in range(1, max(restarts.limit, 1) + 1))
     return [
@@ -123,4 +124,5 @@ def supervisor_lines(recipe: Recipe, *, slurm: bool = False) -> list[str]:
         "",
         _ASK_STEP if slurm else _ASK_PROCESS,
         _SUPERVISE,
+        f"trap 'exit {stopped_status}' INT TERM",
     ]

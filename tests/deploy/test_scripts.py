@@ -138,7 +138,7 @@ def test_a_signal_to_the_whole_group_is_not_repeated(start):
     script = start(render_shell, {"unified": {"env": {"DRAIN_S": "0.6"}}})
     script.pid(0)
     os.killpg(script.process.pid, signal.SIGTERM)
-    assert script.process.wait(60) == 143
+    assert script.process.wait(60) == 0  # A lone server's script exits as the server does.
     assert "drained" in script.log, script.log
 
 
