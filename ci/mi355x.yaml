@@ -28,7 +28,7 @@ cells:
       switches-off:
         switches: {ATOMLIKE_KV_POLL_FRESH_WAIT_MS: 0, ATOMLIKE_PD_EARLY_T0: 0, ATOMLIKE_PD_PROMPT_IDS_B64: 0}
       switches-on:
-        switches: {ATOMLIKE_KV_POLL_FRESH_WAIT_MS: 1, ATOMLIKE_PD_EARLY_T0: 1, ATOMLIKE_PD_PROMPT_IDS_B64: 1}
+        switches: {ATOMLIKE_KV_POLL_FRESH_WAIT_MS: 5, ATOMLIKE_PD_EARLY_T0: 1, ATOMLIKE_PD_PROMPT_IDS_B64: 1}
     workload: *agentic
     concurrency: [8, 32, 88]
     gates:

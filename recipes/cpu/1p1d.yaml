@@ -17,7 +17,7 @@ roles:
       num-kv-blocks: 4096
       kv-transfer-config: {kv_connector: shm}
     switches: &switches
-      ATOMLIKE_KV_POLL_FRESH_WAIT_MS: 10  # This outlasts a short prompt's transfer. A shorter wait gains nothing.
+      ATOMLIKE_KV_POLL_FRESH_WAIT_MS: 5  # A longer wait gains a little more, but holds up every stream for longer.
       ATOMLIKE_PD_EARLY_T0: 1  # Stream the first token (T0) when the KV arrives. The second is no sooner.
       ATOMLIKE_PD_PROMPT_IDS_B64: 1  # Pass prompt ids as packed int32, which matters only for long prompts.
   decode:

@@ -26,7 +26,7 @@ roles:
         trust-remote-code: true
         kv-transfer-config: {kv_connector: mooncake, protocol: rdma}
     switches: &switches
-      ATOMLIKE_KV_POLL_FRESH_WAIT_MS: 1  # This gains nothing if transfers take longer; raise it if they do.
+      ATOMLIKE_KV_POLL_FRESH_WAIT_MS: 5  # A longer wait gains a little more, but holds up every stream for longer.
       ATOMLIKE_PD_EARLY_T0: 1  # Stream the first token (T0) when the KV arrives. The second is no sooner.
       ATOMLIKE_PD_PROMPT_IDS_B64: 1  # Pass prompt ids as packed int32, which matters only for long prompts.
   decode:
