@@ -16,8 +16,8 @@ class RequestOutputCollector:
     """A choice's unread deltas are merged, so a slow reader loses nothing and no queue builds up."""
 
     __slots__ = (
-        "_account", "_cancel", "_counted", "_loop", "_prompt_logprobs", "_token_bytes", "_unread_tokens",
-        "_waiter", "error", "open", "unread",
+        "_account", "_cancel", "_counted", "_keeper", "_loop", "_prompt_logprobs", "_token_bytes",
+        "_unread_tokens", "_waiter", "error", "open", "unread",
     )  # fmt: skip
 
     def __init__(
@@ -35,6 +35,8 @@ class RequestOutputCollector:
         self._unread_tokens = 0
         self._prompt_logprobs: list[Logprobs] | None = None
         self._account = account
+        # This spares a stream from reading its account for every token, which is usually a cache miss.
+        self._keeper = account if account and account.keeps_output else None
         self._token_bytes = token_bytes(logprobs)
         self._counted = 0  # This many unread tokens are counted in the account until they are read.
         self._loop = asyncio.get_running_loop()
@@ -76,8 +78,8 @@ class RequestOutputCollector:
         else:
             self.unread[delta.index] = delta
             self._wake()
-        if (account := self._account) and account.keeps_output:
-            account.add(len(delta.token_ids) * self._token_bytes)
+        if self._keeper:
+            self._keeper.add(len(delta.token_ids) * self._token_bytes)
         elif earlier:  # A stream whose reader keeps up holds too little to be worth counting.
             self._count_backlog()
         return len(earlier.token_ids) if earlier else 0
@@ -136,7 +138,7 @@ class RequestOutputCollector:
         return part
 
     def _count_backlog(self) -> None:
-        if self._account and not self._account.keeps_output:
+        if self._account and not self._keeper:
             change, self._counted = self._unread_tokens - self._counted, self._unread_tokens
             self._account.add(change * self._token_bytes)
 
