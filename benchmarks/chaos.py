@@ -2,8 +2,9 @@
 
 python -m benchmarks.chaos [--replies 5000] [--seed 0] [--layout tp1 tp2 hybrid]
 
-It exits with 1 if a reply is wrong, a request hangs, or a block is still held 2 s after the last reply. The
-seed fixes the requests and the faults. It cannot fix the instant at which a fault meets a request.
+It exits with 1 if a reply is wrong, a request hangs, a block is still held 2 s after the last reply, or over
+1% of the requests end in an error. The seed fixes the requests and the faults. It cannot fix the instant at
+which a fault meets a request.
 """
 
 import argparse
@@ -154,7 +155,7 @@ def main() -> int:
         for line in (*tally.wrong, *tally.hung, *(f"{n} x {error}" for error, n in tally.errors.items())):
             print(f"  {line[:2000]}")
         tallies.append(tally)
-    return int(not all(tally.passed for tally in tallies))
+    return int(not all(tally.passed and tally.errors.total() <= tally.compared / 100 for tally in tallies))
 
 
 if __name__ == "__main__":

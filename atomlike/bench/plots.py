@@ -18,8 +18,9 @@ from atomlike.bench.tables import has_handoff
 _COLOURS = ("#7f7f7f", "#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9")
 _HANDOFF_PANELS = {
     "landed_to_schedulable_ms": "KV landed to schedulable, ms",
+    "landed_to_scheduled_ms": "KV landed to scheduled, ms",
     "landed_to_first_token_ms": "KV landed to first token, ms",
-    "server_ttft_ms": "TTFT at decode (after prefill), ms",
+    "server_ttft_ms": "TTFT at decode, ms",
 }
 _ONE_SERVER_PANELS = {
     "output_throughput": "output tokens/s",
@@ -41,7 +42,7 @@ def _colour(result: CellResult, variant: str) -> str:
 
 def _panels(count: int, height: float, *, share_rows: bool = False) -> tuple[Figure, list[Axes]]:
     figure = Figure(figsize=(11, height), layout="constrained")
-    panels = list(figure.subplots(1, count, sharey=share_rows))
+    panels = list(figure.subplots(1, count, sharey=share_rows, squeeze=False)[0])
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)
     return figure, panels
@@ -125,6 +126,10 @@ def comparison(result: CellResult) -> Figure:
     concurrency = max(run.concurrency for run in result.runs)
     runs = [run for run in result.runs if run.concurrency == concurrency]
     titles = _HANDOFF_PANELS if has_handoff(result) else _ONE_SERVER_PANELS
+    # A stored result may be from before some figure was measured.
+    titles = {
+        key: title for key, title in titles.items() if any(key in run.figures for run in runs)
+    } or titles
     figure, panels = _panels(len(titles), 1.3 + 0.36 * len(runs), share_rows=True)
     for axes, (key, title) in zip(panels, titles.items(), strict=True):
         values = [run.figures.get(key) for run in runs]

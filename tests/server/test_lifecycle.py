@@ -1,5 +1,6 @@
 """How a server starts, stops and reacts to its engine's death, and the `chat` command."""
 
+import re
 import signal
 import socket
 import subprocess
@@ -124,9 +125,7 @@ def chat(url, typed):
 def test_chat_keeps_the_conversation_until_it_is_cleared(server):
     seen = len(server.log)
     result = chat(server.url + "/v1", "Hi\nHi\n/clear\nHi\n")
-    first, second, third = (
-        int(line.split()[3]) for line in server.log[seen:].splitlines() if "chatcmpl" in line
-    )
+    first, second, third = map(int, re.findall(r"chatcmpl\S+ (\d+) tokens in", server.log[seen:]))
     assert result.returncode == 0 and first == third < second
     body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 12, "temperature": 0}
     answer = server.json("/v1/chat/completions", body)["choices"][0]["message"]["content"]
