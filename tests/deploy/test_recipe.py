@@ -40,7 +40,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         *((T0, f"ATOMLIKE_PD_EARLY_T0: {value}") for value in ('"1"', "true", "'True'", "on", "yes")),
         (T0, "ATOM_PD_EARLY_T0: 1"),
         (T0, "PD_EARLY_T0: 1"),
-        ("WAIT_MS: 10", "WAIT_MS: 10.0"),
+        ("WAIT_MS: 5", "WAIT_MS: 5.0"),
         (SEQS, "max_num_seqs: '64'"),
         (SEQS, "--max-num-seqs: 64"),
         (SEQS, "<<: [{max-num-seqs: 64, threads: 7}, {max-num-seqs: 1}]"),
