@@ -134,7 +134,8 @@ class Fleet:
 
     def _workers(self) -> dict[str, tuple[int, str]]:
         """Each worker's latest pid, and its URL."""
-        return {name: (int(pid), url) for name, pid, url in _STARTED.findall(self.up.log) if name in _WORKERS}
+        latest = {name: (int(pid), url) for name, pid, url in _STARTED.findall(self.up.log)}
+        return {name: latest[name] for name in _WORKERS}
 
     def _metric(self, metric: str) -> dict[str, float]:
         pages = {name: _get(f"{url}/metrics") for name, (_, url) in self._workers().items()}

@@ -108,8 +108,9 @@ class Service:
 
     @property
     def log(self):
-        self._log.seek(0)
-        return self._log.read().decode(errors="replace")
+        # The process shares this file's offset and moves it with every write, so a seek would not hold.
+        descriptor = self._log.fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
 
     def family(self):
         """The process and all its descendants."""
