@@ -108,7 +108,7 @@ class Service:
 
     @property
     def log(self):
-        # The process shares this file's offset and moves it with every write, so a seek would not hold.
+        # The process shares this file's offset, so after a seek it would write over the log's start.
         descriptor = self._log.fileno()
         return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
 
