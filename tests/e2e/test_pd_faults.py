@@ -223,7 +223,18 @@ def test_seeded_kills_aborts_and_bad_completions(model, single, connector, seed,
                 next(stream)
         else:
             stream = behaviour == "stream"
-            assert pd.answer(front, COMPLETIONS, body, stream) == pd.answer(single, COMPLETIONS, body, stream)
+            assert ask(body, stream) == pd.answer(single, COMPLETIONS, body, stream)
+
+    def ask(body, stream):
+        """The router gives up on a request that is present at both kills, so the client sends it again."""
+        try:
+            return pd.answer(front, COMPLETIONS, body, stream)
+        except AssertionError as error:
+            if "2 workers have failed while they had this request" not in str(error):
+                raise
+            for victim in to_kill.values():  # The router must not have counted any other failure as a death.
+                victim.process.wait(5)
+            return pd.answer(front, COMPLETIONS, body, stream)
 
     with pd.running(*prefills, *decodes), pd.router(prefills, decodes) as front:
         with ThreadPoolExecutor(8) as clients:
