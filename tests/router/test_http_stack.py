@@ -163,6 +163,25 @@ async def test_an_ordinary_fastapi_route_needs_the_key_and_is_described():
     assert set(toy.app.openapi()["paths"]) == {"/added", "/ask", "/health", "/openapi.json"}
 
 
+@in_a_loop
+async def test_a_path_parameter_reaches_the_handler_and_is_described_but_is_no_label():
+    async def find(request):
+        if request.method == "DELETE":
+            raise RequestError("id", "is not known", 404)
+        return json_response(request.path_params)
+
+    toy = Toy()
+    toy.app.add_control_route(Operation("GET", "/things/{id:path}", "Find"), find)
+    toy.app.add_raw_route(Operation("DELETE", "/things/{id:path}", "Forget"), find)
+    async with toy.client() as client:
+        assert await (await client.get("/things/a/b%2Fc")).json() == {"id": "a/b/c"}
+        assert (await client.delete("/things/a")).status == 404
+    labels = {"route": "/things/{id}", "status": "404"}
+    assert toy.app.metrics.registry.get_sample_value("toy_requests_refused_total", labels) == 1
+    described = toy.app.openapi()["paths"]["/things/{id}"]
+    assert [described[method]["parameters"][0]["name"] for method in ("get", "delete")] == ["id", "id"]
+
+
 def test_the_schema_has_requests_replies_events_errors_and_keys():
     def types(content):
         schemas = {media: each["schema"] for media, each in content["content"].items()}

@@ -146,8 +146,8 @@ class HttpApp(FastAPI):
                 log.write(f"{what}: {log.seconds:.2f} s, client left")
         elif (path, status) != ("/health", 503):  # That one is an answer, and routers ask for it very often.
             # A client chooses the path, so only the app's own paths may become labels.
-            is_known = any(isinstance(route, Route) and route.path == path for route in self.routes)
-            self.record_refusal(log, what, status, path if is_known else "other")
+            routes = (each for each in self.routes if isinstance(each, Route) and each.path_regex.match(path))
+            self.record_refusal(log, what, status, next((each.path_format for each in routes), "other"))
 
     def refuse_if_draining(self) -> None:
         if self.draining:

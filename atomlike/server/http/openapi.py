@@ -7,6 +7,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import msgspec
+from starlette.routing import compile_path
 
 from atomlike.server.http.auth import OPEN_PATHS
 from atomlike.server.http.errors import ErrorResponse
@@ -23,6 +24,9 @@ class Operation:
     """A route's address and documentation. The types may be any that msgspec supports, including unions.
 
     The types only describe the route. Its handler parses the body and encodes the reply.
+
+    The path may have parameters in Starlette's syntax, such as `{id}`, or `{id:path}` if the value can have
+    slashes. The handler finds them in `request.path_params`.
     """
 
     method: str
@@ -49,8 +53,12 @@ def add_operations(document: dict[str, Any], operations: Sequence[Operation], ne
     schemas, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     content_of = {each: {"schema": schema} for each, schema in zip(types, schemas, strict=True)}
     for operation in operations:
-        methods = document.setdefault("paths", {}).setdefault(operation.path, {})
-        methods[operation.method.lower()] = _describe(operation, content_of)
+        _, path, parameters = compile_path(operation.path)
+        methods = document.setdefault("paths", {}).setdefault(path, {})
+        description = methods[operation.method.lower()] = _describe(operation, content_of)
+        for name in parameters:
+            parameter = {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            description.setdefault("parameters", []).append(parameter)
     document.setdefault("components", {}).setdefault("schemas", {}).update(components)
     document["components"].setdefault("securitySchemes", {}).update(_SECURITY_SCHEMES)
     # The empty entry makes the key optional. A router without keys still forwards one to its workers.
