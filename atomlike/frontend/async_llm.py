@@ -37,6 +37,7 @@ class StructureOptions(TypedDict, total=False):
 
     json_schema: Mapping[str, Any]
     regex: str
+    grammar: str
     choice: Sequence[str]
 
 

@@ -74,6 +74,7 @@ class StructuredOutputs(Struct):
     json_object: bool = False
     regex: str | None = None
     choice: list[str] | None = None
+    grammar: str | None = None
 
 
 class OpenAIRequest(BaseRequest, kw_only=True):
@@ -83,12 +84,16 @@ class OpenAIRequest(BaseRequest, kw_only=True):
     response_format: ResponseFormat | None = None
     regex: str | None = None
     choice: list[str] | None = None
-    json_schema: Schema | str | None = None  # This is SGLang's spelling.
+    grammar: str | None = None
+    # These are SGLang's spellings.
+    json_schema: Schema | str | None = None
+    ebnf: str | None = None
     # These are vLLM's spellings of the same constraints.
     structured_outputs: StructuredOutputs | None = None
     guided_json: Schema | str | None = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
 
     def sampling(self) -> dict[str, Any]:
         if self.best_of > max(self.n or 1, 1):
@@ -123,6 +128,10 @@ class OpenAIRequest(BaseRequest, kw_only=True):
                 Constraint("json_schema", self.guided_json, "guided_json"),
                 Constraint("regex", self.guided_regex, "guided_regex"),
                 Constraint("choice", self.guided_choice, "guided_choice"),
+                Constraint("grammar", self.grammar, "grammar"),
+                Constraint("grammar", self.ebnf, "ebnf"),
+                Constraint("grammar", structured.grammar, "structured_outputs.grammar"),
+                Constraint("grammar", self.guided_grammar, "guided_grammar"),
             ]
         )
 

@@ -13,12 +13,13 @@ from atomlike import hub
 from atomlike.config import EngineConfig
 from atomlike.errors import RequestError
 from atomlike.protocol.engine_messages import Grammar
+from atomlike.text.ebnf import as_lark
 from atomlike.text.formats import END_THINK, THINK
 from atomlike.text.frames import CLOSE, OPEN, SEPARATOR
 from atomlike.text.parser import OutputSyntax
 from atomlike.text.tokenizer import Tokenizer, load_tokenizer
 
-ConstraintKind = Literal["json_schema", "regex", "choice"]
+ConstraintKind = Literal["json_schema", "regex", "choice", "grammar"]  # A grammar is EBNF or Lark.
 MAX_GRAMMAR_BYTES = 256 << 10
 MAX_FORCED_CALLS = 16
 _FORCED_LOOKAHEAD = 2048  # characters
@@ -63,9 +64,10 @@ def build_grammar(
         syntax = replace(syntax, thinking="off")  # The pattern covers the reasoning itself.
     frame = {"gpt_oss": _gpt_oss, "kimi_k3": _kimi_k3, None: _thinking_then_answer}[syntax.frame]
     rules |= frame(tokenizer, syntax, bool(constraint), list(calls))
-    source = llguidance.LLMatcher.grammar_from_lark(
-        "".join(f"{name}: {body}\n" for name, body in rules.items())
-    )
+    grammars = [{"lark_grammar": "".join(f"{name}: {body}\n" for name, body in rules.items())}]
+    if constraint and constraint.kind == "grammar":
+        grammars.append({"name": "given", "lark_grammar": _lark(constraint.value, field)})
+    source = json.dumps({"grammars": grammars}, ensure_ascii=False)
     if len(source) > MAX_GRAMMAR_BYTES:
         raise RequestError(field, f"makes a grammar of {len(source)} bytes; the limit is {MAX_GRAMMAR_BYTES}")
     return Grammar(source=source, field=field)
@@ -134,6 +136,8 @@ def _answer(constraint: Constraint) -> str:
     value, field = constraint.value, constraint.field
     if constraint.kind == "json_schema":
         return _json(value, field)
+    if constraint.kind == "grammar":
+        return "@given"  # It is a grammar of its own, so its names and its `%ignore` reach no other rule.
     if constraint.kind == "regex":
         if not isinstance(value, str):
             raise RequestError(field, "must be a string")
@@ -141,6 +145,17 @@ def _answer(constraint: Constraint) -> str:
     if isinstance(value, str) or not value or not all(isinstance(choice, str) for choice in value):
         raise RequestError(field, "must be a list of at least one string")
     return " | ".join(map(_literal, value))
+
+
+def _lark(grammar: Any, field: str) -> str:
+    if not isinstance(grammar, str) or not grammar.strip():
+        raise RequestError(field, "must be a grammar in EBNF or in Lark")
+    if len(grammar) > MAX_GRAMMAR_BYTES:
+        raise RequestError(field, f"has {len(grammar)} characters; the limit is {MAX_GRAMMAR_BYTES}")
+    try:
+        return as_lark(grammar)
+    except ValueError as error:
+        raise RequestError(field, f"the grammar is not valid: {error}") from None
 
 
 def _arguments_schema(parameters: Any) -> Any:

@@ -164,3 +164,52 @@ def test_a_tool_may_use_keywords_that_no_grammar_enforces(accepts):
     assert accepts(
         '[{"name": "f", "arguments": {"tags": ["a"]}}]', calls={"f": {"properties": {"tags": tags}}}
     )
+
+
+SUMS = """
+    # White space before a rule, comments and continued lines are all allowed.
+    root ::= sum-of-terms "=" [0-9]{1, 3}
+    sum-of-terms ::= Term ("+" Term)*
+    Term ::= [a-c]+  # a variable
+        | "(" sum-of-terms ")"
+"""
+LARK_SUMS = """
+?start: sum "=" INT
+sum: term ("+" term)* -> add
+term: /[a-c]+/ | "(" sum ")"
+%import common.INT
+%ignore " "
+"""
+
+
+@pytest.mark.parametrize(
+    ("grammar", "good", "bad"),
+    [
+        (SUMS, ["a=1", "(a+(bc+c))+a=123"], ["a=", "(a=1", "d=1", "a=1234", "a = 1"]),
+        (LARK_SUMS, ["(a+bc)+a=123", "a + b = 1"], ["(a=1", "d=1"]),
+        ('root ::= digits "0"\ndigits ::= [0-9]+', ["10", "100"], ["0", "11"]),
+        (r'root ::= "\u00e9\x41\"/\\.\n" . [^\]"^a-c] [+*/-]', ['éA"/\\.\n\nd-'], ['éA"/\\.\n\n]-']),
+        ('root ::= "a" ws ("b" | ) "🙂"\nws ::= | " " | ""', ["a🙂", "a b🙂"], ["a  🙂"]),
+        ('root ::= "[" root? "]" | start\nstart ::= "x"', ["[[x]]", "[]"], ["[x"]),
+    ],
+    ids=range(6),
+)
+def test_a_grammar_may_be_ebnf_or_lark(accepts, grammar, good, bad):
+    constraint = Constraint("grammar", grammar, "f")
+    assert [text for text in good + bad if accepts(text, constraint)] == good
+    assert accepts("Hm, so.</think>\n\n" + good[0], constraint, thinking="open")
+
+
+@pytest.mark.parametrize(
+    ("grammar", "cause"),
+    [
+        ("root ::= x", "no rule named 'x'"),
+        ('answer ::= "a"', "no rule named 'root'"),
+        ('root ::= "a"\nb ::= "b', "line 2 has an unexpected '\"'"),
+        ('root ::= "a"\nroot ::= "b"', "line 2 has a second rule named 'root'"),
+        (" ", "must be a grammar"),
+    ],
+)
+def test_a_bad_grammar_is_refused_with_its_cause(accepts, grammar, cause):
+    with pytest.raises(RequestError, match=cause):
+        accepts("", Constraint("grammar", grammar, "f"))

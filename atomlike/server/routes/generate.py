@@ -35,6 +35,8 @@ class GenerateParams(SamplingFields, kw_only=True):
     json_schema: Schema | str | None = None
     regex: str | None = None
     choice: list[str] | None = None
+    grammar: str | None = None
+    ebnf: str | None = None
 
 
 class GenerateRequest(BaseRequest, kw_only=True):
@@ -85,7 +87,8 @@ def prepare(inputs: InputProcessor, request: GenerateRequest) -> PreparedRequest
     given = split_batch(prompt, name)
     prompts, name = find_prompts(inputs, request, given, name, lambda text: inputs.encode(text, "text"))
     own, kinds = request.sampling_params, get_args(ConstraintKind)
-    constraint = only_constraint([Constraint(kind, getattr(own, kind), _NAMES[kind]) for kind in kinds])
+    candidates = [Constraint(kind, getattr(own, kind), _NAMES[kind]) for kind in kinds]
+    constraint = only_constraint([*candidates, Constraint("grammar", own.ebnf, _NAMES["ebnf"])])
     sampling, names = _sampling(request), _NAMES | {"prompt": name}
     batch = make_batch(
         inputs,
