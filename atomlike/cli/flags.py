@@ -20,7 +20,11 @@ def add_flags(
         if isinstance(kind, inspect.Metadata):
             text = (kind.extra_json_schema or {}).get("description", "")
             aliases = (kind.extra or {}).get("aliases", ())
-        if field.default not in (NODEFAULT, None) and field.default is not False and "default" not in text:
+        if (
+            field.default not in (NODEFAULT, None, ())
+            and field.default is not False
+            and "default" not in text
+        ):
             text += f" (default: {field.default})"
         parser.add_argument(
             "--" + field.name.replace("_", "-"),
@@ -53,5 +57,7 @@ def _reading(kind: inspect.Type, default: object) -> dict[str, Any]:
             return {"type": float, "metavar": "X"}
         case inspect.StrType():
             return {"metavar": "TEXT"}
+        case inspect.VarTupleType():
+            return {"action": "append", "metavar": "TEXT"}
         case _:
             return {"metavar": "JSON"}

@@ -29,6 +29,7 @@ from atomlike.server.preprocess_pool import PreprocessPool
 from atomlike.server.preprocess_process import PreprocessArgs
 from atomlike.server.routes import ROUTES
 from atomlike.server.routes.info import (
+    GET_MODEL,
     HealthResponse,
     KVTransferInfo,
     LoadInfo,
@@ -51,14 +52,19 @@ class ServerApp(HttpApp):
     """Serves an engine that has already started. Call `close` to end the preprocess pool's processes."""
 
     def __init__(self, llm: ServingLLM, settings: ServerConfig, keys: Keys) -> None:
-        super().__init__("server", keys, metrics=HttpMetrics(PREFIX, FINISH_REASONS))
+        metrics = HttpMetrics(PREFIX, FINISH_REASONS)
+        super().__init__("server", keys, metrics=metrics, allowed_origins=settings.allowed_origins)
         config = llm.config
-        self.model = settings.served_model_name or config.model
+        names = settings.model_names(config.model)
+        self.model = names[0]
         self._llm = llm
-        self._created = int(time.time())
+        cards = [
+            ModelCard(name, "model", int(time.time()), "atomlike", llm.info.max_model_len) for name in names
+        ]
+        self._model_list = ModelList("list", cards)
         # With the local folder as the model, the pool's processes need not ask the hub for it again.
         local_config = msgspec.structs.replace(config, model=str(llm.bundle.folder or config.model))
-        args = PreprocessArgs(local_config, settings, llm.info, model_names=(self.model, config.model))
+        args = PreprocessArgs(local_config, settings, llm.info, model_names=(*names, config.model))
         self._pool = PreprocessPool(llm.bundle, args)
         self._handlers: set[GenerationHandler] = set()
         self._holds = NamedHolds()
@@ -98,6 +104,7 @@ class ServerApp(HttpApp):
             ),
         ):
             self.add_control_route(Operation(method, path, summary, response=response), handler)
+        self.add_control_route(GET_MODEL, self._model)
         # ATOM's router sends no key to these. Without one, they tell at most the server's role and sizes.
         for path, summary, info, handler in (
             ("/health_generate", "200 if a token can be generated", StatusResponse, self._health_generate),
@@ -167,8 +174,10 @@ class ServerApp(HttpApp):
         )
 
     async def _models(self, _: Request) -> Response:
-        card = ModelCard(self.model, "model", self._created, "atomlike", self._llm.info.max_model_len)
-        return json_response(ModelList("list", [card]))
+        return json_response(self._model_list)
+
+    async def _model(self, request: Request) -> Response:
+        return json_response(self._model_list.find(request.path_params["id"]))
 
     async def _model_info(self, _: Request) -> Response:
         model = self._llm.config.model

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from atomlike.errors import ConfigError
+from atomlike.server.http.origins import read_origin
 from atomlike.text.formats import (
     REASONING_SIGNATURES,
     TOOL_FORMATS,
@@ -21,6 +22,13 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     served_model_name: Annotated[
         str | None, Meta(description="the model's name in the API; default: MODEL")
     ] = None
+    served_model_alias: Annotated[
+        tuple[str, ...], Meta(description="one more name, as a second value of --served-model-name gives")
+    ] = ()
+    allowed_origins: Annotated[
+        tuple[str, ...],
+        Meta(description="web origins that may call the API, or *; default: none, so no CORS"),
+    ] = ()
     tool_call_parser: Annotated[str, Meta(description=f"auto, none, {', '.join(TOOL_FORMATS)}")] = "auto"
     reasoning_parser: Annotated[str, Meta(description=f"auto, none, {', '.join(REASONING_SIGNATURES)}")] = (
         "auto"
@@ -38,6 +46,12 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     def __post_init__(self) -> None:
         choose_tool_format(self.tool_call_parser)
         choose_reasoning_format(self.reasoning_parser)
+        for origin in self.allowed_origins:
+            read_origin(origin)
+
+    def model_names(self, model: str) -> list[str]:
+        """The names that /v1/models lists. Replies have the first."""
+        return list(dict.fromkeys([self.served_model_name or model, *self.served_model_alias]))
 
 
 def make_server_config(**settings: Any) -> ServerConfig:

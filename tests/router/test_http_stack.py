@@ -9,7 +9,6 @@ import aiohttp
 import msgspec
 import pytest
 import uvicorn
-from fastapi.middleware.cors import CORSMiddleware
 
 from atomlike.errors import EngineError, RequestError
 from atomlike.server.http import limits, listener, sockets
@@ -43,7 +42,9 @@ class Piece(msgspec.Struct):
 class Toy:
     def __init__(self, keys=(), **options):
         self.app = HttpApp("toy", Keys(keys), **options)
-        self.app.add_raw_route(Operation("POST", "/ask", "Ask", Ask, Answer, Piece), self.ask)
+        self.app.add_raw_route(
+            Operation("POST", "/ask", "Ask", Ask, Answer, Piece, any_origin=True), self.ask
+        )
         self.app.add_control_route(Operation("GET", "/health", "Health"), self.health)
         self.go, self.waiting, self.cancelled = asyncio.Event(), 0, 0
 
@@ -98,20 +99,59 @@ async def test_a_stream_passes_through_added_middleware_event_by_event():
         assert await reply.content.read() == b"DATA: 2\n\n"
 
 
+@pytest.mark.parametrize(
+    ("allowed", "marked"),
+    [([], None), (["*"], "*"), (["HTTP://Page.test:80/"], "http://page.test"), (["http://other.test"], None)],
+)
 @in_a_loop
-async def test_cors_middleware_answers_preflights_and_marks_streams_and_errors():
-    toy = Toy(["k"])
-    toy.app.add_middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["*"])
-    origin = {"Origin": "http://127.0.0.1:1"}
+async def test_cors_answers_preflights_and_marks_streams_and_errors_only_for_allowed_origins(allowed, marked):
+    toy = Toy(["k"], allowed_origins=allowed)
+
+    @toy.app.get("/broken")
+    async def broken():
+        raise KeyError
+
+    origin = {"Origin": "http://page.test"}
+    keyed = origin | {"x-api-key": "k"}
+    asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
     async with toy.client() as client:
+        preflight = await client.options("/ask", headers=origin | asked)
         replies = [
-            await client.options("/ask", headers=origin | {"Access-Control-Request-Method": "POST"}),
-            await client.post("/ask", json={"stream": True}, headers=origin | {"x-api-key": "k"}),
-            await client.post("/ask", json={"error": "request"}, headers=origin | {"x-api-key": "k"}),
+            await client.post("/ask", json={"stream": True}, headers=keyed),
+            await client.post("/ask", json={"error": "request"}, headers=keyed),
             await client.post("/ask", json={}, headers=origin),
+            await client.get("/broken", headers=keyed),
         ]
-    assert [reply.status for reply in replies] == [200, 200, 400, 401]
-    assert all(reply.headers["Access-Control-Allow-Origin"] == "*" for reply in replies)
+    assert [reply.status for reply in replies] == [200, 400, 401, 500]
+    assert preflight.ok == bool(marked)
+    assert {reply.headers.get("Access-Control-Allow-Origin") for reply in [preflight, *replies]} == {marked}
+    if marked:
+        assert preflight.headers["Access-Control-Allow-Headers"] == "authorization"
+        assert "x-request-id" in replies[0].headers["Access-Control-Expose-Headers"]
+
+
+@pytest.mark.parametrize("allowed", [[], ["*"], ["http://named.test"]])
+@in_a_loop
+async def test_only_its_own_and_named_origins_change_state_however_the_route_was_added(allowed):
+    calls = []
+
+    async def change(_):
+        calls.append(1)
+        return json_response({})
+
+    toy = Toy(allowed_origins=allowed)
+    toy.app.add_control_route(Operation("POST", "/control", "Change"), change)
+    toy.app.add_raw_route(Operation("DELETE", "/things/{id}", "Forget"), change)
+    toy.app.add_route("/plain", change, methods=["PUT"])
+    async with toy.client() as client:
+        own = str((await client.get("/health")).url.origin())
+        for method, path in ("POST", "/control"), ("DELETE", "/things/a"), ("PUT", "/plain"):
+            for origin in None, own, "http://named.test", "http://page.test", "http://127.0.0.1", "null":
+                calls.clear()
+                reply = await client.request(method, path, headers={"Origin": origin} if origin else {})
+                is_let_in = origin in (None, own, *allowed)
+                assert (reply.status, len(calls)) == ((200, 1) if is_let_in else (403, 0))
+        assert (await reply.json())["error"]["param"] == "Origin"
 
 
 @pytest.mark.parametrize("decorated", [False, True])

@@ -131,7 +131,7 @@ def test_control_routes_and_tickets_match_the_schema(server, tmp_path):
             ["/start_profile", "/stop_profile"],
         )
         gets += ["/health_generate", "/get_server_info", "/get_model_info", "/get_load"]
-        others = {"/metrics", "/openapi.json", "/release_kv"}
+        others = {"/metrics", "/openapi.json", "/release_kv", "/v1/models/{id}"}
         assert set(checker.document["paths"]) == {*ROUTES, *gets, *posts, *others}
         for path in gets:
             checker.check(path)

@@ -21,18 +21,19 @@ A whole service looks like this:
         app.draining = True
         await first_of(app.wait_until_idle(), asyncio.sleep(drain_timeout), signals.get())
 
-A request gets its id, passes any middleware given to `app.add_middleware`, the key check and the body limit,
-and is then routed. Its reply returns the same way, whether it is a stream, an error or a plain reply.
+A request gets its id, passes CORS, any middleware given to `app.add_middleware`, the origin and key checks
+and the body limit, and is then routed. Every reply returns the same way, streams and errors too.
 """
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any
 
 from fastapi import FastAPI
 from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -43,11 +44,18 @@ from atomlike.server.http.auth import DOCS_PATH, Keys
 from atomlike.server.http.errors import error_event, internal_error
 from atomlike.server.http.limits import MAX_BUFFERED_BYTES
 from atomlike.server.http.metrics import HttpMetrics
-from atomlike.server.http.middleware import CALLER, ApiKeyMiddleware, BodyLimitMiddleware, RequestIdMiddleware
+from atomlike.server.http.middleware import (
+    CALLER,
+    ApiKeyMiddleware,
+    BodyLimitMiddleware,
+    OriginMiddleware,
+    RequestIdMiddleware,
+)
 from atomlike.server.http.openapi import Operation, add_operations, package_version
+from atomlike.server.http.origins import read_origin
 from atomlike.server.http.process import first_of
 from atomlike.server.http.request import BodyBudget, RawRequest
-from atomlike.server.http.request_log import REQUEST_LOG, RequestLog
+from atomlike.server.http.request_log import REQUEST_ID_HEADER, REQUEST_LOG, RequestLog
 from atomlike.server.http.responses import error_response, json_response
 
 # A handler returns its reply, or None if it has answered through `request.events`. To refuse a request it
@@ -61,7 +69,7 @@ class HttpApp(FastAPI):
     """A FastAPI app with API keys, limits, errors in OpenAI's format, draining, /docs and /openapi.json.
 
     `name` is "server" or "router", for messages. A large request gets a 429 while the bodies that have not
-    been released take up more than `max_buffered_bytes`.
+    been released take up more than `max_buffered_bytes`. CORS is off unless there are `allowed_origins`.
     """
 
     def __init__(
@@ -70,6 +78,7 @@ class HttpApp(FastAPI):
         keys: Keys,
         max_buffered_bytes: int = MAX_BUFFERED_BYTES,
         metrics: HttpMetrics | None = None,
+        allowed_origins: Iterable[str] = (),
     ) -> None:
         # FastAPI's own /docs would fetch the schema without a key, so both routes are added below instead.
         super().__init__(title=f"atomlike {name}", version=package_version(), openapi_url=None)
@@ -81,18 +90,27 @@ class HttpApp(FastAPI):
         self._budget = BodyBudget(max_buffered_bytes)
         self._operations: list[Operation] = []
         self._key_optional: set[str] = set()
+        self._origins = [read_origin(origin) for origin in allowed_origins]
+        self._any_origin: set[str] = set()
         self._idle = asyncio.Event()
         self.add_middleware(BodyLimitMiddleware)
         # The middleware that is added last runs first.
         self.add_middleware(ApiKeyMiddleware, keys=keys, optional_paths=self._key_optional)
+        self.add_middleware(OriginMiddleware, allowed=self._origins, any_origin_paths=self._any_origin)
         for kind in (RequestError, EngineError, HTTPException, Exception):
             self.add_exception_handler(kind, _handle_error)
         self.add_control_route(Operation("GET", "/openapi.json", "This description"), self._openapi_json)
         self.add_route(DOCS_PATH, self._docs, include_in_schema=False)
 
     def build_middleware_stack(self) -> ASGIApp:
-        # This goes outside Starlette's own middleware, so that it also sees the 500 for an unhandled error.
-        return RequestIdMiddleware(super().build_middleware_stack(), self._on_error_status)
+        # These go outside Starlette's own middleware, so that they also see the 500 for an unhandled error.
+        app = super().build_middleware_stack()
+        if self._origins:
+            exposed = REQUEST_ID_HEADER, "retry-after"
+            app = CORSMiddleware(
+                app, self._origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
+            )
+        return RequestIdMiddleware(app, self._on_error_status)
 
     def add_raw_route(self, operation: Operation, handler: Handler) -> None:
         """Add a route that does work for clients, and whose handler parses the body itself.
@@ -126,6 +144,8 @@ class HttpApp(FastAPI):
         self._operations.append(operation)
         if not operation.needs_key:
             self._key_optional.add(operation.path)
+        if operation.any_origin:
+            self._any_origin.add(operation.path)
         self.router.routes.append(Route(operation.path, endpoint, methods=[operation.method]))
         self.openapi_schema = None
 

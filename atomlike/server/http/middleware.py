@@ -3,7 +3,7 @@
 All are pure ASGI middleware, and none wraps `send` in a coroutine, which every streamed token would pay for.
 """
 
-from collections.abc import Awaitable, Callable, Container
+from collections.abc import Awaitable, Callable, Collection, Container
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from atomlike.errors import RequestError
 from atomlike.server.http.auth import Keys
 from atomlike.server.http.limits import MAX_BODY_BYTES, too_large
+from atomlike.server.http.origins import check_origin
 from atomlike.server.http.request_log import REQUEST_ID_HEADER, REQUEST_LOG, RequestLog
 from atomlike.server.http.responses import BODY_READ, error_response
 
@@ -41,6 +42,28 @@ class RequestIdMiddleware:
             return send(message)
 
         await self._app(scope, receive, send_with_id)
+
+
+class OriginMiddleware:
+    """Answers 403 if another site's page asks for a change of state, on any path but `any_origin_paths`.
+
+    CORS alone would only hide the reply, because a browser sends a plain POST without asking first.
+    """
+
+    def __init__(self, app: ASGIApp, allowed: Collection[str], any_origin_paths: Container[str]) -> None:
+        self._app = app
+        self._allowed = allowed
+        self._any_origin_paths = any_origin_paths
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope.get("method", "GET") not in ("GET", "HEAD") and scope["path"] not in self._any_origin_paths:
+            headers = Headers(scope=scope)
+            try:
+                check_origin(headers.get("origin"), headers.get("host"), self._allowed)
+            except RequestError as error:
+                app = error_response(scope, error)
+        await app(scope, receive, send)
 
 
 class ApiKeyMiddleware:

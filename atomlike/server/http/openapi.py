@@ -37,6 +37,9 @@ class Operation:
     event: Any = None  # The type of each server-sent event's data, or None if the route never streams.
     media_type: str = JSON  # The media type of `response`.
     needs_key: bool = True  # If False, a caller without a valid key is let in, with "" as its name.
+    # Any method but GET is taken to change the service's state, and is refused to another site's page.
+    # A route that only computes an answer sets this instead.
+    any_origin: bool = False
 
 
 def package_version() -> str:

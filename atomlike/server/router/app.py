@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 
+import msgspec
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from starlette.requests import Request
@@ -29,7 +30,7 @@ from atomlike.server.router.policy import Policy
 from atomlike.server.router.retries import RetryBudget
 from atomlike.server.router.worker_pool import WorkerPool
 from atomlike.server.routes import ROUTES
-from atomlike.server.routes.info import HealthResponse, ModelInfo, ModelList, ServerInfo
+from atomlike.server.routes.info import GET_MODEL, HealthResponse, ModelInfo, ModelList, ServerInfo
 from atomlike.server.whole_reply import whole_response
 
 _FORWARDED = (
@@ -55,7 +56,12 @@ class Router:
     """Serves the server's API by forwarding each request to the workers in a pool."""
 
     def __init__(
-        self, pool: WorkerPool, policy: Policy, keys: Keys, max_buffered_bytes: int = MAX_BUFFERED_BYTES
+        self,
+        pool: WorkerPool,
+        policy: Policy,
+        keys: Keys,
+        max_buffered_bytes: int = MAX_BUFFERED_BYTES,
+        allowed_origins: Iterable[str] = (),
     ) -> None:
         self._pool = pool
         self._policy = policy
@@ -65,13 +71,14 @@ class Router:
         self._recoveries: set[asyncio.Future[None]] = set()
         metrics = HttpMetrics("atomlike:router_", ("complete", "abort", "error"))
         metrics.registry.register(self)
-        self.app = HttpApp("router", keys, max_buffered_bytes, metrics)
+        self.app = HttpApp("router", keys, max_buffered_bytes, metrics, allowed_origins)
         for path, route in ROUTES.items():
             self.app.add_raw_route(
                 route.operation(path), self._generate if route.generates else self._forward
             )
         for operation in _FORWARDED:
             self.app.add_raw_route(operation, self._forward)
+        self.app.add_raw_route(GET_MODEL, self._model)
         for operation in _BROADCAST:
             self.app.add_raw_route(operation, self._broadcast)
         self.app.add_control_route(_HEALTH, self._health)
@@ -103,6 +110,15 @@ class Router:
         with self._forwarder(request) as forwarder:
             async with self._until_shutdown():
                 return self._within_budget(await forwarder.forward())
+
+    async def _model(self, request: RawRequest) -> Response:
+        request.path = (
+            "/v1/models"  # The entry is picked from the list, so no client chooses a worker's path.
+        )
+        reply = await self._forward(request)
+        if reply.status_code != 200:
+            return reply
+        return json_response(msgspec.json.decode(reply.body, type=ModelList).find(request.path_params["id"]))
 
     async def _broadcast(self, request: RawRequest) -> Response:
         async with self._until_shutdown():

@@ -33,7 +33,7 @@ class Route(NamedTuple):
         return self.writer is not None
 
     def operation(self, path: str) -> Operation:
-        return Operation("POST", path, self.summary, self.request, self.response, self.event)
+        return Operation("POST", path, self.summary, self.request, self.response, self.event, any_origin=True)
 
 
 ROUTES = {

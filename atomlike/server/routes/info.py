@@ -4,7 +4,9 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
+from atomlike.errors import RequestError
 from atomlike.protocol.executor import MonoInfo
+from atomlike.server.http.openapi import Operation
 
 
 class HealthResponse(Struct):
@@ -25,6 +27,15 @@ class ModelCard(Struct):
 class ModelList(Struct):
     object: Literal["list"]
     data: list[ModelCard]
+
+    def find(self, name: str) -> ModelCard:
+        for card in self.data:
+            if card.id == name:
+                return card
+        raise RequestError("model", f"{name[:200]!r} is not served here; /v1/models lists the names", 404)
+
+
+GET_MODEL = Operation("GET", "/v1/models/{id:path}", "One entry of /v1/models", response=ModelCard)
 
 
 class ParallelInfo(Struct, kw_only=True):
