@@ -12,8 +12,9 @@ from atomlike.frontend.input_processor import InputProcessor
 from atomlike.server.body import parse
 from atomlike.server.http.openapi import Operation
 from atomlike.server.prepared import PreparedRequest
-from atomlike.server.reply import OpenAIOptions, ReplyWriter
+from atomlike.server.reply import ReplyWriter
 from atomlike.server.routes import chat, completions, generate, messages, messages_writer, tokens
+from atomlike.server.routes.openai_writer import OpenAIOptions
 from atomlike.server.schemas import anthropic, openai, sglang
 
 

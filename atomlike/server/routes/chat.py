@@ -12,7 +12,8 @@ from atomlike.server.fields import OpenAIRequest
 from atomlike.server.json_list import JsonList
 from atomlike.server.prepared import PreparedRequest, make_batch, make_prepared
 from atomlike.server.prompts import find_prompts
-from atomlike.server.reply import Json, OpenAIOptions, OpenAIWriter, finite
+from atomlike.server.reply import Json, finite
+from atomlike.server.routes.openai_writer import OpenAIOptions, OpenAIWriter
 
 
 class ChatRequest(OpenAIRequest, kw_only=True):
