@@ -19,10 +19,22 @@ if TYPE_CHECKING:
 
 INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py", "*.tiktoken"]
-# Subfolders hold other copies of the model, except that one has further chat templates.
-_IN_SUBFOLDERS = [f"*/{pattern}" for pattern in _SMALL_FILES if pattern != "*.jinja"]
+# Subfolders hold other copies of the model, except that one has further chat templates, and that those of
+# sentence-transformers, such as 1_Pooling, say how to embed. Only the latter have names that begin so.
+_IN_SUBFOLDERS = [
+    f"{folder}/{pattern}"
+    for folder in ("[!0-9]*", "?", "?[!_]*")
+    for pattern in _SMALL_FILES
+    if pattern != "*.jinja"
+]
 # If the repository has one of these and the cache does not, the model would load but answer differently.
-_ESSENTIAL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.*"]
+_ESSENTIAL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*.json",
+    "chat_template.*",
+    "modules.json",
+]
 _ANSWER_LIMIT_S = 10
 
 logger = logging.getLogger(__name__)

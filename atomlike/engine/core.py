@@ -21,6 +21,7 @@ from atomlike.protocol.metrics import SharedStats
 from atomlike.protocol.plan import FAILED_TOKEN, Logprobs, ModelRunnerOutput, SampledToken
 
 _NOT_FINITE = "the model's logits were not finite, or the masks left no token"
+_HIDDEN_NOT_FINITE = "the model's hidden states were not finite"
 _QUARANTINED = "there is no room in the KV cache: a silent prefill server may still write to its blocks"
 _STARVATION_LIMIT_S = 2.0  # a prefill that has died, and not just frozen, gives its blocks back sooner
 _REPLAY_SLICE = 2048  # resumed tokens that a request feeds its grammar before it lets a step run
@@ -143,7 +144,9 @@ class EngineCore:
                 )
             elif not num_samples:  # a chunk of a prompt
                 sequence.mark_computed(end, end)
-                if sequence.index == PARENT and end == sequence.num_tokens:
+                if i in output.hidden_sums:
+                    self._pool(sequence, output.hidden_sums[i], end, now)
+                elif sequence.index == PARENT and end == sequence.num_tokens:
                     self.scheduler.fork(seq_group)
             elif seq_group.do_remote_decode:
                 sequence.mark_computed(end, end)
@@ -264,6 +267,16 @@ class EngineCore:
             self._finish(choice)
         return reason is not None
 
+    def _pool(self, sequence: Sequence, hidden_sum: bytes, end: int, now: float) -> None:
+        """Add a chunk to an embedding. The prompt's last chunk ends the request."""
+        pooler = sequence.seq_group.pooler
+        assert pooler is not None
+        if not pooler.add(hidden_sum, end):
+            self._end_not_finite(sequence, _HIDDEN_NOT_FINITE)
+        elif end == sequence.num_tokens:
+            self.outputs.end(sequence, "stop", now, embedding=pooler.embedding())
+            self._finish(sequence)
+
     def _verify_drafts(self, sequence: Sequence, drafts: list[int], sampled: list[int]) -> list[int]:
         """The sampled tokens that plain decoding would also have produced.
 
@@ -283,10 +296,13 @@ class EngineCore:
             return
         if sequence.matcher and (error := sequence.matcher.dead_end()):
             self._end_in_error(sequence, error)
-            return
+        else:
+            self._end_not_finite(sequence, _NOT_FINITE)
+
+    def _end_not_finite(self, sequence: Sequence, error: str) -> None:
         # A NaN may have begun in the KV of an earlier chunk, which other requests must not reuse.
         self.scheduler.kv_cache.evict_prefixes(sequence.tokens)
-        self._end_in_error(sequence, _NOT_FINITE)
+        self._end_in_error(sequence, error)
 
     def _end_in_error(self, sequence: Sequence, error: str, retryable: bool = False) -> None:
         seq_group = sequence.seq_group

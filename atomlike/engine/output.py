@@ -49,9 +49,12 @@ class OutputBuffer:
         now: float,
         error: str | None = None,
         retryable: bool = False,
+        embedding: bytes | None = None,
     ) -> None:
         """End a choice with no further token."""
-        output = EngineCoreOutput(sequence.index, [], reason, error=error, retryable=retryable)
+        output = EngineCoreOutput(
+            sequence.index, [], reason, error=error, retryable=retryable, embedding=embedding
+        )
         self._queue(sequence, output, now)
 
     @property

@@ -6,7 +6,7 @@ into `SamplingExtras` if it changes from step to step.
 
 from array import array
 
-from atomlike.engine.sequence import PARENT, Sequence
+from atomlike.engine.sequence import Sequence
 from atomlike.protocol.plan import SamplingExtras, SamplingMetadata
 from atomlike.protocol.sampling import GREEDY_BELOW
 from atomlike.protocol.token_ids import ID_BYTES
@@ -15,7 +15,7 @@ from atomlike.protocol.token_ids import ID_BYTES
 def sampling_metadata(sequence: Sequence) -> SamplingMetadata:
     seq_group = sequence.seq_group
     params, prompt_len = seq_group.params, seq_group.prompt_len
-    if sequence.index == PARENT:  # a parent samples nothing
+    if not sequence.samples:
         return SamplingMetadata(req_pool_idx=sequence.req_pool_idx, prompt_len=prompt_len)
     return SamplingMetadata(
         req_pool_idx=sequence.req_pool_idx,
@@ -42,6 +42,8 @@ def sampling_extras(
 ) -> SamplingExtras | None:
     """What a step over positions `start` to `end` needs beyond its tokens. Most steps need nothing."""
     seq_group, matcher = sequence.seq_group, sequence.matcher
+    if seq_group.pooler:
+        return SamplingExtras(num_pooled_rows=seq_group.pooler.num_rows(start, end))
     prompt_logprob_ids = b""
     if seq_group.needs_prompt_logprobs:
         prompt_logprob_ids = seq_group.request.prompt[(start + 1) * ID_BYTES : (end + 1) * ID_BYTES]

@@ -232,7 +232,7 @@ class Scheduler:
         if sequence.draft_token_ids:
             end = min(end, num_tokens + self.num_spare_states(states_needed))
         drafts, sequence.draft_token_ids = sequence.draft_token_ids[: max(end - num_tokens, 0)], []
-        num_samples = 0 if end < num_tokens or sequence.index == PARENT else 1 + len(drafts)
+        num_samples = 0 if end < num_tokens or not sequence.samples else 1 + len(drafts)
         if start < num_tokens:
             token_ids = array("i", sequence.tokens.packed(start, min(end, num_tokens))) + array("i", drafts)
         else:
@@ -280,10 +280,7 @@ class Scheduler:
         seq_group = sequence.seq_group
         if seq_group.handoff:
             return False  # `allocate_for_remote_kvs` admits it
-        # A cached token yields no logits. The last token's are needed, and so are any for prompt logprobs.
-        max_hit = sequence.num_tokens - 1
-        if seq_group.needs_prompt_logprobs:
-            max_hit = len(seq_group.prompt_logprobs or ())
+        max_hit = sequence.max_prefix_hit
         allocated = self.kv_cache.allocate(sequence.tokens, sequence.num_tokens, max_hit, len(self.running))
         if allocated is None:
             return False
@@ -301,7 +298,7 @@ class Scheduler:
         sequence.fast_path_end = 0
         sequence.prefill_end = max(sequence.seq_group.prompt_len, sequence.num_tokens - 1)
         sequence.can_run_ahead = (
-            self._async_scheduling and not sequence.depends_on_output and sequence.index != PARENT
+            self._async_scheduling and not sequence.depends_on_output and sequence.samples
         )
         self.running.append(sequence)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from atomlike.engine.kv_cache.manager import KVCacheBlocks
 from atomlike.engine.kv_cache.tokens import SequenceTokens
+from atomlike.engine.pooling import Pooler
 from atomlike.engine.structured_output.grammar import GrammarMatcher
 from atomlike.protocol.engine_messages import AddRequest, EngineCoreOutput, FinishReason
 from atomlike.protocol.executor import WorkerInfo, context_length
@@ -53,6 +54,9 @@ class SequenceGroup:
         # If so, this server only computes the prompt and the first token, and a decode server does the rest.
         self.do_remote_decode = bool((request.kv_transfer_params or {}).get("do_remote_decode"))
         max_tokens = int(params.max_tokens != 0) if self.do_remote_decode else params.max_tokens
+        self.pooler: Pooler | None = None
+        if request.pooling:
+            self.pooler, max_tokens = Pooler(request.pooling, self.prompt_len), 0
         self.max_len = context_length(info) if max_tokens is None else self.prompt_len + max_tokens
         self.stop_ids = request.stop_ids(info.eos_token_ids)
         # These are packed once, for all the choices.
@@ -143,6 +147,21 @@ class Sequence:
             f"{self.status.name} cannot become {status.name}"
         )
         self.status = status
+
+    @property
+    def samples(self) -> bool:
+        """Whether a token is sampled after its last known one. A parent and an embedding only compute."""
+        return self.index != PARENT and self.seq_group.pooler is None
+
+    @property
+    def max_prefix_hit(self) -> int:
+        """The most tokens that it may take from the prefix cache, which yields no hidden states."""
+        seq_group = self.seq_group
+        if seq_group.pooler:
+            return seq_group.pooler.next_position
+        if seq_group.needs_prompt_logprobs:
+            return len(seq_group.prompt_logprobs or ())
+        return self.num_tokens - 1
 
     @property
     def depends_on_output(self) -> bool:

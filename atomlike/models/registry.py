@@ -38,17 +38,32 @@ FAMILIES = (
     Family("Kimi-K3", kimi.kimi_linear, ("KimiK3ForConditionalGeneration", "KimiK3ForCausalLM")),
 )
 _BY_ARCHITECTURE = {architecture: family for family in FAMILIES for architecture in family.architectures}
+# `transformers` calls a decoder that has no LM head MistralModel and so on. Embedding checkpoints use those.
+_BASE_MODELS = {
+    architecture.replace("ForCausalLM", ending): family
+    for architecture, family in _BY_ARCHITECTURE.items()
+    for ending in (("Model", "TextModel") if architecture.startswith("Qwen3_5") else ("Model",))
+    if architecture.endswith("ForCausalLM")
+}
+
+
+def is_base_model(architecture: str) -> bool:
+    return architecture in _BASE_MODELS
 
 
 def read_spec(config_json: Mapping[str, Any]) -> ModelSpec:
     config = ConfigFields(text_config(config_json))
     named = config.items("architectures", str)
-    if not named or named[0] not in _BY_ARCHITECTURE:
+    if config.get("is_causal") is False or config.get("use_bidirectional_attention"):
+        key = "is_causal" if config.get("is_causal") is False else "use_bidirectional_attention"
+        raise ConfigError(f"{key} in config.json asks for bidirectional attention; only causal is supported")
+    family = (_BY_ARCHITECTURE | _BASE_MODELS).get(named[0]) if named else None
+    if family is None:
         found = (
             f"architecture {named[0]} is not supported" if named else "config.json names no `architectures`"
         )
         raise ConfigError(f"{found}; supported: {', '.join(_BY_ARCHITECTURE)}")
-    return _BY_ARCHITECTURE[named[0]].read(config)
+    return family.read(config)
 
 
 def text_config(config_json: Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from atomlike.config import EngineConfig
 from atomlike.protocol.executor import WorkerInfo
 from atomlike.protocol.plan import Logprobs
+from atomlike.protocol.pooling import PoolingParams
 from atomlike.protocol.sampling import SamplingParams
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -34,6 +35,7 @@ class EngineCoreRequest(Struct, frozen=True, kw_only=True):
     grammar: Grammar | None = None
     resume: list[list[int]] | None = None  # per choice: tokens that another server already sent
     kv_transfer_params: dict[str, Any] | None = None  # without the prompt ids
+    pooling: PoolingParams | None = None  # if set, the prompt is embedded, and nothing is sampled
 
     @property
     def needs_reply(self) -> bool:
@@ -61,6 +63,7 @@ class EngineCoreOutput(Struct, array_like=True):
         None  # with `error`: the request's field, if that is at fault and not the engine
     )
     retryable: bool = False  # with `error`: this server cannot run the request now, but another one could
+    embedding: bytes | None = None  # little-endian float32, in an embedding request's only output
 
     def merge(self, later: "EngineCoreOutput") -> None:
         """Merge the same choice's next output into this one."""

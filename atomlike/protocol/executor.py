@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from atomlike.protocol.cache_spec import CacheGroup, capacity
 from atomlike.protocol.plan import ModelRunnerOutput, Plan
+from atomlike.protocol.pooling import PoolingParams
 
 
 class MonoInfo(Struct, frozen=True, kw_only=True):
@@ -34,6 +35,9 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     async_scheduling: bool  # whether a plan may use PLACEHOLDER_TOKEN; a pipeline's first stage cannot
     ops: dict[str, str]  # the back end that runs each op
     mono: MonoInfo
+    hidden_size: int = 0
+    has_lm_head: bool = True  # without one, the model can embed but not generate
+    pooling: PoolingParams | str = PoolingParams()  # how the checkpoint embeds, or else why it cannot
 
 
 class Executor(Protocol):

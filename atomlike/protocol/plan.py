@@ -79,6 +79,7 @@ class SamplingExtras(Struct, frozen=True, kw_only=True):
     # For P/D: also sample the last row with and without the stop tokens masked. Routers do not always tell
     # the prefill server a request's min_tokens, so the decode server picks one of the two.
     first_token_pair: bool = False
+    num_pooled_rows: int = 0  # for an embedding: sum the final hidden states of this many last rows
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -129,4 +130,5 @@ class ModelRunnerOutput(Struct, frozen=True, kw_only=True):
     prompt_logprobs: dict[int, list[Logprobs]] = {}  # by sequence index
     # By sequence index: the token with stop tokens masked, and the token with them allowed.
     first_token_pairs: dict[int, tuple[SampledToken, SampledToken]] = {}
+    hidden_sums: dict[int, bytes] = {}  # by sequence index: float64 [hidden_size], over its pooled rows
     emulated_instructions: int = 0  # all that the rank's emulator has executed since it started

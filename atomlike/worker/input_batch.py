@@ -4,6 +4,7 @@ The tensors never move, so that recorded programs and captured graphs can point 
 T is the number of tokens in a step and B the number of sequences.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
@@ -196,7 +197,7 @@ class InputBatch:
 
 
 class LogitsIndices:
-    """The rows of a step that need logits, either to sample from or for prompt logprobs."""
+    """The rows of a step whose final hidden states are needed: to sample, for prompt logprobs or to pool."""
 
     def __init__(self, plan: Plan) -> None:
         ends = list(accumulate(plan.query_lens))
@@ -204,7 +205,10 @@ class LogitsIndices:
             row for end, count in zip(ends, plan.num_samples, strict=True) for row in range(end - count, end)
         ]
         self.prompt_logprob_rows: dict[int, range] = {}  # by sequence index
+        self.pooled_rows: dict[int, range] = {}  # by sequence index
         for sequence, extras in plan.extras.items():
+            if extras.num_pooled_rows:
+                self.pooled_rows[sequence] = range(ends[sequence] - extras.num_pooled_rows, ends[sequence])
             if extras.prompt_logprob_ids:
                 first = ends[sequence] - plan.query_lens[sequence]
                 self.prompt_logprob_rows[sequence] = range(
@@ -212,7 +216,8 @@ class LogitsIndices:
                 )
         self._num_tokens = ends[-1]
         # No op takes zero rows, so a step that needs no logits computes the first row's hidden state anyway.
-        self._rows = sorted(set(self.sampled).union(*self.prompt_logprob_rows.values())) or [0]
+        runs = *self.prompt_logprob_rows.values(), *self.pooled_rows.values()
+        self._rows = sorted(set(self.sampled).union(*runs)) or [0]
 
     def tensor(self, to_device: ToDevice) -> Tensor | None:
         """The rows in ascending order, as int32. None stands for all rows."""
@@ -221,3 +226,8 @@ class LogitsIndices:
     def locate(self, rows: Sequence[int]) -> NDArray:
         """Where these rows of the step are among the hidden states that the forward pass returns."""
         return np.searchsorted(self._rows, rows)
+
+    def select(self, hidden: Tensor, rows: range) -> Tensor:
+        """A run of the step's rows, as a view of the hidden states that the forward pass returns."""
+        offset = bisect_left(self._rows, rows.start)
+        return hidden[offset : offset + len(rows)]

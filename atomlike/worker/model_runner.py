@@ -29,6 +29,7 @@ from atomlike.worker.input_batch import InputBatch, LogitsIndices, ToDevice
 from atomlike.worker.kv_pools import KVPools
 from atomlike.worker.model import LoadedModel
 from atomlike.worker.mono_runner import MonoRunner
+from atomlike.worker.pooling import sum_rows
 from atomlike.worker.profiler import Profiler
 from atomlike.worker.sampler import Sampler
 from atomlike.worker.sampler_output import SamplerOutput
@@ -177,7 +178,7 @@ class ModelRunner(ABC):
         return self.sampler.sample(plan, logits)
 
     def _sample_from_hidden_states(self, plan: Plan, hidden: Tensor, indices: LogitsIndices) -> SamplerOutput:
-        """`hidden` is [rows in `indices`, hidden_size]. This also computes the prompt logprobs."""
+        """`hidden` is [rows in `indices`, hidden_size]. This also scores and pools prompts."""
         output = SamplerOutput()
         if indices.sampled:
             sampled = hidden  # [sum(num_samples), hidden_size]
@@ -185,14 +186,16 @@ class ModelRunner(ABC):
                 sampled = hidden[self.to_device(indices.locate(indices.sampled))]
             output = self.sampler.sample(plan, self.decoder.logits(self.ops, sampled))
         for sequence, rows in indices.prompt_logprob_rows.items():
-            extras, [offset] = plan.extras[sequence], indices.locate([rows.start])
+            extras = plan.extras[sequence]
             next_ids = self.to_device(unpack_ids(extras.prompt_logprob_ids or b"").copy())  # [len(rows)]
-            chunks = hidden[offset : offset + len(rows)].split(_PROMPT_LOGPROB_CHUNK)
+            chunks = indices.select(hidden, rows).split(_PROMPT_LOGPROB_CHUNK)
             for chunk, ids in zip(chunks, next_ids.split(_PROMPT_LOGPROB_CHUNK), strict=True):
                 logprobs = self.sampler.logprobs(
                     self.decoder.logits(self.ops, chunk), ids, extras.num_prompt_logprobs
                 )
                 output.prompt_logprobs.append((sequence, logprobs))
+        for sequence, rows in indices.pooled_rows.items():
+            output.hidden_sums[sequence] = sum_rows(indices.select(hidden, rows), self.model.spec.logit_scale)
         return output
 
     # The forward pass. These methods take `ops`, so that they can be recorded as well as run.
@@ -240,6 +243,9 @@ class ModelRunner(ABC):
             async_scheduling=self.plans_per_stage > 1 and self.config.pipeline_parallel_size == 1,
             ops=self._backend_names,
             mono=self.mono.info,
+            hidden_size=model.spec.hidden_size,
+            has_lm_head=model.checkpoint.has_lm_head,
+            pooling=model.checkpoint.pooling,
         )
 
     @abstractmethod

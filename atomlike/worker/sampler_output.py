@@ -29,6 +29,7 @@ class SamplerOutput(Struct):
     # Each with its sequence index. A long prompt has several chunks, in order.
     prompt_logprobs: list[tuple[int, LogprobsTensors]] = []
     first_token_pairs: list[int] = []  # the sequence indices that asked for a pair
+    hidden_sums: dict[int, Tensor] = {}  # by sequence index: float64 [hidden_size]
     mono: bool = False  # whether the step ran on mono
 
     def read(self) -> ModelRunnerOutput:
@@ -53,4 +54,5 @@ class SamplerOutput(Struct):
             logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,
             first_token_pairs=first_token_pairs,
+            hidden_sums={sequence: total.numpy().tobytes() for sequence, total in self.hidden_sums.items()},
         )

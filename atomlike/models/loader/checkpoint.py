@@ -1,7 +1,7 @@
 """What can be known about a checkpoint without loading its weights or importing torch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,12 @@ from atomlike import hub
 from atomlike.config import EngineConfig
 from atomlike.errors import ConfigError
 from atomlike.models.loader.fingerprint import compute_fingerprint
+from atomlike.models.loader.pooling_config import MODULES, read_pooling
 from atomlike.models.loader.safetensors_index import DTYPES, TensorEntry, list_tensors
-from atomlike.models.registry import read_spec, text_config
+from atomlike.models.registry import is_base_model, read_spec, text_config
 from atomlike.models.shard import check_layout
 from atomlike.models.spec import ModelSpec
+from atomlike.protocol.pooling import PoolingParams
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +26,8 @@ class Checkpoint:
     quantization: str | None = None  # the value of --quantization, which is applied while loading
     eos_token_ids: tuple[int, ...] = ()
     tensors: Mapping[str, TensorEntry] | None = None  # None means dummy weights
+    has_lm_head: bool = True
+    pooling: PoolingParams | str = field(default_factory=PoolingParams)  # how it embeds, or why it cannot
 
     @cached_property
     def fingerprint(self) -> str:
@@ -50,14 +54,35 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint:
     tensors = None if config.load_dummy else list_tensors(hub.locate(config.model, folder.name, weights=True))
     generation = folder / "generation_config.json"
     eos = _eos_ids(config_json) + (_eos_ids(hub.read_json(generation)) if generation.exists() else [])
+    has_lm_head = _has_lm_head(spec, tensors, folder)
     return Checkpoint(
-        spec=spec,
+        # Start-up records and checks a decode step. Without a head, the embedding takes its place there.
+        spec=spec if has_lm_head else replace(spec, tie_word_embeddings=True),
         config_json=config_json,
+        has_lm_head=has_lm_head,
+        pooling=_pooling(folder, required=not has_lm_head),
         dtype=resolve_dtype(spec, config, tensors),
         quantization=config.quantization,
         eos_token_ids=tuple(token for token in dict.fromkeys(eos) if 0 <= token < spec.vocab_size),
         tensors=tensors,
     )
+
+
+def _has_lm_head(spec: ModelSpec, tensors: Mapping[str, TensorEntry] | None, folder: Path) -> bool:
+    """Only a checkpoint that is meant for embeddings may lack one. Any other then fails to load."""
+    if tensors is None or spec.tie_word_embeddings or any(name.startswith("lm_head.") for name in tensors):
+        return True
+    return not (is_base_model(spec.architecture) or (folder / MODULES).exists())
+
+
+def _pooling(folder: Path, *, required: bool) -> PoolingParams | str:
+    """A model that can generate is served even if its embeddings have to be refused."""
+    try:
+        return read_pooling(folder)
+    except ConfigError as error:
+        if required:
+            raise
+        return str(error)
 
 
 def dummy_checkpoint(config_json: Mapping[str, Any], config: EngineConfig) -> Checkpoint:

@@ -54,6 +54,8 @@ def list_tensors(folder: Path) -> dict[str, TensorEntry]:
         if name not in headers[file]:
             raise ConfigError(f"{hub.INDEX} assigns {name} to {file}, which does not hold it")
         tensors[_MISNAMED_MLP.sub(".mlp.", text_model_name(name))] = headers[file][name]
+    if "embed_tokens.weight" in tensors:  # A base model is saved with no `model.` before its names.
+        return {name if name.startswith("lm_head.") else f"model.{name}": e for name, e in tensors.items()}
     return tensors
 
 

@@ -55,6 +55,7 @@ class AsyncOutput:
             token_ids=None if output.token_ids is None else device.to_host(output.token_ids),
             logprobs=[(rows, to_host(tensors)) for rows, tensors in output.logprobs],
             prompt_logprobs=[(sequence, to_host(tensors)) for sequence, tensors in output.prompt_logprobs],
+            hidden_sums={sequence: device.to_host(total) for sequence, total in output.hidden_sums.items()},
         )
         self._timeout_flag = None if timeout_flag is None else device.to_host(timeout_flag)
         self._synchronize = device.record_event()
