@@ -10,15 +10,16 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequenc
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack
 
 from atomlike import envs
 from atomlike.config import make_config, pin_revisions
 from atomlike.errors import ConfigError, EngineError, RequestError
 from atomlike.frontend.engine_client import EngineClient
 from atomlike.frontend.output_budget import OutputAccount, check_output_size, token_bytes
-from atomlike.frontend.outputs import Output
+from atomlike.frontend.outputs import EmbeddingOutput, Output
 from atomlike.frontend.startup import start_engine
+from atomlike.frontend.tasks import all_or_none
 from atomlike.protocol.sampling import SamplingParams
 from atomlike.protocol.token_ids import count_ids
 from atomlike.text.formats import choose_reasoning_format, choose_tool_format
@@ -48,6 +49,14 @@ class ChatOptions(StructureOptions, total=False):
     add_generation_prompt: bool
     continue_final_message: bool
     chat_template_kwargs: Mapping[str, Any]
+
+
+class EmbedOptions(TypedDict, total=False):
+    dimensions: int | None
+    normalize: bool | None
+    truncate_prompt_tokens: int | None
+    truncation_side: Literal["left", "right"]
+    add_special_tokens: bool
 
 
 @dataclass(frozen=True)
@@ -168,6 +177,26 @@ class AsyncLLM:
             )
 
         return self._stream(process, request_id, self._new_handle(request_id), in_thread=True)
+
+    async def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        cache_salt: str | None = None,
+        data_parallel_rank: int | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> list[EmbeddingOutput]:
+        """Return an embedding of each prompt, in order. Cancelling the call aborts them."""
+        from atomlike.frontend.embedding_input import EmbeddingInputs, EmbeddingOptions
+
+        async def embed_one(processed: "ProcessedRequest", limited: bool) -> EmbeddingOutput:
+            with closing(await self._submit(processed, None, limited=limited)) as processor:
+                return await processor.get_embedding()
+
+        inputs = EmbeddingInputs(self._parts.inputs, EmbeddingOptions(**options), "prompt")
+        batch = await asyncio.to_thread(inputs.process, prompts, cache_salt, data_parallel_rank)
+        # Only the first prompt can find the queue full, so a batch is admitted or refused as a whole.
+        return await all_or_none([embed_one(processed, i == 0) for i, processed in enumerate(batch)])
 
     async def abort(self, request_id: str) -> None:
         """End a request's unfinished choices with the finish reason "abort". An unknown id is ignored."""

@@ -1,6 +1,6 @@
 """Turns text, token ids and conversations into requests for the engine.
 
-Every `EngineCoreRequest` is built and checked in `InputProcessor.make_requests`, and never changed later.
+Every request that generates is built and checked in `InputProcessor.make_requests`, and never changed later.
 """
 
 from array import array
@@ -47,6 +47,7 @@ class ProcessedRequest(Struct, frozen=True):
     request: EngineCoreRequest
     syntax: OutputSyntax | None = None  # If this is None, the output is plain text.
     data_parallel_rank: int | None = None  # If this is None, any replica may run it.
+    starts_text: bool = False  # Whether the output is a text of its own, and does not continue the prompt's.
 
 
 def replace_surrogates(text: str) -> str:
@@ -190,6 +191,8 @@ class InputProcessor:
         if default_max_tokens is not None and params.max_tokens is None and not params.min_tokens:
             shortened = replace(params, max_tokens=default_max_tokens)
         room = context_length(self.info) - (default_max_tokens or 0)
+        # A constraint spells out the whole answer, so under one even a leading space belongs to it.
+        starts_text = bool(conversation and not conversation.continue_final_message and not constraint)
         batch = []
         for i, prompt in enumerate(prompts):
             request = EngineCoreRequest(
@@ -206,9 +209,8 @@ class InputProcessor:
                 check_settings(request, self.info)
                 check_batch_size(request, len(prompts))
                 check_transfer_size(request)
-            batch.append(
-                ProcessedRequest(request, None if syntax == OutputSyntax() else syntax, data_parallel_rank)
-            )
+            parsed = None if syntax == OutputSyntax() else syntax
+            batch.append(ProcessedRequest(request, parsed, data_parallel_rank, starts_text))
         return batch
 
     def _check_text(self, text: str, field: str, limit: int) -> str:

@@ -9,9 +9,16 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from atomlike.errors import RequestError
-from atomlike.frontend.async_llm import AsyncLLM, ChatOptions, Messages, Prompt, StructureOptions
+from atomlike.frontend.async_llm import (
+    AsyncLLM,
+    ChatOptions,
+    EmbedOptions,
+    Messages,
+    Prompt,
+    StructureOptions,
+)
 from atomlike.frontend.batches import naming_prompt
-from atomlike.frontend.outputs import Output, WholeChoice
+from atomlike.frontend.outputs import EmbeddingOutput, Output, WholeChoice
 from atomlike.frontend.tasks import all_or_none
 from atomlike.protocol.sampling import SamplingParams
 
@@ -92,6 +99,12 @@ class LLM:
         """Like `generate`, for one conversation or a list of them."""
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         return self._run(self._llm.inputs.process_chat, messages if several else [messages], params, options)
+
+    def embed(
+        self, prompts: Prompt | Sequence[Prompt], **options: Unpack[EmbedOptions]
+    ) -> list[EmbeddingOutput]:
+        """Return an embedding of each prompt, in order."""
+        return self._wait(self._llm.embed(prompts, **options))
 
     def _run(
         self, process: Callable[..., "ProcessedRequest"], inputs: Sequence[Any], params: Any, options: Any

@@ -5,10 +5,12 @@ from collections.abc import Callable, Container
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from atomlike.errors import EngineError, RequestError
 from atomlike.frontend.input_processor import ProcessedRequest
 from atomlike.frontend.output_collector import TOKENS_PER_READ, RequestOutputCollector
-from atomlike.frontend.outputs import Output, Update, fold, merge
+from atomlike.frontend.outputs import EmbeddingOutput, EmbeddingVector, Output, Update, fold, merge
 from atomlike.protocol.engine_messages import EngineCoreOutput
 from atomlike.protocol.token_ids import unpack_ids
 from atomlike.text.detokenizer import CONTEXT_TOKENS, Detokenizer
@@ -31,7 +33,9 @@ class _ChoiceState:
     ) -> None:
         params = processed.request.params
         prompt_end = unpack_ids(processed.request.prompt)[-CONTEXT_TOKENS:].tolist()
-        self._detokenizer = Detokenizer(tokenizer, hidden, prompt_end) if tokenizer else None
+        self._detokenizer = None
+        if tokenizer:
+            self._detokenizer = Detokenizer(tokenizer, hidden, prompt_end, starts_text=processed.starts_text)
         self._stops = StopStrings(params.stop) if params.stop else None
         self._parser = Parser(processed.syntax) if processed.syntax else None
         self._min_tokens = params.min_tokens
@@ -109,6 +113,7 @@ class OutputProcessor:
         self._failure: EngineCoreOutput | None = None
         self.replayed: list[Update] = []  # For a resumed request, this is what another server has sent.
         self.cached_tokens: int | None = None
+        self.embedding: bytes | None = None  # An embedding request ends with this, as little-endian float32.
         self.kv_transfer_params: dict[str, Any] | None = None
 
     @property
@@ -159,7 +164,7 @@ class OutputProcessor:
                 await collector.wait()
             for delta in collector.take():
                 if self.cached_tokens is None:
-                    self.cached_tokens = delta.cached_tokens
+                    self.cached_tokens, self.embedding = delta.cached_tokens, delta.embedding
                 if delta.kv_transfer_params is not None:
                     self.kv_transfer_params = delta.kv_transfer_params
                 failed = delta.finish_reason == "error"
@@ -192,6 +197,18 @@ class OutputProcessor:
             cached_tokens=self.cached_tokens or 0,
             reasoning=reasoning,
             tool_calls=tool_calls,
+        )
+
+    async def get_embedding(self) -> EmbeddingOutput:
+        """Wait for an embedding request to end. This raises as `get` does."""
+        while await self.get():
+            pass
+        if self.embedding is None:
+            raise EngineError("the request was aborted")
+        return EmbeddingOutput(
+            outputs=EmbeddingVector(np.frombuffer(self.embedding, "<f4").tolist()),
+            prompt_token_ids=self._prompt_ids,
+            cached_tokens=self.cached_tokens or 0,
         )
 
     @cached_property

@@ -39,6 +39,22 @@ class Output(Struct, kw_only=True):
     kv_transfer_params: dict[str, Any] | None = None  # A prefill request's last output has the ticket.
 
 
+class EmbeddingVector(Struct):
+    embedding: list[float]
+
+
+class EmbeddingOutput(Struct, kw_only=True):
+    """One prompt's result from `embed`. As in vLLM, its values are in `outputs.embedding`."""
+
+    outputs: EmbeddingVector
+    prompt_token_ids: list[int]  # These were embedded, after any truncation.
+    cached_tokens: int = 0
+
+    @property
+    def embedding(self) -> list[float]:
+        return self.outputs.embedding
+
+
 class Update(Struct, gc=False):
     """What is new in one choice, with the detail that the server's reply formats need."""
 

@@ -34,6 +34,8 @@ def check_prompt(request: EngineCoreRequest, info: WorkerInfo) -> None:
 
 def check_settings(request: EngineCoreRequest, info: WorkerInfo) -> None:
     """Refuse sampling settings that do not fit the model's vocabulary. A batch's prompts share them."""
+    if not info.has_lm_head:
+        raise RequestError("model", "has no LM head, so it cannot generate; it only makes embeddings")
     params = request.params
     _check_ids("stop_token_ids", params.stop_token_ids, info)
     _check_ids("logit_bias", params.logit_bias or (), info)

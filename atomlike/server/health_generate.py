@@ -1,9 +1,10 @@
-"""The check behind /health_generate, which has the engine produce a token."""
+"""The check behind /health_generate, which has the engine produce a token, or else an embedding."""
 
 import asyncio
 import contextlib
 
 from atomlike.errors import EngineError, RequestError
+from atomlike.frontend.embedding_input import EmbeddingInputs, EmbeddingOptions
 from atomlike.frontend.input_processor import InputProcessor
 from atomlike.frontend.serving_llm import ServingLLM
 from atomlike.protocol.sampling import SamplingParams
@@ -16,8 +17,11 @@ class GenerationCheck:
 
     def __init__(self, llm: ServingLLM) -> None:
         self._llm = llm
-        params = SamplingParams(max_tokens=1, temperature=0)
-        self._request = InputProcessor(llm.bundle, llm.info).process_prompt([0], params, {})
+        inputs = InputProcessor(llm.bundle, llm.info)
+        if llm.info.has_lm_head:
+            self._request = inputs.process_prompt([0], SamplingParams(max_tokens=1, temperature=0), {})
+        else:
+            self._request = EmbeddingInputs(inputs, EmbeddingOptions(), "prompt").process_one([0])
         self._running: asyncio.Task[str | None] | None = None
 
     async def run(self) -> None:

@@ -4,6 +4,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ class Tokenizer(ABC):
     named: dict[str, str]  # bos_token and the like, for templates
     # Some tokenizer classes render chats in code and have no template.
     own_chat_renderer: Callable[..., str] | None = None
+    closes_with_eos = False  # whether tokenizer_config.json sets add_eos_token
     _byte_level: bool
 
     def __init__(self) -> None:
@@ -44,6 +46,25 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def _spelling(self, token: int) -> str | None: ...
+
+    @cached_property
+    def strips_first_space(self) -> bool:
+        """Whether decoding drops a space at the start of a text, as it does for sentencepiece."""
+        ids = self.encode_tail(" a")
+        return b"".join(map(self.token_bytes, ids)) == b" a" and self.decode(ids) == "a"
+
+    @cached_property
+    def special_frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that go before and after a text that is to be embedded.
+
+        Some checkpoints ask for the closing EOS only with `add_eos_token`, which tokenizer.json ignores.
+        """
+        ids, count = self.encode("a", add_special_tokens=True), len(self._anchor)
+        start = next(i for i in range(len(ids) + 1) if ids[i : i + count] == self._anchor)
+        before, after = ids[:start], ids[start + count :]
+        if self.closes_with_eos and not after and (eos := self.named.get("eos_token", "")) in self.added:
+            after = [self.added[eos]]
+        return before, after
 
     def encode_tail(self, text: str) -> list[int]:
         """Encode text that follows other text, without the leading space that some tokenizers add."""
@@ -141,11 +162,17 @@ def tokenizer_settings(folder: Path) -> dict[str, Any]:
 
 
 def load_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> Tokenizer:
-    path = folder / "tokenizer.json"
-    if not path.is_file():
-        return _load_through_transformers(folder, trust_remote_code)
     settings = tokenizer_settings(folder)
-    named = _named(settings)
+    if (folder / "tokenizer.json").is_file():
+        tokenizer = _load_json(folder, settings)
+    else:
+        tokenizer = _load_through_transformers(folder, trust_remote_code)
+    tokenizer.closes_with_eos = settings.get("add_eos_token") is True
+    return tokenizer
+
+
+def _load_json(folder: Path, settings: dict[str, Any]) -> Tokenizer:
+    path, named = folder / "tokenizer.json", _named(settings)
     try:
         inner = tokenizers.Tokenizer.from_file(str(path))
         _add_declared_tokens(inner, settings.get("added_tokens_decoder") or {}, named)
