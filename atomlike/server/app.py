@@ -180,9 +180,9 @@ class ServerApp(HttpApp):
         return json_response(self._model_list.find(request.path_params["id"]))
 
     async def _model_info(self, _: Request) -> Response:
-        model = self._llm.config.model
+        model, info = self._llm.config.model, self._llm.info
         tokenizer_path = model if self._llm.bundle.tokenizer else None
-        return json_response(ModelInfo(model, tokenizer_path, True, [self._llm.info.architecture]))
+        return json_response(ModelInfo(model, tokenizer_path, info.has_lm_head, [info.architecture]))
 
     async def _load(self, _: Request) -> Response:
         num_tokens = sum(handler.num_tokens for handler in self._handlers)

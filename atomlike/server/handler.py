@@ -11,6 +11,7 @@ from starlette.responses import Response
 
 from atomlike.errors import EngineError, RequestError
 from atomlike.frontend.batches import naming_prompt
+from atomlike.frontend.output_budget import SMALL_BYTES
 from atomlike.frontend.output_processor import OutputProcessor
 from atomlike.frontend.outputs import Update, WholeChoice
 from atomlike.frontend.serving_llm import ServingLLM
@@ -181,7 +182,8 @@ class GenerationHandler:
 
         await all_or_none([gather(*pair) for pair in self._with_offsets()])
         merged = [choice.whole() for choice in choices]
-        body = await asyncio.to_thread(write) if _is_slow_to_write(merged) else write()
+        is_slow = self._prepared.echo_bytes > SMALL_BYTES or _is_slow_to_write(merged)
+        body = await asyncio.to_thread(write) if is_slow else write()
         return whole_response(body, self._llm.open_account)
 
     async def _with_status(self, error: EngineError | RequestError) -> RequestError:

@@ -33,7 +33,7 @@ class PreparedRequest(Struct, Generic[Options], frozen=True, kw_only=True):
     stream: bool
     is_prefill_only: bool
     keeps_output: bool  # Whether the writer holds all of the output until the request ends.
-    echo_bytes: int  # What the reply repeats of the prompts and their logprobs counts as this much output.
+    echo_bytes: int  # The output that is known beforehand: the prompts' echoes and logprobs, or embeddings.
     return_token_ids: bool
     field_names: dict[str, str]  # This maps the engine's names for fields to the route's, for errors.
     # The reply may repeat the prompt's ids. They are encoded here, as that would stall the event loop.

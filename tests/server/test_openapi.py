@@ -53,6 +53,7 @@ BODIES = {
         {"text": "Hi", "sampling_params": {"choice": ["yes"]}},
     ],
     "/v1/messages/count_tokens": [{"messages": HELLO}],
+    "/v1/embeddings": [{"input": "Hi"}, {"input": [[70], [71]], "encoding_format": "base64"}],
     "/tokenize": [{"prompt": "Hi"}, {"messages": HELLO}],
     "/detokenize": [{"tokens": [70]}],
 }

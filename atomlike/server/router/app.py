@@ -74,7 +74,7 @@ class Router:
         self.app = HttpApp("router", keys, max_buffered_bytes, metrics, allowed_origins)
         for path, route in ROUTES.items():
             self.app.add_raw_route(
-                route.operation(path), self._generate if route.generates else self._forward
+                route.operation(path), self._generate if route.runs_model else self._forward
             )
         for operation in _FORWARDED:
             self.app.add_raw_route(operation, self._forward)

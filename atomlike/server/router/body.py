@@ -29,6 +29,7 @@ _PROMPT_FIELDS = (
     "system",
     "messages",
     "prompt",
+    "input",
     "text",
     "input_ids",
     "prompt_token_ids",

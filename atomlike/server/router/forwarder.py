@@ -28,6 +28,7 @@ from atomlike.server.router.policy import Policy, choose, prefix_hashes
 from atomlike.server.router.retries import PROGRESS_TOKENS, RetryBudget
 from atomlike.server.router.stream_tracker import StreamTracker
 from atomlike.server.router.worker_pool import RemoteWorker, WorkerCall, WorkerPool
+from atomlike.server.routes import ROUTES
 
 
 class RequestForwarder:
@@ -91,6 +92,8 @@ class RequestForwarder:
         body.pop("kv_transfer_params", None)  # A client must not be able to direct a KV transfer.
         if self._policy == "prefix_affinity":
             self._prefixes = list(prefix_hashes(bodies.prompt_bytes(body)))
+        if not ROUTES[self._path].generates:
+            return await self._embed(bodies.encode(body))
         tracker = None
         if bodies.read(body, "stream", bool):
             bodies.ensure_seed(self._path, body)
@@ -110,6 +113,14 @@ class RequestForwarder:
             for worker in self._candidates(self._pool.prefill_workers, self._choose):
                 async with self._attempt(worker):
                     return await self._stream(worker, tracker.next_request(), tracker)
+        return self._give_up()
+
+    async def _embed(self, body: bytes) -> Response:
+        """An embedding is all prefill, so one worker makes it: a prefill worker, if there is one."""
+        for workers in (self._pool.prefill_workers, self._pool.decode_workers):
+            for worker in self._candidates(workers, self._choose):
+                async with self._attempt(worker):
+                    return await self._fetch(worker, body)
         return self._give_up()
 
     async def _prefill(self, body: Fields) -> Fields | Response:

@@ -1,7 +1,7 @@
 """The table of the routes that take a JSON body. The server serves them, and the router forwards them.
 
 To add one, write a module with its request type and its `prepare` function, and add a row to `ROUTES`.
-A route that generates also needs a `ReplyWriter`.
+A route that runs the model also needs a `ReplyWriter`.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from atomlike.server.body import parse
 from atomlike.server.http.openapi import Operation
 from atomlike.server.prepared import PreparedRequest
 from atomlike.server.reply import ReplyWriter
-from atomlike.server.routes import chat, completions, generate, messages, messages_writer, tokens
+from atomlike.server.routes import chat, completions, embeddings, generate, messages, messages_writer, tokens
 from atomlike.server.routes.openai_writer import OpenAIOptions
 from atomlike.server.schemas import anthropic, openai, sglang
 
@@ -22,16 +22,21 @@ class Route(NamedTuple):
     summary: str
     request: type
     response: Any  # The msgspec type of a reply that is not streamed.
-    # This returns a request for the engine if the route generates, and otherwise the reply's JSON.
+    # This returns a request for the engine if the route runs the model, and otherwise the reply's JSON.
     prepare: Callable[[InputProcessor, Any], PreparedRequest[Any] | bytes]
-    # The other fields are for routes that generate.
+    # The other fields are for routes that run the model.
     prepared_type: Any = bytes  # The type that `prepare` returns, which the preprocess pool has to decode.
     writer: type[ReplyWriter[Any]] | None = None
     event: Any = None  # The msgspec type of a stream's events.
 
     @property
-    def generates(self) -> bool:
+    def runs_model(self) -> bool:
         return self.writer is not None
+
+    @property
+    def generates(self) -> bool:
+        """Whether it has tokens to stream, and so a prefill and a decode that a router can split."""
+        return self.event is not None
 
     def operation(self, path: str) -> Operation:
         return Operation("POST", path, self.summary, self.request, self.response, self.event, any_origin=True)
@@ -80,6 +85,14 @@ ROUTES = {
         prepared_type=PreparedRequest[generate.GenerateOptions],
         writer=generate.GenerateWriter,
     ),
+    "/v1/embeddings": Route(
+        "Embed texts",
+        request=embeddings.EmbeddingRequest,
+        response=embeddings.EmbeddingResponse,
+        prepare=embeddings.prepare,
+        prepared_type=PreparedRequest[embeddings.Encoding],
+        writer=embeddings.EmbeddingWriter,
+    ),
     "/tokenize": Route(
         "Turn a text or a conversation into ids",
         request=tokens.TokenizeRequest,
@@ -105,7 +118,7 @@ def prepare(
     """
     route = ROUTES[path]
     request: Any = parse(body, route.request)
-    if route.generates:
+    if route.runs_model:
         if request.model and request.model not in model_names:
             raise RequestError(
                 "model", f"{request.model[:200]!r} is not served here; {model_names[0]!r} is", 404
