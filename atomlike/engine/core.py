@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 
 from atomlike.config import EngineConfig
 from atomlike.engine.batch import ScheduledBatch
-from atomlike.engine.output import OutputBuffer
+from atomlike.engine.output import NO_TOKEN_LEFT, OutputBuffer
+from atomlike.engine.sampling import masks_leave_no_token
 from atomlike.engine.scheduler import Scheduler
 from atomlike.engine.sequence import PARENT, Sequence, SequenceGroup, SequenceStatus
 from atomlike.engine.spec_decode.speculator import Proposer, Speculator
@@ -296,6 +297,8 @@ class EngineCore:
             return
         if sequence.matcher and (error := sequence.matcher.dead_end()):
             self._end_in_error(sequence, error)
+        elif masks_leave_no_token(sequence, self.info.vocab_size):
+            self._end_in_error(sequence, NO_TOKEN_LEFT)
         else:
             self._end_not_finite(sequence, _NOT_FINITE)
 

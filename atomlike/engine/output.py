@@ -8,6 +8,8 @@ from atomlike.protocol.engine_messages import EngineCoreOutput, EngineCoreOutput
 from atomlike.protocol.metrics import SharedStats
 from atomlike.protocol.plan import Logprobs
 
+NO_TOKEN_LEFT = "together with the request's other constraints, it left no token to continue the answer with"
+
 
 class OutputBuffer:
     """Gathers outputs and their metrics, so that all of a step's outputs leave in one message."""
@@ -88,6 +90,8 @@ class OutputBuffer:
         sequence.last_output_time = now
         if output.error and seq_group.request.grammar and sequence.matcher and sequence.matcher.error:
             output.error_field = seq_group.request.grammar.field
+        elif output.error == NO_TOKEN_LEFT and seq_group.request.token_masks:
+            output.error_field = seq_group.request.token_masks.field
         if output.finish_reason and seq_group.num_unfinished == 1:
             output.kv_transfer_params = seq_group.ticket
         self._request_ids.append(seq_group.id)

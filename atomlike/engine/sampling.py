@@ -10,6 +10,7 @@ from atomlike.engine.sequence import Sequence
 from atomlike.protocol.plan import SamplingExtras, SamplingMetadata
 from atomlike.protocol.sampling import GREEDY_BELOW
 from atomlike.protocol.token_ids import ID_BYTES
+from atomlike.protocol.token_masks import unpack_bitmask
 
 
 def sampling_metadata(sequence: Sequence) -> SamplingMetadata:
@@ -28,6 +29,7 @@ def sampling_metadata(sequence: Sequence) -> SamplingMetadata:
         presence_penalty=params.presence_penalty,
         frequency_penalty=params.frequency_penalty,
         logit_bias=seq_group.logit_bias,
+        token_masks=seq_group.request.token_masks,
         seed=seq_group.seed,
         choice=sequence.index,
         stop_ids=seq_group.packed_stop_ids,
@@ -65,3 +67,15 @@ def token_history(sequence: Sequence, draft_token_ids: list[int]) -> bytes | Non
     if not sequence.seq_group.needs_token_history:
         return None
     return sequence.tokens.packed(0, sequence.num_tokens) + array("i", draft_token_ids).tobytes()
+
+
+def masks_leave_no_token(sequence: Sequence, vocab_size: int) -> bool:
+    """Whether the request's token masks, with its grammar or min_tokens, rule out every next token."""
+    seq_group, matcher, output = sequence.seq_group, sequence.matcher, sequence.tokens.output
+    if (masks := seq_group.request.token_masks) is None:
+        return False
+    stops = seq_group.stop_ids if not matcher and len(output) < seq_group.params.min_tokens else ()
+    allowed = masks.allowed_after(output.tobytes(), vocab_size, stops)
+    if matcher:
+        allowed &= unpack_bitmask(matcher.bitmasks([])[0], vocab_size)
+    return not allowed.any()

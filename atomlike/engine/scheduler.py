@@ -1,7 +1,7 @@
 """Decides which sequences run in the next step, and gives them KV blocks and request-pool indices."""
 
 from array import array
-from collections import OrderedDict
+from bisect import insort
 from collections.abc import Iterator
 from itertools import islice
 
@@ -10,6 +10,7 @@ from atomlike.engine.kv_cache.manager import STATES_PER_SEQUENCE, KVCacheManager
 from atomlike.engine.kv_cache.state_blocks import advance_decodes
 from atomlike.engine.sampling import sampling_extras
 from atomlike.engine.sequence import PARENT, Sequence, SequenceGroup, SequenceStatus, mark_plan_returned
+from atomlike.engine.sequence_queue import SequenceQueue
 from atomlike.protocol.executor import WorkerInfo
 from atomlike.protocol.kv_connector import BlockSpan
 from atomlike.protocol.plan import PLACEHOLDER_TOKEN
@@ -18,9 +19,10 @@ _MAX_LOOKAHEAD = 32  # how far into the queue a step looks for a sequence that m
 
 
 class Scheduler:
-    """First come, first served, with decodes ahead of prefills in each step.
+    """By priority, and then first come, first served, with decodes ahead of prefills in each step.
 
-    When blocks run out, the youngest sequence is preempted: it gives up its blocks, and is recomputed later.
+    When blocks run out, the last sequence in that order is preempted: it gives up its blocks, and is
+    recomputed later.
 
     A waiting sequence is overtaken only while KV transfers hold the blocks that it needs, since a transfer
     may stall for long. The transfers of those that overtook it do not count, so its turn always comes.
@@ -28,11 +30,11 @@ class Scheduler:
 
     def __init__(self, info: WorkerInfo, enable_prefix_caching: bool, speculating: bool = False) -> None:
         self.kv_cache = KVCacheManager(info.groups, enable_prefix_caching)
-        # Each has the ids of the requests that have overtaken it.
-        self.waiting: OrderedDict[Sequence, set[int]] = OrderedDict()
+        self.waiting = SequenceQueue()
+        self._overtaken_by: dict[Sequence, set[int]] = {}  # request ids, for each waiting sequence
         self.waiting_for_remote_kvs: set[Sequence] = set()
-        self.ready: OrderedDict[Sequence, None] = OrderedDict()
-        self.running: list[Sequence] = []  # oldest first
+        self.ready = SequenceQueue()
+        self.running: list[Sequence] = []  # by priority, and then oldest first
         self.num_preemptions = 0
         self._num_plans_in_flight = 0
         self._token_budget = info.max_num_batched_tokens
@@ -66,15 +68,16 @@ class Scheduler:
             choice.start_from(parent.blocks.fork(parent.num_computed_tokens), parent.num_computed_tokens)
             choice.tokens.inherit_hashes(parent.tokens)
             choice.set_status(SequenceStatus.READY)
-            self.ready[choice] = None
+            self.ready.add(choice)
         self.finish(parent)
 
     def finish(self, sequence: Sequence) -> None:
         """End a sequence, whatever its status."""
         status = sequence.status
         sequence.set_status(SequenceStatus.FINISHED)
-        self.waiting.pop(sequence, None)
-        self.ready.pop(sequence, None)
+        self.waiting.discard(sequence)
+        self._overtaken_by.pop(sequence, None)
+        self.ready.discard(sequence)
         self.waiting_for_remote_kvs.discard(sequence)
         if status is SequenceStatus.RUNNING:
             self.running.remove(sequence)
@@ -123,7 +126,11 @@ class Scheduler:
 
     def run_ready_sequences(self) -> None:
         while self.ready and self._free_indices:
-            self._set_running(self.ready.popitem(last=False)[0])
+            sequence = self.ready.first
+            is_outranked = self.waiting and _priority(self.waiting.first) < _priority(sequence)
+            if not (is_outranked and self._admit(self.waiting.first)):
+                self.ready.discard(sequence)
+                self._set_running(sequence)
 
     # Building a batch.
 
@@ -142,9 +149,9 @@ class Scheduler:
             if sequence.num_planned_tokens < sequence.num_tokens:
                 self._add_tokens(batch, sequence)
         while self.waiting and self._free_indices and not self._out_of_blocks:
-            if batch.num_tokens >= self._token_budget or not self._admit_next():
+            if batch.num_tokens >= self._token_budget or not (admitted := self._admit_next()):
                 break
-            self._add_tokens(batch, self.running[-1])
+            self._add_tokens(batch, admitted)
         if not batch.num_tokens:
             return None
         self._num_plans_in_flight += 1
@@ -251,29 +258,30 @@ class Scheduler:
             lengths = sorted({*affordable, *range(end - len(drafts), end + 1)})
             states.advance(lengths, batch.num_tokens - 1, batch.cache_updates)
 
-    def _admit_next(self) -> bool:
+    def _admit_next(self) -> Sequence | None:
         for sequence in self._first_waiting():
             if self._admit(sequence):
-                return True
+                return sequence
             if not self._is_blocked_by_transfers(sequence):
                 break
-        return False
+        return None
 
     def _first_waiting(self) -> Iterator[Sequence]:
         return islice(self.waiting, _MAX_LOOKAHEAD)
 
     def _is_blocked_by_transfers(self, sequence: Sequence) -> bool:
         """Whether a waiting sequence would not fit even if everything that is running were to finish."""
-        transfers = self.kv_cache.pinned.keys_except(self.waiting[sequence])
+        transfers = self.kv_cache.pinned.keys_except(self._overtaken_by[sequence])
         num_loading = len(self.waiting_for_remote_kvs)
         return bool(transfers) and not self.kv_cache.fits_beside(transfers, sequence.num_tokens, num_loading)
 
     def _dequeue(self, sequence: Sequence) -> None:
-        for earlier, overtaken_by in self.waiting.items():
+        for earlier in self.waiting:
             if earlier is sequence:
                 break
-            overtaken_by.add(sequence.seq_group.id)
-        del self.waiting[sequence]
+            self._overtaken_by[earlier].add(sequence.seq_group.id)
+        self.waiting.discard(sequence)
+        del self._overtaken_by[sequence]
 
     def _admit(self, sequence: Sequence) -> bool:
         """Move a waiting sequence to `running`, starting from its longest cached prefix, if it fits."""
@@ -300,24 +308,27 @@ class Scheduler:
         sequence.can_run_ahead = (
             self._async_scheduling and not sequence.depends_on_output and sequence.samples
         )
-        self.running.append(sequence)
+        insort(self.running, sequence, key=_priority)
 
     def _enqueue(self, sequence: Sequence, at_front: bool) -> None:
         sequence.set_status(SequenceStatus.WAITING)
-        self.waiting[sequence] = set()
-        self.waiting.move_to_end(sequence, last=not at_front)
+        self._overtaken_by[sequence] = set()
+        self.waiting.add(sequence, at_front)
 
     def _preempt_for(self, sequence: Sequence) -> bool:
-        """Free the blocks of a younger sequence, if there is one.
+        """Free the blocks of a sequence that comes after this one, if there is one.
 
-        The youngest sequence just waits. Every request fits the cache alone, so the blocks that it lacks are
-        held by older sequences or by transfers, and will be freed.
+        The last sequence just waits. Every request fits the cache alone, so the blocks that it lacks are
+        held by earlier sequences or by transfers, and will be freed. A ready sequence gives way whatever its
+        priority, if no running one can, because it may be waiting for this one's request-pool index.
         """
         if self._num_plans_in_flight:
             return False
-        if self.ready:
-            victim, _ = self.ready.popitem()
-        elif self.running[-1] is not sequence and not self.running[-1].num_plans_in_flight:
+        last = self.running[-1]
+        may_take_last = last is not sequence and not last.num_plans_in_flight
+        if self.ready and not (may_take_last and _priority(last) > _priority(self.ready.last)):
+            self.ready.discard(victim := self.ready.last)
+        elif may_take_last:
             victim = self.running.pop()
         else:
             return False
@@ -334,3 +345,7 @@ class Scheduler:
         if sequence.req_pool_idx >= 0:
             self._free_indices.append(sequence.req_pool_idx)
         sequence.req_pool_idx = -1
+
+
+def _priority(sequence: Sequence) -> int:
+    return sequence.seq_group.params.priority

@@ -62,9 +62,12 @@ class SequenceGroup:
         # These are packed once, for all the choices.
         self.packed_stop_ids = array("i", self.stop_ids).tobytes()
         self.logit_bias = LogitBias.pack(params.logit_bias) if params.logit_bias else None
-        # If so, each plan carries all of a choice's tokens to the sampler. Today only penalties need that.
+        # If so, each plan carries all of a choice's tokens to the sampler. Penalties and bad words need that.
         self.needs_token_history = (
-            params.repetition_penalty != 1 or params.presence_penalty != 0 or params.frequency_penalty != 0
+            params.repetition_penalty != 1
+            or params.presence_penalty != 0
+            or params.frequency_penalty != 0
+            or bool(request.token_masks and request.token_masks.lookback)
         )
         self.num_cached_tokens: int | None = None  # the prefix hit; set when the prompt first gets blocks
         self.prompt_logprobs: list[Logprobs] | None = None if params.prompt_logprobs is None else []

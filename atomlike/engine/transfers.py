@@ -155,6 +155,8 @@ def _is_usable(handoff: Handoff, seq_group: SequenceGroup) -> bool:
             return False
         if choice.matcher and not choice.matcher.allows(sampled.token):
             return False
+        if (masks := seq_group.request.token_masks) and not masks.may_start_with(sampled.token):
+            return False
     return True
 
 

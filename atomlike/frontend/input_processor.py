@@ -15,12 +15,15 @@ from atomlike.errors import RequestError
 from atomlike.frontend.batches import naming_prompt
 from atomlike.frontend.chat_input import ChatInput, chosen_tools, string_parameters, tool_parameters
 from atomlike.frontend.request_size import check_batch_size, check_resume_size, check_transfer_size
+from atomlike.frontend.token_masks import make_token_masks
 from atomlike.frontend.tokenizer_bundle import TokenizerBundle
+from atomlike.frontend.truncation import MAX_UNTRUNCATED, Truncation, find_truncation
 from atomlike.frontend.validation import check_encodable, check_prompt, check_settings
 from atomlike.protocol.engine_messages import EngineCoreRequest, Grammar
 from atomlike.protocol.executor import WorkerInfo, context_length
 from atomlike.protocol.sampling import SamplingParams
 from atomlike.protocol.token_ids import count_ids, unpack_ids
+from atomlike.protocol.token_masks import TokenMasks
 from atomlike.text.frames import FRAMED_FORMATS
 from atomlike.text.grammar import Constraint, ConstraintKind, build_grammar, only_constraint
 from atomlike.text.parser import OutputSyntax, first_thinking_state
@@ -89,15 +92,38 @@ class InputProcessor:
             raise out_of_range
         return packed
 
-    def encode(self, text: str, field: str, *, add_special_tokens: bool = True, limit: int = 0) -> bytes:
+    def truncation(self, length: int | None, side: str | None) -> Truncation | None:
+        """Check a request's `truncate_prompt_tokens` and `truncation_side`."""
+        return find_truncation(length, side, context_length(self.info))
+
+    def encode(
+        self,
+        text: str,
+        field: str,
+        *,
+        add_special_tokens: bool = True,
+        limit: int = 0,
+        truncation: Truncation | None = None,
+    ) -> bytes:
         """Tokenize a text into packed ids. A `limit` allows that many even if the context is shorter."""
         tokenizer = self.require_tokenizer(field)
-        text = self._check_text(text, field, limit)
-        return self.pack(tokenizer.encode(text, add_special_tokens=add_special_tokens), field)
+        text = self._check_text(text, field, MAX_UNTRUNCATED if truncation else limit)
+        packed = self.pack(tokenizer.encode(text, add_special_tokens=add_special_tokens), field)
+        if truncation is None:
+            return packed
+        before, after = tokenizer.added_around if add_special_tokens else ([], [])
+        return truncation.apply(packed, len(before), len(after))
 
-    def encode_chat(self, conversation: ChatInput, *, limit: int = 0) -> bytes:
+    def encode_chat(
+        self,
+        conversation: ChatInput,
+        *,
+        add_special_tokens: bool = False,
+        limit: int = 0,
+        truncation: Truncation | None = None,
+    ) -> bytes:
         """Render a conversation with the chat template, and tokenize it as `encode` does."""
-        self.require_tokenizer("messages")
+        tokenizer = self.require_tokenizer("messages")
         template = self._bundle.template
         if template is None:
             raise RequestError("messages", "this model has no chat template; pass one with --chat-template")
@@ -117,7 +143,10 @@ class InputProcessor:
             raise RequestError(
                 "messages", f"the chat template ran for over {TEMPLATE_CPU_SECONDS:g} s"
             ) from None
-        return self.pack(template.encode(self._check_text(text, "messages", limit)), "messages")
+        ids = template.encode(self._check_text(text, "messages", MAX_UNTRUNCATED if truncation else limit))
+        before, after = tokenizer.added_around if add_special_tokens else ([], [])
+        packed = self.pack([*before, *ids, *after] if add_special_tokens else ids, "messages")
+        return truncation.apply(packed, len(before), len(after)) if truncation else packed
 
     def process_prompt(
         self, prompt: Any, params: SamplingParams | None, options: Mapping[str, Any], **request_fields: Any
@@ -127,10 +156,12 @@ class InputProcessor:
             raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
         if isinstance(prompt, bytes | bytearray):
             raise RequestError("prompt", "must be a string or a list of token ids")
-        packed = self.encode(prompt, "prompt") if isinstance(prompt, str) else self.pack(prompt, "prompt")
-        return self.make_requests(
-            [packed], params or SamplingParams(), constraint=_constraint(options), **request_fields
-        )[0]
+        params = params or SamplingParams()
+        if isinstance(prompt, str):
+            packed = self.encode(prompt, "prompt", truncation=self._truncation_of(params))
+        else:
+            packed = self.pack(prompt, "prompt")
+        return self.make_requests([packed], params, constraint=_constraint(options), **request_fields)[0]
 
     def process_chat(
         self, messages: Any, params: SamplingParams | None, options: Mapping[str, Any], **request_fields: Any
@@ -138,9 +169,10 @@ class InputProcessor:
         """Make the request for a call to `chat`. `request_fields` are passed to `make_requests`."""
         chat_options = {name: value for name, value in options.items() if name not in _CONSTRAINT_KINDS}
         conversation = ChatInput(messages=messages, **chat_options)
+        params = params or SamplingParams()
         return self.make_requests(
-            [self.encode_chat(conversation)],
-            params or SamplingParams(),
+            [self.encode_chat(conversation, truncation=self._truncation_of(params))],
+            params,
             constraint=_constraint(options),
             conversation=conversation,
             **request_fields,
@@ -183,6 +215,10 @@ class InputProcessor:
         self.check_inline_budget(len(prompts) * (_CHECK_CHARACTERS + len(params.stop_token_ids)))
         if params.stop:
             self.require_tokenizer("stop")
+        if truncation := self._truncation_of(params):
+            prompts = [truncation.apply(prompt) for prompt in prompts]
+        if token_masks := self._token_masks(params):
+            params = replace(params, allowed_token_ids=None, bad_words=())
         syntax, calls = (
             self._syntax(prompts[0], conversation, constraint) if conversation else (OutputSyntax(), {})
         )
@@ -195,11 +231,15 @@ class InputProcessor:
         starts_text = bool(conversation and not conversation.continue_final_message and not constraint)
         batch = []
         for i, prompt in enumerate(prompts):
+            own = shortened if count_ids(prompt) <= room else params
+            if truncation and count_ids(prompt) + (own.max_tokens or 0) > context_length(self.info):
+                own = replace(own, max_tokens=None)  # The answer is cut short too, as it is in vLLM.
             request = EngineCoreRequest(
                 prompt=prompt,
-                params=shortened if count_ids(prompt) <= room else params,
+                params=own,
                 cache_salt=cache_salt or "",
                 grammar=grammar,
+                token_masks=token_masks,
                 resume=resume[i * params.n : (i + 1) * params.n] if resume else None,
                 kv_transfer_params=kv_transfer_params or None,
             )
@@ -212,6 +252,16 @@ class InputProcessor:
             parsed = None if syntax == OutputSyntax() else syntax
             batch.append(ProcessedRequest(request, parsed, data_parallel_rank, starts_text))
         return batch
+
+    def _truncation_of(self, params: SamplingParams) -> Truncation | None:
+        return self.truncation(params.truncate_prompt_tokens, params.truncation_side)
+
+    def _token_masks(self, params: SamplingParams) -> TokenMasks | None:
+        if params.allowed_token_ids is None and not params.bad_words:
+            return None
+        self.check_inline_budget(sum(4 * (len(word) + _CHECK_CHARACTERS) for word in params.bad_words))
+        tokenizer = self.require_tokenizer("bad_words") if params.bad_words else None
+        return make_token_masks(params, tokenizer, self.info.vocab_size)
 
     def _check_text(self, text: str, field: str, limit: int) -> str:
         """Return the text ready to be tokenized, unless it is far too long.

@@ -34,9 +34,11 @@ class _ChoiceState:
         params = processed.request.params
         prompt_end = unpack_ids(processed.request.prompt)[-CONTEXT_TOKENS:].tolist()
         self._detokenizer = None
-        if tokenizer:
+        if tokenizer and params.detokenize:
             self._detokenizer = Detokenizer(tokenizer, hidden, prompt_end, starts_text=processed.starts_text)
-        self._stops = StopStrings(params.stop) if params.stop else None
+        self._stops = (
+            StopStrings(params.stop, keep_stop=params.include_stop_str_in_output) if params.stop else None
+        )
         self._parser = Parser(processed.syntax) if processed.syntax else None
         self._min_tokens = params.min_tokens
         self._characters = self._calls = self.count = 0
@@ -87,9 +89,12 @@ def _hidden_ids(
     """Return the ids that add no text. A special token that the parser must see is not among them."""
     params = processed.request.params
     hidden = set(tokenizer.special_ids) if tokenizer and params.skip_special_tokens else set()
+    markers = set()
     if tokenizer and processed.syntax:
-        hidden -= {tokenizer.added.get(marker) for marker in processed.syntax.markers()}
-    return hidden | processed.request.stop_ids(eos_token_ids)
+        markers = {tokenizer.added.get(marker) for marker in processed.syntax.markers()}
+    stops = processed.request.stop_ids(eos_token_ids)
+    # A stop token that is kept is text like any other, unless it belongs to the syntax that is parsed.
+    return hidden - markers | (stops & markers if params.include_stop_str_in_output else stops)
 
 
 class OutputProcessor:

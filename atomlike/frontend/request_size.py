@@ -51,11 +51,14 @@ def check_transfer_size(request: EngineCoreRequest) -> None:
 
 def _repeated_bytes(request: EngineCoreRequest) -> dict[str, int]:
     """Return the size of each field that can be large and that a batch's prompts share."""
-    params, grammar = request.params, request.grammar
+    params, grammar, masks = request.params, request.grammar, request.token_masks
+    banned = masks.banned_after.items() if masks else ()
     return {
         "logit_bias": len(params.logit_bias or ()) * _ENTRY_BYTES,
         "stop_token_ids": len(params.stop_token_ids) * _ENTRY_BYTES,
         "stop": sum(map(len, params.stop)),
+        "allowed_token_ids": len(masks.allowed or b"") if masks else 0,
+        "bad_words": sum(_ENTRY_BYTES + len(before) + len(last) for before, last in banned),
     } | ({grammar.field: len(grammar.source)} if grammar else {})
 
 

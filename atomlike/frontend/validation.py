@@ -44,6 +44,10 @@ def check_settings(request: EngineCoreRequest, info: WorkerInfo) -> None:
             raise RequestError(field, f"is above the vocabulary's size, {info.vocab_size}")
     if params.min_tokens and len(request.stop_ids(info.eos_token_ids)) == info.vocab_size:
         raise RequestError("min_tokens", "cannot be met, because every token is a stop")
+    if masks := request.token_masks:
+        stops = request.stop_ids(info.eos_token_ids) if params.min_tokens and not request.grammar else ()
+        if not masks.allowed_after(b"", info.vocab_size, stops).any():
+            raise RequestError(masks.field, "leaves no token that bad_words and min_tokens allow")
 
 
 def _check_ids(field: str, ids: Iterable[int], info: WorkerInfo) -> None:

@@ -9,6 +9,7 @@ from atomlike.protocol.executor import WorkerInfo
 from atomlike.protocol.plan import Logprobs
 from atomlike.protocol.pooling import PoolingParams
 from atomlike.protocol.sampling import SamplingParams
+from atomlike.protocol.token_masks import TokenMasks
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -33,6 +34,7 @@ class EngineCoreRequest(Struct, frozen=True, kw_only=True):
     params: SamplingParams
     cache_salt: str = ""  # requests with different salts never share cached blocks
     grammar: Grammar | None = None
+    token_masks: TokenMasks | None = None  # in place of `allowed_token_ids` and `bad_words` in `params`
     resume: list[list[int]] | None = None  # per choice: tokens that another server already sent
     kv_transfer_params: dict[str, Any] | None = None  # without the prompt ids
     pooling: PoolingParams | None = None  # if set, the prompt is embedded, and nothing is sampled

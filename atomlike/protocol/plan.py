@@ -11,6 +11,7 @@ from typing import Self
 from msgspec import Struct
 
 from atomlike.protocol.token_ids import ID_BYTES
+from atomlike.protocol.token_masks import TokenMasks
 
 # In `Plan.token_ids`, under async scheduling: the token that this sequence samples in the previous plan.
 PLACEHOLDER_TOKEN = -1
@@ -42,6 +43,7 @@ class SamplingMetadata(Struct, frozen=True, kw_only=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: LogitBias | None = None
+    token_masks: TokenMasks | None = None
     seed: int = 0  # in [0, 2**64); a random draw depends only on the seed, the choice and the position
     choice: int = 0  # which of the request's `n` choices this is
     stop_ids: bytes = b""  # packed
@@ -69,7 +71,7 @@ class BlockCopy(Struct, frozen=True, array_like=True):
 class SamplingExtras(Struct, frozen=True, kw_only=True):
     """Sampling inputs that change with every step, and that only some sequences need."""
 
-    # For penalties: packed ids from position 0 to the end of this step's tokens.
+    # For penalties and bad words: packed ids from position 0 to the end of this step's tokens.
     token_history: bytes | None = None
     # One for each sampled row. Bit i (little-endian) is set if the grammar allows token i.
     grammar_bitmasks: list[bytes] | None = None
@@ -114,6 +116,7 @@ class Logprobs(Struct, frozen=True, array_like=True):
     logprob: float
     top_ids: list[int]
     top_logprobs: list[float]
+    rank: int | None = None  # how many tokens are at least as likely as this one, so the likeliest has 1
 
 
 class SampledToken(Struct, frozen=True, array_like=True):

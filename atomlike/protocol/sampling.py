@@ -16,6 +16,8 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 1024
 MAX_BIASES = 4096
+MAX_ALLOWED_TOKEN_IDS = 1 << 20
+MAX_BAD_WORDS = 1024
 GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow
 _INT32_MAX = 2**31 - 1
 
@@ -27,8 +29,17 @@ _WHOLE_RANGES: dict[str, tuple[float, float]] = {
     "seed": (-(2**63), 2**64 - 1),
     "logprobs": (0, MAX_LOGPROBS),
     "prompt_logprobs": (0, MAX_LOGPROBS),
+    "truncate_prompt_tokens": (-1, _INT32_MAX),
+    "priority": (-(2**63), 2**63 - 1),
 }
-_OPTIONAL = ("max_tokens", "seed", "logprobs", "prompt_logprobs")
+_OPTIONAL = ("max_tokens", "seed", "logprobs", "prompt_logprobs", "truncate_prompt_tokens")
+_FLAGS = (
+    "ignore_eos",
+    "skip_special_tokens",
+    "include_stop_str_in_output",
+    "detokenize",
+    "spaces_between_special_tokens",
+)
 _REAL_RANGES = {
     "temperature": (0, 1e6),
     "top_p": (0, 1),
@@ -60,6 +71,15 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     skip_special_tokens: bool = True
     logprobs: int | None = None  # alternatives to report beside each token; None: no logprobs
     prompt_logprobs: int | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] = ()
+    include_stop_str_in_output: bool = False
+    truncate_prompt_tokens: int | None = None  # -1: to the context length, less one token for the output
+    truncation_side: str | None = None  # where tokens are dropped: "left", which is the default, or "right"
+    priority: int = 0  # a lower number is admitted sooner and preempted later
+    detokenize: bool = True  # if false, the output has token ids and no text
+    spaces_between_special_tokens: bool = True  # vLLM's scripts pass it; no space is ever added
+    _allow_no_tokens: bool = False  # lets `max_tokens` be 0 in a request that only fills the prefix cache
 
     def __post_init__(self) -> None:
         # Values become plain Python ones, so that numpy scalars and the like can cross to the engine.
@@ -68,17 +88,26 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
                 force_setattr(self, name, _whole(name, getattr(self, name), *bounds))
         for name, bounds in _REAL_RANGES.items():
             force_setattr(self, name, _real(name, getattr(self, name), *bounds))
-        for name in ("ignore_eos", "skip_special_tokens"):
+        for name in _FLAGS:
             if getattr(self, name) not in (True, False):
                 raise RequestError(name, "must be true or false")
             force_setattr(self, name, bool(getattr(self, name)))
         force_setattr(self, "top_k", min(self.top_k, _INT32_MAX))
-        force_setattr(self, "stop", _stop_strings(self.stop))
-        force_setattr(self, "stop_token_ids", _stop_ids(self.stop_token_ids))
+        force_setattr(self, "stop", _strings("stop", self.stop, MAX_STOP_STRINGS))
+        force_setattr(self, "bad_words", _strings("bad_words", self.bad_words, MAX_BAD_WORDS))
+        force_setattr(self, "stop_token_ids", _ids("stop_token_ids", self.stop_token_ids, MAX_STOP_TOKEN_IDS))
         force_setattr(self, "logit_bias", _biases(self.logit_bias))
+        if self.allowed_token_ids is not None:
+            if not (allowed := _ids("allowed_token_ids", self.allowed_token_ids, MAX_ALLOWED_TOKEN_IDS)):
+                raise RequestError("allowed_token_ids", "cannot be empty; leave it out to allow every token")
+            force_setattr(self, "allowed_token_ids", allowed)
+        if self.truncation_side not in (None, "left", "right"):
+            raise RequestError("truncation_side", 'must be "left" or "right"')
+        if self.stop and not self.detokenize:
+            raise RequestError("stop", "is searched for in the text, so it needs detokenize to be true")
         if self.top_p == 0:
             raise RequestError("top_p", "must be above 0; for greedy sampling set temperature to 0")
-        if self.max_tokens == 0 and self.prompt_logprobs is None:
+        if self.max_tokens == 0 and self.prompt_logprobs is None and not self._allow_no_tokens:
             raise RequestError("max_tokens", "must be at least 1, unless the prompt's logprobs are asked for")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError("min_tokens", f"{self.min_tokens} is above max_tokens, {self.max_tokens}")
@@ -122,18 +151,17 @@ def _all_within(values: Collection[Any], kind: type, low: float, high: float) ->
     return bool(low <= min(values) and max(values) <= high) and not math.isnan(sum(values))
 
 
-def _stop_strings(stop: object) -> tuple[str, ...]:
+def _strings(field: str, given: object, most: int) -> tuple[str, ...]:
     strings = []
-    for text in _items("stop", [stop] if isinstance(stop, str) else stop, MAX_STOP_STRINGS):
+    for text in _items(field, [given] if isinstance(given, str) else given, most):
         if not isinstance(text, str) or not 0 < len(text) <= MAX_STOP_LENGTH:
-            raise RequestError("stop", f"each entry must be a string of 1 to {MAX_STOP_LENGTH} characters")
+            raise RequestError(field, f"each entry must be a string of 1 to {MAX_STOP_LENGTH} characters")
         strings.append(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
     return tuple(strings)
 
 
-def _stop_ids(ids: object) -> tuple[int, ...]:
-    field = "stop_token_ids"
-    items: Any = _items(field, ids, MAX_STOP_TOKEN_IDS)
+def _ids(field: str, ids: object, most: int) -> tuple[int, ...]:
+    items: Any = _items(field, ids, most)
     if _all_within(items, int, 0, _INT32_MAX):
         return tuple(items)
     return tuple(_whole(field, token, 0, _INT32_MAX) for token in items)

@@ -32,9 +32,11 @@ class StopStrings:
     linear in the text, as each position is tried once as the end of a stop and ruled out once as a start.
     """
 
-    __slots__ = ("_first_characters", "_num_searched", "_stops", "held", "matched")
+    __slots__ = ("_first_characters", "_keep_stop", "_num_searched", "_stops", "held", "matched")
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], *, keep_stop: bool = False) -> None:
+        """With `keep_stop`, the text ends after the stop string, and not before it."""
+        self._keep_stop = keep_stop
         self._stops = tuple(sorted(stops))
         self._first_characters = frozenset(stop[0] for stop in stops)
         self._num_searched = 0  # No stop ends within this many characters of `held`.
@@ -50,7 +52,7 @@ class StopStrings:
             if text.endswith(stops, 0, end):
                 self.matched = max((stop for stop in stops if text.endswith(stop, 0, end)), key=len)
                 self.held, self._num_searched = "", 0
-                return text[: end - len(self.matched)]
+                return text[: end if self._keep_stop else end - len(self.matched)]
         at = 0
         while at < len(text) and not self._begins_a_stop(text[at:]):
             at += 1

@@ -45,7 +45,7 @@ class Tokenizer(ABC):
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str: ...
 
     @abstractmethod
-    def _spelling(self, token: int) -> str | None: ...
+    def spelling(self, token: int) -> str | None: ...
 
     @cached_property
     def strips_first_space(self) -> bool:
@@ -54,14 +54,19 @@ class Tokenizer(ABC):
         return b"".join(map(self.token_bytes, ids)) == b" a" and self.decode(ids) == "a"
 
     @cached_property
+    def added_around(self) -> tuple[list[int], list[int]]:
+        """The special tokens that `add_special_tokens` puts before and after a text."""
+        ids, count = self.encode("a", add_special_tokens=True), len(self._anchor)
+        start = next(i for i in range(len(ids) + 1) if ids[i : i + count] == self._anchor)
+        return ids[:start], ids[start + count :]
+
+    @cached_property
     def special_frame(self) -> tuple[list[int], list[int]]:
         """The special tokens that go before and after a text that is to be embedded.
 
         Some checkpoints ask for the closing EOS only with `add_eos_token`, which tokenizer.json ignores.
         """
-        ids, count = self.encode("a", add_special_tokens=True), len(self._anchor)
-        start = next(i for i in range(len(ids) + 1) if ids[i : i + count] == self._anchor)
-        before, after = ids[:start], ids[start + count :]
+        before, after = self.added_around
         if self.closes_with_eos and not after and (eos := self.named.get("eos_token", "")) in self.added:
             after = [self.added[eos]]
         return before, after
@@ -87,7 +92,7 @@ class Tokenizer(ABC):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
     def _find_bytes(self, token: int) -> bytes:
-        spelling = self._spelling(token)
+        spelling = self.spelling(token)
         if spelling is None:
             return b""
         if self._byte_level and all(char in _BYTE_OF for char in spelling):
@@ -119,7 +124,7 @@ class _FastTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         return self._inner.decode(ids, skip_special_tokens=skip_special_tokens)
 
-    def _spelling(self, token: int) -> str | None:
+    def spelling(self, token: int) -> str | None:
         return self._inner.id_to_token(token)
 
 
@@ -146,7 +151,7 @@ class _PythonTokenizer(Tokenizer):
         hidden = self.special_ids if skip_special_tokens else ()
         return self._inner.decode([token for token in ids if token < self.size and token not in hidden])
 
-    def _spelling(self, token: int) -> str | None:
+    def spelling(self, token: int) -> str | None:
         return self._inner.convert_ids_to_tokens(token) if token < self.size else None
 
     def _render(self, messages: list[dict[str, Any]], **variables: Any) -> str:

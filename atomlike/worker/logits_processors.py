@@ -10,6 +10,7 @@ from torch import Tensor
 
 from atomlike.protocol.plan import SamplingMetadata
 from atomlike.protocol.token_ids import unpack_ids
+from atomlike.protocol.token_masks import unpack_bitmask
 from atomlike.worker.input_batch import ToDevice
 
 
@@ -19,14 +20,18 @@ class SamplingRow(NamedTuple):
     metadata: SamplingMetadata
     position: int  # of the token that is to be sampled
     stops_masked: bool  # for min_tokens
-    token_history: bytes | None  # packed ids; only a sequence with penalties has them
+    token_history: bytes | None  # packed ids; only penalties and bad words need them
     grammar_bitmask: bytes | None
 
     @property
     def needs_processing(self) -> bool:
         """`process_logits` is skipped unless this is true, so every option there needs a term here."""
         return bool(
-            self.token_history or self.grammar_bitmask or self.stops_masked or self.metadata.logit_bias
+            self.token_history
+            or self.grammar_bitmask
+            or self.stops_masked
+            or self.metadata.logit_bias
+            or self.metadata.token_masks
         )
 
 
@@ -40,11 +45,22 @@ def process_logits(logits: Tensor, row: SamplingRow, to_device: ToDevice) -> Non
         biases = np.frombuffer(bias.biases, np.float32).copy()
         logits[to_device(unpack_ids(bias.token_ids).astype(np.int64))] += to_device(biases)
     if row.stops_masked and metadata.stop_ids:
-        logits.index_fill_(0, to_device(unpack_ids(metadata.stop_ids).astype(np.int64)), -math.inf)
+        _ban(logits, metadata.stop_ids, to_device)
     if row.grammar_bitmask:
-        bits = np.frombuffer(row.grammar_bitmask, np.uint8)
-        allowed = np.unpackbits(bits, count=len(logits), bitorder="little")  # [vocab_size]
-        logits.masked_fill_(to_device(allowed == 0), -math.inf)
+        _allow_only(logits, row.grammar_bitmask, to_device)
+    if masks := metadata.token_masks:
+        if masks.allowed:
+            _allow_only(logits, masks.allowed, to_device)
+        if banned := masks.banned_ids(row.token_history or b"", metadata.prompt_len, row.position):
+            _ban(logits, banned, to_device)
+
+
+def _ban(logits: Tensor, packed_ids: bytes, to_device: ToDevice) -> None:
+    logits.index_fill_(0, to_device(unpack_ids(packed_ids).astype(np.int64)), -math.inf)
+
+
+def _allow_only(logits: Tensor, bitmask: bytes, to_device: ToDevice) -> None:
+    logits.masked_fill_(to_device(~unpack_bitmask(bitmask, len(logits))), -math.inf)
 
 
 def _apply_penalties(

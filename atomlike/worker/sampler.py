@@ -76,7 +76,8 @@ class Sampler:
         log_total = self._ops.log_sum_exp(logits)[:, None]  # [rows, 1]
         chosen = logits.gather(1, token_ids.long().clamp(min=0)[:, None])  # [rows, 1]; a failed row has id -1
         top = logits.topk(min(k, logits.shape[1]))  # [rows, k]
-        return LogprobsTensors((chosen - log_total)[:, 0], top.indices, top.values - log_total)
+        ranks = (logits >= chosen).sum(1, dtype=torch.int32)  # [rows]
+        return LogprobsTensors((chosen - log_total)[:, 0], top.indices, top.values - log_total, ranks)
 
     def _rows(self, plan: Plan) -> Iterator[SamplingRow]:
         for sequence, req_pool_idx in enumerate(plan.req_pool_indices):

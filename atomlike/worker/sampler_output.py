@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from msgspec import Struct
+from msgspec import Struct, structs
 from torch import Tensor
 
 from atomlike.protocol.plan import Logprobs, ModelRunnerOutput, SampledToken
@@ -14,9 +14,10 @@ class LogprobsTensors(Struct):
     logprobs: Tensor  # float32 [rows]
     top_ids: Tensor  # int64 [rows, k]
     top_logprobs: Tensor  # float32 [rows, k]
+    ranks: Tensor  # int32 [rows]
 
     def read(self) -> Iterator[Logprobs]:
-        return map(Logprobs, self.logprobs.tolist(), self.top_ids.tolist(), self.top_logprobs.tolist())
+        return map(Logprobs, *(tensor.tolist() for tensor in structs.astuple(self)))
 
 
 class SamplerOutput(Struct):

@@ -74,6 +74,7 @@ class Engine(RuleBasedStateMachine):
                 "prompt_logprobs": st.just(2),
                 "logprobs": st.none(),
                 "salt": st.just("other"),
+                "priority": st.sampled_from([-1, 1]),
             },
         ),
     )

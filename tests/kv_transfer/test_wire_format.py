@@ -135,6 +135,8 @@ def test_a_ticket_keeps_its_fields_its_signature_and_its_handoff(monkeypatch):
     assert tickets.read_handoff(ticket, vocab_size=100) == handoff
     # A hand-off may gain fields at its end. An older decode skips them, as this one skips the last here.
     fields, with_hit = msgspec.msgpack.decode(HANDOFF), msgspec.structs.replace(handoff, num_cached_tokens=32)
+    for scores in (fields[0][0][1][1], fields[1][0]):  # The same holds for logprobs, which gained a rank.
+        scores.append(None)
     assert msgspec.msgpack.encode(with_hit) == msgspec.msgpack.encode([*fields, 32])
     assert msgspec.msgpack.decode(msgspec.msgpack.encode([*fields, 32, "later"]), type=Handoff) == with_hit
 

@@ -46,9 +46,7 @@ class AsyncOutput:
         self.plan, self.previous = plan, previous
 
         def to_host(tensors: LogprobsTensors) -> LogprobsTensors:
-            return LogprobsTensors(
-                *map(device.to_host, (tensors.logprobs, tensors.top_ids, tensors.top_logprobs))
-            )
+            return LogprobsTensors(*map(device.to_host, structs.astuple(tensors)))
 
         self._output = structs.replace(
             output,
