@@ -50,7 +50,10 @@ _NESTED_FIELDS = ("sampling_params", "structured_outputs", "stream_options", "to
 
 
 def parse(body: bytes | bytearray, kind: type[T]) -> T:
-    """Unknown fields are ignored, and a field that is null takes its default."""
+    """Unknown fields are ignored, and a field that is null takes its default.
+
+    If `kind` has a static method `normalize`, that may first edit the decoded JSON in place.
+    """
     try:
         fields = _decode(body)
     except RecursionError:
@@ -59,6 +62,8 @@ def parse(body: bytes | bytearray, kind: type[T]) -> T:
         raise RequestError("body", "must be a JSON object")
     for name, value in fields.items():
         _check_shape(name, [value], 1)
+    if normalize := getattr(kind, "normalize", None):
+        normalize(fields)
     try:
         return msgspec.convert(_supported(fields, ""), kind)
     except msgspec.ValidationError as error:

@@ -18,6 +18,7 @@ from msgspec import Raw
 
 from atomlike.errors import RequestError
 from atomlike.server.http.limits import SMALL_BODY_BYTES
+from atomlike.text.turns import BILLING_HEADER
 
 T = TypeVar("T")
 Fields = dict[str, Any]  # Each value is `Raw`, unless the router has set it.
@@ -36,6 +37,7 @@ _PROMPT_FIELDS = (
 )
 _SGLANG_NAMES = {"max_tokens": "max_new_tokens", "seed": "sampling_seed"}
 _BATCH = re.compile(rb'\[\s*["\[]')  # This matches a list of strings or of lists, but not one of token ids.
+_BILLING_LINE = re.compile(BILLING_HEADER.encode() + rb'[^"\\]*')
 _FIELDS_DECODER = msgspec.json.Decoder(dict[str, Raw])
 # These are what msgspec rejects and a worker accepts, each with a stand-in that msgspec accepts.
 _MASKS = (
@@ -123,8 +125,11 @@ def nested(fields: Fields, name: str) -> Fields:
 
 
 def prompt_bytes(body: Fields) -> bytes:
-    """Return the JSON of the fields that make up the prompt, for prefix affinity to hash."""
-    return b"".join(body[name] for name in _PROMPT_FIELDS if name in body)
+    """Return the JSON of the fields that make up the prompt, for prefix affinity to hash.
+
+    Claude Code's billing header is left out, as it is from the prompt.
+    """
+    return _BILLING_LINE.sub(b"", b"".join(body[name] for name in _PROMPT_FIELDS if name in body), count=1)
 
 
 def _prompt_batch(body: Fields) -> Raw | None:
