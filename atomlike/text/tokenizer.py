@@ -21,6 +21,7 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # The library never evicts from its word cache, so its default of 10,000 looks like a slow leak as it fills.
 _CACHED_WORDS = 4096
 _OTHER_FORMATS = ("tokenizer_config.json", "tokenizer.model", "vocab.json")
+_NEEDS_EXTRA = "no tokenizer.json; pip install 'atomlike[remote-code]' to read its tokenizer"
 
 
 class Tokenizer(ABC):
@@ -244,10 +245,9 @@ def _load_through_transformers(folder: Path, trust_remote_code: bool) -> Tokeniz
         )
     try:
         from transformers import AutoTokenizer  # This import takes seconds, so other checkpoints avoid it.
+        from transformers.utils import is_protobuf_available, is_sentencepiece_available
     except ImportError:
-        raise ConfigError(
-            f"{folder} has no tokenizer.json; pip install 'atomlike[remote-code]' to read its tokenizer"
-        ) from None
+        raise ConfigError(f"{folder} has {_NEEDS_EXTRA}") from None
     try:
         inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         if len(inner) <= len(inner.added_tokens_decoder):
@@ -256,4 +256,8 @@ def _load_through_transformers(folder: Path, trust_remote_code: bool) -> Tokeniz
             return _FastTokenizer(inner.backend_tokenizer, _named(inner.special_tokens_map))
         return _PythonTokenizer(inner)
     except Exception as error:  # The checkpoint's own code may raise anything.
+        # Without these two, `transformers` takes the file for tiktoken's, and fails to parse a line of it.
+        can_read = is_sentencepiece_available() and is_protobuf_available()
+        if (folder / "tokenizer.model").is_file() and not can_read:
+            raise ConfigError(f"{folder} has a tokenizer.model and {_NEEDS_EXTRA}") from None
         raise ConfigError(f"cannot load the tokenizer in {folder}: {error}") from None
