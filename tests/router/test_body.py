@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from atomlike.server.router.body import count_choices, split_fields, wants_no_tokens
+from atomlike.server.raw_json import split_fields
+from atomlike.server.router.body import count_choices, wants_no_tokens
 from tests.support.checkpoints import tiny
 from tests.support.processes import Service
 

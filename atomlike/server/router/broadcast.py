@@ -11,7 +11,7 @@ from atomlike.errors import RequestError
 from atomlike.server.http.errors import ErrorInfo, ErrorResponse, error_body
 from atomlike.server.http.request import RawRequest
 from atomlike.server.http.responses import json_response
-from atomlike.server.router import body as bodies
+from atomlike.server.raw_json import read, split_fields
 from atomlike.server.router.failures import CALL_FAILURES, RouterOverloaded
 from atomlike.server.router.headers import headers_for_worker
 from atomlike.server.router.worker_pool import RemoteWorker, WorkerPool
@@ -59,7 +59,7 @@ async def _ask(pool: WorkerPool, worker: RemoteWorker, request: RawRequest) -> W
             data = await reply.read()
         answer.status = reply.status
         if reply.status == 200:
-            answer.traces = bodies.read(bodies.split_fields(data), "traces", list[str]) or []
+            answer.traces = read(split_fields(data), "traces", list[str]) or []
         else:
             answer.error = msgspec.json.decode(data, type=ErrorResponse).error.message
     except (*CALL_FAILURES, RouterOverloaded) as error:

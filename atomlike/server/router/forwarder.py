@@ -14,8 +14,8 @@ from atomlike.server.holds import HOLD_ID_HEADER, RELEASE_PATH
 from atomlike.server.http.errors import error_event
 from atomlike.server.http.request import RawRequest
 from atomlike.server.http.responses import EVENT_STREAM, error_response
+from atomlike.server.raw_json import Fields, encode, read, split_request
 from atomlike.server.router import body as bodies
-from atomlike.server.router.body import Fields
 from atomlike.server.router.failures import (
     CALL_FAILURES,
     NOT_CONNECTED,
@@ -66,7 +66,7 @@ class RequestForwarder:
     async def generate(self) -> Response | None:
         """Answer a generating request. Returns None if the answer was streamed."""
         try:
-            reply = await self._generate(bodies.split_request(self._take_body()))
+            reply = await self._generate(split_request(self._take_body()))
         finally:
             self._release_hold()
         if not self._request.events.started:
@@ -93,9 +93,9 @@ class RequestForwarder:
         if self._policy == "prefix_affinity":
             self._prefixes = list(prefix_hashes(bodies.prompt_bytes(body)))
         if not ROUTES[self._path].generates:
-            return await self._embed(bodies.encode(body))
+            return await self._embed(encode(body))
         tracker = None
-        if bodies.read(body, "stream", bool):
+        if read(body, "stream", bool):
             bodies.ensure_seed(self._path, body)
             tracker = StreamTracker(self._path, body, always_ids=not self._pool.has_tokenizer)
         while self._retries.candidates(self._pool.decode_workers):
@@ -129,7 +129,7 @@ class RequestForwarder:
         The ticket is empty if no prefill worker took the request. Decode then computes the prompt itself.
         """
         if self._pool.prefill_workers and not bodies.has_several_prompts(body):
-            request = bodies.encode(bodies.prefill_request(body))
+            request = encode(bodies.prefill_request(body))
             for worker in self._candidates(self._pool.prefill_workers, self._choose):
                 async with self._attempt(worker):
                     # The hold is named before the call, so it can be freed even if the reply is never read.
@@ -150,7 +150,7 @@ class RequestForwarder:
             ticket = bodies.extract_ticket(bytes(reply.body))
         except RequestError:
             raise WorkerFailed("its reply is not JSON") from None
-        self._request.log.transfer_id = bodies.read(ticket, "transfer_id", str) or ""
+        self._request.log.transfer_id = read(ticket, "transfer_id", str) or ""
         return ticket
 
     def _release_hold(self) -> None:
@@ -167,7 +167,7 @@ class RequestForwarder:
     ) -> Response | None:
         transfer = {"kv_transfer_params": ticket} if ticket else {}
         if tracker is None:
-            return await self._fetch(worker, bodies.encode(body | transfer))
+            return await self._fetch(worker, encode(body | transfer))
         return await self._stream(worker, tracker.next_request() | transfer, tracker)
 
     def _choose(self, workers: list[RemoteWorker]) -> RemoteWorker:
@@ -232,7 +232,7 @@ class RequestForwarder:
     async def _stream(self, worker: RemoteWorker, body: Fields, tracker: StreamTracker) -> Response | None:
         """Pass a worker's stream on to the client. Returns the worker's reply if that is not a stream."""
         try:
-            async with self._pool.call(worker, self._path, self._headers, bodies.encode(body)) as (
+            async with self._pool.call(worker, self._path, self._headers, encode(body)) as (
                 reply,
                 call,
             ):

@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from atomlike.server.router.body import Fields, count_choices, encode, nested, read, split_fields
+from atomlike.server.raw_json import Fields, encode, nested, read, split_fields
+from atomlike.server.router.body import count_choices
 from atomlike.server.router.failures import WorkerFailed, failure_for
 
 _DATA = b"data: "
