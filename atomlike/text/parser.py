@@ -1,5 +1,6 @@
 """Split a chat model's output into reasoning, content and tool calls."""
 
+import hashlib
 import secrets
 from typing import Literal
 
@@ -23,11 +24,16 @@ class OutputSyntax(Struct, frozen=True, kw_only=True):
     one_call: bool = False
     earlier_calls: int = 0  # the number of tool calls in the conversation so far
 
-    def call_id(self, name: str, index: int) -> str:
-        """Make a tool call's id. Its form matters, since some templates check it or show it to the model."""
+    def call_id(self, name: str, index: int, seed: str | None = None) -> str:
+        """Make a tool call's id. Its form matters, since some templates check it or show it to the model.
+
+        It is random, unless a `seed` is given, from which another server can make the same one.
+        """
         if self.tool_format == "kimi_k2":
             return f"functions.{name}:{self.earlier_calls + index}"
-        return secrets.token_hex(5)[:9] if self.tool_format == "mistral" else f"call_{secrets.token_hex(12)}"
+        source = f"{seed or secrets.token_hex(12)} {self.earlier_calls + index}"
+        digits = hashlib.sha256(source.encode()).hexdigest()
+        return digits[:9] if self.tool_format == "mistral" else f"call_{digits[:24]}"
 
     def markers(self) -> set[str]:
         """Text that the parser has to see, even where special tokens are skipped."""
