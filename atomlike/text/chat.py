@@ -4,12 +4,11 @@ A marker is a control token such as <|im_start|>. Markers that appear in a user'
 as plain text, so that such text cannot forge a turn of the conversation.
 """
 
-import json
+import contextlib
 import logging
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +16,25 @@ import jinja2
 
 from atomlike import hub
 from atomlike.errors import ConfigError, RequestError
-from atomlike.text.sandbox import OutOfTime, compile_template, render_with_limit
-from atomlike.text.template_probe import ChatMessage, TemplateCapabilities, probe_template, text_parts
+from atomlike.text.history import fit_history
+from atomlike.text.sandbox import OutOfTime, compile_template, time_limit
+from atomlike.text.template_probe import EFFORTS, ChatMessage, TemplateCapabilities, text_parts
 from atomlike.text.tokenizer import Tokenizer, tokenizer_settings
+from atomlike.text.tool_definitions import Tools, simpler_tools
+from atomlike.text.turns import SYSTEM_ROLES, Turn, read_turns
 
-_TRUSTED_ROLES = ("system", "developer", "assistant")
-_ROLES = (*_TRUSTED_ROLES, "user", "tool", "function", "ipython")
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # Templates disagree on the name.
+_TRUSTED_ROLES = (*SYSTEM_ROLES, "assistant")
 _RESERVED = ("messages", "tools", "chat_template", "add_generation_prompt", "self")
 _TURN_MARKER = re.compile(r"<[|｜].*[|｜]>")  # DeepSeek's turn markers are not flagged as special.
-_PROBE_SECONDS = 0.1
+_PROBE_SECONDS = 0.2
 
 # These are random, so that no request can contain one. _CUT goes inside a marker that must be encoded as
-# plain text, and _END shows where the prompt stops under `continue_final_message`.
-_CUT, _END = secrets.token_hex(12), secrets.token_hex(12)
+# plain text, and _END shows where the prompt stops under `continue_final_message`. _TEXT goes on both sides
+# of a turn's number, before the name of its first call, if its text has to be put in after rendering.
+_CUT, _END, _TEXT = (secrets.token_hex(12) for _ in range(3))
+
+# With these, a conversation is reduced to questions and answers in turn, which every template can show.
+_PLAINEST = TemplateCapabilities(lambda messages, variables: "", with_tools=False)
 
 logger = logging.getLogger(__name__)
 
@@ -41,9 +45,12 @@ class ChatTemplate:
         self.source = source + (tools_source or "")
         self._tokenizer = tokenizer
         self.shows_tools = self._mentions("tools")
-        self._warned = False
+        self._knows_developer = re.search("['\"]developer['\"]", self.source) is not None
+        self._warned = self._is_too_slow_to_probe = False
         self._plain = _compile(source) if source else tokenizer.own_chat_renderer
         self._with_tools = _compile(tools_source) if tools_source else self._plain
+        # A template may treat a conversation differently if there are tools.
+        self._capabilities = [TemplateCapabilities(self._probe, with_tools=flag) for flag in (False, True)]
         markers = [
             text
             for text, token in tokenizer.added.items()
@@ -56,35 +63,39 @@ class ChatTemplate:
         self,
         messages: Sequence[Mapping[str, Any]],
         *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Tools | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
         cpu_seconds: float = 5.0,
     ) -> str:
         """Render the prompt for `encode`. Raises OutOfTime if that takes more than `cpu_seconds`."""
-        if isinstance(messages, str | Mapping) or not messages:
-            raise RequestError("messages", "must be a list with at least one message")
         for name in variables or ():
             if name in _RESERVED or name in self._tokenizer.named:
                 raise RequestError("chat_template_kwargs", f"{name!r} cannot be set by a request")
-        adapted = [self._adapt_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
-        if continue_final_message:
-            adapted[-1]["content"] = self._content([*_texts(adapted[-1]["content"], "messages"), _END], "")
         if tools and not self.shows_tools and not self._warned:
             self._warned = True
             logger.warning("the chat template does not show tools to the model; see --chat-template")
-        add_prompt = add_generation_prompt and not continue_final_message
-        try:
-            text = self._run(adapted, tools, add_prompt, variables or {}, cpu_seconds)
-        except OutOfTime:
-            raise
-        except Exception as error:  # A template can raise any exception.
-            reason = str(error).replace(_CUT, "")[:500].encode(errors="replace").decode()
-            raise RequestError("messages", f"the chat template rejects this conversation: {reason}") from None
-        if continue_final_message and _END not in text:
-            raise RequestError("continue_final_message", "the chat template does not show the final message")
-        return text.partition(_END)[0]
+        can = self._capabilities[bool(tools)]
+        variables = _with_effort(variables or {}, can)
+        variables["add_generation_prompt"] = add_generation_prompt and not continue_final_message
+        refusals = []
+        with time_limit(cpu_seconds):
+            for turns, shown_tools in self._forms(messages, tools, can):
+                given = self._messages(turns, can, continue_final_message)
+                try:
+                    text = self._run(given, {**variables, "tools": shown_tools})
+                except OutOfTime:
+                    raise
+                except Exception as error:  # A template can raise any exception.
+                    refusals.append(str(error).replace(_CUT, "")[:500].encode(errors="replace").decode())
+                    continue
+                if continue_final_message and _END not in text:
+                    raise RequestError(
+                        "continue_final_message", "the chat template does not show the final message"
+                    )
+                return _with_text_before_calls(text, turns, can).partition(_END)[0]
+        raise RequestError("messages", f"the chat template rejects this conversation: {refusals[0]}")
 
     def encode(self, rendered: str) -> list[int]:
         """Encode what `render` returned. This adds no BOS, because the template writes one if needed."""
@@ -94,85 +105,90 @@ class ChatTemplate:
             ids += self._tokenizer.encode_tail(piece)
         return ids
 
-    def _run(
-        self,
-        messages: list[ChatMessage],
-        tools: Any,
-        add_generation_prompt: bool,
-        variables: Mapping[str, Any],
-        cpu_seconds: float,
-    ) -> str:
-        render = self._with_tools if tools else self._plain
+    def _forms(
+        self, messages: Any, tools: Tools | None, can: TemplateCapabilities
+    ) -> Iterator[tuple[list[Turn], Tools | None]]:
+        """Yield the turns and tools to render, and then plainer ones for as long as the template fails.
+
+        Samples foretell how a template treats a conversation's shape, but not how it treats each text.
+        """
+        turns = self._read(messages, can)
+        if can.shows("user"):  # Otherwise it needs more than the samples have, such as a certain variable.
+            turns = fit_history(turns, can, self._knows_developer)
+        if not tools:
+            tools = [] if can.needs_tool_list else None
+        elif any("type" not in tool for tool in tools) and not can.untyped_tools:
+            tools = [{"type": "function", **tool} for tool in tools]
+        yield turns, tools
+        if tools and not self._takes(tools, can):
+            tools = next((form for form in simpler_tools(tools) if self._takes(form, can)), tools)
+            yield turns, tools
+        yield _without_markup(turns), tools
+        yield _without_markup(fit_history(self._read(messages, can), _PLAINEST, False)), tools
+
+    def _read(self, messages: Any, can: TemplateCapabilities) -> list[Turn]:
+        """Check the messages, and defuse the markers in those that are not trusted."""
+        turns = read_turns(messages)
+        for turn in turns:
+            if turn.role not in _TRUSTED_ROLES:
+                # Parts stay separate only if together they spell no marker.
+                if self._markers.search(whole := "".join(turn.texts)):
+                    is_joined = turn.as_parts and can.reads_parts(turn.role)
+                    turn.texts = [self._escape_markers(whole if is_joined else turn.text)]
+                turn.reasoning = self._escape_markers(turn.reasoning)
+            elif turn.reasoning and "</think>" in turn.text and not can.end_of_thinking_in_answer:
+                turn.texts = [text.replace("</think>", f"</{_CUT}think>") for text in turn.texts]
+        return turns
+
+    def _messages(
+        self, turns: list[Turn], can: TemplateCapabilities, is_continued: bool
+    ) -> list[ChatMessage]:
+        """Convert the turns to the form that this template reads."""
+        messages = []
+        for i, turn in enumerate(turns):
+            message = {**turn.fields, "role": turn.role, "content": None}
+            if turn.role not in _TRUSTED_ROLES:
+                message = {key: self._escape_markers(value) for key, value in message.items()}
+            if turn.calls:
+                first, *others = turn.calls
+                if turn.text_before_calls:
+                    name = f"{_TEXT}{i}{_TEXT}{first['function']['name']}"
+                    first = {**first, "function": {**first["function"], "name": name}}
+                message["tool_calls"] = [first, *others]
+            if turn.reasoning:  # Templates disagree on the name.
+                message |= dict.fromkeys(("reasoning_content", "thinking", "reasoning"), turn.reasoning)
+            message["content"] = _content(turn, can, _END if is_continued and turn is turns[-1] else "")
+            messages.append(message)
+        return messages
+
+    def _run(self, messages: list[ChatMessage], variables: Mapping[str, Any]) -> str:
+        render = self._with_tools if variables["tools"] else self._plain
         assert render is not None
-        given = {"messages": messages, "tools": tools or None, "add_generation_prompt": add_generation_prompt}
-        return render_with_limit(
-            cpu_seconds, render, {**self._tokenizer.named, "documents": None, **variables, **given}
-        )
+        defaults = {**self._tokenizer.named, "documents": None, "add_generation_prompt": False}
+        return render(**{**defaults, **variables, "messages": messages})
 
-    @cached_property
-    def _capabilities(self) -> TemplateCapabilities:
-        def attempt(messages: list[ChatMessage], tools: Any) -> str:
-            try:
-                return self._run(messages, tools, False, {}, _PROBE_SECONDS)
-            except Exception:
-                return ""
+    def _try(self, messages: list[ChatMessage], variables: Mapping[str, Any]) -> str:
+        """Return "" if the template fails."""
+        try:
+            return self._run(messages, variables)
+        except OutOfTime:
+            raise
+        except Exception:
+            return ""
 
-        return probe_template(attempt)
+    def _takes(self, tools: Tools, can: TemplateCapabilities) -> bool:
+        return bool(self._try(self._messages([Turn("user", ["?"])], can, False), {"tools": tools}))
+
+    def _probe(self, messages: list[ChatMessage], variables: Mapping[str, Any]) -> str:
+        """The answer is kept, so a sample that meets a pause of the garbage collector gets a second try."""
+        for _ in range(0 if self._is_too_slow_to_probe else 2):
+            with contextlib.suppress(OutOfTime), time_limit(_PROBE_SECONDS):
+                return self._try(messages, variables)
+        self._is_too_slow_to_probe = True
+        return ""
 
     def _mentions(self, word: str) -> bool:
         return word in self.source or not self.source
-
-    def _adapt_message(self, given: Mapping[str, Any], field: str) -> ChatMessage:
-        """Check one message, and convert it to the form that this template reads."""
-        if not isinstance(given, Mapping) or given.get("role") not in _ROLES:
-            raise RequestError(f"{field}.role", f"must be one of {', '.join(_ROLES)}")
-        message, capabilities = (
-            {key: value for key, value in given.items() if value is not None},
-            self._capabilities,
-        )
-        if message["role"] == "developer" and not re.search("['\"]developer['\"]", self.source):
-            message["role"] = "system"
-        elif message["role"] == "tool" and capabilities.drops_results:
-            message["role"] = "user"
-        if "content" not in message and message["role"] != "assistant":
-            raise RequestError(f"{field}.content", "is missing")
-        texts = _texts(message.get("content"), f"{field}.content")
-        if calls := self._calls(message.pop("tool_calls", []), f"{field}.tool_calls"):
-            message["tool_calls"] = calls
-            if "content" not in message and not capabilities.shows_calls:
-                texts = [json.dumps(call["function"], ensure_ascii=False) for call in calls]
-        if reasoning := next((message[key] for key in _REASONING_KEYS if key in message), None):
-            message |= {"reasoning_content": reasoning, "thinking": reasoning}
-        # Text parts stay separate only if the template reads parts, and only if together they spell no
-        # marker.
-        as_parts = (
-            isinstance(message.get("content"), list) and message["role"] in capabilities.roles_with_parts
-        )
-        if message["role"] not in _TRUSTED_ROLES:
-            message = {key: self._escape_markers(v) if key != "content" else v for key, v in message.items()}
-            if self._markers.search(whole := "".join(texts)):
-                texts = [self._escape_markers(whole if as_parts else "\n".join(texts))]
-        if calls and capabilities.null_beside_calls and not any(texts):
-            return message | {"content": None}
-        return message | {"content": text_parts(texts) if as_parts else self._content(texts, "\n")}
-
-    def _content(self, texts: list[str], separator: str) -> str | list[dict[str, str]]:
-        text = separator.join(texts)
-        return text_parts([text]) if self._capabilities.needs_parts else text
-
-    def _calls(self, calls: Any, field: str) -> list[dict[str, Any]]:
-        adapted = []
-        for call in calls if isinstance(calls, list | tuple) else [{}]:
-            function = call.get("function") if isinstance(call, Mapping) else None
-            if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-                raise RequestError(field, "must be a list of calls, each with a function that has a name")
-            arguments = function.get("arguments") or {}
-            if isinstance(arguments, str) and not self._capabilities.string_arguments:
-                arguments = _parsed(arguments)
-            elif not isinstance(arguments, str) and self._capabilities.string_arguments:
-                arguments = json.dumps(arguments, ensure_ascii=False)
-            adapted.append({**call, "function": {**function, "arguments": arguments}})
-        return adapted
 
     def _escape_markers(self, value: Any) -> Any:
         """Put _CUT in each marker before its first letter, where a tokenizer splits plain text anyway."""
@@ -188,30 +204,53 @@ class ChatTemplate:
         return value
 
 
-def _texts(content: Any, field: str) -> list[str]:
-    if content is None or isinstance(content, str):
-        return [content or ""]
-    if not isinstance(content, list):
-        raise RequestError(field, "must be a string or a list of text parts")
-    texts = []
-    for part in content:
-        kind = part.get("type", "text") if isinstance(part, Mapping) else None
-        if kind not in ("text", "refusal"):
-            raise RequestError(
-                field, f"a part of type {kind!r} is not supported: this server reads text only"
+def _content(turn: Turn, can: TemplateCapabilities, ending: str) -> str | list[dict[str, str]] | None:
+    texts = turn.texts
+    if turn.role == "assistant" and not (ending or any(texts)):
+        if turn.calls and can.null_beside_calls:
+            return None
+        if not (turn.calls or can.shows("user empty user")) and can.shows("user assistant user"):
+            texts = [" "]
+    as_parts = turn.as_parts and can.reads_parts(turn.role, bool(turn.calls))
+    if ending or not as_parts:
+        texts, as_parts = [("" if as_parts else "\n").join(texts) + ending], can.needs_parts
+    if turn.reasoning and turn.role == "assistant" and can.reasoning_as_part:
+        return [{"type": "thinking", "thinking": turn.reasoning}, *text_parts(texts)]
+    return text_parts(texts) if as_parts else texts[0]
+
+
+def _with_text_before_calls(prompt: str, turns: list[Turn], can: TemplateCapabilities) -> str:
+    if not any(turn.text_before_calls for turn in turns):
+        return prompt
+    pieces = prompt.split(_TEXT)
+    for i in range(1, len(pieces), 2):
+        text, pieces[i] = turns[int(pieces[i])].text_before_calls, ""
+        if pieces[i - 1].endswith(can.call_opening):
+            pieces[i - 1] = pieces[i - 1].removesuffix(can.call_opening) + text + can.call_opening
+    return "".join(pieces)
+
+
+def _without_markup(turns: list[Turn]) -> list[Turn]:
+    """Defuse the markers in the assistant's text too, as a template may refuse to find its own there."""
+    for turn in turns:
+        if turn.role == "assistant":
+            turn.reasoning, *turn.texts = (
+                text.replace("<|", f"<|{_CUT}") for text in (turn.reasoning, *turn.texts)
             )
-        if not isinstance(part.get(kind), str):
-            raise RequestError(field, f"a {kind} part needs a string under {kind!r}")
-        texts.append(part[kind])
-    return texts
+    return turns
 
 
-def _parsed(arguments: str) -> Any:
-    """Agents send back calls that were cut short, so text that is not JSON is kept as it is."""
-    try:
-        return json.loads(arguments)
-    except (ValueError, RecursionError):
-        return arguments
+def _with_effort(variables: Mapping[str, Any], can: TemplateCapabilities) -> dict[str, Any]:
+    """Give `reasoning_effort` the name that the template reads, and the nearest level that it takes."""
+    fitted, wanted = dict(variables), variables.get("reasoning_effort")
+    if wanted in EFFORTS:
+        for name in ("reasoning_effort", "thinking_effort"):
+            if (levels := can.efforts(name)) and variables.get(name, wanted) == wanted:
+                # Of two levels that are equally near, the higher comes first.
+                fitted[name] = min(
+                    reversed(levels), key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(wanted))
+                )
+    return fitted
 
 
 def _compile(source: str) -> Callable[..., str]:

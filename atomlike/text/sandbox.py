@@ -1,8 +1,10 @@
 """Jinja as chat templates expect it, in a sandbox and with a limit on CPU time."""
 
 import json
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
@@ -13,6 +15,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.visitor import NodeTransformer
 
 _MAX_REPEAT = 1 << 24
 _MAX_INTEGER_BITS = 4096
@@ -45,10 +48,24 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
+class _ScratchList(list[Any]):
+    """A list that the template made itself, and so may change. Kimi-K2-Thinking's keeps a queue in one."""
+
+
+class _ScratchLists(NodeTransformer):
+    def visit_List(self, node: nodes.List) -> nodes.Node:
+        self.generic_visit(node)
+        return nodes.Filter(node, "scratch_list", [], [], None, None, lineno=node.lineno)
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
     """Jinja's own sandbox lets a template run for ever, by loops, calls or big numbers."""
 
     intercepted_binops = frozenset({"*", "**"})
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        is_scratch = isinstance(obj, _ScratchList) and attr in ("append", "pop")
+        return is_scratch or super().is_safe_attribute(obj, attr, value)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         _check_clock()
@@ -84,12 +101,12 @@ def _tojson(
 
 
 def compile_template(source: str) -> Callable[..., str]:
-    """Return a function that renders the template. Call it through `render_with_limit`."""
+    """Return a function that renders the template. Call it within a `time_limit`."""
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
-    sandbox.filters |= {"tojson": _tojson, "timed": _timed}
+    sandbox.filters |= {"tojson": _tojson, "timed": _timed, "scratch_list": _ScratchList}
     sandbox.globals["raise_exception"] = _raise_exception
     sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    tree = sandbox.parse(source)
+    tree = _ScratchLists().visit(sandbox.parse(source))
     for loop in list(tree.find_all(nodes.For)):
         loop.iter = nodes.Filter(loop.iter, "timed", [], [], None, None, lineno=loop.lineno)
     for node in tree.find_all(nodes.Filter):
@@ -99,7 +116,12 @@ def compile_template(source: str) -> Callable[..., str]:
     return sandbox.from_string(tree).render
 
 
-def render_with_limit(cpu_seconds: float, render: Callable[..., str], variables: dict[str, Any]) -> str:
-    """Render a template, and raise OutOfTime if that takes more than `cpu_seconds`."""
-    _deadline.set(time.thread_time() + cpu_seconds)
-    return render(**variables)
+@contextmanager
+def time_limit(cpu_seconds: float) -> Iterator[None]:
+    """Make templates raise OutOfTime once the block has taken `cpu_seconds`. An inner limit stands alone."""
+    started, outer = time.thread_time(), _deadline.get(math.inf)
+    _deadline.set(started + cpu_seconds)
+    try:
+        yield
+    finally:
+        _deadline.set(outer + time.thread_time() - started)
