@@ -18,7 +18,15 @@ from atomlike.bench.settings import Workload
 from atomlike.bench.summary import Devices, summarize
 from atomlike.deploy.document import YamlValue, open_document
 from atomlike.deploy.options import Flags, Switches, VariableName, Variables
-from atomlike.deploy.recipe import ModelSection, Recipe, RoleName, SecretReference, check_recipe, load_recipe
+from atomlike.deploy.recipe import (
+    ModelSection,
+    Recipe,
+    RoleName,
+    RouterSection,
+    SecretReference,
+    check_recipe,
+    load_recipe,
+)
 from atomlike.errors import ConfigError
 
 VERSION = 1
@@ -66,6 +74,7 @@ class Overrides(RoleChanges, frozen=True, kw_only=True):
     """Changes to a recipe. Those for every role apply first, and then those under `roles`."""
 
     model: ModelSection | None = None
+    router: RouterSection | None = None
     secrets: dict[VariableName, SecretReference] = {}
     roles: dict[RoleName, RoleChanges] = {}
 
@@ -127,7 +136,7 @@ class Cell:
     def workload(self, concurrency: int) -> Workload:
         """The workload at one concurrency. Each has its own seed, so that its prompts are not yet cached."""
         stated = self.spec.workload
-        usual = None if stated.dataset_path else 10 * concurrency
+        usual = None if stated.dataset_name == "mooncake" else 10 * concurrency
         return replace(
             stated,
             max_concurrency=concurrency,
@@ -184,6 +193,8 @@ def _gate_errors(gates: Gates, variants: list[str], place: YamlValue) -> Iterato
 def _overridden(recipe: Recipe, overrides: Overrides, place: YamlValue) -> Recipe:
     for name in overrides.roles.keys() - recipe.roles.keys():
         raise place.at("roles", name).unknown("role", name, recipe.roles)
+    if overrides.router and not recipe.routed:
+        raise place.at("router").error("the recipe has one server, and so no router")
     roles = dict(recipe.roles)
     for name in roles:
         for changes in overrides, overrides.roles.get(name, RoleChanges()):
@@ -195,6 +206,7 @@ def _overridden(recipe: Recipe, overrides: Overrides, place: YamlValue) -> Recip
                 env=role.env | changes.env,
             )
     model, secrets = overrides.model or recipe.model, recipe.secrets | overrides.secrets
-    recipe = replace(recipe, model=model, secrets=secrets, roles=roles)
+    router = overrides.router if overrides.router and overrides.router.policy else recipe.router
+    recipe = replace(recipe, model=model, router=router, secrets=secrets, roles=roles)
     check_recipe(recipe, place)
     return recipe

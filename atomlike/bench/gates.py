@@ -29,8 +29,8 @@ def judge(gates: Gates, result: CellResult) -> Iterator[GateResult]:
 
 
 def against_baseline(limits: Baseline, result: CellResult, baseline: CellResult) -> Iterator[GateResult]:
-    for key in "model", "device", "workload":
-        if (then := getattr(baseline, key)) != (now := getattr(result, key)):
+    for key, now in _conditions(result).items():
+        if (then := _conditions(baseline)[key]) != now:
             yield GateResult(
                 "baseline", key, "failed", f"was {then}, and is now {now}; record a new baseline"
             )
@@ -49,6 +49,12 @@ def against_baseline(limits: Baseline, result: CellResult, baseline: CellResult)
                 continue  # Replies of one token have no TPOT.
             ratio = _ratio(run, earlier, bound.figure)
             yield _within("baseline", run.label, f"{bound.figure} over the baseline's", ratio, bound)
+
+
+def _conditions(result: CellResult) -> dict[str, object]:
+    """What must be the same for two results to be compared. The goodput limits do not change the load."""
+    workload = {key: value for key, value in result.workload.items() if key != "goodput"}
+    return {"model": result.model, "device": result.device, "workload": workload}
 
 
 def _error_rate(run: Run, most: float) -> GateResult:

@@ -22,6 +22,7 @@ from atomlike.bench.load import Load
 from atomlike.bench.results import CellResult, GateResult, Run, read_result, write_result
 from atomlike.bench.scrape import scrape, server_figures
 from atomlike.bench.settings import Workload
+from atomlike.bench.sharegpt import read_sharegpt
 from atomlike.bench.vocabulary import Vocabulary, choose_vocabulary
 from atomlike.bench.workloads import make_conversations
 from atomlike.deploy.launch import Deployment, launch, missing_hardware, spare_ports
@@ -63,7 +64,13 @@ async def run_cell(cell: Cell, out: Path, baselines: Path, *, record: bool) -> C
 
 def _check_inputs(cell: Cell) -> None:
     """Check the workload and the GSM8K inputs before the model loads, which can take an hour."""
-    make_conversations(replace(cell.spec.workload, num_prompts=1), Vocabulary([0]))
+    workload = cell.spec.workload
+    if workload.dataset_name == "sharegpt" and workload.dataset_path:
+        read_sharegpt(
+            Path(workload.dataset_path)
+        )  # Which conversations fit depends on the model's tokenizer.
+    else:
+        make_conversations(replace(workload, num_prompts=1), Vocabulary([0]))
     if gate := cell.spec.gates.gsm8k:
         lm_eval_folder()
         if gate.data and not gate.data.is_file():
@@ -106,6 +113,8 @@ def _this_machine() -> str:
 def _difference(recipe: Recipe, control: Recipe) -> str:
     model = "@".join(filter(None, (recipe.model.name, recipe.model.revision)))
     changes = [f"model={model}"] if recipe.model != control.model else []
+    if recipe.router != control.router:
+        changes.append(f"policy={recipe.router.policy}")
     for name, role in recipe.roles.items():
         theirs = control.roles[name]
         before = theirs.flags | theirs.switches | theirs.env
@@ -153,7 +162,8 @@ async def _measure(cell: Cell, variant: str, concurrency: int, deployment: Deplo
     return Run(
         variant=variant,
         concurrency=concurrency,
-        figures=summary.summarize(measurement, devices) | server_figures(before, after),
+        figures=summary.summarize(measurement, devices, goodput=workload.goodput)
+        | server_figures(before, after),
         ttfts_ms=[round(o.arrivals[0] * 1000, 3) for o in measurement.outcomes if not o.error],
         failures=summary.failures(measurement),
     )

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from atomlike.bench.goodput import read_limits
+
 _Count = Annotated[int, Meta(ge=1, lt=2**31)]
 _Size = Annotated[int, Meta(ge=0, lt=2**31)]
 _Scale = Annotated[float, Meta(ge=0, le=1e6)]
@@ -17,7 +19,8 @@ def _help(text: str) -> Meta:
 
 class Workload(Struct, frozen=True, kw_only=True):
     dataset_name: Annotated[
-        Literal["random", "agentic", "mooncake"], _help("unrelated prompts, conversations, or a trace")
+        Literal["random", "agentic", "mooncake", "sharegpt"],
+        _help("unrelated prompts, conversations, a trace, or the prompts of a ShareGPT file"),
     ] = "random"
     num_prompts: Annotated[_Count | None, _help("requests to send; default: 1000, or the whole trace")] = None
     num_warmups: Annotated[_Size, _help("unrelated requests sent first, and not counted")] = 0
@@ -44,9 +47,17 @@ class Workload(Struct, frozen=True, kw_only=True):
     agentic_turns: Annotated[_Count, _help("requests in a conversation")] = 8
     agentic_context_len: Annotated[_Size, _help("further tokens that open each conversation")] = 0
 
-    dataset_path: Annotated[str | None, _help("the trace, as JSON lines in Mooncake's format")] = None
+    dataset_path: Annotated[str | None, _help("the ShareGPT file, or the trace in Mooncake's format")] = None
     trace_length_scale: Annotated[_Positive, _help("multiplies the trace's lengths")] = 1.0
     trace_time_scale: Annotated[_Scale, _help("multiplies the trace's timestamps; 0: all at once")] = 1.0
+
+    sharegpt_output_len: Annotated[_Count | None, _help("tokens in a reply; default: as in the file")] = None
+    sharegpt_context_len: Annotated[
+        _Count | None, _help("most tokens in a prompt and its reply; default: 2048, and 1024 in the prompt")
+    ] = None
+
+    # These are milliseconds, by the latency's name. They change what is reported, and not what is sent.
+    goodput: Annotated[dict[str, float], read_limits] = {}
 
     @property
     def chat(self) -> bool:

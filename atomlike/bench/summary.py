@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,10 @@ _LATENCIES = {
     "itl": "gap between chunks",
     "e2el": "end to end",
 }
+_GOODPUT_LABELS = {
+    "  within the goodput limits": "request_goodput",
+    "  as a share of those sent": "good_share",
+}
 
 
 class Devices(NamedTuple):
@@ -33,12 +37,19 @@ class Devices(NamedTuple):
 
 
 def summarize(
-    measurement: Measurement, devices: Devices, percentiles: Sequence[float] = PERCENTILES
+    measurement: Measurement,
+    devices: Devices,
+    percentiles: Sequence[float] = PERCENTILES,
+    goodput: Mapping[str, float] | None = None,
 ) -> Figures:
-    """Failed requests count in `failed`, `error_rate` and the duration, and add no tokens or latencies."""
+    """Failed requests count in `failed`, the shares and the duration, and add no tokens or latencies.
+
+    `goodput` has the limits, in milliseconds, of which a good request meets every one.
+    """
     done = [outcome for outcome in measurement.outcomes if not outcome.error]
     failed, seconds = len(measurement.outcomes) - len(done), measurement.duration
     read, written = sum(o.input_len for o in done), sum(o.output_len for o in done)
+    num_good = sum(_is_good(outcome, goodput) for outcome in done) if goodput else None
     figures: Figures = {
         "duration": seconds,
         "completed": len(done),
@@ -48,6 +59,8 @@ def summarize(
         "total_cached_tokens": sum(o.cached_len for o in done),
         "total_output_tokens": written,
         "request_throughput": len(done) / seconds,
+        "request_goodput": None if num_good is None else num_good / seconds,
+        "good_share": None if num_good is None else num_good / max(1, len(measurement.outcomes)),
         "output_throughput": written / seconds,
         "total_token_throughput": (read + written) / seconds,
         "concurrency": sum(o.latency for o in done) / seconds,
@@ -63,6 +76,12 @@ def summarize(
     tpot = figures["median_tpot_ms"]
     figures["interactivity"] = 1000 / tpot if tpot else None
     return figures
+
+
+def _is_good(outcome: RequestResult, limits: Mapping[str, float]) -> bool:
+    """A reply of one token has no TPOT, so it meets any limit on that."""
+    latencies = _latencies([outcome])
+    return all(seconds <= limit / 1000 for name, limit in limits.items() for seconds in latencies[name])
 
 
 def _latencies(done: list[RequestResult]) -> dict[str, list[float]]:
@@ -113,6 +132,7 @@ def print_summary(figures: Figures, percentiles: Sequence[float]) -> None:
         "  of them cached": "total_cached_tokens",
         "output tokens": "total_output_tokens",
         "requests/s": "request_throughput",
+        **(_GOODPUT_LABELS if figures["request_goodput"] is not None else {}),
         "output tokens/s": "output_throughput",
         "input and output tokens/s": "total_token_throughput",
         "  per device": "tput_per_gpu",

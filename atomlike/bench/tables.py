@@ -14,6 +14,7 @@ _ONE_SERVER = {
     "mean_tpot_ms": "mean TPOT, ms",
     _HIT_RATE: "prefix cache hits, % of input",
 }
+_GOODPUT = {"request_goodput": "goodput, requests/s"}
 _HANDOFF = {
     "step_ms": "step, ms",
     "server_itl_ms": "between tokens, ms",
@@ -40,7 +41,8 @@ def has_handoff(result: CellResult) -> bool:
 
 def tables(result: CellResult) -> list[Table]:
     found = [_table("P/D hand-off, as means", result, _HANDOFF)] if has_handoff(result) else []
-    return [*found, _table("Throughput and latency", result, _ONE_SERVER)] if result.runs else []
+    columns = _ONE_SERVER | (_GOODPUT if result.workload.get("goodput") else {})
+    return [*found, _table("Throughput and latency", result, columns)] if result.runs else []
 
 
 def _table(title: str, result: CellResult, columns: dict[str, str]) -> Table:

@@ -27,6 +27,7 @@ class Vocabulary:
     """What prompts are drawn from: ids, or words with a leading space that are one token in any order."""
 
     pieces: Sequence[str] | Sequence[int]
+    tokenizer: Tokenizer | None = None  # the one that the pieces come from, if any
 
     @cached_property
     def _table(self) -> np.ndarray:
@@ -52,17 +53,19 @@ def choose_vocabulary(model: str, tokenizer: str | None, *, ids: bool, chat: boo
         loaded = Tokenizer.from_file(str(file))
     except Exception as error:  # The library raises nothing narrower.
         raise ConfigError(f"cannot read {file}: {error}") from None
+    loaded.no_truncation()
+    loaded.no_padding()
     ordinary = sorted(set(loaded.get_vocab().values()) - set(loaded.get_added_tokens_decoder()))
     if ids:
-        return Vocabulary(ordinary[:_MAX_WORDS])
+        return Vocabulary(ordinary[:_MAX_WORDS], loaded)
     words = _whole_words(loaded, ordinary[:_MAX_WORDS])
     if len(words) >= _MIN_WORDS:
-        return Vocabulary(words)
+        return Vocabulary(words, loaded)
     if chat:
-        logger.warning("%s has few whole words, so prompts will be longer than asked", file)
-        return common
-    logger.info("%s has few whole words, so prompts are sent as token ids", file)
-    return Vocabulary(ordinary[:_MAX_WORDS])
+        logger.warning("%s has few whole words, so random prompts will be longer than asked", file)
+        return Vocabulary(common.pieces, loaded)
+    logger.info("%s has few whole words, so random prompts are sent as token ids", file)
+    return Vocabulary(ordinary[:_MAX_WORDS], loaded)
 
 
 def _whole_words(tokenizer: Tokenizer, ids: list[int]) -> list[str]:

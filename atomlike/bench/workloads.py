@@ -12,6 +12,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from atomlike.bench.settings import Workload
+from atomlike.bench.sharegpt import sample_exchanges
 from atomlike.bench.vocabulary import Content, Vocabulary
 from atomlike.errors import ConfigError
 
@@ -55,14 +56,18 @@ class TraceRecord(Struct):
 
 
 def make_conversations(workload: Workload, vocabulary: Vocabulary) -> list[BenchConversation]:
-    if (workload.dataset_name == "mooncake") != (workload.dataset_path is not None):
-        raise ConfigError("--dataset-name mooncake and --dataset-path go together")
-    if workload.dataset_path is not None:
+    if (workload.dataset_name in ("mooncake", "sharegpt")) != (workload.dataset_path is not None):
+        raise ConfigError("--dataset-name mooncake or sharegpt and --dataset-path go together")
+    if workload.dataset_name == "mooncake":
         if workload.request_rate != math.inf:
             raise ConfigError("a trace has its own arrival times; use --trace-time-scale, not --request-rate")
-        return _replay(read_trace(Path(workload.dataset_path)), workload, vocabulary)
+        return _replay(read_trace(Path(workload.dataset_path or "")), workload, vocabulary)
     rng = np.random.default_rng([workload.seed, _MEASURED])
-    drawn = list(_draw_conversations(workload, vocabulary, rng))
+    if workload.dataset_name == "sharegpt":
+        exchanges = sample_exchanges(workload, workload.num_prompts or _DEFAULT_PROMPTS, vocabulary, rng)
+        drawn = [[BenchTurn((Passage("user", e.prompt, e.input_len),), e.output_len)] for e in exchanges]
+    else:
+        drawn = list(_draw_conversations(workload, vocabulary, rng))
     gaps = rng.gamma(workload.burstiness, 1 / (workload.request_rate * workload.burstiness), len(drawn))
     return [
         BenchConversation(float(at), turns)

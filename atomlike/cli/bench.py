@@ -12,6 +12,7 @@ import uvloop
 from atomlike import envs
 from atomlike.bench import summary
 from atomlike.bench.client import Client
+from atomlike.bench.goodput import parse_limits
 from atomlike.bench.load import Load, Measurement
 from atomlike.bench.settings import Workload
 from atomlike.bench.vocabulary import choose_vocabulary
@@ -36,10 +37,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     server.add_argument("--num-devices", type=int, default=1, help="for the per-device figures")
     server.add_argument("--prefill-devices", type=int, default=0, help="how many of them only prefill")
 
-    add_flags(parser.add_argument_group("workload"), Workload)
+    add_flags(parser.add_argument_group("workload"), Workload, skip=("goodput",))
 
     results = parser.add_argument_group("results")
     results.add_argument("--metric-percentiles", type=_percentiles, default=(), help="besides 50,90,99")
+    results.add_argument(
+        "--goodput",
+        nargs="+",
+        default=(),
+        metavar="NAME:MS",
+        help="limits on a request's ttft, tpot and e2el",
+    )
     results.add_argument("--percentile-metrics", help="for existing scripts; all four are always reported")
     results.add_argument("--disable-tqdm", action="store_true", help="show no progress bar")
     results.add_argument("--save-result", action="store_true", help="write the figures as JSON")
@@ -57,8 +65,9 @@ def _percentiles(text: str) -> list[float]:
 
 
 def run(args: argparse.Namespace) -> int:
+    settings = {"endpoint": _ENDPOINTS[args.backend]} | given(args, Workload)
     try:
-        workload = msgspec.convert({"endpoint": _ENDPOINTS[args.backend]} | given(args, Workload), Workload)
+        workload = msgspec.convert(settings | {"goodput": parse_limits(args.goodput)}, Workload)
     except msgspec.ValidationError as error:
         problem, _, name = str(error).partition(" - at `$.")
         raise ConfigError(f"--{name.rstrip('`').replace('_', '-')}: {problem}") from None
@@ -74,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
         args.num_devices, args.prefill_devices or args.num_devices, args.num_devices - args.prefill_devices
     )
     percentiles = sorted({*summary.PERCENTILES, *args.metric_percentiles})
-    figures = summary.summarize(measurement, devices, percentiles)
+    figures = summary.summarize(measurement, devices, percentiles, workload.goodput)
     summary.print_summary(figures, percentiles)
     for reason, count in summary.failures(measurement).items():
         print(f"{count} failed: {reason}", file=sys.stderr)

@@ -112,3 +112,27 @@ def test_the_smoke_cell_passes(tmp_path):
     assert {gate["gate"] for gate in result["gates"]} == {"error rate", "mono", "bound"}
     assert all(run["figures"]["landed_to_first_token_ms"] is not None for run in result["runs"])
     assert main(["cells", "report", str(tmp_path)]) == 0
+
+
+def test_a_policy_needs_a_router(run_cell, capsys):
+    with pytest.raises(FileNotFoundError):  # No result is written.
+        run_cell(variants={"a": {"router": {"policy": "round-robin"}}})
+    assert "variants.a.router: the recipe has one server" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_cell_compares_router_policies_on_a_sharegpt_file(run_cell, tmp_path):
+    turns = [{"value": "where is the nearest harbour " * 3}, {"value": "it is to the north of here"}]
+    (tmp_path / "chats.json").write_text(json.dumps([{"conversations": turns}]))
+    result, failed = run_cell(
+        recipe=str(PAIR),
+        variants={name: {"router": {"policy": name}} for name in ("round_robin", "prefix_affinity")},
+        workload={"dataset-name": "sharegpt", "dataset-path": "chats.json", "goodput": "e2el:1e6"},
+        concurrency=1,
+        gates={"bounds": [{"figure": "good_share", "min": 1}, {"figure": "completed", "min": 10, "max": 10}]},
+    )
+    assert (result["status"], failed) == ("passed", set())
+    for name in result["variants"]:
+        assert f"policy {name}" in (tmp_path / f"out/cell.{name}.log").read_text()
+    table = (tmp_path / "out/cell.md").read_text()
+    assert "| policy=prefix_affinity |" in table and "goodput, requests/s" in table
