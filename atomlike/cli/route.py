@@ -8,6 +8,7 @@ from atomlike.cli.api_key import add_key_flag, keys_from_args
 from atomlike.errors import ConfigError
 from atomlike.server.http import sockets
 from atomlike.server.http.limits import MAX_BODY_BYTES, MAX_BUFFERED_BYTES
+from atomlike.server.response_store import DEFAULT_STORE_MIB, STORE_FLAG_HELP
 from atomlike.server.router.app import Router
 from atomlike.server.router.policy import Policy
 from atomlike.server.router.worker_pool import WorkerPool
@@ -41,6 +42,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=MAX_BUFFERED_BYTES >> 20,
         help="MiB that the bodies of all open requests may take up; default: %(default)s",
     )
+    parser.add_argument(
+        "--response-store-mib",
+        type=int,
+        default=DEFAULT_STORE_MIB,
+        help=f"{STORE_FLAG_HELP}; default: %(default)s",
+    )
     add_key_flag(parser)
 
 
@@ -51,8 +58,16 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError("--drain-timeout must be from 0 to 86400 seconds")
     if args.max_buffered_mib << 20 < MAX_BODY_BYTES:
         raise ConfigError(f"--max-buffered-mib must be at least {MAX_BODY_BYTES >> 20}, the largest body")
+    if args.response_store_mib < 0:
+        raise ConfigError("--response-store-mib cannot be negative")
     envs.check()
     pool = WorkerPool(args.prefill, args.decode or args.worker)
-    router = Router(pool, args.policy, keys_from_args(args), args.max_buffered_mib << 20)
+    router = Router(
+        pool,
+        args.policy,
+        keys_from_args(args),
+        args.max_buffered_mib << 20,
+        response_store_bytes=args.response_store_mib << 20,
+    )
     uvloop.run(router.run(sockets.reserve(args.host, args.port), args.drain_timeout))
     return 0

@@ -41,6 +41,7 @@ from atomlike.server.routes.info import (
     StopProfileResponse,
 )
 from atomlike.server.settings import ServerConfig
+from atomlike.server.stored_responses import StoredResponses
 
 _RESET_PREFIX_CACHE = [
     Operation("POST", "/reset_prefix_cache", "Forget every cached prefix", response=StatusResponse),
@@ -68,6 +69,7 @@ class ServerApp(HttpApp):
         self._pool = PreprocessPool(llm.bundle, args)
         self._handlers: set[GenerationHandler] = set()
         self._holds = NamedHolds()
+        self._responses = StoredResponses(self, settings.response_store_mib << 20)
         self._generation_check = GenerationCheck(llm)
         self._context_gauges = ContextGauges() if settings.enable_request_context_metrics else None
         if self._context_gauges is not None:
@@ -119,7 +121,10 @@ class ServerApp(HttpApp):
         self._pool.close()
 
     async def _answer(self, request: RawRequest) -> Response | None:
+        turn = self._responses.begin_on_server(request)
         prepared = await self._prepare(request)
+        if turn is None:  # A turn keeps the body's items until it is stored, so they still count.
+            request.release_body()
         if isinstance(prepared, bytes):
             return json_response(prepared)
         writer_type = ROUTES[request.path].writer
@@ -135,6 +140,8 @@ class ServerApp(HttpApp):
             response = await handler.run(writer_type, self.model, request.events, on_submitted)
         finally:
             self._handlers.discard(handler)
+        if turn and handler.stored_reply:
+            turn.save(handler.stored_reply)
         if (free := handler.kv_releaser()) and (name := request.headers.get(HOLD_ID_HEADER)):
             self._holds.add(request.caller + clean_id(name), free)
         return response
@@ -149,7 +156,7 @@ class ServerApp(HttpApp):
                 decline_ticket(request.chunks)
             raise
         finally:
-            request.release_body()
+            request.chunks.clear()
 
     async def _release_kv(self, request: Request) -> Response:
         if not (name := request.headers.get(HOLD_ID_HEADER)):

@@ -39,6 +39,7 @@ class GenerationHandler:
     def __init__(
         self, llm: ServingLLM, prepared: PreparedRequest[Any], log: RequestLog, metrics: HttpMetrics
     ) -> None:
+        self.stored_reply: bytes | None = None  # After `run`, this is the reply if it is one to store.
         self._llm = llm
         self._log = log
         self._metrics = metrics
@@ -99,6 +100,7 @@ class GenerationHandler:
             if outcome != _FINISHED and (free := self.kv_releaser()):  # Nobody will get the ticket.
                 free()
             if writer is not None:
+                self.stored_reply = writer.stored_reply
                 self._record_ending(writer, outcome)
 
     def _note_transfer(self, ticket: dict[str, Any] | None) -> None:

@@ -27,6 +27,10 @@ class JsonList:
             self.encoded += b"," if self.encoded else b""
             self.encoded += orjson.dumps(some)[1:-1]
 
+    def append_all(self, other: "JsonList") -> None:
+        self.encoded += b"," if self.encoded and other.encoded else b""
+        self.encoded += other.encoded
+
     def fragment(self) -> orjson.Fragment:
         """Return the list as it is now, in a form that `orjson.dumps` only has to copy."""
         return orjson.Fragment(b"".join((b"[", self.encoded, b"]")))

@@ -9,6 +9,7 @@ import orjson
 
 from atomlike.errors import RequestError
 from atomlike.frontend.outputs import Update
+from atomlike.protocol.plan import Logprobs
 from atomlike.protocol.token_ids import count_ids
 from atomlike.server.http.errors import error_body
 from atomlike.server.prepared import Options, PreparedRequest
@@ -24,6 +25,13 @@ _NO_TRANSFER = {"do_remote_prefill": False, "do_remote_decode": False}
 
 def event(data: Json) -> bytes:
     return b"data: %b\n\n" % orjson.dumps(data)
+
+
+def named_events(events: list[Json]) -> bytes:
+    """Frame events that each have a `type`, which is also their name."""
+    return b"".join(
+        b"event: %b\ndata: %b\n\n" % (data["type"].encode(), orjson.dumps(data)) for data in events
+    )
 
 
 def finite(logprob: float) -> float:
@@ -52,6 +60,7 @@ class ReplyWriter(ABC, Generic[Options]):
         self.params = prepared.batch[0].request.params
         self.syntax = prepared.batch[0].syntax
         self.begun: set[int] = set()  # These choices have had a chunk.
+        self.stored_reply: bytes | None = None  # A route whose replies can be stored sets this at the end.
 
     @abstractmethod
     def chunk(self, update: Update) -> bytes:
@@ -91,6 +100,15 @@ class ReplyWriter(ABC, Generic[Options]):
 
     def token_name(self, token: int) -> str:
         return self.tokenizer.token_name(token) if self.tokenizer else f"token_id:{token}"
+
+    def token_logprobs(self, token: int, score: Logprobs) -> Json:
+        """Return a token's entry in the logprobs of a chat completion or a response."""
+        top = list(map(self._scored, score.top_ids, score.top_logprobs))
+        return self._scored(token, score.logprob) | {"top_logprobs": top}
+
+    def _scored(self, token: int, logprob: float) -> Json:
+        raw = list(self.tokenizer.token_bytes(token)) if self.tokenizer else None
+        return {"token": self.token_name(token), "logprob": finite(logprob), "bytes": raw}
 
     @property
     def prompt_tokens(self) -> int:

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from atomlike.errors import ConfigError
 from atomlike.server.http.origins import read_origin
+from atomlike.server.response_store import DEFAULT_STORE_MIB, STORE_FLAG_HELP
 from atomlike.text.formats import (
     REASONING_SIGNATURES,
     TOOL_FORMATS,
@@ -36,6 +37,9 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     drain_timeout: Annotated[
         float, Meta(ge=0, le=86400, description="seconds that running work gets to finish after SIGTERM")
     ] = 30
+    response_store_mib: Annotated[int, Meta(ge=0, le=1 << 20, description=STORE_FLAG_HELP)] = (
+        DEFAULT_STORE_MIB
+    )
     enable_request_context_metrics: Annotated[
         bool, Meta(description="report the context length of each of the latest requests in /metrics")
     ] = False

@@ -249,7 +249,9 @@ async def test_every_route_but_two_needs_the_key():
             assert (await client.request(method, path, json=body)).status == (
                 200 if path in OPEN_PATHS else 401
             )
-            assert (await client.request(method, path, json=body, headers={"x-api-key": "k"})).status == 200
+            if "{" not in path:  # The others need an id that exists.
+                reply = await client.request(method, path, json=body, headers={"x-api-key": "k"})
+                assert reply.status == 200
     assert {headers["x-api-key"] for _, headers in worker.requests} == {"k"}
 
 
@@ -290,6 +292,7 @@ async def test_the_router_describes_the_servers_routes_with_their_types():
         paths = (await (await client.get("/openapi.json")).json())["paths"]
     forwarded = {"/v1/models", "/server_info", "/get_server_info", "/get_model_info"}
     own = {"/health", "/metrics", "/openapi.json", "/start_profile", "/stop_profile"}
+    own |= {"/v1/models/{id}", "/v1/responses/{id}", "/v1/responses/{id}/input_items"}
     assert set(paths) == {*ROUTES, *forwarded, *own, "/reset_prefix_cache", "/flush_cache"}
     replies = paths[PATH]["post"]["responses"]["200"]["content"]
     assert replies["application/json"]["schema"]["$ref"].endswith("/CompletionResponse")

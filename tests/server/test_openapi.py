@@ -15,7 +15,7 @@ from atomlike.server.http.auth import Keys
 from atomlike.server.http.listener import listening
 from atomlike.server.routes import ROUTES
 from atomlike.server.settings import ServerConfig
-from tests.server.tools import HELLO, KEYS, SPEECH, TOOLS, WEATHER, long_model
+from tests.server.tools import FLAT_TOOLS, HELLO, KEYS, SPEECH, TOOLS, WEATHER, long_model
 from tests.support.processes import Service
 
 SHORT = {"max_tokens": 12, "seed": 1, "ignore_eos": True}
@@ -40,6 +40,11 @@ BODIES = {
         {"messages": HELLO, "logprobs": True, "top_logprobs": 2, **SHORT, **IDS, **USAGE},
         {"messages": HELLO, "tools": TOOLS, "choice": [SPEECH]},
         {"messages": HELLO, "tools": TOOLS, "choice": [SPEECH.partition("\n")[2]], **NO_THINKING},
+    ],
+    "/v1/responses": [
+        {"input": "Hi", "top_logprobs": 2, **SHORT, **IDS},
+        {"input": "Hi", "tools": FLAT_TOOLS, "choice": [SPEECH], "include": ["reasoning.encrypted_content"]},
+        {"input": "Hi", "tools": [{"type": "custom", "name": "weather"}], "choice": [SPEECH]},
     ],
     "/v1/messages": [
         {"messages": HELLO, **SHORT, **IDS},
@@ -97,7 +102,7 @@ def test_replies_events_and_errors_match_the_schema(server, path):
     checker.check(path, {"tokens": 5, "top_p": "high"}, status=400)
 
 
-@pytest.mark.parametrize("path", ["/v1/completions", "/v1/messages"])
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/messages", "/v1/responses"])
 def test_an_error_inside_a_stream_matches_the_schema(server, path):
     too_complex = {"type": "object", "properties": {i: {} for i in range(600)}}
     body = {
@@ -108,7 +113,10 @@ def test_an_error_inside_a_stream_matches_the_schema(server, path):
         "stream": True,
     }
     body |= {"json_schema": too_complex, "output_format": {"type": "json_schema", "schema": too_complex}}
-    assert SchemaChecker(server).check(path, body)[-1]["error"]["code"] == 400
+    if path == "/v1/responses":
+        body |= {"input": body.pop("prompt"), **NO_THINKING}
+    events = SchemaChecker(server).check(path, body)
+    assert events[-2 if path == "/v1/responses" else -1]["error"]["code"] == 400
 
 
 def test_replies_without_a_tokenizer_match_the_schema(keyed):
@@ -132,7 +140,14 @@ def test_control_routes_and_tickets_match_the_schema(server, tmp_path):
             ["/start_profile", "/stop_profile"],
         )
         gets += ["/health_generate", "/get_server_info", "/get_model_info", "/get_load"]
-        others = {"/metrics", "/openapi.json", "/release_kv", "/v1/models/{id}"}
+        others = {
+            "/metrics",
+            "/openapi.json",
+            "/release_kv",
+            "/v1/responses/{id}",
+            "/v1/responses/{id}/input_items",
+            "/v1/models/{id}",
+        }
         assert set(checker.document["paths"]) == {*ROUTES, *gets, *posts, *others}
         for path in gets:
             checker.check(path)

@@ -36,6 +36,7 @@ TOOLS = [
     {"type": "function", "function": {"name": "weather", "description": "Today's", "parameters": WEATHER}},
     {"type": "function", "function": {"name": "now", "description": "The time", "parameters": {}}},
 ]
+FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in TOOLS]  # As /v1/responses takes them.
 SPEECH = (
     "<think>Hm 🙂.</think>Let me see.\n"
     '<tool_call>{"name": "weather", "arguments": {"city": "Zürich"}}</tool_call>'

@@ -32,7 +32,7 @@ class Keys:
         if not self._digests or path in OPEN_PATHS:
             return ""
         scheme, _, credentials = headers.get("authorization", "").partition(" ")
-        offered = [credentials if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        offered = _offered_keys(headers)
         # Headers are decoded as Latin-1, which is what some clients send. Others send UTF-8.
         offered += [key.encode("latin-1").decode(errors="surrogateescape") for key in offered]
         # A browser cannot send either header when it opens a page, but it can ask its user for a password.
@@ -45,6 +45,16 @@ class Keys:
         raise RequestError(
             None, "a valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key`", 401
         )
+
+
+def offered_keys_digest(headers: Mapping[str, str]) -> str:
+    """Name a caller by keys that only another service can check. The same key gives the same name."""
+    return _digest("\n".join(sorted({key.strip() for key in _offered_keys(headers)} - {""})))
+
+
+def _offered_keys(headers: Mapping[str, str]) -> list[str]:
+    scheme, _, credentials = headers.get("authorization", "").partition(" ")
+    return [credentials if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
 
 
 def _basic_password(credentials: str) -> str:

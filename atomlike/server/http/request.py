@@ -67,10 +67,14 @@ class RawRequest(Request):
             ) from None
 
     def _keep(self, chunk: bytes) -> None:
-        budget = self._budget
         self.chunks.append(chunk)
-        self.body_size += len(chunk)
-        budget.used_bytes += len(chunk)
+        self.count_body_bytes(len(chunk))
+
+    def count_body_bytes(self, num_bytes: int) -> None:
+        """A handler that adds to the body calls this, so that the body's limits cover the addition."""
+        budget = self._budget
+        self.body_size += num_bytes
+        budget.used_bytes += num_bytes
         if self.body_size > MAX_BODY_BYTES:  # The middleware sees only the size before inflating.
             raise too_large()
         if budget.used_bytes > budget.max_bytes and self.body_size > SMALL_BODY_BYTES:

@@ -24,6 +24,7 @@ from atomlike.server.http.openapi import Operation
 from atomlike.server.http.process import first_of, raise_open_files_limit, stop_signals
 from atomlike.server.http.request import RawRequest
 from atomlike.server.http.responses import json_response
+from atomlike.server.response_store import DEFAULT_STORE_MIB
 from atomlike.server.router.broadcast import BroadcastResponse, broadcast
 from atomlike.server.router.forwarder import RequestForwarder
 from atomlike.server.router.policy import Policy
@@ -31,6 +32,7 @@ from atomlike.server.router.retries import RetryBudget
 from atomlike.server.router.worker_pool import WorkerPool
 from atomlike.server.routes import ROUTES
 from atomlike.server.routes.info import GET_MODEL, HealthResponse, ModelInfo, ModelList, ServerInfo
+from atomlike.server.stored_responses import StoredResponses
 from atomlike.server.whole_reply import whole_response
 
 _FORWARDED = (
@@ -62,6 +64,7 @@ class Router:
         keys: Keys,
         max_buffered_bytes: int = MAX_BUFFERED_BYTES,
         allowed_origins: Iterable[str] = (),
+        response_store_bytes: int = DEFAULT_STORE_MIB << 20,
     ) -> None:
         self._pool = pool
         self._policy = policy
@@ -72,6 +75,7 @@ class Router:
         metrics = HttpMetrics("atomlike:router_", ("complete", "abort", "error"))
         metrics.registry.register(self)
         self.app = HttpApp("router", keys, max_buffered_bytes, metrics, allowed_origins)
+        self._responses = StoredResponses(self.app, response_store_bytes, keys_checked_later=True)
         for path, route in ROUTES.items():
             self.app.add_raw_route(
                 route.operation(path), self._generate if route.runs_model else self._forward
@@ -129,7 +133,7 @@ class Router:
             status = None  # It stays None if the client leaves.
             try:
                 async with self._until_shutdown():
-                    reply = await forwarder.generate()
+                    reply = await forwarder.generate(self._responses)
                 status = 200 if reply is None else reply.status_code
                 return None if reply is None else self._within_budget(reply)
             except RequestError as error:

@@ -11,7 +11,6 @@ from starlette.responses import Response
 
 from atomlike.errors import RequestError
 from atomlike.server.holds import HOLD_ID_HEADER, RELEASE_PATH
-from atomlike.server.http.errors import error_event
 from atomlike.server.http.request import RawRequest
 from atomlike.server.http.responses import EVENT_STREAM, error_response
 from atomlike.server.raw_json import Fields, encode, read, split_request
@@ -25,10 +24,17 @@ from atomlike.server.router.failures import (
 )
 from atomlike.server.router.headers import headers_for_client, headers_for_worker
 from atomlike.server.router.policy import Policy, choose, prefix_hashes
+from atomlike.server.router.responses_tracker import ResponsesTracker
 from atomlike.server.router.retries import PROGRESS_TOKENS, RetryBudget
 from atomlike.server.router.stream_tracker import StreamTracker
 from atomlike.server.router.worker_pool import RemoteWorker, WorkerCall, WorkerPool
 from atomlike.server.routes import ROUTES
+from atomlike.server.stored_responses import (
+    RESPONSES_PATH,
+    ROUTER_STORES_HEADER,
+    ResponseTurn,
+    StoredResponses,
+)
 
 
 class RequestForwarder:
@@ -52,6 +58,7 @@ class RequestForwarder:
         self._hold: tuple[RemoteWorker, dict[str, str]] | None = None
         self._last_refusal: Response | None = None  # This is the latest 408, 429 or 5xx from a worker.
         self._last_problem = f"no {pool.decode_workers[0].role} server is healthy"
+        self._tracker: StreamTracker | None = None
         self._unsent = b""  # These events are recorded as sent, but their write has not completed.
 
     async def forward(self) -> Response:
@@ -63,13 +70,19 @@ class RequestForwarder:
                 return await self._fetch(worker, body)
         return self._give_up()
 
-    async def generate(self) -> Response | None:
+    async def generate(self, responses: StoredResponses) -> Response | None:
         """Answer a generating request. Returns None if the answer was streamed."""
+        body, turn = split_request(self._take_body()), None
+        if self._path == RESPONSES_PATH:
+            turn = responses.begin(self._request, body)
+            self._headers[ROUTER_STORES_HEADER] = "1"
         try:
-            reply = await self._generate(split_request(self._take_body()))
+            reply = await self._generate(body, turn)
         finally:
             self._release_hold()
         if not self._request.events.started:
+            if turn and reply is not None and reply.status_code == 200:
+                turn.save(bytes(reply.body))
             return reply
         if reply is None:
             await self._request.events.end(self._unsent)
@@ -80,7 +93,8 @@ class RequestForwarder:
     async def fail_stream(self, error: RequestError) -> None:
         """End a stream with an error event, because its status has already been sent."""
         self.stream_ending = "error"
-        await self._request.events.end(self._unsent + error_event(error, self._path))
+        assert self._tracker is not None
+        await self._request.events.end(self._unsent + self._tracker.error_events(error))
 
     def _take_body(self) -> bytes:
         """The body is kept for failovers, so it counts against the router's budget until the request ends."""
@@ -88,16 +102,13 @@ class RequestForwarder:
         self._request.chunks.clear()
         return body
 
-    async def _generate(self, body: Fields) -> Response | None:
+    async def _generate(self, body: Fields, turn: ResponseTurn | None) -> Response | None:
         body.pop("kv_transfer_params", None)  # A client must not be able to direct a KV transfer.
         if self._policy == "prefix_affinity":
             self._prefixes = list(prefix_hashes(bodies.prompt_bytes(body)))
         if not ROUTES[self._path].generates:
             return await self._embed(encode(body))
-        tracker = None
-        if read(body, "stream", bool):
-            bodies.ensure_seed(self._path, body)
-            tracker = StreamTracker(self._path, body, always_ids=not self._pool.has_tokenizer)
+        tracker = self._tracker = self._track(body, turn) if read(body, "stream", bool) else None
         while self._retries.candidates(self._pool.decode_workers):
             ticket = await self._prefill(body)
             if isinstance(ticket, Response):
@@ -114,6 +125,13 @@ class RequestForwarder:
                 async with self._attempt(worker):
                     return await self._stream(worker, tracker.next_request(), tracker)
         return self._give_up()
+
+    def _track(self, body: Fields, turn: ResponseTurn | None) -> StreamTracker:
+        bodies.ensure_seed(self._path, body)
+        always_ids = not self._pool.has_tokenizer
+        return (
+            ResponsesTracker(body, turn, always_ids) if turn else StreamTracker(self._path, body, always_ids)
+        )
 
     async def _embed(self, body: bytes) -> Response:
         """An embedding is all prefill, so one worker makes it: a prefill worker, if there is one."""

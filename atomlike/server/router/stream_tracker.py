@@ -8,6 +8,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
+from atomlike.errors import RequestError
+from atomlike.server.http.errors import error_event
 from atomlike.server.raw_json import Fields, encode, nested, read, split_fields
 from atomlike.server.router.body import count_choices
 from atomlike.server.router.failures import WorkerFailed, failure_for
@@ -25,17 +27,17 @@ class _EventMetaInfo(Struct):
     finish_reason: Any = None
 
 
-class _StreamEvent(_EventChoice):
+class StreamEvent(_EventChoice):
     """The fields that the router reads from an event, whichever route it belongs to."""
 
     choices: list[_EventChoice] = []
-    type: str | None = None  # Only /v1/messages has this.
+    type: str | None = None  # Only /v1/messages and /v1/responses have this.
     output_ids: list[int] | None = None  # Only /generate has this. It holds all of the ids so far.
     meta_info: _EventMetaInfo | None = None
     error: dict[str, Any] | None = None
 
 
-_EVENT = msgspec.json.Decoder(_StreamEvent)
+_EVENT = msgspec.json.Decoder(StreamEvent)
 
 
 class StreamTracker:
@@ -66,6 +68,7 @@ class StreamTracker:
         self._earlier_logprobs: dict[int, dict[str, Any]] = {}
         self._partial = bytearray()  # The start of an event whose end has not arrived yet.
         self._held: list[bytes] = []
+        self._num_released = 0
 
     def next_request(self) -> Fields:
         """Return the body for the next worker, which either starts the stream or resumes it."""
@@ -109,11 +112,19 @@ class StreamTracker:
             for event in events:
                 if self._hold(event):
                     ready += self._held
+                    self._num_released += len(self._held)
                     self._held.clear()
                     self.has_output = True
         except WorkerFailed as error:
             return b"".join(ready), error
         return b"".join(ready), None
+
+    def error_events(self, error: RequestError) -> bytes:
+        """Return the events with which the router itself ends the stream."""
+        return error_event(error, self._path)
+
+    def _is_last(self, event: StreamEvent) -> bool:
+        return event.type == "message_stop" or event.error is not None
 
     def _hold(self, raw: bytes) -> bool:
         """Record and hold one event. Returns True if the held events can now be released."""
@@ -131,7 +142,7 @@ class StreamTracker:
             if status == 429 or status not in range(400, 500):
                 raise failure_for(status, "engine_died" in event.error, str(event.error.get("message")))
             self.has_error = True
-        self.ended |= event.type == "message_stop" or event.error is not None
+        self.ended |= self._is_last(event)
         choice = event.choices[0] if event.choices else event
         if (event.choices or event.output_ids is not None) and choice.index in self._finished:
             return False  # A worker that resumes a stream reports finished choices again.

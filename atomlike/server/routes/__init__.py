@@ -15,7 +15,10 @@ from atomlike.server.prepared import PreparedRequest
 from atomlike.server.reply import ReplyWriter
 from atomlike.server.routes import chat, completions, embeddings, generate, messages, messages_writer, tokens
 from atomlike.server.routes.openai_writer import OpenAIOptions
-from atomlike.server.schemas import anthropic, openai, sglang
+from atomlike.server.routes.responses import preparation as responses_preparation
+from atomlike.server.routes.responses.request import ResponsesRequest
+from atomlike.server.routes.responses.writer import ResponsesWriter
+from atomlike.server.schemas import anthropic, openai, responses, sglang
 
 
 class Route(NamedTuple):
@@ -60,6 +63,15 @@ ROUTES = {
         prepare=chat.prepare,
         prepared_type=PreparedRequest[OpenAIOptions],
         writer=chat.ChatWriter,
+    ),
+    "/v1/responses": Route(
+        "Answer a conversation, in the format that OpenAI's agents use",
+        request=ResponsesRequest,
+        response=responses.ResponseObject,
+        event=responses.ResponsesEvent,
+        prepare=responses_preparation.prepare,
+        prepared_type=PreparedRequest[responses_preparation.ResponsesOptions],
+        writer=ResponsesWriter,
     ),
     "/v1/messages": Route(
         "Answer a conversation, in Anthropic's format",

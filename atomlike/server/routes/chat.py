@@ -12,7 +12,7 @@ from atomlike.server.fields import OpenAIRequest
 from atomlike.server.json_list import JsonList
 from atomlike.server.prepared import PreparedRequest, make_batch, make_prepared
 from atomlike.server.prompts import find_prompts
-from atomlike.server.reply import Json, finite
+from atomlike.server.reply import Json
 from atomlike.server.routes.openai_writer import OpenAIOptions, OpenAIWriter
 
 
@@ -98,15 +98,7 @@ class ChatWriter(OpenAIWriter[OpenAIOptions]):
 
     def _logprobs(self, update: Update) -> orjson.Fragment:
         # Tokens that are being replayed have no logprobs, because another server sent those.
-        return JsonList(
-            self._scored(token, score.logprob)
-            | {"top_logprobs": list(map(self._scored, score.top_ids, score.top_logprobs))}
-            for token, score in zip(update.token_ids, update.logprobs or (), strict=False)
-        ).fragment()
-
-    def _scored(self, token: int, logprob: float) -> Json:
-        raw = list(self.tokenizer.token_bytes(token)) if self.tokenizer else None
-        return {"token": self.token_name(token), "logprob": finite(logprob), "bytes": raw}
+        return JsonList(map(self.token_logprobs, update.token_ids, update.logprobs or ())).fragment()
 
 
 def _call(call: ToolCall, stream: bool) -> Json:

@@ -8,7 +8,7 @@ import orjson
 from atomlike.errors import RequestError
 from atomlike.frontend.outputs import Update
 from atomlike.server.http.errors import error_body
-from atomlike.server.reply import Json, ReplyWriter
+from atomlike.server.reply import Json, ReplyWriter, named_events
 from atomlike.text.formats import OutputPiece
 
 # For each kind of parsed piece, this gives its block's type, its delta's type and the delta's key.
@@ -18,12 +18,6 @@ _BLOCKS = {
     "arguments": ("tool_use", "input_json_delta", "partial_json"),
 }
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-
-
-def _events(events: list[Json]) -> bytes:
-    return b"".join(
-        b"event: %b\ndata: %b\n\n" % (data["type"].encode(), orjson.dumps(data)) for data in events
-    )
 
 
 class MessagesWriter(ReplyWriter[None]):
@@ -50,13 +44,13 @@ class MessagesWriter(ReplyWriter[None]):
         if self.prepared.return_token_ids:
             events = events or [{"type": "ping"}]
             events[-1]["token_ids"] = update.token_ids
-        return _events(events)
+        return named_events(events)
 
     def closing(self) -> bytes:
         return b""
 
     def failure(self, error: RequestError) -> bytes:
-        return _events([error_body(error, "/v1/messages")])
+        return named_events([error_body(error, "/v1/messages")])
 
     def whole(self, choices: list[Update]) -> Json:
         [update] = choices
