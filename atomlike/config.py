@@ -13,6 +13,12 @@ from atomlike import hub
 from atomlike.errors import ConfigError, hint
 
 _Count = Annotated[int, Meta(ge=1, lt=2**31)]
+JSON_SETTINGS = (
+    "hf_overrides",
+    "kv_transfer_config",
+    "default_chat_template_kwargs",
+    "override_generation_config",
+)
 
 
 def _help(text: str, *aliases: str) -> Meta:
@@ -63,7 +69,20 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1), _help("share of a GPU's memory to use")] = 0.9
     enable_prefix_caching: Annotated[bool, _help("reuse the KV of prompt prefixes seen before")] = True
     skip_tokenizer_init: Annotated[bool, _help("take and return token ids only")] = False
+    tokenizer: Annotated[str | None, _help("a Hugging Face id or a folder; default: the model")] = None
+    tokenizer_revision: Annotated[str | None, _help("--revision, for the tokenizer")] = None
     chat_template: Annotated[str | None, _help("a Jinja template, or a file that holds one")] = None
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any], _help("JSON: template variables, for requests that do not set them")
+    ] = {}
+    generation_config: Annotated[
+        str, Meta(min_length=1), _help("sampling defaults: none, auto for the checkpoint's, or a folder")
+    ] = "none"
+    override_generation_config: Annotated[dict[str, Any], _help("JSON merged over those defaults")] = {}
+    seed: Annotated[
+        Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None,
+        _help("make the requests that have no seed reproducible"),
+    ] = None
     trust_remote_code: Annotated[bool, _help("let a checkpoint's own tokenizer code run")] = False
     hf_overrides: Annotated[dict[str, Any], _help("JSON merged over config.json")] = {}
     load_dummy: Annotated[bool, _help("use seeded random weights, and read none")] = False
@@ -85,13 +104,19 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         """Worker processes in one replica."""
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
+    @property
+    def tokenizer_source(self) -> tuple[str, str | None]:
+        """The hub id or folder that has the tokenizer and the chat template, and its revision."""
+        name = self.tokenizer or self.model
+        return name, self.tokenizer_revision or (self.revision if name == self.model else None)
+
 
 def make_config(**settings: Any) -> EngineConfig:
     """Build settings from keywords, refusing any that are unknown, mistyped or cannot work together."""
     for name, value in settings.items():
         if isinstance(value, os.PathLike):
             settings[name] = os.fspath(value)
-        elif name in ("hf_overrides", "kv_transfer_config") and isinstance(value, str):
+        elif name in JSON_SETTINGS and isinstance(value, str):
             try:
                 settings[name] = json.loads(value)
             except ValueError as error:
@@ -142,7 +167,14 @@ def pin_revisions(config: EngineConfig) -> EngineConfig:
         draft_commit = None
     elif config.draft_model != config.model or config.draft_revision not in (None, config.revision):
         draft_commit = hub.resolve(config.draft_model, config.draft_revision)
-    return msgspec.structs.replace(config, revision=commit, draft_revision=draft_commit)
+    pinned = msgspec.structs.replace(config, revision=commit, draft_revision=draft_commit)
+    if config.tokenizer_source == (config.model, config.revision) or config.skip_tokenizer_init:
+        return msgspec.structs.replace(pinned, tokenizer=None, tokenizer_revision=None)
+    name, revision = config.tokenizer_source
+    try:
+        return msgspec.structs.replace(pinned, tokenizer=name, tokenizer_revision=hub.resolve(name, revision))
+    except ConfigError as error:
+        raise ConfigError(f"--tokenizer: {error}") from None
 
 
 def _refusals(config: EngineConfig) -> Iterator[tuple[bool, str]]:
@@ -152,7 +184,10 @@ def _refusals(config: EngineConfig) -> Iterator[tuple[bool, str]]:
     yield config.method == "draft" and not config.draft_model, "--method draft needs --draft-model"
     yield config.method != "draft" and bool(config.draft_model), "--draft-model needs --method draft"
     yield bool(config.draft_revision and not config.draft_model), "--draft-revision needs --draft-model"
-    yield "" in (config.revision, config.draft_revision), "a revision cannot be empty"
+    yield (
+        "" in (config.revision, config.draft_revision, config.tokenizer_revision),
+        "a revision cannot be empty",
+    )
     yield (
         config.skip_tokenizer_init and config.chat_template is not None,
         "--chat-template needs a tokenizer; drop it or --skip-tokenizer-init",

@@ -62,7 +62,7 @@ def locate(model: str, revision: str | None = None, *, weights: bool = False) ->
     if folder is None:
         from huggingface_hub import snapshot_download
 
-        folder = cached(model, revision) if re.fullmatch("[0-9a-f]{40}", revision or "") else None
+        folder = cached(model, revision) if _is_commit(revision) else None
         with _explained(model, revision):
             folder = folder or _current_snapshot(model, revision or "main")
             if weights and not all((folder / name).exists() for name in weight_files(folder)):
@@ -70,6 +70,18 @@ def locate(model: str, revision: str | None = None, *, weights: bool = False) ->
     if not (folder / "config.json").is_file():
         raise ConfigError(f"model {model!r} has no config.json")
     return folder
+
+
+def locate_tokenizer(name: str, revision: str | None = None) -> Path:
+    """Like `locate`, for a folder or a repository that may hold a tokenizer alone, with no config.json."""
+    if folder := _folder(name) or (cached(name, revision) if _is_commit(revision) else None):
+        return folder
+    with _explained(name, revision):
+        return _current_snapshot(name, revision or "main")
+
+
+def _is_commit(revision: str | None) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{40}", revision or ""))
 
 
 def cached(model: str, revision: str | None = None) -> Path | None:

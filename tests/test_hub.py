@@ -164,3 +164,13 @@ def test_a_gpu_recipe_reads_config_json_from_a_cached_checkpoint(hub, python, tm
     assert "does not divide" in run("render", path, env=hub.env(tmp_path)).stderr
     assert "--revision v1" in run("render", path, env=hub.env(tmp_path / "empty")).stdout
     assert hub.requests == []
+
+
+def test_a_tokenizer_has_its_own_revision_and_needs_no_config(hub, python):
+    model, tokenizer = hub.commit("main", FILES), hub.commit("v2", {"tokenizer.json": b"{}"})
+    found = python(
+        "from atomlike.config import *",
+        "for own in {}, {'tokenizer': 'a/b'}, {'tokenizer': 'c/d', 'tokenizer_revision': 'v2'}:",
+        "    print(locate_tokenizer(*pin_revisions(make_config(model='a/b', **own)).tokenizer_source).name)",
+    )
+    assert found.split() == [model, model, tokenizer]

@@ -53,8 +53,8 @@ def test_settings_that_cannot_work_name_the_cause(settings, message):
 
 
 def test_a_sampling_option_given_to_the_engine_is_sent_to_its_place():
-    with pytest.raises(ConfigError, match=r"SamplingParams\(seed=\.\.\.\)"):
-        LLM("m", seed=0)
+    with pytest.raises(ConfigError, match=r"SamplingParams\(top_p=\.\.\.\)"):
+        LLM("m", top_p=0.5)
 
 
 @pytest.mark.parametrize(

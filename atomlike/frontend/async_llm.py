@@ -87,7 +87,7 @@ class AsyncLLM:
         reasoning_parser: str = "auto",
         **settings: Any,
     ) -> None:
-        for name in sorted(settings.keys() & set(SamplingParams.__struct_fields__)):
+        for name in sorted(settings.keys() & set(SamplingParams.__struct_fields__) - {"seed"}):
             raise ConfigError(f"{name!r} is set for each request, with SamplingParams({name}=...)")
         self._config = make_config(model=model, **settings)
         # Refuse an unknown parser name now, and not after the model has loaded.

@@ -21,6 +21,7 @@ from atomlike.frontend.output_budget import OutputAccount, OutputBudget
 from atomlike.frontend.output_collector import RequestOutputCollector
 from atomlike.frontend.request_size import request_bytes
 from atomlike.frontend.routing import best_target, prefix_hashes, record_choice
+from atomlike.frontend.seeds import RequestSeeds
 from atomlike.protocol import metrics
 from atomlike.protocol.engine_messages import (
     AbortRequest,
@@ -67,6 +68,7 @@ class EngineClient:
         self._loop = asyncio.get_running_loop()
         self.output_budget = OutputBudget()
         self._ids = itertools.count()
+        self._seeds = None if config.seed is None else RequestSeeds(config.seed)
         self._open: dict[int, _OpenRequest] = {}
         self._prompt_bytes = 0
         self._replies: dict[int, asyncio.Future[EngineReply]] = {}
@@ -128,6 +130,8 @@ class EngineClient:
         replicas, size = self._replicas_of(rank), request_bytes(request)
         if limited:
             replicas = self._with_room(replicas, request, size)
+        if self._seeds:
+            request = self._seeds.seeded(request)
         prefixes = []
         if self._has_affinity:
             # The last hash ends wherever the prompt does, so a later turn of its conversation never has it.

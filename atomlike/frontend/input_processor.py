@@ -64,6 +64,7 @@ class InputProcessor:
     def __init__(self, bundle: TokenizerBundle, info: WorkerInfo, *, inline: bool = False) -> None:
         """An `inline` processor runs on an event loop, and raises `InlineBudgetExceeded` for slow work."""
         self.tokenizer = bundle.tokenizer
+        self.defaults = bundle.defaults
         self.info = info
         self._bundle = bundle
         self._inline = inline
@@ -134,7 +135,7 @@ class InputProcessor:
                 tools=conversation.tools,
                 add_generation_prompt=conversation.add_generation_prompt,
                 continue_final_message=conversation.continue_final_message,
-                variables=conversation.chat_template_kwargs,
+                variables={**self.defaults.template_kwargs, **(conversation.chat_template_kwargs or {})},
                 cpu_seconds=_INLINE_CPU_SECONDS if self._inline else TEMPLATE_CPU_SECONDS,
             )
         except OutOfTime:
@@ -156,7 +157,7 @@ class InputProcessor:
             raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
         if isinstance(prompt, bytes | bytearray):
             raise RequestError("prompt", "must be a string or a list of token ids")
-        params = params or SamplingParams()
+        params = params or self.defaults.params()
         if isinstance(prompt, str):
             packed = self.encode(prompt, "prompt", truncation=self._truncation_of(params))
         else:
@@ -169,7 +170,7 @@ class InputProcessor:
         """Make the request for a call to `chat`. `request_fields` are passed to `make_requests`."""
         chat_options = {name: value for name, value in options.items() if name not in _CONSTRAINT_KINDS}
         conversation = ChatInput(messages=messages, **chat_options)
-        params = params or SamplingParams()
+        params = params or self.defaults.params()
         return self.make_requests(
             [self.encode_chat(conversation, truncation=self._truncation_of(params))],
             params,
@@ -236,7 +237,7 @@ class InputProcessor:
                 own = replace(own, max_tokens=None)  # The answer is cut short too, as it is in vLLM.
             request = EngineCoreRequest(
                 prompt=prompt,
-                params=own,
+                params=self.defaults.limited(own, context_length(self.info) - count_ids(prompt)),
                 cache_salt=cache_salt or "",
                 grammar=grammar,
                 token_masks=token_masks,

@@ -1,10 +1,12 @@
 """A model's tokenizer, chat template and output formats. They load while the engine starts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from atomlike import hub
 from atomlike.config import EngineConfig
+from atomlike.errors import ConfigError, RequestError
+from atomlike.frontend.request_defaults import RequestDefaults, load_defaults
 from atomlike.models.loader.checkpoint import read_config
 from atomlike.models.registry import read_spec
 from atomlike.text.chat import ChatTemplate, load_template
@@ -21,6 +23,7 @@ class TokenizerBundle:
     template: ChatTemplate | None
     tool_format: str | None
     reasoning_format: str | None
+    defaults: RequestDefaults = field(default_factory=RequestDefaults)
 
 
 def load_bundle(
@@ -31,8 +34,11 @@ def load_bundle(
         folder = hub.locate(config.model, config.revision)
         # If the model is unsupported and also has no tokenizer, the first is the more useful error.
         read_spec(read_config(config))
-        tokenizer = load_tokenizer(folder, trust_remote_code=config.trust_remote_code)
-        template = load_template(folder, tokenizer, config.chat_template)
+        source = hub.locate_tokenizer(*config.tokenizer_source)
+        tokenizer = load_tokenizer(source, trust_remote_code=config.trust_remote_code)
+        template = load_template(source, tokenizer, config.chat_template)
+    if template and config.default_chat_template_kwargs:
+        _check_variables(template, config)
     # "auto" recognizes a format by its markers in the template and among the added tokens.
     evidence = template.source if template else "", " ".join(tokenizer.added if tokenizer else ())
     return TokenizerBundle(
@@ -41,4 +47,14 @@ def load_bundle(
         template,
         choose_tool_format(tool_call_parser, *evidence),
         choose_reasoning_format(reasoning_parser, *evidence),
+        load_defaults(config),
     )
+
+
+def _check_variables(template: ChatTemplate, config: EngineConfig) -> None:
+    """Refuse at start-up a default that every request would be blamed for."""
+    try:
+        template.render([{"role": "user", "content": "Hi"}], variables=config.default_chat_template_kwargs)
+    except RequestError as error:
+        if error.field == "chat_template_kwargs":
+            raise ConfigError(f"--default-chat-template-kwargs: {error.reason}") from None

@@ -15,7 +15,6 @@ from atomlike.frontend.input_processor import InputProcessor, ProcessedRequest, 
 from atomlike.frontend.output_budget import check_output_size, token_bytes
 from atomlike.protocol.engine_messages import EngineCoreRequest
 from atomlike.protocol.executor import context_length
-from atomlike.protocol.sampling import SamplingParams
 from atomlike.protocol.token_ids import count_ids, unpack_ids
 from atomlike.server.fields import BaseRequest
 from atomlike.server.prompts import ID_KEYS, MAX_SEQUENCES
@@ -68,7 +67,7 @@ def make_batch(
         # A router sets `max_tokens` to 1 for prefill, and may leave in a `min_tokens` that contradicts it.
         sampling = sampling | {"max_tokens": None}
     with renaming_fields(field_names):
-        params = SamplingParams(**sampling)
+        params = inputs.defaults.params(**sampling)
         if len(prompts) * params.n > MAX_SEQUENCES:
             raise RequestError("n", f"times the number of prompts must be at most {MAX_SEQUENCES}")
         return inputs.make_requests(

@@ -221,7 +221,7 @@ class _GrammarVocabulary:
 def grammar_tokenizer(config: EngineConfig, vocab_size: int, eos_token_ids: Sequence[int]) -> Any:
     """The `llguidance.LLTokenizer` that these grammars are compiled against."""
     tokenizer = load_tokenizer(
-        hub.locate(config.model, config.revision), trust_remote_code=config.trust_remote_code
+        hub.locate_tokenizer(*config.tokenizer_source), trust_remote_code=config.trust_remote_code
     )
     vocabulary = _GrammarVocabulary(tokenizer, vocab_size, eos_token_ids)
     return llguidance.LLTokenizer(
