@@ -9,29 +9,24 @@ from msgspec.structs import replace
 
 from atomlike.errors import RequestError
 from atomlike.frontend.batches import naming_prompt
-from atomlike.frontend.input_processor import InputProcessor, ProcessedRequest, replace_surrogates
+from atomlike.frontend.input_processor import InputProcessor, ProcessedRequest
 from atomlike.frontend.validation import check_encodable
 from atomlike.protocol.engine_messages import EngineCoreRequest
 from atomlike.protocol.executor import context_length
 from atomlike.protocol.pooling import PoolingParams
 from atomlike.protocol.sampling import SamplingParams
-from atomlike.protocol.token_ids import ID_BYTES, count_ids
-
-_NO_SAMPLING = SamplingParams()
-# A long text is cut before it is tokenized. The cut is this many tokens past those that are kept, so that
-# it cannot change them.
-_SPARE_TOKENS = 64
-_CHARACTERS_PER_TOKEN = 4  # This is only a first guess.
+from atomlike.protocol.token_ids import count_ids
 
 
 class EmbeddingOptions(Struct, kw_only=True):
-    """The keywords of `embed`, which are also fields of /v1/embeddings."""
+    """The keywords of `embed`. The route has fields of the same names."""
 
     dimensions: int | None = None
     normalize: bool | None = None  # By default, the checkpoint decides.
     truncate_prompt_tokens: int | None = None  # -1 stands for the context length.
-    truncation_side: Literal["left", "right"] = "right"  # This is the end that is cut off.
+    truncation_side: Literal["left", "right"] | None = None  # This is the end that is cut off.
     add_special_tokens: bool = True
+    priority: int = 0
 
 
 class EmbeddingInputs:
@@ -42,13 +37,17 @@ class EmbeddingInputs:
         info = inputs.info
         if isinstance(info.pooling, str):
             raise RequestError("model", f"cannot embed here, because {info.pooling}")
-        self._inputs, self._options, self._field = inputs, options, field
+        self._inputs, self._field, self._add_special_tokens = inputs, field, options.add_special_tokens
         self._context = context_length(info)
-        self.dimensions = _count("dimensions", options.dimensions, info.hidden_size) or info.hidden_size
-        limit = self._context if options.truncate_prompt_tokens == -1 else options.truncate_prompt_tokens
-        self._keep = _count("truncate_prompt_tokens", limit, self._context)
-        if options.truncation_side not in ("left", "right"):
-            raise RequestError("truncation_side", "must be 'left' or 'right'")
+        self.dimensions = _dimensions(options.dimensions, info.hidden_size)
+        self._params = params = SamplingParams(
+            truncate_prompt_tokens=options.truncate_prompt_tokens,
+            truncation_side=options.truncation_side,
+            priority=options.priority,
+        )
+        # No room need be left for output, and it is the end that is cut unless the call says otherwise.
+        length = self._context if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens
+        self._truncation = inputs.truncation(length, params.truncation_side or "right")
         normalize = info.pooling.normalize if options.normalize is None else bool(options.normalize)
         self._pooling: PoolingParams = replace(info.pooling, dimensions=self.dimensions, normalize=normalize)
 
@@ -73,53 +72,31 @@ class EmbeddingInputs:
         if isinstance(prompt, str):
             packed = self._encode(prompt)
         else:
-            packed = self._truncate(self._inputs.pack(prompt, self._field), self._keep)
+            packed = self._inputs.pack(prompt, self._field)
+            packed = self._truncation.apply(packed) if self._truncation else packed
         if not packed:
             raise RequestError(self._field, "has no tokens")
         if (length := count_ids(packed)) > self._context:
             reason = f"has {length} tokens, and the maximum context length is {self._context}"
             raise RequestError(self._field, f"{reason}; truncate_prompt_tokens=-1 cuts it to fit")
         request = EngineCoreRequest(
-            prompt=packed, params=_NO_SAMPLING, cache_salt=cache_salt or "", pooling=self._pooling
+            prompt=packed, params=self._params, cache_salt=cache_salt or "", pooling=self._pooling
         )
         return ProcessedRequest(request, data_parallel_rank=data_parallel_rank)
 
     def _encode(self, text: str) -> bytes:
         """Truncation spares the special tokens around a text, as the last may be the one that is pooled."""
-        inputs, field, keep = self._inputs, self._field, self._keep
+        inputs, field, truncation = self._inputs, self._field, self._truncation
         tokenizer = inputs.require_tokenizer(field)
-        before, after = tokenizer.special_frame if self._options.add_special_tokens else ([], [])
-        if keep is None:
-            body = inputs.encode(text, field, add_special_tokens=False)
-        elif keep > (num_special := len(before) + len(after)):
-            body = self._encode_part(text, keep - num_special)
-        else:
-            reason = f"leaves no room for text beside the tokenizer's {num_special} special tokens"
-            raise RequestError("truncate_prompt_tokens", reason)
-        return inputs.pack(before, field) + body + inputs.pack(after, field)
-
-    def _encode_part(self, text: str, keep: int) -> bytes:
-        """The tokens that truncation keeps. The work grows with their number, and not with the whole text."""
-        tokenizer = self._inputs.require_tokenizer(self._field)
-        size = (keep + _SPARE_TOKENS) * _CHARACTERS_PER_TOKEN
-        while True:
-            part = text[:size] if self._options.truncation_side == "right" else text[-size:]
-            self._inputs.check_inline_budget(len(part))
-            ids = tokenizer.encode(replace_surrogates(part))
-            if len(part) == len(text) or len(ids) >= keep + _SPARE_TOKENS:
-                return self._truncate(self._inputs.pack(ids, self._field), keep)
-            size *= 2
-
-    def _truncate(self, packed: bytes, keep: int | None) -> bytes:
-        if keep is None:
-            return packed
-        nbytes = keep * ID_BYTES
-        return packed[:nbytes] if self._options.truncation_side == "right" else packed[-nbytes:]
+        before, after = tokenizer.added_for_embedding if self._add_special_tokens else ([], [])
+        body = inputs.encode(text, field, add_special_tokens=False, truncation=truncation)
+        packed = inputs.pack(before, field) + body + inputs.pack(after, field)
+        return truncation.apply(packed, len(before), len(after)) if truncation else packed
 
 
-def _count(field: str, value: object, most: int) -> int | None:
+def _dimensions(value: object, most: int) -> int:
     if value is None:
-        return None
+        return most
     if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= most:
-        raise RequestError(field, f"must be a whole number from 1 to {most} for this model")
+        raise RequestError("dimensions", f"must be a whole number from 1 to {most} for this model")
     return int(value)

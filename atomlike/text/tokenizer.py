@@ -61,12 +61,9 @@ class Tokenizer(ABC):
         start = next(i for i in range(len(ids) + 1) if ids[i : i + count] == self._anchor)
         return ids[:start], ids[start + count :]
 
-    @cached_property
-    def special_frame(self) -> tuple[list[int], list[int]]:
-        """The special tokens that go before and after a text that is to be embedded.
-
-        Some checkpoints ask for the closing EOS only with `add_eos_token`, which tokenizer.json ignores.
-        """
+    @property
+    def added_for_embedding(self) -> tuple[list[int], list[int]]:
+        """`added_around`, with the closing EOS that some checkpoints ask for only by `add_eos_token`."""
         before, after = self.added_around
         if self.closes_with_eos and not after and (eos := self.named.get("eos_token", "")) in self.added:
             after = [self.added[eos]]

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import numpy as np
 import orjson
 import pybase64
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from atomlike.errors import RequestError
 from atomlike.frontend.batches import naming_prompt
@@ -29,15 +29,22 @@ _VALUE_BYTES = {"float": 4 + 13, "base64": 4 + 6}
 Encoding = Literal["float", "base64"]
 
 
-class EmbeddingRequest(EmbeddingOptions, kw_only=True):
+class EmbeddingRequest(Struct, kw_only=True):
     input: str | list[int | str | list[int]]
     model: str = ""
     encoding_format: Encoding = "float"
+    dimensions: int | None = None
+    # The other fields are vLLM's.
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    add_special_tokens: bool = True
+    use_activation: bool | None = None
+    # This is the older name of `use_activation`. `parse` would take an attribute of that name for its hook.
+    to_unit_length: bool | None = field(default=None, name="normalize")
+    priority: int = 0
     request_id: Annotated[str, Meta(pattern="^[ -~]*$", max_length=256)] = ""
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
     data_parallel_rank: int | None = None
-    # These are vLLM's. The first is its newer name for `normalize`, and the others have one value here.
-    use_activation: bool | None = None
     embed_dtype: Literal["float32"] = "float32"
     endianness: Literal["native", "little"] = "little"
 
@@ -63,9 +70,15 @@ class EmbeddingResponse(Struct):
 
 
 def prepare(inputs: InputProcessor, request: EmbeddingRequest) -> PreparedRequest[Encoding]:
-    if request.normalize is None:
-        request.normalize = request.use_activation
-    embedding_inputs = EmbeddingInputs(inputs, request, "input")
+    options = EmbeddingOptions(
+        dimensions=request.dimensions,
+        normalize=request.to_unit_length if request.use_activation is None else request.use_activation,
+        truncate_prompt_tokens=request.truncate_prompt_tokens,
+        truncation_side=request.truncation_side,
+        add_special_tokens=request.add_special_tokens,
+        priority=request.priority,
+    )
+    embedding_inputs = EmbeddingInputs(inputs, options, "input")
     given = split_batch(request.input, "input")
     if not 1 <= len(given) <= MAX_INPUTS:
         raise RequestError("input", f"has {len(given)} entries, and must have from 1 to {MAX_INPUTS}")
