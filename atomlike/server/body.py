@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Container
 from typing import Any, TypeVar
 
 import msgspec
@@ -9,42 +10,10 @@ import msgspec
 from atomlike.errors import RequestError
 from atomlike.frontend.input_processor import replace_surrogates
 from atomlike.server.http.limits import MAX_NESTING
+from atomlike.server.unsupported_fields import UNSUPPORTED
 
 T = TypeVar("T")
 
-# Other servers act on these fields and this one does not, so ignoring them would mislead the client. Each is
-# refused unless it has one of the listed values, which ask for nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "allowed_token_ids": (),
-    "audio": (),
-    "audio_data": (),
-    "bad_words": ([],),
-    "chat_template": (),
-    "custom_logit_processor": (),
-    "function_call": ("none",),
-    "functions": ([],),
-    "image_data": ([],),
-    "include_stop_str_in_output": (False,),
-    "input_embeds": (),
-    "length_penalty": (1,),
-    "logits_processors": ([],),
-    "lora_path": (),
-    "mcp_servers": ([],),
-    "modalities": (["text"],),
-    "no_stop_trim": (False,),
-    "prediction": (),
-    "prompt_embeds": (),
-    "prompt_logprobs": (),
-    "return_hidden_states": (False,),
-    "stop_regex": ([],),
-    "structural_tag": (),
-    "suffix": ("",),
-    "token_ids_logprob": ([],),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-    "video_data": (),
-    "web_search_options": (),
-}
 # The keys of these objects are fields too, so the same rules apply inside them.
 _NESTED_FIELDS = ("sampling_params", "structured_outputs", "stream_options", "tool_choice")
 
@@ -65,7 +34,7 @@ def parse(body: bytes | bytearray, kind: type[T]) -> T:
     if normalize := getattr(kind, "normalize", None):
         normalize(fields)
     try:
-        return msgspec.convert(_supported(fields, ""), kind)
+        return msgspec.convert(_supported(fields, "", getattr(kind, "__struct_fields__", ())), kind)
     except msgspec.ValidationError as error:
         # msgspec gives the field's path only in the message, as in "Expected `int` - at `$.n`".
         reason, _, path = str(error).partition(" - at `$")
@@ -105,12 +74,12 @@ def _check_shape(field: str, items: Any, depth: int) -> None:
             _check_shape(field, item.values(), depth + 1)
 
 
-def _supported(fields: dict[str, Any], prefix: str) -> dict[str, Any]:
+def _supported(fields: dict[str, Any], prefix: str, declared: Container[str] = ()) -> dict[str, Any]:
     kept = {}
     for name, value in fields.items():
         if value is None:
             continue
-        if name in _UNSUPPORTED and value not in _UNSUPPORTED[name]:
+        if name in UNSUPPORTED and name not in declared and value not in UNSUPPORTED[name]:
             raise RequestError(prefix + name, "is not supported by this server")
         kept[name] = (
             _supported(value, f"{name}.") if name in _NESTED_FIELDS and isinstance(value, dict) else value

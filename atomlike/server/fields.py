@@ -1,13 +1,20 @@
 """Request fields that several routes share."""
 
+import hashlib
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+import orjson
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from atomlike.errors import RequestError
+from atomlike.frontend.input_processor import InputProcessor
+from atomlike.frontend.truncation import Truncation
+from atomlike.protocol.sampling import MAX_LOGPROBS
 from atomlike.text.grammar import Constraint, only_constraint
 
 Schema = dict[str, Any]
+# A flag that is true unless the client says otherwise, and that means more if the client does say true.
+TrueByDefault = Annotated[bool, Meta(extra_json_schema={"default": True})]
 
 
 class SamplingFields(Struct, kw_only=True):
@@ -29,11 +36,21 @@ class SamplingFields(Struct, kw_only=True):
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    include_stop_str_in_output: bool | None = None
+    no_stop_trim: bool | None = None  # This is SGLang's name for the field above.
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    priority: int | None = None
 
     def sampling(self) -> dict[str, Any]:
         """Return the fields that are set, as keywords for `SamplingParams`."""
         values = ((name, getattr(self, name)) for name in SamplingFields.__struct_fields__)
-        return {name: value for name, value in values if value is not None}
+        given = {name: value for name, value in values if value is not None}
+        if given.pop("no_stop_trim", False):
+            given["include_stop_str_in_output"] = True
+        return given
 
 
 class BaseRequest(SamplingFields, kw_only=True):
@@ -43,13 +60,29 @@ class BaseRequest(SamplingFields, kw_only=True):
     stream: bool = False
     request_id: Annotated[str, Meta(pattern="^[ -~]*$", max_length=256)] = ""
     return_token_ids: bool = False
-    # This only matters with `return_token_ids`. A router that needs only the output's ids turns it off.
-    return_prompt_token_ids: bool = True
+    # Left out, it follows `return_token_ids`. A router that needs only the output's ids turns it off.
+    return_prompt_token_ids: TrueByDefault | UnsetType = UNSET
     prompt_token_ids: list[int] | None = None
     resume_token_ids: list[list[int]] | None = None
     kv_transfer_params: dict[str, Any] = {}
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
     data_parallel_rank: int | None = None
+    # These are SGLang's names for the two fields above.
+    extra_key: str | list[str | None] = ""
+    routed_dp_rank: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.extra_key:
+            self.cache_salt += hashlib.sha256(orjson.dumps(self.extra_key)).hexdigest()
+        if self.data_parallel_rank is None:
+            self.data_parallel_rank = self.routed_dp_rank
+
+    def wants_prompt_ids(self) -> bool:
+        wanted = self.return_prompt_token_ids
+        return self.return_token_ids if wanted is UNSET else wanted
+
+    def prompt_truncation(self, inputs: InputProcessor) -> Truncation | None:
+        return inputs.truncation(self.truncate_prompt_tokens, self.truncation_side)
 
     def reply_id(self) -> str:
         """Return the id that the client asked the reply to have, or "" if it should be random."""
@@ -58,6 +91,7 @@ class BaseRequest(SamplingFields, kw_only=True):
 
 class StreamOptions(Struct):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class NamedSchema(Struct):
@@ -80,6 +114,7 @@ class StructuredOutputs(Struct):
 class OpenAIRequest(BaseRequest, kw_only=True):
     max_completion_tokens: int | None = None
     best_of: int = 1
+    rid: str | list[str] = ""  # This is SGLang's `request_id`. A reply has one id, so a list's first is used.
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
     regex: str | None = None
@@ -103,8 +138,9 @@ class OpenAIRequest(BaseRequest, kw_only=True):
         limit = {} if self.max_completion_tokens is None else {"max_tokens": self.max_completion_tokens}
         return super().sampling() | limit
 
-    def include_usage(self) -> bool:
-        return bool(self.stream_options and self.stream_options.include_usage)
+    def reply_id(self) -> str:
+        rid = self.rid if isinstance(self.rid, str) else "".join(self.rid[:1])
+        return self.request_id or rid[:256]
 
     def field_names(self) -> dict[str, str]:
         return {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
@@ -144,3 +180,10 @@ class OpenAIRequest(BaseRequest, kw_only=True):
         if wanted.json_schema is None:
             raise RequestError("response_format.json_schema", "is required")
         return wanted.json_schema.schema
+
+
+class ChoicesRequest(OpenAIRequest, kw_only=True):
+    """The fields that only completions and chat completions have a place for in their replies."""
+
+    prompt_logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None
+    return_tokens_as_token_ids: bool = False

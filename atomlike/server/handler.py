@@ -139,7 +139,7 @@ class GenerationHandler:
 
     async def _stream(self, writer: ReplyWriter[Any], events: EventStream) -> str:
         """Send the reply as events, and return the outcome for the log."""
-        has_logprobs = writer.params.logprobs is not None
+        has_logprobs = writer.params.logprobs is not None or writer.params.prompt_logprobs is not None
 
         def write(updates: list[Update]) -> bytes:
             return b"".join(map(writer.chunk, updates))

@@ -36,7 +36,7 @@ class PreparedRequest(Struct, Generic[Options], frozen=True, kw_only=True):
     return_token_ids: bool
     field_names: dict[str, str]  # This maps the engine's names for fields to the route's, for errors.
     # The reply may repeat the prompt's ids. They are encoded here, as that would stall the event loop.
-    prompt_ids_json: bytes | None
+    prompt_ids_json: list[bytes] | None  # There is one for each prompt.
     prompt_ids_b64: str | None
 
 
@@ -103,6 +103,7 @@ def make_prepared(
     *,
     echo_bytes: int = 0,
     cumulative: bool = False,
+    prompt_ids_in_choices: bool = False,
 ) -> PreparedRequest[Options]:
     """`cumulative` means that each chunk of a stream repeats the chunks before it."""
     keeps_output = cumulative or not request.stream
@@ -116,9 +117,12 @@ def make_prepared(
     prefill_only = is_prefill_only(request.kv_transfer_params)
     if is_prefill_only(batch[0].request.kv_transfer_params) and envs.PD_PROMPT_IDS_B64.get():
         ids_b64 = pybase64.b64encode_as_string(batch[0].request.prompt)
-    elif request.return_token_ids and request.return_prompt_token_ids and not (prefill_only and batch[1:]):
-        arrays = [unpack_ids(processed.request.prompt) for processed in batch]
-        ids_json = orjson.dumps(arrays if len(arrays) > 1 else arrays[0], option=orjson.OPT_SERIALIZE_NUMPY)
+    elif request.wants_prompt_ids() and not (prefill_only and batch[1:]):
+        arrays = (unpack_ids(processed.request.prompt) for processed in batch)
+        ids_json = [orjson.dumps(ids, option=orjson.OPT_SERIALIZE_NUMPY) for ids in arrays]
+        if prompt_ids_in_choices and not prefill_only:
+            echo_bytes += batch[0].request.params.n * sum(map(len, ids_json))
+            check_output_size("return_token_ids", echo_bytes, "set return_prompt_token_ids to false")
     return PreparedRequest(
         batch=batch,
         options=options,

@@ -34,7 +34,13 @@ def find_prompts(
         "kv_transfer_params.prompt_token_ids": transfer.get("prompt_token_ids"),
         "kv_transfer_params.prompt_token_ids_b64": _from_base64(transfer.get("prompt_token_ids_b64")),
     }
-    packed = {name: inputs.pack(ids, name) for name, ids in copies.items() if ids is not None}
+    truncation = request.prompt_truncation(inputs)
+
+    def pack(ids: Any, name: str) -> bytes:
+        # A prefill server returns ids that are already cut, so the copies are compared after cutting.
+        return truncation.apply(inputs.pack(ids, name)) if truncation else inputs.pack(ids, name)
+
+    packed = {name: pack(ids, name) for name, ids in copies.items() if ids is not None}
     if not packed:
         if not given:
             raise RequestError(field, "is required, and cannot be empty")
@@ -44,12 +50,12 @@ def find_prompts(
         prompts = []
         for index, one in enumerate(given):
             with naming_prompt(index, len(given)):
-                prompts.append(inputs.pack(one, field) if isinstance(one, list) else encode(one))
+                prompts.append(pack(one, field) if isinstance(one, list) else encode(one))
         return prompts, field
     if len(given) > 1:
         raise RequestError(next(iter(packed)), f"holds one prompt, but {field} holds {len(given)}")
     if given and isinstance(given[0], list):
-        packed = {field: inputs.pack(given[0], field)} | packed
+        packed = {field: pack(given[0], field)} | packed
     (first, prompt), *others = packed.items()
     for name, other in others:
         if other != prompt:

@@ -84,7 +84,10 @@ class ReplyWriter(ABC, Generic[Options]):
 
     def prompt_ids(self) -> Json:
         ids = self.prepared.prompt_ids_json
-        return {} if ids is None else {"prompt_token_ids": orjson.Fragment(ids)}
+        if ids is None:
+            return {}
+        prompts = list(map(orjson.Fragment, ids))
+        return {"prompt_token_ids": prompts if len(prompts) > 1 else prompts[0]}
 
     def ticket(self) -> Json:
         """Return the field with which a decode server takes over, once a prefill request has finished."""

@@ -59,6 +59,13 @@ def requests(single):
             chat
             | {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}},
         ),
+        (
+            COMPLETIONS,
+            SEEDED | {"prompt": pd.ids(40), "truncate_prompt_tokens": 18, "prompt_logprobs": 2, "n": 2},
+        ),
+        (CHAT, chat | {"truncate_prompt_tokens": 9, "prompt_logprobs": 1, "return_prompt_token_ids": True}),
+        (CHAT, chat | {"allowed_token_ids": [58, 59, 60], "bad_words": ["X", "YZY"], "n": 2, "priority": -1}),
+        ("/generate", {"text": "Only the prompt", "sampling_params": {"max_new_tokens": 0}}),
         ("/v1/messages", chat),
         (
             "/generate",

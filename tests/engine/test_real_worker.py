@@ -21,6 +21,7 @@ CASES = [
     ({"top_p": 0.9, "top_k": 40}, {}),
     ({"logit_bias": FEW, "frequency_penalty": 0.3, "repetition_penalty": 1.01}, {}),
     ({"logit_bias": FEW, "stop_token_ids": [12], "min_tokens": 20}, {}),
+    ({"allowed_token_ids": [58, 59, 60], "bad_words": ["XX", "YXY", "ZZ"], "n": 2}, {}),
     ({}, {"regex": "([ab]{3},){8}"}),
 ]
 

@@ -50,8 +50,8 @@ def test_only_a_prefill_request_gets_packed_ids(prepare, monkeypatch, switch):
         prepare({"prompt": [7, 300], **PREFILL}),
         prepare({"prompt": [7, 300], "return_token_ids": True}),
     )
-    assert (direct.prompt_ids_json, direct.prompt_ids_b64) == (b"[7,300]", None)
-    expected = (None, packed(7, 300)) if switch == "1" else (b"[7,300]", None)
+    assert (direct.prompt_ids_json, direct.prompt_ids_b64) == ([b"[7,300]"], None)
+    expected = (None, packed(7, 300)) if switch == "1" else ([b"[7,300]"], None)
     assert (prefill.prompt_ids_json, prefill.prompt_ids_b64) == expected
 
 

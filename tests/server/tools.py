@@ -93,7 +93,7 @@ def joined(events, index=0):
     """Join one choice of a streamed completion into the shape of an unstreamed one."""
     parts = [choice for event in events for choice in event["choices"] if choice["index"] == index]
     assert [part["finish_reason"] is None for part in parts] == [True] * (len(parts) - 1) + [False]
-    whole = {**parts[-1], "text": "".join(part["text"] for part in parts)}
+    whole = {**parts[0], **parts[-1], "text": "".join(part["text"] for part in parts)}
     if "token_ids" in whole:
         whole["token_ids"] = [token for part in parts for token in part["token_ids"]]
     if whole["logprobs"]:

@@ -55,8 +55,9 @@ class StreamTracker:
         self.num_new_tokens = 0  # The most tokens that the current worker has added to one choice.
         self._path = path
         self._body = body
-        self._wants_prompt_ids = bool(read(body, "return_token_ids", bool))
-        self._wants_ids = self._wants_prompt_ids or always_ids
+        asks_for_ids = bool(read(body, "return_token_ids", bool))
+        self._wants_prompt_ids = asks_for_ids or bool(read(body, "return_prompt_token_ids", bool))
+        self._wants_ids = asks_for_ids or always_ids
         self._tokens: dict[int, array[int]] = defaultdict(lambda: array("q"))
         self._num_earlier_tokens: dict[int, int] = {}  # For each choice, these came from earlier workers.
         self._finished: set[int] = set()
@@ -184,7 +185,8 @@ class StreamTracker:
             event["choices"] = read(event, "choices", list[dict[str, Raw]])
             for holder in (event, *(event["choices"] or ())):
                 holder.pop("token_ids", None)
-                holder.pop("prompt_token_ids", None)
+                if not self._wants_prompt_ids:
+                    holder.pop("prompt_token_ids", None)
             if event["choices"] is None:
                 del event["choices"]
         return encode(event)

@@ -14,7 +14,6 @@ from atomlike.server.http.openapi import Operation
 from atomlike.server.prepared import PreparedRequest
 from atomlike.server.reply import ReplyWriter
 from atomlike.server.routes import chat, completions, embeddings, generate, messages, messages_writer, tokens
-from atomlike.server.routes.openai_writer import OpenAIOptions
 from atomlike.server.routes.responses import preparation as responses_preparation
 from atomlike.server.routes.responses.request import ResponsesRequest
 from atomlike.server.routes.responses.writer import ResponsesWriter
@@ -61,7 +60,7 @@ ROUTES = {
         response=openai.ChatResponse,
         event=openai.ChatChunk,
         prepare=chat.prepare,
-        prepared_type=PreparedRequest[OpenAIOptions],
+        prepared_type=PreparedRequest[chat.ChatOptions],
         writer=chat.ChatWriter,
     ),
     "/v1/responses": Route(

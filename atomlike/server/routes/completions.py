@@ -1,6 +1,7 @@
 """/v1/completions, OpenAI's route for plain text."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -8,24 +9,29 @@ import orjson
 from msgspec import Struct
 
 from atomlike.frontend.input_processor import InputProcessor
-from atomlike.frontend.output_budget import check_output_size, token_bytes
+from atomlike.frontend.output_budget import check_output_size
 from atomlike.frontend.outputs import Update
 from atomlike.protocol.plan import Logprobs
 from atomlike.protocol.sampling import SamplingParams
 from atomlike.protocol.token_ids import count_ids, unpack_ids
-from atomlike.server.fields import OpenAIRequest
+from atomlike.server.fields import ChoicesRequest
 from atomlike.server.json_list import JsonList
 from atomlike.server.prepared import PreparedRequest, make_batch, make_prepared
 from atomlike.server.prompts import find_prompts, split_batch
 from atomlike.server.reply import Json, finite
-from atomlike.server.routes.openai_writer import OpenAIOptions, OpenAIWriter
+from atomlike.server.routes.openai_writer import (
+    SIZE_ADVICE,
+    OpenAIOptions,
+    OpenAIWriter,
+    prompt_logprobs_bytes,
+    shared_options,
+)
 from atomlike.text.detokenizer import Detokenizer
 
 DEFAULT_MAX_TOKENS = 16  # This is OpenAI's default.
-_ECHO_ADVICE = "ask for fewer choices or logprobs, or send fewer prompts"
 
 
-class CompletionRequest(OpenAIRequest, kw_only=True):
+class CompletionRequest(ChoicesRequest, kw_only=True):
     prompt: str | list[int | str | list[int]] | None = None
     echo: bool = False
     logprobs: int | None = None
@@ -39,24 +45,25 @@ class Echo(Struct, frozen=True):
     offsets: list[int]  # It is empty unless the request asks for logprobs.
 
 
-class CompletionOptions(OpenAIOptions, frozen=True):
+class CompletionOptions(OpenAIOptions, frozen=True, kw_only=True):
     echoes: list[Echo] | None  # With `echo`, there is one for each prompt.
 
 
 def prepare(inputs: InputProcessor, request: CompletionRequest) -> PreparedRequest[CompletionOptions]:
-    def encode(text: str) -> bytes:
-        return inputs.encode(text, "prompt", add_special_tokens=request.add_special_tokens)
-
+    truncation = request.prompt_truncation(inputs)
+    encode = partial(
+        inputs.encode, field="prompt", add_special_tokens=request.add_special_tokens, truncation=truncation
+    )
     given = split_batch(request.prompt, "prompt")
     prompts, field = find_prompts(inputs, request, given, "prompt", encode)
-    sampling = request.sampling()
-    sampling["logprobs"] = request.logprobs
-    if request.echo:
-        # The engine accepts max_tokens=0 only with prompt logprobs, so ask for them even if none are shown.
-        sampling["prompt_logprobs"] = (
-            request.logprobs or 0 if sampling.get("max_tokens") == 0 else request.logprobs
-        )
-    names = {"prompt": field, "prompt_logprobs": "logprobs", **request.field_names()}
+    echo_logprobs = request.logprobs if request.echo else None
+    scored = [count for count in (request.prompt_logprobs, echo_logprobs) if count is not None]
+    sampling = request.sampling() | {
+        "logprobs": request.logprobs,
+        "prompt_logprobs": max(scored, default=None),
+        "_allow_no_tokens": request.echo,
+    }
+    names = {"prompt": field, **request.field_names()}
     batch = make_batch(
         inputs,
         request,
@@ -66,29 +73,33 @@ def prepare(inputs: InputProcessor, request: CompletionRequest) -> PreparedReque
         constraint=request.constraint(),
         default_max_tokens=DEFAULT_MAX_TOKENS,
     )
-    echoes, echo_bytes = None, 0
+    params, echoes = batch[0].request.params, None
+    nbytes = prompt_logprobs_bytes("prompt_logprobs", batch, request.prompt_logprobs, params.n)
     if request.echo:
-        echoes, echo_bytes = _echoes(inputs, prompts, given or [None], batch[0].request.params)
-    options = CompletionOptions(request.include_usage(), echoes)
-    return make_prepared(inputs, request, batch, names, options, echo_bytes=echo_bytes)
+        nbytes += prompt_logprobs_bytes("echo", batch, echo_logprobs, params.n)
+        # A text that may have been cut is echoed from the ids that are left of it.
+        texts = [
+            None if truncation and count_ids(prompt) == truncation.length else text
+            for prompt, text in zip(prompts, given or [None], strict=True)
+        ]
+        echoes, nbytes = _echoes(inputs, prompts, texts, params, nbytes)
+    options = CompletionOptions(echoes=echoes, **shared_options(request, request.prompt_logprobs))
+    return make_prepared(
+        inputs, request, batch, names, options, echo_bytes=nbytes, prompt_ids_in_choices=True
+    )
 
 
 def _echoes(
-    inputs: InputProcessor, prompts: list[bytes], given: list[Any], params: SamplingParams
+    inputs: InputProcessor, prompts: list[bytes], given: list[Any], params: SamplingParams, nbytes: int
 ) -> tuple[list[Echo], int]:
-    """Return each prompt's echo, and how much output they come to, since every choice repeats its prompt."""
-    nbytes = 0
-    if params.prompt_logprobs is not None:
-        copies = 1 if params.logprobs is None else params.n
-        nbytes = copies * sum(map(count_ids, prompts)) * token_bytes(params.prompt_logprobs)
-        check_output_size("echo", nbytes, _ECHO_ADVICE)
+    """Return each prompt's echo, and `nbytes` plus the output that they come to in all of the choices."""
     inputs.check_inline_budget(sum(map(len, prompts)))
     echoes = []
     for prompt, text in zip(prompts, given, strict=True):
         echo = _echo(inputs, prompt, text)
         echoes.append(Echo(echo.text, []) if params.logprobs is None else echo)
         nbytes += 2 * params.n * len(orjson.dumps(echo.text))  # A choice has it as text, and then as JSON.
-        check_output_size("echo", nbytes, _ECHO_ADVICE)
+        check_output_size("echo", nbytes, SIZE_ADVICE)
     return echoes, nbytes
 
 
@@ -127,7 +138,7 @@ class CompletionWriter(OpenAIWriter[CompletionOptions]):
             choice["text"] = echo.text + update.text
         if self.params.logprobs is not None:
             choice["logprobs"] = self._logprobs(update, echo or None, first)
-        return choice
+        return choice | self.prompt_logprobs(update) if first else choice
 
     def _logprobs(self, update: Update, echo: Echo | None, first: bool) -> Json:
         shift = len(echo.text) if echo else 0
@@ -162,6 +173,7 @@ class CompletionWriter(OpenAIWriter[CompletionOptions]):
         if score is None:
             return None
         top: dict[str, float] = {}
-        for other, logprob in (*zip(score.top_ids, score.top_logprobs, strict=True), (token, score.logprob)):
+        likeliest = zip(score.top_ids[: self.params.logprobs], score.top_logprobs, strict=False)
+        for other, logprob in (*likeliest, (token, score.logprob)):
             top.setdefault(self.token_name(other), finite(logprob))
         return top

@@ -4,6 +4,7 @@ import io
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, get_args
 
 from msgspec import Struct, field
@@ -12,6 +13,7 @@ from atomlike.errors import RequestError
 from atomlike.frontend.input_processor import InputProcessor, is_prefill_only
 from atomlike.frontend.output_budget import check_output_size, token_bytes
 from atomlike.frontend.outputs import Update
+from atomlike.frontend.truncation import Truncation
 from atomlike.protocol.plan import Logprobs
 from atomlike.protocol.sampling import SamplingParams
 from atomlike.protocol.token_ids import count_ids, unpack_ids
@@ -32,6 +34,7 @@ class GenerateParams(SamplingFields, kw_only=True):
     max_new_tokens: int | None = None
     min_new_tokens: int | None = None
     sampling_seed: int | None = None
+    use_remaining_context: bool = False  # With this, `max_new_tokens` has no default.
     json_schema: Schema | str | None = None
     regex: str | None = None
     choice: list[str] | None = None
@@ -47,10 +50,15 @@ class GenerateRequest(BaseRequest, kw_only=True):
     return_logprob: bool = False
     top_logprobs_num: int = 0
     logprob_start_len: int = -1  # Logprobs are returned from this prompt token on, or for none if it is -1.
+    require_reasoning: bool = False  # This asks that a constraint bind only what follows the reasoning.
     return_text_in_logprobs: bool = False
 
     def reply_id(self) -> str:
         return self.request_id or self.rid[:256]
+
+    def prompt_truncation(self, inputs: InputProcessor) -> Truncation | None:
+        sampling = _sampling(self)
+        return inputs.truncation(sampling.get("truncate_prompt_tokens"), sampling.get("truncation_side"))
 
 
 class GenerateOptions(Struct, frozen=True):
@@ -74,10 +82,14 @@ def _sampling(request: GenerateRequest) -> dict[str, Any]:
         name: getattr(own, theirs) for name, theirs in _RENAMED.items() if getattr(own, theirs) is not None
     }
     sampling = request.sampling() | own.sampling() | renamed
-    if request.return_logprob:
-        sampling["logprobs"] = request.top_logprobs_num
-        sampling["prompt_logprobs"] = request.top_logprobs_num if request.logprob_start_len >= 0 else None
+    sampling["priority"] = -sampling.get("priority", 0)  # In SGLang a higher number comes first.
+    sampling["_allow_no_tokens"] = True
     return sampling
+
+
+def _logprob_start(request: GenerateRequest, max_tokens: int | None) -> int:
+    """With no output to score, logprobs can only mean the prompt's. SGLang's `select` relies on that."""
+    return max(request.logprob_start_len, 0) if max_tokens == 0 else request.logprob_start_len
 
 
 def prepare(inputs: InputProcessor, request: GenerateRequest) -> PreparedRequest[GenerateOptions]:
@@ -85,11 +97,18 @@ def prepare(inputs: InputProcessor, request: GenerateRequest) -> PreparedRequest
         raise RequestError("input_ids", "cannot be used together with text")
     name, prompt = ("text", request.text) if request.input_ids is None else ("input_ids", request.input_ids)
     given = split_batch(prompt, name)
-    prompts, name = find_prompts(inputs, request, given, name, lambda text: inputs.encode(text, "text"))
+    encode = partial(inputs.encode, field="text", truncation=request.prompt_truncation(inputs))
+    prompts, name = find_prompts(inputs, request, given, name, encode)
     own, kinds = request.sampling_params, get_args(ConstraintKind)
     candidates = [Constraint(kind, getattr(own, kind), _NAMES[kind]) for kind in kinds]
     constraint = only_constraint([*candidates, Constraint("grammar", own.ebnf, _NAMES["ebnf"])])
+    if constraint and request.require_reasoning:
+        raise RequestError("require_reasoning", "is not supported by this route; use /v1/chat/completions")
     sampling, names = _sampling(request), _NAMES | {"prompt": name}
+    start = _logprob_start(request, sampling.get("max_tokens"))
+    if request.return_logprob:
+        sampling["logprobs"] = request.top_logprobs_num
+        sampling["prompt_logprobs"] = request.top_logprobs_num if start >= 0 else None
     batch = make_batch(
         inputs,
         request,
@@ -97,13 +116,13 @@ def prepare(inputs: InputProcessor, request: GenerateRequest) -> PreparedRequest
         sampling,
         names,
         constraint=constraint,
-        default_max_tokens=DEFAULT_MAX_NEW_TOKENS,
+        default_max_tokens=None if own.use_remaining_context else DEFAULT_MAX_NEW_TOKENS,
     )
     several = given is prompt or batch[0].request.params.n > 1
     # A router reads the ticket from the top level of a prefill reply, so that reply is never a list.
     as_list = several and not is_prefill_only(request.kv_transfer_params)
-    options = GenerateOptions(as_list, request.logprob_start_len, request.return_text_in_logprobs)
-    echo_bytes = _echo_bytes(prompts, batch[0].request.params, request.logprob_start_len)
+    options = GenerateOptions(as_list, start, request.return_text_in_logprobs)
+    echo_bytes = _echo_bytes(prompts, batch[0].request.params, start)
     return make_prepared(inputs, request, batch, names, options, echo_bytes=echo_bytes, cumulative=True)
 
 

@@ -18,6 +18,24 @@ class UsageInfo(Struct):
     prompt_tokens_details: PromptTokensDetails
 
 
+class RankedLogprob(Struct):
+    logprob: float
+    rank: int | None
+    decoded_token: str | None
+
+
+# Each of the prompt's tokens has its own logprob and the alternatives, by token id. The first has null.
+PromptLogprobs = list[dict[str, RankedLogprob] | None]
+
+
+class OpenAIChoice(Struct, kw_only=True):
+    """In a stream, a choice's first chunk has `prompt_token_ids`, and its last has `stop_reason`."""
+
+    token_ids: list[int] | UnsetType = UNSET
+    prompt_token_ids: list[int] | UnsetType = UNSET
+    stop_reason: int | str | UnsetType | None = UNSET
+
+
 class OpenAIResponse(RouterFields, kw_only=True):
     id: str
     created: int
@@ -33,12 +51,12 @@ class CompletionLogprobs(Struct):
     text_offset: list[int]
 
 
-class CompletionChoice(Struct):
+class CompletionChoice(OpenAIChoice):
     index: int
     text: str
     logprobs: CompletionLogprobs | None
     finish_reason: Literal["stop", "length"] | None
-    token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
 
 
 class CompletionResponse(OpenAIResponse, kw_only=True):
@@ -87,15 +105,19 @@ class ChatMessage(Struct):
     tool_calls: list[ChatToolCall] | UnsetType = UNSET
 
 
-class ChatChoice(Struct):
+class ChatChoice(OpenAIChoice):
     index: int
     message: ChatMessage
     logprobs: ChatLogprobs | None
     finish_reason: Literal["stop", "length", "tool_calls"]
-    token_ids: list[int] | UnsetType = UNSET
 
 
-class ChatResponse(OpenAIResponse, kw_only=True):
+class AboutChatPrompt(OpenAIResponse, kw_only=True):
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+    prompt_text: str | UnsetType = UNSET
+
+
+class ChatResponse(AboutChatPrompt, kw_only=True):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
     usage: UsageInfo
@@ -122,15 +144,14 @@ class DeltaMessage(Struct):
     tool_calls: list[DeltaToolCall] | UnsetType = UNSET
 
 
-class ChatChunkChoice(Struct):
+class ChatChunkChoice(OpenAIChoice):
     index: int
     delta: DeltaMessage
     logprobs: ChatLogprobs | None
     finish_reason: Literal["stop", "length", "tool_calls"] | None
-    token_ids: list[int] | UnsetType = UNSET
 
 
-class ChatChunk(OpenAIResponse, kw_only=True):
+class ChatChunk(AboutChatPrompt, kw_only=True):
     """With `stream_options.include_usage`, the last chunk has `usage` and no choices."""
 
     object: Literal["chat.completion.chunk"]

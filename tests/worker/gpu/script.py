@@ -10,15 +10,17 @@ from atomlike.config import make_config
 from atomlike.distributed.parallel_state import ParallelState
 from atomlike.protocol.cache_spec import ZERO_STATE, disjoint_blocks
 from atomlike.protocol.plan import FAILED_TOKEN, PLACEHOLDER_TOKEN, BlockTableUpdate, Plan, SamplingMetadata
+from atomlike.protocol.token_masks import TokenMasks
 from atomlike.worker.cpu_model_runner import CpuModelRunner
 from atomlike.worker.gpu import GpuModelRunner
 from atomlike.worker.gpu.device import Interpreter
-from tests.support.checkpoints import tiny
+from tests.support.checkpoints import VOCAB_SIZE, tiny
 
 PROMPTS = {2: 21, 0: 5, 1: 14}  # prompt lengths, by request-pool index
 # The sequences in each plan. Sequence 1's prefill joins a decode step, and sequence 0 skips a step.
 # Throughout, `seq` is a sequence's request-pool index.
 STEPS = ((2, 0), (2, 0), (0, 2), (2, 0, 1), (1, 2), (0, 1, 2), (1,))
+MASKS = TokenMasks(b"\x55" * 42, {b"": np.arange(100, dtype=np.int32).tobytes()}, 0)  # even ids from 100 on
 _BLOCKS = 2  # for each sequence
 _STATES = 3  # recurrent blocks for each sequence: the committed one, and one for each plan in flight
 
@@ -41,6 +43,7 @@ def run_steps(runner, depth, steps=STEPS, before=lambda index: None):
     def collect():
         results.append(runner.collect())
         known.update(zip(in_flight.popleft(), results[-1].sampled_token_ids, strict=True))
+        assert known.get(1, 100) in (FAILED_TOKEN, *range(100, VOCAB_SIZE, 2))
 
     for index, seqs in enumerate(steps):
         new = [seq for seq in seqs if seq not in lengths]
@@ -64,6 +67,7 @@ def run_steps(runner, depth, steps=STEPS, before=lambda index: None):
                     temperature=0.7 * seq,
                     seed=seq,
                     logprobs=2,
+                    token_masks=MASKS if seq == 1 else None,
                 )
                 for seq in new
             ],
