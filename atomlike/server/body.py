@@ -31,7 +31,7 @@ def parse(body: bytes | bytearray, kind: type[T]) -> T:
         raise RequestError("body", "must be a JSON object")
     for name, value in fields.items():
         _check_shape(name, [value], 1)
-    if normalize := getattr(kind, "normalize", None):
+    if callable(normalize := getattr(kind, "normalize", None)):  # A field may have that name too.
         normalize(fields)
     try:
         return msgspec.convert(_supported(fields, "", getattr(kind, "__struct_fields__", ())), kind)
