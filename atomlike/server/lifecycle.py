@@ -21,7 +21,6 @@ from atomlike.server.http.process import first_of, raise_open_files_limit, stop_
 from atomlike.server.settings import ServerConfig
 
 if TYPE_CHECKING:
-    from atomlike.frontend.tokenizer_bundle import TokenizerBundle
     from atomlike.server.app import ServerApp
 
 _FINAL_EVENT_SECONDS = 1  # Streams get this long to tell their clients that the engine has stopped.
@@ -57,7 +56,7 @@ async def _run(
         gc.set_threshold(20_000)  # Reference counting frees a step's deltas before they reach this number.
         allocator.keep_some_freed_memory()
         async with listening(app, sock):
-            _announce_address(sockets.url_of(sock), app.model, llm.bundle, bool(keys))
+            _announce_address(sockets.url_of(sock), app.model, llm, bool(keys))
             try:
                 cause, number = await first_of(llm.wait_dead(), signals.get())
                 app.draining = True
@@ -81,13 +80,18 @@ async def _drain(app: "ServerApp", llm: ServingLLM, seconds: float) -> None:
     await llm.drain(max(0.0, deadline - loop.time()))
 
 
-def _announce_address(url: str, model: str, bundle: "TokenizerBundle", needs_key: bool) -> None:
+def _announce_address(url: str, model: str, llm: ServingLLM, needs_key: bool) -> None:
     """Print the address, and a curl command that works for this model."""
-    body: dict[str, Any] = {"prompt": "Once upon a time" if bundle.tokenizer else [1, 2, 3]}
-    path = "/v1/completions"
-    if bundle.template:
-        path, body = "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
+    prompt = "Once upon a time" if llm.bundle.tokenizer else [1, 2, 3]
+    body: dict[str, Any]
+    if not llm.info.has_lm_head:
+        path, body = "/v1/embeddings", {"input": prompt}
+    elif llm.bundle.template:
+        path = "/v1/chat/completions"
+        body = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
+    else:
+        path, body = "/v1/completions", {"prompt": prompt, "max_tokens": 64}
     key = ' -H "Authorization: Bearer $ATOMLIKE_API_KEY"' if needs_key else ""
-    data = shlex.quote(json.dumps(body | {"max_tokens": 64}))
+    data = shlex.quote(json.dumps(body))
     curl = f"curl {url}{path}{key} -H 'Content-Type: application/json' -d {data}"
     announce(f"Serving {model} at {url}. Try:\n  {curl}")

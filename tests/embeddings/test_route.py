@@ -93,6 +93,7 @@ def test_a_model_with_no_head_is_healthy_and_refuses_to_generate(server):
         status, reply = server.request(path, own.get(path, {"messages": HELLO, "max_tokens": 1}))
         assert status == 400 and b"has no LM head" in reply
     assert server.json("/health_generate") and server.json("/get_model_info")["is_generation"] is False
+    assert f"curl {server.url}{PATH} " in server.log
 
 
 def test_the_cost_of_one_request_is_limited():
