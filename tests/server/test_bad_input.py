@@ -78,7 +78,7 @@ BAD = [
     ("/v1/messages", {"messages": None}, "messages"),
     ("/v1/messages", {"tool_choice": {"type": "any", "disable_parallel_tool_use": None}}, "tool_choice"),
     ("/v1/messages", {"stop_sequences": [""]}, "stop_sequences"),
-    ("/v1/messages", {"tools": [{"type": "web_search_20250305", "name": "w"}]}, "tools[0].input_schema"),
+    ("/v1/messages", {"tools": [{"type": "web_search_20250305", "name": "w"}]}, "tools[0].type"),
     ("/generate", {"text": None, "input_ids": [VOCAB_SIZE]}, "input_ids"),
     ("/generate", {"text": ""}, "text"),
     ("/generate", {"sampling_params": {"max_new_tokens": -1}}, "sampling_params.max_new_tokens"),

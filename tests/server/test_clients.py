@@ -185,14 +185,14 @@ def test_errors_reach_the_clients_as_their_own_types(gpt, claude, keyed):
 def message_whole_and_streamed(claude, **asked):
     def essence(message):
         blocks = [
-            block.model_dump(include={"type", "text", "thinking", "name", "input"})
+            block.model_dump(include={"type", "text", "thinking", "signature", "name", "input"})
             for block in message.content
         ]
         return (
             blocks,
             message.stop_reason,
             message.stop_sequence,
-            message.usage.input_tokens,
+            message.usage.input_tokens + message.usage.cache_read_input_tokens,
             message.usage.output_tokens,
         )
 
@@ -209,7 +209,7 @@ def test_messages_stream_and_stop(claude):
     )
     assert (message.stop_reason, message.usage.output_tokens) == ("max_tokens", 30)
     counted = claude.messages.count_tokens(model="tiny", messages=HELLO, system="Be brief.")
-    assert counted.input_tokens == message.usage.input_tokens
+    assert counted.input_tokens == message.usage.input_tokens + message.usage.cache_read_input_tokens
     text = message.content[0].text
     stopped = message_whole_and_streamed(
         claude, system="Be brief.", stop_sequences=[text[9:13]], extra_body={"ignore_eos": True}

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.server.tools import HELLO, SPEECH, TOOLS, WEATHER
+from tests.support.pd import lasting
 
 COMMON = {"max_tokens": 300, "seed": 4, "return_token_ids": True, "stream_options": {"include_usage": True}}
 
@@ -71,7 +72,7 @@ def test_messages_resume_inside_an_open_block(server):
     rest = server.stream("/v1/messages", {**body, "resume_token_ids": [ids[:-9]]})
     kinds = [event["type"] for event in rest if event["type"] not in ("ping", "content_block_delta")]
     assert kinds == ["content_block_stop", "message_delta", "message_stop"]
-    assert rest[-2] == whole[-2] and rest[-2]["usage"]["output_tokens"] == len(ids)
+    assert lasting(rest[-2]) == lasting(whole[-2]) and rest[-2]["usage"]["output_tokens"] == len(ids)
 
 
 def test_generate_resumes_with_its_cumulative_text(server):

@@ -89,7 +89,7 @@ def fold(events):
     choices = {}
     for event in events:
         if "type" in event:  # /v1/messages
-            ending = {"output_tokens": event.get("usage", {}).get("output_tokens")}
+            ending = lasting(event.get("usage", {}))
             _join(choices.setdefault(0, {}), {"events": [] if "delta" in event else [event["type"]]} | ending)
             _join(
                 choices[0], {name: value for name, value in event.get("delta", {}).items() if name != "type"}
@@ -115,9 +115,16 @@ def _join(whole, part):
             whole[name] = whole[name] + value if name in whole else value
 
 
+def prompt_tokens(usage):
+    """Add up the three counts of input in a usage of /v1/messages."""
+    return usage["input_tokens"] + usage["cache_creation_input_tokens"] + usage["cache_read_input_tokens"]
+
+
 def lasting(value):
     """A reply without what differs from one run to the next."""
     passing = ("id", "created", "model", "cached_tokens", "e2e_latency")
+    if isinstance(value, dict) and "cache_read_input_tokens" in value:
+        return {"input_tokens": prompt_tokens(value), "output_tokens": value["output_tokens"]}
     if isinstance(value, dict):
         return {name: lasting(part) for name, part in value.items() if name not in passing}
     return list(map(lasting, value)) if isinstance(value, list) else value

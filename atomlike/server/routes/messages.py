@@ -1,6 +1,7 @@
 """/v1/messages, Anthropic's route. This module reads its requests, and `messages_writer` replies."""
 
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any, Literal
 
 import orjson
@@ -9,14 +10,16 @@ from msgspec import Struct
 from atomlike.errors import RequestError
 from atomlike.frontend.chat_input import ChatInput
 from atomlike.frontend.input_processor import InputProcessor
+from atomlike.protocol.executor import context_length
 from atomlike.protocol.token_ids import count_ids
 from atomlike.server.fields import BaseRequest, Schema
 from atomlike.server.prepared import PreparedRequest, make_batch, make_prepared
 from atomlike.server.prompts import find_prompts
 from atomlike.server.reply import Json
-from atomlike.server.routes.chat import thinking_switch
+from atomlike.server.routes.messages_blocks import normalize_request
 from atomlike.server.routes.tokens import MAX_COUNTED
 from atomlike.text.grammar import Constraint
+from atomlike.text.template_probe import thinking_switch
 
 
 class Text(Struct, tag="text"):
@@ -38,7 +41,7 @@ class Image(Struct, tag="image"):
 class ToolUse(Struct, tag="tool_use"):
     id: str
     name: str
-    input: dict[str, Any]
+    input: dict[str, Any] | list[Any] | str  # A client may send back a call that was cut short as its text.
 
 
 class ToolResult(Struct, tag="tool_result"):
@@ -53,8 +56,9 @@ class InputMessage(Struct):
 
 class Tool(Struct):
     name: str
-    input_schema: Schema  # Anthropic's server-side tools have none, and so are refused.
+    input_schema: Schema
     description: str | None = None
+    strict: bool | None = None
 
 
 class ToolChoice(Struct):
@@ -64,7 +68,7 @@ class ToolChoice(Struct):
 
 
 class ThinkingConfig(Struct):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
 class OutputFormat(Struct):
@@ -74,6 +78,7 @@ class OutputFormat(Struct):
 
 class OutputConfig(Struct):
     format: OutputFormat | None = None
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
 
 
 class MessagesRequest(BaseRequest, kw_only=True):
@@ -87,6 +92,8 @@ class MessagesRequest(BaseRequest, kw_only=True):
     output_format: OutputFormat | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
+    normalize = staticmethod(normalize_request)
+
 
 def _parts(content: str | list[Any] | None, field: str) -> str | list[Json]:
     if not isinstance(content, list):
@@ -94,6 +101,15 @@ def _parts(content: str | list[Any] | None, field: str) -> str | list[Json]:
     if any(isinstance(block, Image) for block in content):
         raise RequestError(field, "an image is not supported: this server reads text only")
     return [{"type": "text", "text": block.text} for block in content if isinstance(block, Text)]
+
+
+def _steps(turn: InputMessage) -> Iterator[InputMessage]:
+    """Split an assistant's message after each run of results, which a tool that Anthropic ran leaves in it."""
+    if turn.role != "assistant" or not isinstance(turn.content, list) or not turn.content:
+        yield turn
+        return
+    for are_results, blocks in groupby(turn.content, lambda block: isinstance(block, ToolResult)):
+        yield InputMessage("user" if are_results else "assistant", list(blocks))
 
 
 def _chat_messages(turn: InputMessage, field: str) -> Iterator[Json]:
@@ -126,22 +142,38 @@ def _conversation(request: MessagesRequest) -> ChatInput:
         raise RequestError("messages", "must have at least one message")
     messages = [{"role": "system", "content": _parts(request.system, "system")}] if request.system else []
     for i, turn in enumerate(request.messages):
-        messages += _chat_messages(turn, f"messages[{i}].content")
+        for step in _steps(turn):
+            messages += _chat_messages(step, f"messages[{i}].content")
     functions = (
         {"name": t.name, "description": t.description or "", "parameters": t.input_schema}
+        | ({"strict": True} if t.strict else {})
         for t in request.tools
     )
     choice = request.tool_choice or ToolChoice("auto")
     named = {"type": "function", "function": {"name": choice.name}}
-    thinking = thinking_switch(request.thinking.type != "disabled") if request.thinking else {}
+    variables = thinking_switch(request.thinking.type != "disabled") if request.thinking else {}
+    if request.output_config and request.output_config.effort:
+        variables["reasoning_effort"] = request.output_config.effort
     return ChatInput(
         messages=messages,
         tools=[{"type": "function", "function": function} for function in functions],
         tool_choice=named if choice.type == "tool" else "required" if choice.type == "any" else choice.type,
         parallel_tool_calls=not choice.disable_parallel_tool_use,
-        continue_final_message=request.messages[-1].role == "assistant",
-        chat_template_kwargs=thinking | request.chat_template_kwargs,
+        continue_final_message=messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"],
+        chat_template_kwargs=variables | request.chat_template_kwargs,
     )
+
+
+def _room_after(prompt: bytes, inputs: InputProcessor, field: str) -> int:
+    """Anthropic's clients must name a `max_tokens`, and do not know the context, so it is only a ceiling."""
+    length, context = count_ids(prompt), context_length(inputs.info)
+    if length >= context:  # Claude Code looks for the first part of this text, and then compacts its history.
+        raise RequestError(
+            field,
+            f"prompt is too long: {length} tokens > {context - 1} maximum, "
+            f"as the maximum context length is {context}",
+        )
+    return context - length
 
 
 def prepare(inputs: InputProcessor, request: MessagesRequest) -> PreparedRequest[None]:
@@ -152,6 +184,8 @@ def prepare(inputs: InputProcessor, request: MessagesRequest) -> PreparedRequest
     conversation = _conversation(request)
     prompts, field = find_prompts(inputs, request, [conversation], "messages", inputs.encode_chat)
     sampling, names = request.sampling(), {"prompt": field}
+    if "truncate_prompt_tokens" not in sampling:
+        sampling["max_tokens"] = min(request.max_tokens, _room_after(prompts[0], inputs, field))
     if request.stop_sequences is not None:
         sampling["stop"], names["stop"] = request.stop_sequences, "stop_sequences"
     constraint = None

@@ -1,9 +1,11 @@
 """Writes the replies of /v1/messages. A whole reply is assembled from the same events as a stream."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import orjson
+from pydantic_core import from_json
 
 from atomlike.errors import RequestError
 from atomlike.frontend.outputs import Update
@@ -18,6 +20,8 @@ _BLOCKS = {
     "arguments": ("tool_use", "input_json_delta", "partial_json"),
 }
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+# Some clients send a thinking block back only if it has a signature. Nothing here checks one.
+_SIGNATURE = "YXRvbWxpa2U="
 
 
 class MessagesWriter(ReplyWriter[None]):
@@ -36,7 +40,7 @@ class MessagesWriter(ReplyWriter[None]):
             events.append({"type": "message_start", "message": self._message([], 0), **self.prompt_ids()})
         events += self._block_events(update)
         if update.finish_reason:
-            usage = {"input_tokens": self.prompt_tokens, "output_tokens": self.completion_tokens}
+            usage = self._usage(self.completion_tokens)
             events.append(
                 {"type": "message_delta", "delta": _ending(update), "usage": usage, **self.ticket()}
             )
@@ -60,6 +64,8 @@ class MessagesWriter(ReplyWriter[None]):
             if data["type"] == "content_block_start":
                 blocks.append(data["content_block"])
                 texts = []
+            elif "signature" in data.get("delta", ()):
+                blocks[-1]["signature"] = data["delta"]["signature"]
             elif data["type"] == "content_block_delta":
                 texts += (value for key, value in data["delta"].items() if key != "type")
             elif blocks[-1]["type"] == "tool_use":
@@ -84,7 +90,17 @@ class MessagesWriter(ReplyWriter[None]):
             "content": blocks,
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": {"input_tokens": self.prompt_tokens, "output_tokens": output_tokens},
+            "usage": self._usage(output_tokens),
+        }
+
+    def _usage(self, output_tokens: int) -> Json:
+        """The three counts of input add up to the prompt. Caching is free here, so nothing counts as a write."""
+        cached = self.processors[0].cached_tokens or 0
+        return {
+            "input_tokens": self.prompt_tokens - cached,
+            "cache_creation_input_tokens": 0,
+            "cache_read_input_tokens": cached,
+            "output_tokens": output_tokens,
         }
 
     def _block_events(self, update: Update) -> Iterator[Json]:
@@ -102,12 +118,18 @@ class MessagesWriter(ReplyWriter[None]):
                     {"type": block, key: ""} | ({"signature": ""} if kind == "reasoning" else {})
                 )
             yield {"type": "content_block_delta", "index": self._index, "delta": {"type": delta, key: text}}
-        if update.finish_reason and self._open:
+        if update.finish_reason:
+            yield from self._stop()
+
+    def _stop(self) -> Iterator[Json]:
+        if self._open == "thinking":
+            delta = {"type": "signature_delta", "signature": _SIGNATURE}
+            yield {"type": "content_block_delta", "index": self._index, "delta": delta}
+        if self._open:
             yield {"type": "content_block_stop", "index": self._index}
 
     def _start(self, block: Json) -> Iterator[Json]:
-        if self._open:
-            yield {"type": "content_block_stop", "index": self._index}
+        yield from self._stop()
         self._open, self._index = block["type"], self._index + 1
         yield {"type": "content_block_start", "index": self._index, "content_block": block}
 
@@ -120,8 +142,13 @@ def _ending(update: Update) -> Json:
 
 
 def _tool_input(arguments: str) -> Any:
-    """Return the model's own JSON, so that its numbers are not rounded. A call that was cut short gets {}."""
-    try:
+    """Return the model's own JSON, so that its numbers are not rounded.
+
+    A call that was cut short keeps the arguments that were complete, as it does in a client that streams.
+    """
+    with contextlib.suppress(ValueError):
         return orjson.Fragment(arguments) if isinstance(orjson.loads(arguments), dict) else {}
-    except ValueError:
-        return {}
+    with contextlib.suppress(ValueError, TypeError):  # orjson raises the second for a huge number.
+        if isinstance(complete := from_json(arguments, allow_partial=True), dict):
+            return orjson.Fragment(orjson.dumps(complete))
+    return {}

@@ -28,7 +28,9 @@ ContentBlock = TextBlock | ThinkingBlock | ToolUseBlock
 
 
 class MessagesUsage(Struct):
-    input_tokens: int
+    input_tokens: int  # These are the prompt's tokens that were not read from the cache.
+    cache_creation_input_tokens: int
+    cache_read_input_tokens: int
     output_tokens: int
 
 
@@ -49,6 +51,10 @@ class TextDelta(Struct, tag="text_delta"):
 
 class ThinkingDelta(Struct, tag="thinking_delta"):
     thinking: str
+
+
+class SignatureDelta(Struct, tag="signature_delta"):
+    signature: str
 
 
 class InputJsonDelta(Struct, tag="input_json_delta"):
@@ -75,7 +81,7 @@ class ContentBlockStartEvent(_MessagesEventBase, tag="content_block_start"):
 
 class ContentBlockDeltaEvent(_MessagesEventBase, tag="content_block_delta"):
     index: int
-    delta: TextDelta | ThinkingDelta | InputJsonDelta
+    delta: TextDelta | ThinkingDelta | SignatureDelta | InputJsonDelta
 
 
 class ContentBlockStopEvent(_MessagesEventBase, tag="content_block_stop"):
