@@ -209,9 +209,9 @@ def _content(turn: Turn, can: TemplateCapabilities, ending: str) -> str | list[d
     if turn.role == "assistant" and not (ending or any(texts)):
         if turn.calls and can.null_beside_calls:
             return None
-        if not (turn.calls or can.shows("user empty user")) and can.shows("user assistant user"):
-            texts = [" "]
-    as_parts = turn.as_parts and can.reads_parts(turn.role, bool(turn.calls))
+        needs_text = not (turn.calls or can.shows("user empty user")) and can.shows("user assistant user")
+        texts = [" " if needs_text else ""]
+    as_parts = turn.as_parts and any(turn.texts) and can.reads_parts(turn.role, bool(turn.calls))
     if ending or not as_parts:
         texts, as_parts = [("" if as_parts else "\n").join(texts) + ending], can.needs_parts
     if turn.reasoning and turn.role == "assistant" and can.reasoning_as_part:

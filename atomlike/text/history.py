@@ -122,34 +122,33 @@ def _fit_ids(turns: list[Turn], can: TemplateCapabilities) -> None:
 def _place_instructions(turns: list[Turn], can: TemplateCapabilities, knows_developer: bool) -> list[Turn]:
     """Move each system or developer message that the template would not show into a turn that it does."""
     placed: list[Turn] = []
-    has_begun = False
+    start, between_questions = _count_preamble(turns), _between_questions(turns)
     for i, turn in enumerate(turns):
-        has_begun |= turn.role not in SYSTEM_ROLES
-        if turn.role not in SYSTEM_ROLES:
-            placed.append(turn)
-            continue
-        before = "user assistant" if has_begun else "system" if placed else ""
-        if turn.role == "developer" and knows_developer and can.shows(f"{before} developer user"):
-            placed.append(turn)
-            continue
-        # The top is where such a template wants a later system message. It has no rule for a developer's.
-        would_move = has_begun and turn.role == "developer" and can.moves_system_up
-        if has_begun and not can.shows(f"{before} system user") and _is_between_questions(placed, turns, i):
-            before = "user"
-        if can.shows(f"{before} system user") and not would_move:
-            turn.role = "system"
-            placed.append(turn)
-        elif placed and (not has_begun or (placed[-1].role == "tool" and not can.user_in_tool_loop)):
-            placed[-1].add_paragraph(turn.texts)
-        else:
-            turn.role = "user"
-            placed.append(turn)
+        if turn.role in SYSTEM_ROLES:
+            before = "" if i == 0 else "system" if i < start else "user assistant"
+            if i in between_questions and not can.shows(f"{before} system user"):
+                before = "user"
+            if turn.role == "system" or not (knows_developer and can.shows(f"{before} developer user")):
+                # Moving a later system message up is the template's own rule. It has none for a developer's.
+                would_move = i > start and turn.role == "developer" and can.moves_system_up
+                turn.role = "system" if can.shows(f"{before} system user") and not would_move else "user"
+            is_in_loop = i > start and placed[-1].role == "tool"
+            if turn.role == "user" and (0 < i < start or (is_in_loop and not can.user_in_tool_loop)):
+                placed[-1].add_paragraph(turn.texts)
+                continue
+        placed.append(turn)
     return placed
 
 
-def _is_between_questions(placed: list[Turn], turns: list[Turn], index: int) -> bool:
-    """Whether a turn stands where an answer would, which some templates that count turns insist on."""
-    return placed[-1].role == "user" and (index + 1 == len(turns) or turns[index + 1].role == "user")
+def _count_preamble(turns: list[Turn]) -> int:
+    return next((i for i, turn in enumerate(turns) if turn.role not in SYSTEM_ROLES), len(turns))
+
+
+def _between_questions(turns: list[Turn]) -> set[int]:
+    """Find the turns that stand where an answer would. Some templates allow a system message only there."""
+    counted = [i for i, turn in enumerate(turns) if turn.role not in RESULT_ROLES and not turn.calls]
+    roles = ["", *(turns[i].role for i in counted), "user"]
+    return {i for at, i in enumerate(counted) if roles[at] == roles[at + 2] == "user"}
 
 
 def _one_call_each(turns: list[Turn]) -> Iterator[Turn]:
@@ -194,16 +193,15 @@ def _show_text_beside_calls(turns: list[Turn], can: TemplateCapabilities) -> Ite
 
 def _add_first_question(turns: list[Turn], can: TemplateCapabilities) -> None:
     """Put in an empty user's turn, if the template cannot begin without one."""
-    start = next((i for i, turn in enumerate(turns) if turn.role not in SYSTEM_ROLES), len(turns))
-    if start == len(turns):
-        sample = "system"
-    elif turns[start].role == "user":
-        return
-    else:
-        sample = "call" if turns[start].calls else turns[start].role
+    start = _count_preamble(turns)
+    sample = ["system"] if start else []
+    if start < len(turns):
+        if turns[start].role == "user":
+            return
+        sample.append("call" if turns[start].calls else turns[start].role)
         if any(turn.role == "user" for turn in turns):
-            sample += " tool assistant user" if sample == "call" else " user"
-    if not can.shows(sample):
+            sample.append("tool assistant user" if turns[start].calls else "user")
+    if not can.shows(" ".join(sample)):
         turns.insert(start, Turn("user"))
 
 

@@ -9,6 +9,7 @@ import pytest
 from atomlike.errors import RequestError
 from atomlike.frontend.routing import prefix_hashes
 from atomlike.protocol.token_ids import count_ids, unpack_ids
+from atomlike.server.raw_json import split_request
 from atomlike.server.router import body as bodies
 from tests.server.tools import HELLO, WEATHER, input_processor, prepare_body
 from tests.support import pd
@@ -50,7 +51,7 @@ def test_the_billing_line_stays_out_of_the_prompt_on_every_route(inputs):
 def test_the_billing_line_does_not_hide_a_prefix_from_the_router():
     def hashes(instruction):
         body = json.dumps({"system": [billing(), text(instruction)], "messages": HELLO}).encode()
-        return list(prefix_hashes(bodies.prompt_bytes(bodies.split_request(body))))
+        return list(prefix_hashes(bodies.prompt_bytes(split_request(body))))
 
     assert hashes("Be brief.") == hashes("Be brief.") != hashes("Be wordy.")
 
