@@ -1,4 +1,4 @@
-"""How each kind of history is changed for a template that cannot show it. test_round_trip.py tries them all."""
+"""How each kind of history is changed for a template that cannot show it."""
 
 import os
 
@@ -19,7 +19,7 @@ def calling(*calls, content="", **fields):
 
 
 def shared(first, second):
-    return os.path.commonprefix([first, second])
+    return os.path.commonprefix([first, second])  # noqa: RUF071
 
 
 @pytest.mark.parametrize("name", SOURCES)

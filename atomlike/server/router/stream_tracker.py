@@ -181,6 +181,8 @@ class StreamTracker:
                 later = read(meta, name, list[Raw]) if name.startswith("output") else None
                 meta[name] = earlier + (later or [])
             event["meta_info"] = meta
+        if self._path == "/v1/messages":
+            self._keep_input_usage(event)
         if not self._wants_ids:
             event["choices"] = read(event, "choices", list[dict[str, Raw]])
             for holder in (event, *(event["choices"] or ())):
@@ -190,6 +192,14 @@ class StreamTracker:
             if event["choices"] is None:
                 del event["choices"]
         return encode(event)
+
+    def _keep_input_usage(self, event: Fields) -> None:
+        """End with the counts that `message_start` gave. A later worker may hit what the first computed."""
+        if "message" in event:
+            usage = nested(nested(event, "message"), "usage")
+            self._identity["usage"] = {name: usage[name].copy() for name in usage if "input" in name}
+        elif "usage" in event:
+            event["usage"] = nested(event, "usage") | self._identity.get("usage", {})
 
 
 def _logprobs_in(event: bytes) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from atomlike.server.routes.openai_writer import (
     prompt_logprobs_bytes,
     shared_options,
 )
+from atomlike.text.template_probe import thinking_switch
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -79,11 +80,6 @@ class ChatRequest(ChoicesRequest, kw_only=True):
             continue_final_message=self.continue_final_message,
             chat_template_kwargs=variables | self.chat_template_kwargs,
         )
-
-
-def thinking_switch(on: bool) -> Json:
-    """Qwen's and GLM's templates read the first variable, and DeepSeek's and Kimi's read the second."""
-    return {"enable_thinking": on, "thinking": on}
 
 
 class ChatOptions(OpenAIOptions, frozen=True, kw_only=True):

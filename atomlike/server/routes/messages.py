@@ -104,7 +104,7 @@ def _parts(content: str | list[Any] | None, field: str) -> str | list[Json]:
 
 
 def _steps(turn: InputMessage) -> Iterator[InputMessage]:
-    """Split an assistant's message after each run of results, which a tool that Anthropic ran leaves in it."""
+    """Split an assistant's message around the results that Anthropic's own tools leave in it."""
     if turn.role != "assistant" or not isinstance(turn.content, list) or not turn.content:
         yield turn
         return

@@ -94,7 +94,7 @@ class MessagesWriter(ReplyWriter[None]):
         }
 
     def _usage(self, output_tokens: int) -> Json:
-        """The three counts of input add up to the prompt. Caching is free here, so nothing counts as a write."""
+        """The three counts of input add up to the prompt. Caching is free, so no token counts as a write."""
         cached = self.processors[0].cached_tokens or 0
         return {
             "input_tokens": self.prompt_tokens - cached,

@@ -16,11 +16,11 @@ from atomlike.protocol.token_ids import count_ids
 from atomlike.server.prepared import PreparedRequest, make_batch, make_prepared, renaming_fields
 from atomlike.server.prompts import find_prompts
 from atomlike.server.reply import Json
-from atomlike.server.routes.chat import thinking_switch
 from atomlike.server.routes.responses.history import chat_messages
 from atomlike.server.routes.responses.request import ResponsesRequest, TextFormat, TextSettings
 from atomlike.server.routes.responses.tools import CallTarget, Toolbox, is_left_out
 from atomlike.server.routes.tokens import MAX_COUNTED
+from atomlike.text.template_probe import thinking_switch
 
 _ECHOED = (
     "instructions",
