@@ -6,6 +6,9 @@ from typing import Any
 from msgspec import Struct
 
 from atomlike.errors import RequestError
+from atomlike.text.formats import TOOL_FORMATS
+from atomlike.text.parameters import ToolTypes, tool_types
+from atomlike.text.schema import Flattener
 
 MAX_TOOLS = 512
 
@@ -58,19 +61,9 @@ def chosen_tools(conversation: ChatInput) -> tuple[dict[str, Any], bool]:
     return {name: tools[name]}, True
 
 
-def string_parameters(parameters: Mapping[str, Any]) -> list[str]:
-    """Return the names of the parameters that accept a string."""
-
-    def takes_string(schema: Any) -> bool:
-        if not isinstance(schema, Mapping):
-            return False
-        kind, options = schema.get("type"), schema.get("anyOf")
-        listed = isinstance(kind, list) and "string" in kind
-        return kind == "string" or listed or (isinstance(options, list) and any(map(takes_string, options)))
-
-    properties = parameters.get("properties")
-    return (
-        [name for name, schema in properties.items() if takes_string(schema)]
-        if isinstance(properties, Mapping)
-        else []
-    )
+def types_for_parser(tools: Mapping[str, Any], tool_format: str | None) -> dict[str, ToolTypes]:
+    """Return what the parser needs to know about each of the chosen tools."""
+    if tool_format is None or not TOOL_FORMATS[tool_format].tagged:
+        return dict.fromkeys(tools, ToolTypes())
+    flattener = Flattener()
+    return {name: tool_types(parameters, flattener) for name, parameters in tools.items()}

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from atomlike.errors import RequestError
 from atomlike.frontend.batches import naming_prompt
-from atomlike.frontend.chat_input import ChatInput, chosen_tools, string_parameters, tool_parameters
+from atomlike.frontend.chat_input import ChatInput, chosen_tools, tool_parameters, types_for_parser
 from atomlike.frontend.request_size import check_batch_size, check_resume_size, check_transfer_size
 from atomlike.frontend.token_masks import make_token_masks
 from atomlike.frontend.tokenizer_bundle import TokenizerBundle
@@ -24,6 +24,7 @@ from atomlike.protocol.executor import WorkerInfo, context_length
 from atomlike.protocol.sampling import SamplingParams
 from atomlike.protocol.token_ids import count_ids, unpack_ids
 from atomlike.protocol.token_masks import TokenMasks
+from atomlike.text.formats import REASONING_TAGS
 from atomlike.text.frames import FRAMED_FORMATS
 from atomlike.text.grammar import Constraint, ConstraintKind, build_grammar, only_constraint
 from atomlike.text.parser import OutputSyntax, first_thinking_state
@@ -306,13 +307,15 @@ class InputProcessor:
         # A JSON schema would forbid the model's own syntax for calls, so the grammar allows them as JSON.
         by_grammar = forced or (constraint is not None and constraint.kind == "json_schema")
         tail = b"".join(map(tokenizer.token_bytes, unpack_ids(prompt)[-_PROMPT_TAIL_TOKENS:].tolist()))
-        thinking = first_thinking_state(tail.decode(errors="ignore"))
+        reasoning = bundle.reasoning_format if bundle.reasoning_format in REASONING_TAGS else "think"
+        thinking = first_thinking_state(tail.decode(errors="ignore"), REASONING_TAGS[reasoning])
         frame = next(
             (name for name in (bundle.tool_format, bundle.reasoning_format) if name in FRAMED_FORMATS), None
         )
         if frame == "gpt_oss" and conversation.continue_final_message:
             frame = None  # The prompt already has the message's header, so all of the output is the answer.
-        syntax = OutputSyntax(thinking=thinking if frame or bundle.reasoning_format else "off", frame=frame)
+        thinking = thinking if frame or bundle.reasoning_format else "off"
+        syntax = OutputSyntax(thinking=thinking, reasoning_format=reasoning, frame=frame)
         if not tools:
             return syntax, {}
         calls = (message.get("tool_calls") for message in conversation.messages)
@@ -322,7 +325,7 @@ class InputProcessor:
         syntax = replace(
             syntax,
             tool_format=bundle.tool_format,
-            tools={name: string_parameters(parameters) for name, parameters in tools.items()},
+            tools=types_for_parser(tools, bundle.tool_format),
             bare_calls=by_grammar,
             one_call=named or untrained or not conversation.parallel_tool_calls,
             earlier_calls=sum(len(made) for made in calls if isinstance(made, list)),

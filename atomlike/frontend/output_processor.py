@@ -53,7 +53,8 @@ class _ChoiceState:
         self.count += len(update.token_ids)
         self.done = update.finish_reason is not None
         if self._parser is not None:
-            update.pieces = self._parser.push(update.text, last=self.done)
+            finished = update.finish_reason == "stop"
+            update.pieces = self._parser.push(update.text, last=self.done, finished=finished)
             update.calls_before = self._calls
             self._calls += sum(piece.kind == "call" for piece in update.pieces)
             if self._calls and update.finish_reason == "stop":

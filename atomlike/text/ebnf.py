@@ -81,7 +81,7 @@ def _expression(body: list[re.Match[str]], names: dict[str, str]) -> str:
 
 def _characters(text: str, *, in_set: bool = False) -> str:
     """Spell the inside of a string or of a set so that a regex reads each character as itself."""
-    spelt = []
+    spelt: list[str] = []
     for written in _CHARACTER.findall(text):
         if in_set and written in ("-", r"\d", r"\D", r"\s", r"\S", r"\w", r"\W"):
             spelt.append(r"\-" if written == "-" and spelt[-1:] == ["-"] else written)

@@ -4,11 +4,11 @@ Other formats write the answer as plain text and mark only reasoning and tool ca
 """
 
 import html
-import json
 import re
 
-from atomlike.text.formats import OutputScanner, drop, guess_type
+from atomlike.text.output_scanner import OutputScanner, drop
 from atomlike.text.scanner import Read
+from atomlike.text.tagged import ArgumentsWriter
 
 OPEN, CLOSE, SEPARATOR = "<|open|>", "<|close|>", "<|sep|>"
 
@@ -38,33 +38,33 @@ def kimi_k3(out: OutputScanner, thinking: bool) -> Read[None]:
     The prompt has already opened the first element.
     """
     marker = yield from out.until([OPEN, CLOSE], out.reasoning if thinking else out.content)
-    separator = None  # Inside a call, this is the JSON text that goes before its next argument.
+    call: ArgumentsWriter | None = None  # the call that is open
     while marker is not None:
         head, marker = yield from out.collect(SEPARATOR) if marker == OPEN else _closing(out)
         if marker is None:
-            return
+            break
         tag = head.partition(" ")[0]
         attributes = {key: html.unescape(value) for key, value in re.findall(r'\b(\w+)="([^"]*)"', head)}
         sink = {"think": out.reasoning, "response": out.content}.get(tag, drop)
+        if call and tag in ("call", "/call", "/tools", "/message"):
+            call.close()
+            call = None
         if tag == "call" and attributes.get("tool") and out.tools:
-            out.call(attributes["tool"])
-            separator = "{"
-        elif tag == "json" and separator == "{":
+            call = ArgumentsWriter(out, attributes["tool"])
+        elif tag == "json" and call and not call.keys:
             yield from out.json_value(out.arguments)
-            separator = None
-        elif tag == "argument" and separator:
-            value, marker = yield from out.collect(CLOSE)
-            if marker is not None:
-                typed = value if attributes.get("type") == "string" else guess_type(value)
-                out.arguments(
-                    separator + json.dumps({attributes.get("key", ""): typed}, ensure_ascii=False)[1:-1]
-                )
-                separator = ", "
-            continue
-        elif tag == "/call" and separator:
-            out.arguments("{}" if separator == "{" else "}")
-            separator = None
+            call = None
+        elif tag == "argument" and call:
+            kind = attributes.get("type")
+            yield from call.begin_value(attributes.get("key", ""), None if kind is None else kind == "string")
+            if not (yield from out.up_to([CLOSE, f"{OPEN}argument "], call.write)):
+                if not out.finished:
+                    return
+                call.write(out.take(len(out.text)))
+            call.end_value()
         marker = yield from out.until([OPEN, CLOSE], sink)
+    if call and out.finished:
+        call.close()
 
 
 def _closing(out: OutputScanner) -> Read[tuple[str, str | None]]:

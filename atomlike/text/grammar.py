@@ -14,7 +14,6 @@ from atomlike.config import EngineConfig
 from atomlike.errors import RequestError
 from atomlike.protocol.engine_messages import Grammar
 from atomlike.text.ebnf import as_lark
-from atomlike.text.formats import END_THINK, THINK
 from atomlike.text.frames import CLOSE, OPEN, SEPARATOR
 from atomlike.text.parser import OutputSyntax
 from atomlike.text.tokenizer import Tokenizer, load_tokenizer
@@ -60,7 +59,7 @@ def build_grammar(
             rules |= {"answer": "CHOICE", "CHOICE": rules["answer"]}
     for i, schema in enumerate(calls.values()):
         rules[f"arguments{i}"] = _json(_arguments_schema(schema), "tools", lenient=True)
-    if constraint and constraint.kind != "json_schema" and END_THINK in str(constraint.value):
+    if constraint and constraint.kind != "json_schema" and syntax.tags.end in str(constraint.value):
         syntax = replace(syntax, thinking="off")  # The pattern covers the reasoning itself.
     frame = {"gpt_oss": _gpt_oss, "kimi_k3": _kimi_k3, None: _thinking_then_answer}[syntax.frame]
     rules |= frame(tokenizer, syntax, bool(constraint), list(calls))
@@ -85,12 +84,13 @@ def _thinking_then_answer(
         )
     if syntax.thinking == "off":
         return rules | {"start": "reply"}
-    if END_THINK in tokenizer.added:
-        rules["thought"] = f"ANY {_marker(tokenizer, END_THINK)}"
+    begin, end = syntax.tags.begin, syntax.tags.end
+    if end in tokenizer.added:
+        rules["thought"] = f"ANY {_marker(tokenizer, end)}"
     else:
-        rules["thought[lazy]"] = f"ANY {_literal(END_THINK)}"
+        rules["thought[lazy]"] = f"ANY {_literal(end)}"
     opening = (
-        "thought SPACE?" if syntax.thinking == "open" else f"({_marker(tokenizer, THINK)} thought SPACE?)?"
+        "thought SPACE?" if syntax.thinking == "open" else f"({_marker(tokenizer, begin)} thought SPACE?)?"
     )
     return rules | {"start": f"{opening} reply"}
 

@@ -21,6 +21,7 @@ Sink = Callable[[str], None]
 _IN_STRING = re.compile(r'["\\]')
 _IN_CONTAINER = re.compile(r'[][{}"<]')
 _WINDOW = 256  # characters
+LOOKAHEAD = 256  # the most characters that a read may look at without consuming them
 _MAX_REREADS = 8  # Each character may be put back about this many times, on average.
 
 
@@ -57,12 +58,15 @@ class Scanner:
         """Remember this position, so that `rewind` can put back what is read from here on."""
         self._recording = []
 
+    def recorded(self) -> str:
+        return "".join(self._recording or ())
+
     def commit(self) -> None:
         self._recording = None
 
     def rewind(self) -> str:
         """Put back what has been read since `mark`. If too much has been read again already, return it."""
-        read, self._recording = "".join(self._recording or ()), None
+        read, self._recording = self.recorded(), None
         if self._num_put_back + len(read) > _MAX_REREADS * max(self._position, _WINDOW):
             return read
         self._num_put_back += len(read)
@@ -102,6 +106,36 @@ class Scanner:
         if word and not keep:
             self.take(len(self.text) - len(rest) + len(word))
         return word
+
+    def look_for(self, *markers: str, start: int = 0) -> Read[tuple[str, str | None]]:
+        """Like `collect`, but consume nothing, and look only at `LOOKAHEAD` characters from `start` on."""
+        while True:
+            near = self.text[start : start + LOOKAHEAD]
+            at, marker = find_first(near, markers)
+            if marker or self.ended or len(near) == LOOKAHEAD:
+                return near[:at], marker
+            yield
+
+    def is_followed_by(self, marker: str, words: Sequence[str]) -> Read[bool]:
+        """Whether, after the `marker` that is next and any white space, one of `words` or the end follows."""
+        while True:
+            rest = self.text[len(marker) : LOOKAHEAD].lstrip()
+            if rest.startswith(tuple(words)):
+                return True
+            if len(self.text) >= LOOKAHEAD or not any(word.startswith(rest) for word in words):
+                return False
+            if self.ended:
+                return True
+            yield
+
+    def up_to(self, markers: Sequence[str], sink: Sink) -> Read[str | None]:
+        """Like `until`, but leave the marker unread, and also the part of one with which the text ends."""
+        while True:
+            at, marker = find_first(self.text, markers)
+            sink(self.take(at if marker else partial_match_start(self.text, markers)))
+            if marker or self.ended:
+                return marker
+            yield
 
     def until(self, markers: Sequence[str], sink: Sink, *, trim: bool = False) -> Read[str | None]:
         """Pass the text before the next marker to `sink`, and return the marker, or None if the text ends.

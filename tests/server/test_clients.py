@@ -147,6 +147,9 @@ def test_the_schema_binds_only_what_follows_the_thinking(gpt):
         {"regex": "[0-9]{3}"},
         {"structured_outputs": {"regex": "[0-9]{3}"}},
         {"guided_choice": ["123"]},
+        {"guided_grammar": "root ::= digit digit digit\ndigit ::= [0-9]"},
+        {"structured_outputs": {"grammar": "start: DIGIT~3\nDIGIT: /[0-9]/"}},
+        {"ebnf": "root ::= [0-9]{3}"},
         {"json_schema": {"const": 123}},
     ],
 )

@@ -8,6 +8,7 @@ from atomlike.errors import RequestError
 from atomlike.text import grammar as grammar_module
 from atomlike.text.formats import TOOL_FORMATS
 from atomlike.text.grammar import Constraint, build_grammar, grammar_tokenizer
+from atomlike.text.parameters import ToolTypes
 from atomlike.text.parser import OutputSyntax, first_thinking_state
 from atomlike.text.tokenizer import Tokenizer
 from tests.text import vocabularies
@@ -89,7 +90,7 @@ def test_the_schema_binds_the_answer_and_not_the_thinking(accepts):
 def test_forced_calls_fit_their_tools_and_parse(accepts):
     text = '[{"name": "add", "arguments": {"to": 2}}, {"name": "now", "arguments": {}}]'
     assert accepts(text, calls=TOOLS)
-    syntax = OutputSyntax(tools=dict.fromkeys(TOOLS, ()), bare_calls=True)
+    syntax = OutputSyntax(tools=dict.fromkeys(TOOLS, ToolTypes()), bare_calls=True)
     assert parse(syntax, text) == ("", "", [("add", '{"to": 2}'), ("now", "{}")])
     assert not accepts(text, calls=TOOLS, one_call=True)
     for wrong in (text.replace("2", '"2"'), text.replace("now", "then"), text.replace("{}", '{"x":1}'), "[]"):
@@ -103,7 +104,7 @@ def test_harmony_answers_and_calls_in_its_own_channels(accepts):
     assert not accepts(thought + "<|channel|>final<|message|>No.", COUNT, frame="gpt_oss")
     call = '<|channel|>commentary to=functions.add json<|message|>{"to":2}'
     assert accepts(thought + call, calls=TOOLS, frame="gpt_oss")
-    assert parse(OutputSyntax(frame="gpt_oss", tools={"add": []}), thought + call) == (
+    assert parse(OutputSyntax(frame="gpt_oss", tools={"add": ToolTypes()}), thought + call) == (
         "",
         "Hm.",
         [("add", '{"to":2}')],
@@ -152,7 +153,7 @@ def test_kimi_k3_answers_and_calls_in_its_own_elements(accepts):
         "<|close|>call<|sep|><|close|>tools<|sep|>"
     )
     assert accepts(thought + call + end, calls=TOOLS, **syntax)
-    assert parse(OutputSyntax(**syntax, tools={"add": []}), thought + call + end) == (
+    assert parse(OutputSyntax(**syntax, tools={"add": ToolTypes()}), thought + call + end) == (
         "",
         "Hm.",
         [("add", '{"to":2}')],

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from atomlike.text.parameters import ToolTypes
 from atomlike.text.parser import OutputSyntax, Parser
 from atomlike.text.scanner import Scanner
 from atomlike.text.stops import StopStrings
@@ -45,6 +46,13 @@ HARD_TEXTS = [
     ("kimi_k2", "", SECTION),
     ("qwen3_coder", "", "<tool_call>"),
     ("glm45", "<tool_call>", "a"),
+    ("mistral", "", "[TOOL_CALLS]a b"),
+    ("qwen3_coder", "", "<function=g>"),
+    ("qwen3_coder", "<function=f><parameter=name>", "</function> <parameter=name></parameter>x"),
+    ("qwen3_coder", "<function=f><parameter=name>[", " "),
+    ("qwen3_coder", "<think>", "<function=f><parameter=a>1</parameter></function>so"),
+    ("qwen3_coder", "<think>", "<function=g><parameter=a>"),
+    ("deepseek_v32", "", "<｜DSML｜tool_calls>"),
 ]
 
 
@@ -64,7 +72,7 @@ def test_four_times_the_text_is_about_four_times_the_work(monkeypatch, name, sta
 
     def work_for(length):
         text, before = start + repeated * (length // len(repeated)), seen
-        parser = Parser(OutputSyntax(thinking="optional", tool_format=name, tools={"f": []}))
+        parser = Parser(OutputSyntax(thinking="optional", tool_format=name, tools={"f": ToolTypes()}))
         chunks = [text[at : at + 4] for at in range(0, len(text), 4)] if streamed else [text]
         pieces = [piece for chunk in chunks for piece in parser.push(chunk)] + parser.push("", last=True)
         if "think" not in start and "name" not in start:

@@ -8,9 +8,16 @@ from atomlike.errors import ConfigError
 from atomlike.frontend.outputs import Update, fold
 from atomlike.text.formats import TOOL_FORMATS, choose_reasoning_format, choose_tool_format
 from atomlike.text.frames import FRAMED_FORMATS
+from atomlike.text.parameters import ToolTypes, tool_types
 from atomlike.text.parser import OutputSyntax, Parser, first_thinking_state
+from atomlike.text.schema import Flattener
 
-TOOLS = {"weather": ["city"], "now": []}
+
+def types_of(properties, **others):
+    return tool_types({"properties": properties, **others}, Flattener())
+
+
+TOOLS = {"weather": types_of({"city": {"type": "string"}, "days": {"type": "array"}}), "now": ToolTypes()}
 WEATHER = {"city": "12", "days": [1, {"a": '}"<b>'}]}
 ARGS = json.dumps(WEATHER)
 DAYS = json.dumps(WEATHER["days"])
@@ -22,6 +29,24 @@ SAMPLES = [
     ("granite", f"<|tool_call|>[{FIRST}, {SECOND}]"),
     ("granite", f"<tool_call>[{FIRST}, {SECOND}]"),
     ("mistral", f"Let me see.[TOOL_CALLS] [{FIRST}, {SECOND}]"),
+    ("mistral", f"Let me see.[TOOL_CALLS]weather[ARGS]{ARGS}[TOOL_CALLS]now[ARGS]{{}}"),
+    ("mistral", f"[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{ARGS}[TOOL_CALLS]now{{}}"),
+    *(
+        (
+            "deepseek_v32",
+            f'Let me see.\n\n<｜DSML｜{section}>\n<｜DSML｜invoke name="weather">\n'
+            '<｜DSML｜parameter name="city" string="true">12</｜DSML｜parameter>\n'
+            f'<｜DSML｜parameter name="days" string="false">{DAYS}</｜DSML｜parameter>\n</｜DSML｜invoke>\n'
+            f'<｜DSML｜invoke name="now">\n</｜DSML｜invoke>\n</｜DSML｜{section}>',
+        )
+        for section in ("function_calls", "tool_calls")
+    ),
+    (
+        "minimax_m2",
+        'Let me see.\n<minimax:tool_call>\n<invoke name="weather">\n<parameter name="city">12</parameter>\n'
+        f'<parameter name="days">{DAYS}</parameter>\n</invoke>\n<invoke name="now">\n</invoke>\n'
+        "</minimax:tool_call>",
+    ),
     ("llama3_json", f'{{"type": "function", "name": "weather", "parameters": {ARGS}}}; {{"name": "now"}}'),
     ("llama3_json", f'<|python_tag|>{{"name": "weather", "parameters": {json.dumps(ARGS)}}}; {SECOND}'),
     (
@@ -65,14 +90,14 @@ SAMPLES = [
 
 
 def syntax_for(name, **others):
-    return OutputSyntax(
-        tool_format=name, frame=name if name in FRAMED_FORMATS else None, tools=TOOLS, **others
-    )
+    frame = name if name in FRAMED_FORMATS else None
+    return OutputSyntax(tool_format=name, frame=frame, **{"tools": TOOLS} | others)
 
 
-def parse(syntax, chunks):
+def parse(syntax, chunks, finished=False):
     parser = Parser(syntax)
-    pieces = [piece for chunk in chunks for piece in parser.push(chunk)] + parser.push("", last=True)
+    pieces = [piece for chunk in chunks for piece in parser.push(chunk)]
+    pieces += parser.push("", last=True, finished=finished)
     content, reasoning, calls = fold(Update(0, [], "", pieces=pieces), syntax)
     return content, reasoning, [(call.name, call.arguments) for call in calls]
 
@@ -108,6 +133,7 @@ FRAGMENTS = [
         " to=functions.now",
         "null",
     ),
+    *("<parameter=days>", '<parameter name="city">', "</｜DSML｜invoke>", "</invoke>", " " * 300, "y" * 300),
     *'{}[]"\\,;: \n<>x',
 ]
 
@@ -118,8 +144,9 @@ FRAGMENTS = [
     random=st.randoms(use_true_random=True),
     thinking=st.sampled_from(["off", "optional", "open"]),
     bare=st.booleans(),
+    finished=st.booleans(),
 )
-def test_damaged_output_parses_the_same_however_it_is_chunked(name, random, thinking, bare):
+def test_damaged_output_parses_the_same_however_it_is_chunked(name, random, thinking, bare, finished):
     syntax = syntax_for(name, thinking=thinking, bare_calls=bare)
     for _ in range(4):
         text = random.choice([text for sample, text in SAMPLES if sample == name])
@@ -128,7 +155,10 @@ def test_damaged_output_parses_the_same_however_it_is_chunked(name, random, thin
             text = text[:at] + random.choice(FRAGMENTS) + text[at + random.choice([0, 1, 9, 60]) :]
         cuts = sorted(random.choices(range(len(text) + 1), k=12))
         chunks = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
-        assert parse(syntax, chunks) == parse(syntax, text) == parse(syntax, [text]), text
+        parser = Parser(syntax)  # A whole reply arrives together with its ending.
+        at_once = fold(Update(0, [], "", pieces=parser.push(text, last=True, finished=finished)), syntax)
+        whole = (*at_once[:2], [(call.name, call.arguments) for call in at_once[2]])
+        assert parse(syntax, chunks, finished) == parse(syntax, text, finished) == whole, text
 
 
 def test_arguments_stream_before_the_call_ends():
