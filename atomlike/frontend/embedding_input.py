@@ -1,6 +1,7 @@
 """Turns texts and token ids into embedding requests for the engine."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from numbers import Integral
 from typing import Any, Literal
 
@@ -9,13 +10,15 @@ from msgspec.structs import replace
 
 from atomlike.errors import RequestError
 from atomlike.frontend.batches import naming_prompt
+from atomlike.frontend.chat_input import ChatInput
 from atomlike.frontend.input_processor import InputProcessor, ProcessedRequest
+from atomlike.frontend.truncation import MAX_UNTRUNCATED
 from atomlike.frontend.validation import check_encodable
 from atomlike.protocol.engine_messages import EngineCoreRequest
 from atomlike.protocol.executor import context_length
 from atomlike.protocol.pooling import PoolingParams
 from atomlike.protocol.sampling import SamplingParams
-from atomlike.protocol.token_ids import count_ids
+from atomlike.protocol.token_ids import count_ids, unpack_ids
 
 
 class EmbeddingOptions(Struct, kw_only=True):
@@ -69,11 +72,14 @@ class EmbeddingInputs:
         check_encodable("cache_salt", cache_salt, str | None)
         if isinstance(prompt, bytes | bytearray):
             raise RequestError(self._field, "must be a string or a list of token ids")
-        if isinstance(prompt, str):
-            packed = self._encode(prompt)
-        else:
+        if not isinstance(prompt, str):
             packed = self._inputs.pack(prompt, self._field)
             packed = self._truncation.apply(packed) if self._truncation else packed
+        elif self._pooling.chat_template_kwargs is None or not self._add_special_tokens:
+            packed = self._encode(prompt)
+        else:
+            packed = self._encode_message(prompt)
+            packed = self._truncation.apply(packed, *self._template_lengths) if self._truncation else packed
         if not packed:
             raise RequestError(self._field, "has no tokens")
         if (length := count_ids(packed)) > self._context:
@@ -92,6 +98,28 @@ class EmbeddingInputs:
         body = inputs.encode(text, field, add_special_tokens=False, truncation=truncation)
         packed = inputs.pack(before, field) + body + inputs.pack(after, field)
         return truncation.apply(packed, len(before), len(after)) if truncation else packed
+
+    def _encode_message(self, text: str) -> bytes:
+        keywords = dict(self._pooling.chat_template_kwargs or {})
+        conversation = ChatInput(
+            messages=[{"role": "user", "content": text}],
+            add_generation_prompt=bool(keywords.pop("add_generation_prompt", False)),
+            chat_template_kwargs=keywords,
+        )
+        try:
+            return self._inputs.encode_chat(conversation, limit=MAX_UNTRUNCATED if self._truncation else 0)
+        except RequestError as error:
+            raise RequestError(self._field, error.reason, error.status) from None
+
+    @cached_property
+    def _template_lengths(self) -> tuple[int, int]:
+        """How many tokens the chat template puts before a text, and how many after it."""
+        one, other = (unpack_ids(self._encode_message(text)).tolist() for text in "ab")
+        return _num_shared(one, other), _num_shared(one[::-1], other[::-1])
+
+
+def _num_shared(one: list[int], other: list[int]) -> int:
+    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), 0)
 
 
 def _dimensions(value: object, most: int) -> int:

@@ -1,5 +1,6 @@
 """What a checkpoint's files say about pooling, its head and its special tokens."""
 
+import json
 import shutil
 
 import pytest
@@ -9,7 +10,7 @@ from atomlike.config import make_config
 from atomlike.errors import ConfigError, RequestError
 from atomlike.frontend.embedding_input import EmbeddingInputs, EmbeddingOptions
 from atomlike.frontend.input_processor import InputProcessor
-from atomlike.frontend.tokenizer_bundle import TokenizerBundle
+from atomlike.frontend.tokenizer_bundle import TokenizerBundle, load_bundle
 from atomlike.models.loader.checkpoint import open_checkpoint
 from atomlike.protocol.pooling import PoolingParams
 from atomlike.protocol.token_ids import unpack_ids
@@ -108,3 +109,22 @@ def test_the_token_that_closes_a_text_is_added_and_survives_truncation(
     assert (
         b"".join(map(tokenizer.token_bytes, unpack_ids(processed.request.prompt).tolist())) == wanted.encode()
     )
+
+
+def test_a_text_becomes_a_message_if_the_checkpoint_was_saved_so(tmp_path):
+    def embedded(settings, **options):
+        (tmp_path / "sentence_bert_config.json").write_text(json.dumps(settings))
+        inputs = InputProcessor(bundle, replace(worker_info(), pooling=opened(tmp_path).pooling))
+        [processed] = EmbeddingInputs(inputs, EmbeddingOptions(**options), "input").process("ABCD")
+        return bundle.tokenizer.decode(unpack_ids(processed.request.prompt).tolist())
+
+    bundle = load_bundle(make_config(model=embedder(tmp_path, "qwen2", "last")))
+    message, whole = {"modality_config": {"text": {}, "message": {}}}, "<|im_start|>user\nABCD<|im_end|>\n"
+    assert embedded({"max_seq_length": 512}) == embedded(message, add_special_tokens=False) == "ABCD"
+    assert embedded(message) == whole
+    length = len(bundle.tokenizer.encode(whole))
+    assert embedded(message, truncate_prompt_tokens=length - 2) == whole.replace("CD", "")
+    prompted = message | {"processing_kwargs": {"chat_template": {"add_generation_prompt": True}}}
+    assert embedded(prompted) == whole + "<|im_start|>assistant\n"
+    with pytest.raises(RequestError, match="do_lower_case"):
+        embedded({"do_lower_case": True})

@@ -10,7 +10,7 @@ from atomlike.errors import ConfigError
 from atomlike.protocol.pooling import PoolingParams
 
 MODULES = "modules.json"
-# Before its version 6, the library saved a flag for each mode, and these are the flags' endings.
+# The library names the mode in `pooling_mode`. Its older versions saved a flag for each mode instead.
 _METHODS: dict[str, Any] = {"lasttoken": "last", "mean": "mean", "mean_tokens": "mean"}
 _FLAG_PREFIX = "pooling_mode_"
 _SUPPORTED = "Transformer, Pooling and an optional Normalize"
@@ -19,6 +19,12 @@ _SUPPORTED = "Transformer, Pooling and an optional Normalize"
 class _ModuleEntry(msgspec.Struct):
     type: str  # the class, whose package has moved between versions of the library
     path: str = ""
+
+
+class _TransformerSettings(msgspec.Struct):
+    do_lower_case: bool = False
+    modality_config: dict[str, Any] | None = None
+    processing_kwargs: dict[str, dict[str, Any]] | None = None
 
 
 def read_pooling(folder: Path) -> PoolingParams:
@@ -42,7 +48,24 @@ def read_pooling(folder: Path) -> PoolingParams:
     modes = _modes(hub.read_json(folder / settings))
     if len(modes) != 1 or modes[0] not in _METHODS:
         raise ConfigError(f"{settings} pools by {' and '.join(modes)}; supported: lasttoken, or mean")
-    return PoolingParams(method=_METHODS[modes[0]], normalize="Normalize" in names)
+    return PoolingParams(
+        method=_METHODS[modes[0]],
+        normalize="Normalize" in names,
+        chat_template_kwargs=_chat_template_kwargs(folder / "sentence_bert_config.json"),
+    )
+
+
+def _chat_template_kwargs(path: Path) -> dict[str, Any] | None:
+    """The library renders every text with the chat template if the saved model has a "message" modality."""
+    try:
+        settings = msgspec.convert(hub.read_json(path) if path.exists() else {}, _TransformerSettings)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"cannot read {path.name}: {error}") from None
+    if settings.do_lower_case:
+        raise ConfigError(f"{path.name} sets do_lower_case, which is not supported")
+    if "message" not in (settings.modality_config or {}):
+        return None
+    return (settings.processing_kwargs or {}).get("chat_template", {})
 
 
 def _modes(settings: dict[str, Any]) -> list[str]:

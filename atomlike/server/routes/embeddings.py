@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import numpy as np
 import orjson
 import pybase64
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct
 
 from atomlike.errors import RequestError
 from atomlike.frontend.batches import naming_prompt
@@ -39,8 +39,7 @@ class EmbeddingRequest(Struct, kw_only=True):
     truncation_side: Literal["left", "right"] | None = None
     add_special_tokens: bool = True
     use_activation: bool | None = None
-    # This is the older name of `use_activation`. `parse` would take an attribute of that name for its hook.
-    to_unit_length: bool | None = field(default=None, name="normalize")
+    normalize: bool | None = None  # This is the older name of `use_activation`.
     priority: int = 0
     request_id: Annotated[str, Meta(pattern="^[ -~]*$", max_length=256)] = ""
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
@@ -72,7 +71,7 @@ class EmbeddingResponse(Struct):
 def prepare(inputs: InputProcessor, request: EmbeddingRequest) -> PreparedRequest[Encoding]:
     options = EmbeddingOptions(
         dimensions=request.dimensions,
-        normalize=request.to_unit_length if request.use_activation is None else request.use_activation,
+        normalize=request.normalize if request.use_activation is None else request.use_activation,
         truncate_prompt_tokens=request.truncate_prompt_tokens,
         truncation_side=request.truncation_side,
         add_special_tokens=request.add_special_tokens,
