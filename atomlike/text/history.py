@@ -212,6 +212,7 @@ def _alternate(turns: list[Turn], can: TemplateCapabilities) -> list[Turn]:
     """
     fitted: list[Turn] = []
     last: Turn | None = None  # This is the last turn that counts.
+    thoughts: dict[int, list[str]] = {}  # For each joined turn, this has the reasoning of its parts.
     for turn in turns:
         role = turn.role
         is_preamble = last is None and role in SYSTEM_ROLES
@@ -225,11 +226,13 @@ def _alternate(turns: list[Turn], can: TemplateCapabilities) -> list[Turn]:
             if not can.shows(twice if role == "user" else f"user {twice}"):
                 if last and not (is_after_calls or last.calls or turn.calls):
                     last.add_paragraph(turn.texts)
-                    last.reasoning = "\n\n".join(filter(None, (last.reasoning, turn.reasoning)))
+                    thoughts.setdefault(len(fitted) - 1, [last.reasoning]).append(turn.reasoning)
                     continue
                 # Some templates find the user's last turn by comparing, so no two of these may be equal.
                 fitted.append(Turn("assistant" if role == "user" else "user", fields={"at": len(fitted)}))
         fitted.append(last := turn)
+    for i, texts in thoughts.items():
+        fitted[i].reasoning = "\n\n".join(filter(None, texts))
     return fitted
 
 

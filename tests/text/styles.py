@@ -75,7 +75,7 @@ class Style:
             return "".join(f"<tool_call>{json.dumps(one)}</tool_call>" for one in listed)
         if self.tool_format == "llama3_json" and len(calls) > 1:
             return "; ".join(self._write_calls([one]) for one in calls)
-        before, after = self._turn(say("assistant", "ANSWER")).split("ANSWER")
+        before, after = self._turn(say("assistant", "W0a")).split("W0a")
         turn = self._turn(say("assistant", "", tool_calls=[call(*one) for one in calls]))
         assert turn.startswith(before) and turn.endswith(after), turn
         return turn.removeprefix(before).removesuffix(after)

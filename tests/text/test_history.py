@@ -112,6 +112,10 @@ def test_roles_take_turns_where_they_must():
     prompt = style("listed_calls").prompt([ANSWER, ASK, ASK, CALL, RESULT, ASK])
     assert prompt.startswith("[INST][/INST]At noon.</s>[INST]Tide?\n\nTide?[/INST][TOOL_CALLS]")
     assert prompt.endswith("[/TOOL_RESULTS]</s>[INST]Tide?[/INST]")
+    thought = [ANSWER | {"reasoning_content": text} for text in ("One.", "Two.")]
+    assert "[THINK]One.\n\nTwo.[/THINK]At noon.\n\nAt noon." in style("thinking_parts").prompt(
+        [ASK, *thought]
+    )
     # The template shows the tools before each turn that equals the user's last, which is an empty one here.
     repeated = [ASK, *[ANSWER, CALL, RESULT] * 3, ANSWER]
     assert style("listed_calls").prompt(repeated, tools=TOOLS).count("[AVAILABLE_TOOLS]") == 1
