@@ -1,7 +1,7 @@
 """The engine's frozen settings. The `serve` flags and `LLM`'s keywords are these fields."""
 
 import functools
-import json
+import logging
 import os
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta, Struct, inspect
 
 from atomlike import hub
+from atomlike.compat.translate import read_object, translate
 from atomlike.errors import ConfigError, hint
 
 _Count = Annotated[int, Meta(ge=1, lt=2**31)]
@@ -19,6 +20,10 @@ JSON_SETTINGS = (
     "default_chat_template_kwargs",
     "override_generation_config",
 )
+# Other engines take these as keywords of their Python API too.
+_SERVER_SETTINGS = ("served_model_name", "served_model_alias", "log_level", "drain_timeout")
+
+logger = logging.getLogger(__name__)
 
 
 def _help(text: str, *aliases: str) -> Meta:
@@ -111,18 +116,20 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         return name, self.tokenizer_revision or (self.revision if name == self.model else None)
 
 
-def make_config(**settings: Any) -> EngineConfig:
-    """Build settings from keywords, refusing any that are unknown, mistyped or cannot work together."""
-    for name, value in settings.items():
-        if isinstance(value, os.PathLike):
-            settings[name] = os.fspath(value)
-        elif name in JSON_SETTINGS and isinstance(value, str):
-            try:
-                settings[name] = json.loads(value)
-            except ValueError as error:
-                raise ConfigError(f"{name} is not valid JSON: {error}") from None
-    if settings.get("kv_transfer_config") == {}:  # ATOM's way to say "no P/D"
-        del settings["kv_transfer_config"]
+def make_config(**given: Any) -> EngineConfig:
+    """Build settings from keywords, refusing any that are unknown, mistyped or cannot work together.
+
+    The keywords may be another engine's. None asks for a setting's default.
+    """
+    settings = translate({name: _plain(value) for name, value in given.items()}, spell=str)
+    for name, value in list(settings.items()):
+        if value is None and name in EngineConfig.__struct_fields__:
+            del settings[name]
+        elif name in JSON_SETTINGS:
+            settings[name] = read_object(name, value)
+        elif name in _SERVER_SETTINGS:
+            logger.warning("%s has no effect: only a server has it", name)
+            del settings[name]
     _check_names(settings, _described())
     try:
         config = msgspec.convert(settings, EngineConfig)
@@ -132,6 +139,12 @@ def make_config(**settings: Any) -> EngineConfig:
         if refused:
             raise ConfigError(reason)
     return config
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return msgspec.to_builtins(value) if isinstance(value, Struct) else value
 
 
 @functools.cache

@@ -38,7 +38,7 @@ def test_env_lists_the_switches_hides_secrets_and_suggests_a_name():
         ({"swap": 1}, "^unknown setting 'swap'$"),
         ({"kv_transfer_config": {"kv_role": "kv_producer", "kv_connector": "x"}}, "one of mooncake, shm"),
         ({"kv_transfer_config": {"kv_role": "kv_producer", "protocl": "tcp"}}, "did you mean 'protocol'"),
-        ({"dtype": "half"}, "dtype cannot be 'half'; expected one of auto, bfloat16"),
+        ({"dtype": "int8"}, "dtype cannot be 'int8'; expected one of auto, bfloat16"),
         ({"block_size": 0}, "block_size"),
         ({"kv_transfer_config": '{"kv_role": "both"}'}, "kv_transfer_config.kv_role"),
         ({"kv_transfer_config": "{"}, "kv_transfer_config is not valid JSON"),

@@ -1,8 +1,12 @@
-"""The `atomlike` command. Each module here has `configure(parser)` and `run(args) -> int`."""
+"""The `atomlike` command. Each command's module has `configure(parser)` and `run(args) -> int`.
+
+A module that also has `split_line(parser, words)` sees the words first. What it takes is `args.foreign`.
+"""
 
 import argparse
 import importlib
 import io
+import logging
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -37,6 +41,16 @@ class _HintingParser(argparse.ArgumentParser):
         return parsed, unknown
 
 
+class _VersionAction(argparse.Action):
+    """Reads the package's metadata only when asked, because that would slow every command's start."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from atomlike.version import package_version
+
+        print(f"atomlike {package_version()}")
+        parser.exit()
+
+
 def _kebab(word: str) -> str:
     """Let every long flag take snake spelling too. Values are left alone."""
     flag, equals, value = word.partition("=")
@@ -47,7 +61,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A character that the locale lacks must not end a command.
         sys.stdout.reconfigure(errors="backslashreplace")
     words = [_kebab(word) for word in (sys.argv[1:] if argv is None else argv)]
+    try:
+        args = _parse(words)
+        start_logging(logging.getLevelNamesMapping()[getattr(args, "log_level", "info").upper()])
+        return args.run(args)
+    except (ConfigError, EngineError) as error:
+        print(f"atomlike {words[0]}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
     parser = _HintingParser(prog="atomlike", description="An AMD-first LLM serving engine.")
+    parser.add_argument("--version", action=_VersionAction, nargs=0, help="print the version and exit")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
@@ -55,12 +82,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = importlib.import_module(f"{__name__}.{name}")
             module.configure(command)
             command.set_defaults(run=module.run)
-    args = parser.parse_args(words)
-    start_logging()
-    try:
-        return args.run(args)
-    except (ConfigError, EngineError) as error:
-        print(f"atomlike {args.command}: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
+            if hasattr(module, "split_line"):
+                ours, foreign = module.split_line(command, words[1:])
+                words = [name, *ours]
+                command.set_defaults(foreign=foreign)
+    return parser.parse_args(words)

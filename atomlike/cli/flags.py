@@ -20,11 +20,7 @@ def add_flags(
         if isinstance(kind, inspect.Metadata):
             text = (kind.extra_json_schema or {}).get("description", "")
             aliases = (kind.extra or {}).get("aliases", ())
-        if (
-            field.default not in (NODEFAULT, None, ())
-            and field.default is not False
-            and "default" not in text
-        ):
+        if field.default not in (NODEFAULT, None) and field.default is not False and "default" not in text:
             text += f" (default: {field.default})"
         parser.add_argument(
             "--" + field.name.replace("_", "-"),
@@ -50,14 +46,14 @@ def _reading(kind: inspect.Type, default: object) -> dict[str, Any]:
         case inspect.BoolType():
             return {"action": argparse.BooleanOptionalAction if default is True else "store_true"}
         case inspect.LiteralType():
-            return {"choices": kind.values}
+            return {"choices": kind.values, "type": str.lower}
         case inspect.IntType():
             return {"type": int, "metavar": "N"}
         case inspect.FloatType():
             return {"type": float, "metavar": "X"}
         case inspect.StrType():
             return {"metavar": "TEXT"}
-        case inspect.VarTupleType():
+        case inspect.ListType(item_type=inspect.StrType()):
             return {"action": "append", "metavar": "TEXT"}
         case _:
             return {"metavar": "JSON"}

@@ -5,13 +5,16 @@ import uvloop
 
 from atomlike import envs
 from atomlike.cli.api_key import add_key_flag, keys_from_args
+from atomlike.cli.flags import add_flags
 from atomlike.errors import ConfigError
 from atomlike.server.http import sockets
 from atomlike.server.http.limits import MAX_BODY_BYTES, MAX_BUFFERED_BYTES
+from atomlike.server.http.origins import ORIGINS_FLAG_HELP
 from atomlike.server.response_store import DEFAULT_STORE_MIB, STORE_FLAG_HELP
 from atomlike.server.router.app import Router
 from atomlike.server.router.policy import Policy
 from atomlike.server.router.worker_pool import WorkerPool
+from atomlike.server.settings import ServerConfig
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -48,6 +51,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=DEFAULT_STORE_MIB,
         help=f"{STORE_FLAG_HELP}; default: %(default)s",
     )
+    parser.add_argument(
+        "--allowed-origins", nargs="+", action="extend", default=[], metavar="ORIGIN", help=ORIGINS_FLAG_HELP
+    )
+    add_flags(parser, ServerConfig, skip=set(ServerConfig.__struct_fields__) - {"log_level"})
     add_key_flag(parser)
 
 
@@ -67,6 +74,7 @@ def run(args: argparse.Namespace) -> int:
         args.policy,
         keys_from_args(args),
         args.max_buffered_mib << 20,
+        allowed_origins=args.allowed_origins,
         response_store_bytes=args.response_store_mib << 20,
     )
     uvloop.run(router.run(sockets.reserve(args.host, args.port), args.drain_timeout))

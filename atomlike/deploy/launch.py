@@ -72,7 +72,9 @@ def _at_one_commit(recipe: Recipe) -> Recipe:
     with contextlib.suppress(ConfigError):
         for name, role in recipe.roles.items():
             pinned = pin_revisions(recipe.engine_config(name))
-            flags = role.flags | {"draft_revision": pinned.draft_revision}
+            flags = role.flags | {
+                key: getattr(pinned, key) for key in ("draft_revision", "tokenizer_revision")
+            }
             roles = recipe.roles | {name: replace(role, flags=flags)}
             recipe = replace(recipe, model=replace(recipe.model, revision=pinned.revision), roles=roles)
     return recipe

@@ -32,7 +32,10 @@ def servers(recipe: Recipe, host: str, ports: Iterator[int] | None = None) -> li
     for name, role in recipe.roles.items():
         for replica, port in zip(range(role.replicas), ports, strict=False):
             args = ["serve", recipe.model.name, "--host", host, "--port", str(port)]
-            args += flag_args(recipe.flags(name))
+            flags = recipe.flags(name)
+            if flags.get("seed") is not None:  # With one seed, replicas would repeat each other's samples.
+                flags["seed"] += replica
+            args += flag_args(flags)
             gpus = recipe.replica_ranks(name) if recipe.on_gpu else 0
             found.append(
                 ProcessSpec(f"{name}-{replica}", name, port, args, role.env | role.switches, role.nodes, gpus)
@@ -49,6 +52,9 @@ def router(recipe: Recipe, host: str, urls: Iterable[tuple[ProcessSpec, str]]) -
     args = ["route", "--host", host, "--port", str(recipe.port)]
     if recipe.router.policy:
         args += ["--policy", recipe.router.policy]
+    # Browsers talk to the router, so it allows whatever origins the servers do.
+    origins = (origin for name in recipe.roles for origin in recipe.server_config(name).allowed_origins)
+    args += flag_args({"allowed_origins": list(dict.fromkeys(origins))})
     for server, url in urls:
         args += [_ROUTER_FLAGS[server.role], url]
     return ProcessSpec("router", "router", recipe.port, args, {})

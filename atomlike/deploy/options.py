@@ -10,8 +10,11 @@ import msgspec
 import yaml
 
 from atomlike import envs
-from atomlike.config import EngineConfig, KVTransferConfig
+from atomlike.compat.table import RULES
+from atomlike.compat.translate import as_flag, is_foreign, translate
+from atomlike.config import JSON_SETTINGS, EngineConfig, KVTransferConfig
 from atomlike.deploy.document import YamlValue
+from atomlike.errors import ConfigError
 from atomlike.server.settings import ServerConfig
 
 VariableName = Annotated[
@@ -27,6 +30,8 @@ _ALIASES = {
     if isinstance(annotation, msgspec.Meta)
     for alias in (annotation.extra or {}).get("aliases", ())
 }
+# These are the types of other engines' flags, by their marks in the table. Any other is read as JSON is.
+_FOREIGN_TYPES = {"": bool, ":": str, "+": list[str]}
 _SET_ELSEWHERE = {
     "model": "this is set by `model.name`",
     "revision": "this is set by `model.revision`",
@@ -55,17 +60,39 @@ def _read_flags(place: YamlValue) -> dict[str, Any]:
         name = _ALIASES.get(name, name)
         if name in _SET_ELSEWHERE:
             raise entry.error(_SET_ELSEWHERE[name])
-        if name not in _FIELDS:
+        if (
+            name not in _FIELDS
+            and name not in RULES
+            and name.partition(".")[0] not in (*JSON_SETTINGS, *RULES)
+        ):
             known = [*(_FIELDS.keys() - _SET_ELSEWHERE.keys()), *_ALIASES]
             raise entry.unknown("flag", key, known if "_" in key else [k.replace("_", "-") for k in known])
         if name in flags:
             raise entry.error(f"duplicate key; {name} is also given in another spelling")
-        if name in ("kv_transfer_config", "hf_overrides"):
-            entry = _unquote_json(entry)
-        # kv_transfer_config may be incomplete, because the role supplies its kv_role.
-        whole = name != "kv_transfer_config"
-        flags[name] = entry.read(_FIELDS[name].type) if whole else entry.fields(_TransferInRecipe)
-    return flags
+        flags[name] = _read_flag(name, _unquote_json(entry) if name in JSON_SETTINGS else entry)
+    with place.blamed():
+        translated = translate(flags, spell=lambda name: as_flag(name).removeprefix("--"))
+    for name in translated.keys() & _SET_ELSEWHERE.keys():
+        raise place.error(f"{name}: {_SET_ELSEWHERE[name]}")
+    # An empty value stays, because with it a cell's variant takes back a flag of its recipe.
+    empty = {name for name, value in flags.items() if name in _FIELDS and value in (None, {})}
+    return {name: value for name, value in flags.items() if name in empty or name in translated} | translated
+
+
+def _read_flag(name: str, entry: YamlValue) -> Any:
+    """A value is read by its field's type, unless it is written as only another engine would."""
+    if name == "kv_transfer_config":
+        # This may be incomplete, because the role supplies its kv_role.
+        keys = {f"{name}.{key.replace('-', '_')}": inner for key, inner in entry.entries().items()}
+        has_foreign = any(key in RULES and is_foreign(key, inner.plain()) for key, inner in keys.items())
+        return entry.plain() if has_foreign else entry.fields(_TransferInRecipe)
+    if name in _FIELDS:
+        try:
+            return entry.read(_FIELDS[name].type)
+        except ConfigError:
+            if not is_foreign(name, entry.plain()):
+                raise
+    return entry.read(_FOREIGN_TYPES.get(RULES[name].marks[name] if name in RULES else "=", Any))
 
 
 def _unquote_json(entry: YamlValue) -> YamlValue:
@@ -126,5 +153,6 @@ def flag_args(flags: Mapping[str, Any]) -> Iterator[str]:
         elif value is False:
             yield from ["--no-" + flag[2:]] if _FIELDS[name].default else []
         elif value is not None:
-            text = json.dumps(value, separators=(",", ":")) if isinstance(value, dict) else str(value)
-            yield from [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+            for each in value if isinstance(value, list) else [value]:
+                text = json.dumps(each, separators=(",", ":")) if isinstance(each, dict) else str(each)
+                yield from [f"{flag}={text}"] if text.startswith("-") else [flag, text]

@@ -37,6 +37,9 @@ _DROPPED_FLAGS = (
     "gpu_memory_utilization",
     "chat_template",
     "draft_revision",
+    "tokenizer",
+    "tokenizer_revision",
+    "generation_config",
 )
 _DROPPED_SWITCHES = (envs.BACKEND.name, envs.HOST_IP.name, envs.CPU_ISA.name)
 

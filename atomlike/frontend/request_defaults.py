@@ -52,8 +52,8 @@ def load_defaults(config: EngineConfig) -> RequestDefaults:
     try:
         SamplingParams(**sampling, max_tokens=limit)
     except RequestError as error:
-        key = "max_new_tokens" if error.field == "max_tokens" else error.field
-        raise ConfigError(f"the generation config's {key} {error.reason}") from None
+        blamed = "max_new_tokens" if error.field == "max_tokens" else error.field
+        raise ConfigError(f"the generation config's {blamed} {error.reason}") from None
     return RequestDefaults(sampling, limit, config.default_chat_template_kwargs)
 
 

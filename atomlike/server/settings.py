@@ -1,12 +1,12 @@
 """The `serve` flags that are not the engine's."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from atomlike.errors import ConfigError
-from atomlike.server.http.origins import read_origin
+from atomlike.server.http.origins import ORIGINS_FLAG_HELP, read_origins
 from atomlike.server.response_store import DEFAULT_STORE_MIB, STORE_FLAG_HELP
 from atomlike.text.formats import (
     REASONING_SIGNATURES,
@@ -21,15 +21,16 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         int, Meta(ge=0, le=65535, description="the port to listen on", extra={"aliases": ("--server-port",)})
     ] = 8000
     served_model_name: Annotated[
-        str | None, Meta(description="the model's name in the API; default: MODEL")
+        str | None, Meta(description="the model's name in the API, or several; default: MODEL")
     ] = None
     served_model_alias: Annotated[
-        tuple[str, ...], Meta(description="one more name, as a second value of --served-model-name gives")
-    ] = ()
-    allowed_origins: Annotated[
-        tuple[str, ...],
-        Meta(description="web origins that may call the API, or *; default: none, so no CORS"),
-    ] = ()
+        list[str], Meta(description="one more name, as a second value of --served-model-name gives")
+    ] = []
+    allowed_origins: Annotated[list[str], Meta(description=ORIGINS_FLAG_HELP)] = []
+    log_level: Annotated[
+        Literal["debug", "info", "warn", "warning", "error", "critical"],
+        Meta(description="the least severe lines that are logged"),
+    ] = "info"
     tool_call_parser: Annotated[str, Meta(description=f"auto, none, {', '.join(TOOL_FORMATS)}")] = "auto"
     reasoning_parser: Annotated[str, Meta(description=f"auto, none, {', '.join(REASONING_SIGNATURES)}")] = (
         "auto"
@@ -50,8 +51,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     def __post_init__(self) -> None:
         choose_tool_format(self.tool_call_parser)
         choose_reasoning_format(self.reasoning_parser)
-        for origin in self.allowed_origins:
-            read_origin(origin)
+        read_origins(self.allowed_origins)
 
     def model_names(self, model: str) -> list[str]:
         """The names that /v1/models lists. Replies have the first."""

@@ -51,12 +51,13 @@ from atomlike.server.http.middleware import (
     OriginMiddleware,
     RequestIdMiddleware,
 )
-from atomlike.server.http.openapi import Operation, add_operations, package_version
-from atomlike.server.http.origins import read_origin
+from atomlike.server.http.openapi import Operation, add_operations
+from atomlike.server.http.origins import read_origins
 from atomlike.server.http.process import first_of
 from atomlike.server.http.request import BodyBudget, RawRequest
 from atomlike.server.http.request_log import REQUEST_ID_HEADER, REQUEST_LOG, RequestLog
 from atomlike.server.http.responses import error_response, json_response
+from atomlike.version import package_version
 
 # A handler returns its reply, or None if it has answered through `request.events`. To refuse a request it
 # raises `RequestError`, or `EngineError` for a 503. After `events.start`, an error must be sent as an event.
@@ -90,7 +91,7 @@ class HttpApp(FastAPI):
         self._budget = BodyBudget(max_buffered_bytes)
         self._operations: list[Operation] = []
         self._key_optional: set[str] = set()
-        self._origins = [read_origin(origin) for origin in allowed_origins]
+        self._origins = read_origins(allowed_origins)
         self._any_origin: set[str] = set()
         self._idle = asyncio.Event()
         self.add_middleware(BodyLimitMiddleware)

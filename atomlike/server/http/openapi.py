@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import msgspec
@@ -40,13 +39,6 @@ class Operation:
     # Any method but GET is taken to change the service's state, and is refused to another site's page.
     # A route that only computes an answer sets this instead.
     any_origin: bool = False
-
-
-def package_version() -> str:
-    try:
-        return version("atomlike")
-    except PackageNotFoundError:
-        return "unknown"
 
 
 def add_operations(document: dict[str, Any], operations: Sequence[Operation], needs_key: bool) -> None:

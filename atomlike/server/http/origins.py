@@ -1,19 +1,31 @@
 """Which web pages may use a service. A browser names the page that sends a request in the Origin header."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+
+import msgspec
 
 from atomlike.errors import ConfigError, RequestError
 
-ANY_ORIGIN = "*"
+ORIGINS_FLAG_HELP = "web origins that may call the API, or *; default: none, so CORS is off"
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://(\[[0-9a-f:.]+\]|[\w.-]+)(:\d+)?", re.ASCII)
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
-def read_origin(text: str) -> str:
-    """Return an entry of --allowed-origins as a browser would write it."""
+def read_origins(texts: Iterable[str]) -> list[str]:
+    """Return the values of --allowed-origins as a browser would write them. One may be vLLM's JSON list."""
+    origins = []
+    for text in texts:
+        try:
+            origins += msgspec.json.decode(text, type=list[str])
+        except (msgspec.DecodeError, UnicodeError):
+            origins.append(text)
+    return list(map(_read_origin, origins))
+
+
+def _read_origin(text: str) -> str:
     origin = text.strip().lower().removesuffix("/")
-    if origin != ANY_ORIGIN and not _ORIGIN.fullmatch(origin):
+    if origin != "*" and not _ORIGIN.fullmatch(origin):
         raise ConfigError(
             f"--allowed-origins {text!r} is not an origin; expected *, or one such as https://example.com:3000"
         )

@@ -1,0 +1,8 @@
+"""Reads the flags and keywords of vLLM, SGLang and ATOM, for `atomlike serve`, `LLM` and recipes.
+
+table.py       Every such setting, and what becomes of it. docs/migrating.md is written from it.
+rules.py       The types of the table's rows.
+absent.py      The features for which a setting is refused.
+rewrites.py    The few translations that need a calculation.
+translate.py   Applies the table to some settings.
+"""

@@ -1,0 +1,45 @@
+"""What the other engines have and atomlike lacks, each with what to do instead."""
+
+from atomlike.compat.rules import Absent
+
+DRAFTERS = Absent(
+    "MTP, EAGLE, DSpark and other trained drafters", "Use `--method ngram` or `--method draft`."
+)
+FOUR_BITS = Absent("4-bit quantization", "A checkpoint that is stored as MXFP4 loads without the flag.")
+FORMATS = Absent("other number formats", "Weights can be `fp8` or `int8`, and the KV cache can be `fp8`.")
+ONLINE_QUANTIZATION = Absent("per-layer online quantization", "`--quantization fp8` covers the whole model.")
+KV_OFFLOAD = Absent("KV offload")
+KV_EVENTS = Absent("KV events", "`atomlike route --policy prefix_affinity` needs none.")
+TRANSPORTS = Absent("MoRI-IO, NIXL and other KV transports", "Use the connector `mooncake`.")
+WEIGHT_OFFLOAD = Absent("weight offload")
+LOADERS = Absent("checkpoint formats other than Hugging Face safetensors")
+TOKENIZER_MODES = Absent("built-in chat encoders", "Give a Jinja template with `--chat-template`.")
+SPARSE_ATTENTION = Absent("sparse attention and its index cache")
+DP_ATTENTION = Absent(
+    "data-parallel attention over several replicas",
+    "Give `-tp` the number of GPUs instead, and split an MLA cache among them with `-dcp`.",
+)
+PREFILL_CP = Absent("prefill context parallelism", "Use `-pp` for long prompts.")
+NODES = Absent("flags for starting several nodes", "Start the same line under `torchrun` or `srun`.")
+DEVICES = Absent("flags for choosing GPUs", "Set `HIP_VISIBLE_DEVICES` or `CUDA_VISIBLE_DEVICES`.")
+HUB = Absent("flags for the hub's cache and token", "Set `HF_HUB_CACHE` or `HF_TOKEN`.")
+LORA = Absent("LoRA adapters", "Merge the adapter into the checkpoint.")
+MEDIA = Absent("images, audio and embeddings as input")
+POOLING = Absent("classification, scoring and pooling overrides", "Embeddings pool as the checkpoint says.")
+PLUGINS = Absent("plugins, middleware and tool servers")
+OUTPUTS = Absent("hidden states, routed experts, raw logits and processed logprobs as output")
+NUMERICS = Absent("switches that change the arithmetic or the routing of experts")
+REQUEST_DEFAULTS = Absent(
+    "other server-wide changes to requests and replies", "Set the field in each request."
+)
+GRAMMAR_OPTIONS = Absent("options for the whitespace and the scope of grammars")
+HIGH_FIRST = Absent("priorities where the highest goes first", "Add `--schedule-low-priority-values-first`.")
+TRACES = Absent("OpenTelemetry traces and logs of prompts", "Follow a request by its `X-Request-Id`.")
+TLS = Absent("TLS", "Put the server behind a proxy.")
+LISTENERS = Absent("gRPC, Unix sockets and a root path")
+ACCESS = Absent(
+    "finer access control", "There are `--api-key`, `--allowed-origins` and `--enable-admin-routes`."
+)
+LIMITS = Absent(
+    "adjustable limits on queues, headers, logprobs and cache bytes", "`--num-kv-blocks` sizes the cache."
+)

@@ -1,0 +1,66 @@
+"""The translations that need a calculation, or that depend on another setting."""
+
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+from atomlike.compat import absent
+from atomlike.compat.rules import Effect, Ignored, Keep, Rewrite, Sets
+from atomlike.errors import ConfigError
+
+Settings = Mapping[str, Any]
+
+
+def _count(value: Any) -> int:
+    """A whole number, which may end as vLLM's do: in `k` for 1,000 or `K` for 1,024, and so on."""
+    match = re.fullmatch(r"(\d{1,12}(?:\.\d{1,12})?)([kKmMgG])|(\d{1,18})", str(value))
+    if not match:
+        raise ConfigError("expected a whole number, such as 32768 or 32K")
+    number, suffix, whole = match.groups()
+    if whole:
+        return int(whole)
+    return int(Decimal(number) * (1024 if suffix.isupper() else 1000) ** ("kmg".index(suffix.lower()) + 1))
+
+
+def token_count(name: str) -> Rewrite:
+    def decide(value: Any, _: Settings) -> Effect:
+        return Sets({name: _count(value)}) if isinstance(value, str) else Keep()
+
+    return Rewrite("itself, also written as `32k` for 32,000 or `32K` for 32,768", decide)
+
+
+def model_names(value: Any, _: Settings) -> Effect:
+    if not isinstance(value, list | tuple) or not value:
+        return Keep()
+    return Sets({"served_model_name": value[0], "served_model_alias": list(value[1:])})
+
+
+def cache_tokens(value: Any, settings: Settings) -> Effect:
+    block_size = _count(settings.get("block_size") or 16)
+    return Sets({"block_size": block_size, "num_kv_blocks": _count(value) // max(block_size, 1)})
+
+
+def expert_ranks(value: Any, _: Settings) -> Effect:
+    is_on = value if isinstance(value, bool) else _count(value) > 1  # vLLM's -ep is a switch.
+    return Sets({"enable_expert_parallel": True} if is_on else {})
+
+
+def dp_attention(value: Any, settings: Settings) -> Effect:
+    """With `-tp 8 -dp 8`, SGLang takes 8 GPUs and ATOM takes 64. With one replica, they agree."""
+    if value and settings.get("data_parallel_size", 1) != 1:
+        return absent.DP_ATTENTION
+    return Ignored("attention is tensor-parallel on the same GPUs, and -dcp splits an MLA cache among them")
+
+
+def draft_model(value: Any, settings: Settings) -> Effect:
+    return Sets({"draft_model": value, "method": settings.get("method", "draft")})
+
+
+def verified_tokens(value: Any, settings: Settings) -> Effect:
+    """SGLang's count includes the token that the drafts follow."""
+    return Sets({} if "num_speculative_tokens" in settings else {"num_speculative_tokens": _count(value) - 1})
+
+
+def priority_order(value: Any, settings: Settings) -> Effect:
+    return Sets({}) if settings.get("schedule_low_priority_values_first") else absent.HIGH_FIRST

@@ -1,0 +1,140 @@
+"""Applies the table to settings that have come from a command line, from keywords or from a recipe."""
+
+import json
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from atomlike.compat.rules import Absent, Effect, Ignored, JsonObject, Keep, Rewrite, Same, Sets
+from atomlike.compat.table import RULES
+from atomlike.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+
+def as_flag(name: str) -> str:
+    flag, dot, keys = name.partition(".")
+    return f"--{flag.replace('_', '-')}{dot}{keys}"
+
+
+def is_foreign(name: str, value: Any) -> bool:
+    """Whether the table, and not the type of one of our own settings, must read this value."""
+    rule = RULES.get(name)
+    effect = (rule.listed(value) or rule.effect) if rule else Keep()
+    return not isinstance(effect, Keep)
+
+
+def translate(given: Mapping[str, Any], spell: Callable[[str], str] = as_flag) -> dict[str, Any]:
+    """Return the settings under our names, with a line in the log for each that has no effect.
+
+    Raises one ConfigError for all that need an absent feature. A name that the table lacks is passed on.
+    `spell` writes a name as the user would.
+    """
+    translation = _Translation(spell)
+    for name, value in given.items():
+        translation.add(name, value, name)
+    return translation.finish(given)
+
+
+def read_object(name: str, value: Any) -> dict[str, Any]:
+    """A setting that is a JSON object, which may still be text."""
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{name} is not valid JSON: {error}") from None
+    if not isinstance(value, Mapping):
+        raise ConfigError(f"{name} must be a JSON object")
+    return dict(value)
+
+
+def _effect_of_unlisted(name: str) -> Effect:
+    """A key that has no rule of its own goes by the rule of the setting that holds it."""
+    while name := name.rpartition(".")[0]:
+        match RULES[name].effect if name in RULES else None:
+            case JsonObject(others):
+                return others
+            case Ignored() | Absent() as effect:
+                return effect
+    return Keep()
+
+
+class _Translation:
+    """`source` is always the name that the user wrote, before any renaming."""
+
+    def __init__(self, spell: Callable[[str], str]) -> None:
+        self._spell = spell
+        self._settings: dict[str, Any] = {}  # The keys of JSON settings are still flat here, with dots.
+        self._sources: dict[str, str] = {}
+        self._rewrites: list[tuple[Rewrite, str, Any, str]] = []
+        self._notices: dict[str, str] = {}
+        self._refused: dict[Absent, list[str]] = {}
+
+    def add(self, name: str, value: Any, source: str) -> None:
+        rule, (head, dot, keys) = RULES.get(name), name.partition(".")
+        if dot and head in RULES and isinstance(effect := RULES[head].effect, Same):
+            self.add(f"{effect.name}.{keys}", value, source)
+        elif rule is None:
+            self._apply(_effect_of_unlisted(name), name, value, source)
+        elif value is not None:  # As a keyword, None asks for the default.
+            self._apply(rule.listed(value) or rule.effect, name, value, source)
+
+    def _apply(self, effect: Effect, name: str, value: Any, source: str) -> None:
+        match effect:
+            case Keep():
+                self._set(name, value, source)
+            case Same(ours):
+                self.add(ours, value, source)
+            case Sets(settings) if value is not False:
+                for ours, meant in settings.items():
+                    self._set(ours, meant, source)
+            case JsonObject():
+                for key, inner in read_object(name, value).items():
+                    path = f"{name}.{str(key).replace('-', '_')}"
+                    self.add(path, inner, path)
+            case Rewrite():
+                self._rewrites.append((effect, name, value, source))
+            case Ignored(reason):
+                self._notices[self._written(name, value, source)] = reason
+            case Absent() if value is not False and value not in (None, "", {}):
+                self._refused.setdefault(effect, []).append(self._written(name, value, source))
+
+    def _written(self, name: str, value: Any, source: str) -> str:
+        """A value is quoted only where it is one of several choices, because any other may be a secret."""
+        if value is False:
+            return self._spell(source).replace("--", "--no-", 1)
+        is_choice = name in RULES and RULES[name].values and value is not True
+        return self._spell(source) + (f" {repr(str(value))[1:-1]:.60}" if is_choice else "")
+
+    def _set(self, name: str, value: Any, source: str) -> None:
+        if name in self._settings and self._settings[name] != value:
+            first, second = self._spell(self._sources[name]), self._spell(source)
+            raise ConfigError(f"{first} and {second} give {name} different values")
+        self._settings[name], self._sources[name] = value, source
+
+    def finish(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        for rewrite, name, value, source in self._rewrites:
+            try:
+                effect = rewrite.decide(value, {**given, **self._settings})
+            except ConfigError as error:
+                raise ConfigError(f"{self._spell(source)}: {error}") from None
+            self._apply(effect, name, value, source)
+        if self._refused:
+            causes = (
+                f"{', '.join(sources)}: atomlike lacks {absent.feature}. {absent.instead}".strip()
+                for absent, sources in self._refused.items()
+            )
+            raise ConfigError(" ".join([*causes, "See docs/migrating.md."]))
+        for source, reason in self._notices.items():
+            logger.warning("%s has no effect: %s", source, reason)
+        return self._nested()
+
+    def _nested(self) -> dict[str, Any]:
+        nested: dict[str, Any] = {}
+        for name in sorted(self._settings, key=lambda name: name.count(".")):
+            *outer, last = name.split(".")
+            place = nested
+            for key in outer:
+                place[key] = read_object(key, place.get(key) or {})
+                place = place[key]
+            place[last] = self._settings[name]
+        return nested
