@@ -90,7 +90,7 @@ def _document_text(block: Json, field: str) -> str:
     if isinstance(source, dict):
         if source.get("type") not in ("text", "content"):
             raise RequestError(field, "a PDF or a file is not supported: this server reads text only")
-        source, body = None, source.get("data", source.get("content"))
+        body, source = source.get("data", source.get("content")), None
     else:
         body = block.get("content")
     texts = [block.get("title"), source, block.get("context")]
