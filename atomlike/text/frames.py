@@ -59,6 +59,7 @@ def kimi_k3(out: OutputScanner, thinking: bool) -> Read[None]:
             yield from call.begin_value(attributes.get("key", ""), None if kind is None else kind == "string")
             if not (yield from out.up_to([CLOSE, f"{OPEN}argument "], call.write)):
                 if not out.finished:
+                    call.cut_value()
                     return
                 call.write(out.take(len(out.text)))
             call.end_value()

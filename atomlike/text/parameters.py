@@ -43,12 +43,13 @@ class ParameterType(Struct, frozen=True):
 
     def is_surely_string(self, start: str) -> bool:
         """Whether every value that begins with `start` is a string."""
+        return (len(self.kinds) == 1 or len(start) > _MAX_SCALAR) and self.is_likely_string(start)
+
+    def is_likely_string(self, start: str) -> bool:
         if self.is_json or "string" not in self.kinds:
             return False
-        if len(self.kinds) == 1:
-            return True
         brackets = tuple(bracket for kind, bracket in _OPENING_BRACKETS.items() if kind in self.kinds)
-        return len(start) > _MAX_SCALAR and not start[:_MAX_SCALAR].lstrip().startswith(brackets)
+        return not start[:_MAX_SCALAR].lstrip().startswith(brackets)
 
     def value_of(self, text: str, *, python: bool) -> Any:
         """`python` says that the model's template writes `None` and `True`, and not `null` and `true`."""

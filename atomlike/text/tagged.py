@@ -51,6 +51,12 @@ class ArgumentsWriter:
             value = self._type.value_of("".join(self._held), python=self._python)
             self._out.arguments(self._head + _json(value))
 
+    def cut_value(self) -> None:
+        """Write as much of a value as there was before a limit ended the text, and leave it open."""
+        if text := "".join(self._held or ()):
+            is_string = self._type.is_likely_string(text)
+            self._out.arguments(self._head + (_json(text)[:-1] if is_string else text))
+
     def close(self) -> None:
         self._out.arguments("}" if self.keys else "{}")
 
@@ -125,6 +131,7 @@ class TaggedCall:
         else:
             rest = out.take(len(out.text))
             if not out.finished:
+                call.cut_value()
                 return False
             call.write(rest.removeprefix("\n"))
         call.end_value()

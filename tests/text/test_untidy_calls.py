@@ -142,6 +142,9 @@ def test_a_call_that_the_model_leaves_open_is_closed_and_one_that_a_limit_cuts_i
     syntax, text = syntax_for(name, tools={"f": types_of({"v": STRING})}), AROUND_A_VALUE[name][0] + "Brest"
     assert read(syntax, text)[2] == [("f", {"v": "Brest"})]
     assert parse(syntax, text)[2] == [("f", '{"v": "Brest')]
+    untyped = syntax_for(name, tools={"f": types_of({})})
+    assert parse(untyped, text)[2] == [("f", '{"v": "Brest')]
+    assert parse(untyped, text.replace("Brest", '[1, "a'))[2] == [("f", '{"v": [1, "a')]
 
 
 @pytest.mark.parametrize(
