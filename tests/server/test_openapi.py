@@ -23,6 +23,7 @@ SHORT = {"max_tokens": 12, "seed": 1, "ignore_eos": True}
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 IDS = {"return_token_ids": True}
 USAGE = {"stream_options": {"include_usage": True}}
+VLLM = {"prompt_logprobs": 1, "stream_options": {"continuous_usage_stats": True}}
 ANTHROPIC_CALL = {
     "tools": [{"name": "weather", "input_schema": WEATHER}],
     "tool_choice": {"type": "tool", "name": "weather"},
@@ -35,9 +36,11 @@ BODIES = {
         {"prompt": "Hi", **SHORT},
         {"prompt": ["Hi", "Ho"], "n": 2, "echo": True, "logprobs": 2, **SHORT, **IDS, **USAGE},
         {"prompt": "Hi", "choice": ["yes"], **IDS},
+        {"prompt": "Hi", "choice": ["yes"], "stop": "s", **VLLM},
     ],
     "/v1/chat/completions": [
         {"messages": HELLO, "logprobs": True, "top_logprobs": 2, **SHORT, **IDS, **USAGE},
+        {"messages": HELLO, "return_prompt_text": True, **SHORT, **VLLM},
         {"messages": HELLO, "tools": TOOLS, "choice": [SPEECH]},
         {"messages": HELLO, "tools": TOOLS, "choice": [SPEECH.partition("\n")[2]], **NO_THINKING},
     ],
@@ -59,7 +62,7 @@ BODIES = {
     ],
     "/v1/messages/count_tokens": [{"messages": HELLO}],
     "/v1/embeddings": [{"input": "Hi"}, {"input": [[70], [71]], "encoding_format": "base64"}],
-    "/tokenize": [{"prompt": "Hi"}, {"messages": HELLO}],
+    "/tokenize": [{"prompt": "Hi", "return_token_strs": True}, {"messages": HELLO}],
     "/detokenize": [{"tokens": [70]}],
 }
 

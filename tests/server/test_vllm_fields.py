@@ -7,8 +7,11 @@ import pytest
 
 from atomlike.errors import RequestError
 from atomlike.protocol.token_ids import count_ids
+from tests.e2e.test_pd_faults import cutter
 from tests.server.tools import CONTEXT, HELLO, SPEECH, input_processor, joined, prepare_body, refusal
+from tests.support import pd
 from tests.support.checkpoints import EOS, VOCAB_SIZE
+from tests.support.processes import Service
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 SAMPLED = {"seed": 5, "max_tokens": 24, "ignore_eos": True, "return_token_ids": True}
@@ -232,3 +235,23 @@ def test_long_lists_reach_the_engine_only_as_masks(inputs):
     request = prepare_body(inputs, COMPLETIONS, body).batch[0].request
     assert (request.params.allowed_token_ids, request.params.bad_words) == (None, ())
     assert (len(request.token_masks.allowed), len(request.token_masks.banned_after)) == (42, 2)
+
+
+@pytest.mark.slow
+def test_the_fields_hold_when_the_router_moves_a_stream(server):
+    masked = {"allowed_token_ids": tokens(server, "XYZ"), "bad_words": ["XX", "YY", "ZZ", "XYZ"]}
+    shared = masked | {"seed": 1, "max_tokens": 12, "n": 2, "prompt_logprobs": 1, "truncate_prompt_tokens": 4}
+    shared |= {"return_prompt_token_ids": True, "stop": "YXZY", "include_stop_str_in_output": True}
+    shared |= {"stream_options": {"continuous_usage_stats": True}}
+
+    def folded(events):
+        """Usage is left out of the fold, because its sum depends on where the chunks were cut."""
+        last_usage = {event["choices"][0]["index"]: pd.lasting(event.pop("usage")) for event in events}
+        return pd.fold(events), last_usage
+
+    with cutter(server) as cut, Service("route", "--worker", cut.url) as front:
+        for path, body in ((COMPLETIONS, {"prompt": PROMPT}), (CHAT, {"messages": HELLO})):
+            expected, before = folded(server.stream(path, body | shared)), cut.cuts
+            for cut.events in (0, 1, 2, 3, 6):
+                assert folded(front.stream(path, body | shared)) == expected
+            assert cut.cuts > before + 1
