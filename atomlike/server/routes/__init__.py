@@ -60,7 +60,7 @@ ROUTES = {
         response=openai.ChatResponse,
         event=openai.ChatChunk,
         prepare=chat.prepare,
-        prepared_type=PreparedRequest[chat.ChatOptions],
+        prepared_type=PreparedRequest[chat.ChatReplyOptions],
         writer=chat.ChatWriter,
     ),
     "/v1/responses": Route(

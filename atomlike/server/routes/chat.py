@@ -82,13 +82,13 @@ class ChatRequest(ChoicesRequest, kw_only=True):
         )
 
 
-class ChatOptions(OpenAIOptions, frozen=True, kw_only=True):
+class ChatReplyOptions(OpenAIOptions, frozen=True, kw_only=True):
     echo: str  # Each choice's content starts with this.
     include_reasoning: bool
     prompt_text: str | None
 
 
-def prepare(inputs: InputProcessor, request: ChatRequest) -> PreparedRequest[ChatOptions]:
+def prepare(inputs: InputProcessor, request: ChatRequest) -> PreparedRequest[ChatReplyOptions]:
     if request.top_logprobs and not request.logprobs:
         raise RequestError("top_logprobs", "needs logprobs to be true")
     if request.input_ids is not None:
@@ -113,7 +113,7 @@ def prepare(inputs: InputProcessor, request: ChatRequest) -> PreparedRequest[Cha
     )
     if not request.separate_reasoning:
         batch = [_with_reasoning_as_content(batch[0])]
-    options = ChatOptions(
+    options = ChatReplyOptions(
         echo=_echo(request) if request.echo else "",
         include_reasoning=request.include_reasoning,
         prompt_text=_prompt_text(inputs, prompts[0]) if request.return_prompt_text else None,
@@ -154,7 +154,7 @@ def _prompt_text(inputs: InputProcessor, prompt: bytes) -> str:
     return inputs.require_tokenizer("return_prompt_text").decode(unpack_ids(prompt).tolist())
 
 
-class ChatWriter(OpenAIWriter[ChatOptions]):
+class ChatWriter(OpenAIWriter[ChatReplyOptions]):
     id_prefix = "chatcmpl-"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
