@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 
@@ -71,7 +72,7 @@ class Rule:
     effect: Effect
     values: Mapping[str, Effect] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def marks(self) -> dict[str, str]:
         """Each name, in snake case, with its mark."""
         return dict(re.findall(r"([\w.]+)([=:?+]?)", self.spellings.replace("-", "_")))

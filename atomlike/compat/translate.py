@@ -76,6 +76,7 @@ class _Translation:
         elif rule is None:
             self._apply(_effect_of_unlisted(name), name, value, source)
         elif value is not None:  # As a keyword, None asks for the default.
+            value = bool(value) if not rule.marks[name] and value in (0, 1) else value
             self._apply(rule.listed(value) or rule.effect, name, value, source)
 
     def _apply(self, effect: Effect, name: str, value: Any, source: str) -> None:

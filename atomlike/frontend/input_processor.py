@@ -136,7 +136,7 @@ class InputProcessor:
                 tools=conversation.tools,
                 add_generation_prompt=conversation.add_generation_prompt,
                 continue_final_message=conversation.continue_final_message,
-                variables={**self.defaults.template_kwargs, **(conversation.chat_template_kwargs or {})},
+                variables=self.defaults.template_variables(conversation.chat_template_kwargs or {}),
                 cpu_seconds=_INLINE_CPU_SECONDS if self._inline else TEMPLATE_CPU_SECONDS,
             )
         except OutOfTime:

@@ -35,6 +35,12 @@ class RequestDefaults:
     def params(self, **given: Any) -> SamplingParams:
         return SamplingParams(**{**self.sampling, **given})
 
+    def template_variables(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        defaults = dict(self.template_kwargs)
+        if "reasoning_effort" in given:  # Some templates get a request's effort under this other name.
+            defaults.pop("thinking_effort", None)
+        return {**defaults, **given}
+
     def limited(self, params: SamplingParams, room: int) -> SamplingParams:
         """Apply `max_new_tokens` to a request whose prompt leaves `room` tokens of the context."""
         limit = self.max_new_tokens

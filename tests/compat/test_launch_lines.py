@@ -203,6 +203,7 @@ def test_keywords_go_through_the_same_table(caplog):
         tokenizer_mode="auto",
         gpu_memory_utilization=None,
         enable_lora=False,
+        disable_radix_cache=0,
         swap_space=4,
         enable_sleep_mode=True,
         served_model_name="a",

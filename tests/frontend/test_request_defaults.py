@@ -51,6 +51,7 @@ def test_a_generation_config_applies_only_if_asked_for_and_loses_to_the_request(
             params_of(inputs),
             params_of(inputs, "/v1/chat/completions", messages=HELLO),
             params_of(inputs, "/v1/messages", messages=HELLO, max_tokens=5),
+            params_of(inputs, "/v1/responses", input="Hi", prompt=None),
             params_of(inputs, "/generate", text="Hi"),
             inputs.process_prompt("Hi", None, {}).request.params,
         ):
@@ -68,7 +69,10 @@ def test_max_new_tokens_limits_every_request_and_never_passes_the_context():
 
 
 def test_default_template_variables_lose_to_the_requests():
-    inputs = inputs_for(chat_template=TEMPLATE, default_chat_template_kwargs={"enable_thinking": False})
+    defaults = {"enable_thinking": False, "thinking_effort": "high"}
+    inputs = inputs_for(
+        chat_template="{{ thinking_effort }}" + TEMPLATE, default_chat_template_kwargs=defaults
+    )
 
     def prompt(**body):
         request = prepare_body(inputs, "/v1/chat/completions", {"messages": HELLO} | body).batch[0].request
@@ -76,6 +80,7 @@ def test_default_template_variables_lose_to_the_requests():
 
     assert prompt().endswith(b"<think></think>") and prompt(chat_template_kwargs={"other": 1}) == prompt()
     assert prompt(chat_template_kwargs={"enable_thinking": True}).endswith(b"<think>\n")
+    assert prompt().startswith(b"high") and prompt(reasoning_effort="low").startswith(b"low")
 
 
 @pytest.mark.parametrize(

@@ -68,6 +68,8 @@ def test_only_an_allowed_page_reads_replies_or_changes_state(service):
                 model=NAMES[0], messages=HELLO, max_tokens=1, extra_headers=headers
             )
             assert reply.headers.get("access-control-allow-origin") == marked
+        with pytest.raises(openai.PermissionDeniedError):
+            client.responses.delete("resp_1", extra_headers=OTHER)
     paths = service.json("/openapi.json")["paths"]
     assert {"/start_profile", "/stop_profile", "/reset_prefix_cache", "/flush_cache"} <= paths.keys()
     computing = ("/v1/", "/generate", "/tokenize", "/detokenize")
