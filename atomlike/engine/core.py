@@ -208,6 +208,8 @@ class EngineCore:
 
     def reset_prefix_cache(self) -> None:
         self.scheduler.kv_cache.reset_prefix_cache()
+        if self.speculator:
+            self.speculator.proposer.reset_prefix_cache()
 
     def flush_outputs(self) -> None:
         self.publish_gauges()  # first, so that a client that has its answer also sees its blocks freed

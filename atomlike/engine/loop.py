@@ -12,21 +12,22 @@ from typing import Any
 
 from atomlike import envs
 from atomlike.engine.batch import ScheduledBatch
+from atomlike.engine.control import run_control
 from atomlike.engine.core import EngineCore
 from atomlike.engine.fresh_poll import FreshPoll
 from atomlike.engine.input_thread import InputThread
 from atomlike.engine.inputs import EngineInputs
 from atomlike.engine.link import FrontendLink
 from atomlike.engine.structured_output.compiler import GrammarCompiler
-from atomlike.errors import ConfigError, RequestError
 from atomlike.protocol import metrics
-from atomlike.protocol.engine_messages import ControlCommand, EngineReply, ProfileEngine
+from atomlike.protocol.engine_messages import ControlCommand, ControlWorkers
 from atomlike.protocol.executor import Executor
 
 # How long the loop may take to come round again before /health calls it stuck.
 _DEADLINE_S = 30.0
 _DEADLINE_PER_TOKEN_S = 0.5
 _LONGEST_DEADLINE_S = 300.0
+_WEIGHTS_DEADLINE_S = 3600.0  # for a command that may read all the weights
 # Attention adds to that, for each pair of a new token and a cached one. This is about four times the
 # estimate for Kimi-K3 through PP8, which is 400 s for 16,384 new tokens behind a million cached ones.
 _DEADLINE_PER_PAIR_S = 1e-7
@@ -145,19 +146,10 @@ class EngineLoop:
     def _run_control(self, command: ControlCommand) -> None:
         while self._in_flight:
             self._commit_oldest()
-        self._set_deadline(_LONGEST_DEADLINE_S)
-        paths = []
-        try:
-            if not isinstance(command, ProfileEngine):
-                self._core.reset_prefix_cache()
-            elif command.start:
-                self._executor.start_profile()
-            else:
-                paths = self._executor.stop_profile()
-        except ConfigError as error:
-            self._inputs.refuse(command.id, RequestError(None, str(error)))
-        else:
-            self._link.send(EngineReply(command.id, paths=paths))
+        self._set_deadline(
+            _WEIGHTS_DEADLINE_S if isinstance(command, ControlWorkers) else _LONGEST_DEADLINE_S
+        )
+        self._link.send(run_control(command, self._core, self._executor))
 
     # The deadline that /health reads.
 

@@ -11,6 +11,7 @@ from atomlike.errors import ConfigError
 from atomlike.executor.local_ranks import LocalRanks
 from atomlike.executor.rendezvous import LauncherEnv
 from atomlike.protocol.plan import ModelRunnerOutput, Plan
+from atomlike.protocol.worker_control import WorkerCommand, WorkerState
 from atomlike.protocol.worker_messages import (
     CollectOutput,
     ExecutePlan,
@@ -21,7 +22,7 @@ from atomlike.protocol.worker_messages import (
     StopRanks,
 )
 
-_Reply = TypeVar("_Reply", RanksReady, PlanDone, ProfileDone)
+_Reply = TypeVar("_Reply", RanksReady, PlanDone, ProfileDone, WorkerState)
 _STOP_S = 2.0  # how long rank 0 gets to stop the other ranks
 
 
@@ -70,6 +71,10 @@ class MultiprocExecutor:
 
     def stop_profile(self) -> list[str]:
         return self._profile(False)
+
+    def control(self, command: WorkerCommand) -> WorkerState:
+        self._rank_0.send(command)
+        return self._wait_for(WorkerState)
 
     def close(self) -> None:
         self._rank_0.send(StopRanks())  # so that ranks on other hosts exit with status 0

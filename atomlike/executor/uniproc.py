@@ -4,6 +4,8 @@ from atomlike.config import EngineConfig
 from atomlike.distributed.parallel_state import ParallelState
 from atomlike.protocol.executor import WorkerInfo
 from atomlike.protocol.plan import ModelRunnerOutput, Plan
+from atomlike.protocol.worker_control import WorkerCommand, WorkerState
+from atomlike.worker.control import RankControl
 from atomlike.worker.startup import make_model_runner, start_kv_endpoint
 
 
@@ -11,6 +13,7 @@ class UniProcExecutor:
     def __init__(self, config: EngineConfig, replica: int = 0, gpu: int | None = None) -> None:
         self.runner = make_model_runner(config, ParallelState(config, replica, gpu=gpu))
         self.kv_endpoints = [start_kv_endpoint(self.runner)]
+        self._control = RankControl(self.runner)
 
     @property
     def info(self) -> WorkerInfo:
@@ -30,6 +33,9 @@ class UniProcExecutor:
 
     def stop_profile(self) -> list[str]:
         return self.runner.stop_profile()
+
+    def control(self, command: WorkerCommand) -> WorkerState:
+        return self._control.run(command)
 
     def close(self) -> None:
         self.runner.close()

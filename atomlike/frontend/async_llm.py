@@ -6,7 +6,7 @@ modules that need the tokenizer's libraries are imported in `_load_bundle`, whil
 
 import asyncio
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from os import PathLike
@@ -20,6 +20,7 @@ from atomlike.frontend.output_budget import OutputAccount, check_output_size, to
 from atomlike.frontend.outputs import EmbeddingOutput, Output
 from atomlike.frontend.startup import start_engine
 from atomlike.frontend.tasks import all_or_none
+from atomlike.frontend.worker_control import Mode, NewWeights
 from atomlike.protocol.sampling import SamplingParams
 from atomlike.protocol.token_ids import count_ids
 from atomlike.text.formats import choose_reasoning_format, choose_tool_format
@@ -204,6 +205,31 @@ class AsyncLLM:
             handle.aborted = True
             if handle.processor:
                 handle.processor.close()
+
+    async def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix. Requests that are running go on. As in vLLM, this returns True."""
+        await self._parts.engine.reset_prefix_cache()
+        return True
+
+    async def update_weights(self, weights: NewWeights, *, mode: Mode = "wait") -> None:
+        """Replace the weights with those of a folder or a hub id, or replace some or all with named tensors.
+
+        Open requests first finish on the old weights, or are aborted if `mode` says so. Later requests wait
+        for the new weights. After a `RequestError` the old weights remain. After an `EngineError` the engine
+        serves nothing until an update succeeds.
+        """
+        await self._parts.engine.workers.update_weights(weights, mode)
+
+    async def sleep(self, level: int = 1, *, mode: Mode = "wait") -> None:
+        """Free the KV cache and the device's memory. Level 1 keeps the weights on the host; 2 drops them."""
+        await self._parts.engine.workers.sleep(level, mode)
+
+    async def wake_up(self, tags: Collection[str] | None = None) -> None:
+        """Undo `sleep`. With `tags`, take back only the memory of the "weights" or of the "kv_cache"."""
+        await self._parts.engine.workers.wake_up(tags)
+
+    async def is_sleeping(self) -> bool:
+        return self._parts.engine.workers.is_asleep
 
     async def check_health(self) -> None:
         """Raise `EngineError` if the engine has stopped or is hung. A busy or idle engine is healthy."""

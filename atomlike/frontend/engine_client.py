@@ -11,6 +11,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
+from msgspec import structs
 from prometheus_client import CollectorRegistry, generate_latest
 
 from atomlike.config import EngineConfig
@@ -22,11 +23,14 @@ from atomlike.frontend.output_collector import RequestOutputCollector
 from atomlike.frontend.request_size import request_bytes
 from atomlike.frontend.routing import best_target, prefix_hashes, record_choice
 from atomlike.frontend.seeds import RequestSeeds
+from atomlike.frontend.tasks import all_or_none
+from atomlike.frontend.worker_control import Mode, WorkerControl
 from atomlike.protocol import metrics
 from atomlike.protocol.engine_messages import (
     AbortRequest,
     AddRequest,
     ControlCommand,
+    ControlWorkers,
     EngineCoreOutputs,
     EngineCoreRequest,
     EngineReply,
@@ -35,6 +39,7 @@ from atomlike.protocol.engine_messages import (
 )
 from atomlike.protocol.executor import WorkerInfo, context_length
 from atomlike.protocol.metrics import SharedStats
+from atomlike.protocol.worker_control import WorkerCommand, WorkerState
 
 MAX_WAITING = 4096  # This many choices may wait on each replica, beyond those that can run.
 MAX_PROMPT_BYTES = 1 << 30  # This bounds the prompts and settings of all open requests, per replica.
@@ -67,6 +72,8 @@ class EngineClient:
     def __init__(self, config: EngineConfig) -> None:
         self._loop = asyncio.get_running_loop()
         self.output_budget = OutputBudget()
+        self.workers = WorkerControl(self._end_requests, self._control_workers)
+        self._num_held = self._held_bytes = 0  # These count the requests that wait for `workers`.
         self._ids = itertools.count()
         self._seeds = None if config.seed is None else RequestSeeds(config.seed)
         self._open: dict[int, _OpenRequest] = {}
@@ -123,8 +130,10 @@ class EngineClient:
         A refusal raises `RequestError` here, before any output. With `limited=False`, the request is
         accepted even if the queue is full. Its output is counted in `account`.
         """
-        if self._refusing:
-            raise RequestError(None, self._refusing, 503)
+        if self.workers.pending:
+            await self._hold(request, limited)
+        if refusal := self._refusing or self.workers.refusal:
+            raise RequestError(None, refusal, 503)
         if account and account.error:  # An earlier prompt of the same batch has passed the limit.
             raise account.error
         replicas, size = self._replicas_of(rank), request_bytes(request)
@@ -159,8 +168,9 @@ class EngineClient:
         return self._cause_of_death is not None
 
     def health(self) -> str | None:
-        """Return what is wrong, or None. An engine that is busy or idle is healthy."""
-        return self._refusing or next(filter(None, (replica.problem() for replica in self._replicas)), None)
+        """Return what is wrong, or None. An engine that is busy, idle or asleep is healthy."""
+        hung = next(filter(None, (replica.problem() for replica in self._replicas)), None)
+        return self._refusing or self.workers.problem or hung
 
     def metrics(self) -> str:
         return generate_latest(self._registry).decode()
@@ -179,7 +189,8 @@ class EngineClient:
         await self._control(partial(ProfileEngine, start=True))
 
     async def stop_profile(self) -> list[str]:
-        return await self._control(partial(ProfileEngine, start=False))
+        replies = await self._control(partial(ProfileEngine, start=False))
+        return [path for reply in replies for path in reply.paths]
 
     async def reset_prefix_cache(self) -> None:
         await self._control(ResetPrefixCache)
@@ -191,6 +202,7 @@ class EngineClient:
 
     async def close(self) -> None:
         self._die("the engine has been closed")
+        self.workers.close()
         await asyncio.gather(*(replica.close() for replica in self._replicas))
 
     def _replicas_of(self, rank: int | None) -> list[EngineProcess]:
@@ -221,15 +233,41 @@ class EngineClient:
             raise RequestError(*reply.refusal)
         return reply
 
-    async def _control(self, command_with_id: Callable[[int], ControlCommand]) -> list[str]:
-        """Have each replica in turn run a command. Returns the paths of the files that they wrote."""
-        paths = []
-        for replica in self._replicas:
+    async def _control(self, command_with_id: Callable[[int], ControlCommand]) -> list[EngineReply]:
+        """Have every replica run a command."""
+
+        async def ask(replica: EngineProcess) -> EngineReply:
             if self._cause_of_death:
                 raise RequestError(None, self._cause_of_death, 503)
             replica.send(command_with_id(id := next(self._ids)))
-            paths += (await self._reply(id)).paths
-        return paths
+            return await self._reply(id)
+
+        return await all_or_none([ask(replica) for replica in self._replicas])
+
+    async def _control_workers(self, command: WorkerCommand) -> list[WorkerState]:
+        replies = await self._control(partial(ControlWorkers, command=command))
+        states = [reply.state for reply in replies if reply.state]
+        self.info = structs.replace(self.info, fingerprint=states[0].fingerprint)
+        self.transfer_info = self.transfer_info and self.transfer_info | {"model": states[0].fingerprint}
+        return states
+
+    async def _end_requests(self, mode: Mode) -> None:
+        for entry in list(self._open.values()) if mode == "abort" else ():
+            entry.collector.abort()
+        while self._open and not self._dead.is_set():
+            await asyncio.sleep(_DRAIN_TICK_S)
+
+    async def _hold(self, request: EngineCoreRequest, limited: bool) -> None:
+        """Keep a request back until the workers have carried out their commands."""
+        count, size, replicas = request.params.n, request_bytes(request), len(self._replicas)
+        if limited and (self._num_held >= MAX_WAITING * replicas or self._held_bytes > MAX_PROMPT_BYTES):
+            raise RequestError(None, "the queue is full: too many requests wait for new weights", 429)
+        self._num_held, self._held_bytes = self._num_held + count, self._held_bytes + size
+        try:
+            while self.workers.pending:
+                await asyncio.wait(self.workers.pending)
+        finally:
+            self._num_held, self._held_bytes = self._num_held - count, self._held_bytes - size
 
     def _receive(self, message: EngineCoreOutputs | EngineReply) -> None:
         if isinstance(message, EngineReply):

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import weakref
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from numbers import Integral
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
@@ -20,6 +20,7 @@ from atomlike.frontend.async_llm import (
 from atomlike.frontend.batches import naming_prompt
 from atomlike.frontend.outputs import EmbeddingOutput, Output, WholeChoice
 from atomlike.frontend.tasks import all_or_none
+from atomlike.frontend.worker_control import NewWeights
 from atomlike.protocol.sampling import SamplingParams
 
 if TYPE_CHECKING:
@@ -105,6 +106,25 @@ class LLM:
     ) -> list[EmbeddingOutput]:
         """Return an embedding of each prompt, in order."""
         return self._wait(self._llm.embed(prompts, **options))
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix. As in vLLM, this returns True."""
+        return self._wait(self._llm.reset_prefix_cache())
+
+    def update_weights(self, weights: NewWeights) -> None:
+        """Load a folder's or a hub id's weights, or some named tensors, in place of the current ones."""
+        self._wait(self._llm.update_weights(weights))
+
+    def sleep(self, level: int = 1) -> None:
+        """Free the KV cache and the device's memory. Level 1 keeps the weights on the host; 2 drops them."""
+        self._wait(self._llm.sleep(level))
+
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        """Undo `sleep`. With `tags`, take back only the memory of the "weights" or of the "kv_cache"."""
+        self._wait(self._llm.wake_up(tags))
+
+    def is_sleeping(self) -> bool:
+        return self._wait(self._llm.is_sleeping())
 
     def _run(
         self, process: Callable[..., "ProcessedRequest"], inputs: Sequence[Any], params: Any, options: Any

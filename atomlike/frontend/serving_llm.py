@@ -77,10 +77,6 @@ class ServingLLM(AsyncLLM):
         """Write a trace for each rank, and return the paths."""
         return await self._parts.engine.stop_profile()
 
-    async def reset_prefix_cache(self) -> None:
-        """Forget every cached prefix. Requests that are running go on."""
-        await self._parts.engine.reset_prefix_cache()
-
     def _load_bundle(self) -> "TokenizerBundle":
         self._while_loading()
         return super()._load_bundle()

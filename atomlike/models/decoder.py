@@ -37,6 +37,8 @@ class Decoder:
     embed_tokens: Weight | None  # only on the first stage
     final_norm: PreNorm | None  # only on the last stage
     lm_head: Weight | None  # only on the last stage
+    # The same weights again, by the part of the model that has them, in the order in which they were loaded.
+    weights: Mapping[str, Sequence[Weight | Tensor]]
     bytes_by_use: Mapping[WeightUse, int]
 
     @property

@@ -28,6 +28,8 @@ class Backend:
     kernels: Mapping[type[Call], Kernel]
     # Whether the kernel takes this call's shapes and types. If not, the next back end is asked.
     accepts: Callable[[Call], bool] = lambda call: True
+    # Called with the tensors whose values an update has replaced, if the back end keeps what it made of them.
+    weights_changed: Callable[[Sequence[Tensor]], None] = lambda tensors: None
 
 
 @dataclass
@@ -47,6 +49,10 @@ class Ops:
             if backend.accepts(call):
                 return backend
         raise NotImplementedError(f"no back end takes this {call.name} call")
+
+    def weights_changed(self, tensors: Sequence[Tensor]) -> None:
+        for backend in {backend for choices in self.choices.values() for backend in choices}:
+            backend.weights_changed(tensors)
 
     def run(self, call: Call) -> None:
         kernel = self.backend_for(call).kernels[type(call)]

@@ -35,7 +35,19 @@ class Weight:
 
     @property
     def nbytes(self) -> int:
-        return self.data.nbytes + (0 if self.scale is None else self.scale.nbytes)
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.data,) if self.scale is None else (self.data, self.scale)
+
+    def copy_from(self, source: "Weight") -> None:
+        """Overwrite the values with those of a weight of the same shape and format, which is not packed."""
+        for target, values in zip(self.tensors, source.tensors, strict=True):
+            if self.packed:
+                to_panels(values.to(target.dtype), target)
+            else:
+                target.copy_(values)
 
     def select(self, index: int) -> "Weight":
         """One matrix of a stack."""
@@ -68,7 +80,7 @@ def quantize(values: Tensor, dtype: torch.dtype, group: int) -> Weight:
 
 
 def to_panels(rows: Tensor, panels: Tensor) -> None:
-    """Copy [..., n, columns] into zeroed [..., ceil(n / 16), columns, 16].
+    """Copy [..., n, columns] into [..., ceil(n / 16), columns, 16].
 
     A panel is 16 rows, transposed so that each fills one SIMD lane. In bfloat16 the lanes are interleaved
     (0, 8, 1, 9, ...), so that a shift widens the first eight to float32 and a mask widens the rest.

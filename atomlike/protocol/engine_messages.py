@@ -10,6 +10,7 @@ from atomlike.protocol.plan import Logprobs
 from atomlike.protocol.pooling import PoolingParams
 from atomlike.protocol.sampling import SamplingParams
 from atomlike.protocol.token_masks import TokenMasks
+from atomlike.protocol.worker_control import WorkerCommand, WorkerState
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -100,7 +101,15 @@ class ResetPrefixCache(Struct, frozen=True, tag=True, array_like=True):
     id: int
 
 
-ControlCommand = ProfileEngine | ResetPrefixCache  # the engine runs these with no plan in flight
+class ControlWorkers(Struct, frozen=True, tag=True, array_like=True):
+    """The API process sends this only while the engine has no request."""
+
+    id: int
+    command: WorkerCommand
+
+
+# The engine runs these with no plan in flight.
+ControlCommand = ProfileEngine | ResetPrefixCache | ControlWorkers
 EngineCommand = AddRequest | AbortRequest | ControlCommand
 
 
@@ -121,7 +130,8 @@ class EngineReply(Struct, frozen=True, tag=True, array_like=True):
 
     id: int
     refusal: tuple[str | None, str, int] | None = None  # a RequestError's arguments
-    paths: list[str] = []
+    paths: list[str] = []  # for ProfileEngine
+    state: WorkerState | None = None  # for ControlWorkers
 
 
 class EngineDied(Struct, frozen=True, tag=True, array_like=True):

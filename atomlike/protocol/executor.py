@@ -7,6 +7,7 @@ from msgspec import Struct
 from atomlike.protocol.cache_spec import CacheGroup, capacity
 from atomlike.protocol.plan import ModelRunnerOutput, Plan
 from atomlike.protocol.pooling import PoolingParams
+from atomlike.protocol.worker_control import WorkerCommand, WorkerState
 
 
 class MonoInfo(Struct, frozen=True, kw_only=True):
@@ -63,6 +64,9 @@ class Executor(Protocol):
 
     def stop_profile(self) -> list[str]:
         """Write a trace per rank, and return the paths."""
+
+    def control(self, command: WorkerCommand) -> WorkerState:
+        """Have every rank sleep, wake up or take new weights. No plan may be in flight."""
 
     def close(self) -> None: ...
 

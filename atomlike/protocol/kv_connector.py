@@ -109,6 +109,9 @@ class KVConnector(Protocol):
         Does nothing for a key that has ended.
         """
 
+    def set_fingerprint(self, fingerprint: str) -> None:
+        """From now on, pair only with peers whose weights have this fingerprint."""
+
     def poll(self) -> list[TransferEvent]:
         """The events since the last call, in order. With none it makes no system call."""
 

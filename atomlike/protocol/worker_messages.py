@@ -5,6 +5,7 @@ from msgspec import Struct
 from atomlike.config import EngineConfig
 from atomlike.protocol.executor import WorkerInfo
 from atomlike.protocol.plan import ModelRunnerOutput, Plan
+from atomlike.protocol.worker_control import WorkerCommand, WorkerState
 
 
 class RankArgs(Struct):
@@ -59,6 +60,6 @@ class RankFailed(Struct, tag=True):
 
 
 # The executor sends a command to rank 0, which passes it on to the others.
-RankCommand = ExecutePlan | CollectOutput | ProfileRanks | StopRanks
+RankCommand = ExecutePlan | CollectOutput | ProfileRanks | WorkerCommand | StopRanks
 # Any rank may report a failure to its parent. All other replies come from rank 0.
-RankReply = RanksReady | PlanDone | ProfileDone | RankFailed
+RankReply = RanksReady | PlanDone | ProfileDone | WorkerState | RankFailed

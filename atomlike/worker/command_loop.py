@@ -13,11 +13,13 @@ from atomlike.protocol.worker_messages import (
     ExecutePlan,
     PlanDone,
     ProfileDone,
+    ProfileRanks,
     RankArgs,
     RankCommand,
     RanksReady,
     StopRanks,
 )
+from atomlike.worker.control import RankControl
 from atomlike.worker.liveness import IdleExit, PeerMonitor
 from atomlike.worker.startup import make_model_runner, start_kv_endpoint
 
@@ -37,6 +39,7 @@ class CommandLoop:
         parallel = DistributedParallelState(args.config, args.replica, args.rank, args.local, args.store)
         self._parallel, self._peers = parallel, PeerMonitor(parallel, parent)
         self._runner = make_model_runner(_at_rank_0s_commit(args.config, parallel), parallel)
+        self._control = RankControl(self._runner)
         # Every TP rank of the last stage samples the same tokens, and the first of them reports them.
         self._output_rank = parallel.size - args.config.tensor_parallel_size
         kv_endpoints = parallel.share(start_kv_endpoint(self._runner), bytes)
@@ -64,8 +67,12 @@ class CommandLoop:
                     self._collect()
             elif isinstance(command, CollectOutput):
                 self._collect()
-            else:
+            elif isinstance(command, ProfileRanks):
                 self._profile(command.start)
+            else:
+                state = self._control.run(command)
+                if parallel.rank == 0:
+                    self._parent.send(state)
             self._idle_exit.command_finished()
 
     def _receive(self) -> bytes:

@@ -11,6 +11,7 @@ from atomlike.distributed.parallel_state import ParallelState
 from atomlike.errors import ConfigError
 from atomlike.models.loader.checkpoint import open_checkpoint
 from atomlike.models.loader.load import load_decoder
+from atomlike.models.loader.update import WeightFiles
 from atomlike.models.shard import Shard
 from atomlike.ops.cpu import CpuBackend
 from atomlike.ops.device import architecture
@@ -25,6 +26,7 @@ class LoadedModel:
         started = time.monotonic()
         self.config = config
         self.checkpoint = open_checkpoint(config)
+        self.files = WeightFiles.of(self.checkpoint)  # a weight update replaces this
         self.spec, self.dtype = self.checkpoint.spec, self.checkpoint.dtype
         self.max_model_len = _max_model_len(config, self.spec.max_position_embeddings)
         self.kv_cache_dtype = cache_dtype(config.kv_cache_dtype, self.dtype, architecture(parallel.device))
@@ -33,14 +35,14 @@ class LoadedModel:
         # torch's idle threads spin, and would take cores from the native kernels' thread pool.
         native = any(isinstance(choices[0], CpuBackend) for choices in self.ops.choices.values())
         torch.set_num_threads(1 if native else self.threads)
-        shard = Shard(
+        self.shard = Shard(
             tp_group=parallel.tp_group,
             pp_rank=parallel.stage,
             pp_size=config.pipeline_parallel_size,
             dcp_group=parallel.dcp_group,
             expert_parallel=config.enable_expert_parallel,
         )
-        self.decoder = load_decoder(self.checkpoint, config, self.ops, shard)
+        self.decoder = load_decoder(self.checkpoint, config, self.ops, self.shard)
         self.cache_parts = self.decoder.cache_parts(config.block_size, self.kv_cache_dtype)
         megabytes, seconds = self.decoder.weight_bytes / 1e6, time.monotonic() - started
         logger.info("rank %d loaded %.0f MB of weights in %.1f s", parallel.rank, megabytes, seconds)

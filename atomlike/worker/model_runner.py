@@ -50,6 +50,7 @@ logger = logging.getLogger(__name__)
 class ModelRunner(ABC):
     plans_per_stage: ClassVar[int]  # how many plans one pipeline stage may have in flight
     default_max_num_batched_tokens: ClassVar[int]
+    memory_may_move: ClassVar[bool] = False  # whether sleep may give the weights and pools new addresses
 
     def __init__(self, config: EngineConfig, parallel: ParallelState, to_device: ToDevice | None) -> None:
         """`to_device` is None if the kernels read the host's arrays, so that nothing needs a copy."""
@@ -221,6 +222,17 @@ class ModelRunner(ABC):
         """The calls that a decode step would make. None of them is run."""
         return record(self.ops, lambda ops: self.padded_decode(ops, num_tokens)).calls
 
+    # Hooks for sleep, in a model runner whose memory may move. All ranks call them together.
+
+    def drop_addresses(self) -> None:  # noqa: B027
+        """Forget all that holds the address of a weight or of a pool."""
+
+    def free_cached_memory(self) -> None:  # noqa: B027
+        """Give the device what has been released."""
+
+    def rebuild_addresses(self) -> None:  # noqa: B027
+        """Make again what `drop_addresses` has dropped."""
+
     # What an executor calls.
 
     @property
@@ -228,7 +240,7 @@ class ModelRunner(ABC):
         model, emulated = self.model, emulated_arch(self.parallel.device)
         return WorkerInfo(
             architecture=model.spec.architecture,
-            fingerprint=model.checkpoint.fingerprint,
+            fingerprint=model.files.fingerprint,
             device=f"emulated {emulated}" if emulated else self.parallel.device.type,
             dtype=model.dtype,
             kv_cache_dtype=model.kv_cache_dtype,

@@ -105,9 +105,12 @@ class MonoRunner:
             self._programs[padded] = Program(self.runtime, self._ops, lambda ops: self._forward(ops, padded))
         return self._programs[padded]
 
+    def drop_programs(self) -> None:
+        self._programs.clear()
+
     def disable(self, reason: str) -> None:
         self.info = MonoInfo(enabled=False, reason=reason)
-        self._programs.clear()
+        self.drop_programs()
         logger.warning("mono decode off: %s", reason)
 
 

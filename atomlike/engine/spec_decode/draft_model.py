@@ -55,7 +55,7 @@ class DraftModelProposer:
     is_cheap = False
 
     def __init__(self, executor: Executor, enable_prefix_caching: bool) -> None:
-        self._executor = executor
+        self.executor = executor
         self._info = executor.info
         self._max_len = context_length(self._info)
         self.kv_cache = KVCacheManager(self._info.groups, enable_prefix_caching)
@@ -84,8 +84,11 @@ class DraftModelProposer:
             copy.blocks.free()
             self._free_indices.append(copy.req_pool_idx)
 
+    def reset_prefix_cache(self) -> None:
+        self.kv_cache.reset_prefix_cache()
+
     def close(self) -> None:
-        self._executor.close()
+        self.executor.close()
 
     def _synchronize(self, sequence: Sequence) -> Sequence | None:
         """The sequence's copy, with its wrong drafts rolled back. None if it cannot draft now."""
@@ -119,8 +122,8 @@ class DraftModelProposer:
             self._add_tokens(batch, copy)
         if not batch.sequences:
             return []
-        self._executor.submit(batch.plan())
-        token_ids, drafted = self._executor.collect().sampled_token_ids, []
+        self.executor.submit(batch.plan())
+        token_ids, drafted = self.executor.collect().sampled_token_ids, []
         mark_plan_returned(batch.sequences)
         entries = zip(batch.sequences, batch.num_samples, accumulate(batch.num_samples), strict=True)
         for copy, num_samples, last in entries:

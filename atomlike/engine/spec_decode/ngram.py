@@ -30,6 +30,7 @@ def continuation(ids: bytes, count: int) -> list[int]:
 
 class NgramProposer:
     is_cheap = True
+    executor = None
 
     def propose(self, sequences: list[Sequence], counts: list[int]) -> list[list[int]]:
         searched = max(_SEARCHED_PER_STEP // max(len(sequences), 1), _MIN_SEARCHED)
@@ -45,6 +46,9 @@ class NgramProposer:
 
     def remove(self, sequence: Sequence) -> None:
         """It keeps nothing about a sequence."""
+
+    def reset_prefix_cache(self) -> None:
+        """It shares nothing between requests."""
 
     def close(self) -> None:
         """It holds nothing."""

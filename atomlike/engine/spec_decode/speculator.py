@@ -11,7 +11,7 @@ from typing import Protocol
 from atomlike.engine.batch import ScheduledBatch
 from atomlike.engine.scheduler import Scheduler
 from atomlike.engine.sequence import Sequence
-from atomlike.protocol.executor import WorkerInfo
+from atomlike.protocol.executor import Executor, WorkerInfo
 from atomlike.protocol.plan import ModelRunnerOutput
 
 _ACCEPTANCE_DECAY = 0.9  # the weight that a sequence's earlier results keep at each new one
@@ -40,6 +40,10 @@ class Proposer(Protocol):
         the real tokens. That keeps the acceptance rate up to date.
         """
 
+    @property
+    def executor(self) -> Executor | None:
+        """The workers of its own model, if it has one. They sleep and wake with the target's."""
+
     def propose(self, sequences: list[Sequence], counts: list[int]) -> list[list[int]]:
         """Up to `counts[i]` tokens that may follow the known tokens of `sequences[i]`."""
 
@@ -48,6 +52,9 @@ class Proposer(Protocol):
 
     def remove(self, sequence: Sequence) -> None:
         """The sequence has finished."""
+
+    def reset_prefix_cache(self) -> None:
+        """Forget what it has cached of earlier requests."""
 
     def close(self) -> None: ...
 
@@ -105,7 +112,7 @@ class _StepTiming:
 
 class Speculator:
     def __init__(self, proposer: Proposer, max_drafts: int, scheduler: Scheduler, info: WorkerInfo) -> None:
-        self._proposer = proposer
+        self.proposer = proposer
         self._max_drafts = max_drafts
         self._scheduler = scheduler
         self._info = info
@@ -129,10 +136,10 @@ class Speculator:
         if timing.steps_since_plain >= _STEPS_PER_BASELINE or not (limit := self._limit(len(decoding))):
             return
         lengths = {s: self._draft_length(s, timing.cost, limit) for s in decoding if not s.draft_token_ids}
-        asked = [sequence for sequence, length in lengths.items() if length or self._proposer.is_cheap]
-        if not self._proposer.is_cheap:
+        asked = [sequence for sequence, length in lengths.items() if length or self.proposer.is_cheap]
+        if not self.proposer.is_cheap:
             self._catching_up = any(self._acceptance[s].verified_at < s.num_tokens - 1 for s in asked)
-        proposals = self._proposer.propose(asked, [max(lengths[sequence], 1) for sequence in asked])
+        proposals = self.proposer.propose(asked, [max(lengths[sequence], 1) for sequence in asked])
         for sequence, drafts in zip(asked, proposals, strict=True):
             if lengths[sequence]:
                 sequence.draft_token_ids = (
@@ -154,11 +161,11 @@ class Speculator:
         if not batch.num_prefill_tokens and not self._catching_up:
             seconds, num_sequences = perf_counter() - self._round_started_at, len(batch.sequences)
             self._timing(num_sequences).record(seconds, num_sequences, batch.num_tokens - num_sequences)
-        self._proposer.observe(batch, output)
+        self.proposer.observe(batch, output)
 
     def remove(self, sequence: Sequence) -> None:
         self._acceptance.pop(sequence, None)
-        self._proposer.remove(sequence)
+        self.proposer.remove(sequence)
 
     def _timing(self, num_sequences: int) -> _StepTiming:
         return self._timings.setdefault(num_sequences.bit_length(), _StepTiming())
@@ -181,7 +188,7 @@ class Speculator:
             acceptance.record(output[index] == token)
             acceptance.unverified = None
         length = best_length(acceptance.rate, cost * _COST_MARGIN, limit)
-        if not length and not self._proposer.is_cheap and not acceptance.retried:
+        if not length and not self.proposer.is_cheap and not acceptance.retried:
             if not acceptance.retry_at:
                 acceptance.retry_at = len(output) + _RETRY_AFTER_TOKENS
             elif len(output) >= acceptance.retry_at:

@@ -58,12 +58,15 @@ def open_connector(
 class _BaseConnector:
     """What both roles share. The step loop calls these methods, which pass their work to another thread."""
 
+    _side: Producer | Consumer
+
     def __init__(
         self, config: EngineConfig, info: WorkerInfo, ranks: list[RankEndpoint], replica: int
     ) -> None:
         assert config.kv_transfer_config is not None
         self._transfer = config.kv_transfer_config
         self._identity = tickets.identify(self._transfer, info, ranks[0].protocol)
+        self._has_new_weights = False
         self._events = TransferEventQueue()
         self._call_soon = background_loop().call_soon_threadsafe
         self.poll, self.fileno = self._events.poll, self._events.fileno
@@ -88,6 +91,11 @@ class _BaseConnector:
     def load(self, key: int, spans: Sequence[BlockSpan]) -> None:
         raise KeyError(key)
 
+    def set_fingerprint(self, fingerprint: str) -> None:
+        self._has_new_weights |= fingerprint != self._identity.model
+        self._identity = msgspec.structs.replace(self._identity, model=fingerprint)
+        self._call_soon(setattr, self._side, "identity", self._identity)
+
     def _transport(self) -> str:
         """Describe the transport for the log, such as "mooncake rdma (NICs by rank: ionic_0 ionic_1)"."""
         name = f"{self._identity.kv_connector} {self._identity.protocol}".strip()
@@ -104,7 +112,7 @@ class _PrefillConnector(_BaseConnector):
         listener = addresses.listen(config.host, port + replica if port else 0)
         self._host, self._port = addresses.advertised_host(listener), listener.getsockname()[1]
         self._engine_id, self._lease_s = secrets.token_hex(8), envs.PD_LEASE_S.get()
-        self._producer = Producer(
+        self._side = self._producer = Producer(
             self._identity, self._engine_id, ranks, self._lease_s, self._transfer.checksum, self._events
         )
         self._server = run_in_background(serve(listener, self._producer.handle))
@@ -143,11 +151,16 @@ class _DecodeConnector(_BaseConnector):
     ) -> None:
         super().__init__(config, info, ranks, replica)
         self._vocab_size = info.vocab_size
-        self._consumer = Consumer(self._identity, ranks, self._transfer.checksum, self._events)
+        self._side = self._consumer = Consumer(self._identity, ranks, self._transfer.checksum, self._events)
         logger.info("receiving KV over %s", self._transport())
 
     def claim(self, key: int, prompt: bytes, kv_transfer_params: Mapping[str, Any]) -> Handoff | None:
         ticket = tickets.read(kv_transfer_params)
+        if self._has_new_weights and ticket.model != self._identity.model:
+            # A fleet's servers do not all change their weights at the same moment.
+            logger.warning("transfer %s is of other weights, so decode computes it", ticket.transfer_id)
+            self._decline(ticket)
+            return None
         try:
             tickets.check_compatible(ticket, self._identity)
             handoff = tickets.read_handoff(ticket, self._vocab_size)

@@ -66,12 +66,8 @@ class Producer:
         events: TransferEventQueue,
     ) -> None:
         self.ranks, self.events = ranks, events
-        self._identity, self._engine_id, self._lease_s, self._checksum = (
-            identity,
-            engine_id,
-            lease_s,
-            checksum,
-        )
+        self.identity = identity
+        self._engine_id, self._lease_s, self._checksum = engine_id, lease_s, checksum
         self._holds: dict[str, HeldPrompt] = {}  # by transfer id, until a decode pulls them
         self._given_up: deque[str] = deque(maxlen=_GIVEN_UP_KEPT)  # transfer ids
         self._decodes: set[SideChannel] = set()
@@ -124,7 +120,7 @@ class Producer:
         if not isinstance(first, Hello):
             raise decode.unexpected(first)
         try:
-            ticket.check_compatible(self._identity, first.identity)
+            ticket.check_compatible(self.identity, first.identity)
         except RequestError as error:
             raise PeerError(str(error)) from None
         if first.engine_id != self._engine_id:

@@ -1,10 +1,12 @@
 """Loads one rank's part of a checkpoint into a `Decoder`, one tensor at a time."""
 
 import logging
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-import torch
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import track
@@ -16,50 +18,92 @@ from atomlike.models.loader.build_feed_forwards import build_feed_forward
 from atomlike.models.loader.build_mixers import build_mixer
 from atomlike.models.loader.checkpoint import Checkpoint
 from atomlike.models.loader.weight_reader import WeightReader
-from atomlike.models.loader.weight_transforms import format_of, pad_rows, take_rows
+from atomlike.models.loader.weight_transforms import pad_rows, take_rows
 from atomlike.models.shard import Shard, stage_layers
+from atomlike.models.spec import ModelSpec
 from atomlike.ops.ops import Ops
 from atomlike.ops.weights import Weight
 
-_EMBEDDING, _LM_HEAD = "model.embed_tokens", "lm_head"
+EMBEDDING, LM_HEAD = "model.embed_tokens", "lm_head"
+_ENDS = "the embedding and head"  # the part that has every weight outside the layers
+# Models have these tensors, and the decoder does without them.
+_SKIPPED = re.compile(
+    r"(model\.)?(visual|vision_\w+|mm_projector|mtp)\..*"
+    r"|model\.layers\.0\.self_attention_res_.*"
+    r"|.*\.(inv_freq|input_scale|k_scale|v_scale)"
+)
 
 logger = logging.getLogger(__name__)
 
 
 def load_decoder(checkpoint: Checkpoint, config: EngineConfig, ops: Ops, shard: Shard) -> Decoder:
-    """On the meta device the decoder has only shapes. Its tensors must exist, but they are not read."""
+    """On the meta device the decoder has only shapes. Its tensors must exist, but they are not loaded."""
     spec = checkpoint.spec
     # The ranks share a terminal, so only the first one reports progress.
     verbose = ops.device.type != "meta" and shard.rank == 0 and shard.pp_rank == 0
     if verbose and spec.has_vision:
         logger.info("skipping the vision tower of %s: this server takes text only", spec.architecture)
     reader = WeightReader(checkpoint, ops, shard)
-    layer_range = stage_layers(spec, shard.pp_size)[shard.pp_rank]
-    is_first, is_last = layer_range.start == 0, layer_range.stop == len(spec.layers)
-    # This is rounded up to the same size on every rank, so that logits can be all-gathered.
-    local_vocab_size = -(-spec.vocab_size // shard.size)
-    # The largest matrices load first, when their temporary copies add least to peak memory.
-    embed_tokens, lm_head = _embedding_and_head(reader, local_vocab_size, is_first, is_last)
-    indices: Iterable[int] = layer_range
+    loaders = decoder_parts(spec, shard)
+    names: Iterable[str] = loaders
     if verbose:
         label = f"Loading weights of {escape(Path(config.model).name)}"
-        indices = track(layer_range, label, console=Console(stderr=True))
-    layers = [_layer(reader, index) for index in indices]
-    final_norm = None
-    if is_last:  # The logits are linear in this norm's weight, so their scale is folded into it.
-        final_norm = _pre_norm(reader, "model.norm", "model.output_attn_res", scale=spec.logit_scale)
+        names = track(loaders, label, console=Console(stderr=True))
+    parts, weights = {}, {}
+    for name in names:
+        parts[name] = loaders[name](reader)
+        weights[name] = reader.take_placed()
+    embed_tokens, lm_head, final_norm = parts.pop(_ENDS)
     return Decoder(
         spec=spec,
         tp_group=shard.tp_group,
-        layer_range=layer_range,
-        layers=layers,
+        layer_range=_layer_range(spec, shard),
+        layers=list(parts.values()),
         rotaries=list(reader.rotaries.values()),
-        vocab_start=shard.rank * local_vocab_size,
+        vocab_start=shard.rank * _local_vocab_size(spec, shard),
         embed_tokens=embed_tokens,
         final_norm=final_norm,
         lm_head=lm_head,
+        weights=weights,
         bytes_by_use=dict(reader.bytes_by_use),
     )
+
+
+def decoder_parts(spec: ModelSpec, shard: Shard) -> dict[str, Callable[[WeightReader], Any]]:
+    """The functions that load this rank's parts, by name: the model's two ends, and then each layer."""
+    # The largest matrices load first, when their temporary copies add least to peak memory.
+    layers = {f"model.layers.{index}": partial(_layer, index=index) for index in _layer_range(spec, shard)}
+    return {_ENDS: _ends, **layers}
+
+
+def part_of(tensor_name: str) -> str:
+    layer = re.match(r"model\.layers\.\d+", tensor_name)
+    return layer[0] if layer else _ENDS
+
+
+def is_skipped(tensor_name: str) -> bool:
+    return _SKIPPED.fullmatch(tensor_name) is not None
+
+
+def _layer_range(spec: ModelSpec, shard: Shard) -> range:
+    return stage_layers(spec, shard.pp_size)[shard.pp_rank]
+
+
+def _local_vocab_size(spec: ModelSpec, shard: Shard) -> int:
+    """This is rounded up to the same size on every rank, so that logits can be all-gathered."""
+    return -(-spec.vocab_size // shard.size)
+
+
+def _ends(reader: WeightReader) -> tuple[Weight | None, Weight | None, PreNorm | None]:
+    """Returns the embedding, the LM head and the final norm, or None for those that this stage lacks."""
+    spec, shard = reader.spec, reader.shard
+    is_first, is_last = shard.pp_rank == 0, shard.pp_rank == shard.pp_size - 1
+    embed_tokens, lm_head = _embedding_and_head(reader, _local_vocab_size(spec, shard), is_first, is_last)
+    if not is_last:
+        return embed_tokens, None, None
+    # The logits are linear in this norm's weight, so their scale is folded into it.
+    final_norm = _pre_norm(reader, "model.norm", "model.output_attn_res", scale=spec.logit_scale)
+    return embed_tokens, lm_head, final_norm
 
 
 def _layer(reader: WeightReader, index: int) -> DecoderLayer:
@@ -105,18 +149,12 @@ def _embedding_and_head(
         weight = reader.convert(open_local(module), unquantized=not as_head and not tied)
         return reader.place(pad_rows(weight, local_vocab_size), "dense" if as_head else "lookup")
 
-    embedding = _LM_HEAD if tied and source.has(_LM_HEAD) and not source.has(_EMBEDDING) else _EMBEDDING
+    embedding = LM_HEAD if tied and source.has(LM_HEAD) and not source.has(EMBEDDING) else EMBEDDING
     shared = tied and is_last
-    if shared and source.has(_LM_HEAD) and not _same_values(open_local(embedding), open_local(_LM_HEAD)):
+    if shared and source.has(LM_HEAD) and embedding != LM_HEAD and not source.are_equal(embedding, LM_HEAD):
         logger.warning("tie_word_embeddings is set, but lm_head differs from the embedding; using lm_head")
         shared = False
-    lm_head = load(embedding if shared else _LM_HEAD, as_head=True) if is_last else None
+    lm_head = load(embedding if shared else LM_HEAD, as_head=True) if is_last else None
     if not is_first:
         return None, lm_head
     return lm_head if shared else load(embedding, as_head=False), lm_head
-
-
-def _same_values(one: Weight, other: Weight) -> bool:
-    if format_of(one) != format_of(other) or one.scale is not None:
-        return False
-    return one.data.is_meta or torch.equal(one.data, other.data)

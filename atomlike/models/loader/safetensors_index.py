@@ -5,6 +5,7 @@ The headers are parsed here because the loader maps each tensor separately, whic
 
 import math
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import msgspec
 from atomlike import hub
 from atomlike.errors import ConfigError
 from atomlike.models.quantization import text_model_name
+from atomlike.protocol.worker_control import StagedTensor
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 # Maps the safetensors name of each supported dtype to torch's name for it and its size in bytes.
@@ -26,6 +28,10 @@ DTYPES = {
 }
 # `transformers` saves a Kimi model's dense MLPs under the name of its expert blocks.
 _MISNAMED_MLP = re.compile(r"\.block_sparse_moe\.(?=(gate|up|down)_proj\.)")
+# torch.compile and DistributedDataParallel put these before every name of a state dict.
+_WRAPPERS = re.compile(r"^(_orig_mod\.|module\.)+")
+# A base model, which has no head, is saved with no `model.` before its names.
+_IN_BASE_MODEL = re.compile(r"^(?=(embed_tokens|layers|norm|output_attn_res_\w+)\.)")
 
 
 class TensorEntry(NamedTuple):
@@ -53,10 +59,22 @@ def list_tensors(folder: Path) -> dict[str, TensorEntry]:
     for name, file in assigned.items():
         if name not in headers[file]:
             raise ConfigError(f"{hub.INDEX} assigns {name} to {file}, which does not hold it")
-        tensors[_MISNAMED_MLP.sub(".mlp.", text_model_name(name))] = headers[file][name]
-    if "embed_tokens.weight" in tensors:  # A base model is saved with no `model.` before its names.
-        return {name if name.startswith("lm_head.") else f"model.{name}": e for name, e in tensors.items()}
+        tensors[_loaders_name(name)] = headers[file][name]
     return tensors
+
+
+def list_staged(path: Path, staged: Iterable[StagedTensor]) -> dict[str, TensorEntry]:
+    """Lists the tensors of a weight update, which lie in one file that has no header."""
+    dtypes = {in_torch: name for name, (in_torch, _) in DTYPES.items()}
+    return {
+        _loaders_name(name): TensorEntry(path, dtypes.get(dtype, dtype), shape, start, end)
+        for name, dtype, shape, start, end in map(msgspec.structs.astuple, staged)
+    }
+
+
+def _loaders_name(name: str) -> str:
+    name = text_model_name(_WRAPPERS.sub("", name))
+    return _IN_BASE_MODEL.sub("model.", _MISNAMED_MLP.sub(".mlp.", name))
 
 
 def _read_header(path: Path) -> dict[str, TensorEntry]:

@@ -50,6 +50,7 @@ class WeightReader:
         self.dtype: torch.dtype = getattr(torch, checkpoint.dtype)
         self.bytes_by_use: Counter[WeightUse] = Counter()
         self.rotaries: dict[RopeSpec, RotaryEmbedding] = {}
+        self._placed: list[Weight | Tensor] = []
         self._online_dtype = _ONLINE_DTYPES.get(checkpoint.quantization or "")
         self._meta = ops.device.type == "meta"
         # This buffer is reused because touching fresh pages is slow. It comes from mmap because the heap
@@ -60,6 +61,11 @@ class WeightReader:
             self.source = DummyWeights(self.spec.quantization, self.spec.norm_offset, self._meta)
         else:
             self.source = SafetensorsWeights(checkpoint.tensors, self.spec.quantization, self._meta)
+
+    def take_placed(self) -> list[Weight | Tensor]:
+        """Returns the checkpoint's weights that have been placed since the last call, in order."""
+        placed, self._placed = self._placed, []
+        return placed
 
     def heads(self, total: int) -> Heads:
         return Heads(*self.shard.heads(total))
@@ -80,10 +86,14 @@ class WeightReader:
         return self._place_linear(self.convert_linear(opened))
 
     def router(self, opened: LinearLayer) -> LinearLayer:
-        """Loads a router, which is never quantized here, because rounding changes which experts run."""
-        if opened.weight.data.dtype == self.ops.dtype:
-            return self._place_linear(opened)
-        return self._place_linear(replace(opened, weight=self.convert(opened.weight, unquantized=True)))
+        """Loads a router, which is never quantized here, because rounding changes which experts run.
+
+        It is held in the activations' type however it is stored, so that any update's router fits its place.
+        """
+        weight = opened.weight
+        if weight.scale is None and weight.data.dtype != self.ops.dtype:
+            weight = Weight.plain(weight.data.to(self.dtype).to(self.ops.dtype))
+        return self._place_linear(replace(opened, weight=weight))
 
     def merged_column_parallel(self, *opened: LinearLayer) -> MergedLinearLayer:
         """Loads projections of one input, whose outputs have already been sliced, as few matrices."""
@@ -139,12 +149,12 @@ class WeightReader:
         if placed.data is weight.data and placed.data.is_cpu:
             placed = replace(placed, data=data.clone())
         self.bytes_by_use[use] += placed.nbytes
+        self._placed.append(placed)
         return placed
 
     def place_float32(self, values: Tensor) -> Tensor:
         """Copies a small tensor, such as a bias or a norm's weight, to the device as float32."""
-        placed = values.to(self.ops.device, torch.float32, copy=True).contiguous()
-        self.bytes_by_use["dense"] += placed.nbytes
+        self._placed.append(placed := self._copy_float32(values))
         return placed
 
     def norm(
@@ -163,8 +173,13 @@ class WeightReader:
             # This is computed in float32, as it was in training, because the rounding shows at long range.
             pairs = len(rope.freq_factors)
             inv_freq = 1.0 / rope.theta ** (torch.arange(pairs) / pairs) * torch.tensor(rope.freq_factors)
-            self.rotaries[rope] = RotaryEmbedding(self.place_float32(inv_freq), rope.scale)
+            self.rotaries[rope] = RotaryEmbedding(self._copy_float32(inv_freq), rope.scale)
         return self.rotaries[rope]
+
+    def _copy_float32(self, values: Tensor) -> Tensor:
+        copy = values.to(self.ops.device, torch.float32, copy=True).contiguous()
+        self.bytes_by_use["dense"] += copy.nbytes
+        return copy
 
     def _place_linear(self, linear: LinearLayer, use: WeightUse = "dense") -> LinearLayer:
         return LinearLayer(

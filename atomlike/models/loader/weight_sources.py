@@ -1,6 +1,6 @@
-"""The two sources of weights: safetensors files and dummy weights.
+"""The sources of weights: safetensors files, dummy weights, and the first laid over the second.
 
-Both return views, which cost nothing until a part of them is copied.
+They return views, which cost nothing until a part of them is copied.
 """
 
 import math
@@ -41,17 +41,33 @@ class WeightSource(Protocol):
         marks a module that quantized checkpoints leave alone; only dummy weights need to be told.
         """
 
+    def are_equal(self, module: str, other: str) -> bool:
+        """Returns whether two modules that it has store the same unquantized values. This reads them."""
+
 
 class SafetensorsWeights:
-    """Maps each tensor separately, so that it is unmapped with its last view. With `meta`, it reads none."""
+    """Maps each tensor separately, so that it is unmapped with its last view.
+
+    With `meta`, it returns only shapes.
+    """
 
     def __init__(
         self, tensors: Mapping[str, TensorEntry], quantization: Quantization | None, meta: bool
     ) -> None:
         self._tensors, self._quantization, self._meta = tensors, quantization, meta
+        self.names_read: set[str] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
 
     def has(self, module: str) -> bool:
         return self._find(module, _WEIGHT_SUFFIXES) is not None
+
+    def are_equal(self, module: str, other: str) -> bool:
+        with_values = SafetensorsWeights(self._tensors, self._quantization, meta=False)
+        one, two = (with_values._map(self._find(each, _WEIGHT_SUFFIXES) or each) for each in (module, other))
+        self.names_read |= with_values.names_read
+        return one.dtype == two.dtype and one.element_size() > 1 and torch.equal(one, two)
 
     def tensor(self, name: str, shape: Shape) -> Tensor:
         values = self._map(name)
@@ -124,6 +140,7 @@ class SafetensorsWeights:
             raise ConfigError(f"tensor {name} is {entry.dtype}; supported: {', '.join(DTYPES)}")
         if entry.start == entry.end:
             raise ConfigError(f"tensor {name} is empty")
+        self.names_read.add(name)
         dtype = getattr(torch, DTYPES[entry.dtype][0])
         if self._meta:
             return torch.empty(entry.shape, dtype=dtype, device="meta")
@@ -159,6 +176,9 @@ class DummyWeights:
         self._quantization, self._norm_offset, self._meta = quantization, norm_offset, meta
 
     def has(self, module: str) -> bool:
+        return False
+
+    def are_equal(self, module: str, other: str) -> bool:
         return False
 
     def tensor(self, name: str, shape: Shape) -> Tensor:
@@ -202,6 +222,26 @@ class DummyWeights:
         else:
             noise = (torch.randn(length, generator=_seeded(name)) * std).to(dtype)
         return noise.unfold(0, width, self._ROW_STRIDE).unflatten(0, shape[:-1])
+
+
+class OverlaidWeights:
+    """Dummy weights, of which an update has replaced some."""
+
+    def __init__(self, stored: SafetensorsWeights, dummy: DummyWeights) -> None:
+        self._stored, self._dummy = stored, dummy
+        self.has, self.are_equal = stored.has, stored.are_equal
+
+    def tensor(self, name: str, shape: Shape) -> Tensor:
+        return (self._stored if name in self._stored else self._dummy).tensor(name, shape)
+
+    def bias(self, module: str, shape: Shape) -> Tensor:
+        return self.tensor(f"{module}_bias" if f"{module}_bias" in self._stored else f"{module}.bias", shape)
+
+    def matrix(
+        self, module: str, shape: Shape, *, transposed: bool = False, unquantized: bool = False
+    ) -> Weight:
+        source = self._stored if self._stored.has(module) else self._dummy
+        return source.matrix(module, shape, transposed=transposed, unquantized=unquantized)
 
 
 def _seeded(name: str) -> torch.Generator:

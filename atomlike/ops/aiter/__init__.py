@@ -37,7 +37,7 @@ def load() -> Backend | None:
     if reason := problem():
         logger.info("AITER is off: %s", reason)
         return None
-    from atomlike.ops.aiter import attention, matmul, rowwise
+    from atomlike.ops.aiter import attention, matmul, rowwise, shared
 
     adapters: dict[type[calls.Call], tuple[Callable[[Any], bool], Callable[[Any], None]]] = {
         calls.RMSNorm: (rowwise.takes_norm, rowwise.norm),
@@ -50,4 +50,4 @@ def load() -> Backend | None:
         calls.FusedMoE: (matmul.takes_experts, matmul.experts),
     }
     kernels = {op: kernel for op, (_, kernel) in adapters.items()}
-    return Backend("aiter", kernels, lambda call: adapters[type(call)][0](call))
+    return Backend("aiter", kernels, lambda call: adapters[type(call)][0](call), shared.derive_again)

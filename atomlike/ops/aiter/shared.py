@@ -1,6 +1,6 @@
 """What the adapters have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from importlib import import_module
 from typing import Any, TypeVar
@@ -11,6 +11,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 T = TypeVar("T")
 HALVES = (torch.bfloat16, torch.float16)
+# For each function that `once_per_tensor` wraps: by tensor, the other arguments and the result.
+_derived: dict[Callable[..., Any], WeakIdKeyDictionary] = {}
 
 
 def find(path: str) -> Any:
@@ -22,15 +24,27 @@ def find(path: str) -> Any:
 def once_per_tensor(derive: Callable[..., T]) -> Callable[..., T]:
     """Keep what is derived from a weight for as long as the weight lives. The first call may wait for the
     device, so it must come in the warm-up, before any graph is captured."""
-    kept = WeakIdKeyDictionary()
+    kept = _derived[derive] = WeakIdKeyDictionary()
 
     @wraps(derive)
     def lookup(tensor: Tensor, *args: Any) -> T:
         if tensor not in kept:
-            kept[tensor] = derive(tensor, *args)
-        return kept[tensor]
+            kept[tensor] = args, derive(tensor, *args)
+        return kept[tensor][1]
 
     return lookup
+
+
+def derive_again(changed: Sequence[Tensor]) -> None:
+    """Update what was derived from these weights. Graphs hold its address, so this works in place."""
+    storages = {tensor.untyped_storage().data_ptr() for tensor in changed}
+    for derive, kept in _derived.items():
+        for tensor, (args, old) in list(kept.items()):
+            if old is None or tensor.untyped_storage().data_ptr() not in storages:
+                continue
+            if (new := derive(tensor, *args)) is None:
+                raise ValueError("the new scales are finer than those that AITER's kernels were chosen for")
+            old.copy_(new)
 
 
 def aligned(*tensors: Tensor) -> bool:

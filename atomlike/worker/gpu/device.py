@@ -1,5 +1,6 @@
 """What the model runner needs from a GPU besides running ops, and stand-ins that work on CPU tensors."""
 
+import gc
 import logging
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -43,6 +44,9 @@ class Device(Protocol):
 
     def measure_free_memory(self, work: Callable[[], object], share: float) -> int:
         """Run `work`, and return how many bytes of this share of the device's memory its peak left free."""
+
+    def free_cached_memory(self) -> None:
+        """Return the memory that no tensor uses to the driver. No graph may be left."""
 
 
 class Gpu:
@@ -90,6 +94,12 @@ class Gpu:
         # Only this process's memory counts against the share, so that two servers can divide a GPU.
         return min(int(share * total), free + torch.cuda.memory_reserved()) - peak
 
+    def free_cached_memory(self) -> None:
+        gc.collect()  # a graph or a program that is in a reference cycle still holds its memory
+        # torch does not let a pool be captured into again once its last graph has gone.
+        self._graph_memory = torch.cuda.graph_pool_handle()
+        torch.cuda.empty_cache()
+
 
 class Interpreter:
     """CPU tensors under Triton's interpreter. Work has finished by the time that it has been queued."""
@@ -114,6 +124,9 @@ class Interpreter:
 
     def measure_free_memory(self, work: Callable[[], object], share: float) -> int:
         raise AssertionError("a CPU's pools are sized from the container's limit")
+
+    def free_cached_memory(self) -> None:
+        """torch caches none on a CPU."""
 
 
 class Emulator(Interpreter):

@@ -41,6 +41,7 @@ logger = logging.getLogger(__name__)
 class GpuModelRunner(ModelRunner):
     plans_per_stage = 2
     default_max_num_batched_tokens = GPU_STEP_TOKENS
+    memory_may_move = True
 
     def __init__(self, config: EngineConfig, parallel: ParallelState, device: Device | None = None) -> None:
         # These come first, because the base class calls `memory_for_pools`, which runs a step.
@@ -94,14 +95,14 @@ class GpuModelRunner(ModelRunner):
             unchecked = [call for call in unchecked if caches_of(call)]
         guard_on_all_ranks(self.ops, unchecked, self.max_num_batched_tokens, self.parallel)
 
-    def _warm_up(self) -> None:
+    def _warm_up(self, *, check_mono: bool = True) -> None:
         """Build mono's program for each bucket and check it, and then capture the graphs."""
         # The interpreter and the emulator are so slow that they check only the smallest bucket.
         largest = 1 if self.device.simulated else bucket(self.mono.info.max_rows)
         buckets = [1 << power for power in range(largest.bit_length())]
         if self.mono.info.enabled:
             self.mono.disable_if_any_rank_failed(self.mono.try_building(buckets))
-        if self.mono.info.enabled:
+        if self.mono.info.enabled and check_mono:
             self.mono.disable_if_any_rank_failed(self._compare_mono(buckets))
         if not (self.device.simulated or self.config.enforce_eager):
             self._capture(buckets)
@@ -154,6 +155,19 @@ class GpuModelRunner(ModelRunner):
 
     def _padded_forward(self, num_padded_tokens: int) -> Sequence[Tensor]:
         return self.forward(self.ops, self.inputs.padded_batch(num_padded_tokens, self.max_decode_query_len))
+
+    # Sleep.
+
+    def drop_addresses(self) -> None:
+        self._synchronize()
+        self._graphs = self._mono_graphs = CudaGraphs(self.device, (), self._padded_forward)
+        self.mono.drop_programs()
+
+    def free_cached_memory(self) -> None:
+        self.device.free_cached_memory()
+
+    def rebuild_addresses(self) -> None:
+        self._warm_up(check_mono=False)
 
     # A step.
 
