@@ -1,6 +1,5 @@
 """Servers die, clients leave and connections break; the answers stay right and no block stays in use."""
 
-import asyncio
 import contextlib
 import http.client
 import json
@@ -9,13 +8,12 @@ import random
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
-from atomlike.kv_transfer.pd.channel import background_loop, run_in_background
 from tests.support import pd
 from tests.support.checkpoints import tiny
+from tests.support.cutter import cutter
 from tests.support.processes import ROOT, Service, wait_until
 
 pytestmark = pytest.mark.slow
@@ -54,40 +52,6 @@ def opened(service, path, body):
         with connection.getresponse() as reply:
             assert reply.status == 200, reply.read()
             yield (json.loads(line[6:]) for line in reply if line.startswith(b"data: {"))
-
-
-@contextlib.contextmanager
-def cutter(service):
-    """A proxy for a server, which breaks off the next stream after `.events` events and a few more bytes."""
-    state = SimpleNamespace(events=None, cuts=0)
-
-    async def upward(reader, writer):
-        with contextlib.closing(writer), contextlib.suppress(OSError):
-            while data := await reader.read(1 << 16):
-                writer.write(data)
-
-    async def relay(near_reader, near_writer):
-        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", service.port, limit=1 << 24)
-        asking = asyncio.create_task(upward(near_reader, far_writer))
-        with contextlib.closing(near_writer), contextlib.suppress(OSError):
-            while data := await far_reader.read(1 << 16):
-                first, *events = data.split(b"data: {")
-                near_writer.write(first)
-                for event in events:
-                    if state.events == 0:
-                        state.events, state.cuts = None, state.cuts + 1
-                        near_writer.write(b"data: {" + event[:5])
-                        asking.cancel()
-                        return
-                    state.events = state.events and state.events - 1
-                    near_writer.write(b"data: {" + event)
-
-    server = run_in_background(asyncio.start_server(relay, "127.0.0.1", 0))
-    state.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-    try:
-        yield state
-    finally:
-        background_loop().call_soon_threadsafe(server.close)
 
 
 def test_a_stream_can_move_after_any_event(model, single):

@@ -60,9 +60,13 @@ class FakeWorker:
             self.cancelled += 1
             raise
 
-    async def _stream(self, request, body):
+    async def open_stream(self, request):
         stream = web.StreamResponse(headers=reply_headers(request, "text/event-stream"))
         await stream.prepare(request)
+        return stream
+
+    async def _stream(self, request, body):
+        stream = await self.open_stream(request)
         sent = body.get("resume_token_ids", [[]])[0]
         for token in range(len(sent), body["max_tokens"]):
             if token == self.fails_at and await self._fail(request, stream):
