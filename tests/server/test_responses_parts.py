@@ -95,7 +95,11 @@ def test_the_owner_who_holds_most_loses_the_least_recently_used_response():
         store.put("quiet", "q", stored("q", "r"))
         for i in range(100):
             store.put("busy", str(i), stored(str(i) * 500, "r"))
-            assert store.get("busy", "0") and store.num_bytes <= max_bytes and store.num_responses <= max_responses
+            assert (
+                store.get("busy", "0")
+                and store.num_bytes <= max_bytes
+                and store.num_responses <= max_responses
+            )
         assert store.get("quiet", "q") and store.get("busy", "99") and not store.get("busy", "1")
         assert store.get("quiet", "99") is None and not store.delete("quiet", "99")
 

@@ -15,7 +15,7 @@ class CustomToolFormat(Struct, omit_defaults=True):
     definition: str | None = None
 
 
-class ToolSpec(Struct, omit_defaults=True):
+class SingleToolSpec(Struct, omit_defaults=True):
     """A tool of any type. Each type uses only some of the fields."""
 
     type: str
@@ -24,17 +24,23 @@ class ToolSpec(Struct, omit_defaults=True):
     parameters: Schema | None = None
     strict: bool | None = None
     format: CustomToolFormat | None = None
-    tools: "list[ToolSpec] | None" = None  # These are the members of a namespace.
     execution: Literal["server", "client"] | None = None
     external_web_access: bool | None = None
 
 
-class ToolChoiceSpec(Struct, omit_defaults=True):
+class ToolSpec(SingleToolSpec):
+    tools: list[SingleToolSpec] | None = None  # These are the members of a namespace.
+
+
+class ToolSelector(Struct, omit_defaults=True):
     type: str
     name: str | None = None
     namespace: str | None = None
+
+
+class ToolChoiceSpec(ToolSelector):
     mode: Literal["auto", "required"] | None = None
-    tools: "list[ToolChoiceSpec] | None" = None  # These are the tools that `allowed_tools` lists.
+    tools: list[ToolSelector] | None = None  # These are the tools that `allowed_tools` lists.
 
 
 class InputPart(Struct):

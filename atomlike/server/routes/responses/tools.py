@@ -7,7 +7,13 @@ from msgspec import Struct
 
 from atomlike.errors import RequestError
 from atomlike.server.reply import Json
-from atomlike.server.routes.responses.request import CustomToolFormat, ToolChoiceSpec, ToolSpec
+from atomlike.server.routes.responses.request import (
+    CustomToolFormat,
+    SingleToolSpec,
+    ToolChoiceSpec,
+    ToolSelector,
+    ToolSpec,
+)
 
 CUSTOM_PARAMETER = "input"  # A custom tool is a function whose only parameter is this string.
 TOOL_SEARCH = "tool_search"
@@ -82,7 +88,7 @@ class Toolbox:
             chosen = {"type": "function", "function": {"name": self._find(choice, "tool_choice")[0]}}
         return [{"type": "function", "function": self.functions[name]} for name in names], chosen
 
-    def _find(self, choice: ToolChoiceSpec, field: str) -> list[str]:
+    def _find(self, choice: ToolSelector, field: str) -> list[str]:
         if choice.type == "namespace":
             found = [name for name, target in self.targets.items() if target.namespace == choice.name]
         elif choice.type in _CALL_TYPES:
@@ -97,7 +103,9 @@ class Toolbox:
         return found
 
 
-def _flatten(tools: list[ToolSpec], field: str) -> Iterator[tuple[str, ToolSpec, str | None, str | None]]:
+def _flatten(
+    tools: list[ToolSpec], field: str
+) -> Iterator[tuple[str, SingleToolSpec, str | None, str | None]]:
     """Yield each tool's field, the tool, its namespace, and any text that goes before its description."""
     for i, tool in enumerate(tools):
         if tool.type == "namespace":
@@ -108,7 +116,7 @@ def _flatten(tools: list[ToolSpec], field: str) -> Iterator[tuple[str, ToolSpec,
             yield f"{field}[{i}]", tool, None, None
 
 
-def _signature(tool: ToolSpec, field: str) -> Json:
+def _signature(tool: SingleToolSpec, field: str) -> Json:
     if tool.type == "custom":
         return _custom_signature(tool.format or CustomToolFormat("text"), f"{field}.format")
     parameters = tool.parameters or {"type": "object", "properties": {}}
