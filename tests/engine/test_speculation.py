@@ -34,7 +34,7 @@ def test_a_drafter_equal_to_the_target_is_always_right(kinds, params):
     rig = Rig(groups(kinds), proposer=twin(kinds))
     rig.run(PROMPT, max_tokens=60, **params)
     assert rig.metric(metrics.ACCEPTED_TOKENS) == rig.metric(metrics.DRAFT_TOKENS) > 40
-    drafter = rig.core.speculator._proposer._executor
+    drafter = rig.core.speculator.proposer.executor
     shapes = {
         shape for plan in drafter.plans for shape in zip(plan.query_lens, plan.num_samples, strict=True)
     }
