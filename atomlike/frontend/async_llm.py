@@ -7,7 +7,7 @@ modules that need the tokenizer's libraries are imported in `_load_bundle`, whil
 import asyncio
 import weakref
 from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import aclosing, closing, contextmanager
 from dataclasses import dataclass
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack
@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack
 from atomlike import envs
 from atomlike.config import make_config, pin_revisions
 from atomlike.errors import ConfigError, EngineError, RequestError
+from atomlike.frontend.call_arguments import Prompt, either, read_prompt
+from atomlike.frontend.completion_output import CompletionOutput
 from atomlike.frontend.engine_client import EngineClient
 from atomlike.frontend.output_budget import OutputAccount, check_output_size, token_bytes
 from atomlike.frontend.outputs import EmbeddingOutput, Output
@@ -26,11 +28,11 @@ from atomlike.protocol.token_ids import count_ids
 from atomlike.text.formats import choose_reasoning_format, choose_tool_format
 
 if TYPE_CHECKING:
+    from atomlike.frontend.embedding_input import EmbeddingInputs
     from atomlike.frontend.input_processor import InputProcessor, ProcessedRequest
     from atomlike.frontend.output_processor import OutputProcessor
     from atomlike.frontend.tokenizer_bundle import TokenizerBundle
 
-Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 
 
@@ -123,6 +125,7 @@ class AsyncLLM:
         prompt: Prompt,
         params: SamplingParams | None = None,
         *,
+        sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         cache_salt: str | None = None,
         kv_transfer_params: dict[str, Any] | None = None,
@@ -138,27 +141,33 @@ class AsyncLLM:
         disaggregation, `kv_transfer_params` is `{"do_remote_decode": True}` on the prefill engine. Its last
         `Output` then has the `kv_transfer_params` to give to the decode engine. `data_parallel_rank`
         names the replica that must run the request.
+
+        `sampling_params` is vLLM's name for `params`. With it, each `Output.outputs` has every choice so far.
         """
+        params = either(params, sampling_params)
 
         def process() -> "ProcessedRequest":
+            content, _, salt = read_prompt(prompt, cache_salt)
             return self._parts.inputs.process_prompt(
-                prompt,
+                content,
                 params,
                 structure,
-                cache_salt=cache_salt,
+                cache_salt=salt,
                 kv_transfer_params=kv_transfer_params,
                 data_parallel_rank=data_parallel_rank,
             )
 
-        return self._stream(
-            process, request_id, self._new_handle(request_id), in_thread=isinstance(prompt, str)
-        )
+        text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
+        text = text if isinstance(text, str) else None
+        stream = self._stream(process, request_id, self._new_handle(request_id), text, in_thread=bool(text))
+        return _cumulative(stream, sampling_params.n) if sampling_params else stream
 
     def chat(
         self,
         messages: Messages,
         params: SamplingParams | None = None,
         *,
+        sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         cache_salt: str | None = None,
         kv_transfer_params: dict[str, Any] | None = None,
@@ -166,6 +175,7 @@ class AsyncLLM:
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Output, None]:
         """Like `generate`, but apply the chat template, and parse out reasoning and tool calls."""
+        params = either(params, sampling_params)
 
         def process() -> "ProcessedRequest":
             return self._parts.inputs.process_chat(
@@ -177,7 +187,8 @@ class AsyncLLM:
                 data_parallel_rank=data_parallel_rank,
             )
 
-        return self._stream(process, request_id, self._new_handle(request_id), in_thread=True)
+        stream = self._stream(process, request_id, self._new_handle(request_id), None, in_thread=True)
+        return _cumulative(stream, sampling_params.n) if sampling_params else stream
 
     async def embed(
         self,
@@ -188,16 +199,10 @@ class AsyncLLM:
         **options: Unpack[EmbedOptions],
     ) -> list[EmbeddingOutput]:
         """Return an embedding of each prompt, in order. Cancelling the call aborts them."""
-        from atomlike.frontend.embedding_input import EmbeddingInputs, EmbeddingOptions
-
-        async def embed_one(processed: "ProcessedRequest", limited: bool) -> EmbeddingOutput:
-            with closing(await self._submit(processed, None, limited=limited)) as processor:
-                return await processor.get_embedding()
-
-        inputs = EmbeddingInputs(self._parts.inputs, EmbeddingOptions(**options), "prompt")
-        batch = await asyncio.to_thread(inputs.process, prompts, cache_salt, data_parallel_rank)
+        process = self._embedding_inputs(options).process
+        batch = await asyncio.to_thread(process, prompts, cache_salt, data_parallel_rank)
         # Only the first prompt can find the queue full, so a batch is admitted or refused as a whole.
-        return await all_or_none([embed_one(processed, i == 0) for i, processed in enumerate(batch)])
+        return await all_or_none([self._embed_one(processed, i == 0) for i, processed in enumerate(batch)])
 
     async def abort(self, request_id: str) -> None:
         """End a request's unfinished choices with the finish reason "abort". An unknown id is ignored."""
@@ -274,11 +279,21 @@ class AsyncLLM:
             raise
         return processor
 
+    def _embedding_inputs(self, options: EmbedOptions) -> "EmbeddingInputs":
+        from atomlike.frontend.embedding_input import EmbeddingInputs, EmbeddingOptions
+
+        return EmbeddingInputs(self._parts.inputs, EmbeddingOptions(**options), "prompt")
+
+    async def _embed_one(self, processed: "ProcessedRequest", limited: bool) -> EmbeddingOutput:
+        with closing(await self._submit(processed, None, limited=limited)) as processor:
+            return await processor.get_embedding()
+
     async def _stream(
         self,
         process: Callable[[], "ProcessedRequest"],
         request_id: str | None,
         handle: _AbortHandle,
+        prompt_text: str | None,
         *,
         in_thread: bool,
     ) -> AsyncGenerator[Output, None]:
@@ -300,7 +315,7 @@ class AsyncLLM:
                     for update in updates:
                         output = processor.make_output(update, first=update.index not in begun)
                         begun.add(update.index)
-                        output.request_id = request_id
+                        output.request_id, output.prompt = request_id, prompt_text
                         if update is updates[-1]:
                             # The ticket arrives with the request's last delta. Until then this is None.
                             output.kv_transfer_params = processor.kv_transfer_params
@@ -328,3 +343,17 @@ class AsyncLLM:
             yield
         finally:
             del self._handles[request_id]
+
+
+async def _cumulative(stream: AsyncGenerator[Output, None], n: int) -> AsyncGenerator[Output, None]:
+    """Put all that the request has so far in each `outputs`, since vLLM's callers keep only the last."""
+    choices: dict[int, CompletionOutput] = {}
+    prompt_token_ids = None
+    async with aclosing(stream):
+        async for output in stream:
+            [new], index = output.outputs, output.index
+            choices[index] = choices[index].followed_by(new) if index in choices else new
+            output.outputs = [choices[each] for each in sorted(choices)]
+            output.finished = sum(choice.finished() for choice in output.outputs) == n
+            output.prompt_token_ids = prompt_token_ids = output.prompt_token_ids or prompt_token_ids
+            yield output

@@ -1,6 +1,5 @@
 """Turns texts and token ids into embedding requests for the engine."""
 
-from collections.abc import Mapping
 from functools import cached_property
 from numbers import Integral
 from typing import Any, Literal
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 
 from atomlike.errors import RequestError
 from atomlike.frontend.batches import naming_prompt
+from atomlike.frontend.call_arguments import as_batch, read_prompt
 from atomlike.frontend.chat_input import ChatInput
 from atomlike.frontend.input_processor import InputProcessor, ProcessedRequest
 from atomlike.frontend.truncation import MAX_UNTRUNCATED
@@ -58,12 +58,11 @@ class EmbeddingInputs:
         self, prompts: Any, cache_salt: str | None = None, data_parallel_rank: int | None = None
     ) -> list[ProcessedRequest]:
         """`prompts` is one prompt, or a list of them."""
-        if isinstance(prompts, str | bytes | Mapping) or (len(prompts) and isinstance(prompts[0], Integral)):
-            prompts = [prompts]
-        batch = []
+        prompts, batch = as_batch(prompts), []
         for index, prompt in enumerate(prompts):
             with naming_prompt(index, len(prompts)):
-                batch.append(self.process_one(prompt, cache_salt, data_parallel_rank))
+                content, _, salt = read_prompt(prompt, cache_salt)
+                batch.append(self.process_one(content, salt, data_parallel_rank))
         return batch
 
     def process_one(

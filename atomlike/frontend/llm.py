@@ -4,7 +4,7 @@ import asyncio
 import threading
 import weakref
 from collections.abc import Callable, Collection, Coroutine, Sequence
-from numbers import Integral
+from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
@@ -14,11 +14,12 @@ from atomlike.frontend.async_llm import (
     ChatOptions,
     EmbedOptions,
     Messages,
-    Prompt,
     StructureOptions,
 )
 from atomlike.frontend.batches import naming_prompt
+from atomlike.frontend.call_arguments import Prompt, as_batch, either, read_prompt
 from atomlike.frontend.outputs import EmbeddingOutput, Output, WholeChoice
+from atomlike.frontend.progress import Advance, batch_progress
 from atomlike.frontend.tasks import all_or_none
 from atomlike.frontend.worker_control import NewWeights
 from atomlike.protocol.sampling import SamplingParams
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from atomlike.frontend.input_processor import InputProcessor, ProcessedRequest
 
 T = TypeVar("T")
+Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class _BatchLLM(AsyncLLM):
@@ -36,15 +38,22 @@ class _BatchLLM(AsyncLLM):
     def inputs(self) -> "InputProcessor":
         return self._parts.inputs
 
-    async def complete(self, batch: list["ProcessedRequest"]) -> list[Output]:
+    async def complete(self, batch: list["ProcessedRequest"], advance: Advance) -> list[list[Output]]:
         async def complete_one(index: int) -> list[Output]:
             with naming_prompt(index, len(batch)):
-                return await self._complete_one(batch[index])
+                return await self._complete_one(batch[index], advance)
 
-        results = await all_or_none([complete_one(index) for index in range(len(batch))])
-        return [output for outputs in results for output in outputs]
+        return await all_or_none([complete_one(index) for index in range(len(batch))])
 
-    async def _complete_one(self, processed: "ProcessedRequest") -> list[Output]:
+    async def embed_all(self, batch: list["ProcessedRequest"], advance: Advance) -> list[EmbeddingOutput]:
+        async def embed_one(processed: "ProcessedRequest") -> EmbeddingOutput:
+            output = await self._embed_one(processed, limited=False)
+            advance(1, len(output.prompt_token_ids))
+            return output
+
+        return await all_or_none([embed_one(processed) for processed in batch])
+
+    async def _complete_one(self, processed: "ProcessedRequest", advance: Advance) -> list[Output]:
         # A batch may pass the limits on the queue and on output, which exist to protect a server.
         processor = await self._submit(processed, None, limited=False)
         choices = [WholeChoice() for _ in range(processed.request.params.n)]
@@ -54,7 +63,9 @@ class _BatchLLM(AsyncLLM):
                     choices[update.index].add(update)
         finally:
             processor.close()
-        return [processor.make_output(choice.whole(), first=True) for choice in choices]
+        outputs = [processor.make_output(choice.whole(), first=True) for choice in choices]
+        advance(1, sum(len(output.token_ids) for output in outputs))
+        return outputs
 
 
 class LLM:
@@ -84,28 +95,57 @@ class LLM:
     def generate(
         self,
         prompts: Prompt | Sequence[Prompt],
-        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        params: Params = None,
+        *,
+        sampling_params: Params = None,
+        use_tqdm: bool | None = None,
         **structure: Unpack[StructureOptions],
     ) -> list[Output]:
-        """Return the `n` choices of each prompt, in order. `params` may be a list with one per prompt."""
-        single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
-        return self._run(self._llm.inputs.process_prompt, [prompts] if single else prompts, params, structure)
+        """Return the `n` choices of each prompt, in order. `params` may be a list with one per prompt.
+
+        `sampling_params` is vLLM's name for `params`. With it, the result has one `Output` for each prompt,
+        whose `outputs` are its choices. `use_tqdm` turns the progress bar on or off.
+        """
+
+        def process(prompt: Prompt, settings: SamplingParams | None) -> "ProcessedRequest":
+            content, _, salt = read_prompt(prompt)
+            return self._llm.inputs.process_prompt(content, settings, structure, cache_salt=salt)
+
+        batch = as_batch(prompts)
+        results = self._run(process, batch, either(params, sampling_params), use_tqdm)
+        for prompt, choices in zip(batch, results, strict=True):
+            for choice in choices:
+                choice.prompt = read_prompt(prompt).text
+        return _arranged(results, by_prompt=sampling_params is not None)
 
     def chat(
         self,
         messages: Messages | Sequence[Messages],
-        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        params: Params = None,
+        *,
+        sampling_params: Params = None,
+        use_tqdm: bool | None = None,
         **options: Unpack[ChatOptions],
     ) -> list[Output]:
         """Like `generate`, for one conversation or a list of them."""
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        return self._run(self._llm.inputs.process_chat, messages if several else [messages], params, options)
+        process = partial(self._llm.inputs.process_chat, options=options)
+        results = self._run(
+            process, messages if several else [messages], either(params, sampling_params), use_tqdm
+        )
+        return _arranged(results, by_prompt=sampling_params is not None)
 
     def embed(
-        self, prompts: Prompt | Sequence[Prompt], **options: Unpack[EmbedOptions]
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        use_tqdm: bool | None = None,
+        **options: Unpack[EmbedOptions],
     ) -> list[EmbeddingOutput]:
         """Return an embedding of each prompt, in order."""
-        return self._wait(self._llm.embed(prompts, **options))
+        batch = self._llm._embedding_inputs(options).process(prompts)
+        with batch_progress(len(batch), use_tqdm) as advance:
+            return self._wait(self._llm.embed_all(batch, advance))
 
     def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix. As in vLLM, this returns True."""
@@ -127,16 +167,17 @@ class LLM:
         return self._wait(self._llm.is_sleeping())
 
     def _run(
-        self, process: Callable[..., "ProcessedRequest"], inputs: Sequence[Any], params: Any, options: Any
-    ) -> list[Output]:
+        self, process: Callable[..., "ProcessedRequest"], inputs: Sequence[Any], params: Params, show: object
+    ) -> list[list[Output]]:
         each = params if isinstance(params, Sequence) else [params] * len(inputs)
         if len(each) != len(inputs):
             raise RequestError("params", f"has {len(each)} entries for {len(inputs)} prompts")
         batch = []
         for index, (given, settings) in enumerate(zip(inputs, each, strict=True)):
             with naming_prompt(index, len(inputs)):
-                batch.append(process(given, settings, options))
-        return self._wait(self._llm.complete(batch))
+                batch.append(process(given, settings))
+        with batch_progress(len(batch), show) as advance:
+            return self._wait(self._llm.complete(batch, advance))
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
@@ -144,6 +185,14 @@ class LLM:
             return future.result()
         finally:
             future.cancel()  # If Ctrl-C has interrupted the wait, this aborts the requests.
+
+
+def _arranged(results: list[list[Output]], by_prompt: bool) -> list[Output]:
+    if not by_prompt:
+        return [choice for choices in results for choice in choices]
+    for choices in results:
+        choices[0].outputs = [choice.outputs[0] for choice in choices]
+    return [choices[0] for choices in results]
 
 
 def _run_loop(loop: asyncio.AbstractEventLoop) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Container
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -111,6 +111,7 @@ class OutputProcessor:
         hidden = _hidden_ids(processed, tokenizer, eos_token_ids)
         self._processed = processed
         self._collector = collector
+        self._token_name = tokenizer.token_name if tokenizer else None
         self._choices = [
             _ChoiceState(processed, tokenizer, hidden) for _ in range(processed.request.params.n)
         ]
@@ -192,7 +193,7 @@ class OutputProcessor:
     def make_output(self, update: Update, *, first: bool) -> Output:
         """Convert an update to the Python API's type. A choice's `first` output includes the prompt."""
         text, reasoning, tool_calls = fold(update, self._processed.syntax)
-        return Output(
+        output = Output(
             index=update.index,
             text=text,
             token_ids=update.token_ids,
@@ -204,6 +205,10 @@ class OutputProcessor:
             reasoning=reasoning,
             tool_calls=tool_calls,
         )
+        # Most callers never read `outputs`, so it is built only when they do.
+        stop_token_ids = self._processed.request.params.stop_token_ids
+        output.__dict__["_completion"] = partial(update.as_completion, stop_token_ids, self._token_name)
+        return output
 
     async def get_embedding(self) -> EmbeddingOutput:
         """Wait for an embedding request to end. This raises as `get` does."""

@@ -1,11 +1,13 @@
 """The types of generated output: `Output` for the Python API, and `Update` inside the front end."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import chain, groupby
 from typing import Any
 
 from msgspec import Struct
 
+from atomlike.frontend.completion_output import CompletionOutput, by_token
 from atomlike.protocol.plan import Logprobs
 from atomlike.text.formats import OutputPiece
 from atomlike.text.parser import OutputSyntax
@@ -22,8 +24,11 @@ class ToolCall(Struct):
     arguments: str
 
 
-class Output(Struct, kw_only=True):
-    """One choice. `LLM` returns all of it at once, and `AsyncLLM` yields the part that is new."""
+class Output(Struct, kw_only=True, dict=True):
+    """One choice. `LLM` returns all of it at once, and `AsyncLLM` yields the part that is new.
+
+    The properties are vLLM's names. They are not fields, so they take no part in equality or in encoding.
+    """
 
     index: int
     text: str
@@ -37,6 +42,31 @@ class Output(Struct, kw_only=True):
     tool_calls: list[ToolCall] = []
     request_id: str | None = None  # This is the id that the caller gave, if any.
     kv_transfer_params: dict[str, Any] | None = None  # A prefill request's last output has the ticket.
+
+    @cached_property
+    def outputs(self) -> list[CompletionOutput]:
+        """This choice alone, unless the call had vLLM's keyword `sampling_params`. Then it is all of them."""
+        update = Update(self.index, self.token_ids, self.text, self.finish_reason, self.logprobs)
+        return [self.__dict__.get("_completion", update.as_completion)()]
+
+    @cached_property
+    def prompt(self) -> str | None:
+        """The prompt's text, if `generate` was given one."""
+        return None
+
+    @cached_property
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return self.cached_tokens
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """RL frameworks send outputs between processes, and a Struct would leave its properties behind."""
+        return *super().__reduce__()[:2], {
+            name: getattr(self, name) for name in ("outputs", "prompt", "finished")
+        }
 
 
 class EmbeddingVector(Struct):
@@ -70,6 +100,25 @@ class Update(Struct, gc=False):
     )
     calls_before: int = 0  # This many tool calls began in the choice's earlier updates.
     stop_string: str | None = None
+
+    def stop_reason(self, stop_token_ids: Sequence[int]) -> str | int | None:
+        """Return the stop string, or the one of these ids, that has ended the choice."""
+        last = self.token_ids[-1] if self.token_ids and self.finish_reason else None
+        return self.stop_string or (last if last in stop_token_ids else None)
+
+    def as_completion(
+        self, stop_token_ids: Sequence[int] = (), token_name: Callable[[int], str] | None = None
+    ) -> CompletionOutput:
+        scores = self.logprobs
+        return CompletionOutput(
+            index=self.index,
+            text=self.text,
+            token_ids=self.token_ids,
+            cumulative_logprob=None if scores is None else sum(score.logprob for score in scores),
+            logprobs=None if scores is None else by_token(self.token_ids, scores, token_name),
+            finish_reason="stop" if self.finish_reason == "tool_calls" else self.finish_reason,
+            stop_reason=self.stop_reason(stop_token_ids),
+        )
 
 
 class WholeChoice:

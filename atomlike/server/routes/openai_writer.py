@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import orjson
 from msgspec import Struct
 
+from atomlike.frontend.completion_output import ranked
 from atomlike.frontend.input_processor import ProcessedRequest, is_prefill_only
 from atomlike.frontend.output_budget import check_output_size, token_bytes
 from atomlike.frontend.outputs import Update
@@ -123,13 +124,10 @@ class OpenAIWriter(ReplyWriter[AnyOpenAIOptions]):
 
     def _ranked(self, token: int, score: Logprobs) -> Json:
         """Return the prompt's token and then the likeliest ones, by their ids."""
-        top = zip(score.top_ids[: self.options.prompt_logprobs], score.top_logprobs, strict=False)
-        ranked = {token: (score.logprob, score.rank)}
-        ranked |= {other: (logprob, rank) for rank, (other, logprob) in enumerate(top, 1)}
         name = self.tokenizer.token_name if self.tokenizer else lambda _: None
         return {
             str(each): {"logprob": finite(logprob), "rank": rank, "decoded_token": name(each)}
-            for each, (logprob, rank) in ranked.items()
+            for each, (logprob, rank) in ranked(token, score, self.options.prompt_logprobs).items()
         }
 
     def _full_choice(self, update: Update, *, first: bool) -> Json:
@@ -141,13 +139,8 @@ class OpenAIWriter(ReplyWriter[AnyOpenAIOptions]):
                 prepared.prompt_ids_json[update.index // self.params.n]
             )
         if update.finish_reason:
-            choice["stop_reason"] = update.stop_string or self._stop_token(update)
+            choice["stop_reason"] = update.stop_reason(self.params.stop_token_ids)
         return choice
-
-    def _stop_token(self, update: Update) -> int | None:
-        """Return the one of the request's `stop_token_ids` that ended the choice, if any did."""
-        last = update.token_ids[-1] if update.token_ids else None
-        return last if last in self.params.stop_token_ids else None
 
     def _usage_of_choice(self, update: Update) -> Json:
         number = update.index // self.params.n
