@@ -12,6 +12,7 @@ from starlette.responses import Response
 from atomlike.errors import RequestError
 from atomlike.frontend.serving_llm import ServingLLM
 from atomlike.protocol.metrics import PREFIX
+from atomlike.server.admin import AdminRoutes
 from atomlike.server.context_gauges import ContextGauges
 from atomlike.server.handler import FINISH_REASONS, GenerationHandler
 from atomlike.server.health_generate import GenerationCheck
@@ -42,11 +43,6 @@ from atomlike.server.routes.info import (
 )
 from atomlike.server.settings import ServerConfig
 from atomlike.server.stored_responses import StoredResponses
-
-_RESET_PREFIX_CACHE = [
-    Operation("POST", "/reset_prefix_cache", "Forget every cached prefix", response=StatusResponse),
-    Operation("POST", "/flush_cache", "SGLang's name for /reset_prefix_cache", response=StatusResponse),
-]
 
 
 class ServerApp(HttpApp):
@@ -79,8 +75,8 @@ class ServerApp(HttpApp):
             self.add_raw_route(route.operation(path), self._answer)
         self._add_control_routes()
         if settings.enable_admin_routes:
-            for operation in _RESET_PREFIX_CACHE:
-                self.add_control_route(operation, self._reset_prefix_cache)
+            for operation, handler in AdminRoutes(llm):
+                self.add_raw_route(operation, handler)
 
     def _add_control_routes(self) -> None:
         for method, path, summary, response, handler in (
@@ -226,10 +222,6 @@ class ServerApp(HttpApp):
 
     async def _stop_profile(self, _: Request) -> Response:
         return json_response(StopProfileResponse("ok", await self._llm.stop_profile()))
-
-    async def _reset_prefix_cache(self, _: Request) -> Response:
-        await self._llm.reset_prefix_cache()
-        return json_response(StatusResponse("ok"))
 
     def _parallel_info(self) -> dict[str, Any]:
         config = self._llm.config

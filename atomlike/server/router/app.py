@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import socket
 from collections.abc import AsyncIterator, Iterable, Iterator
@@ -14,6 +15,7 @@ from starlette.responses import Response
 
 from atomlike.errors import RequestError
 from atomlike.frontend.output_budget import SMALL_BYTES, OutputAccount, OutputBudget
+from atomlike.server import admin
 from atomlike.server.http import sockets
 from atomlike.server.http.app import HttpApp
 from atomlike.server.http.auth import Keys
@@ -40,12 +42,12 @@ _FORWARDED = (
     Operation("GET", "/server_info", "The settings of one worker", response=ServerInfo),
     Operation("GET", "/get_server_info", "SGLang's name for /server_info", response=ServerInfo),
     Operation("GET", "/get_model_info", "The model, in SGLang's format", response=ModelInfo),
+    admin.IS_SLEEPING,
 )
 _BROADCAST = (
     Operation("POST", "/start_profile", "Start a trace on every worker", response=BroadcastResponse),
     Operation("POST", "/stop_profile", "Write every worker's traces", response=BroadcastResponse),
-    Operation("POST", "/reset_prefix_cache", "Empty every worker's prefix cache", response=BroadcastResponse),
-    Operation("POST", "/flush_cache", "SGLang's name for /reset_prefix_cache", response=BroadcastResponse),
+    *(dataclasses.replace(operation, response=BroadcastResponse) for operation in admin.COMMANDS),
 )
 _HEALTH = Operation("GET", "/health", "200 while a worker can answer", response=HealthResponse)
 _METRICS = Operation("GET", "/metrics", "Prometheus metrics", response=str, media_type="text/plain")

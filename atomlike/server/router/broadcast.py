@@ -2,12 +2,14 @@
 
 import asyncio
 from typing import Literal
+from urllib.parse import urlencode
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 from starlette.responses import Response
 
 from atomlike.errors import RequestError
+from atomlike.server.admin import small_body
 from atomlike.server.http.errors import ErrorInfo, ErrorResponse, error_body
 from atomlike.server.http.request import RawRequest
 from atomlike.server.http.responses import json_response
@@ -31,19 +33,22 @@ class BroadcastResponse(Struct, kw_only=True):
     """Unless every worker has succeeded, the HTTP status is an error, and `error` names the others."""
 
     status: Literal["ok", "partial", "failed"]
+    success: bool  # SGLang's clients read this.
     error: ErrorInfo | UnsetType = UNSET
     workers: list[WorkerAnswer]
     traces: list[str] | UnsetType = UNSET
 
 
 async def broadcast(pool: WorkerPool, request: RawRequest) -> Response:
-    """POST to the request's path on every worker, healthy or not, and report each one's answer."""
-    answers = await asyncio.gather(*(_ask(pool, worker, request) for worker in pool.workers))
+    """POST the request to every worker, healthy or not, and report each one's answer."""
+    body = small_body(request)
+    answers = await asyncio.gather(*(_ask(pool, worker, request, body) for worker in pool.workers))
     traces = [path for answer in answers for path in answer.traces]
-    response = BroadcastResponse(status="ok", workers=answers, traces=traces or UNSET)
+    response = BroadcastResponse(status="ok", success=True, workers=answers, traces=traces or UNSET)
     failed = [answer for answer in answers if answer.status != 200]
     if not failed:
         return json_response(response)
+    response.success = False
     response.status = "failed" if len(failed) == len(answers) else "partial"
     status = failed[0].status if all(answer.status == failed[0].status for answer in answers) else 502
     causes = "; ".join(f"{answer.role} {answer.url}: {answer.error}" for answer in failed)
@@ -52,10 +57,12 @@ async def broadcast(pool: WorkerPool, request: RawRequest) -> Response:
     return json_response(response, status)
 
 
-async def _ask(pool: WorkerPool, worker: RemoteWorker, request: RawRequest) -> WorkerAnswer:
+async def _ask(pool: WorkerPool, worker: RemoteWorker, request: RawRequest, body: bytes) -> WorkerAnswer:
+    query = urlencode(request.query_params.multi_items())
+    path = f"{request.path}?{query}" if query else request.path
     answer = WorkerAnswer(worker.url, worker.role, 502)
     try:
-        async with pool.call(worker, request.path, headers_for_worker(request), b"") as (reply, _):
+        async with pool.call(worker, path, headers_for_worker(request), body) as (reply, _):
             data = await reply.read()
         answer.status = reply.status
         if reply.status == 200:
