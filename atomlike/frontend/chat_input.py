@@ -1,6 +1,6 @@
 """A conversation with its tools, and the checks on those tools."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -61,9 +61,17 @@ def chosen_tools(conversation: ChatInput) -> tuple[dict[str, Any], bool]:
     return {name: tools[name]}, True
 
 
-def types_for_parser(tools: Mapping[str, Any], tool_format: str | None) -> dict[str, ToolTypes]:
+def strict_tools(conversation: ChatInput) -> set[str]:
+    """Return the names of the tools whose calls must follow their schemas even if no call is forced."""
+    functions = (tool["function"] for tool in conversation.tools or ())
+    return {function["name"] for function in functions if function.get("strict") is True}
+
+
+def types_for_parser(
+    tools: Mapping[str, Any], tool_format: str | None, strict: Container[str] = ()
+) -> dict[str, ToolTypes]:
     """Return what the parser needs to know about each of the chosen tools."""
     if tool_format is None or not TOOL_FORMATS[tool_format].tagged:
-        return dict.fromkeys(tools, ToolTypes())
+        return {name: ToolTypes(strict=name in strict) for name in tools}
     flattener = Flattener()
-    return {name: tool_types(parameters, flattener) for name, parameters in tools.items()}
+    return {name: tool_types(schema, flattener, strict=name in strict) for name, schema in tools.items()}

@@ -13,7 +13,13 @@ from msgspec.structs import replace
 
 from atomlike.errors import RequestError
 from atomlike.frontend.batches import naming_prompt
-from atomlike.frontend.chat_input import ChatInput, chosen_tools, tool_parameters, types_for_parser
+from atomlike.frontend.chat_input import (
+    ChatInput,
+    chosen_tools,
+    strict_tools,
+    tool_parameters,
+    types_for_parser,
+)
 from atomlike.frontend.request_size import check_batch_size, check_resume_size, check_transfer_size
 from atomlike.frontend.token_masks import make_token_masks
 from atomlike.frontend.tokenizer_bundle import TokenizerBundle
@@ -288,7 +294,7 @@ class InputProcessor:
         if not constraint and not calls:
             return None
         tokenizer = self.require_tokenizer(constraint.field if constraint else "tool_choice")
-        grammar = build_grammar(tokenizer, syntax, constraint, calls)
+        grammar = build_grammar(tokenizer, syntax, constraint, calls, self.info.vocab_size)
         check_encodable(grammar.field, grammar, Grammar)
         return grammar
 
@@ -322,15 +328,19 @@ class InputProcessor:
         named = isinstance(conversation.tool_choice, Mapping)
         # A model that never learnt to call tools does not know when to stop, and repeats its first call.
         untrained = by_grammar and bundle.template is not None and not bundle.template.shows_tools
+        # Strict tools get a grammar of their own only if no other binds the answer, and calls are parsed.
+        is_parsed = bundle.tool_format == frame if bundle.tool_format in FRAMED_FORMATS else not frame
+        is_free = bundle.tool_format and is_parsed and not forced and not constraint
+        strict = strict_tools(conversation) if is_free else set()
         syntax = replace(
             syntax,
             tool_format=bundle.tool_format,
-            tools=types_for_parser(tools, bundle.tool_format),
+            tools=types_for_parser(tools, bundle.tool_format, strict),
             bare_calls=by_grammar,
             one_call=named or untrained or not conversation.parallel_tool_calls,
             earlier_calls=sum(len(made) for made in calls if isinstance(made, list)),
         )
-        return syntax, tools if by_grammar else {}
+        return syntax, tools if by_grammar or strict else {}
 
 
 def is_prefill_only(kv_transfer_params: Mapping[str, Any] | None) -> bool:

@@ -16,15 +16,13 @@ from atomlike.protocol.engine_messages import Grammar
 from atomlike.text.ebnf import as_lark
 from atomlike.text.frames import CLOSE, OPEN, SEPARATOR
 from atomlike.text.parser import OutputSyntax
+from atomlike.text.rules import MAX_GRAMMAR_BYTES, arguments_rule, json_rule, literal, marker, marker_ids
+from atomlike.text.strict import strict_rules
 from atomlike.text.tokenizer import Tokenizer, load_tokenizer
 
 ConstraintKind = Literal["json_schema", "regex", "choice", "grammar"]  # A grammar is EBNF or Lark.
-MAX_GRAMMAR_BYTES = 256 << 10
 MAX_FORCED_CALLS = 16
 _FORCED_LOOKAHEAD = 2048  # characters
-
-# Without this limit, a model that is unsure pads its JSON with white space until it runs out of tokens.
-_JSON_OPTIONS: dict[str, Any] = {"whitespace_pattern": r"( |\n[ \t]{0,16})"}
 
 
 class Constraint(Struct, frozen=True):
@@ -44,25 +42,22 @@ def only_constraint(candidates: Sequence[Constraint]) -> Constraint | None:
 
 
 def build_grammar(
-    tokenizer: Tokenizer, syntax: OutputSyntax, constraint: Constraint | None, calls: Mapping[str, Any]
+    tokenizer: Tokenizer,
+    syntax: OutputSyntax,
+    constraint: Constraint | None,
+    calls: Mapping[str, Any],
+    vocab_size: int | None = None,
 ) -> Grammar:
     """Build a grammar for optional reasoning, followed by an answer or by tool calls.
 
     The answer must match `constraint`. `calls` maps each tool that may be called to its parameters' schema.
+    If `syntax` has strict tools, the answer is free, and the calls are in the model's own format.
     """
     field = constraint.field if constraint else "tools"
-    rules = {"ANY": r"/(?s:.*)/", "SPACE": r"/[ \n]{1,2}/"}
-    if constraint:
-        rules["answer"] = _answer(constraint)
-        # The choices form one lexeme, because the parser allows only 2,000 alternatives in a rule.
-        if constraint.kind == "choice":
-            rules |= {"answer": "CHOICE", "CHOICE": rules["answer"]}
-    for i, schema in enumerate(calls.values()):
-        rules[f"arguments{i}"] = _json(_arguments_schema(schema), "tools", lenient=True)
-    if constraint and constraint.kind != "json_schema" and syntax.tags.end in str(constraint.value):
-        syntax = replace(syntax, thinking="off")  # The pattern covers the reasoning itself.
-    frame = {"gpt_oss": _gpt_oss, "kimi_k3": _kimi_k3, None: _thinking_then_answer}[syntax.frame]
-    rules |= frame(tokenizer, syntax, bool(constraint), list(calls))
+    if any(tool.strict for tool in syntax.tools.values()):
+        rules = strict_rules(tokenizer, syntax, calls, vocab_size or tokenizer.size)
+    else:
+        rules = _answer_or_calls(tokenizer, syntax, constraint, calls)
     grammars = [{"lark_grammar": "".join(f"{name}: {body}\n" for name, body in rules.items())}]
     if constraint and constraint.kind == "grammar":
         grammars.append({"name": "given", "lark_grammar": _lark(constraint.value, field)})
@@ -72,12 +67,29 @@ def build_grammar(
     return Grammar(source=source, field=field)
 
 
+def _answer_or_calls(
+    tokenizer: Tokenizer, syntax: OutputSyntax, constraint: Constraint | None, calls: Mapping[str, Any]
+) -> dict[str, str]:
+    rules = {"ANY": r"/(?s:.*)/", "SPACE": r"/[ \n]{1,2}/"}
+    if constraint:
+        rules["answer"] = _answer(constraint)
+        # The choices form one lexeme, because the parser allows only 2,000 alternatives in a rule.
+        if constraint.kind == "choice":
+            rules |= {"answer": "CHOICE", "CHOICE": rules["answer"]}
+    for i, schema in enumerate(calls.values()):
+        rules[f"arguments{i}"] = arguments_rule(schema)
+    if constraint and constraint.kind != "json_schema" and syntax.tags.end in str(constraint.value):
+        syntax = replace(syntax, thinking="off")  # The pattern covers the reasoning itself.
+    frame = {"gpt_oss": _gpt_oss, "kimi_k3": _kimi_k3, None: _thinking_then_answer}[syntax.frame]
+    return rules | frame(tokenizer, syntax, bool(constraint), list(calls))
+
+
 def _thinking_then_answer(
     tokenizer: Tokenizer, syntax: OutputSyntax, answer: bool, names: list[str]
 ) -> dict[str, str]:
     rules = {"reply": " | ".join(["answer"] * answer + ["calls"] * bool(names))}
     if names:
-        heads = [_literal(f'{{"name": {json.dumps(name)}, "arguments": ') for name in names]
+        heads = [literal(f'{{"name": {json.dumps(name)}, "arguments": ') for name in names]
         rules["call"] = " | ".join(f'{head} arguments{i} "}}"' for i, head in enumerate(heads))
         rules["calls"] = (
             '"[" call "]"' if syntax.one_call else f'"[" call (", " call){{0,{MAX_FORCED_CALLS - 1}}} "]"'
@@ -86,22 +98,22 @@ def _thinking_then_answer(
         return rules | {"start": "reply"}
     begin, end = syntax.tags.begin, syntax.tags.end
     if end in tokenizer.added:
-        rules["thought"] = f"ANY {_marker(tokenizer, end)}"
+        rules["thought"] = f"ANY {marker(tokenizer, end)}"
     else:
-        rules["thought[lazy]"] = f"ANY {_literal(end)}"
+        rules["thought[lazy]"] = f"ANY {literal(end)}"
     opening = (
-        "thought SPACE?" if syntax.thinking == "open" else f"({_marker(tokenizer, begin)} thought SPACE?)?"
+        "thought SPACE?" if syntax.thinking == "open" else f"({marker(tokenizer, begin)} thought SPACE?)?"
     )
     return rules | {"start": f"{opening} reply"}
 
 
 def _gpt_oss(tokenizer: Tokenizer, syntax: OutputSyntax, answer: bool, names: list[str]) -> dict[str, str]:
     start, channel, message, end = (
-        _marker(tokenizer, f"<|{n}|>") for n in ("start", "channel", "message", "end")
+        marker(tokenizer, f"<|{n}|>") for n in ("start", "channel", "message", "end")
     )
     replies = [f'"final" {message} answer'] * answer
     replies += [
-        f"{_literal(f'commentary to=functions.{name} json')} {message} arguments{i}"
+        f"{literal(f'commentary to=functions.{name} json')} {message} arguments{i}"
         for i, name in enumerate(names)
     ]
     analysis = f'{channel} "analysis" {message} ANY {end} {start} "assistant"'
@@ -109,11 +121,11 @@ def _gpt_oss(tokenizer: Tokenizer, syntax: OutputSyntax, answer: bool, names: li
 
 
 def _kimi_k3(tokenizer: Tokenizer, syntax: OutputSyntax, answer: bool, names: list[str]) -> dict[str, str]:
-    def tag(marker: str, head: str) -> str:
-        return f"{_marker(tokenizer, marker)} {head} {_marker(tokenizer, SEPARATOR)}"
+    def tag(bracket: str, head: str) -> str:
+        return f"{marker(tokenizer, bracket)} {head} {marker(tokenizer, SEPARATOR)}"
 
     def element(name: str, body: str, attributes: str = "") -> str:
-        return f"{tag(OPEN, _literal(name) + attributes)} {body} {tag(CLOSE, _literal(name))}"
+        return f"{tag(OPEN, literal(name) + attributes)} {body} {tag(CLOSE, literal(name))}"
 
     end_think, end_response, end_message = (
         tag(CLOSE, f'"{name}"') for name in ("think", "response", "message")
@@ -122,20 +134,20 @@ def _kimi_k3(tokenizer: Tokenizer, syntax: OutputSyntax, answer: bool, names: li
     if names:
         calls = []
         for i, name in enumerate(names):
-            named = _literal(f' tool="{html.escape(name)}" index="')
-            arguments = element("json", f"arguments{i}", " " + _literal(' type="object"'))
+            named = literal(f' tool="{html.escape(name)}" index="')
+            arguments = element("json", f"arguments{i}", " " + literal(' type="object"'))
             calls.append(element("call", arguments, f' {named} /[0-9]{{1,3}}/ "\\""'))
         rules["call"] = " | ".join(calls)
         repeated = "call" if syntax.one_call else f"call{{1,{MAX_FORCED_CALLS}}}"
         replies.append(f"{end_response} {element('tools', repeated)}")
-    thought = f"ANY {end_think} {tag(OPEN, _literal('response'))}" if syntax.thinking == "open" else ""
+    thought = f"ANY {end_think} {tag(OPEN, literal('response'))}" if syntax.thinking == "open" else ""
     return rules | {"start": f"{thought} ({' | '.join(replies)}) {end_message}"}
 
 
 def _answer(constraint: Constraint) -> str:
     value, field = constraint.value, constraint.field
     if constraint.kind == "json_schema":
-        return _json(value, field)
+        return json_rule(value, field)
     if constraint.kind == "grammar":
         return "@given"  # It is a grammar of its own, so its names and its `%ignore` reach no other rule.
     if constraint.kind == "regex":
@@ -144,7 +156,7 @@ def _answer(constraint: Constraint) -> str:
         return f"/{llguidance.regex_to_lark(value)}/" if value else '""'
     if isinstance(value, str) or not value or not all(isinstance(choice, str) for choice in value):
         raise RequestError(field, "must be a list of at least one string")
-    return " | ".join(map(_literal, value))
+    return " | ".join(map(literal, value))
 
 
 def _lark(grammar: Any, field: str) -> str:
@@ -158,36 +170,6 @@ def _lark(grammar: Any, field: str) -> str:
         raise RequestError(field, f"the grammar is not valid: {error}") from None
 
 
-def _arguments_schema(parameters: Any) -> Any:
-    """Arguments are an object, and have only the keys that the tool lists unless it says otherwise."""
-    schema = {"type": "object", **(parameters or {"properties": {}})}
-    return {"additionalProperties": False, **schema} if "properties" in schema else schema
-
-
-def _json(schema: Any, field: str, *, lenient: bool = False) -> str:
-    """A rule for a JSON schema. `lenient` ignores keywords that no grammar can enforce.
-
-    Tool schemas are read leniently, because they often come from third parties.
-    """
-    try:
-        schema = json.loads(schema) if isinstance(schema, str) else {} if schema is True else schema
-        if not isinstance(schema, Mapping):
-            raise ValueError("it must be a JSON object")
-        return "%json " + json.dumps(
-            {**schema, "x-guidance": _JSON_OPTIONS | {"lenient": lenient}}, allow_nan=False
-        )
-    except (ValueError, TypeError, RecursionError) as error:
-        raise RequestError(field, f"the schema is not valid: {error}") from None
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def _marker(tokenizer: Tokenizer, text: str) -> str:
-    return f"<[{tokenizer.added[text]}]>" if text in tokenizer.added else _literal(text)
-
-
 class _GrammarVocabulary:
     """Adapts a tokenizer to the interface that `llguidance.TokenizerWrapper` expects."""
 
@@ -195,9 +177,7 @@ class _GrammarVocabulary:
 
     def __init__(self, tokenizer: Tokenizer, size: int, eos_token_ids: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        # Markers such as </think> are not text to a grammar, so they appear only where it names them.
-        markers = {token for text, token in tokenizer.added.items() if text[:1] == "<" and text[-1:] == ">"}
-        self._markers = tokenizer.special_ids | markers
+        self._markers = marker_ids(tokenizer)
         self.special_token_ids = sorted(token for token in self._markers.union(eos_token_ids) if token < size)
         self.tokens = [tokenizer.token_bytes(token) for token in range(size)]
         # With no EOS token, use an id past the end of the vocabulary, which is never sampled.

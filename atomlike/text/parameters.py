@@ -36,7 +36,7 @@ class ParameterType(Struct, frozen=True):
 
     def declared(self, is_string: bool | None) -> "ParameterType":
         """Narrow the type by what the model says of the value, as far as the schema agrees."""
-        if is_string is None or self.is_json:
+        if is_string is None:
             return self
         kinds = self.kinds & {"string"} if is_string else self.kinds - {"string"}
         return ParameterType(kinds) if kinds else self

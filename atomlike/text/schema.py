@@ -1,11 +1,10 @@
-"""Reads JSON schemas as clients really write them."""
+"""Follows the references and the unions in a JSON schema."""
 
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
 _COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf")
-_DEFINITIONS = ("$defs", "definitions")
 _MAX_DEPTH = 32
 _MAX_STEPS = 100_000  # for all the tools of a request
 
@@ -51,7 +50,7 @@ class Flattener:
             others = [option for member in group for option in self.options(member, root, depth + 1)]
             if not all(self._spend(one) and self._spend(other) for one in found for other in others):
                 return [{}]
-            found = [_merged(one, other) for one in found for other in others]
+            found = [merged(one, other) for one in found for other in others]
         return found
 
     def _spend(self, schema: Mapping[str, Any]) -> bool:
@@ -64,12 +63,13 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _merged(one: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
-    merged = {**one, **other}
+def merged(one: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+    """Join two schemas. Of a keyword that both have, only `properties` and `required` keep both values."""
+    result = {**one, **other}
     if isinstance(one.get("properties"), Mapping) and isinstance(other.get("properties"), Mapping):
         first, second = one["properties"], other["properties"]
         both = {name: {"allOf": [first[name], second[name]]} for name in first if name in second}
-        merged["properties"] = {**first, **second, **both}
-    if "required" in merged:
-        merged["required"] = _as_list(one.get("required")) + _as_list(other.get("required"))
-    return merged
+        result["properties"] = {**first, **second, **both}
+    if "required" in result:
+        result["required"] = _as_list(one.get("required")) + _as_list(other.get("required"))
+    return result

@@ -28,7 +28,8 @@ class ArgumentsWriter:
     def begin_value(self, key: str, is_string: bool | None) -> Read[None]:
         self._head = f"{', ' if self.keys else '{'}{_json(key)}: "
         self.keys.add(key)
-        self._type = self.tool.parameters.get(key, ParameterType()).declared(is_string)
+        known = self.tool.parameters.get(key, ParameterType())
+        self._type = known if self.tool.strict else known.declared(is_string)
         self._held: list[str] | None = []  # the text so far, until it is known to be a string
         self._start = ""
         if self._type.is_json:  # Any tag inside its strings is text.
