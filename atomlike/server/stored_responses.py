@@ -27,6 +27,7 @@ from atomlike.server.schemas.responses import DeletedResponse, InputItemList, Re
 RESPONSES_PATH = "/v1/responses"
 ROUTER_STORES_HEADER = "x-router-stores-responses"  # With this header, a server leaves its own store alone.
 MAX_ITEMS = 16384  # This bounds the items of one conversation.
+_MAX_ITEMS_READ = 16 * MAX_ITEMS  # This bounds the work of resolving one request's references.
 _LISTED_PREFIX = "item"  # An input item that came without an id is listed under one that starts with this.
 _NOT_FOUND = (
     "is not stored here: it may have been deleted or evicted, or made with another key or store false"
@@ -94,7 +95,7 @@ class ResponseTurn:
         if prefix == _LISTED_PREFIX and key not in inputs:
             response = self._store.get(self._owner, RESPONSE_PREFIX + key)
             inputs[key] = response.input if response else []
-            if sum(map(len, inputs.values())) > 16 * MAX_ITEMS:
+            if sum(map(len, inputs.values())) > _MAX_ITEMS_READ:
                 raise RequestError(field, "refers to the inputs of too many long conversations")
         output = self._store.get_output(self._owner, RESPONSE_PREFIX + key)
         items = inputs[key] if prefix == _LISTED_PREFIX else output
@@ -184,16 +185,23 @@ def _split_items(items: Raw) -> Iterator[tuple[bytes, str | None]]:
             if next(numbers) > MAX_ITEMS:  # Otherwise a body of empty objects would take gigabytes.
                 raise OverflowError
 
-    masked = mask(bytes(items))
+    def split(data: bytes | Raw) -> Iterator[tuple[ItemHead, Raw]]:
+        heads = msgspec.json.decode(data, type=list[ItemHead])
+        return zip(heads, msgspec.json.decode(data, type=list[Raw]), strict=True)
+
     try:
-        heads = msgspec.json.decode(masked, type=list[ItemHead])
+        try:
+            pairs = [(head, bytes(item)) for head, item in split(items)]
+        except msgspec.DecodeError:  # Masking takes several more passes, and few requests need it.
+            numbers = itertools.count(1)
+            pairs = [(head, unmask(bytes(item))) for head, item in split(mask(bytes(items)))]
     except OverflowError:
         raise _too_many_items() from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise RequestError("input", f"must be a string or a list of items: {error}") from None
-    for head, item in zip(heads, msgspec.json.decode(masked, type=list[Raw]), strict=True):
+    for head, item in pairs:
         is_reference = head.type == "item_reference" or (head.id and not head.type and not head.role)
-        yield unmask(bytes(item)), (head.id or "") if is_reference else None
+        yield item, (head.id or "") if is_reference else None
 
 
 def _as_list(items: list[bytes]) -> Raw:

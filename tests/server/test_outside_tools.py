@@ -15,6 +15,7 @@ EXAMPLES = 12
 VALID = {
     "/v1/completions": {"prompt": "x", "max_tokens": 3},
     "/v1/chat/completions": {"messages": HELLO, "max_tokens": 3, "tools": TOOLS},
+    "/v1/responses": {"input": "x"},
     "/v1/messages": {"messages": HELLO, "max_tokens": 3},
     "/v1/messages/count_tokens": {"messages": HELLO},
     "/generate": {"text": "x"},
@@ -47,6 +48,8 @@ def test_schemathesis_finds_no_server_error(server, path, mode):
     def send(body):
         if isinstance(body, dict) and "messages" in body and body.get("max_tokens") is None:
             body = {**body, "max_tokens": 3}  # or a chat would run to the end of the context
+        if path == "/v1/responses" and isinstance(body, dict):
+            body = {**body, "max_output_tokens": 3}
         status, reply = server.request(path, body)
         assert status < 500, reply
 

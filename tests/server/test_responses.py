@@ -1,6 +1,7 @@
 """/v1/responses on a real server, checked with the `openai` package's own types."""
 
 import json
+import re
 
 import openai
 import pydantic
@@ -19,6 +20,14 @@ PATCH = '*** Begin\n+print("é\\n🙂")\n'
 
 def call(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def custom_tool(syntax, definition):
+    return {
+        "type": "custom",
+        "name": "go",
+        "format": {"type": "grammar", "syntax": syntax, "definition": definition},
+    }
 
 
 def answer(server, **body):
@@ -96,6 +105,31 @@ def test_tool_choice_forces_a_call(server, choice):
     [(name, arguments)] = said(response)
     assert (name, list(json.loads(arguments))) == ("weather", ["city", "metric"])
     assert response["tool_choice"] == choice
+
+
+@pytest.mark.parametrize(
+    ("syntax", "definition"),
+    [
+        ("regex", r'go "\\[ab]{2}"\n'),
+        ("lark", 'start: "go " QUOTE "\\\\" ("a".."b")~2 QUOTE LF\nQUOTE: /"/\n%import common.LF'),
+    ],
+)
+def test_a_custom_tools_grammar_holds_a_model_that_knows_nothing(server, syntax, definition):
+    tools = [custom_tool(syntax, definition)]
+    forced = {"tool_choice": {"type": "custom", "name": "go"}, **NO_THINKING}
+    [(_, text)] = said(answer(server, tools=tools, **forced))
+    assert re.fullmatch(r'go "\\[ab]{2}"\n', text)
+    prompt = prompt_of(server, input="x", tools=tools)
+    assert json.dumps(definition)[1:-1] in prompt and '"pattern"' not in prompt
+
+
+def test_vllms_truncation_applies(server):
+    assert (
+        answer(server, input="Hello " * 50, truncate_prompt_tokens=30, max_output_tokens=1)["usage"][
+            "input_tokens"
+        ]
+        == 30
+    )
 
 
 def test_the_client_parses_structured_output(gpt):
@@ -225,6 +259,9 @@ def test_a_stream_resumes_from_any_token_with_the_same_items(server):
         ({"background": True}, "background"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"prompt": {"id": "pmpt_1"}}, "prompt"),
+        ({"prompt_logprobs": 0}, "prompt_logprobs"),
+        ({"tools": [custom_tool("lark", "start: missing")]}, "tools[0].format.definition"),
+        ({"tools": [custom_tool("regex", r"(a)\1")]}, "tools[0].format.definition"),
         ({"n": 2}, "n"),
     ],
 )

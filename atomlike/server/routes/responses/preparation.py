@@ -20,6 +20,7 @@ from atomlike.server.routes.responses.history import chat_messages
 from atomlike.server.routes.responses.request import ResponsesRequest, TextFormat, TextSettings
 from atomlike.server.routes.responses.tools import CallTarget, Toolbox, is_left_out
 from atomlike.server.routes.tokens import MAX_COUNTED
+from atomlike.text.lark_pattern import MAX_PATTERN_CHARACTERS
 from atomlike.text.template_probe import thinking_switch
 
 _ECHOED = (
@@ -52,11 +53,13 @@ def prepare(inputs: InputProcessor, request: ResponsesRequest) -> PreparedReques
         raise RequestError("resume_token_ids", "needs stream: a whole response cannot begin inside an item")
     toolbox = Toolbox()
     conversation = _conversation(request, toolbox)
+    inputs.check_inline_budget(toolbox.num_grammars * MAX_PATTERN_CHARACTERS)
 
     def encode(conversation: ChatInput) -> bytes:
-        if request.truncation == "auto":
+        truncation = request.prompt_truncation(inputs)
+        if request.truncation == "auto" and truncation is None:
             return _encode_what_fits(inputs, conversation, request.max_output_tokens or 1)
-        return inputs.encode_chat(conversation)
+        return inputs.encode_chat(conversation, truncation=truncation)
 
     with renaming_fields(request.field_names()):
         given = [conversation] if conversation.messages else []
@@ -69,7 +72,7 @@ def prepare(inputs: InputProcessor, request: ResponsesRequest) -> PreparedReques
         request.sampling(),
         names,
         constraint=request.constraint(),
-        conversation=conversation,
+        conversation=replace(conversation, tools=toolbox.enforced(conversation.tools or ())),
     )
     echo = _echo(request, batch[0].request.params)
     options = ResponsesOptions(

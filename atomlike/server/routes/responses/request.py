@@ -118,6 +118,8 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
     prompt: Any = None
     moderation: Any = None
     context_management: Any = None
+    prompt_logprobs: int | None = None
+    return_tokens_as_token_ids: bool = False
     prompt_cache_options: PromptCacheOptions | None = None
     # The process that has the store sets these. The first is what `previous_response_id` stands for.
     previous_items: list[InputItem] = []
@@ -125,17 +127,21 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
 
     def refuse_unsupported(self) -> None:
         prewarm = self.prompt_cache_options and self.prompt_cache_options.prewarm
+        counts_usage = self.stream_options and self.stream_options.continuous_usage_stats
         for field, value, advice in (
             ("background", self.background, "use stream for a long answer"),
             ("conversation", self.conversation, "use previous_response_id, or send all of the input"),
-            ("prompt", self.prompt, "it has no stored prompts, so use instructions and input"),
-            ("moderation", self.moderation, "it has no moderation model"),
+            ("prompt", self.prompt, "there are no stored prompts, so use instructions and input"),
+            ("moderation", self.moderation, "there is no moderation model"),
             ("context_management", self.context_management, 'use "truncation": "auto"'),
             ("prompt_cache_options.prewarm", prewarm, "ask for one token, which caches the prompt too"),
+            ("stream_options.continuous_usage_stats", counts_usage, "only the last event has usage"),
+            ("prompt_logprobs", self.prompt_logprobs is not None, "use /v1/chat/completions"),
+            ("return_tokens_as_token_ids", self.return_tokens_as_token_ids, "use return_token_ids"),
             ("n", self.n not in (None, 1), "a response has no choices"),
         ):
             if value:
-                raise RequestError(field, f"is not supported by this server; {advice}")
+                raise RequestError(field, f"is not supported here; {advice}")
 
     def sampling(self) -> dict[str, Any]:
         limit = {} if self.max_output_tokens is None else {"max_tokens": self.max_output_tokens}

@@ -1,6 +1,6 @@
 """Presents a request's tools to the model as functions, which are all that chat templates know."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -14,6 +14,9 @@ from atomlike.server.routes.responses.request import (
     ToolSelector,
     ToolSpec,
 )
+from atomlike.text.lark_pattern import MAX_PATTERN_CHARACTERS, lark_pattern
+from atomlike.text.patterns import translate_pattern
+from atomlike.text.rules import MAX_GRAMMAR_BYTES
 
 CUSTOM_PARAMETER = "input"  # A custom tool is a function whose only parameter is this string.
 TOOL_SEARCH = "tool_search"
@@ -57,6 +60,7 @@ class Toolbox:
     def __init__(self) -> None:
         self.functions: dict[str, Json] = {}
         self.targets: dict[str, CallTarget] = {}
+        self._formats: dict[str, tuple[CustomToolFormat, str]] = {}  # These are grammars, with their fields.
 
     def add(self, tools: list[ToolSpec], field: str, *, may_repeat: bool = False) -> list[str]:
         """Return the tools' names. With `may_repeat`, a tool replaces an earlier one of the same name."""
@@ -71,6 +75,9 @@ class Toolbox:
             description = "\n\n".join(filter(None, (preface, tool.description)))
             self.functions[name] = {"name": name, "description": description} | _signature(tool, at)
             self.targets[name] = CallTarget(_CALL_TYPES[tool.type], own_name, namespace)
+            self._formats.pop(name, None)
+            if tool.type == "custom" and tool.format and tool.format.type == "grammar":
+                self._formats[name] = tool.format, f"{at}.format.definition"
             names.append(name)
         return names
 
@@ -87,6 +94,25 @@ class Toolbox:
         else:
             chosen = {"type": "function", "function": {"name": self._find(choice, "tool_choice")[0]}}
         return [{"type": "function", "function": self.functions[name]} for name in names], chosen
+
+    @property
+    def num_grammars(self) -> int:
+        return len(self._formats)
+
+    def enforced(self, tools: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+        """Make each custom tool that has a grammar strict, with the grammar as its input's pattern.
+
+        The template does not get these, because a model reads the grammar itself more easily.
+        """
+        result, size = list(tools), 0
+        for i, name in enumerate(tool["function"]["name"] for tool in tools):
+            if name in self._formats:
+                pattern = _pattern(*self._formats[name])
+                if (size := size + len(pattern)) > MAX_GRAMMAR_BYTES:
+                    raise RequestError("tools", f"have grammars of over {MAX_GRAMMAR_BYTES} bytes in all")
+                function = {"name": name, "strict": True, "parameters": _custom_parameters(pattern=pattern)}
+                result[i] = {"type": "function", "function": function}
+        return result
 
     def _find(self, choice: ToolSelector, field: str) -> list[str]:
         if choice.type == "namespace":
@@ -124,14 +150,31 @@ def _signature(tool: SingleToolSpec, field: str) -> Json:
 
 
 def _custom_signature(wanted: CustomToolFormat, field: str) -> Json:
-    text: dict[str, Any] = {"type": "string", "description": "The tool's whole input, as free text."}
+    description = "The tool's whole input, as free text."
     if wanted.type == "grammar":
         if wanted.syntax is None or wanted.definition is None:
             raise RequestError(field, "needs a syntax and a definition")
         kind = "Lark grammar" if wanted.syntax == "lark" else "regular expression"
-        text["description"] = f"The tool's whole input. It must match this {kind}:\n{wanted.definition}"
-    properties = {"properties": {CUSTOM_PARAMETER: text}, "required": [CUSTOM_PARAMETER]}
-    return {"parameters": {"type": "object", **properties}}
+        description = f"The tool's whole input. It must match this {kind}:\n{wanted.definition}"
+    return {"parameters": _custom_parameters(description=description)}
+
+
+def _custom_parameters(**keywords: str) -> Json:
+    properties = {CUSTOM_PARAMETER: {"type": "string", **keywords}}
+    return {"type": "object", "properties": properties, "required": [CUSTOM_PARAMETER]}
+
+
+def _pattern(wanted: CustomToolFormat, field: str) -> str:
+    definition = wanted.definition or ""
+    try:
+        if len(definition) > MAX_PATTERN_CHARACTERS:
+            raise ValueError(f"it has over {MAX_PATTERN_CHARACTERS} characters")
+        pattern = f"^(?:{lark_pattern(definition) if wanted.syntax == 'lark' else definition})$"
+        if translate_pattern(pattern) is None:  # A tool's schema would lose such a pattern without a word.
+            raise ValueError("it has a backreference, an anchor in the middle or the like")
+    except ValueError as error:
+        raise RequestError(field, f"cannot be enforced: {error}") from None
+    return pattern
 
 
 def _unsupported(kind: str, field: str) -> RequestError:
