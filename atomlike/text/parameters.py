@@ -133,8 +133,16 @@ def tool_types(parameters: Mapping[str, Any], flattener: Flattener, *, strict: b
 def _parameter_type(options: list[Mapping[str, Any]], strict: bool) -> ParameterType:
     kinds = frozenset[str]().union(*map(kinds_of, options)) or _EVERY_KIND
     words = (value for option in options for value in listed_values(option) or () if isinstance(value, str))
-    # A grammar can check a pattern or a format, and can tell a string from a number, only in JSON.
-    is_plain = kinds - {"null"} == {"string"} and not any("pattern" in o or "format" in o for o in options)
-    if strict and not is_plain:
+    if strict and (kinds - {"null"} != {"string"} or any(map(_needs_quotes, options))):
         return ParameterType(kinds, is_json=True)
     return ParameterType(kinds, frozenset(words))
+
+
+def _needs_quotes(option: Mapping[str, Any]) -> bool:
+    """Whether a grammar can check a string only in JSON.
+
+    llguidance runs out of room if it has to count characters while it also watches for a closing tag.
+    """
+    return option.get("minLength", 0) not in (0, 1) or bool(
+        option.keys() & {"pattern", "format", "maxLength"}
+    )

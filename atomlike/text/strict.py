@@ -137,10 +137,9 @@ class _Builder:
             if values is not None:
                 bodies += [literal(value) for value in values if isinstance(value, str)]
             elif "string" in kinds:
-                least, most = (_length(option.get(key)) for key in ("minLength", "maxLength"))
-                if not least and most is None:
+                if not option.get("minLength"):
                     return self._text_value("ANY", end)
-                bodies.append(f"/(?s:.){{{least or 0},{'' if most is None else most}}}/")
+                bodies.append("TEXT")  # A string with any other limit on its length is written as JSON.
         return self._text_value(_any_of(bodies or ['""']), end, "\n" * own_lines)
 
     def _text_value(self, body: str, end: str, padding: str = "") -> str:
@@ -160,10 +159,6 @@ def _python_constants(options: list[Mapping[str, Any]]) -> list[str]:
             for option in options
         )
     ]
-
-
-def _length(value: Any) -> int | None:
-    return value if type(value) is int and 0 <= value < 2**31 else None
 
 
 def _unframed(builder: _Builder) -> str:

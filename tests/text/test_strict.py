@@ -31,6 +31,7 @@ HARD = closed(
     {
         "text": {"type": "string"},
         "short": {"type": "string", "minLength": 1, "maxLength": 3},
+        "some": {"type": "string", "minLength": 1},
         "unit": {"anyOf": [{"$ref": "#/$defs/unit"}, {"type": "null"}]},
         "code": {"type": "string", "pattern": "^[0-9]{2}$"},
         "count": {"type": "integer", "minimum": 1, "maximum": 20},
@@ -179,6 +180,12 @@ def test_a_model_may_write_python_constants_and_escapes_as_it_learnt_them(rig):
         assert rig.accepts(call(written))
         assert json.loads(parse(rig.syntax, call(written))[2][0][1]) == {"v": value}
     assert not rig.accepts(call("False"))
+
+
+def test_a_string_that_ends_far_short_of_its_limit_can_be_closed(rig):
+    rig.start("qwen3_coder", {"f": closed({"v": {"type": "string", "maxLength": 5000}})})
+    written = rig.finish_at_random("<function=f>\n<parameter=v>\n", random.Random(0))
+    assert isinstance(json.loads(parse(rig.syntax, [written])[2][0][1])["v"], str)
 
 
 def test_json_that_the_grammar_left_free_is_not_a_call_of_a_strict_tool(rig):
