@@ -200,7 +200,7 @@ def _add_first_question(turns: list[Turn], can: TemplateCapabilities) -> None:
             return
         sample.append("call" if turns[start].calls else turns[start].role)
         if any(turn.role == "user" for turn in turns):
-            sample.append("tool assistant user" if turns[start].calls else "user")
+            sample.append("user")
     if not can.shows(" ".join(sample)):
         turns.insert(start, Turn("user"))
 

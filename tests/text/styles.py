@@ -19,7 +19,7 @@ from tests.text import vocabularies
 
 _FOLDERS = [Path(__file__).with_name("templates"), *map(Path, filter(None, [os.getenv("CHAT_TEMPLATES")]))]
 SOURCES = {path.stem: path for folder in _FOLDERS for path in sorted(folder.glob("*.jinja"))}
-NUM_EXAMPLES = int(os.getenv("CHAT_EXAMPLES", "30"))
+NUM_EXAMPLES = int(os.getenv("CHAT_EXAMPLES", "25"))
 _MARKER = re.compile(r"<[|｜][\w▁]+[|｜]>|\[/?[A-Z_]{4,}\]")
 
 

@@ -112,6 +112,7 @@ def test_roles_take_turns_where_they_must():
     prompt = style("listed_calls").prompt([ANSWER, ASK, ASK, CALL, RESULT, ASK])
     assert prompt.startswith("[INST][/INST]At noon.</s>[INST]Tide?\n\nTide?[/INST][TOOL_CALLS]")
     assert prompt.endswith("[/TOOL_RESULTS]</s>[INST]Tide?[/INST]")
+    assert style("listed_calls").prompt([CALL, RESULT, ASK]).startswith("[TOOL_CALLS]")
     thought = [ANSWER | {"reasoning_content": text} for text in ("One.", "Two.")]
     assert "[THINK]One.\n\nTwo.[/THINK]At noon.\n\nAt noon." in style("thinking_parts").prompt(
         [ASK, *thought]
