@@ -54,6 +54,22 @@ def opened(service, path, body):
             yield (json.loads(line[6:]) for line in reply if line.startswith(b"data: {"))
 
 
+def assert_cache_reads_survive_a_move(front, cut):
+    """The second leg of a moved stream finds the prompt that the first computed, which is no cache read."""
+    body = {"messages": pd.CHAT, "max_tokens": 30, "ignore_eos": True, "cache_salt": "usage"}
+
+    def cache_reads(events_before_cut):
+        cut.events = events_before_cut
+        start, *_, delta, _ = front.stream("/v1/messages", body)
+        assert cut.events is None
+        assert start["message"]["usage"] | {"output_tokens": 30} == delta["usage"]
+        return delta["usage"]["cache_read_input_tokens"]
+
+    assert cache_reads(4) == 0
+    whole = front.json("/v1/messages", body)["usage"]
+    assert 0 < whole["input_tokens"] <= 16 < whole["cache_read_input_tokens"] == cache_reads(None)
+
+
 def test_a_stream_can_move_after_any_event(model, single):
     chat = {"messages": pd.CHAT, "seed": 2, "max_tokens": 60}
     anthropic_tool = {"name": "say", "input_schema": TOOL["parameters"]}
@@ -102,6 +118,7 @@ def test_a_stream_can_move_after_any_event(model, single):
                 assert pd.fold(events) == expected, (path, body, cut.cuts - before)
                 assert len({event.get("id") or event.get("meta_info", {}).get("id") for event in events}) == 1
             assert cut.cuts > before
+        assert_cache_reads_survive_a_move(front, cut)
         pd.wait_for_idle(*pair)
         assert pair[0].metric("decode_steps_total") == 0  # Decode resumed the streams, not prefill.
 
