@@ -49,7 +49,7 @@ class ResponseTurn:
         """Edit `body` so that it refers to nothing in the store. `count_bytes` is told how much that adds."""
         self._store = store
         self._owner = owner
-        self._wants_store = read(body, "store", bool) is not False
+        self.wants_store = read(body, "store", bool) is not False
         self.is_changed = body.pop("previous_items", None) is not None  # If not, the body as sent will do.
         if not store.max_bytes:
             body["store"], self.is_changed = False, True
@@ -66,7 +66,7 @@ class ResponseTurn:
 
     def save(self, reply: bytes) -> None:
         fields = split_fields(reply)
-        if self._wants_store and (response_id := read(fields, "id", str)):
+        if self.wants_store and (response_id := read(fields, "id", str)):
             output = list(map(bytes, read(fields, "output", list[Raw]) or ()))
             self._store.put(self._owner, response_id, StoredResponse(reply, self._items, output))
 
@@ -123,14 +123,14 @@ class StoredResponses:
         return ResponseTurn(self.store, self._owner(request), body, request.count_body_bytes)
 
     def begin_on_server(self, request: RawRequest) -> ResponseTurn | None:
-        """Resolve the ids in `request.chunks`. Returns None if the request does not use this store."""
+        """Resolve the ids in `request.chunks`. Returns None if the reply is not to be stored here."""
         if request.path != RESPONSES_PATH or ROUTER_STORES_HEADER in request.headers:
             return None
         body = split_request(b"".join(request.chunks))
         turn = self.begin(request, body)
         if turn.is_changed:
             request.chunks[:] = [encode(body)]
-        return turn
+        return turn if turn.wants_store else None
 
     def _owner(self, request: RawRequest) -> str:
         if self._keys_checked_later and not request.caller:
