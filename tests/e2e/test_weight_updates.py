@@ -183,7 +183,8 @@ def test_every_rank_and_replica_follows(family, layout):
 
 @pytest.fixture(scope="module")
 def fleet():
-    flags = ("--enable-admin-routes", "--served-model-name", "tiny")
+    flags = ("--enable-admin-routes", "--served-model-name", "tiny", "--num-kv-blocks", 4096)
+    flags += ("--hf-overrides", '{"max_position_embeddings": 65536}')  # An answer can then outlast a test.
     with pd.deployment(OLD(), "shm", flags, flags) as services:
         yield services
 
@@ -239,10 +240,10 @@ def test_a_fleet_is_updated_through_its_router_and_never_mixes_weights(fleet, wa
         ("/v1/chat/completions", {"messages": pd.CHAT}, b'"finish_reason":"abort"'),
         (
             "/generate",
-            {"text": "a", "sampling_params": {"max_new_tokens": 1900, "ignore_eos": True}},
+            {"text": "a", "sampling_params": {"max_new_tokens": 60000, "ignore_eos": True}},
             b'"abort"',
         ),
-        ("/v1/messages", {"messages": pd.CHAT, "max_tokens": 1900}, b'"stop_reason":"pause_turn"'),
+        ("/v1/messages", {"messages": pd.CHAT, "max_tokens": 60000}, b'"stop_reason":"pause_turn"'),
         ("/v1/responses", {"input": "a"}, b'"status":"incomplete"'),
     ],
 )
@@ -250,7 +251,7 @@ def test_an_update_can_abort_the_requests_that_run(fleet, path, body, ending, st
     _, decode, router = fleet
     with ThreadPoolExecutor() as threads:
         reply = threads.submit(router.request, path, body | {"ignore_eos": True, "stream": stream})
-        wait_until(lambda: decode.metric("num_requests_running"), "the request to run")
+        wait_until(lambda: decode.metric("requests_running"), "the request to run")
         assert update(decode, OLD(), abort_all_requests=True)[0] == 200
     status, text = reply.result()
     assert status == 200 and ending in text, text[-600:]

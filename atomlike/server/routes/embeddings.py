@@ -128,7 +128,8 @@ class EmbeddingWriter(ReplyWriter[Encoding]):
 
     def _encoded(self, embedding: bytes | None) -> str | orjson.Fragment:
         """Each is encoded by a call of its own, so that the event loop gets the GIL between them."""
-        assert embedding is not None
+        if embedding is None:
+            raise RequestError(None, "sleep or a weight update has aborted the request", 503)
         if self.options == "base64":
             return pybase64.b64encode_as_string(embedding)
         values = np.frombuffer(embedding, np.float32)

@@ -197,6 +197,8 @@ class GenerateWriter(ReplyWriter[GenerateOptions]):
             self._score(choice, "output", update.token_ids, update.logprobs or [])
         if update.finish_reason == "length":
             meta["finish_reason"] = {"type": "length", "length": choice.length}
+        elif update.finish_reason == "abort":
+            meta["finish_reason"] = {"type": "abort"}
         elif update.finish_reason:
             meta["finish_reason"] = {"type": "stop", "matched": update.stop_string or choice.last_id}
         if update.finish_reason:

@@ -19,7 +19,7 @@ _BLOCKS = {
     "reasoning": ("thinking", "thinking_delta", "thinking"),
     "arguments": ("tool_use", "input_json_delta", "partial_json"),
 }
-_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", "abort": "pause_turn"}
 # Some clients send a thinking block back only if it has a signature. Nothing here checks one.
 _SIGNATURE = "YXRvbWxpa2U="
 

@@ -6,7 +6,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from atomlike.server.schemas.common import RouterFields
 
-StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
+StopReason = Literal["end_turn", "max_tokens", "stop_sequence", "tool_use", "pause_turn"]
 
 
 class TextBlock(Struct, tag="text"):

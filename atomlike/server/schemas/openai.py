@@ -55,7 +55,7 @@ class CompletionChoice(OpenAIChoice):
     index: int
     text: str
     logprobs: CompletionLogprobs | None
-    finish_reason: Literal["stop", "length"] | None
+    finish_reason: Literal["stop", "length", "abort"] | None
     prompt_logprobs: PromptLogprobs | UnsetType = UNSET
 
 
@@ -109,7 +109,7 @@ class ChatChoice(OpenAIChoice):
     index: int
     message: ChatMessage
     logprobs: ChatLogprobs | None
-    finish_reason: Literal["stop", "length", "tool_calls"]
+    finish_reason: Literal["stop", "length", "abort", "tool_calls"]
 
 
 class AboutChatPrompt(OpenAIResponse, kw_only=True):
@@ -148,7 +148,7 @@ class ChatChunkChoice(OpenAIChoice):
     index: int
     delta: DeltaMessage
     logprobs: ChatLogprobs | None
-    finish_reason: Literal["stop", "length", "tool_calls"] | None
+    finish_reason: Literal["stop", "length", "abort", "tool_calls"] | None
 
 
 class ChatChunk(AboutChatPrompt, kw_only=True):

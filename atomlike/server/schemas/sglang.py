@@ -18,9 +18,13 @@ class FinishedByStop(Struct, tag="stop"):
     matched: str | int | None
 
 
+class FinishedByAbort(Struct, tag="abort"):
+    """Sleep or a weight update has cut the answer short."""
+
+
 class MetaInfo(Struct, kw_only=True):
     id: str
-    finish_reason: FinishedByLength | FinishedByStop | None
+    finish_reason: FinishedByLength | FinishedByStop | FinishedByAbort | None
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int

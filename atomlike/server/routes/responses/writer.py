@@ -123,7 +123,9 @@ class ResponsesWriter(ReplyWriter[ResponsesOptions]):
         }
         ending: Json = {"completed_at": int(time.time())}
         if status == "incomplete":
-            ending = {"incomplete_details": {"reason": "max_output_tokens"}}
+            # OpenAI has no reason for an answer that the server has aborted.
+            is_long = update.finish_reason == "length"
+            ending = {"incomplete_details": {"reason": "max_output_tokens"} if is_long else None}
         response = self._response() | {"status": status, "usage": usage} | ending
         if self.options.is_stored:
             self.stored_reply = orjson.dumps(response)
