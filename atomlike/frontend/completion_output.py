@@ -7,7 +7,7 @@ from msgspec import Struct
 from atomlike.protocol.plan import Logprobs
 
 
-class TokenLogprob(Struct):
+class Logprob(Struct):
     logprob: float
     rank: int | None
     decoded_token: str | None
@@ -18,7 +18,7 @@ class CompletionOutput(Struct, kw_only=True):
     text: str  # This is all that the model wrote, with any reasoning and tool calls unparsed.
     token_ids: list[int]
     cumulative_logprob: float | None
-    logprobs: list[dict[int, TokenLogprob]] | None  # Each has the sampled token first.
+    logprobs: list[dict[int, Logprob]] | None  # Each has the sampled token first.
     finish_reason: str | None
     stop_reason: str | int | None  # This is the stop string, or the one of `stop_token_ids`, that ended it.
 
@@ -42,10 +42,10 @@ class CompletionOutput(Struct, kw_only=True):
 
 def by_token(
     token_ids: Iterable[int], scores: Iterable[Logprobs], name: Callable[[int], str] | None
-) -> list[dict[int, TokenLogprob]]:
+) -> list[dict[int, Logprob]]:
     return [
         {
-            each: TokenLogprob(logprob, rank, name(each) if name else None)
+            each: Logprob(logprob, rank, name(each) if name else None)
             for each, (logprob, rank) in ranked(token, score).items()
         }
         for token, score in zip(token_ids, scores, strict=True)

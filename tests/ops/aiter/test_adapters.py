@@ -37,6 +37,21 @@ def test_adapter_on_a_gpu(name):
     compare(backend, name, "cuda", fp8=fp8)
 
 
+def _norm_after_an_update():
+    with stand_in.installed():
+        backend, call = aiter.load(), TAKEN["norm"](Maker("cpu", torch.bfloat16))
+        backend.kernels[calls.RMSNorm](call)
+        before = call.out.clone()
+        call.weight.mul_(2)
+        Ops(torch.device("cpu"), torch.bfloat16, choose(backend, REFERENCE)).weights_changed([call.weight])
+        backend.kernels[calls.RMSNorm](call)
+        assert before.any() and torch.equal(call.out, 2 * before)
+
+
+def test_the_copy_of_a_norms_weight_follows_an_update():
+    interpreted(_norm_after_an_update)
+
+
 def test_every_adapter_has_an_example():
     with stand_in.installed():
         assert {op.name for op in aiter.load().kernels} == {name.partition("-")[0] for name in TAKEN}

@@ -63,7 +63,7 @@ class ResponsesWriter(ReplyWriter[ResponsesOptions]):
             self._unsent_ids += update.token_ids
         if update.finish_reason:
             status = _status(update)
-            events.append({"type": f"response.{status}", "response": self._finish(status), **self.ticket()})
+            events.append({"type": f"response.{status}", "response": self._finish(update), **self.ticket()})
         if self.prepared.return_token_ids and events:
             events[-1]["token_ids"], self._unsent_ids = self._unsent_ids, []
         return self._numbered(events)
@@ -79,7 +79,7 @@ class ResponsesWriter(ReplyWriter[ResponsesOptions]):
     def whole(self, choices: list[Update]) -> Json:
         [update] = choices
         self._item_events(update)
-        response = self._finish(_status(update))
+        response = self._finish(update)
         ids = {"token_ids": update.token_ids} if self.prepared.return_token_ids else {}
         return response | ids | self.prompt_ids() | self.ticket()
 
@@ -112,7 +112,8 @@ class ResponsesWriter(ReplyWriter[ResponsesOptions]):
             **self._echo,
         }
 
-    def _finish(self, status: str) -> Json:
+    def _finish(self, update: Update) -> Json:
+        status = _status(update)
         cached_tokens = min(self.processors[0].cached_tokens or 0, self.prompt_tokens)
         usage = {
             "input_tokens": self.prompt_tokens,
