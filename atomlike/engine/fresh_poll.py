@@ -37,14 +37,13 @@ class FreshPoll:
         self._blocked_s = 0.0  # since the last step's result
         self._last_logged = time.monotonic(), [0.0, 0.0, 0.0]  # when, and the totals then
 
-    def poll(self) -> int:
-        """Take the engine's inputs now. Returns the number of loads that have landed."""
+    def poll(self) -> None:
+        """Take the engine's inputs now."""
         outstanding = bool(self._core.transfers.loading)
         num_landed = self._inputs.take()
         if outstanding:
             self._stats.add(metrics.FRESH_POLLS)
             self._stats.add(metrics.FRESH_LANDINGS, num_landed)
-        return num_landed
 
     def wait_to_schedule(self, in_flight: Sequence[ScheduledBatch], step_started_at: float) -> None:
         """Return when the next plan should be built. The oldest plan in flight began at `step_started_at`."""

@@ -293,7 +293,8 @@ async def test_the_router_describes_the_servers_routes_with_their_types():
     forwarded = {"/v1/models", "/server_info", "/get_server_info", "/get_model_info"}
     own = {"/health", "/metrics", "/openapi.json", "/start_profile", "/stop_profile"}
     own |= {"/v1/models/{id}", "/v1/responses/{id}", "/v1/responses/{id}/input_items"}
-    assert set(paths) == {*ROUTES, *forwarded, *own, "/reset_prefix_cache", "/flush_cache"}
+    admin = {"/reset_prefix_cache", "/flush_cache", "/sleep", "/wake_up", "/is_sleeping"}
+    assert set(paths) == {*ROUTES, *forwarded, *own, *admin, "/update_weights_from_disk"}
     replies = paths[PATH]["post"]["responses"]["200"]["content"]
     assert replies["application/json"]["schema"]["$ref"].endswith("/CompletionResponse")
     events = [each["$ref"].rpartition("/")[2] for each in replies["text/event-stream"]["schema"]["anyOf"]]

@@ -161,7 +161,7 @@ def test_an_endless_header_is_cut_off(server):
 
 
 def test_unknown_routes_and_methods_answer_in_the_same_shape(server):
-    assert [refusal(server, "/v1/embeddings", {}), refusal(server, COMPLETIONS, None)] == [
+    assert [refusal(server, "/v1/rerank", {}), refusal(server, COMPLETIONS, None)] == [
         (404, None),
         (405, None),
     ]

@@ -138,4 +138,5 @@ def test_the_server_describes_itself_and_loads_no_torch(server):
 
 
 def test_the_admin_routes_need_their_flag(server):
-    assert [server.request(path, {})[0] for path in ("/reset_prefix_cache", "/flush_cache")] == [404, 404]
+    paths = "/reset_prefix_cache", "/flush_cache", "/sleep", "/wake_up", "/update_weights_from_disk"
+    assert [server.request(path, {})[0] for path in paths] == [404] * len(paths)
