@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from atomlike.frontend.completion_output import CompletionOutput, by_token
 from atomlike.protocol.plan import Logprobs
-from atomlike.text.formats import OutputPiece
+from atomlike.text.output_scanner import OutputPiece
 from atomlike.text.parser import OutputSyntax
 
 _UPDATES_PER_MERGE = 64

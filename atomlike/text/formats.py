@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from atomlike.errors import ConfigError
 from atomlike.text.calls import CallForm, Section, SeparatedCall, hermes_calls, listed_calls, mistral_calls
-from atomlike.text.output_scanner import OutputPiece as OutputPiece
 from atomlike.text.output_scanner import OutputScanner
 from atomlike.text.scanner import Read
 from atomlike.text.tagged import DSML, DSML_CALL, GLM_CALL, MINIMAX_CALL, QWEN_CALL, glm_call

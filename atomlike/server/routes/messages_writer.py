@@ -11,7 +11,7 @@ from atomlike.errors import RequestError
 from atomlike.frontend.outputs import Update
 from atomlike.server.http.errors import error_body
 from atomlike.server.reply import Json, ReplyWriter, named_events
-from atomlike.text.formats import OutputPiece
+from atomlike.text.output_scanner import OutputPiece
 
 # For each kind of parsed piece, this gives its block's type, its delta's type and the delta's key.
 _BLOCKS = {

@@ -22,7 +22,7 @@ from atomlike.server.routes.responses.items import (
 from atomlike.server.routes.responses.preparation import ResponsesOptions
 from atomlike.server.routes.responses.spans import TokenSpans
 from atomlike.server.routes.responses.tools import CallTarget
-from atomlike.text.formats import OutputPiece
+from atomlike.text.output_scanner import OutputPiece
 
 
 def failure_events(error: RequestError, response: Json) -> list[Json]:
