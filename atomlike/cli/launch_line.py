@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from atomlike.compat.rules import Same
 from atomlike.compat.table import RULES
 from atomlike.compat.translate import is_foreign
 from atomlike.errors import ConfigError
 
 _FLAG = re.compile(r"--?([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 _LISTS = ("served_model_name", "api_key", "allowed_origins")  # These flags of ours take several values.
-_MODEL_FLAGS = ("model", "model_path", "model_tag")
 
 
 @dataclass
@@ -32,6 +32,14 @@ class _Flag:
             return False
         rule = RULES.get(self.name)
         return not (self.mark == "?" and rule and rule.values and rule.listed(word) is None)
+
+    @property
+    def setting(self) -> str:
+        """The name that all of this flag's spellings share."""
+        name = self.name
+        while name in RULES and isinstance(effect := RULES[name].effect, Same):
+            name = effect.name
+        return name
 
     @property
     def can_spare_a_value(self) -> bool:
@@ -53,14 +61,16 @@ def split_line(parser: argparse.ArgumentParser, words: Sequence[str]) -> tuple[l
     """Return the words for `parser`, and the settings for the table of other engines' flags."""
     end = words.index("--") if "--" in words else len(words)
     flags, positional = _group(parser, words[:end])
+    from_files: list[_Flag] = []
     for flag in [flag for flag in flags if flag.name == "config" and flag.values]:
         flags.remove(flag)
-        flags[:0] = _group(parser, list(_file_words(parser, Path(flag.values[0]))))[0]
-    named = [flag.values[0] for flag in flags if flag.name in _MODEL_FLAGS and flag.values]
+        from_files += _group(parser, list(_file_words(parser, Path(flag.values[0]))))[0]
     if not positional and not words[end + 1 :]:
+        named = [flag.values[0] for flag in from_files + flags if flag.setting == "model" and flag.values]
         positional += _take_back_model(parser, flags, named)
-    # In ATOM, --port is an internal port, so --server-port wins wherever it stands.
-    flags.sort(key=lambda flag: flag.word == "--server-port")
+    # The line replaces what a file says. It must not add to it, or a file's old key would stay valid.
+    on_line = {flag.setting for flag in flags} | ({"model"} if positional or words[end + 1 :] else set())
+    flags[:0] = [flag for flag in from_files if flag.setting not in on_line]
 
     ours, foreign = [], {}
     for flag in flags:
@@ -82,7 +92,14 @@ def _is_for_table(flag: _Flag) -> bool:
     # Whatever argparse can read is left to it, and meets the table afterwards.
     action, [value, *more] = flag.action, flag.values
     is_no_choice = action.choices is not None and value not in action.choices
-    return bool(more) or action.nargs == 0 or is_no_choice or (action.type is int and not value.isdecimal())
+    return bool(more) or action.nargs == 0 or is_no_choice or (action.type is int and not _is_count(value))
+
+
+def _is_count(word: str) -> bool:
+    try:
+        return int(word) >= 0
+    except ValueError:
+        return False
 
 
 def _group(parser: argparse.ArgumentParser, words: Sequence[str]) -> tuple[list[_Flag], list[str]]:
@@ -107,6 +124,8 @@ def _identify(parser: argparse.ArgumentParser, word: str) -> _Flag:
     name = action.dest if action else {"O": "optimization_level"}.get(name, name)
     if name in _LISTS:
         mark = "+"
+    elif name == "config":
+        mark = ":"
     elif name in RULES:
         mark = RULES[name].marks[name]
     elif action is None and _is_switch(parser, name.removeprefix("no_")):

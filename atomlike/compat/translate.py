@@ -37,14 +37,14 @@ def translate(given: Mapping[str, Any], spell: Callable[[str], str] = as_flag) -
 
 
 def read_object(name: str, value: Any) -> dict[str, Any]:
-    """A setting that is a JSON object, which may still be text."""
+    """A setting that is a JSON object, which may still be text. Null is the same as an empty one."""
     try:
         value = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{name} is not valid JSON: {error}") from None
-    if not isinstance(value, Mapping):
+    if not isinstance(value, Mapping | None):
         raise ConfigError(f"{name} must be a JSON object")
-    return dict(value)
+    return dict(value or {})
 
 
 def _effect_of_unlisted(name: str) -> Effect:

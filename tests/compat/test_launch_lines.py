@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from atomlike import ConfigError, cli
+from atomlike.cli.api_key import keys_from_args
 from atomlike.cli.serve import read_settings
 from atomlike.compat import absent
 from atomlike.compat.rules import Absent, Ignored, JsonObject, Keep, Same, Sets
@@ -47,7 +48,7 @@ def read(line):
             "m --dtype float16 --kv-cache-dtype fp8 --load-dummy --quantization fp8 --enable-expert-parallel "
             "--max-model-len 32768 --max-num-batched-tokens 2500",
         ),
-        ("--model m --server-port 7 --port 8 --load_dummy empty", "m --port 7 --load-dummy"),
+        ("--model m --port 8 --server-port 7 --load_dummy empty", "m --port 7 --load-dummy"),
         ("--load-dummy m --max-model-len -1 --cpu-offload-gb 0 --nnodes 1 -pcp 1", "m --load-dummy"),
         ("""m --max-logprobs 20 --allowed-methods '["*"]' --quantization None""", "m"),
         ("m --dtype half --dtype auto --no-enforce-eager --enforce-eager", "m --enforce-eager"),
@@ -81,6 +82,21 @@ def read(line):
 def test_their_line_means_the_same_as_ours(theirs, ours, caplog):
     assert read(theirs) == read(ours)
     assert caplog.messages == []
+
+
+@pytest.mark.parametrize(
+    ("line", "meaning"),
+    [
+        ("m --server-port 7 --port 8", "m --port 8"),
+        (
+            "m --max-model-len 4_096 --max-num-batched-tokens ' 512'",
+            "m --max-model-len 4096 --max-num-batched-tokens 512",
+        ),
+        ("m --kv-transfer-config null", "m"),
+    ],
+)
+def test_a_line_that_the_release_took_keeps_its_meaning(line, meaning):
+    assert read(line) == read(meaning)
 
 
 @pytest.mark.parametrize(
@@ -192,6 +208,40 @@ def test_a_config_file_gives_flags_and_the_line_wins(tmp_path):
     )
     ours = "m --port 2 -tp 2 --no-enable-prefix-caching --served-model-name a b --method ngram"
     assert read(f"--port 2 --config {tmp_path}/a.yaml --dtype auto") == read(ours)
+
+
+@pytest.mark.parametrize(
+    ("in_file", "line"),
+    [
+        ("api-key: [old, older]", "m --api-key new"),
+        ("allowed-origins: ['*']", "m --allowed-origins http://a.test"),
+        ("tp-size: 2", "m -tp 4"),
+        ("max-model-len: 100", "m --context-length 32K"),
+        ("server-port: 1", "m --port 2"),
+        ("model: other", "m"),
+        ("model-path: other", "--model m"),
+    ],
+)
+def test_a_flag_on_the_line_replaces_the_files_under_any_of_its_names(tmp_path, in_file, line):
+    (tmp_path / "a.yaml").write_text(in_file)
+    both = f"{line} --config {tmp_path}/a.yaml"
+    assert (read(both), parse(both).api_key) == (read(line), parse(line).api_key)
+
+
+def test_the_model_is_never_taken_from_a_list_in_a_config_file(tmp_path):
+    (tmp_path / "a.yaml").write_text("api-key: [a, b]")
+    args = parse(f"--served-model-name x m --config {tmp_path}/a.yaml")
+    assert (args.name, args.api_key) == ("m", ["a", "b"])
+    with pytest.raises(ConfigError, match="name a model"):
+        read(f"--config {tmp_path}/a.yaml")
+
+
+@pytest.mark.parametrize(("flags", "is_open"), [("", True), ("--api-key k", False)])
+def test_a_server_warns_if_only_vllms_variable_has_a_key(flags, is_open, monkeypatch, caplog):
+    monkeypatch.setenv("VLLM_API_KEY", "hunter2")
+    monkeypatch.delenv("ATOMLIKE_API_KEY", raising=False)
+    keys_from_args(parse(f"m {flags}"))
+    assert ("VLLM_API_KEY is not read" in caplog.text) == is_open and "hunter2" not in caplog.text
 
 
 def test_keywords_go_through_the_same_table(caplog):
