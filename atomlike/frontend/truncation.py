@@ -5,9 +5,8 @@ from typing import NamedTuple
 from atomlike.errors import RequestError
 from atomlike.protocol.token_ids import ID_BYTES, count_ids
 
-MAX_UNTRUNCATED = (
-    1 << 20
-)  # A text that is to be cut may have this many tokens, even if the context is shorter.
+# A text that is to be cut may have this many tokens, even if the context is shorter.
+MAX_UNTRUNCATED = 1 << 20
 
 
 class Truncation(NamedTuple):

@@ -59,6 +59,7 @@ class BaseRequest(SamplingFields, kw_only=True):
     model: str = ""
     stream: bool = False
     request_id: Annotated[str, Meta(pattern="^[ -~]*$", max_length=256)] = ""
+    rid: str | list[str] = ""  # This is SGLang's `request_id`. A reply has one id, so a list's first is used.
     return_token_ids: bool = False
     # Left out, it follows `return_token_ids`. A router that needs only the output's ids turns it off.
     return_prompt_token_ids: TrueByDefault | UnsetType = UNSET
@@ -86,7 +87,8 @@ class BaseRequest(SamplingFields, kw_only=True):
 
     def reply_id(self) -> str:
         """Return the id that the client asked the reply to have, or "" if it should be random."""
-        return self.request_id
+        rid = self.rid if isinstance(self.rid, str) else "".join(self.rid[:1])
+        return self.request_id or rid[:256]
 
 
 class StreamOptions(Struct):
@@ -114,7 +116,6 @@ class StructuredOutputs(Struct):
 class OpenAIRequest(BaseRequest, kw_only=True):
     max_completion_tokens: int | None = None
     best_of: int = 1
-    rid: str | list[str] = ""  # This is SGLang's `request_id`. A reply has one id, so a list's first is used.
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
     regex: str | None = None
@@ -137,10 +138,6 @@ class OpenAIRequest(BaseRequest, kw_only=True):
             )
         limit = {} if self.max_completion_tokens is None else {"max_tokens": self.max_completion_tokens}
         return super().sampling() | limit
-
-    def reply_id(self) -> str:
-        rid = self.rid if isinstance(self.rid, str) else "".join(self.rid[:1])
-        return self.request_id or rid[:256]
 
     def field_names(self) -> dict[str, str]:
         return {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}

@@ -212,9 +212,22 @@ def test_special_tokens_are_added_to_a_chat_only_on_request_and_survive_truncati
         assert ids(path, truncate_prompt_tokens=1) == text[-1:]
 
 
-def test_a_higher_priority_comes_first_only_in_sglangs_format(inputs):
+def test_a_priority_means_the_same_on_every_route(inputs):
+    """A launch line of SGLang's may turn priorities on only if it puts low values first, as vLLM does."""
     priorities = [
         prepare_body(inputs, path, BODIES[path] | {"priority": 5}).batch[0].request.params.priority
         for path in (COMPLETIONS, CHAT, GENERATE)
     ]
-    assert priorities == [5, 5, -5]
+    assert priorities == [5, 5, 5]
+
+
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT, GENERATE])
+def test_a_rid_may_be_a_list(inputs, path):
+    assert prepare_body(inputs, path, BODIES[path] | {"rid": ["a", "b"]}).request_id == "a"
+
+
+def test_any_type_of_thinking_but_disabled_turns_it_on(inputs):
+    def prepared(kind):
+        return prepare_body(inputs, CHAT, BODIES[CHAT] | {"thinking": {"type": kind}})
+
+    assert prepared("auto") == prepared("enabled") != prepared("disabled")

@@ -33,7 +33,7 @@ ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "
 class ThinkingSettings(Struct):
     """SGLang and several hosted APIs take this object, as `thinking` or as `reasoning`."""
 
-    type: Literal["enabled", "adaptive", "disabled"] | None = None
+    type: str | None = None  # Any but "disabled" turns thinking on, such as "adaptive" or "auto".
     enabled: bool | None = None
     effort: ReasoningEffort | None = None
 

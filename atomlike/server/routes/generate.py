@@ -46,15 +46,11 @@ class GenerateRequest(BaseRequest, kw_only=True):
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
     sampling_params: GenerateParams = field(default_factory=GenerateParams)
-    rid: str = ""
     return_logprob: bool = False
     top_logprobs_num: int = 0
     logprob_start_len: int = -1  # Logprobs are returned from this prompt token on, or for none if it is -1.
     require_reasoning: bool = False  # This asks that a constraint bind only what follows the reasoning.
     return_text_in_logprobs: bool = False
-
-    def reply_id(self) -> str:
-        return self.request_id or self.rid[:256]
 
     def prompt_truncation(self, inputs: InputProcessor) -> Truncation | None:
         sampling = _sampling(self)
@@ -81,10 +77,7 @@ def _sampling(request: GenerateRequest) -> dict[str, Any]:
     renamed = {
         name: getattr(own, theirs) for name, theirs in _RENAMED.items() if getattr(own, theirs) is not None
     }
-    sampling = request.sampling() | own.sampling() | renamed
-    sampling["priority"] = -sampling.get("priority", 0)  # In SGLang a higher number comes first.
-    sampling["_allow_no_tokens"] = True
-    return sampling
+    return request.sampling() | own.sampling() | renamed | {"_allow_no_tokens": True}
 
 
 def _logprob_start(request: GenerateRequest, max_tokens: int | None) -> int:
