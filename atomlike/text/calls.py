@@ -9,7 +9,8 @@ from typing import Protocol
 from atomlike.text.output_scanner import OutputScanner, drop
 from atomlike.text.scanner import Read
 
-_NAME = re.compile(r"[\w.:/-]+")
+_NAME = re.compile(r"\w[\w.:/-]*")
+_ARGUMENTS_KEYS = ("arguments", "parameters", "args", "input")
 
 
 def is_tool_name(out: OutputScanner, name: str, known_only: bool = False) -> bool:
@@ -39,6 +40,12 @@ def _arguments(out: OutputScanner, sink: Callable[[str], None]) -> Read[bool]:
     return (yield from out.json_value(sink))
 
 
+def _scalar(out: OutputScanner) -> Read[bool]:
+    """Skip a number, a boolean or null."""
+    text, marker = yield from out.look_for(",", "}")
+    return bool(marker and re.fullmatch(r"[\w.+-]+\s*", text) and out.take(len(text)))
+
+
 def _json_call(out: OutputScanner, known_only: bool) -> Read[bool]:
     """Read {"name": "f", "arguments": {...}}, with keys in any order. Returns whether it was complete.
 
@@ -60,13 +67,15 @@ def _json_call(out: OutputScanner, known_only: bool) -> Read[bool]:
                 return False
             out.call(name)
             out.arguments("".join(early))
-        elif key in ("arguments", "parameters") and not has_arguments:
+        elif key == "function" and not (known_only or name) and (yield from out.accept("{")):
+            continue  # The call is wrapped as a tool's definition is.
+        elif key in _ARGUMENTS_KEYS and not has_arguments:
             has_arguments, is_enforced = True, False
             if not (yield from _arguments(out, out.arguments if name else early.append)):
                 return False
         elif key == "type":
             is_enforced &= (yield from _json_string(out)) == "function"
-        elif (yield from out.json_value(drop)):
+        elif (yield from out.json_value(drop)) or ((name or not known_only) and (yield from _scalar(out))):
             is_enforced = False
         else:
             return False
@@ -74,14 +83,18 @@ def _json_call(out: OutputScanner, known_only: bool) -> Read[bool]:
             break
     if name and not has_arguments and (out.text.strip() or not out.ended or out.finished):
         out.arguments("{}")
-    return bool((yield from out.accept("}")) and name)
+    if not ((yield from out.accept("}")) and name):
+        return False
+    yield from out.accept("}")  # This is a wrapper's, or one too many.
+    return True
 
 
 def json_calls(out: OutputScanner, *, known_only: bool = False) -> Read[None]:
-    """Read one JSON call, or several that are in a list or are separated by semicolons."""
+    """Read one JSON call, or several that are in a list, between semicolons or on lines of their own."""
     listed = yield from out.accept("[")
-    while (yield from _json_call(out, known_only)) and (yield from out.accept(",", ";")):
-        pass
+    while (yield from _json_call(out, known_only)):
+        if not ((yield from out.accept(",", ";")) or (yield from out.accept('{"name"', keep=True))):
+            break
     if listed:
         yield from out.accept("]")
 
@@ -141,7 +154,7 @@ class SeparatedCall:
         out.call(name)
         yield from out.accept("```json")
         yield from _arguments_or_none(out)
-        yield from out.skip_to(self.end, self.begin)
+        yield from out.skip_to([self.end, self.begin], drop)
         yield from out.accept(self.end)
         return True
 

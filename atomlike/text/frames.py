@@ -11,6 +11,7 @@ from atomlike.text.scanner import Read
 from atomlike.text.tagged import ArgumentsWriter
 
 OPEN, CLOSE, SEPARATOR = "<|open|>", "<|close|>", "<|sep|>"
+_MESSAGE_ENDS = ("<|end|>", "<|call|>", "<|return|>")
 
 
 def gpt_oss(out: OutputScanner, thinking: bool) -> Read[None]:
@@ -26,10 +27,14 @@ def gpt_oss(out: OutputScanner, thinking: bool) -> Read[None]:
             is_json = yield from out.accept("{", keep=True)
             if is_json:
                 yield from out.json_value(out.arguments)
+            elif (yield from out.accept(*_MESSAGE_ENDS, keep=True)) or (
+                out.finished and not out.text.strip()
+            ):
+                out.arguments("{}")
             sink = drop if is_json else out.arguments
         else:
             sink = out.reasoning if "<|channel|>analysis" in header else out.content
-        yield from out.until(["<|end|>", "<|call|>", "<|return|>"], sink)
+        yield from out.until(_MESSAGE_ENDS, sink)
 
 
 def kimi_k3(out: OutputScanner, thinking: bool) -> Read[None]:

@@ -1,10 +1,10 @@
 """The scanner that the parsers of a model's output read from, and the pieces that they find."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from atomlike.text.parameters import ToolTypes
-from atomlike.text.scanner import LOOKAHEAD, Read, Scanner
+from atomlike.text.scanner import LOOKAHEAD, Read, Scanner, Sink
 
 
 class OutputPiece(NamedTuple):
@@ -35,12 +35,12 @@ class OutputScanner(Scanner):
             return False
         return not self.finished and any(word.startswith(self.text.lstrip()) for word in words)
 
-    def skip_to(self, *markers: str) -> Read[str | None]:
-        """Drop the text before a marker that is near, and return the marker, or "" if a limit comes first."""
+    def skip_to(self, markers: Sequence[str], sink: Sink) -> Read[str | None]:
+        """Like `up_to`, but read nothing unless a marker is near. Returns "" if a limit comes first."""
         skipped, marker = yield from self.look_for(*markers)
         if marker is None and (self.finished or len(skipped) == LOOKAHEAD):
             return None
-        self.take(len(skipped))
+        sink(self.take(len(skipped)))
         return marker or ""
 
     def _add(self, piece: OutputPiece) -> None:

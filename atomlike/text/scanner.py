@@ -7,6 +7,7 @@ A client can make a model write any text, so the work must stay linear in its le
 only a short window of it, and none leaves text in that window that it would have to search again.
 """
 
+import json
 import re
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
@@ -20,6 +21,8 @@ Sink = Callable[[str], None]
 
 _IN_STRING = re.compile(r'["\\]')
 _IN_CONTAINER = re.compile(r'[][{}"<]')
+_CLOSING_BRACKETS = {"{": "}", "[": "]"}
+_CONTROL_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
 _WINDOW = 256  # characters
 LOOKAHEAD = 256  # the most characters that a read may look at without consuming them
 _MAX_REREADS = 8  # Each character may be put back about this many times, on average.
@@ -166,28 +169,34 @@ class Scanner:
         return "".join(pieces), marker
 
     def json_value(self, sink: Sink) -> Read[bool]:
-        """Pass a JSON string, object or array to `sink` as written. Returns whether a whole one was read."""
+        """Pass a JSON string, object or array to `sink`. Returns whether a whole one was read.
+
+        It is passed as written, but for two slips that would make it invalid: a control character in a string
+        is escaped, and brackets that are still open at a tag are closed.
+        """
         yield from self.skip_space()
         if (yield from self.peek()) not in ('"', "{", "["):
             return False
-        depth, in_string = 0, False
+        closers, in_string = list[str](), False
         while (yield from self.peek()):
             found = (_IN_STRING if in_string else _IN_CONTAINER).search(self.text)
+            before = self.take(found.start() if found else len(self.text))
+            sink(before.translate(_CONTROL_ESCAPES) if in_string else before)
             if found is None:
-                sink(self.take(len(self.text)))
                 continue
-            # This is not JSON, so the model has closed the call with brackets still open.
             if found[0] == "<":
-                sink(self.take(found.start()))
+                sink("".join(reversed(closers)))
                 return False
-            sink(self.take(found.end()))
+            sink(self.take(1))
             if found[0] == "\\":
                 yield from self.peek()
                 sink(self.take(1))
             elif found[0] == '"':
                 in_string = not in_string
+            elif found[0] in _CLOSING_BRACKETS:
+                closers.append(_CLOSING_BRACKETS[found[0]])
             else:
-                depth += 1 if found[0] in "{[" else -1
-            if depth == 0 and not in_string:
+                closers.pop()
+            if not closers and not in_string:
                 return True
         return False

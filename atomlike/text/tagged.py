@@ -81,6 +81,7 @@ class TaggedCall:
     value_end: str
     end: str
     closers: tuple[str, ...] = ()  # what may follow the last call
+    next_section: tuple[str, ...] = ()  # how a further call begins, if each has a section of its own
     quote: str = ""  # what stands around a name or a key
     declares_strings: bool = False  # whether a key is followed by string="true" or string="false"
     own_lines: bool = False  # whether a value has lines of its own, and is written as Python prints it
@@ -88,37 +89,67 @@ class TaggedCall:
     @property
     def _tags(self) -> tuple[str, ...]:
         """What may come after a name or a value."""
-        return (self.key_begin, self.end, self.begin, *self.closers)
+        return (self.key_begin, self.end, self.begin, *self.next_section, *self.closers)
 
     def read(self, out: OutputScanner, known_only: bool) -> Read[bool]:
-        ends = [self.name_end] if self.name_end else [self.key_begin, self.end]
-        head, marker = yield from out.look_for(*ends)
-        name = _read_head(head)[0]
-        is_last = out.finished and len(head) < LOOKAHEAD and name in out.tools
-        if not (marker or is_last) or not is_tool_name(out, name, known_only):
+        name = yield from self._name(out, known_only)
+        if name is None:
             return False
-        out.take(len(head) + len(self.name_end))
         call = ArgumentsWriter(out, name, python=self.own_lines)
-        while (tag := (yield from out.skip_to(*self._tags))) == self.key_begin:
+        if (yield from out.accept("{", keep=True)):  # A model may give all of the arguments as JSON.
+            yield from out.json_value(out.arguments)
+            yield from out.accept(self.end)
+            return True
+        stray: list[str] = []  # This text is no argument. It is sent after the call, so as not to split it.
+        while True:
+            yield from out.skip_space()
+            if (tag := (yield from out.skip_to(self._tags, stray.append))) != self.key_begin:
+                break
             out.take(len(tag))
             if not (yield from self._argument(out, call)):
                 return True
         if tag != "":
             call.close()
+            out.content("".join(stray).strip())
             yield from out.accept(self.end)
         return True
 
-    def _argument(self, out: OutputScanner, call: ArgumentsWriter) -> Read[bool]:
-        """Read a key and its value. Returns False if a limit cuts them short."""
-        head, marker = yield from out.collect(self.key_end)
-        if marker is None or (self.value_begin and (yield from out.is_cut_before(self.value_begin))):
-            out.take(len(out.text))
-            return out.finished
+    def _name(self, out: OutputScanner, known_only: bool) -> Read[str | None]:
+        """Read the tool's name. If the text only mentions the tag, consume nothing and return None."""
+        follows = (*self._tags, "{")
+        head, marker = yield from out.look_for(*([self.name_end] if self.name_end else follows))
+        name = _read_head(head)[0]
+        if not self.name_end:  # This may be a sentence, such as "between <tool_call> and </tool_call>".
+            known_only |= head.startswith(" ") or marker not in (self.key_begin, self.end)
+        is_last = out.finished and len(head) < LOOKAHEAD and name in out.tools
+        if not (marker or is_last) or not is_tool_name(out, name, known_only):
+            return None
+        if known_only and not (yield from out.is_followed_by(head + self.name_end, follows)):
+            return None
+        out.take(len(head) + len(self.name_end))
+        return name
+
+    def _key(self, out: OutputScanner) -> Read[str | None]:
+        """Read a key and what stands before its value. Returns None if the text ends first."""
+        before_value = self.value_begin or "\n" * self.own_lines
+        head, marker = yield from out.collect(*filter(None, (self.key_end, before_value)))
+        if marker != self.key_end:
+            return head if marker else None
         if self.value_begin:
+            if (yield from out.is_cut_before(self.value_begin)):
+                return None
             yield from out.skip_space()
             yield from out.accept(self.value_begin)
-        if self.own_lines and (yield from out.peek()) == "\n":
+        elif self.own_lines and (yield from out.peek()) == "\n":
             out.take(1)
+        return head
+
+    def _argument(self, out: OutputScanner, call: ArgumentsWriter) -> Read[bool]:
+        """Read a key and its value. Returns False if a limit cuts them short."""
+        head = yield from self._key(out)
+        if head is None:
+            out.take(len(out.text))
+            return out.finished
         yield from call.begin_value(*_read_head(head))
         # A grammar sees to it that the value of a strict tool is closed, and holds no other closing tag.
         tags = [self.value_end] + ([] if call.tool.strict else [self.key_begin, self.end, *self.closers])
@@ -149,7 +180,8 @@ class TaggedCall:
             head, marker = yield from out.look_for(self.key_end, start=len(tag))
             key, known = _read_head(head)[0], call.tool.parameters
             return marker is not None and key not in call.keys and (key in known or not known)
-        return (yield from out.is_followed_by(tag, (self.begin, *(self.closers if bare == self.end else ()))))
+        closers = self.closers if bare == self.end else ()
+        return (yield from out.is_followed_by(tag, (self.begin, *self.next_section, *closers)))
 
 
 def _invoke(prefix: str, *closers: str) -> TaggedCall:
@@ -173,6 +205,7 @@ QWEN_CALL = TaggedCall(
     value_end="</parameter>",
     end="</function>",
     closers=("</tool_call>",),
+    next_section=("<tool_call>\n<function=",),
     own_lines=True,
 )
 GLM_CALL = TaggedCall(

@@ -172,7 +172,9 @@ def test_a_model_may_fall_back_on_json(name):
     [
         ("qwen3_coder", "Write <function=name> and then <parameter=key>."),
         ("qwen3_coder", "A <tool_call> tag ends with </tool_call>."),
+        ("qwen3_coder", "I could use <function=weather> here, but it is dry."),
         ("glm45", "A <tool_call> tag ends with </tool_call>."),
+        ("glm45", "It goes between <tool_call> and </tool_call>, as in <tool_call>...</tool_call>."),
         ("mistral", "[TOOL_CALLS] comes before {the arguments}."),
     ],
 )
@@ -217,3 +219,42 @@ def test_other_engines_names_for_the_parsers():
     assert choose_tool_format("qwen", "<parameter=") == "qwen3_coder"
     for alias in ("deepseek-v4", "qwen3-thinking", "glm47", "minimax_m2"):
         assert choose_reasoning_format(alias) == "think"
+
+
+OSLO, NOW = '{"city": "Oslo"}', '{"name": "now"}'
+IN_OSLO = [("weather", {"city": "Oslo"})]
+THEN_NOW = [*IN_OSLO, ("now", {})]
+QWEN_NOW = "<tool_call>\n<function=now>\n</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "calls"),
+    [
+        ("qwen3_coder", f"<tool_call>\n<function=weather>\n{OSLO}\n</function>\n</tool_call>", IN_OSLO),
+        ("qwen3_coder", f"<function=weather>{OSLO}</function>", IN_OSLO),
+        ("deepseek_v32", f'<｜DSML｜invoke name="weather">\n{OSLO}\n</｜DSML｜invoke>', IN_OSLO),
+        ("glm45", f"<tool_call>weather\n{OSLO}\n</tool_call>", IN_OSLO),
+        ("glm45", "<tool_call>weather<arg_key>city<arg_value>Oslo</arg_value></tool_call>", IN_OSLO),
+        ("glm45", "<tool_call>now<tool_call>now</tool_call>", [("now", {})] * 2),
+        ("qwen3_coder", "<function=weather>\n<parameter=city\nOslo\n</parameter>\n</function>", IN_OSLO),
+        ("qwen3_coder", f"<tool_call><function=weather>{' ' * 300}<parameter=city>Oslo", IN_OSLO),
+        ("qwen3_coder", f"<function=weather>\n<parameter=city>\nOslo\n</tool_call>\n{QWEN_NOW}", THEN_NOW),
+        ("qwen3_coder", f"<function=weather>\n<parameter=city>Oslo</parameter>\n{QWEN_NOW}", THEN_NOW),
+        ("hermes", f'<tool_call>{{"name": "weather", "args": {OSLO}}}</tool_call>', IN_OSLO),
+        ("hermes", f'<tool_call>{{"id": 1, "name": "weather", "x": null, "arguments": {OSLO}}}', IN_OSLO),
+        ("hermes", f'<tool_call>{{"function": {{"name": "weather", "arguments": {OSLO}}}}}', IN_OSLO),
+        ("hermes", f'<tool_call>{{"name": "weather", "arguments": {OSLO}}}}}\n</tool_call>', IN_OSLO),
+        ("hermes", f'<tool_call>{{"name": "weather", "arguments": {OSLO[:-1]}\n</tool_call>', IN_OSLO),
+        ("hermes", f'<tool_call>{{"name": "weather", "arguments": {OSLO}}}\n{NOW}</tool_call>', THEN_NOW),
+        ("llama3_json", f'{{"name": "weather", "parameters": {OSLO}}}\n{NOW}', THEN_NOW),
+        ("mistral", '[TOOL_CALLS]now[ARGS]{"a":\n"b\n\tc"}', [("now", {"a": "b\n\tc"})]),
+        ("gpt_oss", "<|channel|>commentary to=functions.now json<|message|>", [("now", {})]),
+    ],
+)
+def test_a_slip_in_a_call_loses_no_argument(name, text, calls):
+    assert read(syntax_for(name), text) == ("", "", calls)
+
+
+def test_text_in_a_call_that_is_no_argument_is_content():
+    text = "<tool_call><function=weather>\n<days>2</days>\n<parameter=city>Oslo</parameter></function>"
+    assert read(syntax_for("qwen3_coder"), text) == ("<days>2</days>", "", IN_OSLO)
