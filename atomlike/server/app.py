@@ -42,7 +42,7 @@ from atomlike.server.routes.info import (
     StopProfileResponse,
 )
 from atomlike.server.settings import ServerConfig
-from atomlike.server.stored_responses import StoredResponses
+from atomlike.server.stored_responses import RESPONSES_PATH, ROUTER_STORES_HEADER, StoredResponses
 
 
 class ServerApp(HttpApp):
@@ -117,7 +117,9 @@ class ServerApp(HttpApp):
         self._pool.close()
 
     async def _answer(self, request: RawRequest) -> Response | None:
-        turn = self._responses.begin_on_server(request)
+        turn = None
+        if request.path == RESPONSES_PATH and ROUTER_STORES_HEADER not in request.headers:
+            turn = await self._responses.begin(request, await self._pool.split(request.chunks))
         prepared = await self._prepare(request)
         if turn is None:  # A turn keeps the body's items until it is stored, so they still count.
             request.release_body()

@@ -13,7 +13,15 @@ from atomlike.frontend.input_processor import InlineBudgetExceeded, InputProcess
 from atomlike.frontend.tokenizer_bundle import TokenizerBundle
 from atomlike.server import preprocess_process, routes
 from atomlike.server.prepared import PreparedRequest
-from atomlike.server.preprocess_process import BodyChunk, PrepareBody, PreprocessArgs, PreprocessResult
+from atomlike.server.preprocess_process import (
+    BodyChunk,
+    Command,
+    PrepareBody,
+    PreprocessArgs,
+    PreprocessResult,
+    SplitBody,
+)
+from atomlike.server.responses_body import ResponsesBody, split_body
 
 INLINE_BYTES = 64 << 10  # A body of this size is parsed and checked in about two milliseconds.
 NUM_PROCESSES = 2  # With only one, an enormous prompt would hold up all the merely long ones.
@@ -31,7 +39,7 @@ class _PreprocessProcess:
         self._results: asyncio.Queue[PreprocessResult | None] = asyncio.Queue()
         self._child.subscribe(self._results.put_nowait, lambda _: self._results.put_nowait(None))
 
-    async def prepare(self, chunks: Sequence[bytes], command: PrepareBody) -> PreprocessResult | None:
+    async def prepare(self, chunks: Sequence[bytes], command: Command) -> PreprocessResult | None:
         """Return the result, or None if the process has died."""
         sent = 0
         for chunk in chunks:
@@ -62,13 +70,23 @@ class PreprocessPool:
         if sum(map(len, chunks)) <= INLINE_BYTES:
             with contextlib.suppress(InlineBudgetExceeded):
                 return routes.prepare(self._inputs, path, b"".join(chunks), caller, self._args.model_names)
+        return (await self._exchange(chunks, PrepareBody(path, caller))).unpack(path)
+
+    async def split(self, chunks: Sequence[bytes]) -> ResponsesBody:
+        """Return what `split_body` returns for a body of /v1/responses."""
+        if sum(map(len, chunks)) <= INLINE_BYTES:
+            return split_body(b"".join(chunks))
+        body: ResponsesBody = (await self._exchange(chunks, SplitBody())).decode(ResponsesBody)
+        return body
+
+    async def _exchange(self, chunks: Sequence[bytes], command: Command) -> PreprocessResult:
         await self._free.acquire()
         # Once begun, the exchange is finished even if the client leaves. Otherwise the next request would
         # be joined to part of this body, or would receive this result.
-        task = asyncio.create_task(self._prepare_in_process(list(chunks), PrepareBody(path, caller)))
+        task = asyncio.create_task(self._prepare_in_process(list(chunks), command))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        return (await asyncio.shield(task)).unpack(path)
+        return await asyncio.shield(task)
 
     def close(self) -> None:
         for task in self._tasks:
@@ -76,7 +94,7 @@ class PreprocessPool:
         for process in self._processes:
             process.close()
 
-    async def _prepare_in_process(self, chunks: list[bytes], command: PrepareBody) -> PreprocessResult:
+    async def _prepare_in_process(self, chunks: list[bytes], command: Command) -> PreprocessResult:
         try:
             while True:
                 is_new = not self._idle

@@ -1,6 +1,6 @@
 """The entry point of a process in the preprocess pool, and the messages that it exchanges with the server.
 
-For each request, the server sends the body as `BodyChunk`s followed by a `PrepareBody`, and this process
+For each request, the server sends the body as `BodyChunk`s followed by a `Command`, and this process
 answers with one `PreprocessResult`.
 """
 
@@ -19,6 +19,7 @@ from atomlike.frontend.tokenizer_bundle import load_bundle
 from atomlike.protocol.executor import WorkerInfo
 from atomlike.server import allocator, routes
 from atomlike.server.prepared import PreparedRequest
+from atomlike.server.responses_body import split_body
 from atomlike.server.settings import ServerConfig
 
 
@@ -36,6 +37,13 @@ class BodyChunk(Struct, frozen=True, tag=True):
 class PrepareBody(Struct, frozen=True, tag=True):
     path: str
     caller: str
+
+
+class SplitBody(Struct, frozen=True, tag=True):
+    """Asks for the items of a body of /v1/responses, which the store needs before it can be prepared."""
+
+
+Command = PrepareBody | SplitBody
 
 
 class _BatchEntry(Struct, array_like=True):
@@ -57,12 +65,15 @@ class PreprocessResult(Struct, frozen=True):
     refusal: tuple[str | None, str, int] | None = None
     entries: list[_BatchEntry] = []
 
-    def unpack(self, path: str) -> PreparedRequest[Any] | bytes:
-        """Return what `routes.prepare` returned, or raise what it raised."""
+    def decode(self, kind: Any) -> Any:
+        """Return the result, or raise the refusal."""
         if self.refusal is not None:
             raise RequestError(*self.refusal)
-        prepared: PreparedRequest[Any] | bytes
-        prepared = msgspec.msgpack.decode(self.prepared, type=routes.ROUTES[path].prepared_type)
+        return msgspec.msgpack.decode(self.prepared, type=kind)
+
+    def unpack(self, path: str) -> PreparedRequest[Any] | bytes:
+        """Return what `routes.prepare` returned, or raise what it raised."""
+        prepared: PreparedRequest[Any] | bytes = self.decode(routes.ROUTES[path].prepared_type)
         if isinstance(prepared, bytes):
             return prepared
         batch = []
@@ -96,6 +107,8 @@ def _prepare_next(parent: ipc.Parent, inputs: InputProcessor, args: PreprocessAr
     while isinstance(message := parent.receive(), BodyChunk):
         body += message.data
     try:
+        if isinstance(message, SplitBody):
+            return PreprocessResult(msgspec.Raw(msgspec.msgpack.encode(split_body(body))))
         prepared = routes.prepare(inputs, message.path, body, message.caller, args.model_names)
     except RequestError as error:
         return PreprocessResult(refusal=(error.field, error.reason, error.status))
@@ -103,7 +116,7 @@ def _prepare_next(parent: ipc.Parent, inputs: InputProcessor, args: PreprocessAr
 
 
 def main() -> None:
-    args, parent = ipc.connect(PreprocessArgs, BodyChunk | PrepareBody)
+    args, parent = ipc.connect(PreprocessArgs, BodyChunk | Command)
     logging.disable(logging.WARNING)  # Loading the tokenizer again would repeat the server's warnings.
     bundle = load_bundle(args.config, args.settings.tool_call_parser, args.settings.reasoning_parser)
     inputs = InputProcessor(bundle, args.info)

@@ -43,7 +43,8 @@ async def test_references_cannot_grow_a_body_past_its_limit():
     large = json.dumps({"id": "resp_k", "output": [OUTPUT | {"content": "x" * (1 << 20)}]}).encode()
     async with routed(worker := FakeWorker(reply=large)) as client:
         await (await client.post(PATH, json={"input": "Hello"})).read()
-        assert (await client.post(PATH, json={"input": [{"id": "msg_k_0"}] * 10000})).status == 413
+        reply = await client.post(PATH, json={"input": [{"id": "msg_k_0"}] * 10000})
+        assert reply.status == 413 and "makes a conversation of more than" in await reply.text()
     assert len(worker.requests) == 1
 
 

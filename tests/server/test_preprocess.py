@@ -12,6 +12,7 @@ from atomlike import ipc
 from atomlike.config import make_config
 from atomlike.errors import RequestError
 from atomlike.frontend.tokenizer_bundle import load_bundle
+from atomlike.server import preprocess_pool
 from atomlike.server.http.limits import MAX_BODY_BYTES
 from atomlike.server.preprocess_pool import INLINE_BYTES, NUM_PROCESSES, PreprocessPool
 from atomlike.server.preprocess_process import BodyChunk, PreprocessArgs
@@ -54,7 +55,7 @@ def chunks_of(body, padding=0):
     return [data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES)]
 
 
-def test_a_process_prepares_and_refuses_just_as_the_event_loop_does():
+def test_a_process_prepares_and_refuses_just_as_the_event_loop_does(monkeypatch):
     async def compare(pool):
         for path, body in BODIES.items():
             inline = await pool.prepare(path, chunks_of(body), "caller")
@@ -67,6 +68,12 @@ def test_a_process_prepares_and_refuses_just_as_the_event_loop_does():
                 with pytest.raises(RequestError) as refusal:
                     await pool.prepare(COMPLETIONS, chunks_of(body, padding), "")
                 assert (refusal.value.status, refusal.value.field) == expected
+        body = {"input": [*HELLO, {"id": "msg_a_0"}], "previous_response_id": "resp_a", "store": False}
+        inline = await pool.split(chunks_of(body))
+        monkeypatch.delattr(preprocess_pool, "split_body")  # Only a process can split a body now.
+        assert await pool.split(chunks_of(body, INLINE_BYTES)) == inline
+        with pytest.raises(RequestError, match="list of items"):
+            await pool.split(chunks_of({"input": 5}, INLINE_BYTES))
 
     with_pool(compare)
 

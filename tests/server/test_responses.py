@@ -1,5 +1,6 @@
 """/v1/responses on a real server, checked with the `openai` package's own types."""
 
+import itertools
 import json
 import re
 
@@ -210,6 +211,13 @@ def test_the_client_retrieves_lists_and_deletes(server, gpt):
             with pytest.raises(openai.NotFoundError):
                 use(gone)
         assert refusal(server, PATH, {"previous_response_id": gone}) == (404, "previous_response_id")
+
+
+def test_paging_ends_even_if_items_share_an_id(gpt):
+    items = [{"id": "__fake_id__", "role": "user", "content": f"m{i}"} for i in range(3)]
+    response = gpt.responses.create(model="tiny", input=items, max_output_tokens=1)
+    listed = gpt.responses.input_items.list(response.id, limit=1, order="asc")
+    assert [item.content[0].text for item in itertools.islice(listed, 9)] == ["m0", "m1", "m2"]
 
 
 def test_one_key_cannot_reach_anothers_responses(keyed):

@@ -1,5 +1,6 @@
 """Takes one client request through as many workers as it needs: prefill, decode and any failovers."""
 
+import asyncio
 import contextlib
 import logging
 import secrets
@@ -11,9 +12,11 @@ from starlette.responses import Response
 
 from atomlike.errors import RequestError
 from atomlike.server.holds import HOLD_ID_HEADER, RELEASE_PATH
+from atomlike.server.http.limits import SMALL_BODY_BYTES
 from atomlike.server.http.request import RawRequest
 from atomlike.server.http.responses import EVENT_STREAM, error_response
 from atomlike.server.raw_json import Fields, encode, read, split_request
+from atomlike.server.responses_body import split_body
 from atomlike.server.router import body as bodies
 from atomlike.server.router.failures import (
     CALL_FAILURES,
@@ -72,10 +75,8 @@ class RequestForwarder:
 
     async def generate(self, responses: StoredResponses) -> Response | None:
         """Answer a generating request. Returns None if the answer was streamed."""
-        body, turn = split_request(self._take_body()), None
-        if self._path == RESPONSES_PATH:
-            turn = responses.begin(self._request, body)
-            self._headers[ROUTER_STORES_HEADER] = "1"
+        turn = await self._begin_turn(responses) if self._path == RESPONSES_PATH else None
+        body = split_request(self._take_body())
         try:
             reply = await self._generate(body, turn)
         finally:
@@ -95,6 +96,15 @@ class RequestForwarder:
         self.stream_ending = "error"
         assert self._tracker is not None
         await self._request.events.end(self._unsent + self._tracker.error_events(error))
+
+    async def _begin_turn(self, responses: StoredResponses) -> ResponseTurn | None:
+        """Resolve the body's ids. A thread lets the event loop run between the passes over a large body."""
+        self._headers[ROUTER_STORES_HEADER] = "1"
+        data = self._take_body()
+        body = (
+            split_body(data) if len(data) <= SMALL_BODY_BYTES else await asyncio.to_thread(split_body, data)
+        )
+        return await responses.begin(self._request, body)
 
     def _take_body(self) -> bytes:
         """The body is kept for failovers, so it counts against the router's budget until the request ends."""
@@ -129,9 +139,9 @@ class RequestForwarder:
     def _track(self, body: Fields, turn: ResponseTurn | None) -> StreamTracker:
         bodies.ensure_seed(self._path, body)
         always_ids = not self._pool.has_tokenizer
-        return (
-            ResponsesTracker(body, turn, always_ids) if turn else StreamTracker(self._path, body, always_ids)
-        )
+        if self._path == RESPONSES_PATH:
+            return ResponsesTracker(body, turn, always_ids)
+        return StreamTracker(self._path, body, always_ids)
 
     async def _embed(self, body: bytes) -> Response:
         """An embedding is all prefill, so one worker makes it: a prefill worker, if there is one."""

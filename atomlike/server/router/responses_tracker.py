@@ -18,7 +18,7 @@ _ANSWERED = ("response.completed", "response.incomplete")
 class ResponsesTracker(StreamTracker):
     """Numbers the events, because workers group tokens differently, and stores the finished response."""
 
-    def __init__(self, body: Fields, turn: ResponseTurn, always_ids: bool) -> None:
+    def __init__(self, body: Fields, turn: ResponseTurn | None, always_ids: bool) -> None:
         # The ids of the items and the calls follow from the response's, so every worker makes the same ones.
         if bytes(body.get("request_id", b"null")) in (b"null", b'""'):
             body["request_id"] = secrets.token_hex(12)
@@ -39,7 +39,7 @@ class ResponsesTracker(StreamTracker):
         kind = read(event, "type", str)
         if kind == "response.created":
             self._created = bytes(event["response"])
-        elif kind in _ANSWERED:
+        elif kind in _ANSWERED and self._turn:
             self._turn.save(bytes(event["response"]))
         if not self._wants_ids:
             event.pop("token_ids", None)
