@@ -2,9 +2,11 @@
 
 Whatever pydantic or zod emits is accepted. Annotations are dropped, some keywords are said in other words,
 and a few that those libraries emit and no grammar can enforce, such as `uniqueItems`, are let go.
+docs/tool-calls.md lists those.
 """
 
 import functools
+import json
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
@@ -46,15 +48,19 @@ class _UnknownReference(Exception):
     pass
 
 
-def enforceable(schema: Any, root: Any, *, lenient: bool) -> dict[str, Any]:
+def enforceable(schema: Any, root: Any, *, lenient: bool, max_bytes: int) -> dict[str, Any]:
     """Rewrite `schema`, which is `root` or a part of it, so that it stands alone with what it refers to.
 
     A keyword that is malformed or cannot be enforced raises ValueError, or is dropped if `lenient` is set.
     """
-    rewriter = _Rewriter(root, lenient)
+    rewriter, definitions, size = _Rewriter(root, lenient), {}, 0
     try:
         result = rewriter.rewrite(schema)
-        definitions = {str(i): rewriter.rewrite(target) for i, target in enumerate(rewriter.targets)}
+        for i, target in enumerate(rewriter.targets):
+            definitions[str(i)] = rewritten = rewriter.rewrite(target)
+            # One target may lie inside another, so together they can be far larger than the schema.
+            if (size := size + len(json.dumps(rewritten, separators=(",", ":")))) > max_bytes:
+                raise ValueError(f"its definitions take over {max_bytes} bytes")
     except _UnknownReference:
         return dict(schema)  # llguidance also knows `$id` and `$anchor`, and otherwise names the reference.
     result = result if isinstance(result, dict) else {"allOf": [result]}
@@ -65,7 +71,7 @@ class _Rewriter:
     def __init__(self, root: Any, lenient: bool) -> None:
         self._root, self._lenient = root, lenient
         self._flattener = Flattener()
-        self._indices: dict[str, int] = {}
+        self._indices: dict[int, int] = {}  # by each target's `id`, since a reference has many spellings
         self.targets: list[Any] = []  # what the references point to; it grows as they are rewritten
 
     @functools.cached_property
@@ -135,13 +141,14 @@ class _Rewriter:
     def _rewrite_reference(self, kept: dict[str, Any]) -> None:
         if (reference := kept.get("$ref")) is None:
             return
-        if reference not in self._indices:
-            target = resolve(reference, self._root)
-            if target is None and not self._lenient:
+        if (target := resolve(reference, self._root)) is None:
+            if not self._lenient:
                 raise _UnknownReference
-            self._indices[reference] = len(self.targets)
-            self.targets.append(self._named.get(reference, True) if target is None else target)
-        kept["$ref"] = f"#/$defs/{self._indices[reference]}"
+            target = self._named.get(reference, True)
+        index = self._indices.setdefault(id(target), len(self.targets))
+        if index == len(self.targets):
+            self.targets.append(target)
+        kept["$ref"] = f"#/$defs/{index}"
 
     def _rewrite_string(self, kept: dict[str, Any]) -> None:
         name = kept.pop("format", None)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 _ESCAPE = r"\\(?:[pPux]\{[^{}]*\}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)"
 _TOKEN = re.compile(
-    rf"""(?P<set>\[(?:\^\]|\^?\]?(?:[^]\\]|\\.)*(?:\]|$)))
+    rf"""(?P<set>\[(?:\^\]|\^?\]?(?:[^]\\]|\\.)*(?:\]|\\?\Z)))
     | (?P<flags>\(\?[a-zA-Z]+\))
     | (?P<lookaround>\(\?<?[=!])
     | (?P<group>\((?:\?(?:P?<\w+>|[a-z-]*:|>))?)

@@ -43,7 +43,7 @@ def json_rule(schema: Any, field: str, *, root: Any = None, lenient: bool = Fals
         schema = json.loads(schema) if isinstance(schema, str) else {} if schema is True else schema
         if not isinstance(schema, Mapping):
             raise ValueError("it must be a JSON object")
-        rewritten = enforceable(schema, root or schema, lenient=lenient)
+        rewritten = enforceable(schema, root or schema, lenient=lenient, max_bytes=MAX_GRAMMAR_BYTES)
         options = {"x-guidance": _JSON_OPTIONS | {"lenient": lenient}}
         return "%json " + json.dumps(rewritten | options, allow_nan=False, separators=(",", ":"))
     except (ValueError, TypeError, OverflowError, RecursionError) as error:

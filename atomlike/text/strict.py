@@ -59,12 +59,12 @@ class _Builder:
 
     def define(self, body: str, form: str = "r{}") -> str:
         """Name a rule, or with the form "R{}" a lexeme. Equal ones share their name."""
-        if (form, body) not in self._names:
-            self._size += len(body)
-            if self._size > MAX_GRAMMAR_BYTES:
-                raise RequestError(
-                    "tools", f"the strict ones make a grammar of over {MAX_GRAMMAR_BYTES} bytes"
-                )
+        is_new = (form, body) not in self._names
+        # A repeat takes no room, but it took time to build, so it counts a little.
+        self._size += len(body) if is_new else len(body) // 16
+        if self._size > MAX_GRAMMAR_BYTES:
+            raise RequestError("tools", f"the strict ones make a grammar of over {MAX_GRAMMAR_BYTES} bytes")
+        if is_new:
             head = form.format(len(self._names))
             self._names[form, body] = head.partition("[")[0]
             self.rules[head] = body

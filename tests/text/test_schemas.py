@@ -1,6 +1,7 @@
 """Whatever pydantic or zod emits is accepted, and as much of it is enforced as a grammar can."""
 
 import enum
+import itertools
 import json
 import pathlib
 import sys
@@ -138,3 +139,21 @@ def test_a_format_is_refused_for_what_a_tool_is_forgiven(keywords, cause):
     with pytest.raises(RequestError, match=cause):
         json_rule(schema, "f")
     assert allowed(schema, ["b", 1], lenient=True) == ["b"]
+
+
+def test_a_set_that_is_never_closed_is_scanned_once():
+    """Trying again from each of its brackets would take minutes."""
+    with pytest.raises(RequestError, match="not closed"):
+        json_rule({"pattern": "[" * 2000 + "\\"}, "f")
+
+
+def test_references_cannot_multiply_the_work():
+    large = {"enum": ["a" * 20_000]}
+    spellings = ["".join(letters) for letters in itertools.product(("a", "%61"), repeat=5)]
+    schema = {"$defs": {"aaaaa": large}, "anyOf": [{"$ref": f"#/$defs/{it}"} for it in spellings]}
+    assert len(json_rule(schema, "f")) < 22_000
+    for _ in range(30):
+        large = {"items": large}
+    nested = large | {"anyOf": [{"$ref": "#" + "/items" * depth} for depth in range(1, 30)]}
+    with pytest.raises(RequestError, match="definitions take over"):
+        json_rule(nested, "f")
