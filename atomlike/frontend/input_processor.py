@@ -47,6 +47,10 @@ _PROMPT_TAIL_TOKENS = 32  # This many are enough to tell whether a prompt ends i
 _CONSTRAINT_KINDS = get_args(ConstraintKind)
 
 
+class TextTooLong(RequestError):
+    """A text is so far past its limit that it has not been tokenized."""
+
+
 class InlineBudgetExceeded(Exception):
     """The work would stall an event loop. Repeat it elsewhere, with a processor that is not `inline`."""
 
@@ -285,7 +289,7 @@ class InputProcessor:
                 # Cutting through a word may add a few tokens, which must not count against the text.
                 count += len(tokenizer.encode(text[start : start + _SLICE_CHARACTERS])) - 4
                 if count > limit:
-                    raise RequestError(field, f"is longer than the maximum context length, {limit} tokens")
+                    raise TextTooLong(field, f"is longer than the maximum context length, {limit} tokens")
         return text
 
     def _grammar(

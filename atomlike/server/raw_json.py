@@ -59,6 +59,8 @@ def split_request(data: bytes | Raw) -> Fields:
         fields = _split_within_limit(mask(data))
     except RequestError:
         raise
+    except json.JSONDecodeError as error:
+        raise RequestError("body", f"is not valid JSON: {error}") from None
     except (msgspec.DecodeError, ValueError, AttributeError, RecursionError):
         raise _not_an_object() from None
     return {unmask(name.encode()).decode(): Raw(unmask(bytes(value))) for name, value in fields.items()}

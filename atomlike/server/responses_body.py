@@ -112,10 +112,10 @@ def _list_parts(opening: bytes, items: list[bytes], closing: bytes) -> Iterator[
 def _in_chunks(parts: Iterable[bytes | memoryview]) -> Iterator[bytes]:
     """Join small parts and cut large ones, so that no chunk takes long to make."""
     chunk = bytearray()
-    for number, part in enumerate(map(memoryview, parts), 1):
+    for number, part in enumerate(parts, 1):
         while (room := _CHUNK_BYTES - len(chunk)) < len(part):
             yield bytes(chunk + part[:room])
-            chunk, part = bytearray(), part[room:]
+            chunk, part = bytearray(), memoryview(part)[room:]
         chunk += part
         if number % _PARTS_PER_CHUNK == 0:
             yield bytes(chunk)

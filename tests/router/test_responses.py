@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.router.fake_workers import FakeWorker, routed
 from tests.router.tools import in_a_loop
 
@@ -65,10 +67,11 @@ class DyingWorker(FakeWorker):
         return stream
 
 
+@pytest.mark.parametrize("store", [True, False])
 @in_a_loop
-async def test_a_stream_that_no_worker_can_finish_ends_as_a_failed_response():
+async def test_a_stream_that_no_worker_can_finish_ends_as_a_failed_response(store):
     async with routed(DyingWorker()) as client:
-        text = await (await client.post(PATH, json={"input": "Hello", "stream": True})).text()
+        text = await (await client.post(PATH, json={"input": "Hello", "stream": True, "store": store})).text()
         assert (await client.get(f"{PATH}/resp_k")).status == 404
     events = [json.loads(line[6:]) for line in text.splitlines() if line.startswith("data: ")]
     kinds = ["response.created", "error", "response.failed"]

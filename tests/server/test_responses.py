@@ -9,7 +9,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseItemList
 
-from tests.server.tools import FLAT_TOOLS, KEYS, SPEECH, refusal
+from tests.server.tools import FLAT_TOOLS, KEYS, SPEECH, TOOLS, refusal
 from tests.support.responses import final_response, said
 
 PATH = "/v1/responses"
@@ -271,7 +271,22 @@ def test_a_stream_resumes_from_any_token_with_the_same_items(server):
         ({"tools": [custom_tool("lark", "start: missing")]}, "tools[0].format.definition"),
         ({"tools": [custom_tool("regex", r"(a)\1")]}, "tools[0].format.definition"),
         ({"n": 2}, "n"),
+        ({"previous_input_messages": [{"role": "user"}]}, "previous_input_messages"),
+        ({"enable_response_messages": True}, "enable_response_messages"),
     ],
 )
 def test_a_refusal_names_its_field(server, body, field):
     assert refusal(server, PATH, {"input": "x"} | body) == (400, field)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({"input": "x", "tools": TOOLS}, b"tools[0].name: is required"),
+        ({"input": "x", "tools": FLAT_TOOLS, "tool_choice": TOOLS[0]}, b"tool_choice.name: is required"),
+        (b'{"input": "a\nb"}', b"is not valid JSON: Invalid control character at: line 1 column 13"),
+    ],
+)
+def test_a_common_mistake_is_explained(server, body, cause):
+    status, reply = server.request(PATH, body)
+    assert status == 400 and cause in reply

@@ -8,11 +8,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from atomlike.errors import RequestError
 from atomlike.server.response_store import ResponseStore, StoredResponse
 from atomlike.server.routes.responses.custom_input import CustomInputReader
 from atomlike.server.routes.responses.history import chat_messages, pack_reasoning
 from atomlike.server.routes.responses.request import ResponsesRequest
 from atomlike.server.routes.responses.tools import Toolbox
+from tests.server.tools import input_processor, prepare_body
 
 USER = {"role": "user", "content": "Hello"}
 
@@ -44,6 +46,16 @@ def test_an_image_from_a_tool_does_not_end_the_conversation():
     assert (
         result["content"][0]["text"] == "Here" and "input_image was left out" in result["content"][1]["text"]
     )
+
+
+def test_truncation_drops_old_turns_however_long_they_are():
+    inputs, last = input_processor(blocks=8), [{"role": "assistant", "content": "Hi"}, USER]
+    inputs.info = msgspec.structs.replace(inputs.info, max_model_len=128)
+    items = [{"role": "user", "content": "#" * (9 << 20)}, USER, *last]
+    prepared = prepare_body(inputs, "/v1/responses", {"input": items, "truncation": "auto"})
+    assert prepared.batch == prepare_body(inputs, "/v1/responses", {"input": items[1:]}).batch
+    with pytest.raises(RequestError, match="context length, 128 tokens"):
+        prepare_body(inputs, "/v1/responses", {"input": items[:1], "truncation": "auto"})
 
 
 def read_input(pieces):

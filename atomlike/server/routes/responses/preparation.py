@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from atomlike.errors import RequestError
 from atomlike.frontend.chat_input import ChatInput
-from atomlike.frontend.input_processor import InputProcessor, is_prefill_only
+from atomlike.frontend.input_processor import InputProcessor, TextTooLong, is_prefill_only
 from atomlike.protocol.executor import context_length
 from atomlike.protocol.sampling import SamplingParams
 from atomlike.protocol.token_ids import count_ids
@@ -19,7 +19,6 @@ from atomlike.server.reply import Json
 from atomlike.server.routes.responses.history import chat_messages
 from atomlike.server.routes.responses.request import ResponsesRequest, TextFormat, TextSettings
 from atomlike.server.routes.responses.tools import CallTarget, Toolbox, is_left_out
-from atomlike.server.routes.tokens import MAX_COUNTED
 from atomlike.text.lark_pattern import MAX_PATTERN_CHARACTERS
 from atomlike.text.template_probe import thinking_switch
 
@@ -111,14 +110,20 @@ def _encode_what_fits(inputs: InputProcessor, conversation: ChatInput, num_outpu
     def encode(start: int) -> bytes:
         kept = [each for each in messages[:start] if each["role"] in ("system", "developer")]
         shorter = replace(conversation, messages=[*kept, *messages[start:]])
-        return inputs.encode_chat(shorter, limit=MAX_COUNTED)
+        return inputs.encode_chat(shorter)
 
-    whole = encode(0)
-    starts = [i for i, message in enumerate(messages) if message["role"] == "user"]
-    if count_ids(whole) <= room or not starts:
+    def encode_if_it_fits(start: int) -> bytes | None:
+        try:
+            prompt = encode(start)
+        except TextTooLong:
+            return None
+        return prompt if count_ids(prompt) <= room else None
+
+    if (whole := encode_if_it_fits(0)) is not None:
         return whole
-    # If not even the last turn fits, it is still returned, and is refused as any long prompt is.
-    first = bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: count_ids(encode(start)) <= room)
+    # If not even the last turn fits, it is still encoded, and is refused as any long prompt is.
+    starts = [i for i, message in enumerate(messages) if message["role"] == "user"] or [0]
+    first = bisect_left(starts, True, hi=len(starts) - 1, key=lambda i: encode_if_it_fits(i) is not None)
     return encode(starts[first])
 
 

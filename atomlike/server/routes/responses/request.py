@@ -121,6 +121,8 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
     prompt_logprobs: int | None = None
     return_tokens_as_token_ids: bool = False
     prompt_cache_options: PromptCacheOptions | None = None
+    previous_input_messages: Any = None
+    enable_response_messages: bool = False
     # The process that has the store sets these. The first is what `previous_response_id` stands for.
     previous_items: list[InputItem] = []
     created_at: int | None = None
@@ -138,6 +140,8 @@ class ResponsesRequest(OpenAIRequest, kw_only=True):
             ("stream_options.continuous_usage_stats", counts_usage, "only the last event has usage"),
             ("prompt_logprobs", self.prompt_logprobs is not None, "use /v1/chat/completions"),
             ("return_tokens_as_token_ids", self.return_tokens_as_token_ids, "use return_token_ids"),
+            ("previous_input_messages", self.previous_input_messages, "put the history in input"),
+            ("enable_response_messages", self.enable_response_messages, "use return_token_ids"),
             ("n", self.n not in (None, 1), "a response has no choices"),
         ):
             if value:

@@ -69,8 +69,10 @@ class Toolbox:
             if tool.type not in _CALL_TYPES:
                 raise _unsupported(tool.type, at)
             own_name = TOOL_SEARCH if tool.type == TOOL_SEARCH else tool.name
-            name = function_name(own_name or "", namespace)
-            if not own_name or (name in self.targets and not may_repeat):
+            if not own_name:
+                raise _no_name(at)
+            name = function_name(own_name, namespace)
+            if name in self.targets and not may_repeat:
                 raise RequestError(f"{at}.name", "must be a name that no other tool has")
             description = "\n\n".join(filter(None, (preface, tool.description)))
             self.functions[name] = {"name": name, "description": description} | _signature(tool, at)
@@ -118,7 +120,8 @@ class Toolbox:
         if choice.type == "namespace":
             found = [name for name, target in self.targets.items() if target.namespace == choice.name]
         elif choice.type in _CALL_TYPES:
-            wanted = choice.name or choice.type
+            if not (wanted := TOOL_SEARCH if choice.type == TOOL_SEARCH else choice.name):
+                raise _no_name(field)
             exact = function_name(wanted, choice.namespace)
             alike = (name for name, target in self.targets.items() if target.name == wanted)
             found = [exact] if exact in self.targets else [] if choice.namespace else list(alike)
@@ -175,6 +178,10 @@ def _pattern(wanted: CustomToolFormat, field: str) -> str:
     except ValueError as error:
         raise RequestError(field, f"cannot be enforced: {error}") from None
     return pattern
+
+
+def _no_name(field: str) -> RequestError:
+    return RequestError(f"{field}.name", "is required beside type; only chat completions nest it in function")
 
 
 def _unsupported(kind: str, field: str) -> RequestError:
