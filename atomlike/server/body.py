@@ -16,6 +16,11 @@ T = TypeVar("T")
 
 # The keys of these objects are fields too, so the same rules apply inside them.
 _NESTED_FIELDS = ("sampling_params", "structured_outputs", "stream_options", "tool_choice")
+# These hold schemas and the arguments of calls. They only become text, so their numbers may be of any size.
+_ANY_NUMBER_FIELDS = (
+    *("messages", "tools", "response_format", "text", "output_config", "output_format"),
+    *("json_schema", "guided_json", "structured_outputs"),
+)
 
 
 def parse(body: bytes | bytearray, kind: type[T]) -> T:
@@ -66,7 +71,7 @@ def _check_shape(field: str, items: Any, depth: int) -> None:
         raise RequestError(field, f"is nested more than {MAX_NESTING} deep")
     for item in items:
         if type(item) is int:
-            if not -(2**63) <= item < 2**64:
+            if not -(2**63) <= item < 2**64 and field not in _ANY_NUMBER_FIELDS:
                 raise RequestError(field, "has a whole number that does not fit in 64 bits")
         elif type(item) is list:
             _check_shape(field, item, depth + 1)

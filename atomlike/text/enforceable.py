@@ -94,7 +94,7 @@ class _Rewriter:
         kept = {}
         for key, value in self._in_other_words(schema).items():
             value = list(value) if isinstance(value, tuple) else value
-            if key in _KEYWORDS and isinstance(value, _KEYWORDS[key]):
+            if key in _KEYWORDS and _is_well_formed(key, value):
                 kept[key] = self._rewrite_parts(key, value) if key in _SUBSCHEMAS else value
             elif key in _KEYWORDS and not self._lenient:
                 raise ValueError(f"{key!r} cannot be {value!r:.80}")
@@ -166,6 +166,13 @@ class _Rewriter:
             if self._lenient:
                 return None
             raise
+
+
+def _is_well_formed(key: str, value: Any) -> bool:
+    """To Python a boolean is a number. Of the numeric keywords, only draft 4's `exclusive*` take one."""
+    if isinstance(value, bool) and _KEYWORDS[key] is _NUMBER:
+        return key.startswith("exclusive")
+    return isinstance(value, _KEYWORDS[key])
 
 
 def _is_closed_object(schema: Any) -> bool:

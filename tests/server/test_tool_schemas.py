@@ -50,6 +50,7 @@ def test_keywords_that_llguidance_lacks_are_accepted_in_tools_and_in_formats(ser
         "id": {"type": "string", "format": "uuid4"},
         "mail": {"type": "string", "pattern": r"^(?!\.)[a-z.]{1,3}@[a-z]$"},
         "size": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        "wide": {"type": "integer", "exclusiveMaximum": 2**128},
         "counts": {"type": "object", "propertyNames": {"type": "string"}},
     }
     schema = {"type": "object", "properties": properties, "required": list(properties)}
@@ -61,6 +62,22 @@ def test_keywords_that_llguidance_lacks_are_accepted_in_tools_and_in_formats(ser
     ):
         reply = server.json(CHAT, {"messages": HELLO, "max_tokens": 2, "min_tokens": 2} | fields)
         assert reply["usage"]["completion_tokens"] == 2
+
+
+def test_a_number_of_over_64_bits_may_be_in_a_schema_and_in_an_earlier_call(server):
+    schema = {"type": "object", "properties": {"n": {"type": "integer", "maximum": 2**64}}}
+    used = {
+        "role": "assistant",
+        "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {"n": 9**30}}],
+    }
+    tools = [{"name": "f", "input_schema": schema}]
+    assert server.json("/v1/messages", {"messages": [*HELLO, used], "tools": tools, "max_tokens": 1})["usage"]
+    tools = [{"type": "function", "name": "f", "parameters": schema}]
+    text = {"format": {"type": "json_schema", "name": "f", "schema": schema}}
+    reply = server.json(
+        "/v1/responses", {"input": "?", "tools": tools, "text": text, "max_output_tokens": 16}
+    )
+    assert reply["tools"][0]["parameters"] == schema
 
 
 def test_generate_takes_sglangs_ebnf(server):

@@ -130,6 +130,7 @@ def test_shapes_that_zod_and_others_emit(schema, good, bad, lenient):
         ({"not": {"const": "a"}}, "no grammar can enforce 'not'"),
         ({"if": {"const": "a"}, "then": False}, "no grammar can enforce 'then'"),
         ({"required": True}, "'required' cannot be True"),
+        ({"multipleOf": True}, "'multipleOf' cannot be True"),
         ({"pattern": "(a"}, "unbalanced parentheses"),
         ({"pattern": "*.txt"}, "repeats nothing"),
     ],

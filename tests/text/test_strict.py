@@ -216,4 +216,6 @@ def test_definitions_that_every_parameter_repeats_are_refused_early(rig):
 def test_equal_parameters_cannot_repeat_the_work_of_a_definition_without_end(rig):
     shared = {"$defs": {"big": {"enum": [0, "a" * 100_000]}}}
     with pytest.raises(RequestError, match="strict ones make a grammar of over"):
-        rig.start("qwen3_coder", {"f": closed({f"{i}": {"$ref": "#/$defs/big"} for i in range(99)}, **shared)})
+        rig.start(
+            "qwen3_coder", {"f": closed({f"{i}": {"$ref": "#/$defs/big"} for i in range(99)}, **shared)}
+        )
