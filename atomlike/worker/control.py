@@ -77,11 +77,13 @@ class RankControl:
     def _sleep(self, keep_weights: bool) -> None:
         self._is_asleep = True
         self._runner.drop_addresses()
-        self._together(lambda: self._kv_cache.release(keep_values=False))
         if not keep_weights:
             self._lost |= self._parts
-        self._together(lambda: self._weights.release(keep_weights))
-        self._runner.free_cached_memory()
+        try:
+            self._together(lambda: self._kv_cache.release(keep_values=False))
+            self._together(lambda: self._weights.release(keep_weights))
+        finally:
+            self._runner.free_cached_memory()
 
     def _wake_up(self, command: WakeUp) -> None:
         if command.weights:
@@ -120,16 +122,14 @@ class RankControl:
         tensors = as_stored(list_staged(Path(command.path), command.tensors), checkpoint.spec, served.tensors)
         given = self._together(lambda: WeightFiles.of(replace(checkpoint, tensors=tensors)))
         try:
-            self._together(lambda: self._writer.check(given, self._parts))
-            return given, self._parts
+            files, parts = given, self._parts
+            read = self._together(lambda: self._writer.check(files, parts))
         except _Failed:  # They are not a whole model. If something else is wrong, the next check says what.
-            pass
-        files = served.overlaid(given, checkpoint.spec.tie_word_embeddings)
-        parts = self._parts & set(map(part_of, given.tensors))
-        read = self._together(lambda: self._writer.check(files, parts))
-        unread = {
-            name for name in given.tensors.keys() - read - served.tensors.keys() if not is_skipped(name)
-        }
+            files = served.overlaid(given, checkpoint.spec.tie_word_embeddings)
+            parts = self._parts & set(map(part_of, given.tensors))
+            read = self._together(lambda: self._writer.check(files, parts))
+        known = read.union(served.tensors, checkpoint.tensors or ())
+        unread = {name for name in given.tensors.keys() - known if not is_skipped(name)}
         if unknown := set.intersection(*self._parallel.share(unread, set[str])):
             raise _Failed(f"the model has no tensor named {min(unknown)!r:.200}")
         return files, parts

@@ -117,6 +117,7 @@ def test_a_refused_update_names_its_cause_and_writes_nothing(tmp_path):
     tensors = {
         "no tensor named 'model.layers.1.mlp.typo'": {last: new[last], "model.layers.1.mlp.typo": new[last]},
         "no tensor named 'model.layers.7": {last.replace("1", "7"): new[last]},
+        "no tensor named 'model.layers.2": new | {last.replace("1", "2"): new[last]},  # a deeper model
         f"tensor {last} is int64": {last: new[last].long()},
     }
     with mock.patch.object(Weight, "copy_from", side_effect=AssertionError):

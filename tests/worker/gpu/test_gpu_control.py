@@ -63,6 +63,19 @@ def test_waking_can_be_tried_again_if_the_device_is_full():
     agree(run_steps(runner, 2), old)
 
 
+def test_the_graphs_memory_is_given_up_even_if_the_host_has_no_room_for_the_weights():
+    runner = gpu_runner("llama", fake_gpu=FakeGpu())
+    control, old = RankControl(runner), run_steps(runner, 2)
+    with (
+        mock.patch("atomlike.worker.releasable._bytes_of", side_effect=MemoryError),
+        mock.patch.object(runner.device, "free_cached_memory") as free_cached_memory,
+    ):
+        assert "MemoryError" in control.run(Sleep(keep_weights=True)).error
+    free_cached_memory.assert_called_once()  # Otherwise waking would capture into a pool that has gone.
+    assert not control.run(WAKE).is_asleep
+    agree(run_steps(runner, 2), old)
+
+
 def _on_triton(device):
     with mock.patch.dict("os.environ", ATOMLIKE_BACKEND="triton"):
         assert sleep_and_update("llama", device, steps=((0,), (0,))).info.mono.enabled
