@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, groupby
-from typing import Any
+from typing import Any, Self
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from atomlike.frontend.completion_output import CompletionOutput, by_token
 from atomlike.protocol.plan import Logprobs
@@ -67,6 +67,11 @@ class Output(Struct, kw_only=True, dict=True):
         return *super().__reduce__()[:2], {
             name: getattr(self, name) for name in ("outputs", "prompt", "finished")
         }
+
+    def __copy__(self) -> Self:
+        duplicate = structs.replace(self)
+        duplicate.__dict__.update(self.__dict__)
+        return duplicate
 
 
 class EmbeddingVector(Struct):

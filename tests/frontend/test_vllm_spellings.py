@@ -1,5 +1,6 @@
 """Scripts that were written for vLLM's `LLM` and `AsyncLLM`."""
 
+import copy
 import pickle
 
 import pytest
@@ -30,8 +31,8 @@ def test_with_vllms_keyword_each_prompt_has_one_result_that_holds_its_choices(ll
             assert list(by_token) == list(dict.fromkeys([token, *score.top_ids]))
             assert (by_token[token].logprob, by_token[score.top_ids[1]].rank) == (score.logprob, 2)
             assert by_token[token].decoded_token
-    sent = pickle.loads(pickle.dumps(theirs))
-    assert sent == theirs and (sent[0].outputs, sent[0].prompt) == (theirs[0].outputs, "the sea")
+    for sent in (pickle.loads(pickle.dumps(theirs[0])), copy.copy(theirs[0])):
+        assert (sent, sent.outputs, sent.prompt) == (theirs[0], theirs[0].outputs, "the sea")
 
 
 def test_a_stop_reason_is_the_string_or_the_token(llm):
