@@ -66,9 +66,8 @@ def _check_inputs(cell: Cell) -> None:
     """Check the workload and the GSM8K inputs before the model loads, which can take an hour."""
     workload = cell.spec.workload
     if workload.dataset_name == "sharegpt" and workload.dataset_path:
-        read_sharegpt(
-            Path(workload.dataset_path)
-        )  # Which conversations fit depends on the model's tokenizer.
+        # The file is only read, because the model's tokenizer decides which conversations fit.
+        read_sharegpt(Path(workload.dataset_path))
     else:
         make_conversations(replace(workload, num_prompts=1), Vocabulary([0]))
     if gate := cell.spec.gates.gsm8k:
