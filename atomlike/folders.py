@@ -27,11 +27,12 @@ def nest_in(folder: Path) -> None:
     _own_folder = folder
 
 
-def make_folder() -> Path:
+def make_folder(*, for_sockets: bool = True) -> Path:
     if _own_folder is not None:
         return Path(tempfile.mkdtemp(prefix="", dir=_own_folder))
     root = tempfile.gettempdir()
-    root = root if len(os.fsencode(root)) <= _LONGEST_TEMP_DIR else "/tmp"
+    if for_sockets and len(os.fsencode(root)) > _LONGEST_TEMP_DIR:
+        root = "/tmp"
     _remove_abandoned(Path(root))
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=root))
     try:

@@ -24,7 +24,7 @@ from atomlike.frontend.request_size import request_bytes
 from atomlike.frontend.routing import best_target, prefix_hashes, record_choice
 from atomlike.frontend.seeds import RequestSeeds
 from atomlike.frontend.tasks import all_or_none
-from atomlike.frontend.worker_control import Mode, WorkerControl
+from atomlike.frontend.worker_control import WorkerControl
 from atomlike.protocol import metrics
 from atomlike.protocol.engine_messages import (
     AbortRequest,
@@ -72,7 +72,7 @@ class EngineClient:
     def __init__(self, config: EngineConfig) -> None:
         self._loop = asyncio.get_running_loop()
         self.output_budget = OutputBudget()
-        self.workers = WorkerControl(self._end_requests, self._control_workers)
+        self.workers = WorkerControl(self)
         self._num_held = self._held_bytes = 0  # These count the requests that wait for `workers`.
         self._ids = itertools.count()
         self._seeds = None if config.seed is None else RequestSeeds(config.seed)
@@ -195,6 +195,25 @@ class EngineClient:
     async def reset_prefix_cache(self) -> None:
         await self._control(ResetPrefixCache)
 
+    def abort_all(self) -> None:
+        for entry in list(self._open.values()):
+            entry.collector.abort()
+
+    async def wait_until_idle(self) -> None:
+        while self._open and not self._dead.is_set():
+            await asyncio.sleep(_DRAIN_TICK_S)
+
+    async def control_workers(self, command: WorkerCommand) -> list[WorkerState]:
+        """Only `workers` may call this, because no request may be open."""
+        try:
+            replies = await self._control(partial(ControlWorkers, command=command))
+        except RequestError as error:  # The engine refuses no such command, so it has stopped.
+            raise EngineError(str(error)) from None
+        states = [reply.state for reply in replies if reply.state]
+        self.info = structs.replace(self.info, fingerprint=states[0].fingerprint)
+        self.transfer_info = self.transfer_info and self.transfer_info | {"model": states[0].fingerprint}
+        return states
+
     async def wait_dead(self) -> str:
         """Wait until an engine process has ended or the client has been closed, and return the cause."""
         await self._dead.wait()
@@ -202,7 +221,7 @@ class EngineClient:
 
     async def close(self) -> None:
         self._die("the engine has been closed")
-        self.workers.close()
+        self.workers.staging.close()
         await asyncio.gather(*(replica.close() for replica in self._replicas))
 
     def _replicas_of(self, rank: int | None) -> list[EngineProcess]:
@@ -237,25 +256,14 @@ class EngineClient:
         """Have every replica run a command."""
 
         async def ask(replica: EngineProcess) -> EngineReply:
-            if self._cause_of_death:
+            id = next(self._ids)
+            if not self._cause_of_death:
+                replica.send(command_with_id(id))
+            if self._cause_of_death:  # A command that could not be sent has set it just now.
                 raise RequestError(None, self._cause_of_death, 503)
-            replica.send(command_with_id(id := next(self._ids)))
             return await self._reply(id)
 
         return await all_or_none([ask(replica) for replica in self._replicas])
-
-    async def _control_workers(self, command: WorkerCommand) -> list[WorkerState]:
-        replies = await self._control(partial(ControlWorkers, command=command))
-        states = [reply.state for reply in replies if reply.state]
-        self.info = structs.replace(self.info, fingerprint=states[0].fingerprint)
-        self.transfer_info = self.transfer_info and self.transfer_info | {"model": states[0].fingerprint}
-        return states
-
-    async def _end_requests(self, mode: Mode) -> None:
-        for entry in list(self._open.values()) if mode == "abort" else ():
-            entry.collector.abort()
-        while self._open and not self._dead.is_set():
-            await asyncio.sleep(_DRAIN_TICK_S)
 
     async def _hold(self, request: EngineCoreRequest, limited: bool) -> None:
         """Keep a request back until the workers have carried out their commands."""

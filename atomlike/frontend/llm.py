@@ -8,7 +8,7 @@ from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
-from atomlike.errors import RequestError
+from atomlike.errors import EngineError, RequestError
 from atomlike.frontend.async_llm import (
     AsyncLLM,
     ChatOptions,
@@ -20,8 +20,9 @@ from atomlike.frontend.batches import naming_prompt
 from atomlike.frontend.call_arguments import Prompt, as_batch, either, read_prompt
 from atomlike.frontend.outputs import EmbeddingOutput, Output, WholeChoice
 from atomlike.frontend.progress import Advance, batch_progress
+from atomlike.frontend.staged_tensors import stage_tensors
 from atomlike.frontend.tasks import all_or_none
-from atomlike.frontend.worker_control import NewWeights
+from atomlike.frontend.worker_control import NewWeights, WorkerControl
 from atomlike.protocol.sampling import SamplingParams
 
 if TYPE_CHECKING:
@@ -37,6 +38,10 @@ class _BatchLLM(AsyncLLM):
     @property
     def inputs(self) -> "InputProcessor":
         return self._parts.inputs
+
+    @property
+    def workers(self) -> WorkerControl:
+        return self._parts.engine.workers
 
     async def complete(self, batch: list["ProcessedRequest"], advance: Advance) -> list[list[Output]]:
         async def complete_one(index: int) -> list[Output]:
@@ -153,7 +158,14 @@ class LLM:
 
     def update_weights(self, weights: NewWeights) -> None:
         """Load a folder's or a hub id's weights, or some named tensors, in place of the current ones."""
-        self._wait(self._llm.update_weights(weights))
+        if isinstance(weights, str | PathLike):
+            self._wait(self._llm.update_weights(weights))
+            return
+        # The tensors are read on this thread, which has the trainer's device and stream, and gets Ctrl-C.
+        workers = self._llm.workers
+        with workers.staging.new_file() as path:
+            command = stage_tensors(weights, path)
+        self._wait(workers.update_weights(command, "wait"))
 
     def sleep(self, level: int = 1) -> None:
         """Free the KV cache and the device's memory. Level 1 keeps the weights on the host; 2 drops them."""
@@ -180,6 +192,9 @@ class LLM:
             return self._wait(self._llm.complete(batch, advance))
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        if not self._finalize.alive:
+            work.close()
+            raise EngineError("the engine has been closed")
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
             return future.result()

@@ -5,17 +5,23 @@ requests that arrive meanwhile wait until it is done.
 """
 
 import asyncio
-import itertools
-from collections.abc import Awaitable, Callable, Collection
+import logging
+from collections.abc import Collection
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
 from atomlike import hub
 from atomlike.errors import ConfigError, EngineError, RequestError
-from atomlike.folders import make_folder, remove_folder
-from atomlike.frontend.staged_tensors import NamedTensors, stage_tensors
-from atomlike.protocol.worker_control import LoadCheckpoint, Sleep, WakeUp, WorkerCommand, WorkerState
+from atomlike.frontend.staged_tensors import NamedTensors, StagingFolder, check_unicode, stage_tensors
+from atomlike.protocol.worker_control import (
+    LoadCheckpoint,
+    LoadTensors,
+    Sleep,
+    WakeUp,
+    WorkerCommand,
+    WorkerState,
+)
 
 NewWeights = str | PathLike[str] | NamedTensors
 Mode = Literal["wait", "abort"]  # This is what happens to the requests that are open.
@@ -23,22 +29,27 @@ Mode = Literal["wait", "abort"]  # This is what happens to the requests that are
 _TAGS = ("weights", "kv_cache")
 _ASLEEP = "the engine is asleep; wake it up first"
 
+logger = logging.getLogger(__name__)
+
+
+class Replicas(Protocol):
+    def abort_all(self) -> None: ...
+
+    async def wait_until_idle(self) -> None:
+        """Return once no request is open."""
+
+    async def control_workers(self, command: WorkerCommand) -> list[WorkerState]:
+        """Give the command to every replica. Raises `EngineError` if one has died."""
+
 
 class WorkerControl:
-    def __init__(
-        self,
-        end_requests: Callable[[Mode], Awaitable[None]],
-        send: Callable[[WorkerCommand], Awaitable[list[WorkerState]]],
-    ) -> None:
-        """`end_requests` returns once none is open. `send` gives a command to every replica."""
+    def __init__(self, replicas: Replicas) -> None:
         self.is_asleep = False
         self.problem: str | None = None  # This says why the engine has no weights to serve.
         self.pending: set[asyncio.Task[None]] = set()  # New requests must wait for these.
-        self._end_requests, self._send = end_requests, send
+        self.staging = StagingFolder()
+        self._replicas = replicas
         self._turn = asyncio.Lock()
-        self._folder: Path | None = None
-        self._file_numbers = itertools.count()
-        self._staged: set[Path] = set()  # Workers may read these files of earlier updates again.
 
     @property
     def refusal(self) -> str | None:
@@ -57,39 +68,40 @@ class WorkerControl:
         if self.is_asleep or self.pending:
             await self._run(WakeUp("weights" in tags, "kv_cache" in tags), "wait")
 
-    async def update_weights(self, weights: NewWeights, mode: Mode) -> None:
+    async def update_weights(self, weights: NewWeights | LoadTensors, mode: Mode) -> None:
         """The old weights go on serving while the new ones are downloaded or staged."""
         _check_mode(mode)
-        if isinstance(weights, str | PathLike):
-            await self._run(await asyncio.to_thread(_fetch, fspath(weights)), mode)
-            return
-        self._folder = self._folder or make_folder()
-        path = self._folder / f"tensors-{next(self._file_numbers)}"
-        try:
-            command = await asyncio.to_thread(stage_tensors, weights, path)
-        except BaseException as error:
-            path.unlink(missing_ok=True)
-            if isinstance(error, OSError):
-                raise _refused(f"the tensors could not be written to {path}: {error}") from None
-            raise
-        await self._run(command, mode, path)
+        command: WorkerCommand
+        if isinstance(weights, LoadTensors):
+            command = weights
+        elif isinstance(weights, str | PathLike):
+            command = await asyncio.to_thread(_fetch, fspath(weights))
+        else:
+            with self.staging.new_file() as path:
+                command = await asyncio.to_thread(stage_tensors, weights, path)
+        await self._run(command, mode)
 
-    def close(self) -> None:
-        if self._folder:
-            remove_folder(self._folder)
-
-    async def _run(self, command: WorkerCommand, mode: Mode, staged: Path | None = None) -> None:
+    async def _run(self, command: WorkerCommand, mode: Mode) -> None:
         """A command is carried out even if its caller leaves, so that the engine's state is always known."""
-        task = asyncio.create_task(self._carry_out(command, mode, staged))
+        task = asyncio.create_task(self._carry_out(command))
         self.pending.add(task)
         task.add_done_callback(self.pending.remove)
-        await asyncio.shield(task)
+        if mode == "abort":  # This cannot wait for its turn, as an earlier command may wait for the requests.
+            self._replicas.abort_all()
+        try:
+            await asyncio.shield(task)
+        except asyncio.CancelledError:
+            task.add_done_callback(_log_failure)
+            raise
 
-    async def _carry_out(self, command: WorkerCommand, mode: Mode, staged: Path | None) -> None:
+    async def _carry_out(self, command: WorkerCommand) -> None:
         async with self._turn:
-            await self._end_requests(mode)
-            states = await self._send(command)
-            self._take(states, staged)
+            await self._replicas.wait_until_idle()
+            states = await self._replicas.control_workers(command)
+            self._take(states)
+            if isinstance(command, LoadTensors):
+                self.staging.mark_loaded(Path(command.path))
+            self.staging.remove_unused({Path(path) for state in states for path in state.files})
         error = next(filter(None, (state.error for state in states)), None)
         if error is None:
             return
@@ -103,17 +115,17 @@ class WorkerControl:
             raise EngineError(f"the update has failed: {error}. Now {self.problem}")
         raise _refused(error)
 
-    def _take(self, states: list[WorkerState], staged: Path | None) -> None:
+    def _take(self, states: list[WorkerState]) -> None:
         self.is_asleep = any(state.is_asleep for state in states)
         cause = next(filter(None, (state.lost_weights for state in states)), None)
         if cause is None and len({state.fingerprint for state in states}) > 1:
             cause = "an update has reached only some of its replicas"
         self.problem = cause and f"the engine cannot serve until its weights are updated, because {cause}"
-        in_use = {Path(path) for state in states for path in state.files}
-        known = self._staged | ({staged} if staged else set())
-        for path in known - in_use:
-            path.unlink(missing_ok=True)
-        self._staged = known & in_use
+
+
+def _log_failure(task: asyncio.Task[None]) -> None:
+    if not task.cancelled() and (error := task.exception()):
+        logger.warning("after its caller had left, %s", error)
 
 
 def _check_mode(mode: str) -> None:
@@ -130,7 +142,9 @@ def _fetch(model: str) -> LoadCheckpoint:
     except (OSError, ValueError) as error:
         raise _refused(str(error)) from None
     # The ranks may have another working directory, or be on hosts that need their own download.
-    return LoadCheckpoint(model, revision) if revision else LoadCheckpoint(str(folder.absolute()), None)
+    model = model if revision else str(folder.absolute())
+    check_unicode(model)
+    return LoadCheckpoint(model, revision)
 
 
 def _refused(cause: str) -> RequestError:

@@ -3,7 +3,10 @@
 import asyncio
 import json
 import shutil
+import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 from safetensors.torch import load_file
@@ -65,7 +68,7 @@ def test_tensors_are_staged_only_for_as_long_as_they_are_the_weights(llm, wanted
     for folder, expected in zip((NEW(), OLD()), reversed(wanted["scored"]), strict=True):
         llm.update_weights(pair for pair in load_file(folder / "model.safetensors").items())
         assert answer(llm) == expected
-    staging = llm._llm._parts.engine.workers._folder
+    staging = llm._llm.workers.staging.path
     assert len(list(staging.glob("tensors-*"))) == 1
     llm.update_weights(NEW())
     assert not list(staging.glob("tensors-*"))
@@ -82,12 +85,68 @@ def test_no_request_sees_two_versions(llm, wanted):
         running = engine.generate(pd.ids(70), LONG)
         first = await anext(running)
         update = asyncio.create_task(engine.update_weights(NEW()))
-        while not engine._parts.engine.workers.pending:
+        while not engine.workers.pending:
             await asyncio.sleep(0)
         update.cancel()  # A caller that leaves does not stop it.
         return await asyncio.gather(whole(running, [first]), whole(engine.generate(pd.ids(70), LONG)))
 
     assert tuple(llm._wait(overlap())) == wanted["long"]
+
+
+def test_a_failure_is_logged_if_its_caller_has_left(llm):
+    async def leave():
+        update = asyncio.create_task(llm._llm.update_weights(tiny("qwen2")))
+        while not llm._llm.workers.pending:
+            await asyncio.sleep(0)
+        update.cancel()
+
+    with mock.patch("atomlike.frontend.worker_control.logger") as logger:
+        llm._wait(leave())
+        wait_until(lambda: "of another model" in str(logger.warning.call_args), "the warning")
+
+
+def test_a_command_that_aborts_does_not_wait_behind_one_that_waits(llm):
+    engine = llm._llm
+
+    async def finish_reason():
+        running = engine.generate(pd.ids(70), LONG)
+        await anext(running)
+        await asyncio.gather(engine.sleep(), engine.sleep(mode="abort"))
+        return [part.finish_reason async for part in running][-1]
+
+    assert llm._wait(finish_reason()) == "abort"
+
+
+def test_a_generator_of_tensors_runs_on_the_callers_thread_and_raises_there(llm, wanted):
+    def tensors():  # A trainer's device, stream and `no_grad` all belong to its thread.
+        assert threading.current_thread() is threading.main_thread()
+        yield from load_file(NEW() / "model.safetensors").items()
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        llm.update_weights(tensors())
+    assert answer(llm) == wanted["scored"][0]
+    assert not list(llm._llm.workers.staging.path.glob("tensors-*"))
+
+
+def test_a_folder_whose_name_is_not_unicode_is_refused(llm, tmp_path):
+    with pytest.raises(RequestError, match="not valid Unicode"):
+        llm.update_weights(shutil.copytree(NEW(), tmp_path / "step\udcff"))
+
+
+def test_tensors_go_to_a_temporary_folder_of_any_length_and_a_lost_engine_says_so(tmp_path, monkeypatch):
+    (folder := tmp_path / ("long" * 20)).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    with LLM(OLD(), **SETTINGS) as llm:
+        llm.update_weights(load_file(NEW() / "model.safetensors"))
+        assert list(folder.glob("*/tensors-*"))
+        engine = llm._llm._parts.engine
+        monkeypatch.setattr(engine._replicas[0]._child, "send", mock.Mock(side_effect=MemoryError))
+        # A RequestError would promise that the old weights are serving.
+        with pytest.raises(EngineError, match="could not be sent"):
+            llm._wait(asyncio.wait_for(llm._llm.update_weights(OLD()), 30))
+    with pytest.raises(EngineError, match="closed"):
+        llm.sleep()
 
 
 @pytest.mark.parametrize(
@@ -100,6 +159,7 @@ def test_no_request_sees_two_versions(llm, wanted):
         ({"model.norm.weight": "text"}, "is not a whole tensor"),
         ([("a", [1.0]), ("a", [1.0])], "twice"),
         ({}, "has no tensors"),
+        ({"a\ud800": [1.0]}, "not valid Unicode"),
         (7, "must be a folder"),
     ],
 )
