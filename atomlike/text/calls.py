@@ -40,10 +40,15 @@ def _arguments(out: OutputScanner, sink: Callable[[str], None]) -> Read[bool]:
     return (yield from out.json_value(sink))
 
 
-def _scalar(out: OutputScanner) -> Read[bool]:
-    """Skip a number, a boolean or null."""
+def _other_value(out: OutputScanner, may_be_scalar: bool) -> Read[str | None]:
+    """Read the value of a key that is no part of a call's format. A scalar is a number, a boolean or null."""
+    pieces: list[str] = []
+    if (yield from out.json_value(pieces.append)):
+        return "".join(pieces)
+    if not may_be_scalar:
+        return None
     text, marker = yield from out.look_for(",", "}")
-    return bool(marker and re.fullmatch(r"[\w.+-]+\s*", text) and out.take(len(text)))
+    return out.take(len(text)) if marker and re.fullmatch(r"[\w.+-]+\s*", text) else None
 
 
 def _json_call(out: OutputScanner, known_only: bool) -> Read[bool]:
@@ -55,6 +60,7 @@ def _json_call(out: OutputScanner, known_only: bool) -> Read[bool]:
     if not (yield from out.accept("{")):
         return False
     name, early, has_arguments, is_enforced = None, list[str](), False, True
+    others: dict[str, str] = {}
     while True:
         key = yield from _json_string(out)
         if key is None or not (yield from out.accept(":")):
@@ -75,14 +81,17 @@ def _json_call(out: OutputScanner, known_only: bool) -> Read[bool]:
                 return False
         elif key == "type":
             is_enforced &= (yield from _json_string(out)) == "function"
-        elif (yield from out.json_value(drop)) or ((name or not known_only) and (yield from _scalar(out))):
-            is_enforced = False
+        elif value := (yield from _other_value(out, bool(name) or not known_only)):
+            is_enforced, others[key] = False, value
         else:
             return False
         if not (yield from out.accept(",")):
             break
     if name and not has_arguments and (out.text.strip() or not out.ended or out.finished):
-        out.arguments("{}")
+        # A model may put the arguments beside the name.
+        known = out.tools[name].parameters if name in out.tools else ()
+        pairs = (f"{json.dumps(key)}: {value}" for key, value in others.items() if key in known)
+        out.arguments("{" + ", ".join(pairs) + "}")
     if not ((yield from out.accept("}")) and name):
         return False
     yield from out.accept("}")  # This is a wrapper's, or one too many.

@@ -258,3 +258,14 @@ def test_a_slip_in_a_call_loses_no_argument(name, text, calls):
 def test_text_in_a_call_that_is_no_argument_is_content():
     text = "<tool_call><function=weather>\n<days>2</days>\n<parameter=city>Oslo</parameter></function>"
     assert read(syntax_for("qwen3_coder"), text) == ("<days>2</days>", "", IN_OSLO)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("hermes", "<tool_call>{}</tool_call>"), ("llama3_json", "{}"), ("mistral", "[TOOL_CALLS][{}]")],
+)
+def test_arguments_may_stand_beside_the_name(name, text):
+    call = '{"name": "weather", "id": 7, "city": "Brest", "days": [1, 2], "hour": null}'
+    tools = {"weather": types_of({"city": STRING, "days": {"type": "array"}, "hour": NULL})}
+    arguments = {"city": "Brest", "days": [1, 2], "hour": None}
+    assert read(syntax_for(name, tools=tools), text.format(call)) == ("", "", [("weather", arguments)])
