@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import Any, NamedTuple, TypeVar
 
 from atomlike.errors import RequestError
+from atomlike.protocol.sampling import SamplingParams
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 T = TypeVar("T")
@@ -46,4 +47,8 @@ def as_batch(prompts: Any) -> Sequence[Any]:
 def either(params: T | None, sampling_params: T | None) -> T | None:
     if params is not None and sampling_params is not None:
         raise TypeError("`sampling_params` is another name for `params`; give only one")
-    return sampling_params if params is None else params
+    given = sampling_params if params is None else params
+    for each in given if isinstance(given, Sequence) else [given]:
+        if each is not None and not isinstance(each, SamplingParams):
+            raise TypeError(f"the parameters must be a SamplingParams, not {type(each).__name__}")
+    return given

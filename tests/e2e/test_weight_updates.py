@@ -19,6 +19,7 @@ from tests.support.processes import wait_until
 SETTINGS = {"threads": 1, "num_kv_blocks": 256}
 SCORED = SamplingParams(max_tokens=12, seed=3, logprobs=3, ignore_eos=True)
 LONG = SamplingParams(max_tokens=600, seed=3, logprobs=0, ignore_eos=True)
+BODY = {"prompt": pd.ids(70), "max_tokens": 12, "seed": 3, "logprobs": 3, "ignore_eos": True}
 OLD, NEW = (lambda: tiny("llama")), (lambda: tiny("llama", seed=1))
 
 
@@ -249,9 +250,8 @@ def fleet():
         yield services
 
 
-def completion(service):
-    body = {"prompt": pd.ids(70), "max_tokens": 12, "seed": 3, "ignore_eos": True, "return_token_ids": True}
-    [choice] = service.json("/v1/completions", body | {"logprobs": 3})["choices"]
+def completion(service, **fields):
+    [choice] = service.json("/v1/completions", BODY | {"return_token_ids": True} | fields)["choices"]
     return choice["token_ids"], choice["logprobs"]["token_logprobs"]
 
 
@@ -271,9 +271,11 @@ def test_a_fleet_is_updated_through_its_router_and_never_mixes_weights(fleet, wa
         assert (decode.metric("kv_transfer_bytes_total") > before) == transferred
 
     check(old, transferred=True)
-    assert update(decode, NEW())[1]["success"]
-    check(new, transferred=False)
+    early = prefill.json("/v1/completions", BODY | {"kv_transfer_params": {"do_remote_decode": True}})
+    assert update(prefill, NEW())[1]["success"]
+    check(old, transferred=False)
     assert update(router, NEW())[1]["success"]
+    assert completion(decode, kv_transfer_params=early["kv_transfer_params"]) == new
     check(new, transferred=True)
     assert prefill.json("/kv_transfer_info")["model"] == decode.json("/server_info")["fingerprint"]
     for service in (decode, router):

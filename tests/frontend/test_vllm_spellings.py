@@ -74,6 +74,8 @@ def test_a_prompt_that_cannot_be_honoured_is_refused(llm):
         llm.generate(["a", {"prompt": "a", "multi_modal_data": {"image": b""}}])
     with pytest.raises(RequestError, match="needs the key"):
         llm.generate({})
+    with pytest.raises(TypeError, match="must be a SamplingParams, not dict"):
+        llm.generate(["a"], sampling_params=[{"max_tokens": 1}])
     with pytest.raises(TypeError, match="only one"):
         llm.generate("a", SAMPLED, sampling_params=SAMPLED)
 

@@ -24,6 +24,10 @@ from atomlike.protocol.executor import WorkerInfo
 from atomlike.protocol.kv_connector import BlockSpan, Handoff, KVConnector
 from atomlike.protocol.token_ids import count_ids
 
+# This key, beside a ticket, says that prefill's weights have been updated since it started. Between servers
+# that have had no update, different weights are a mistake, and the ticket is refused.
+_UPDATED = "weights_updated"
+
 logger = logging.getLogger(__name__)
 
 
@@ -134,8 +138,13 @@ class _PrefillConnector(_BaseConnector):
         self._call_soon(
             self._producer.hold, ticket.transfer_id, HeldPrompt(key, count_ids(prompt), _copied(spans))
         )
+        updated = {_UPDATED: True} if self._has_new_weights else {}
         # ATOM's router reads these two fields.
-        return tickets.issue(ticket) | {"tp_size": self.info["tp_size"], "dp_rank": self.info["dp_rank"]}
+        return (
+            tickets.issue(ticket)
+            | updated
+            | {"tp_size": self.info["tp_size"], "dp_rank": self.info["dp_rank"]}
+        )
 
     def cancel(self, key: int) -> None:
         self._call_soon(self._producer.cancel, key)
@@ -156,7 +165,8 @@ class _DecodeConnector(_BaseConnector):
 
     def claim(self, key: int, prompt: bytes, kv_transfer_params: Mapping[str, Any]) -> Handoff | None:
         ticket = tickets.read(kv_transfer_params)
-        if self._has_new_weights and ticket.model != self._identity.model:
+        either_updated = self._has_new_weights or kv_transfer_params.get(_UPDATED)
+        if either_updated and ticket.model != self._identity.model:
             # A fleet's servers do not all change their weights at the same moment.
             logger.warning("transfer %s is of other weights, so decode computes it", ticket.transfer_id)
             self._decline(ticket)
