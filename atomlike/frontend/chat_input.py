@@ -6,7 +6,6 @@ from typing import Any
 from msgspec import Struct
 
 from atomlike.errors import RequestError
-from atomlike.text.formats import TOOL_FORMATS
 from atomlike.text.parameters import ToolTypes, tool_types
 from atomlike.text.schema import Flattener
 
@@ -67,11 +66,7 @@ def strict_tools(conversation: ChatInput) -> set[str]:
     return {function["name"] for function in functions if function.get("strict") is True}
 
 
-def types_for_parser(
-    tools: Mapping[str, Any], tool_format: str | None, strict: Container[str] = ()
-) -> dict[str, ToolTypes]:
+def types_for_parser(tools: Mapping[str, Any], strict: Container[str] = ()) -> dict[str, ToolTypes]:
     """Return what the parser needs to know about each of the chosen tools."""
-    if tool_format is None or not TOOL_FORMATS[tool_format].tagged:
-        return {name: ToolTypes(strict=name in strict) for name in tools}
     flattener = Flattener()
     return {name: tool_types(schema, flattener, strict=name in strict) for name, schema in tools.items()}

@@ -339,7 +339,7 @@ class InputProcessor:
         syntax = replace(
             syntax,
             tool_format=bundle.tool_format,
-            tools=types_for_parser(tools, bundle.tool_format, strict),
+            tools=types_for_parser(tools, strict),
             bare_calls=by_grammar,
             one_call=named or untrained or not conversation.parallel_tool_calls,
             earlier_calls=sum(len(made) for made in calls if isinstance(made, list)),

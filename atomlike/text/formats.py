@@ -17,15 +17,12 @@ class ToolFormat:
     read: Callable[[OutputScanner, str], Read[None]] = listed_calls  # parses what follows an opener
     markers: tuple[str, ...] = ()  # other markers, which the parser must see even if they are special tokens
     bare: bool = False  # whether an answer may be a JSON call with no opener
-    tagged: bool = False  # whether values have no quotes, so that the parser needs their types
     drafts: bool = False  # whether the model tries out calls in its reasoning, and then answers without them
 
 
-def _sectioned(
-    signature: str, closers: Mapping[str, str], call: CallForm, *markers: str, tagged: bool = False
-) -> ToolFormat:
+def _sectioned(signature: str, closers: Mapping[str, str], call: CallForm, *markers: str) -> ToolFormat:
     openers, markers = (*closers, call.begin), (*closers.values(), *markers)
-    return ToolFormat(signature, openers, Section(closers, call), markers, tagged=tagged)
+    return ToolFormat(signature, openers, Section(closers, call), markers)
 
 
 def _separated(opener: str, begin: str, separator: str, end: str, closer: str) -> ToolFormat:
@@ -40,7 +37,7 @@ _MINIMAX_SECTION = {"<minimax:tool_call>": "</minimax:tool_call>"}
 # Detection tries these in order, because the later signatures also occur in the earlier formats.
 TOOL_FORMATS = {
     "gpt_oss": ToolFormat("<|channel|>", (), markers=_HARMONY),
-    "kimi_k3": ToolFormat("<|end_of_msg|>", (), markers=("<|open|>", "<|close|>", "<|sep|>"), tagged=True),
+    "kimi_k3": ToolFormat("<|end_of_msg|>", (), markers=("<|open|>", "<|close|>", "<|sep|>")),
     "kimi_k2": _separated(
         "<|tool_calls_section_begin|>",
         "<|tool_call_begin|>",
@@ -48,7 +45,7 @@ TOOL_FORMATS = {
         "<|tool_call_end|>",
         "<|tool_calls_section_end|>",
     ),
-    "deepseek_v32": _sectioned(DSML, _DSML_SECTIONS, DSML_CALL, DSML, tagged=True),
+    "deepseek_v32": _sectioned(DSML, _DSML_SECTIONS, DSML_CALL, DSML),
     "deepseek_v3": _separated(
         "<｜tool▁calls▁begin｜>",
         "<｜tool▁call▁begin｜>",
@@ -56,9 +53,9 @@ TOOL_FORMATS = {
         "<｜tool▁call▁end｜>",
         "<｜tool▁calls▁end｜>",
     ),
-    "minimax_m2": _sectioned("<minimax:tool_call>", _MINIMAX_SECTION, MINIMAX_CALL, tagged=True),
-    "qwen3_coder": _sectioned("<parameter=", {"<tool_call>": "</tool_call>"}, QWEN_CALL, tagged=True),
-    "glm45": ToolFormat("<arg_key>", (GLM_CALL.begin,), glm_call, (GLM_CALL.end, *_ARG_TAGS), tagged=True),
+    "minimax_m2": _sectioned("<minimax:tool_call>", _MINIMAX_SECTION, MINIMAX_CALL),
+    "qwen3_coder": _sectioned("<parameter=", {"<tool_call>": "</tool_call>"}, QWEN_CALL),
+    "glm45": ToolFormat("<arg_key>", (GLM_CALL.begin,), glm_call, (GLM_CALL.end, *_ARG_TAGS)),
     "granite": ToolFormat("<|tool_call|>", ("<|tool_call|>", "<tool_call>"), hermes_calls, bare=True),
     "hermes": ToolFormat("<tool_call>", ("<tool_call>",), hermes_calls, ("</tool_call>",), drafts=True),
     "mistral": ToolFormat("[TOOL_CALLS]", ("[TOOL_CALLS]",), mistral_calls, ("[ARGS]", "[CALL_ID]")),

@@ -1,6 +1,7 @@
-"""The types of a tool's parameters, for the formats that write a value with no quotes.
+"""The names and types of a tool's parameters.
 
-There `3.10` may be a string or a number, and `null` may be a string or nothing. Only the schema can tell.
+In a format that writes values with no quotes, `3.10` may be a string or a number, and `null` may be a string
+or nothing. Only the schema can tell. In a JSON call, the names tell a misplaced argument from a stray key.
 """
 
 import ast

@@ -311,3 +311,22 @@ def test_what_a_model_writes_is_parsed_sent_back_and_shown(name, random, path, t
             if random.random() < 0.25 or (role == "user" and not got_calls):
                 texts.append(writer.text())
                 messages.append(say(role, texts[-1]))
+
+
+@pytest.mark.parametrize(
+    ("tool_format", "output"),
+    [
+        ("hermes", "<tool_call>{}</tool_call>"),
+        ("granite", "<|tool_call|>[{}]"),
+        ("llama3_json", "{}"),
+        ("mistral", "[TOOL_CALLS][{}]"),
+        ("qwen3_coder", "<tool_call>{}</tool_call>"),
+    ],
+)
+def test_arguments_beside_a_calls_name_reach_the_client(tool_format, output):
+    subject = next(each for each in map(style, SOURCES) if each.tool_format == tool_format)
+    prepared = prepare_body(subject.inputs, CHAT, {"messages": [say("user", "?")], "tools": TOOLS})
+    output = "</think>" * (prepared.batch[0].syntax.thinking == "open") + output
+    output = output.format('{"name": "note", "id": 7, "text": "Brest", "count": 2}')
+    message = whole_message(subject, CHAT, prepared, parsed(prepared, [output], "stop"))
+    assert without_ids(message) == ("", "", [("note", '{"text": "Brest", "count": 2}')])

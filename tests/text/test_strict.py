@@ -62,7 +62,7 @@ class Rig:
         self.vocabulary = grammar_tokenizer(make_config(model=folder), self.tokenizer.size, [self.eos])
 
     def start(self, name, schemas, strict=None, **others):
-        tools = types_for_parser(schemas, name, schemas if strict is None else strict)
+        tools = types_for_parser(schemas, schemas if strict is None else strict)
         self.syntax = syntax_for(name, tools=tools, **others)
         source = build_grammar(self.tokenizer, self.syntax, None, schemas).source
         self.matcher = LLMatcher(self.vocabulary, source, log_level=0)
