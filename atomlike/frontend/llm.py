@@ -119,8 +119,9 @@ class LLM:
         batch = as_batch(prompts)
         results = self._run(process, batch, either(params, sampling_params), use_tqdm)
         for prompt, choices in zip(batch, results, strict=True):
+            text = read_prompt(prompt).text
             for choice in choices:
-                choice.prompt = read_prompt(prompt).text
+                choice.prompt = text
         return _arranged(results, by_prompt=sampling_params is not None)
 
     def chat(

@@ -13,6 +13,7 @@ from atomlike.protocol.sampling import MAX_LOGPROBS
 from atomlike.text.grammar import Constraint, only_constraint
 
 Schema = dict[str, Any]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 # A flag that is true unless the client says otherwise, and that means more if the client does say true.
 TrueByDefault = Annotated[bool, Meta(extra_json_schema={"default": True})]
 

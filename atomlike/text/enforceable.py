@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
+from atomlike.text.parameters import listed_values
 from atomlike.text.patterns import translate_pattern
 from atomlike.text.schema import Flattener, merged, resolve
 
@@ -130,8 +131,8 @@ class _Rewriter:
             return schema
         options = self._flattener.options(schema["propertyNames"], self._root)
         closed = {**schema, "additionalProperties": False}
-        names = [[option["const"]] if "const" in option else option.get("enum") for option in options]
-        if all(isinstance(listed, list) for listed in names):
+        names = [listed_values(option) for option in options]
+        if None not in names:
             closed = {key: value for key, value in closed.items() if key not in _COUNTS}
             return closed | {"properties": {str(name): values for listed in names for name in listed or ()}}
         if len(options) == 1 and (pattern := _pattern_of_keys(options[0])):

@@ -1,7 +1,7 @@
 """Puts one rank to sleep, wakes it, and updates its weights.
 
-All of a replica's ranks run a command together, with no plan in flight. They compare notes after each stage
-that can fail, so they always end in the same state.
+All of a replica's ranks run a command together, with no plan in flight. They share their errors after each
+stage that can fail, so they always end in the same state.
 """
 
 import logging
@@ -46,7 +46,6 @@ class RankControl:
         self._writer = WeightWriter(model.decoder, model.checkpoint, model.ops, model.shard)
         self._parts = frozenset(model.decoder.weights)
         self._lost: set[str] = set()  # the parts whose memory does not hold what `model.files` has
-        self._why_lost: str | None = None
         self._is_asleep = False
         self._weights = ReleasableMemory(self._tensors(self._parts), runner.memory_may_move)
         # A P/D transport has registered the pools, and peers may use them at any time.
@@ -64,13 +63,12 @@ class RankControl:
                 self._update(command)
         except _Failed as failure:
             error = str(failure)
-        if not self._is_asleep:
-            self._reload_lost_parts()
+        why_lost = None if self._is_asleep else self._reload_lost_parts()
         return WorkerState(
             fingerprint=self._model.files.fingerprint,
             error=error,
             is_asleep=self._is_asleep,
-            lost_weights=None if self._is_asleep else self._why_lost,
+            lost_weights=why_lost,
             files=[str(path) for path in self._model.files.stamps],
         )
 
@@ -144,14 +142,14 @@ class RankControl:
         self._lost.difference_update(parts)
         self._model.files = files
 
-    def _reload_lost_parts(self) -> None:
-        """Read again what sleep has discarded, or what a failed update has overwritten."""
-        self._why_lost = None
+    def _reload_lost_parts(self) -> str | None:
+        """Read again what sleep has discarded or a failed update has overwritten, or return why not."""
         try:
             self._together(lambda: self._writer.check(self._model.files, self._lost))
             self._write(self._model.files, set(self._lost))
         except _Failed as failure:
-            self._why_lost = str(failure)
+            return str(failure)
+        return None
 
     def _tensors(self, parts: Collection[str]) -> list[Tensor]:
         placed = (each for part in parts for each in self._runner.decoder.weights[part])

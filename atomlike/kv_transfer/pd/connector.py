@@ -140,11 +140,8 @@ class _PrefillConnector(_BaseConnector):
         )
         updated = {_UPDATED: True} if self._has_new_weights else {}
         # ATOM's router reads these two fields.
-        return (
-            tickets.issue(ticket)
-            | updated
-            | {"tp_size": self.info["tp_size"], "dp_rank": self.info["dp_rank"]}
-        )
+        placement = {"tp_size": self.info["tp_size"], "dp_rank": self.info["dp_rank"]}
+        return tickets.issue(ticket) | updated | placement
 
     def cancel(self, key: int) -> None:
         self._call_soon(self._producer.cancel, key)

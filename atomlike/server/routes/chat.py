@@ -13,7 +13,7 @@ from atomlike.frontend.input_processor import InputProcessor, ProcessedRequest
 from atomlike.frontend.output_budget import check_output_size
 from atomlike.frontend.outputs import ToolCall, Update, fold
 from atomlike.protocol.token_ids import unpack_ids
-from atomlike.server.fields import ChoicesRequest
+from atomlike.server.fields import ChoicesRequest, ReasoningEffort
 from atomlike.server.json_list import JsonList
 from atomlike.server.prepared import PreparedRequest, make_batch, make_prepared
 from atomlike.server.prompts import find_prompts
@@ -26,8 +26,6 @@ from atomlike.server.routes.openai_writer import (
     shared_options,
 )
 from atomlike.text.template_probe import thinking_switch
-
-ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class ThinkingSettings(Struct):

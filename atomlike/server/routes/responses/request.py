@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from atomlike.errors import RequestError
-from atomlike.server.fields import OpenAIRequest, Schema
+from atomlike.server.fields import OpenAIRequest, ReasoningEffort, Schema
 from atomlike.text.grammar import Constraint, only_constraint
 
 
@@ -81,7 +81,7 @@ class TextSettings(Struct, omit_defaults=True):
 
 
 class ReasoningSettings(Struct):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: ReasoningEffort | None = None
     summary: Literal["auto", "concise", "detailed", "none"] | None = None
     context: Literal["auto", "current_turn", "all_turns"] | None = None
     mode: Literal["standard"] | None = None
