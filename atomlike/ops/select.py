@@ -7,7 +7,7 @@ import torch
 from atomlike import envs
 from atomlike.errors import ConfigError
 from atomlike.ops.cpu import CpuBackend
-from atomlike.ops.cpu.memory import Packer
+from atomlike.ops.cpu.layout import Packer
 from atomlike.ops.device import emulated_arch, wrong_build
 from atomlike.ops.ops import Backend, Ops, choose
 from atomlike.ops.reference import REFERENCE

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from atomlike.errors import ConfigError
 from atomlike.models.registry import read_spec
 from atomlike.ops.ops import Ops
+from atomlike.ops import formats
 from atomlike.ops.weights import quantize
 from tests.models.harness import TOKENS, assert_close, config_of, edited, load, logprobs
 from tests.support.checkpoints import oracle_logprobs, tiny
@@ -202,15 +203,15 @@ def test_an_unknown_quantization_is_refused_by_name(scheme, message):
         read_spec(config_of("llama", quantization_config=scheme))
 
 
-@pytest.mark.parametrize(("method", "dtype"), [("int8", torch.int8), ("fp8", FP8)])
+@pytest.mark.parametrize(("method", "format"), [("int8", formats.INT8), ("fp8", formats.FP8)])
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "kimi_k3"])
-def test_quantizing_at_load_rounds_the_same_in_every_layout(tmp_path, family, method, dtype):
+def test_quantizing_at_load_rounds_the_same_in_every_layout(tmp_path, family, method, format):
     spared = "router|gate\\.|kv_b_proj|conv1d|_res_|vision" + ("|embed" if family == "kimi_k3" else "")
 
     def round_matrices(tensors):
         for name, values in tensors.items():
             if values.dim() > 1 and not re.search(spared, name):
-                tensors[name] = quantize(values, dtype, values.shape[-1]).dense()
+                tensors[name] = quantize(values, format, values.shape[-1]).dense()
 
     folder = tiny(family, **WIDE)
     alone = logprobs(folder, quantization=method)

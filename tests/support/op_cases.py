@@ -15,7 +15,8 @@ from atomlike.ops.batch import PREVIOUS_ROW, AttentionMetadata, RecurrentMetadat
 from atomlike.ops.calls import Activation, Routing
 from atomlike.ops.record import operands
 from atomlike.ops.reference import REFERENCE
-from atomlike.ops.weights import MXFP4_GROUP, Weight, quantize
+from atomlike.ops import formats
+from atomlike.ops.weights import Weight, quantize
 from atomlike.protocol.cache_spec import ZERO_STATE
 
 FP8 = torch.float8_e4m3fn
@@ -69,15 +70,14 @@ class Maker:
         values, k = self.normal(*shape) * shape[-1] ** -0.5, shape[-1]
         if format == "mxfp4":
             data = torch.randint(256, (*shape[:-1], k // 2), generator=self.generator, dtype=torch.uint8)
-            scale = torch.randint(120, 124, (*shape[:-1], k // MXFP4_GROUP), generator=self.generator)
-            weight = Weight(data, shape[-2], k, scale.to(torch.uint8), MXFP4_GROUP)
+            scale = torch.randint(120, 124, (*shape[:-1], k // 32), generator=self.generator)
+            weight = Weight(formats.MXFP4, data, shape[-2], k, scale.to(torch.uint8), 32)
         elif format.startswith(("int8", "fp8")):
-            dtype, group = (torch.int8, 32) if format.startswith("int8") else (FP8, 128)
-            weight = quantize(values, dtype, k if format.endswith("rows") else group)
+            codes, group = (formats.INT8, 32) if format.startswith("int8") else (formats.FP8, 128)
+            weight = quantize(values, codes, k if format.endswith("rows") else group)
         else:
             weight = Weight.plain(values.to(self.dtype if format == "own" else getattr(torch, format)))
-        scale = None if weight.scale is None else weight.scale.to(self.device)
-        return self.pack(Weight(weight.data.to(self.device), weight.n, weight.k, scale, weight.group))
+        return self.pack(weight.map(lambda tensor: tensor.to(self.device)))
 
     def pool(self, values, dtype):
         """[blocks, ...] with other data between the blocks, as in a block-major pool."""

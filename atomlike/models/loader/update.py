@@ -149,7 +149,7 @@ def _format(placed: Weight | Tensor) -> str:
         return f"a {list(placed.shape)} tensor"
     if placed.scale is None:
         return f"a {[placed.n, placed.k]} matrix"
-    return f"a {[placed.n, placed.k]} matrix of {placed.data.dtype} in groups of {placed.group}"
+    return f"a {[placed.n, placed.k]} matrix of {placed.format} in groups of {placed.group}"
 
 
 def _stamp(path: Path) -> _FileStamp:

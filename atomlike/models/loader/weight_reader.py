@@ -22,19 +22,19 @@ from atomlike.models.loader.weight_sources import DummyWeights, SafetensorsWeigh
 from atomlike.models.loader.weight_transforms import (
     concat_into,
     format_of,
-    is_mxfp4,
     quantize_per_row,
     select_expert,
     take_columns,
 )
 from atomlike.models.rope import RopeSpec
 from atomlike.models.shard import Shard
+from atomlike.ops.formats import FP8, INT8
 from atomlike.ops.ops import Ops
-from atomlike.ops.weights import MXFP4_GROUP, Weight
+from atomlike.ops.weights import Weight
 
 # How much of a weight is read to decode a token: all of it, the chosen experts' part, or a single row.
 WeightUse = Literal["dense", "experts", "lookup"]
-_ONLINE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}  # by the value of --quantization
+_ONLINE_FORMATS = {"int8": INT8, "fp8": FP8}  # by the value of --quantization
 
 
 class WeightReader:
@@ -51,7 +51,7 @@ class WeightReader:
         self.bytes_by_use: Counter[WeightUse] = Counter()
         self.rotaries: dict[RopeSpec, RotaryEmbedding] = {}
         self._placed: list[Weight | Tensor] = []
-        self._online_dtype = _ONLINE_DTYPES.get(checkpoint.quantization or "")
+        self._online_format = _ONLINE_FORMATS.get(checkpoint.quantization or "")
         self._meta = ops.device.type == "meta"
         # This buffer is reused because touching fresh pages is slow. It comes from mmap because the heap
         # would keep it resident after loading.
@@ -72,7 +72,7 @@ class WeightReader:
 
     def local_inputs(self, weight: Weight) -> slice:
         """Returns this rank's slice of the inputs of a row-parallel weight."""
-        return self.shard.aligned_slice(weight.k, MXFP4_GROUP if is_mxfp4(weight) else 1)
+        return self.shard.aligned_slice(weight.k, weight.format.group or 1)
 
     def open(
         self, module: str, n: int, k: int, bias: bool = False, *, unquantized: bool = False
@@ -124,7 +124,7 @@ class WeightReader:
     def convert_inputs(self, opened: LinearLayer, inputs: slice) -> LinearLayer:
         """Converts the columns for some inputs. Only the rank with the first column adds the bias."""
         # Rows are quantized whole and sliced afterwards, so that the values do not depend on the TP size.
-        weight = self.convert(opened.weight) if self._online_dtype else opened.weight
+        weight = self.convert(opened.weight) if self._online_format else opened.weight
         weight = take_columns(weight, inputs, self.ops.dtype)
         if opened.weight.scale is None:
             weight = self.convert(weight)
@@ -137,17 +137,16 @@ class WeightReader:
         """Applies --quantization, or else the model's dtype. A weight that is stored quantized is kept."""
         if weight.scale is not None:
             return weight
-        if self._online_dtype and not unquantized:
-            return quantize_per_row(weight.data, self._online_dtype)
+        if self._online_format and not unquantized:
+            return quantize_per_row(weight.data, self._online_format)
         return Weight.plain(weight.data.to(self.dtype))
 
     def place(self, weight: Weight, use: WeightUse = "dense") -> Weight:
         """Packs a weight into device memory of its own. `weight` may be a view of a file or a buffer."""
-        data = weight.data.to(self.ops.device).contiguous()
-        scale = None if weight.scale is None else weight.scale.to(self.ops.device, copy=True).contiguous()
-        placed = self.ops.pack(replace(weight, data=data, scale=scale))
-        if placed.data is weight.data and placed.data.is_cpu:
-            placed = replace(placed, data=data.clone())
+        on_device = weight.map(lambda tensor: tensor.to(self.ops.device).contiguous())
+        placed = self.ops.pack(on_device)
+        if placed is on_device and placed.data.is_cpu:
+            placed = placed.map(torch.clone)
         self.bytes_by_use[use] += placed.nbytes
         self._placed.append(placed)
         return placed
@@ -190,18 +189,16 @@ class WeightReader:
         """Returns space for the rows of all `parts`. On a CPU it is valid only until the next call."""
         like, device = parts[0].weight, self.ops.device
         n = sum(part.weight.n for part in parts)
-        shape = (*stack, n, like.data.shape[1])
-        if device.type == "cpu":
-            size = math.prod(shape) * like.data.element_size()
+
+        def rows_like(rows: Tensor) -> Tensor:
+            shape = (*stack, n, rows.shape[1])
+            if device.type != "cpu" or rows is not like.data:
+                return rows.new_empty(shape, device=device)
+            size = math.prod(shape) * rows.element_size()
             if size > len(self._scratch):
                 self._scratch = torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)
-            data = self._scratch[:size].view(like.data.dtype).view(shape)
-        else:
-            data = like.data.new_empty(shape, device=device)
-        scale = (
-            None
-            if like.scale is None
-            else like.scale.new_empty(*stack, n, like.scale.shape[1], device=device)
-        )
+            return self._scratch[:size].view(rows.dtype).view(shape)
+
+        g_idx = None if like.g_idx is None else like.g_idx.new_empty(*stack, like.k, device=device)
         bias = torch.zeros(*stack, n, device=device) if any(part.bias is not None for part in parts) else None
-        return LinearLayer(replace(like, data=data, n=n, scale=scale), bias)
+        return LinearLayer(replace(like.map_rows(rows_like), g_idx=g_idx), bias)

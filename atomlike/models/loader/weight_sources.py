@@ -15,7 +15,8 @@ from torch import Tensor
 from atomlike.errors import ConfigError
 from atomlike.models.loader.safetensors_index import DTYPES, TensorEntry
 from atomlike.models.quantization import Quantization
-from atomlike.ops.weights import MXFP4_GROUP, Weight
+from atomlike.ops.formats import FP8, MXFP4, decode_scales
+from atomlike.ops.weights import Weight
 
 Shape = tuple[int, ...]
 # What follows a module's name in the names of its weight and of its scales, in the formats that are read.
@@ -105,18 +106,18 @@ class SafetensorsWeights:
         if data.dtype != torch.uint8:
             _check_shape(name, data, shape)
             scale, group = self._fp8_scale(scale_name, scale, shape)
-            return Weight(data.reshape(shape), n, k, scale, group)
-        if k % MXFP4_GROUP or scale.dtype != torch.uint8:
-            raise ConfigError(f"{name} is not MXFP4, which has an E8M0 scale for every {MXFP4_GROUP} inputs")
+            return Weight(FP8, data.reshape(shape), n, k, scale, group)
+        if k % MXFP4.group or scale.dtype != torch.uint8:
+            raise ConfigError(f"{name} is not MXFP4, which has an E8M0 scale for every {MXFP4.group} inputs")
         data = data.flatten(-2) if name.endswith("_blocks") and data.dim() > 1 else data
         _check_shape(name, data, (*stack, n, k // 2))
-        _check_shape(scale_name, scale, (*stack, n, k // MXFP4_GROUP))
-        return Weight(data.reshape(*stack, n, -1), n, k, scale.reshape(*stack, n, -1), MXFP4_GROUP)
+        _check_shape(scale_name, scale, (*stack, n, k // MXFP4.group))
+        return Weight(MXFP4, data.reshape(*stack, n, -1), n, k, scale.reshape(*stack, n, -1), MXFP4.group)
 
     def _fp8_scale(self, name: str, scale: Tensor, shape: Shape) -> tuple[Tensor, int]:
         """Expands scales per tensor, channel or block to [..., n, groups]. Also returns the group size."""
         *stack, n, k = shape
-        scale = torch.exp2(scale.float() - 127) if scale.dtype == torch.uint8 else scale.float()
+        scale = decode_scales(scale)
         if scale.numel() == 1:
             scale = scale.reshape(()).expand(stack)
         block = (self._quantization and self._quantization.block) or (128, 128)
@@ -197,15 +198,15 @@ class DummyWeights:
     ) -> Weight:
         *stack, n, k = shape
         scheme = self._quantization and self._quantization.scheme_of(module)
-        if scheme is None or unquantized or (scheme.format == "mxfp4" and k % MXFP4_GROUP):
+        if scheme is None or unquantized or (scheme.format == "mxfp4" and k % MXFP4.group):
             return Weight.plain(self._noise(module, shape, torch.bfloat16, k**-0.5))
         if scheme.format == "mxfp4":
             exponent = 127 + round(math.log2(k**-0.5 / 3))  # random FP4 codes have a std of about 3
-            scale = self._filled((*stack, n, k // MXFP4_GROUP), exponent, torch.uint8)
-            return Weight(self._noise(module, (*stack, n, k // 2), torch.uint8), n, k, scale, MXFP4_GROUP)
+            scale = self._filled((*stack, n, k // MXFP4.group), exponent, torch.uint8)
+            return Weight(MXFP4, self._noise(module, (*stack, n, k // 2), torch.uint8), n, k, scale, MXFP4.group)
         group = min(scheme.block[1], k) if scheme.block else k
         scale = self._filled((*stack, n, -(-k // group)), k**-0.5, torch.float32)
-        return Weight(self._noise(module, shape, torch.float8_e4m3fn), n, k, scale, group)
+        return Weight(FP8, self._noise(module, shape, torch.float8_e4m3fn), n, k, scale, group)
 
     def _filled(self, shape: Shape, value: float, dtype: torch.dtype) -> Tensor:
         if self._meta:

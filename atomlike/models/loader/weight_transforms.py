@@ -4,13 +4,14 @@ A weight is [n, k]: it has a row for each of its n outputs and a column for each
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from atomlike.layers.linear import LinearLayer
+from atomlike.ops.formats import WeightFormat
 from atomlike.ops.weights import Weight, quantize
 
 Rows = slice | Tensor
@@ -18,37 +19,34 @@ Rows = slice | Tensor
 _QUANTIZED_AT_ONCE = 1 << 18
 
 
-def is_mxfp4(weight: Weight) -> bool:
-    return weight.data.dtype == torch.uint8
-
-
-def format_of(weight: Weight) -> tuple[torch.dtype, int]:
-    return weight.data.dtype, weight.group
+def format_of(weight: Weight) -> Hashable:
+    """Weights can be joined or stacked if they agree in this."""
+    dtypes = tuple((name, tensor.dtype) for name, tensor in weight.named_tensors.items())
+    return weight.format, weight.group, weight.int8_inputs, dtypes
 
 
 def take_rows(weight: Weight, index: Rows) -> Weight:
-    data = weight.data[index]
-    return replace(
-        weight, data=data, n=len(data), scale=None if weight.scale is None else weight.scale[index]
-    )
+    return weight.map_rows(lambda rows: rows[index])
 
 
 def take_columns(weight: Weight, columns: slice, dtype: torch.dtype) -> Weight:
-    """Slices the inputs without changing any value. A cut inside an MXFP4 group dequantizes to `dtype`."""
-    start, stop, group = columns.start, columns.stop, weight.group
+    """Slices the inputs without changing any value. A cut that a format cannot hold dequantizes to `dtype`."""
+    start, stop, group, format = columns.start, columns.stop, weight.group, weight.format
     if (start, stop) == (0, weight.k):
         return weight
-    if weight.scale is None:
+    if not format.is_quantized:
         return Weight.plain(weight.data[:, columns])
-    if is_mxfp4(weight):
-        if start % group or stop % group:
-            return Weight.plain(weight.dense()[:, columns].to(dtype))
-        data, scale = weight.data[:, start // 2 : stop // 2], weight.scale[:, start // group : stop // group]
-        return Weight(data, weight.n, stop - start, scale, group)
+    unit = format.group or format.values_per_item
+    if start % unit or stop % unit:
+        return Weight.plain(weight.dense()[:, columns].to(dtype))
+    data = weight.data[:, start // format.values_per_item : stop // format.values_per_item]
+    if weight.g_idx is not None:
+        return replace(weight, data=data, k=stop - start, g_idx=weight.g_idx[columns])
     # If the slice starts inside a group, smaller groups with repeated scales give the same values.
     finer = stop - start if start // group == (stop - 1) // group else math.gcd(group, start)
-    scale = weight.scale[:, torch.arange(start, stop, finer) // group]
-    return Weight(weight.data[:, columns], weight.n, stop - start, scale, finer)
+    groups = torch.arange(start, stop, finer) // group
+    scale, zeros = (None if each is None else each[:, groups] for each in (weight.scale, weight.zeros))
+    return replace(weight, data=data, k=stop - start, scale=scale, zeros=zeros, group=finer)
 
 
 def take_outputs(linear: LinearLayer, index: Rows) -> LinearLayer:
@@ -66,43 +64,32 @@ def concat_into(whole: LinearLayer, parts: Sequence[LinearLayer]) -> None:
     for part in parts:
         target = take_outputs(whole, slice(start, start + part.weight.n))
         start += part.weight.n
-        pairs = (
-            (target.weight.data, part.weight.data),
-            (target.weight.scale, part.weight.scale),
-            (target.bias, part.bias),
-        )
-        for destination, values in pairs:
-            if destination is not None and values is not None:
-                destination.copy_(values)
+        target.weight.copy_from(part.weight)
+        if target.bias is not None and part.bias is not None:
+            target.bias.copy_(part.bias)
 
 
 def pad_rows(weight: Weight, n: int) -> Weight:
     """Appends rows of zeros until there are `n` rows."""
-
-    def padded(values: Tensor) -> Tensor:
-        return torch.cat((values, values.new_zeros(n - weight.n, values.shape[1])))
-
     if n == weight.n:
         return weight
-    return replace(
-        weight, data=padded(weight.data), n=n, scale=None if weight.scale is None else padded(weight.scale)
-    )
+    return weight.map_rows(lambda rows: torch.cat((rows, rows.new_zeros(n - weight.n, rows.shape[1]))))
 
 
 def as_stack(weight: Weight, count: int) -> Weight:
     """Views [count * n, k] as [count, n, k]."""
-    scale = None if weight.scale is None else weight.scale.unflatten(0, (count, -1))
-    return replace(weight, data=weight.data.unflatten(0, (count, -1)), n=weight.n // count, scale=scale)
+    stack = weight.map_rows(lambda rows: rows.unflatten(0, (count, -1)))
+    return stack if weight.g_idx is None else replace(stack, g_idx=weight.g_idx.expand(count, -1))
 
 
-def quantize_per_row(values: Tensor, dtype: torch.dtype) -> Weight:
+def quantize_per_row(values: Tensor, format: WeightFormat) -> Weight:
     """Uses one scale for each row, because finer groups cost time and barely lower the error."""
     n, k = values.shape
-    data = values.new_empty(n, k, dtype=dtype)
+    data = values.new_empty(n, k, dtype=format.dtype)
     scale = values.new_empty(n, 1, dtype=torch.float32)
     step = max(_QUANTIZED_AT_ONCE // k, 1)
     for row in range(0, 0 if values.is_meta else n, step):
-        part = quantize(values[row : row + step], dtype, k)
+        part = quantize(values[row : row + step], format, k)
         assert part.scale is not None
         data[row : row + step], scale[row : row + step] = part.data, part.scale
-    return Weight(data, n, k, scale, k)
+    return Weight(format, data, n, k, scale, k)

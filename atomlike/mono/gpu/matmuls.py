@@ -13,7 +13,8 @@ from atomlike.mono.gpu.target import WAVES, Target
 from atomlike.ops import calls
 from atomlike.ops.triton.compiler import triton_release
 from atomlike.ops.triton.launch import by_head, cdiv, padded
-from atomlike.ops.weights import MXFP4_GROUP, Weight
+from atomlike.ops.formats import MXFP4
+from atomlike.ops.weights import Weight
 
 _DOT = 16  # the least that a matrix instruction takes along each axis
 _SUMS = 16384  # most partial sums in a workgroup: 32 registers a thread
@@ -29,9 +30,9 @@ def _tile(target: Target, x: Tensor, weight: Weight, rows: int, columns: int) ->
     """The kernel's TILE, for `rows` rows and a workgroup's share of `columns` output columns."""
     if weight.scale is None:
         decoding, least = "plain", _DOT
-    elif weight.data.dtype == torch.uint8:
+    elif weight.format is MXFP4:
         decoding = "in hardware" if _scales_in_hardware(target) and x.itemsize == 2 else "each"
-        least = MXFP4_GROUP
+        least = MXFP4.group
     else:
         decoding, least = "by part" if weight.group >= weight.k or weight.group % _DOT == 0 else "each", _DOT
     n = min(padded(columns, _DOT), target.columns)

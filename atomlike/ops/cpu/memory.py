@@ -3,12 +3,9 @@
 import contextlib
 import math
 import mmap
-from dataclasses import replace
 
 import torch
 from torch import Tensor
-
-from atomlike.ops.weights import PANEL, Weight, to_panels
 
 _HUGE_PAGE = 2 << 20
 _SLAB = 256 << 20
@@ -25,22 +22,16 @@ def reserve(size: int) -> Tensor:
     return memory[-memory.data_ptr() % _HUGE_PAGE :][:size]
 
 
-class Packer:
-    """Packs weights into panels, one after another, so that small ones share their huge pages."""
+class Slabs:
+    """Places tensors one after another, so that small ones share their huge pages."""
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def __call__(self, weight: Weight) -> Weight:
-        scale = None if weight.scale is None else self._panels(weight.scale)
-        return replace(weight, data=self._panels(weight.data), scale=scale, packed=True)
-
-    def _panels(self, rows: Tensor) -> Tensor:
-        shape = (*rows.shape[:-2], -(-rows.shape[-2] // PANEL), rows.shape[-1], PANEL)
-        size = math.prod(shape) * rows.element_size()
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
         if size > len(self._free):
             self._free = reserve(max(size, _SLAB))
-        panels = self._free[:size].view(rows.dtype).view(shape)
+        tensor = self._free[:size].view(dtype).view(shape)
         self._free = self._free[size + -size % _CACHE_LINE :]
-        to_panels(rows, panels)
-        return panels
+        return tensor

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from atomlike.ops import calls
+from atomlike.ops.formats import MXFP4
 from atomlike.ops.triton.cards import CardConfig, Tile, tile_for_rows
 from atomlike.ops.triton.launch import Launch, Launchable, by_head, cdiv, cut_vectors, kernel, launch, padded
 from atomlike.ops.triton.tiles import dot, load_f32, mask_if, row_at, store, tile_coords, tile_indices
@@ -99,7 +100,7 @@ def product_args(x: Tensor, weight: Weight, card: CardConfig, tile: Tile) -> dic
     k = min(tile.k, padded(weight.k, least=64))
     while k > 32 and k * depth_bytes > card.lds:
         k //= 2
-    scaled_dot = card.scaled_dot and weight.data.dtype == torch.uint8 and x.itemsize == 2
+    scaled_dot = card.scaled_dot and weight.format is MXFP4 and x.itemsize == 2
     return weight_args(weight) | {"SCALED_DOT": scaled_dot, "M": tile.m, "N": tile.n, "K": k}
 
 

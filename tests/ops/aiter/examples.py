@@ -57,7 +57,7 @@ def weight(m, format, *shape):
     made = m.weight(format.removesuffix("_blocks"), *shape)
     if not format.endswith("_blocks"):
         return made
-    return Weight(made.data, made.n, made.k, made.scale[..., ::128, :].repeat_interleave(128, -2), 128)
+    return Weight(made.format, made.data, made.n, made.k, made.scale[..., ::128, :].repeat_interleave(128, -2), 128)
 
 
 def linear(m, format, rows=70, bias=False):
