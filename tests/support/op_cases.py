@@ -5,22 +5,32 @@ stale cache entries are NaN, and batches end in padding rows. Case names are "op
 """
 
 import math
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
 import torch
 
-from atomlike.ops import calls
+from atomlike.ops import calls, formats
 from atomlike.ops.batch import PREVIOUS_ROW, AttentionMetadata, RecurrentMetadata
 from atomlike.ops.calls import Activation, Routing
 from atomlike.ops.record import operands
 from atomlike.ops.reference import REFERENCE
-from atomlike.ops import formats
 from atomlike.ops.weights import Weight, quantize
 from atomlike.protocol.cache_spec import ZERO_STATE
 
 FP8 = torch.float8_e4m3fn
-FORMATS = ("float32", "bfloat16", "float16", "int8", "int8_rows", "fp8", "fp8_rows", "mxfp4")
+# For each kind of INT4 weight: its group, its scales' type, and whether it has zero points and a `g_idx`.
+_INT4 = {
+    "int4": (64, torch.bfloat16, True, False),
+    "int4_symmetric": (32, torch.float16, False, False),
+    "int4_odd": (12, torch.float32, True, False),  # as a tensor-parallel rank's share may have
+    "int4_act_order": (32, torch.float16, True, True),
+}
+FORMATS = (
+    "float32", "bfloat16", "float16", "int8", "int8_rows", "int8_64", "fp8", "fp8_rows", "mxfp4", "nvfp4",
+    *_INT4,
+)  # fmt: skip
 ACTIVATIONS = {
     "silu": Activation(),
     "sigmoid": Activation("sigmoid"),
@@ -46,6 +56,9 @@ class Maker:
     def normal(self, *shape):
         return torch.randn(shape, generator=self.generator)
 
+    def integers(self, low, high, *shape, dtype=torch.uint8):
+        return torch.randint(low, high, shape, generator=self.generator, dtype=dtype)
+
     def floats(self, *shape, mean=0.0, spread=1.0):
         return (mean + spread * self.normal(*shape)).to(self.device)
 
@@ -68,16 +81,33 @@ class Maker:
     def weight(self, format, *shape):
         """`format` is one of FORMATS, or "own" for the activations' type."""
         values, k = self.normal(*shape) * shape[-1] ** -0.5, shape[-1]
-        if format == "mxfp4":
-            data = torch.randint(256, (*shape[:-1], k // 2), generator=self.generator, dtype=torch.uint8)
-            scale = torch.randint(120, 124, (*shape[:-1], k // 32), generator=self.generator)
-            weight = Weight(formats.MXFP4, data, shape[-2], k, scale.to(torch.uint8), 32)
+        if format in ("mxfp4", "nvfp4", *_INT4):
+            weight = self._four_bits(format, shape[:-1], k)
+        elif format == "int8_64":
+            weight = quantize(values, formats.INT8, 64)
+            weight = replace(weight, scale=weight.scale.bfloat16())
         elif format.startswith(("int8", "fp8")):
             codes, group = (formats.INT8, 32) if format.startswith("int8") else (formats.FP8, 128)
             weight = quantize(values, codes, k if format.endswith("rows") else group)
         else:
             weight = Weight.plain(values.to(self.dtype if format == "own" else getattr(torch, format)))
         return self.pack(weight.map(lambda tensor: tensor.to(self.device)))
+
+    def _four_bits(self, format, rows, k):
+        data, n = self.integers(0, 256, *rows, k // 2), rows[-1]
+        if format == "mxfp4":
+            return Weight(formats.MXFP4, data, n, k, self.integers(120, 124, *rows, k // 32), 32)
+        if format == "nvfp4":
+            scale = (60 * self.normal(*rows, k // 16).abs()).clamp(max=448).to(FP8)
+            row_scale = (0.3 * self.normal(*rows, 1)).exp() * k**-0.5 / 180
+            return Weight(formats.NVFP4, data, n, k, scale, 16, row_scale=row_scale)
+        group, dtype, has_zeros, act_order = _INT4[format]
+        groups = -(-k // group)
+        # A symmetric scale takes the sign of its group's largest value, so some are negative.
+        scale = (self.normal(*rows, groups) * k**-0.5 / 6).to(dtype)
+        zeros = self.integers(0, 16, *rows, groups) if has_zeros else None
+        g_idx = (self.normal(*rows[:-1], k).argsort() // group).int() if act_order else None
+        return Weight(formats.INT4, data, n, k, scale, group, zeros, g_idx=g_idx)
 
     def pool(self, values, dtype):
         """[blocks, ...] with other data between the blocks, as in a block-major pool."""
@@ -147,7 +177,10 @@ def _formats(*names, prefix="", **keywords):
     return {prefix + format: {"format": format, **keywords} for format in names}
 
 
-@case(**_formats("own", "bfloat16", "int8", "fp8_rows", "mxfp4"), residual={"out": torch.float32})
+@case(
+    **_formats("own", "bfloat16", "int8", "fp8_rows", "mxfp4", "nvfp4", "int4"),
+    residual={"out": torch.float32},
+)
 def embed(m, format="own", out=None):
     ids = m.ints([10, 46, 9, 47, 0, 23, 23])
     return calls.Embed(ids, m.weight(format, 37, 96), 10, 1.5, m.out(7, 96, dtype=out))
@@ -182,20 +215,21 @@ def add_norm(m, residual=torch.float32):
 
 @case(
     **_formats(*FORMATS),
-    **_formats("own", "int8", "fp8", "mxfp4", prefix="many_", rows=83),
+    **_formats("own", "int8", "fp8", "mxfp4", "int4", prefix="many_", rows=83),
     one_row={"rows": 1, "bias": False},
     logits={"out": torch.float32, "bias": False},
     many_logits={"out": torch.float32, "rows": 83},
     deep={"rows": 2, "k": 2090},
     deep_fp8={"rows": 2, "k": 2090, "format": "fp8"},
+    deep_int4={"rows": 2, "k": 2048, "format": "int4"},
 )
 def linear(m, format="own", rows=5, k=None, bias=True, out=None):
-    n, k = 75, k or (160 if format == "mxfp4" else 150)
+    n, k = 75, k or {"mxfp4": 160, "nvfp4": 144}.get(format, 150)
     bias = m.floats(n) if bias else None
     return calls.Linear(m.x(rows, k), m.weight(format, n, k), bias, m.out(rows, n, dtype=out))
 
 
-@case(**_formats("own", "bfloat16", "fp8"), many={"rows": 83})
+@case(**_formats("own", "bfloat16", "fp8", "int4_odd"), many={"rows": 83})
 def head_linear(m, format="own", rows=5):
     return calls.HeadLinear(m.x(rows, 3, 24), m.weight(format, 3, 20, 24), m.out(rows, 3, 20))
 
@@ -299,7 +333,7 @@ def route(m, routing, bias=False):
 
 
 @case(
-    **_formats("own", "bfloat16", "int8", "fp8", "fp8_rows"),
+    **_formats("own", "bfloat16", "int8", "fp8", "fp8_rows", "nvfp4", "int4", "int4_act_order"),
     mxfp4={"format": "mxfp4", "kind": "clamped", "bias": True},
     one_row={"rows": 1, "kind": "situ"},
     shard={"first": 2, "num_local": 3, "bias": True},
@@ -307,7 +341,8 @@ def route(m, routing, bias=False):
     many_shard={"rows": 83, "first": 2, "num_local": 3, "format": "mxfp4"},
 )
 def experts(m, format="own", rows=5, kind="silu", bias=False, first=0, num_local=6):
-    hidden, intermediate_size = (96, 32) if format == "mxfp4" else (70, 41)
+    sizes = {"mxfp4": (96, 32), "nvfp4": (80, 48)} | dict.fromkeys(_INT4, (70, 42))
+    hidden, intermediate_size = sizes.get(format, (70, 41))
     scores = m.normal(rows, 6) + torch.tensor([0, -99, 2, 0, 0, 0])  # one expert is idle, one is busy
     weights, ids = scores.softmax(-1).topk(2)
     gate_up, down = (
