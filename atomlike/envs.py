@@ -91,6 +91,12 @@ MONO_ENABLE = Switch(
     _one_of("0", "1", "require"),
     "1: resident decode where the model admits it; 0: standard path; require: refuse to start without it",
 )
+MULTI_STEP_MS = Switch(
+    "MULTI_STEP_MS",
+    "20",
+    _number(zero_allowed=True),
+    "on a CPU, run plain decode steps for about N ms before their tokens are sent; 0: send after every step",
+)
 KV_POLL_FRESH_WAIT_MS = Switch(
     "KV_POLL_FRESH_WAIT_MS",
     "0",

@@ -18,6 +18,7 @@ class ScheduledBatch(Struct, eq=False):
     draft_token_ids: dict[int, list[int]] = {}  # by sequence index
     num_tokens: int = 0
     num_prefill_tokens: int = 0
+    max_steps: int = 1
     start_positions: list[int] = []
     query_lens: list[int] = []
     num_samples: list[int] = []
@@ -74,4 +75,5 @@ class ScheduledBatch(Struct, eq=False):
             state_reads=updates.state_reads,
             state_writes=updates.state_writes,
             extras=self.extras,
+            max_steps=self.max_steps,
         )

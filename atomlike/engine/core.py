@@ -122,18 +122,18 @@ class EngineCore:
 
     def commit(self, batch: ScheduledBatch, output: ModelRunnerOutput) -> None:
         """Take the result of the oldest plan in flight."""
-        now, last = time.monotonic(), 0
+        now, last, num_steps = time.monotonic(), 0, output.num_steps
         finished = SequenceStatus.FINISHED  # an enum lookup is slow
         self.scheduler.on_batch_returned(batch)
         entries = zip(
             batch.sequences, batch.start_positions, batch.query_lens, batch.num_samples, strict=True
         )
         for i, (sequence, start, query_len, num_samples) in enumerate(entries):
-            first, last = last, last + num_samples  # this sequence's part of the sampled tokens
+            first, last = last, last + num_samples * num_steps  # this sequence's part of the sampled tokens
             if sequence.status is finished:
                 continue
             token_ids = output.sampled_token_ids[first:last]
-            seq_group, end = sequence.seq_group, start + query_len
+            seq_group, end = sequence.seq_group, start + query_len * num_steps
             if num_samples > 1:
                 token_ids = self._verify_drafts(sequence, batch.draft_token_ids[i], token_ids)
             if FAILED_TOKEN in token_ids or (
@@ -165,7 +165,7 @@ class EngineCore:
         if batch.num_prefill_tokens:
             self.stats.add(metrics.PREFILL_TOKENS, batch.num_prefill_tokens)
         else:
-            self.stats.add(metrics.MONO_STEPS if output.mono else metrics.STANDARD_STEPS)
+            self.stats.add(metrics.MONO_STEPS if output.mono else metrics.STANDARD_STEPS, num_steps)
         self.stats.values[metrics.EMULATED_INSTRUCTIONS] = output.emulated_instructions
         if self.speculator:
             self.speculator.observe(batch, output)

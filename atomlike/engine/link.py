@@ -1,6 +1,7 @@
 """The step loop's link to the API process."""
 
 import contextlib
+import select
 import socket
 from typing import Protocol
 
@@ -21,6 +22,9 @@ class FrontendLink(Protocol):
     def receive(self) -> list[EngineCommand]:
         """Every command that has arrived. This never waits."""
 
+    def has_input(self) -> bool:
+        """Whether a command or a `wake` may have come since `receive` returned. This must be very quick."""
+
     def send(self, message: EngineMessage) -> None: ...
 
     def wait(self, timeout_s: float, descriptor: int | None) -> None:
@@ -39,6 +43,9 @@ class ParentLink:
         self._wakeup_reader.setblocking(False)
         self._wakeup_writer.setblocking(False)
         self.descriptors = [parent.fileno(), self._wakeup_reader.fileno()]
+        self._poller = select.poll()
+        for descriptor in self.descriptors:
+            self._poller.register(descriptor, select.POLLIN)
 
     def receive(self) -> list[EngineCommand]:
         commands = []
@@ -46,15 +53,24 @@ class ParentLink:
             commands.append(command)
         return commands
 
+    def has_input(self) -> bool:
+        if not self._poller.poll(0):
+            return False
+        self._take_wakeups()
+        return True
+
     def send(self, message: EngineMessage) -> None:
         self._parent.send(message)
 
     def wait(self, timeout_s: float, descriptor: int | None) -> None:
         descriptors = [self._wakeup_reader.fileno(), *([] if descriptor is None else [descriptor])]
         self._parent.wait(timeout_s + WAIT_RESOLUTION_S / 2, *descriptors)  # that rounds down
-        with contextlib.suppress(BlockingIOError):  # something else ended the wait
-            self._wakeup_reader.recv(4096)
+        self._take_wakeups()
 
     def wake(self) -> None:
         with contextlib.suppress(BlockingIOError):  # the socket is full of earlier wake-ups
             self._wakeup_writer.send(b"\0")
+
+    def _take_wakeups(self) -> None:
+        with contextlib.suppress(BlockingIOError):  # there are none
+            self._wakeup_reader.recv(4096)

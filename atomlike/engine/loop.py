@@ -18,6 +18,7 @@ from atomlike.engine.fresh_poll import FreshPoll
 from atomlike.engine.input_thread import InputThread
 from atomlike.engine.inputs import EngineInputs
 from atomlike.engine.link import FrontendLink
+from atomlike.engine.multi_step import MultiStep
 from atomlike.engine.structured_output.compiler import GrammarCompiler
 from atomlike.protocol import metrics
 from atomlike.protocol.engine_messages import ControlCommand, ControlWorkers
@@ -45,8 +46,9 @@ class EngineLoop:
         link: FrontendLink,
         grammars: GrammarCompiler,
         fresh_wait_s: float = 0,
+        multi_step_s: float = 0,
     ) -> None:
-        """`fresh_wait_s` is ATOMLIKE_KV_POLL_FRESH_WAIT_MS in seconds; 0 turns the fresh poll off."""
+        """The times are ATOMLIKE_KV_POLL_FRESH_WAIT_MS and ATOMLIKE_MULTI_STEP_MS in seconds; 0 is off."""
         self._stopping = False
         self._core = core
         self._stats = core.stats
@@ -56,6 +58,15 @@ class EngineLoop:
         self._fresh_poll = None
         if fresh_wait_s and core.transfers.is_consumer:
             self._fresh_poll = FreshPoll(core, self._inputs, link, fresh_wait_s)
+        self._multi_step = None
+        # Drafts and recurrent states need the scheduler between any two steps.
+        if (
+            multi_step_s
+            and core.info.multi_step
+            and not (core.speculator or core.scheduler.kv_cache.state_pool)
+        ):
+            self._multi_step = MultiStep(core, self._inputs, link, multi_step_s)
+            executor.end_plans_when(self._multi_step.should_end)
         self._call_executor: Callable[..., Any] = operator.call
         self._in_flight: deque[ScheduledBatch] = deque()  # oldest first
         self._step_started_at = 0.0
@@ -104,6 +115,8 @@ class EngineLoop:
     def take_input_mid_step(self) -> None:
         """What a decode server does when something arrives while the executor is busy."""
         self._link.wait(0, None)  # this takes any wake-up, so that the link's descriptors go quiet
+        if self._multi_step:
+            self._multi_step.end()
         if self._fresh_poll:
             self._fresh_poll.poll()
         else:
@@ -118,6 +131,8 @@ class EngineLoop:
         """Returns False if nothing could be scheduled."""
         started_at = time.monotonic()
         batch = self._core.schedule()
+        if batch and self._multi_step:
+            self._multi_step.extend(batch, started_at)
         self._core.publish_gauges()
         if batch is None:
             return False
@@ -136,10 +151,12 @@ class EngineLoop:
         batch = self._in_flight.popleft()
         self._core.commit(batch, output)
         now = time.monotonic()
-        seconds, self._step_started_at = now - self._step_started_at, now
+        seconds, self._step_started_at = (now - self._step_started_at) / output.num_steps, now
         self._slowest_step_s = max(seconds, self._slowest_step_s * 0.999)
-        self._stats.observe(metrics.STEP_TIME, seconds)
+        self._stats.observe(metrics.STEP_TIME, seconds, output.num_steps)
         self._core.flush_outputs()
+        if self._multi_step:
+            self._multi_step.record_step(batch, seconds)
         if self._fresh_poll:
             self._fresh_poll.record_step(batch, seconds)
 

@@ -99,7 +99,8 @@ def _build(
     grammars = GrammarCompiler(lambda: _grammar_tokenizer(config, info))
     parts.callback(grammars.close)
     core = EngineCore(config, info, stats, link.send, connector, proposer, envs.PD_EARLY_T0.get())
-    loop = EngineLoop(core, executor, link, grammars, envs.KV_POLL_FRESH_WAIT_MS.get() / 1000)
+    fresh_wait_s, multi_step_s = envs.KV_POLL_FRESH_WAIT_MS.get() / 1000, envs.MULTI_STEP_MS.get() / 1000
+    loop = EngineLoop(core, executor, link, grammars, fresh_wait_s, multi_step_s)
     return loop, EngineReady(info, connector.info if connector else None)
 
 

@@ -157,6 +157,27 @@ class Scheduler:
         self._num_plans_in_flight += 1
         return batch
 
+    def add_steps(self, batch: ScheduledBatch, max_steps: int) -> None:
+        """Give the only batch in flight the blocks for up to `max_steps` steps, if it has only plain decodes.
+
+        Nothing is preempted for this. The further steps count as planned only once they have been committed.
+        """
+        sequences, size = batch.sequences, self.kv_cache.hash_block_size
+        if batch.num_prefill_tokens or batch.extras or self._out_of_blocks:
+            return
+        if any(sequence.last_output_time is None for sequence in sequences):
+            return  # a first token must not wait
+        # No sequence may take a block early that another will need sooner.
+        blocks_each = min([pool.num_free for pool in self.kv_cache.pools]) // len(sequences)
+        max_steps = min(max_steps, *[s.seq_group.max_len - s.num_tokens for s in sequences])
+        for sequence, start in zip(sequences, batch.start_positions, strict=True):
+            if sequence.fast_path_end < start + max_steps:
+                end = min(start + max_steps, sequence.fast_path_end + blocks_each * size)
+                max_steps = sequence.blocks.allocate(end) - start
+                sequence.blocks.write_updates(sequence.req_pool_idx, batch.cache_updates)
+                sequence.fast_path_end = sequence.blocks.capacity
+        batch.max_steps = max_steps
+
     def num_spare_states(self, num_needed: int) -> int:
         return self.kv_cache.num_spare_states(num_needed, len(self.running))
 

@@ -4,6 +4,7 @@ The executor sends commands only to rank 0, which passes them on over gloo and r
 """
 
 from collections import defaultdict, deque
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from atomlike.config import EngineConfig
@@ -55,6 +56,9 @@ class MultiprocExecutor:
         if self.info.async_scheduling:
             self._rank_0.send(CollectOutput())
         return self._wait_for(PlanDone).output
+
+    def end_plans_when(self, should_end: Callable[[], bool]) -> None:
+        """Several ranks would have to agree on when to end, so their plans have only one step."""
 
     def check(self) -> None:
         self._receive(0)

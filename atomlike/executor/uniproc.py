@@ -1,5 +1,7 @@
 """The executor for a model of one rank, whose model runner lives in the engine's process."""
 
+from collections.abc import Callable
+
 from atomlike.config import EngineConfig
 from atomlike.distributed.parallel_state import ParallelState
 from atomlike.protocol.executor import WorkerInfo
@@ -24,6 +26,9 @@ class UniProcExecutor:
 
     def collect(self) -> ModelRunnerOutput:
         return self.runner.collect()
+
+    def end_plans_when(self, should_end: Callable[[], bool]) -> None:
+        self.runner.should_end_plan = should_end
 
     def check(self) -> None:
         """A model runner in the engine's own process cannot die by itself."""

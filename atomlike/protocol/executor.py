@@ -1,5 +1,6 @@
 """What the engine needs from a replica's workers, and what they report about themselves."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from msgspec import Struct
@@ -36,6 +37,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     async_scheduling: bool  # whether a plan may use PLACEHOLDER_TOKEN; a pipeline's first stage cannot
     ops: dict[str, str]  # the back end that runs each op
     mono: MonoInfo
+    multi_step: bool = False  # whether a plan's `max_steps` may be above 1
     hidden_size: int = 0
     has_lm_head: bool = True  # without one, the model can embed but not generate
     pooling: PoolingParams | str = PoolingParams()  # how the checkpoint embeds, or else why it cannot
@@ -56,6 +58,9 @@ class Executor(Protocol):
 
     def collect(self) -> ModelRunnerOutput:
         """Wait for the oldest plan in flight. Raises EngineError if a worker has died."""
+
+    def end_plans_when(self, should_end: Callable[[], bool]) -> None:
+        """With `info.multi_step`: call this between a plan's steps, and end the plan if it says so."""
 
     def check(self) -> None:
         """Raise EngineError if a worker has died. An idle engine calls this, so it must be cheap."""

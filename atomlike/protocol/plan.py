@@ -104,6 +104,9 @@ class Plan(Struct, frozen=True, kw_only=True):
     state_reads: list[int] = []  # per sequence: the block with the state before its first row, or ZERO_STATE
     state_writes: list[tuple[int, int]] = []  # (row of the step, block that gets the state after that row)
     extras: dict[int, SamplingExtras] = {}  # by sequence index
+    # If every sequence decodes one token, the worker may go on from the sampled tokens, for up to this many
+    # steps in all. It may end sooner, and must end with a step that samples a stop id or FAILED_TOKEN.
+    max_steps: int = 1
 
     @property
     def num_tokens(self) -> int:
@@ -127,7 +130,8 @@ class SampledToken(Struct, frozen=True, array_like=True):
 class ModelRunnerOutput(Struct, frozen=True, kw_only=True):
     """The result of one plan."""
 
-    sampled_token_ids: list[int]  # sum(num_samples) of them, in row order
+    sampled_token_ids: list[int]  # sum(num_samples) * num_steps of them, sequence by sequence
+    num_steps: int = 1  # how many of the plan's `max_steps` were run
     mono: bool = False  # whether the step ran on the mono kernel
     logprobs: dict[int, Logprobs] = {}  # by index into `sampled_token_ids`
     prompt_logprobs: dict[int, list[Logprobs]] = {}  # by sequence index

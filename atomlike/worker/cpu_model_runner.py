@@ -1,22 +1,24 @@
-"""The model runner for a CPU. It is synchronous: `submit` runs the whole step."""
+"""The model runner for a CPU. It is synchronous: `submit` runs the whole plan."""
 
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
+from operator import contains
 
-import numpy as np
-import torch
+from msgspec import structs
 from torch import Tensor
 
 from atomlike.config import EngineConfig
 from atomlike.distributed.parallel_state import ParallelState
 from atomlike.mono.cpu import CpuRuntime
 from atomlike.mono.program import bucket
-from atomlike.ops.calls import Sample
+from atomlike.protocol.executor import WorkerInfo
 from atomlike.protocol.plan import ModelRunnerOutput, Plan
 from atomlike.worker.model_runner import ModelRunner
+from atomlike.worker.native_sampler import NativeSampler
 from atomlike.worker.prefill import MAX_RECORDED_TOKENS, RecordedPrefill
-from atomlike.worker.sampler import NUM_SAMPLE_SETTINGS, NativeSample
+from atomlike.worker.sampler import NUM_SAMPLE_SETTINGS, sample_settings
 from atomlike.worker.sampler_output import SamplerOutput
 from atomlike.worker.sizing import CPU_STEP_TOKENS
 
@@ -30,7 +32,7 @@ class CpuModelRunner(ModelRunner):
         # With the native kernels, mono's runtime also runs prefill steps and sampling from recordings.
         self._runtime = self.mono.runtime if isinstance(self.mono.runtime, CpuRuntime) else None
         self._prefill = self._record_prefill()
-        self._native_samples: dict[int, NativeSample] = {}  # by the padded number of tokens
+        self._native_samplers: dict[int, NativeSampler] = {}  # by the padded number of tokens
         self._outputs: deque[SamplerOutput] = deque()
 
     def memory_for_pools(self) -> tuple[int, int]:
@@ -59,32 +61,43 @@ class CpuModelRunner(ModelRunner):
 
     def sample_after_mono(self, plan: Plan, logits: Tensor) -> SamplerOutput:
         padded = bucket(plan.num_tokens)
-        if padded not in self._native_samples and self._runtime:
-            self._native_samples[padded] = _record_sample(self._runtime, self.mono.program(padded).outputs[0])
-        return self.sampler.sample(plan, logits, self._native_samples.get(padded))
+        if padded not in self._native_samplers and self._runtime:
+            all_logits = self.mono.program(padded).outputs[0]
+            self._native_samplers[padded] = NativeSampler(self._runtime, all_logits, NUM_SAMPLE_SETTINGS)
+        return self.sampler.sample(plan, logits, self._native_samplers.get(padded))
+
+    @property
+    def info(self) -> WorkerInfo:
+        multi_step = self._runtime is not None and self.mono.info.enabled and self.config.ranks == 1
+        return structs.replace(super().info, multi_step=multi_step)
 
     def submit(self, plan: Plan) -> None:
-        self._outputs.append(self.launch(plan))
+        output = self.launch(plan)
+        if plan.max_steps > 1 and output.host_token_ids:  # so no row needs torch between two steps
+            steps = self._decode_further(plan, output.host_token_ids)
+            output.host_token_ids, output.num_steps = list(chain(*zip(*steps, strict=True))), len(steps)
+        self._outputs.append(output)
+
+    def _decode_further(self, plan: Plan, token_ids: list[int]) -> list[list[int]]:
+        """Go on from the plan's first step, which has sampled `token_ids`. Returns every step's tokens.
+
+        Very little may happen between two steps, or the kernels' threads would go to sleep.
+        """
+        num_rows, steps = len(token_ids), [token_ids]
+        program, native = self.mono.program(num_rows), self._native_samplers[bucket(num_rows)]
+        last_ids, random_rows = self.sampler.last_ids(plan), self.sampler.random_rows(plan)
+        for step in range(1, plan.max_steps):
+            if any(map(contains, last_ids, token_ids)) or self.should_end_plan():
+                break
+            self.inputs.advance(token_ids)
+            for row, metadata in random_rows:
+                native.set_row(row, sample_settings(metadata, plan.start_positions[row] + step + 1))
+            program.launch(num_rows)
+            steps.append(token_ids := native.sample(num_rows))
+        return steps
 
     def collect(self) -> ModelRunnerOutput:
         return self._outputs.popleft().read()
 
     def close(self) -> None:
         self._outputs.clear()
-
-
-def _record_sample(runtime: CpuRuntime, logits: Tensor) -> NativeSample:
-    """Sampling from a mono program's `logits`, [padded tokens, vocab_size], with no call into torch.
-
-    Such a call costs 0.2 ms here, because the step has pushed torch's code out of the CPU's caches.
-    """
-    settings = np.zeros((len(logits), NUM_SAMPLE_SETTINGS), np.float32)
-    token_ids = np.zeros(len(logits), np.int32)
-    run = runtime.build([Sample(logits, torch.from_numpy(settings), torch.from_numpy(token_ids))])
-
-    def sample(rows: list[tuple[float, ...]]) -> list[int]:
-        settings[: len(rows)] = rows
-        run(len(rows))
-        return token_ids[: len(rows)].tolist()
-
-    return sample

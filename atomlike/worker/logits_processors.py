@@ -29,7 +29,7 @@ class SamplingRow(NamedTuple):
         return bool(
             self.token_history
             or self.grammar_bitmask
-            or self.stops_masked
+            or (self.stops_masked and self.metadata.stop_ids)
             or self.metadata.logit_bias
             or self.metadata.token_masks
         )

@@ -6,7 +6,7 @@ standard path, and sample. In the shapes below, T is the number of tokens in the
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import torch
@@ -62,6 +62,7 @@ class ModelRunner(ABC):
         self.max_padded_tokens = max(self.max_num_batched_tokens, bucket(spec.mono.max_rows))
         self.max_decode_query_len = 1 + (config.num_speculative_tokens if config.method else 0)
         self.depth = config.pipeline_parallel_size + self.plans_per_stage - 1
+        self.should_end_plan: Callable[[], bool] = lambda: False  # asked between the steps of one plan
         self.sampler = Sampler(self.ops, self.to_device)
         # [tensors, max_padded_tokens, hidden_size]: this stage's input. The first stage has no such tensors.
         self.intermediate_tensors = self.ops.empty(

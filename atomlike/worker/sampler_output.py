@@ -25,6 +25,7 @@ class SamplerOutput(Struct):
     # then has the token with stop tokens masked, and the token with them allowed.
     token_ids: Tensor | None = None
     host_token_ids: list[int] = []  # in its place, if no tensor was ever made
+    num_steps: int = 1
     # Each with the indices into `token_ids` of the rows that it describes.
     logprobs: list[tuple[list[int], LogprobsTensors]] = []
     # Each with its sequence index. A long prompt has several chunks, in order.
@@ -51,6 +52,7 @@ class SamplerOutput(Struct):
             first_token_pairs[sequence] = masked, allowed
         return ModelRunnerOutput(
             sampled_token_ids=token_ids,
+            num_steps=self.num_steps,
             mono=self.mono,
             logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,

@@ -73,8 +73,8 @@ def audit_pages(pools):
 class Rig:
     def __init__(self, groups, caching=True, proposer=None, connector=None, **settings):
         early_t0, fresh_wait_s = settings.pop("early_t0", False), settings.pop("fresh_wait_s", 0)
-        grammars = settings.pop("grammars", None)
-        self.info = worker_info(groups, **settings)
+        grammars, multi_step_s = settings.pop("grammars", None), settings.pop("multi_step_s", 0)
+        self.info = worker_info(groups, multi_step=multi_step_s > 0, **settings)
         self.worker = SimulatedWorker(self.info)
         config = make_config(
             model="toy",
@@ -83,7 +83,7 @@ class Rig:
             kv_transfer_config={"kv_role": connector.role} if connector else None,
         )
         self.core = EngineCore(config, self.info, SharedStats(), self.send, connector, proposer, early_t0)
-        self.loop = EngineLoop(self.core, self.worker, self, grammars, fresh_wait_s)
+        self.loop = EngineLoop(self.core, self.worker, self, grammars, fresh_wait_s, multi_step_s)
         self.answers = {}
         self._commands = []
         self._ids = itertools.count()
@@ -93,6 +93,9 @@ class Rig:
     def receive(self):
         commands, self._commands = self._commands, []
         return commands
+
+    def has_input(self):
+        return bool(self._commands)
 
     def send(self, message):
         message = msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=EngineMessage)

@@ -57,7 +57,9 @@ def shared_groups(kinds, pages, per_page=(1, 1, 1), **shape):
     )
 
 
-def worker_info(groups, depth=1, async_scheduling=True, max_num_seqs=8, budget=16, max_model_len=4096):
+def worker_info(
+    groups, depth=1, async_scheduling=True, max_num_seqs=8, budget=16, max_model_len=4096, multi_step=False
+):
     return WorkerInfo(
         architecture="Toy",
         fingerprint="toy",
@@ -75,6 +77,7 @@ def worker_info(groups, depth=1, async_scheduling=True, max_num_seqs=8, budget=1
         async_scheduling=async_scheduling,
         ops={},
         mono=MonoInfo(enabled=True, segments=1, max_rows=64),
+        multi_step=multi_step,
     )
 
 
@@ -186,6 +189,34 @@ class SimulatedWorker:
     def collect(self):
         plan = self.queue.popleft()
         self._prepare(plan)
+        steps = [self._step(plan)]
+        if plan.max_steps == 1:
+            return steps[0]
+        assert self.info.multi_step and set(plan.query_lens) == set(plan.num_samples) == {1}
+        assert not (plan.extras or plan.state_reads)
+        last_ids = [
+            [FAILED_TOKEN, *array("i", self.metadata_by_index[i].stop_ids)] for i in plan.req_pool_indices
+        ]
+        while len(steps) < plan.max_steps:
+            tokens = steps[-1].sampled_token_ids
+            if any(map(list.__contains__, last_ids, tokens)) or self.should_end():
+                break
+            plan = replace(
+                plan, token_ids=pack(tokens), start_positions=[p + 1 for p in plan.start_positions]
+            )
+            steps.append(self._step(plan))
+        order = [(step, row) for row in range(plan.num_tokens) for step in steps]
+        return ModelRunnerOutput(
+            sampled_token_ids=[step.sampled_token_ids[row] for step, row in order],
+            logprobs={i: step.logprobs[row] for i, (step, row) in enumerate(order) if row in step.logprobs},
+            num_steps=len(steps),
+            mono=True,
+        )
+
+    def end_plans_when(self, should_end):
+        self.should_end = should_end
+
+    def _step(self, plan):
         result = ModelRunnerOutput(sampled_token_ids=[], mono=plan.query_lens == plan.num_samples)
         ids, row = array("i", plan.token_ids), 0
         for index, count in enumerate(plan.query_lens):

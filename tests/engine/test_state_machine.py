@@ -1,5 +1,7 @@
 """Any interleaving of arrivals, aborts, loads and steps gives plain decoding's answers, and leaks nothing."""
 
+from itertools import cycle
+
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -34,7 +36,10 @@ class Engine(RuleBasedStateMachine):
         method=st.sampled_from([None, None, "ngram", "twin", "stranger"]),
         draft_blocks=st.sampled_from([3, 12, 60]),
     )
-    def start(
+    def start(self, **settings):
+        self.build(**settings)
+
+    def build(
         self, kinds, blocks, per_page, block_tokens, window, flight, caching, method, draft_blocks, **limits
     ):
         """With `per_page` the groups share an arena, and the audit of each step finds any overlap in it."""
@@ -156,7 +161,26 @@ class Engine(RuleBasedStateMachine):
             assert self.proposer.kv_cache.num_used_blocks == 0
 
 
-TestEngine = Engine.TestCase
+class MultiStepEngine(Engine):
+    """Plans run several steps, and end after any of them."""
+
+    @initialize(
+        kinds=st.sampled_from(["p", "w", "pw"]),
+        blocks=st.lists(st.sampled_from([3, 5, 8, 13, 40]), min_size=3, max_size=3),
+        per_page=st.sampled_from([None, (1, 1), (4, 1), (3, 2), (1, 3)]),
+        block_tokens=st.sampled_from([1, 3, 4]),
+        window=st.sampled_from([2, 5, 9]),
+        max_num_seqs=st.sampled_from([1, 3, 8]),
+        budget=st.sampled_from([5, 64]),
+        caching=st.sampled_from([True, True, False]),
+        end_every=st.sampled_from([2, 5, 100]),
+    )
+    def start(self, end_every, **settings):
+        self.build(flight=(1, False), method=None, draft_blocks=0, multi_step_s=1e6, **settings)
+        self.rig.has_input = cycle([False] * (end_every - 1) + [True]).__next__
+
+
+TestEngine, TestMultiStepEngine = Engine.TestCase, MultiStepEngine.TestCase
 TestEngine.settings = settings(
     max_examples=150,
     stateful_step_count=25,
@@ -165,3 +189,4 @@ TestEngine.settings = settings(
     database=None,
     suppress_health_check=list(HealthCheck),
 )
+TestMultiStepEngine.settings = settings(TestEngine.settings, max_examples=60)

@@ -31,7 +31,7 @@ class Driver:
                 self._new_tables.append(BlockTableUpdate(index, seq, 0, blocks[::-1]))
         return seq
 
-    def step(self, tokens_by_index, samples=None, extras=None):
+    def step(self, tokens_by_index, samples=None, extras=None, max_steps=1):
         seqs, counts = list(tokens_by_index), [len(tokens) for tokens in tokens_by_index.values()]
         reads, writes = [], []
         for group, blocks in zip(self.runner.info.groups, self._blocks, strict=True):
@@ -52,9 +52,11 @@ class Driver:
             state_reads=reads,
             state_writes=writes,
             extras=extras or {},
+            max_steps=max_steps,
         )
         self._new_metadata, self._new_tables = [], []
-        for seq, added in zip(seqs, counts, strict=True):
-            self._computed[seq] += added
         self.runner.submit(plan)
-        return self.runner.collect()
+        output = self.runner.collect()
+        for seq, added in zip(seqs, counts, strict=True):
+            self._computed[seq] += added * output.num_steps
+        return output

@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+from array import array
 from pathlib import Path
 
 import pytest
@@ -71,6 +72,38 @@ def test_the_native_sample_gives_the_same_tokens_as_torch(rows):
         return [driver.step({seq: [token] for seq in seqs}).sampled_token_ids for token in TOKENS[:20]]
 
     assert tokens(None) == tokens(0)
+
+
+@pytest.mark.parametrize(("family", "rows"), [("llama", 1), ("gpt_oss", 3)])
+def test_a_plan_of_several_steps_leaves_the_same_tokens_and_cache_as_single_steps(family, rows):
+    driver, answers = Driver(tiny(family), block_size=5), []
+    for max_steps in (1, 12):
+        seqs = [driver.add_sequence(temperature=(row + 1) % 2, seed=row) for row in range(rows)]
+        first = driver.step({seq: TOKENS[: 3 + row] for row, seq in enumerate(seqs)}).sampled_token_ids
+        tokens = {seq: [token] for seq, token in zip(seqs, first, strict=True)}
+        for _ in range(24 // max_steps):
+            sampled = driver.step({seq: ids[-1:] for seq, ids in tokens.items()}, max_steps=max_steps)
+            for row, ids in enumerate(tokens.values()):
+                ids += sampled.sampled_token_ids[row * max_steps : (row + 1) * max_steps]
+        logits = driver.runner.mono.program(rows).outputs[0][:rows]
+        answers.append((list(tokens.values()), logits.tolist()))
+    assert answers[0] == answers[1]
+
+
+def test_a_plan_ends_at_a_stop_id_at_a_failed_row_or_when_told_to():
+    driver = Driver(tiny("llama"))
+
+    def tokens(**settings):
+        seq = driver.add_sequence(temperature=2, **settings)
+        return driver.step({seq: [5]}, max_steps=9).sampled_token_ids
+
+    whole = tokens()
+    assert len(whole) == 9 and tokens(stop_ids=array("i", [whole[4]]).tobytes()) == whole[:5]
+    assert tokens(logprobs=0) == whole[:1]
+    driver.runner.should_end_plan = iter([False, True]).__next__
+    assert tokens() == whole[:2]
+    driver.runner.should_end_plan = lambda: driver.runner.pools.memory[0].fill_(255) is None  # NaN
+    assert tokens() == [whole[0], FAILED_TOKEN]
 
 
 @pytest.mark.parametrize("isa", supported_isas())
