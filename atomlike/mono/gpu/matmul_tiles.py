@@ -4,11 +4,9 @@ An ordinary kernel hides memory latency behind its other workgroups. Here a comp
 with only a few output columns, so its waves split the inputs: one batched dot keeps PARTS x K weights of
 every column in flight, and the parts are summed at the end.
 
-Related arguments travel as tuples:
+Related arguments travel as tuples. `weight`, FORMAT and `rows` are those of ops/triton/weight_tiles.py.
 
-    matrix      (data, its row stride, scales, their row stride, bias)
-    strides     the strides between the matrices of a stack, in data, scales and bias
-    SHAPE       (outputs, inputs, scale group)
+    bias        (pointer or None, the stride between the matrices of a stack)
     TILE        (N columns, PARTS, K, how the weights are dequantized)
     ACTIVATION  (kind or None, a, b). It is never None itself, because Triton 3.6 cannot evaluate `is None`
                 on a tuple that holds a string.
@@ -17,8 +15,16 @@ Related arguments travel as tuples:
 import triton
 import triton.language as tl
 
-from atomlike.ops.triton.matmul import weight_tile
 from atomlike.ops.triton.tiles import activated, dot, load_f32, row_at, store
+from atomlike.ops.triton.weight_tiles import (
+    DATA,
+    ROW_SCALE,
+    SCALE,
+    ZEROS,
+    row_pointers,
+    unpacked,
+    weight_tile,
+)
 
 EXPERT_ROWS = tl.constexpr(16)  # an expert's rows are multiplied this many at a time
 COLUMN_STEP = tl.constexpr(8)  # workgroups divide the columns at multiples of this
@@ -38,14 +44,15 @@ def _by_part(row_ptrs, start, WIDTH: tl.constexpr, PARTS: tl.constexpr, COUNT: t
 
 
 @triton.jit
-def _product(x_rows, live, matrix, features, SHAPE: tl.constexpr, TILE: tl.constexpr):
+def _product(x_rows, live, weight, member, features, FORMAT: tl.constexpr, TILE: tl.constexpr):
     """float32 [rows, features], from a pointer to each row of x."""
-    INPUTS: tl.constexpr = SHAPE[1]
-    GROUP: tl.constexpr = SHAPE[2]
+    INPUTS: tl.constexpr = FORMAT[0]
+    GROUP: tl.constexpr = FORMAT[1]
     N: tl.constexpr = TILE[0]
     PARTS: tl.constexpr = TILE[1]
     K: tl.constexpr = TILE[2]
-    w = row_at(matrix[0], features, matrix[1])
+    rows = (member, 0, features)
+    w = row_pointers(weight[DATA], (member, features, 0))
     part = tl.arange(0, PARTS)[:, None, None] * K
     total = tl.full((PARTS, x_rows.shape[0], N), 0, tl.float32)
     for start in range(0, INPUTS, PARTS * K):
@@ -56,26 +63,37 @@ def _product(x_rows, live, matrix, features, SHAPE: tl.constexpr, TILE: tl.const
             total = dot(x if x.dtype == weights.dtype else x.to(tl.float32), weights, total)
         elif TILE[3] == "by part":  # a part lies within one group, so its sums are scaled and not its weights
             group = tl.minimum(start + part, INPUTS - 1) // GROUP
-            scale = tl.load(matrix[2] + features[None, None, :] * matrix[3] + group)
-            total += dot(x, _by_part(w, start, INPUTS, PARTS, K)) * scale
+            scale = tl.load(row_pointers(weight[SCALE], rows)[None, None, :] + group)
+            if FORMAT[2] == "native":
+                weights = _by_part(w, start, INPUTS, PARTS, K)
+            else:
+                pairs = _by_part(w, start // 2, INPUTS // 2, PARTS, K // 2)
+                weights = unpacked(pairs.permute(0, 2, 1), FORMAT[2]).permute(0, 2, 1)
+                if weight[ZEROS][0] is None:
+                    weights -= FORMAT[3]
+                else:
+                    zeros = tl.load(row_pointers(weight[ZEROS], rows)[None, None, :] + group)
+                    weights -= zeros.to(tl.float32)
+            total += dot(x, weights) * scale.to(tl.float32)
         elif TILE[3] == "in hardware":  # MXFP4
             pairs = _by_part(w, start // 2, INPUTS // 2, PARTS, K // 2)
-            scale = _by_part(
-                matrix[2] + features * matrix[3], start // GROUP, INPUTS // GROUP, PARTS, K // GROUP
-            )
+            scales = row_pointers(weight[SCALE], rows)
+            scale = _by_part(scales, start // GROUP, INPUTS // GROUP, PARTS, K // GROUP)
             kind: tl.constexpr = "bf16" if x.dtype.is_bf16() else "fp16"
             total = tl.dot_scaled(x, None, kind, pairs, scale.permute(0, 2, 1), "e2m1", total)
         else:
-            scales = (matrix[2] + features * matrix[3])[:, None]
-            weights = weight_tile(w[:, None], scales, start, INPUTS, GROUP, PARTS * K)
+            weights = weight_tile(weight, (member, features[:, None], 0), start, FORMAT, PARTS * K)
             total = dot(x, weights.reshape(N, PARTS, K).permute(1, 2, 0), total)
-    return tl.sum(total, 0)
+    sums = tl.sum(total, 0)
+    if weight[ROW_SCALE][0] is not None:
+        sums *= tl.load(row_pointers(weight[ROW_SCALE], rows))[None, :]
+    return sums
 
 
 @triton.jit
 def _project(
-    x_rows, live, stack, strides, member, first, end, out_rows, gated_rows,
-    SHAPE: tl.constexpr, TILE: tl.constexpr, ACTIVATION: tl.constexpr,
+    x_rows, live, weight, bias, member, first, end, out_rows, gated_rows,
+    OUTPUTS: tl.constexpr, FORMAT: tl.constexpr, TILE: tl.constexpr, ACTIVATION: tl.constexpr,
 ):  # fmt: skip
     """Columns `first` up to `end` of the product with one `member` of a stack go to `out_rows`.
 
@@ -84,21 +102,13 @@ def _project(
     """
     N: tl.constexpr = TILE[0]
     HALVES: tl.constexpr = 1 if ACTIVATION[0] is None else 2
-    # Not a function of its own, because Triton 3.6 cannot return a tuple that holds None.
-    matrix = (
-        row_at(stack[0], member, strides[0]),
-        stack[1],
-        None if stack[2] is None else row_at(stack[2], member, strides[1]),
-        stack[3],
-        None if stack[4] is None else row_at(stack[4], member, strides[2]),
-    )
     offset = tl.arange(0, N)
     for start in range(first, end, N // HALVES):
         column = start + offset // HALVES
-        features = tl.minimum(column, end - 1) + offset % HALVES * (SHAPE[0] // 2)
-        values = _product(x_rows, live, matrix, features, SHAPE, TILE)
-        if matrix[4] is not None:
-            values += tl.load(matrix[4] + features)[None, :]
+        features = tl.minimum(column, end - 1) + offset % HALVES * (OUTPUTS // 2)
+        values = _product(x_rows, live, weight, member, features, FORMAT, TILE)
+        if bias[0] is not None:
+            values += tl.load(row_at(bias[0], member, bias[1]) + features)[None, :]
         if out_rows is not None:
             store(out_rows[:, None] + features[None, :], values, live[:, None] & (column < end)[None, :])
         if ACTIVATION[0] is not None:
@@ -110,32 +120,32 @@ def _project(
 
 @triton.jit
 def linear(
-    at, num_tokens, x, x_row, x_head, matrix, strides, out, gated,
+    at, num_tokens, x, x_row, x_head, weight, bias, out, gated,
     NUM_HEADS: tl.constexpr, ROWS: tl.constexpr,
-    SHAPE: tl.constexpr, TILE: tl.constexpr, ACTIVATION: tl.constexpr,
+    OUTPUTS: tl.constexpr, FORMAT: tl.constexpr, TILE: tl.constexpr, ACTIVATION: tl.constexpr,
 ):  # fmt: skip
     head, first, end = at
     row = tl.arange(0, ROWS)
     _project(
-        x + head * x_head + row * x_row, row < num_tokens, matrix, strides, head, first, end,
-        out + (row * NUM_HEADS + head) * SHAPE[0], None if gated is None else gated + row * (SHAPE[0] // 2),
-        SHAPE, TILE, ACTIVATION,
+        x + head * x_head + row * x_row, row < num_tokens, weight, bias, head, first, end,
+        out + (row * NUM_HEADS + head) * OUTPUTS, None if gated is None else gated + row * (OUTPUTS // 2),
+        OUTPUTS, FORMAT, TILE, ACTIVATION,
     )  # fmt: skip
 
 
 @triton.jit
 def experts(
-    at, num_workgroups, num_tokens, x, x_row, x_pair, ids, ids_row, first_expert, num_local, top_k, matrix,
-    strides, out,
+    at, num_workgroups, num_tokens, x, x_row, x_pair, ids, ids_row, first_expert, num_local, top_k, weight,
+    bias, out,
     ROWS: tl.constexpr, TOP_K_PADDED: tl.constexpr, EXPERTS: tl.constexpr,
-    SHAPE: tl.constexpr, TILE: tl.constexpr, ACTIVATION: tl.constexpr,
+    OUTPUTS: tl.constexpr, FORMAT: tl.constexpr, TILE: tl.constexpr, ACTIVATION: tl.constexpr,
 ):  # fmt: skip
     """One projection of the chosen experts. `out[row, k_idx]` is the result of the row's k_idx-th expert.
 
     Every workgroup finds the step's distinct experts for itself, and takes an equal share of their columns,
     laid end to end. So the load is even whatever the routing, although the schedule was made without it.
     """
-    WIDTH: tl.constexpr = SHAPE[0] if ACTIVATION[0] is None else SHAPE[0] // 2
+    WIDTH: tl.constexpr = OUTPUTS if ACTIVATION[0] is None else OUTPUTS // 2
     row, k_idx = tl.arange(0, ROWS)[:, None], tl.arange(0, TOP_K_PADDED)[None, :]
     chosen = (
         tl.load(ids + row * ids_row + k_idx, (row < num_tokens) & (k_idx < top_k), other=-1) - first_expert
@@ -156,8 +166,8 @@ def experts(
             pair = tl.max(tl.where(in_pass, pairs[None, :], -1), 1)
             x_rows, out_rows = x + pair // top_k * x_row + pair % top_k * x_pair, out + pair * WIDTH
             _project(
-                x_rows, pair >= 0, matrix, strides, expert, first, end,
-                out_rows if ACTIVATION[0] is None else None, out_rows, SHAPE, TILE, ACTIVATION,
+                x_rows, pair >= 0, weight, bias, expert, first, end,
+                out_rows if ACTIVATION[0] is None else None, out_rows, OUTPUTS, FORMAT, TILE, ACTIVATION,
             )  # fmt: skip
 
 

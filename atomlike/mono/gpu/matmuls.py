@@ -11,13 +11,15 @@ from atomlike.mono.gpu import matmul_tiles as tiles
 from atomlike.mono.gpu.stage import LiveRows, Stage, block, grid, reads, storage, writes
 from atomlike.mono.gpu.target import WAVES, Target
 from atomlike.ops import calls
+from atomlike.ops.formats import MXFP4
 from atomlike.ops.triton.compiler import triton_release
 from atomlike.ops.triton.launch import by_head, cdiv, padded
-from atomlike.ops.formats import MXFP4
+from atomlike.ops.triton.weight_tiles import gathers, weight_args
 from atomlike.ops.weights import Weight
 
 _DOT = 16  # the least that a matrix instruction takes along each axis
 _SUMS = 16384  # most partial sums in a workgroup: 32 registers a thread
+_GATHERED = 8192  # the most weights in an iteration where each has to fetch a scale of its own
 _PLAIN = (None, 0.0, 0.0)  # ACTIVATION for none
 
 
@@ -26,19 +28,26 @@ def _scales_in_hardware(target: Target) -> bool:
     return target.card.scaled_dot and triton_release() >= (3, 9)
 
 
+def _decoding(target: Target, x: Tensor, weight: Weight) -> str:
+    """How the weights are dequantized: "by part" scales a part's sums, and "each" scales every weight."""
+    if not weight.format.is_quantized:
+        return "plain"
+    if weight.format is MXFP4:
+        return "in hardware" if _scales_in_hardware(target) and x.itemsize == 2 else "each"
+    whole_parts = weight.group >= weight.k or weight.group % (_DOT * weight.format.values_per_item) == 0
+    return "by part" if whole_parts and weight.g_idx is None else "each"
+
+
 def _tile(target: Target, x: Tensor, weight: Weight, rows: int, columns: int) -> tuple[int, int, int, str]:
     """The kernel's TILE, for `rows` rows and a workgroup's share of `columns` output columns."""
-    if weight.scale is None:
-        decoding, least = "plain", _DOT
-    elif weight.format is MXFP4:
-        decoding = "in hardware" if _scales_in_hardware(target) and x.itemsize == 2 else "each"
-        least = MXFP4.group
-    else:
-        decoding, least = "by part" if weight.group >= weight.k or weight.group % _DOT == 0 else "each", _DOT
+    decoding = _decoding(target, x, weight)
+    least = _DOT * weight.format.values_per_item
     n = min(padded(columns, _DOT), target.columns)
-    mixed = weight.scale is None and weight.data.dtype != x.dtype
+    mixed = decoding == "plain" and weight.data.dtype != x.dtype
     fit = target.operand_bytes // ((rows + n) * (4 if mixed else x.itemsize))
     depth = min(padded(fit + 1) // 2, padded(weight.k))
+    if gathers(weight):
+        depth = min(depth, _GATHERED // n)
     k = max(depth // WAVES, least)
     if decoding == "by part" and weight.group < weight.k:
         k = math.gcd(k, weight.group)
@@ -46,13 +55,9 @@ def _tile(target: Target, x: Tensor, weight: Weight, rows: int, columns: int) ->
 
 
 def _operands(weight: Weight, bias: Tensor | None, activation: calls.Activation | None) -> dict[str, Any]:
-    data, scale = weight.data, weight.scale
-    return {
-        "matrix": (data, data.stride(-2), scale, 0 if scale is None else scale.stride(-2), bias),
-        "strides": tuple(
-            0 if part is None or data.dim() == 2 else part.stride(0) for part in (data, scale, bias)
-        ),
-        "SHAPE": (weight.n, weight.k, weight.group),
+    return weight_args(weight) | {
+        "bias": (bias, 0 if bias is None or bias.dim() == 1 else bias.stride(0)),
+        "OUTPUTS": weight.n,
         "ACTIVATION": (activation.kind, float(activation.a), float(activation.b)) if activation else _PLAIN,
     }
 

@@ -140,16 +140,16 @@ def _pairs_of(tile_idx, ids, ids_row, first, counts, lists, num_tokens, LOCAL_EX
 
 @kernel
 def expert_product(
-    at, x, x_row, w, w_head, w_row, scales, scales_head, scales_row, bias, bias_row, weights, weights_row,
+    at, x, x_row, weight, bias, bias_row, weights, weights_row,
     ids, ids_row, first, counts, lists, out, num_tokens,
     KIND: tl.constexpr, A: tl.constexpr, B: tl.constexpr, LOCAL_EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, SCALED_DOT: tl.constexpr,
+    OUTPUTS: tl.constexpr, FORMAT: tl.constexpr, SCALED_DOT: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SEARCH: tl.constexpr,
 ):  # fmt: skip
     """One of the two grouped GEMMs, into `out` [pairs, OUTPUTS].
 
-    If `weights` is None, this is the gate and up projection of x [T, INPUTS], with the activation. Otherwise
-    it is the down projection of x [pairs, INPUTS], times the routing weights.
+    If `weights` is None, this is the gate and up projection of x [T, inputs], with the activation. Otherwise
+    it is the down projection of x [pairs, inputs], times the routing weights.
     """
     j, tile_idx, _ = tile_coords(at)
     expert, pair = _pairs_of(
@@ -162,9 +162,8 @@ def expert_product(
         else:
             source, features = pair, tl.minimum(index, OUTPUTS - 1)
         total = product(
-            row_at(x, source, x_row), pair >= 0, row_at(w, expert, w_head), w_row,
-            None if scales is None else row_at(scales, expert, scales_head), scales_row, features,
-            0, INPUTS, INPUTS, GROUP, SCALED_DOT, K,
+            row_at(x, source, x_row), pair >= 0, weight, (expert, 0, features[:, None]),
+            0, FORMAT[0], FORMAT, SCALED_DOT, K,
         )  # fmt: skip
         if bias is not None:
             total += tl.load(bias + expert * bias_row + features)[None, :]

@@ -14,6 +14,16 @@ from atomlike.ops.formats import MXFP4
 from atomlike.ops.triton.cards import CardConfig, Tile, tile_for_rows
 from atomlike.ops.triton.launch import Launch, Launchable, by_head, cdiv, cut_vectors, kernel, launch, padded
 from atomlike.ops.triton.tiles import dot, load_f32, mask_if, row_at, store, tile_coords, tile_indices
+from atomlike.ops.triton.weight_tiles import (
+    DATA,
+    ROW_SCALE,
+    SCALE,
+    columns,
+    gathers,
+    row_pointers,
+    weight_args,
+    weight_tile,
+)
 from atomlike.ops.weights import Weight
 
 # Up to this many rows, a product with a plain or a quantized weight is bound by reading the weight. Beyond
@@ -21,84 +31,40 @@ from atomlike.ops.weights import Weight
 SKINNY_ROWS = 64
 QUANTIZED_ROWS = 512
 _LEAST_SPLIT = 512  # the fewest inputs in one split of K
+_GATHERED = 4096  # the most weights in a tile where each has to fetch a scale of its own
 
 
 @triton.jit
-def _columns(row_ptrs, start, WIDTH: tl.constexpr, COUNT: tl.constexpr):
-    """COUNT values from `start` on, of the rows that begin at `row_ptrs` [N, 1]; zeros past WIDTH."""
-    column = start + tl.arange(0, COUNT)[None, :]
-    return (
-        tl.load(row_ptrs + column)
-        if WIDTH % COUNT == 0
-        else tl.load(row_ptrs + column, column < WIDTH, other=0.0)
-    )
-
-
-@triton.jit
-def weight_tile(w, scales, start, INPUTS: tl.constexpr, GROUP: tl.constexpr, K: tl.constexpr):
-    """Inputs `start` to `start + K` of the weight rows that begin at `w` and `scales` [N, 1]."""
-    N: tl.constexpr = w.shape[0]
-    if w.dtype.element_ty == tl.uint8:
-        pairs = _columns(w, start // 2, INPUTS // 2, K // 2).to(tl.uint16)
-        codes = tl.interleave(pairs & 15, pairs >> 4)
-        # An E2M1 code, moved into a float16's fields, is its value over 2^14.
-        halves = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True)
-        values = halves.to(tl.float32) * 16384.0
-    else:
-        values = _columns(w, start, INPUTS, K)
-    if scales is not None:
-        GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
-        if GROUPS == 1 or GROUP % K == 0:
-            scale = tl.load(scales + start // GROUP)
-        elif K % GROUP == 0:
-            scale = _columns(scales, start // GROUP, GROUPS, K // GROUP)
-            scale = tl.broadcast_to(scale[:, :, None], (N, K // GROUP, GROUP)).reshape(N, K)
-        else:
-            scale = tl.load(scales + tl.minimum(start + tl.arange(0, K)[None, :], INPUTS - 1) // GROUP)
-        if scale.dtype == tl.uint8:
-            scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-        values = values.to(tl.float32) * scale
-    return values
-
-
-@triton.jit
-def product(x, live, w, w_row, scales, scales_row, features, first, last, INPUTS, GROUP, SCALED_DOT, K):
-    """float32 [M, N]: the rows that begin at `x` [M, 1] by the weight's rows `features` [N], over inputs
-    `first` to `last`. Rows that are not `live` give zeros."""
-    w += features[:, None] * w_row
-    if scales is not None:
-        scales += features[:, None] * scales_row
-    total = tl.full((x.shape[0], features.shape[0]), 0, tl.float32)
+def product(x, live, weight, rows, first, last, FORMAT: tl.constexpr, SCALED_DOT, K):
+    """float32 [M, N]: the rows that begin at `x` [M, 1] by the weight's `rows`, over inputs `first` to
+    `last`. Rows that are not `live` give zeros."""
+    INPUTS: tl.constexpr = FORMAT[0]
+    GROUP: tl.constexpr = FORMAT[1]
+    total = tl.full((x.shape[0], rows[2].shape[0]), 0, tl.float32)
     for start in range(first, last, K):
         column = tl.multiple_of(start, K) + tl.arange(0, K)[None, :]
         inputs = tl.load(x + column, live if INPUTS % K == 0 else live & (column < INPUTS), other=0.0)
         if SCALED_DOT:
-            pairs = _columns(w, start // 2, INPUTS // 2, K // 2)
-            scale = _columns(scales, start // GROUP, INPUTS // GROUP, K // GROUP)
+            pairs = columns(row_pointers(weight[DATA], rows), start // 2, INPUTS // 2, K // 2)
+            scale = columns(row_pointers(weight[SCALE], rows), start // GROUP, INPUTS // GROUP, K // GROUP)
             kind: tl.constexpr = "bf16" if inputs.dtype.is_bf16() else "fp16"
             total = tl.dot_scaled(inputs, None, kind, pairs.T, scale, "e2m1", total)
         else:
-            if scales is None and w.dtype.element_ty != inputs.dtype:
+            values = weight_tile(weight, rows, start, FORMAT, K)
+            if weight[SCALE][0] is None and values.dtype != inputs.dtype:
                 inputs = inputs.to(tl.float32)
-            total = dot(inputs, weight_tile(w, scales, start, INPUTS, GROUP, K).T, total)
+            total = dot(inputs, values.T, total)
+    if weight[ROW_SCALE][0] is not None:
+        total *= tl.load(row_pointers(weight[ROW_SCALE], rows)).T
     return total
-
-
-def weight_args(weight: Weight) -> dict[str, Any]:
-    """A weight's kernel arguments. `w_head` and `scales_head` are the strides between a stack's matrices."""
-    args: dict[str, Any] = {"INPUTS": weight.k, "GROUP": weight.group}
-    for name, tensor in (("w", weight.data), ("scales", weight.scale)):
-        strides = (0, 0, 0) if tensor is None else (0, *tensor.stride())
-        args |= {name: tensor, f"{name}_head": strides[-3], f"{name}_row": strides[-2]}
-    return args
 
 
 def product_args(x: Tensor, weight: Weight, card: CardConfig, tile: Tile) -> dict[str, Any]:
     """The weight's and the tile's arguments. K is reduced to what the weight has and the LDS holds."""
-    mixed = weight.scale is None and weight.data.dtype != x.dtype
+    mixed = not weight.format.is_quantized and weight.data.dtype != x.dtype
     depth_bytes = (tile.m + tile.n) * (4 if mixed else x.itemsize) * tile.stages
     k = min(tile.k, padded(weight.k, least=64))
-    while k > 32 and k * depth_bytes > card.lds:
+    while k > 32 and (k * depth_bytes > card.lds or (gathers(weight) and k * tile.n > _GATHERED)):
         k //= 2
     scaled_dot = card.scaled_dot and weight.format is MXFP4 and x.itemsize == 2
     return weight_args(weight) | {"SCALED_DOT": scaled_dot, "M": tile.m, "N": tile.n, "K": k}
@@ -106,22 +72,20 @@ def product_args(x: Tensor, weight: Weight, card: CardConfig, tile: Tile) -> dic
 
 @kernel
 def linear(
-    at, x, x_row, x_head, w, w_head, w_row, scales, scales_head, scales_row, bias, out, out_row, num_tokens,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, SCALED_DOT: tl.constexpr,
+    at, x, x_row, x_head, weight, bias, out, out_row, num_tokens,
+    OUTPUTS: tl.constexpr, FORMAT: tl.constexpr, SCALED_DOT: tl.constexpr,
     SPLITS: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
     """`out` is [T, parts, OUTPUTS]. A part is a head or, if SPLITS > 1, one split of the inputs (split-K)."""
     i, j, part = tile_coords(at)
     row, column, inside = tile_indices(i, j, num_tokens, OUTPUTS, M, N)
+    INPUTS: tl.constexpr = FORMAT[0]
     SPAN: tl.constexpr = (INPUTS + SPLITS * K - 1) // (SPLITS * K) * K
     head, split = part // SPLITS, part % SPLITS
-    w = row_at(row_at(w, head, w_head), j * N, w_row)
-    if scales is not None:
-        scales = row_at(row_at(scales, head, scales_head), j * N, scales_row)
     features = tl.minimum(tl.arange(0, N), OUTPUTS - 1 - j * N)
     total = product(
-        row_at(x, row, x_row) + head * x_head, row < num_tokens, w, w_row, scales, scales_row, features,
-        split * SPAN, tl.minimum(split * SPAN + SPAN, INPUTS), INPUTS, GROUP, SCALED_DOT, K,
+        row_at(x, row, x_row) + head * x_head, row < num_tokens, weight, (head, j * N, features[:, None]),
+        split * SPAN, tl.minimum(split * SPAN + SPAN, INPUTS), FORMAT, SCALED_DOT, K,
     )  # fmt: skip
     if bias is not None:
         total += load_f32(bias + column, mask_if(split == 0, column < OUTPUTS))
@@ -189,7 +153,7 @@ def linear_launches(call: calls.Linear, card: CardConfig) -> list[Launchable]:
     x, weight, out = call.x, call.weight, call.out
     if out.dtype == x.dtype == weight.data.dtype and len(x) > SKINNY_ROWS:
         return [partial(_gemm, x, weight.data, call.bias, out)]
-    if out.dtype == x.dtype and weight.scale is not None and len(x) > QUANTIZED_ROWS:
+    if out.dtype == x.dtype and weight.format.is_quantized and len(x) > QUANTIZED_ROWS:
         matrix = out.new_empty(weight.n, weight.k)
         return [_widened(weight, None, 0, 1.0, matrix, card), partial(_gemm, x, matrix, call.bias, out)]
     return _tiled(by_head(x), weight, call.bias, out, card)
@@ -201,18 +165,19 @@ def head_linear_launches(call: calls.HeadLinear, card: CardConfig) -> list[Launc
 
 @kernel
 def embed(
-    at, ids, first, w, w_row, scales, scales_row, scale, out, num_tokens,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, GROUP: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    at, ids, first, weight, scale, out, num_tokens,
+    OUTPUTS: tl.constexpr, FORMAT: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ):  # fmt: skip
     """Dequantize rows `ids - first` of a weight, or all of its rows if `ids` is None."""
+    INPUTS: tl.constexpr = FORMAT[0]
     i, j, _ = tile_coords(at)
     row, column, inside = tile_indices(i, j, num_tokens, INPUTS, M, N)
     source = row if ids is None else tl.load(ids + row, row < num_tokens, other=0) - first
     local = (source >= 0) & (source < OUTPUTS)
-    source = tl.where(local, source, 0)
-    if scales is not None:
-        scales = row_at(scales, source, scales_row)
-    values = weight_tile(row_at(w, source, w_row), scales, j * N, INPUTS, GROUP, N).to(tl.float32)
+    rows = (0, tl.where(local, source, 0), 0)
+    values = weight_tile(weight, rows, j * N, FORMAT, N).to(tl.float32)
+    if weight[ROW_SCALE][0] is not None:
+        values *= tl.load(row_pointers(weight[ROW_SCALE], rows))
     store(row_at(out, row, INPUTS) + column, tl.where(local, values * scale, 0.0), inside)
 
 

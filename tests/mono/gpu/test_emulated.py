@@ -66,7 +66,7 @@ def _op(device, name):
 QUANTIZED = [
     name
     for name in op_cases.CASES
-    if any(format in name for format in ("int8", "fp8", "mxfp4")) and takes(op_cases.build(name))
+    if any(format in name for format in ("int8", "fp8", "int4", "fp4")) and takes(op_cases.build(name))
 ]
 
 

@@ -57,7 +57,9 @@ def weight(m, format, *shape):
     made = m.weight(format.removesuffix("_blocks"), *shape)
     if not format.endswith("_blocks"):
         return made
-    return Weight(made.format, made.data, made.n, made.k, made.scale[..., ::128, :].repeat_interleave(128, -2), 128)
+    return Weight(
+        made.format, made.data, made.n, made.k, made.scale[..., ::128, :].repeat_interleave(128, -2), 128
+    )
 
 
 def linear(m, format, rows=70, bias=False):
@@ -112,6 +114,11 @@ DECLINED = {
     "plain matrix": partial(linear, format="own"),
     "decode product": partial(linear, format="fp8_rows", rows=8),
     "a scale for each row and group": partial(linear, format="fp8"),
+    "an INT8 product": partial(linear, format="int8_rows"),
+    "an INT4 product": partial(linear, format="int4"),
+    "an NVFP4 product, whose scales are FP8": partial(linear, format="nvfp4"),
+    "INT4 experts": partial(experts, format="int4"),
+    "NVFP4 experts": partial(experts, format="nvfp4"),
     "MXFP4 experts": partial(experts, format="mxfp4"),
     "idle experts": partial(experts, rows=64),
     "a shard whose experts get 64 rows each": partial(experts, num_experts=24),
