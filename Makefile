@@ -11,7 +11,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 HAS = -c "import importlib.util as u, sys; sys.exit(u.find_spec('$(1)') is None)"
 
-.PHONY: serve smoke test test-slow test-tritons gpu-check lint build
+.PHONY: serve smoke test test-slow test-tritons gpu-check race lint build
 
 serve: build
 	$(BIN)/atomlike serve $(MODEL) $(ARGS)
@@ -33,6 +33,9 @@ test-tritons: .venv/triton-$(IMAGE_TRITON) .venv/triton-$(AITER_TRITON)
 # This installs nothing, because a machine with a card may have no network.
 gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m ci.gpu_check $(ARGS)
+
+race: .venv/race
+	$(BIN)/python -m benchmarks.race $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -75,4 +78,11 @@ EXTRAS = $(BIN)/python -c "import sys, tomllib; project = tomllib.load(open('pyp
 .venv/eval: .venv/dev
 	$(EXTRAS) eval > $@.txt
 	$(PIP) -r $@.txt
+	touch $@
+
+# pip's cache may hold a llama.cpp that was compiled for another CPU.
+.venv/race: .venv/built
+	@echo "Installing llama.cpp. The first time, it is compiled for this CPU, which takes about nine minutes."
+	$(EXTRAS) race > $@.txt
+	$(PIP) --no-cache-dir --no-binary llama-cpp-python -r $@.txt
 	touch $@

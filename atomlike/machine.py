@@ -5,6 +5,8 @@ In a container, the cores and memory are less than the host has.
 
 import math
 import os
+import platform
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,12 @@ def usable_cores(root: Path = Path("/")) -> int:
         if len(limit) == 2 and limit[0] > 0:
             cores = min(cores, limit[0] / limit[1])
     return max(1, math.floor(cores))
+
+
+def describe_cpu() -> str:
+    """The usable cores and the CPU's name, for the heading of a benchmark's results."""
+    named = re.search(r"^model name\s*: (.*)", _text(Path("/proc/cpuinfo")), re.MULTILINE)
+    return f"{usable_cores()} cores of {named[1] if named else platform.machine()}"
 
 
 def memory_limit(root: Path = Path("/")) -> int:

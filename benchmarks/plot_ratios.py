@@ -1,11 +1,12 @@
 """Draws docs/img/ratios.png from the first table of docs/performance.md: python benchmarks/plot_ratios.py"""
 
-from itertools import groupby, takewhile
+from itertools import takewhile
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
+COLORS = {"decode": "#0072b2", "prefill": "#009e73", "batch": "#cc79a7", "deep": "#56b4e9"}
 
 
 def first_table(page: Path) -> list[dict[str, str]]:
@@ -17,22 +18,36 @@ def first_table(page: Path) -> list[dict[str, str]]:
     return [dict(zip(headings, row, strict=True)) for row in rows]
 
 
-def main() -> None:
-    table = first_table(DOCS / "performance.md")
-    models = [(model, list(rows)) for model, rows in groupby(table, lambda row: row["model"])]
-    figure = Figure(figsize=(11, 3.2), layout="constrained")
-    panels = figure.subplots(1, len(models), sharey=True, width_ratios=[len(rows) for _, rows in models])
-    for axes, (model, rows) in zip(panels, models, strict=True):
-        ratios = [float(row["ratio"].removesuffix("x")) for row in rows]
-        bars = axes.bar([row["work"] for row in rows], ratios, 0.6, color="#0072b2")
-        axes.bar_label(bars, [row["ratio"] for row in rows], padding=2)
+def draw(table: list[dict[str, str]]) -> Figure:
+    """One panel for each mode, in which each model has a group of bars, one for each work."""
+    modes: dict[str, dict[str, list[dict[str, str]]]] = {}
+    for row in table:
+        modes.setdefault(row["mode"], {}).setdefault(row["model"], []).append(row)
+    # A bar is one unit wide, and one unit separates two groups.
+    widths = [sum(len(rows) + 1 for rows in models.values()) for models in modes.values()]
+    figure = Figure(figsize=(12, 3.4), layout="constrained")
+    [panels] = figure.subplots(1, len(modes), sharey=True, squeeze=False, width_ratios=widths)
+    legend = {}
+    for axes, width, (mode, models) in zip(panels, widths, modes.items(), strict=True):
+        start, centres = 1, []
+        for rows in models.values():
+            for place, row in enumerate(rows, start):
+                ratio = float(row["ratio"].removesuffix("x"))
+                legend[row["work"]] = bar = axes.bar(place, ratio, 0.9, color=COLORS[row["work"]])
+                axes.bar_label(bar, [f"{ratio:.2f}"], padding=2, fontsize=9)
+            centres.append(start + (len(rows) - 1) / 2)
+            start += len(rows) + 1
+        axes.set_xticks(centres, list(models), fontsize=9)
         axes.axhline(1, color="#e69f00", linestyle="--")
-        axes.set(title=model, xlim=(-0.5, len(rows) - 0.5))
+        axes.set(title=mode, xlim=(0, width))
         axes.margins(y=0.12)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("tokens/s over llama.cpp's (dashed)")
-    figure.savefig(DOCS / "img" / "ratios.png", dpi=110)
+    figure.legend(
+        legend.values(), legend.keys(), loc="outside lower center", ncols=len(legend), frameon=False
+    )
+    return figure
 
 
 if __name__ == "__main__":
-    main()
+    draw(first_table(DOCS / "performance.md")).savefig(DOCS / "img" / "ratios.png", dpi=110)

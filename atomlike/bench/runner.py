@@ -4,8 +4,6 @@ import asyncio
 import contextlib
 import functools
 import logging
-import platform
-import re
 from collections.abc import AsyncIterator, Callable
 from datetime import UTC, datetime
 from pathlib import Path
@@ -96,17 +94,12 @@ def _blank_result(cell: Cell) -> CellResult:
         name=cell.spec.name,
         description=cell.spec.description,
         date=datetime.now(UTC).isoformat(timespec="seconds"),
-        machine=_this_machine(),
+        machine=machine.describe_cpu(),
         model=control.model.name + (" (rehearsed: tiny and random)" if cell.spec.rehearse else ""),
         device="cpu" if cell.spec.rehearse else control.hardware.device,
         workload=workload | ({"decode_load": cell.spec.decode_load} if cell.spec.decode_load else {}),
         variants={name: _difference(recipe, control) for name, recipe in cell.recipes.items()},
     )
-
-
-def _this_machine() -> str:
-    named = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text("utf-8"), re.MULTILINE)
-    return f"{machine.usable_cores()} cores of {named[1] if named else platform.machine()}"
 
 
 def _difference(recipe: Recipe, control: Recipe) -> str:
