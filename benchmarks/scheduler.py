@@ -50,15 +50,15 @@ def add(core: EngineCore, id: int, length: int, max_tokens: int, seed: int) -> N
 
 
 def step(core: EngineCore) -> tuple[float, float]:
-    """Milliseconds to build a plan, and to commit its result."""
-    began = time.perf_counter()
+    """Milliseconds of CPU time to build a plan, and to commit its result."""
+    began = time.thread_time()
     scheduled = core.schedule()
     assert scheduled is not None
     plan = scheduled.plan()
-    planned = time.perf_counter()
+    planned = time.thread_time()
     core.commit(scheduled, ModelRunnerOutput(sampled_token_ids=[7] * sum(plan.num_samples)))
     core.flush_outputs()
-    return (planned - began) * 1000, (time.perf_counter() - planned) * 1000
+    return (planned - began) * 1000, (time.thread_time() - planned) * 1000
 
 
 def decode(name: str, running: int, *kinds: CacheKind) -> None:

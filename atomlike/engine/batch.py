@@ -19,6 +19,7 @@ class ScheduledBatch(Struct, eq=False):
     num_tokens: int = 0
     num_prefill_tokens: int = 0
     max_steps: int = 1
+    decodes: range = range(0)  # the indices of the sequences that `add_decodes` has added
     start_positions: list[int] = []
     query_lens: list[int] = []
     num_samples: list[int] = []
@@ -48,6 +49,7 @@ class ScheduledBatch(Struct, eq=False):
 
     def add_decodes(self, sequences: list[Sequence]) -> None:
         """The fast path: one row for each sequence, which must need nothing but its newest token."""
+        self.decodes = range(len(self.sequences), len(self.sequences) + len(sequences))
         self.sequences += sequences
         self.start_positions += [s.num_planned_tokens for s in sequences]
         self.query_lens += [1] * len(sequences)

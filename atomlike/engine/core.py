@@ -2,14 +2,22 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
 
 from atomlike.config import EngineConfig
 from atomlike.engine.batch import ScheduledBatch
 from atomlike.engine.output import NO_TOKEN_LEFT, OutputBuffer
 from atomlike.engine.sampling import masks_leave_no_token
 from atomlike.engine.scheduler import Scheduler
-from atomlike.engine.sequence import PARENT, Sequence, SequenceGroup, SequenceStatus
+from atomlike.engine.sequence import (
+    PARENT,
+    Sequence,
+    SequenceGroup,
+    SequenceStatus,
+    mark_decodes_computed,
+    not_plain,
+)
 from atomlike.engine.spec_decode.speculator import Proposer, Speculator
 from atomlike.engine.structured_output.grammar import CompiledGrammar, GrammarMatcher
 from atomlike.engine.transfers import TransferManager, pick_first_token
@@ -122,50 +130,18 @@ class EngineCore:
 
     def commit(self, batch: ScheduledBatch, output: ModelRunnerOutput) -> None:
         """Take the result of the oldest plan in flight."""
-        now, last, num_steps = time.monotonic(), 0, output.num_steps
-        finished = SequenceStatus.FINISHED  # an enum lookup is slow
+        now, decodes = time.monotonic(), batch.decodes
         self.scheduler.on_batch_returned(batch)
-        entries = zip(
-            batch.sequences, batch.start_positions, batch.query_lens, batch.num_samples, strict=True
-        )
-        for i, (sequence, start, query_len, num_samples) in enumerate(entries):
-            first, last = last, last + num_samples * num_steps  # this sequence's part of the sampled tokens
-            if sequence.status is finished:
-                continue
-            token_ids = output.sampled_token_ids[first:last]
-            seq_group, end = sequence.seq_group, start + query_len * num_steps
-            if num_samples > 1:
-                token_ids = self._verify_drafts(sequence, batch.draft_token_ids[i], token_ids)
-            if FAILED_TOKEN in token_ids or (
-                i in output.prompt_logprobs
-                and not _keep_prompt_logprobs(seq_group, start, output.prompt_logprobs[i])
-            ):
-                self._fail(
-                    sequence, token_ids[:-1], _logprobs(seq_group, output, first, len(token_ids) - 1), now
-                )
-            elif not num_samples:  # a chunk of a prompt
-                sequence.mark_computed(end, end)
-                if i in output.hidden_sums:
-                    self._pool(sequence, output.hidden_sums[i], end, now)
-                elif sequence.index == PARENT and end == sequence.num_tokens:
-                    self.scheduler.fork(seq_group)
-            elif seq_group.do_remote_decode:
-                sequence.mark_computed(end, end)
-                sampled = self.transfers.offer(sequence, FirstTokenPair(*output.first_token_pairs[i]))
-                self._emit(sequence, *_as_lists(seq_group, sampled), now)
-            else:
-                logprobs = None
-                if seq_group.params.logprobs is not None:
-                    logprobs = _logprobs(seq_group, output, first, len(token_ids))
-                reason = self.outputs.emit(sequence, token_ids, logprobs, now)
-                # After drafts, the KV is right for every known token but the one that was just sampled.
-                sequence.mark_computed(sequence.num_tokens - 1 if num_samples > 1 else end, end)
-                if reason:
-                    self._finish(sequence)
+        others = [*range(decodes.start), *self._commit_plain(batch, output, now)]
+        others += range(decodes.stop, len(batch.sequences))
+        samples_before = [0, *accumulate(batch.num_samples)] if others else []
+        for i in others:
+            if batch.sequences[i].status is not SequenceStatus.FINISHED:
+                self._commit_sequence(batch, i, output, samples_before[i] * output.num_steps, now)
         if batch.num_prefill_tokens:
             self.stats.add(metrics.PREFILL_TOKENS, batch.num_prefill_tokens)
         else:
-            self.stats.add(metrics.MONO_STEPS if output.mono else metrics.STANDARD_STEPS, num_steps)
+            self.stats.add(metrics.MONO_STEPS if output.mono else metrics.STANDARD_STEPS, output.num_steps)
         self.stats.values[metrics.EMULATED_INSTRUCTIONS] = output.emulated_instructions
         if self.speculator:
             self.speculator.observe(batch, output)
@@ -225,6 +201,57 @@ class EngineCore:
         values[metrics.BLOCKS_USED] = scheduler.kv_cache.num_used_blocks - quarantined
         values[metrics.QUARANTINED] = quarantined
         values[metrics.PREEMPTIONS] = scheduler.num_preemptions
+
+    def _commit_plain(self, batch: ScheduledBatch, output: ModelRunnerOutput, now: float) -> Iterable[int]:
+        """This is the hot path. Most decodes just go on, and those are committed all together.
+
+        Returns the indices of the decodes that are left for `_commit_sequence`.
+        """
+        decodes, count = batch.decodes, output.num_steps
+        first = sum(batch.num_samples[: decodes.start]) * count
+        sequences = batch.sequences[decodes.start : decodes.stop]
+        token_ids = output.sampled_token_ids[first : first + len(decodes) * count]
+        if FAILED_TOKEN in token_ids:
+            return decodes
+        left = not_plain(sequences, token_ids[count - 1 :: count], count)
+        for index in reversed(left):
+            del sequences[index], token_ids[index * count : (index + 1) * count]
+        if sequences:
+            self.outputs.emit_plain(sequences, token_ids, now)
+            mark_decodes_computed(sequences)
+        return [decodes[index] for index in left]
+
+    def _commit_sequence(
+        self, batch: ScheduledBatch, i: int, output: ModelRunnerOutput, first: int, now: float
+    ) -> None:
+        """Commit the batch's sequence `i`, whose part of the sampled tokens begins at `first`."""
+        sequence, start, num_samples = batch.sequences[i], batch.start_positions[i], batch.num_samples[i]
+        token_ids = output.sampled_token_ids[first : first + num_samples * output.num_steps]
+        seq_group, end = sequence.seq_group, start + batch.query_lens[i] * output.num_steps
+        if num_samples > 1:
+            token_ids = self._verify_drafts(sequence, batch.draft_token_ids[i], token_ids)
+        if FAILED_TOKEN in token_ids or (
+            i in output.prompt_logprobs
+            and not _keep_prompt_logprobs(seq_group, start, output.prompt_logprobs[i])
+        ):
+            self._fail(sequence, token_ids[:-1], _logprobs(seq_group, output, first, len(token_ids) - 1), now)
+        elif not num_samples:  # a chunk of a prompt
+            sequence.mark_computed(end, end)
+            if i in output.hidden_sums:
+                self._pool(sequence, output.hidden_sums[i], end, now)
+            elif sequence.index == PARENT and end == sequence.num_tokens:
+                self.scheduler.fork(seq_group)
+        elif seq_group.do_remote_decode:
+            sequence.mark_computed(end, end)
+            sampled = self.transfers.offer(sequence, FirstTokenPair(*output.first_token_pairs[i]))
+            self._emit(sequence, *_as_lists(seq_group, sampled), now)
+        else:
+            logprobs = _logprobs(seq_group, output, first, len(token_ids))
+            reason = self.outputs.emit(sequence, token_ids, logprobs, now)
+            # After drafts, the KV is right for every known token but the one that was just sampled.
+            sequence.mark_computed(sequence.num_tokens - 1 if num_samples > 1 else end, end)
+            if reason:
+                self._finish(sequence)
 
     def _observe_waits(self, batch: ScheduledBatch) -> None:
         """Record how long the requests that are in their first step have waited for it."""

@@ -1,10 +1,11 @@
 """The one path by which tokens leave the engine, whether sampled here, drafted, or supplied by prefill."""
 
 from collections import defaultdict
+from itertools import groupby
 
-from atomlike.engine.sequence import Sequence
+from atomlike.engine.sequence import Sequence, append_plain_tokens
 from atomlike.protocol import metrics
-from atomlike.protocol.engine_messages import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from atomlike.protocol.engine_messages import EngineCoreOutput, EngineCoreOutputs, FinishReason, PlainOutputs
 from atomlike.protocol.metrics import SharedStats
 from atomlike.protocol.plan import Logprobs
 
@@ -18,6 +19,7 @@ class OutputBuffer:
         self._stats = stats
         self._request_ids: list[int] = []
         self._outputs: list[EngineCoreOutput] = []
+        self._plain: list[PlainOutputs] = []
         # Token counts by inter-token latency. Most of a step's tokens have the same one.
         self._latencies: defaultdict[float, int] = defaultdict(int)
         self._num_first_tokens = 0
@@ -44,6 +46,20 @@ class OutputBuffer:
             self._queue(sequence, output, now)
         return reason
 
+    def emit_plain(self, sequences: list[Sequence], token_ids: list[int], now: float) -> None:
+        """A quick `emit` of the same number of tokens for each choice, if `not_plain` has found none."""
+        count = len(token_ids) // len(sequences)
+        append_plain_tokens(sequences, token_ids)
+        ids, indices, times = [], [], []
+        for sequence in sequences:
+            ids.append(sequence.seq_group.id)
+            indices.append(sequence.index)
+            times.append(sequence.last_output_time or 0.0)
+            sequence.last_output_time = now
+        for then, run in groupby(times):
+            self._latencies[(now - then) / count] += count * len(list(run))
+        self._plain.append(PlainOutputs(ids, indices, token_ids))
+
     def end(
         self,
         sequence: Sequence,
@@ -61,19 +77,19 @@ class OutputBuffer:
 
     @property
     def is_empty(self) -> bool:
-        return not self._request_ids
+        return not (self._request_ids or self._plain)
 
     def take(self) -> EngineCoreOutputs | None:
         """Everything that has been queued since the last call."""
-        if not self._request_ids:
+        if self.is_empty:
             return None
         self._stats.add(metrics.GENERATION_TOKENS, self._num_first_tokens + sum(self._latencies.values()))
         for seconds, count in self._latencies.items():
             self._stats.observe(metrics.INTER_TOKEN_LATENCY, seconds, count)
         self._latencies.clear()
         self._num_first_tokens = 0
-        outputs = EngineCoreOutputs(self._request_ids, self._outputs)
-        self._request_ids, self._outputs = [], []
+        outputs = EngineCoreOutputs(self._request_ids, self._outputs, self._plain)
+        self._request_ids, self._outputs, self._plain = [], [], []
         return outputs
 
     def _queue(self, sequence: Sequence, output: EngineCoreOutput, now: float) -> None:

@@ -9,6 +9,7 @@ from enum import Enum, auto
 from typing import Any
 
 from atomlike.engine.kv_cache.manager import KVCacheBlocks
+from atomlike.engine.kv_cache.state_blocks import commit_decodes
 from atomlike.engine.kv_cache.tokens import SequenceTokens
 from atomlike.engine.pooling import Pooler
 from atomlike.engine.structured_output.grammar import GrammarMatcher
@@ -214,7 +215,7 @@ class Sequence:
         self.tokens, self.num_tokens = target.tokens, target.num_tokens
 
 
-# These two run over every sequence of every step, so they avoid a call for each.
+# These run over every sequence of every step, so they avoid a call for each.
 
 
 def mark_decodes_planned(sequences: list[Sequence]) -> None:
@@ -227,3 +228,45 @@ def mark_decodes_planned(sequences: list[Sequence]) -> None:
 def mark_plan_returned(sequences: list[Sequence]) -> None:
     for sequence in sequences:
         sequence.num_plans_in_flight -= 1
+
+
+def not_plain(sequences: list[Sequence], last_token_ids: list[int], count: int) -> list[int]:
+    """Each has decoded `count` tokens, of which only the last can be a stop token.
+
+    Returns the indices of those for which there is more to do than to append the tokens and to send them.
+    """
+    finished = SequenceStatus.FINISHED
+    return [
+        index
+        for index, sequence in enumerate(sequences)
+        if sequence.status is finished
+        or sequence.last_output_time is None
+        or sequence.num_tokens + count >= sequence.seq_group.max_len
+        or last_token_ids[index] in sequence.seq_group.stop_ids
+        or sequence.seq_group.params.logprobs is not None
+    ]
+
+
+def append_plain_tokens(sequences: list[Sequence], token_ids: list[int]) -> None:
+    """`append_tokens` of an equal share for each. The tokens must not end any of them."""
+    count = len(token_ids) // len(sequences)
+    for step in range(count):
+        for sequence, token in zip(sequences, token_ids[step::count], strict=True):
+            sequence.tokens.output.append(token)
+            sequence.num_tokens += 1
+
+
+def mark_decodes_computed(sequences: list[Sequence]) -> None:
+    """`mark_computed` for each, of all its tokens but the last, which has just been sampled."""
+    states = []
+    for sequence in sequences:
+        end = sequence.num_computed_tokens = sequence.num_tokens - 1
+        if sequence.num_planned_tokens < end:
+            sequence.num_planned_tokens = end
+        blocks = sequence.blocks
+        if end >= blocks.next_commit:
+            blocks.commit(end, end, sequence.tokens)
+        elif blocks.states:
+            states.append(blocks.states)
+    if states:
+        commit_decodes(states)

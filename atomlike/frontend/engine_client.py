@@ -282,7 +282,7 @@ class EngineClient:
             if (waiter := self._replies.get(message.id)) and not waiter.done():
                 waiter.set_result(message)
             return
-        for id, delta in zip(message.ids, message.deltas, strict=True):
+        for id, delta in message.by_request():
             if entry := self._open.get(id):
                 try:
                     if backlog := entry.collector.put(delta):

@@ -1,5 +1,6 @@
 """What passes between the API process and an engine process."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -118,11 +119,31 @@ class EngineReady(Struct, frozen=True, tag=True, array_like=True):
     transfer_info: dict[str, Any] | None
 
 
+class PlainOutputs(Struct, frozen=True, array_like=True):
+    """Outputs that have only tokens, and the same number each. As columns, they cost the engine less."""
+
+    ids: list[int]
+    indices: list[int]
+    token_ids: list[int]  # choice by choice
+
+    def deltas(self) -> Iterator[EngineCoreOutput]:
+        count = len(self.token_ids) // len(self.ids)
+        each = [self.token_ids[start : start + count] for start in range(0, len(self.token_ids), count)]
+        return map(EngineCoreOutput, self.indices, each)
+
+
 class EngineCoreOutputs(Struct, frozen=True, tag=True, array_like=True):
-    """One step's output for every request."""
+    """One plan's output for every request."""
 
     ids: list[int]
     deltas: list[EngineCoreOutput]
+    plain: list[PlainOutputs] = []
+
+    def by_request(self) -> Iterator[tuple[int, EngineCoreOutput]]:
+        """Every output, with the id of its request."""
+        for plain in self.plain:
+            yield from zip(plain.ids, plain.deltas(), strict=True)
+        yield from zip(self.ids, self.deltas, strict=True)
 
 
 class EngineReply(Struct, frozen=True, tag=True, array_like=True):

@@ -41,7 +41,7 @@ class Engine:
         self.num_mixed_steps = self._num_requests = 0
 
     def _receive(self, outputs):
-        for id, delta in zip(outputs.ids, outputs.deltas, strict=True):
+        for id, delta in outputs.by_request():
             if self.outputs.setdefault(id, delta) is not delta:
                 self.outputs[id].merge(delta)
 

@@ -102,7 +102,7 @@ class Rig:
         if not isinstance(message, EngineCoreOutputs):
             self.answers[message.id].reply = message
             return
-        for id, delta in zip(message.ids, message.deltas, strict=True):
+        for id, delta in message.by_request():
             assert self.answers[id].reason(delta.index) is None, "a delta came after the last"
             self.answers[id].deltas[delta.index].append(delta)
 

@@ -49,6 +49,12 @@ class BlockPool:
             pages -= max(other.num_live_pages, other.reserved_pages)
         return min(pages * self.blocks_per_page, self.size) - self.num_used
 
+    def has_free(self, count: int) -> bool:
+        """Whether `num_free` is at least `count`. Pages that the pool has need no look at the others."""
+        return (
+            len(self.empty_pages) >= count and self.num_used + count <= self.size
+        ) or self.num_free >= count
+
     @property
     def num_empty(self) -> int:
         """How many blocks can be allocated without evicting a cached one."""
@@ -125,12 +131,13 @@ class BlockPool:
 
     def free(self, blocks: Iterable[int]) -> None:
         """Drop a reference to each. Those that stay cached will be evicted in this order."""
+        ref_count = self.ref_count
         for block in blocks:
-            if self.ref_count[block] != 1:
-                assert self.ref_count[block], f"block {block} was freed twice"
-                self.ref_count[block] -= 1
+            if ref_count[block] != 1:
+                assert ref_count[block], f"block {block} was freed twice"
+                ref_count[block] -= 1
                 continue
-            self.ref_count[block] = 0
+            ref_count[block] = 0
             self.num_used -= 1
             if block in self._hash_by_block:
                 self._evictable[block] = next(self._clock)
@@ -167,17 +174,18 @@ class BlockPool:
 
     def evict(self, block_hash: bytes) -> None:
         """Take a hash out of the prefix cache. Whoever is using its block keeps it."""
-        if (block := self._block_by_hash.get(block_hash)) is not None:
-            self._evict([block])
+        if (block := self._block_by_hash.pop(block_hash, None)) is not None:
+            del self._hash_by_block[block]
+            self._unlikely.pop(block, None)
+            if self._evictable.pop(block, None) is not None:
+                self._make_empty([block])
 
     def evict_all(self) -> None:
         self._evict(list(self._hash_by_block))
 
     def _evict(self, blocks: list[int]) -> None:
         for block in blocks:
-            del self._block_by_hash[self._hash_by_block.pop(block)]
-        self.unmark(blocks)
-        self._make_empty([block for block in blocks if self._evictable.pop(block, None) is not None])
+            self.evict(self._hash_by_block[block])
 
     def _make_empty(self, blocks: list[int]) -> None:
         self.empty_pages += blocks

@@ -92,27 +92,28 @@ class BlockTable:
 
         Returns the next value of `num_computed_tokens` at which there is more of either to do.
         """
-        pool, size = self.pool, self.pool.block_tokens
+        pool, size, window = self.pool, self.pool.block_tokens, self.pool.kind.window
         num_full = num_computed_tokens // size
         if self._copy_source is not None:
             self._free_copy_source()
-        if tokens is not None and num_full > self._num_cached:
-            for entry in range(self._num_cached, num_full):
-                pool.cache_block(self.blocks[entry], tokens.block_hash((entry + 1) * size))
-            if pool.kind.window and self._num_cached * size < tokens.prompt_len:
-                # Most hits end at a prompt's last block boundary or later, and need no earlier window.
-                needed = pool.window_start((tokens.prompt_len - 1) // size * size) // size
-                pool.mark_unlikely(self.blocks[self._num_cached : min(num_full, needed)])
         if num_full > self._num_cached:
+            if tokens is not None:
+                for entry in range(self._num_cached, num_full):
+                    pool.cache_block(self.blocks[entry], tokens.block_hash((entry + 1) * size))
+                if window and self._num_cached * size < tokens.prompt_len:
+                    # Most hits end at a prompt's last block boundary or later, and need no earlier window.
+                    needed = pool.window_start((tokens.prompt_len - 1) // size * size) // size
+                    pool.mark_unlikely(self.blocks[self._num_cached : min(num_full, needed)])
             self._num_cached = num_full
-        next_commit = (num_full + 1) * size
-        if window := pool.kind.window:
-            first = (num_computed_tokens - window + 1) // size
-            if first > self.first:
-                pool.free(self.blocks[self.first : first])
-                self.first = first
-            next_commit = min(next_commit, (self.first + 1) * size + window - 1)
-        return next_commit
+        next_full = (num_full + 1) * size
+        if not window:
+            return next_full
+        first = (num_computed_tokens - window + 1) // size
+        if first > self.first:
+            pool.free(self.blocks[self.first : first])
+            self.first = first
+        next_free = (self.first + 1) * size + window - 1
+        return next_free if next_free < next_full else next_full
 
     def allocate_for_load(self, prompt_len: int) -> BlockSpan:
         """Allocate the blocks that a KV transfer must fill: those after the prefix hit, within the window."""

@@ -29,7 +29,7 @@ class KVCacheBlocks:
     def __init__(self, tables: list[BlockTable], states: StateBlocks | None, enable_caching: bool) -> None:
         self.tables = tables
         self.states = states
-        self.next_commit = 0  # with fewer computed tokens than this, `commit` has nothing to do to the tables
+        self.next_commit = 0  # with fewer computed tokens than this, no block fills up or leaves the window
         self._enable_caching = enable_caching
 
     @property
@@ -69,11 +69,12 @@ class KVCacheBlocks:
     def commit(self, num_computed_tokens: int, end: int, tokens: SequenceTokens) -> None:
         """A step has run up to `end`: cache the blocks that it filled, and free those no longer needed."""
         cached = tokens if self._enable_caching else None
-        if self.states:
-            self.states.commit(num_computed_tokens, end, cached)
+        soonest = self.states.commit(num_computed_tokens, end, cached) if self.states else sys.maxsize
         if num_computed_tokens >= self.next_commit:
-            each = [table.commit(num_computed_tokens, cached) for table in self.tables]
-            self.next_commit = min(each, default=sys.maxsize)
+            for table in self.tables:
+                if (next_commit := table.commit(num_computed_tokens, cached)) < soonest:
+                    soonest = next_commit
+            self.next_commit = soonest
 
     def spans(self, prompt_len: int) -> list[BlockSpan]:
         """By cache group: the blocks that a decode server needs in order to go on from this prompt."""

@@ -61,23 +61,24 @@ class SmallBlockPool(BlockPool):
             self._start_using(page, count)
 
     def free(self, blocks: Iterable[int]) -> None:
-        ref_count, now, pages, empty = self.ref_count, next(self._clock), [], []
+        ref_count, used_by_page, now, empty = self.ref_count, self._num_used_by_page, next(self._clock), []
         for block in blocks:
             left = ref_count[block] = ref_count[block] - 1
             assert left >= 0, f"block {block} was freed twice"
-            if not left:
-                pages.append(block // self.blocks_per_page)
-                if block in self._hash_by_block:
-                    self._evictable[block] = now
-                else:
-                    empty.append(block)
-        self.num_used -= len(pages)
-        for page, count in Counter(pages).items():
-            self._num_used_by_page[page] -= count
-            if not self._num_used_by_page[page]:
-                del self._num_used_by_page[page]
+            if left:
+                continue
+            self.num_used -= 1
+            if block in self._hash_by_block:
+                self._evictable[block] = now
+            else:
+                empty.append(block)
+            page = block // self.blocks_per_page
+            used_by_page[page] -= 1
+            if not used_by_page[page]:
+                del used_by_page[page]
                 self._idle_pages[page] = now
-        self._make_empty(empty)
+        if empty:
+            self._make_empty(empty)
 
     def oldest_use(self, *, whole_page: bool) -> int | None:
         if not whole_page and (block := next(self._oldest_blocks(), None)) is not None:

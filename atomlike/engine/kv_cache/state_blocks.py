@@ -42,8 +42,11 @@ class StateBlocks:
             updates.state_writes.append((last_row - (lengths[-1] - length), block))
             self._writes.append((length, block))
 
-    def commit(self, num_computed_tokens: int, end: int, tokens: SequenceTokens | None) -> None:
-        """A step has run up to `end`. Its states after `num_computed_tokens` belong to rejected drafts."""
+    def commit(self, num_computed_tokens: int, end: int, tokens: SequenceTokens | None) -> int:
+        """A step has run up to `end`. Its states after `num_computed_tokens` belong to rejected drafts.
+
+        Returns the next block boundary, at which a state may become a snapshot.
+        """
         pool, writes = self.pool, self._writes
         while writes and writes[0][0] <= end:
             length, block = writes.popleft()
@@ -53,19 +56,20 @@ class StateBlocks:
                 block, self.block = self.block, block
             if block != ZERO_STATE:
                 pool.free((block,))
+        return (num_computed_tokens // pool.block_tokens + 1) * pool.block_tokens
 
     def _cache_snapshot(self, length: int, block: int, tokens: SequenceTokens) -> None:
-        pool = self.pool
+        pool, block_hash = self.pool, tokens.block_hash(length)
         if length in self.snapshot_lengths:
-            pool.cache_block(block, tokens.block_hash(length))
+            pool.cache_block(block, block_hash)
             if not self.snapshot_lengths[length]:
                 pool.mark_unlikely([block])
-        elif pool.num_free >= _MIN_FREE_FOR_OUTPUT_SNAPSHOT and pool.find(tokens.block_hash(length)) is None:
+        elif pool.has_free(_MIN_FREE_FOR_OUTPUT_SNAPSHOT) and pool.find(block_hash) is None:
             # Only the newest is kept. It serves the conversation's next turn, or a return from preemption.
             if self._output_snapshot:
                 pool.evict(self._output_snapshot)
-            self._output_snapshot = tokens.block_hash(length)
-            pool.cache_block(block, self._output_snapshot)
+            self._output_snapshot = block_hash
+            pool.cache_block(block, block_hash)
 
     def free(self) -> None:
         self.pool.free(block for _, block in self._writes)
@@ -82,3 +86,12 @@ def advance_decodes(
     updates.state_writes += enumerate(blocks, first_row)
     for each, write in zip(states, zip(lengths, blocks, strict=True), strict=True):
         each._writes.append(write)
+
+
+def commit_decodes(states: list[StateBlocks]) -> None:
+    """A quick `commit` for sequences that have computed one row each, and are not at a block boundary."""
+    old_blocks = []
+    for each in states:
+        old_blocks.append(each.block)
+        _, each.block = each._writes.popleft()
+    states[0].pool.free(old_blocks)

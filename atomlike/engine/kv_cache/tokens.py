@@ -28,8 +28,10 @@ class SequenceTokens:
     def packed(self, start: int, end: int) -> bytes:
         """The ids at positions `start` to `end`."""
         split = self.prompt_len
+        if start >= split:
+            return self.output[start - split : end - split].tobytes()
         head = self.prompt[start * ID_BYTES : end * ID_BYTES]
-        return head if end <= split else head + self.output[max(start - split, 0) : end - split].tobytes()
+        return head if end <= split else head + self.output[: end - split].tobytes()
 
     def block_hash(self, num_tokens: int) -> bytes:
         """The hash of the salt and the first `num_tokens` ids, which must be whole hash blocks.
@@ -37,7 +39,10 @@ class SequenceTokens:
         Hashes are computed when they are first asked for, and only once.
         """
         hashes, index = self._hashes, num_tokens // self._hash_block_size
-        if index >= len(hashes):
+        if index == len(hashes):  # the usual case while decoding
+            ids = self.packed(num_tokens - self._hash_block_size, num_tokens)
+            hashes.append(sha256(hashes[-1] + ids).digest())
+        elif index > len(hashes):
             ids = self.packed((len(hashes) - 1) * self._hash_block_size, num_tokens)
             size = self._hash_block_size * ID_BYTES
             for offset in range(0, len(ids), size):
