@@ -92,21 +92,13 @@ class FusedMoE : public Task {
     if (phase == kGather) sort_by_expert(context);
     if (phase == kActivate) return tiles_.prepare(expert_start_.back(), down_.k);
     if (phase == kGather || phase == kCombine) return tiles_.prepare(context.num_tokens, top_k_ * gate_up_.k);
-    products_.clear();
-    for (int expert = 0; expert < down_.stacked; ++expert) {
-      int sorted_row = expert_start_[expert], count = expert_start_[expert + 1] - sorted_row;
-      if (phase == kUp)
-        products_.add({hidden(sorted_row), hidden_stride_, count, gate_up_.select(expert),
-                       gate_up_bias_.at(expert), intermediate(sorted_row), intermediate_stride_});
-      else
-        products_.add({intermediate(sorted_row), intermediate_stride_, count, down_.select(expert),
-                       down_bias_.at(expert), hidden(sorted_row), hidden_stride_});
-    }
-    return products_.prepare(context.num_threads);
+    if (phase == kRoundUp || phase == kRoundDown) list_products(phase == kRoundUp);
+    return products_.prepare(products_phase(phase), context);
   }
 
   void run(int phase, int tile, Scratch& scratch) override {
-    if (phase == kUp || phase == kDown) return products_.run(tile, scratch);
+    if (phase != kGather && phase != kActivate && phase != kCombine)
+      return products_.run(products_phase(phase), tile, scratch);
     tiles_.each(tile, [&](int i) {
       if (phase == kActivate)
         return activation_.apply(intermediate(i), false, intermediate(i) + down_.k, intermediate(i), down_.k);
@@ -123,7 +115,8 @@ class FusedMoE : public Task {
   }
 
  private:
-  enum Phase { kGather, kUp, kActivate, kDown, kCombine };
+  enum Phase { kGather, kRoundUp, kUp, kActivate, kRoundDown, kDown, kCombine };
+  static int products_phase(int phase) { return phase - (phase < kActivate ? kRoundUp : kRoundDown); }
 
   // One spare cache line keeps rows of a power-of-two width out of the same cache set.
   static int64_t padded(int width) { return (ceil_div(width, kLanes) + 1) * kLanes; }
@@ -131,6 +124,20 @@ class FusedMoE : public Task {
   float* hidden(int sorted_row) const { return memory_ + sorted_row * hidden_stride_; }
   float* intermediate(int sorted_row) const {
     return hidden(expert_start_.back()) + sorted_row * intermediate_stride_;
+  }
+
+  void list_products(bool up) {
+    products_.clear();
+    for (int expert = 0; expert < down_.stacked; ++expert) {
+      int sorted_row = expert_start_[expert], count = expert_start_[expert + 1] - sorted_row;
+      if (count == 0) continue;
+      if (up)
+        products_.add({hidden(sorted_row), hidden_stride_, count, gate_up_.select(expert),
+                       gate_up_bias_.at(expert), intermediate(sorted_row), intermediate_stride_});
+      else
+        products_.add({intermediate(sorted_row), intermediate_stride_, count, down_.select(expert),
+                       down_bias_.at(expert), hidden(sorted_row), hidden_stride_});
+    }
   }
 
   void sort_by_expert(RunContext& context) {

@@ -19,16 +19,6 @@ struct CachedSpan {
   int count, head_dim;
 };
 
-INLINE Vec load_pairs(const uint16_t* from) {
-  return by_part([&](int p) { return read<Floats>(from + 2 * p * kWidth); });
-}
-INLINE Vec first_of_pairs(Vec pairs) {
-  return by_part([&](int p) { return Floats(Words(pairs.part[p]) << 16); });
-}
-INLINE Vec second_of_pairs(Vec pairs) {
-  return by_part([&](int p) { return Floats(Words(pairs.part[p]) & 0xffff0000); });
-}
-
 // For `count` queries, scores[i][entry] = queries[i] . keys[entry], over whole runs of 16 entries.
 template <int kQueries = kInPlaceQueries>
 void score_in_place(int count, CachedSpan keys, const float* queries, float* scores, int64_t score_stride) {

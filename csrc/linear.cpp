@@ -12,14 +12,15 @@ class Linear : public Task {
     if (x_.dims == 2) bias_ = call.floats("bias");
   }
 
-  int prepare(int, RunContext& context) override {
-    products_.clear();
-    for (int head = 0; head < x_.heads(); ++head)
+  int phases() const override { return Products::kPhases; }
+  int prepare(int phase, RunContext& context) override {
+    if (phase == 0) products_.clear();
+    for (int head = 0; phase == 0 && head < x_.heads(); ++head)
       products_.add({x_.at(0, head), x_.stride[0], context.num_tokens, weight_.select(head), bias_.at(),
                      out_.at(0, head), out_.stride[0]});
-    return products_.prepare(context.num_threads);
+    return products_.prepare(phase, context);
   }
-  void run(int, int tile, Scratch& scratch) override { products_.run(tile, scratch); }
+  void run(int phase, int tile, Scratch& scratch) override { products_.run(phase, tile, scratch); }
 
  private:
   View x_, out_, bias_;

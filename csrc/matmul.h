@@ -2,29 +2,11 @@
 // of its own, so one row and five hundred give the same bits.
 #pragma once
 
-#include "task.h"
-#include "vec.h"
+#include "weight.h"
 
 namespace atomlike {
 
 constexpr int kTileRows = 6;
-
-// A packed weight: [ceil(n / 16)][k][16]. atomlike/ops/weights.py describes the formats.
-struct Weight {
-  Weight(const Call& call, const std::string& name);
-  Weight(const float* panels, int n, int k, int64_t panel_floats);
-
-  Weight select(int index) const;
-  int panels() const { return ceil_div(n, kLanes); }
-  // Writes one row of the matrix to `out` as floats, times `scale`.
-  void copy_row(int row, float scale, float* out) const;
-
-  Type type = Type::kFloat32;
-  const char* data = nullptr;
-  const char* scales = nullptr;
-  int n = 0, k = 0, group = 0, stacked = 1;
-  int64_t panel_bytes = 0, panel_scale_bytes = 0;
-};
 
 // out = x weight^T + bias.
 struct Product {
@@ -35,25 +17,48 @@ struct Product {
   const float* bias;
   float* out;
   int64_t out_stride;
+  bool resumes = false;      // whether the sums go on from what is in `out`; only for float32 panels
+  float* rounded = nullptr;  // x as `weight.inputs`, in the order that its kernel wants; `Products` sets this
 };
 
 // Computes a whole product on the calling thread, for float32 panels that are in cache already.
 void multiply_cached(const Product& product);
 
-// Products whose weights stream from memory, cut into tiles.
+// The kernels for one type of `Inputs`.
+struct ProductKernels {
+  // How many floats `Product::rounded` needs for each row, or 0 if the kernels read x itself.
+  int64_t (*rounded_floats)(const Weight& weight);
+  void (*round_row)(const Product& product, int row);
+  // How many panels they read together, for a product of so many rows.
+  int (*strip_panels)(int rows);
+  void (*multiply)(const Product& product, int first_panel, int end_panel, const Tuning& tuning,
+                   Scratch& scratch);
+};
+const ProductKernels& float_kernels(const Weight& weight);
+const ProductKernels& integer_kernels(const Weight& weight, const Tuning& tuning);
+
+// Products whose weights have one format and stream from memory, cut into tiles. They take two phases.
 class Products {
  public:
+  enum Phase { kRound, kMultiply, kPhases };
+
   void clear() { blocks_.clear(); }
   void add(const Product& product);
-  int prepare(int threads);
-  void run(int tile, Scratch& scratch) const;
+  int prepare(int phase, RunContext& context);
+  void run(int phase, int tile, Scratch& scratch) const;
 
  private:
   struct Block {
     Product product;
-    int first_tile, tiles;
+    int first_row, first_tile, tiles;
   };
+  int prepare_rounding(RunContext& context);
+  int prepare_multiplying(int threads);
+
   std::vector<Block> blocks_;
+  const ProductKernels* kernels_ = nullptr;
+  const Tuning* tuning_ = nullptr;
+  RowTiles row_tiles_;
 };
 
 }  // namespace atomlike

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <unordered_map>
 
+#include "bytes.h"
 #include "thread_pool.h"
 
 namespace py = pybind11;
@@ -118,8 +119,12 @@ PYBIND11_MODULE(MODULE_NAME, module) {
   using namespace atomlike;
   using Unlocked = py::call_guard<py::gil_scoped_release>;
   py::class_<Program>(module, "Program", py::module_local()).def(py::init<py::tuple>());
+  py::class_<Tuning>(module, "Tuning", py::module_local())
+      .def_readwrite("prefetch_bytes", &Tuning::prefetch_bytes)
+      .def_readwrite("byte_dots", &Tuning::byte_dots);
   py::class_<ThreadPool>(module, "ThreadPool", py::module_local())
       .def(py::init<int>())
+      .def_property_readonly("tuning", &ThreadPool::tuning)
       .def("run_one", &run_one)
       .def(
           "run",
@@ -135,6 +140,9 @@ PYBIND11_MODULE(MODULE_NAME, module) {
             return timestamps;
           },
           Unlocked());
+  module.attr("has_fast_look_up") = kFastLookUp;
+  module.attr("has_byte_dot") = cpu_has_byte_dot();
+  module.attr("has_bf16_dot") = cpu_has_bf16_dot();
   module.def("supported_isas", &supported_isas);
   module.def("ops", [] {
     std::vector<std::string> names;

@@ -15,6 +15,11 @@ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 enum class Type { kFloat32, kBFloat16, kFloat16, kFloat8, kInt8, kUInt8, kInt32 };
 
+constexpr int size_of(Type type) {
+  if (type == Type::kFloat32 || type == Type::kInt32) return 4;
+  return type == Type::kBFloat16 || type == Type::kFloat16 ? 2 : 1;
+}
+
 // A tensor that Python owns. It converts to false if the call's field was None.
 struct View {
   void* data = nullptr;
@@ -75,11 +80,19 @@ class Scratch {
   size_t lines_ = 0;
 };
 
+// Settings that change how fast the kernels run, and never what they compute.
+struct Tuning {
+  int prefetch_bytes = 12288;  // how far a strip of panels reads ahead, over all of them
+  bool byte_dots = true;       // whether to use VNNI or Arm's dot product, where the CPU has it
+};
+
 // What the tasks of one `ThreadPool::run` share.
 struct RunContext {
   int num_tokens = 0;  // the rows to compute in every activation, which may be fewer than the views have
   int num_threads = 1;
-  Scratch shared;  // belongs to the running task, through all its phases
+  Tuning tuning;
+  Scratch shared;   // belongs to the running task, through all its phases
+  Scratch rounded;  // the rounded activations of the running `Products`
 };
 
 // A task has one or more phases, which run in order. The tiles of a phase run in parallel. To keep results

@@ -23,6 +23,7 @@ class ThreadPool {
   // The calling thread runs tiles too. `timestamps`, if given, gets the start of each task and the end of the
   // last one, in nanoseconds.
   void run(const Tasks& tasks, int num_tokens, std::vector<int64_t>* timestamps);
+  Tuning& tuning() { return context_.tuning; }
 
  private:
   // Each thread starts on a range of neighbouring tiles, so that it uses what it has prefetched. When its

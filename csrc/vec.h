@@ -1,4 +1,5 @@
-// Vec: sixteen floats, held in one, two or four registers. All that differs between CPUs is in this file.
+// Vec: sixteen floats, held in one, two or four registers. With bytes.h, this has all that differs between
+// CPUs.
 #pragma once
 
 #include <algorithm>
@@ -101,6 +102,10 @@ INLINE Vec if_less(Vec a, Vec b, Vec yes, Vec no) {
 INLINE Vec max(Vec a, Vec b) { return if_less(a, b, b, a); }
 INLINE Vec min(Vec a, Vec b) { return if_less(b, a, b, a); }
 
+INLINE Vec abs(Vec v) {
+  return by_part([&](int p) { return Floats(Words(v.part[p]) & 0x7fffffff); });
+}
+
 INLINE Vec load(const float* from) {
   return by_part([&](int p) { return read<Floats>(from + p * kWidth); });
 }
@@ -135,10 +140,11 @@ INLINE Vec lane_numbers() {
   return load(numbers);
 }
 
+using Quad = float __attribute__((vector_size(16)));
+
 // Combines lane i with lane i + 8, then i + 4, and so on: the same tree at every register width.
 template <class F>
 INLINE float reduce(Vec v, F f) {
-  using Quad = float __attribute__((vector_size(16)));
   float lanes[kLanes];
   store(lanes, v);
   auto quad = [&](int i) { return read<Quad>(lanes + 4 * i); };
@@ -148,14 +154,24 @@ INLINE float reduce(Vec v, F f) {
 INLINE float sum(Vec v) {
   return reduce(v, [](auto a, auto b) { return a + b; });
 }
+// The sum of lanes 0 to 3 and 8 to 11, and the sum of the others.
+INLINE std::pair<float, float> sums_of_alternate_quads(Vec v) {
+  float lanes[kLanes];
+  store(lanes, v);
+  Quad a = read<Quad>(lanes) + read<Quad>(lanes + 8), b = read<Quad>(lanes + 4) + read<Quad>(lanes + 12);
+  return {(a[0] + a[2]) + (a[1] + a[3]), (b[0] + b[2]) + (b[1] + b[3])};
+}
 INLINE float largest(Vec v) {
   return reduce(v, [](auto a, auto b) { return a < b ? b : a; });
 }
 
+// 1.5 * 2^23. Adding it to a small float rounds that to an integer, ties to even, and leaves it in the low
+// bits.
+constexpr float kRounder = 12582912.f;
+
 // Within 2 ulp. Exactly 0 below -87, and finite above 88.
 INLINE Vec exp(Vec v) {
   return by_part([&](int p) {
-    constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
     Floats x = v.part[p] > 88.f ? fill(88.f) : v.part[p];
     Floats shifted = fma(x, fill(1.44269504f), fill(kRounder)), twos = shifted - kRounder;
     Floats r = fma(twos, fill(2.12194440e-4f), fma(twos, fill(-0.693359375f), x));  // x - twos * ln 2
@@ -187,6 +203,17 @@ INLINE Ints extend(const T* from) {
   typedef T Narrow __attribute__((vector_size(sizeof(T) * kWidth)));
   return __builtin_convertvector(read<Narrow>(from), Ints);
 #endif
+}
+
+// The low bits of each lane, as a vector of sixteen 8-bit or 16-bit integers.
+template <class Narrow>
+INLINE Narrow narrow(Vec v) {
+  using Wide = int32_t __attribute__((vector_size(4 * kLanes)));
+  using Half = int16_t __attribute__((vector_size(2 * kLanes)));
+#if defined(__AVX512F__)
+  if constexpr (sizeof(Narrow) == kLanes) return Narrow(_mm512_cvtepi32_epi8(__m512i(v.part[0])));
+#endif
+  return __builtin_convertvector(__builtin_convertvector(read<Wide>(&v), Half), Narrow);
 }
 
 INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
@@ -224,24 +251,32 @@ INLINE Vec widen_fp8(const uint8_t* from) {
   });
 }
 
+INLINE Floats widen_fp4(Ints bits) {
+#if defined(__AVX512F__)
+  constexpr Floats kValues = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
+  return _mm512_permutexvar_ps(__m512i(bits), kValues);
+#elif defined(__AVX2__)
+  constexpr Floats kSizes = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
+  return Floats(Words(_mm256_permutevar8x32_ps(kSizes, __m256i(bits))) | Words(bits) >> 3 << 31);
+#else
+  return widen_small_float<2, 1>(bits);
+#endif
+}
+
 INLINE Vec widen_bf16(const uint16_t* from) {
   return by_part([&](int p) { return Floats(Words(extend(from + p * kWidth)) << 16); });
 }
 
-// bfloat16 stored as lanes 0, 8, 1, 9, ...
-INLINE Vec widen_interleaved_bf16(const uint16_t* from) {
-#if defined(__AVX512F__)
-  constexpr int32_t kLow = 0x01008080, kHigh = 0x03028080, kNext = 0x04040000;  // byte 0x80 selects zero
-  constexpr Ints kBytes = Ints{0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3} * kNext +
-                          Ints{kLow,  kLow,  kLow,  kLow,  kLow,  kLow,  kLow,  kLow,
-                               kHigh, kHigh, kHigh, kHigh, kHigh, kHigh, kHigh, kHigh};
-  return {Floats(_mm512_shuffle_epi8(_mm512_broadcast_i64x4(read<__m256i>(from)), __m512i(kBytes)))};
-#else
-  return by_part([&](int p) {
-    Words pairs = read<Words>(from + 2 * (p * kWidth % 8));
-    return Floats(p * kWidth < 8 ? pairs << 16 : pairs & 0xffff0000);
-  });
-#endif
+// 32 bfloat16 values as they lie in memory, two to a lane. A shift widens the first of each, and a mask the
+// second.
+INLINE Vec load_pairs(const uint16_t* from) {
+  return by_part([&](int p) { return read<Floats>(from + 2 * p * kWidth); });
+}
+INLINE Vec first_of_pairs(Vec pairs) {
+  return by_part([&](int p) { return Floats(Words(pairs.part[p]) << 16); });
+}
+INLINE Vec second_of_pairs(Vec pairs) {
+  return by_part([&](int p) { return Floats(Words(pairs.part[p]) & 0xffff0000); });
 }
 
 // Lanes of a and b in turn, from their lower or upper halves.

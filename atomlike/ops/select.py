@@ -25,7 +25,7 @@ def make_ops(device: torch.device, dtype: torch.dtype, threads: int, backend: st
         if not on_cpu:
             raise ConfigError("ATOMLIKE_BACKEND=cpu needs --device cpu")
         native = CpuBackend(threads, envs.CPU_ISA.get())
-        return Ops(device, activations, choose(native, REFERENCE), Packer())
+        return Ops(device, activations, choose(native, REFERENCE), Packer(native))
     if backend == "reference":
         return Ops(device, activations, choose(REFERENCE))
     if on_cpu and (backend == "aiter" or envs.foreign("TRITON_INTERPRET") != "1"):

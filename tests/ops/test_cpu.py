@@ -15,7 +15,8 @@ from tests.support import op_cases
 
 
 def cpu_ops(threads, isa="auto"):
-    return Ops(torch.device("cpu"), torch.float32, choose(CpuBackend(threads, isa), REFERENCE), Packer())
+    native = CpuBackend(threads, isa)
+    return Ops(torch.device("cpu"), torch.float32, choose(native, REFERENCE), Packer(native))
 
 
 @pytest.fixture(scope="module", params=supported_isas())

@@ -203,7 +203,9 @@ class DummyWeights:
         if scheme.format == "mxfp4":
             exponent = 127 + round(math.log2(k**-0.5 / 3))  # random FP4 codes have a std of about 3
             scale = self._filled((*stack, n, k // MXFP4.group), exponent, torch.uint8)
-            return Weight(MXFP4, self._noise(module, (*stack, n, k // 2), torch.uint8), n, k, scale, MXFP4.group)
+            return Weight(
+                MXFP4, self._noise(module, (*stack, n, k // 2), torch.uint8), n, k, scale, MXFP4.group
+            )
         group = min(scheme.block[1], k) if scheme.block else k
         scale = self._filled((*stack, n, -(-k // group)), k**-0.5, torch.float32)
         return Weight(FP8, self._noise(module, shape, torch.float8_e4m3fn), n, k, scale, group)

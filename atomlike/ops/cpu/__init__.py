@@ -30,12 +30,12 @@ class CpuBackend(Backend):
         self.isa = supported[0] if isa == "auto" else isa
         if self.isa not in supported:
             raise ConfigError(f"ATOMLIKE_CPU_ISA={isa}, but this CPU runs only {', '.join(supported)}")
-        self._native = _module(self.isa)
-        self.thread_pool = self._native.ThreadPool(threads)
+        self.native = _module(self.isa)
+        self.thread_pool = self.native.ThreadPool(threads)
         super().__init__(
-            "cpu", {op: self.thread_pool.run_one for op in CALLS if op.name in self._native.ops()}
+            "cpu", {op: self.thread_pool.run_one for op in CALLS if op.name in self.native.ops()}
         )
 
     def program(self, calls: Sequence[Call]) -> Any:
         """The calls as native tasks, for `thread_pool.run(program, num_tokens)`."""
-        return self._native.Program(tuple(calls))
+        return self.native.Program(tuple(calls))

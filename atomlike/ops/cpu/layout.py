@@ -1,56 +1,179 @@
-"""The layout that the CPU kernels read: panels of 16 outputs."""
+"""The layout that the CPU kernels read: panels of 16 outputs, each of which fills one SIMD lane.
 
+Every tensor with a row for each output becomes [..., ceil(n / 16), columns, 16]. The encoding says what a
+column of the data holds for each of its outputs:
+
+    float32, float16, int8, fp8   one value
+    bfloat16                      32 bits with two values
+    uint8                         32 bits with four codes, each 128 more than its int8
+    uint4, fp4                    32 bits with eight codes
+    packed12                      bytes: csrc/packed12.h describes them
+"""
+
+import logging
+import math
 from dataclasses import dataclass, fields
+from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from atomlike.ops.cpu.memory import Slabs
+from atomlike.ops import calls
+from atomlike.ops.cpu import CpuBackend
+from atomlike.ops.cpu.memory import Slabs, reserve
+from atomlike.ops.formats import BFLOAT16, INT4, INT8, MXFP4, NVFP4
 from atomlike.ops.weights import Weight
 
-PANEL = 16  # output features that lie side by side
+PANEL = 16
+_INPUT_GROUP = 64  # the most activations that share a scale. Integer codes are padded to a multiple of it.
+_ENCODINGS = {INT4: "uint4", MXFP4: "fp4", NVFP4: "fp4"}  # any other format's encoding has the format's name
+_IN_WORDS = ("bfloat16", "uint8", "uint4", "fp4")
+# A block of packed12 has four columns in 96 bytes, and an escape has the high bytes of one block.
+_BLOCK_COLUMNS, _BLOCK_BYTES, _ESCAPE_BYTES = 4, 96, 64
+_SAMPLED_VALUES = 1 << 16
+
+logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class PanelWeight(Weight):
-    """Each tensor is [..., ceil(n / 16), columns, 16]."""
-
-    packed: bool = True
+    backend: CpuBackend
+    encoding: str
+    inputs: str  # what the kernels round the activations to: float32 (not at all), bfloat16 or int8
+    input_group: int  # for int8 inputs: how many share a scale
 
     def copy_from(self, source: Weight) -> None:
-        for target, values in zip(self.tensors, source.tensors, strict=True):
-            _to_panels(values.to(target.dtype), target)
+        for name, values in source.named_tensors.items():
+            target = getattr(self, name)
+            if name == "data":
+                self._copy_data(values.to(self.format.dtype))
+            elif name == "g_idx":
+                target.copy_(values)
+            else:
+                _to_panels(values.to(target.dtype), target)
+
+    def _copy_data(self, data: Tensor) -> None:
+        if self.encoding in _IN_WORDS:
+            as_bytes = data.contiguous().view(torch.uint8)
+            as_bytes = as_bytes ^ 128 if self.encoding == "uint8" else as_bytes
+            spare = 4 * self.data.shape[-2] - as_bytes.shape[-1]
+            aligned = as_bytes.storage_offset() % 4 == 0 and as_bytes.stride(-2) % 4 == 0
+            data = (as_bytes if aligned and not spare else F.pad(as_bytes, (0, spare))).view(torch.int32)
+        _to_panels(data, self.data)
 
     def dense(self) -> Tensor:
-        return Weight.dense(self.map(lambda panels: _from_panels(panels, self.n)))
+        if self.data.dim() == 4:
+            return torch.stack([self.select(index).dense() for index in range(len(self.data))])
+        out = torch.empty(self.n, self.k)
+        self.backend.thread_pool.run_one(calls.Embed(torch.arange(self.n).int(), self, 0, 1.0, out))
+        return out
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Packed12Weight(PanelWeight):
+    """`escapes` has room for every block, so that any update fits. Only the pages in use take memory."""
+
+    high_bytes: Tensor  # uint8 [16]
+    escapes: Tensor  # uint8
+    num_escapes: Tensor  # int32 [1]
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.data, self.escapes
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + int(self.num_escapes) * _ESCAPE_BYTES
+
+    def copy_from(self, source: Weight) -> None:
+        values = source.data.to(torch.bfloat16).contiguous().view(-1, self.n, self.k)
+        self.high_bytes.copy_(_commonest_high_bytes(values))
+        self.num_escapes.zero_()
+        for matrix, out in zip(values, self.data.view(len(values), *self.data.shape[-3:]), strict=True):
+            job = _Pack12(matrix, self.high_bytes, self.escapes, self.num_escapes, out)
+            self.backend.thread_pool.run_one(job)
+
+
+@dataclass(eq=False)
+class _Pack12:
+    name: ClassVar = "pack12"
+    writes: ClassVar = ("out",)
+    values: Tensor
+    high_bytes: Tensor
+    escapes: Tensor
+    num_escapes: Tensor
+    out: Tensor
 
 
 class Packer:
-    def __init__(self) -> None:
-        self._slabs = Slabs()
+    """Copies weights into panels, and so chooses the kernels that will multiply by them."""
+
+    def __init__(
+        self, backend: CpuBackend, pack_bf16: bool = True, activation_dtype: str = "float32"
+    ) -> None:
+        self._backend, self._slabs = backend, Slabs()
+        self._pack_bf16 = pack_bf16 and backend.native.has_fast_look_up
+        self._bf16_inputs = activation_dtype == "bfloat16" and backend.native.has_bf16_dot
+        if activation_dtype == "bfloat16" and not self._bf16_inputs:
+            logger.warning("--activation-dtype bfloat16 needs AVX-512 BF16, so activations stay float32")
 
     def __call__(self, weight: Weight) -> Weight:
-        empty = weight.map(
-            lambda rows: self._slabs.empty(
-                (*rows.shape[:-2], -(-rows.shape[-2] // PANEL), rows.shape[-1], PANEL), rows.dtype
-            )
-        )
-        packed = PanelWeight(**{each.name: getattr(empty, each.name) for each in fields(Weight)})
+        inputs, input_group = self._inputs(weight)
+        encoding = _ENCODINGS.get(weight.format, weight.format.name)
+        if weight.format is INT8 and inputs == "int8":
+            encoding = "uint8"
+        elif weight.format is BFLOAT16 and self._pack_bf16:
+            encoding = "packed12"
+        parts: dict[str, Any] = {each.name: getattr(weight, each.name) for each in fields(Weight)}
+        parts |= {name: self._room_for(name, weight, encoding) for name in weight.named_tensors}
+        parts |= {
+            "backend": self._backend,
+            "encoding": encoding,
+            "inputs": inputs,
+            "input_group": input_group,
+        }
+        packed = _with_escapes(parts) if encoding == "packed12" else PanelWeight(**parts)
         packed.copy_from(weight)
         return packed
+
+    def _inputs(self, weight: Weight) -> tuple[str, int]:
+        if weight.int8_inputs and weight.g_idx is None:
+            size = _INPUT_GROUP if weight.group >= weight.k else math.gcd(weight.group, _INPUT_GROUP)
+            if size % 8 == 0:  # only an unusual cut between ranks leaves smaller groups
+                return "int8", size
+        return "bfloat16" if weight.format is BFLOAT16 and self._bf16_inputs else "float32", 0
+
+    def _room_for(self, name: str, weight: Weight, encoding: str) -> Tensor:
+        rows = getattr(weight, name)
+        if name == "g_idx":
+            return self._slabs.empty(rows.shape, rows.dtype)
+        columns, dtype = rows.shape[-1], rows.dtype
+        if name == "data" and encoding == "packed12":
+            columns, dtype = -(-weight.k // _BLOCK_COLUMNS) * _BLOCK_BYTES // PANEL, torch.uint8
+        elif name == "data" and encoding in _IN_WORDS:
+            k = weight.k + -weight.k % (_INPUT_GROUP if weight.int8_inputs else 1)
+            columns, dtype = -(-k * weight.format.bits // 32), torch.int32
+        return self._slabs.empty((*rows.shape[:-2], -(-weight.n // PANEL), columns, PANEL), dtype)
+
+
+def _with_escapes(parts: dict[str, Any]) -> Packed12Weight:
+    return Packed12Weight(
+        **parts,
+        high_bytes=torch.empty(16, dtype=torch.uint8),
+        escapes=reserve(parts["data"].nbytes // _BLOCK_BYTES * _ESCAPE_BYTES, huge_pages=False),
+        num_escapes=torch.zeros(1, dtype=torch.int32),
+    )
+
+
+def _commonest_high_bytes(values: Tensor) -> Tensor:
+    """This reads only a sample, because a poor choice costs escapes and changes no value."""
+    rows = values.view(-1, values.shape[-1])
+    sample = rows[:: max(1, rows.numel() // _SAMPLED_VALUES)].view(torch.uint8)[:, 1::2]
+    return torch.bincount(sample.flatten(), minlength=256).topk(16).indices
 
 
 def _to_panels(rows: Tensor, panels: Tensor) -> None:
     if spare := -rows.shape[-2] % PANEL:
         rows = torch.cat((rows, rows.new_zeros(*rows.shape[:-2], spare, rows.shape[-1])), dim=-2)
-    transposed = rows.unflatten(-2, (-1, PANEL)).transpose(-1, -2)
-    if rows.dtype == torch.bfloat16:
-        panels.unflatten(-1, (8, 2)).transpose(-1, -2).copy_(transposed.unflatten(-1, (2, 8)))
-    else:
-        panels.copy_(transposed)
-
-
-def _from_panels(panels: Tensor, n: int) -> Tensor:
-    if panels.dtype == torch.bfloat16:
-        panels = panels.unflatten(-1, (8, 2)).transpose(-1, -2).flatten(-2)
-    return panels.transpose(-1, -2).flatten(-3, -2)[..., :n, :]
+    panels.copy_(rows.unflatten(-2, (-1, PANEL)).transpose(-1, -2))

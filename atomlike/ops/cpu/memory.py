@@ -12,12 +12,12 @@ _SLAB = 256 << 20
 _CACHE_LINE = 64
 
 
-def reserve(size: int) -> Tensor:
+def reserve(size: int, huge_pages: bool = True) -> Tensor:
     """Zeroed bytes that take up memory only once they are written."""
     no_reserve = 0x4000  # MAP_NORESERVE, which the mmap module lacks before Python 3.13
     pages = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
     with contextlib.suppress(OSError):  # the kernel may be built without huge pages
-        pages.madvise(mmap.MADV_HUGEPAGE)
+        pages.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     memory = torch.frombuffer(pages, dtype=torch.uint8)
     return memory[-memory.data_ptr() % _HUGE_PAGE :][:size]
 

@@ -1,0 +1,185 @@
+// Products that decode the weights to floats, and sum in float32.
+#include "decoders.h"
+#include "tiling.h"
+
+namespace atomlike {
+namespace {
+
+constexpr bool kWideRegisters = kAccumulators >= 24;
+
+#define env(name, d)                                      \
+  [] {                                                    \
+    static int v = getenv(name) ? atoi(getenv(name)) : d; \
+    return v;                                             \
+  }()
+template <class D, class TileSizes>
+struct FloatKernel {
+  using Shapes = TileSizes;
+  static constexpr int kStepBytes = D::kStepBytes;
+
+  template <int kRows, int kPanels>
+  static void tile(const Product& p, int row, int panel, Prefetch ahead) {
+    const Weight& w = p.weight;
+    const D decoder(w);
+    const int64_t x_stride = p.x_stride, panel_bytes = w.codes.bytes;
+    const float* x = p.x + row * x_stride;
+    const char* codes = w.codes.at(panel);
+    Vec sums[kRows][kPanels] = {};
+    if (D::kStep == 1 && p.resumes) load_tile(p, row, panel, sums);
+    decltype(D::scales(w, 0, 0)) scales[kPanels];
+    decltype(decoder.step(codes)) steps[kPanels];
+    auto read_steps = [&] INLINED {
+      UNROLL for (int j = 0; j < kPanels; ++j) steps[j] = decoder.step(codes + j * panel_bytes);
+    };
+    auto add_column = [&](int u) INLINED {
+      Vec weights[kPanels];
+      UNROLL for (int j = 0; j < kPanels; ++j) weights[j] = scales[j].apply(D::column(steps[j], u));
+      UNROLL for (int i = 0; i < kRows; ++i) {
+        Vec input = splat(x[i * x_stride + u]);
+        UNROLL for (int j = 0; j < kPanels; ++j) sums[i][j] = D::multiply_add(input, weights[j], sums[i][j]);
+      }
+    };
+    auto next_step = [&] INLINED { codes += kStepBytes, x += D::kStep; };
+    walk_columns<D::kStep>(
+        0, w.k, w.group,
+        [&](int g)
+            INLINED { UNROLL for (int j = 0; j < kPanels; ++j) scales[j] = D::scales(w, panel + j, g); },
+        [&](int) INLINED {
+          ahead.advance<kPanels, ceil_div(kStepBytes, 64)>();
+          read_steps();
+          UNROLL for (int u = 0; u < D::kStep; ++u) add_column(u);
+          next_step();
+        },
+        [&](int k) INLINED {
+          read_steps();
+          add_column(k % D::kStep);
+          if ((k + 1) % D::kStep == 0) next_step();
+        });
+    store_tile(p, row, panel, sums);
+  }
+};
+
+// A decoder that only loads needs no registers of its own, so its tiles can be the largest.
+template <class D>
+using Full = FloatKernel<D, TileShapes<kAccumulators, kTileRows, kWideRegisters ? 8 : kTileRows>>;
+
+// With few rows, a tile decodes the weights as it goes. With more, it pays to decode them once.
+template <class D>
+constexpr int kInPlaceRows = D::kStep == 1                                          ? INT32_MAX
+                             : kWideRegisters && D::kStepBytes == kPackedBlockBytes ? 16
+                                                                                    : 4;
+template <class D>
+using InPlace =
+    std::conditional_t<D::kStep == 1, Full<D>,
+                       FloatKernel<D, std::conditional_t<kInPlaceRows<D> == 16, TileShapes<16, 8, 8>,
+                                                         TileShapes<kWideRegisters ? 16 : 4, 4, 4>>>>;
+
+// Decodes a chunk of a strip at a time, and multiplies all rows by it while the next strip is prefetched. The
+// values and their order are the same as in place, and so the sums are too.
+template <class D>
+void multiply_decoded(const Product& p, int first, int end, Scratch& scratch) {
+  using Kernel = Full<typename D::Decoded>;
+  const Weight& w = p.weight;
+  const D decoder(w);
+  const int most_columns = p.rows <= 32 ? env("SMALL", 128) : env("LARGE", 1024);
+  const int chunk = ceil_div(ceil_div(w.k, ceil_div(w.k, most_columns)), 8) * 8;
+  float* decoded = scratch.floats(chunk * kStripPanels * kLanes);
+  each_strip<Kernel>(p.rows, first, end, [&](int panel, int panels) {
+    const int column = panel * kLanes, n = std::min(w.n - column, panels * kLanes);
+    for (int k = 0; k < w.k; k += chunk) {
+      const int count = std::min(chunk, w.k - k);
+      for (int j = 0; j < panels; ++j) {
+        float* to = decoded + (j * count - k) * kLanes;
+        each_column(decoder, w, panel + j, k, k + count,
+                    [&](int64_t at, Vec values) INLINED { store(to + at * kLanes, values); });
+      }
+      const float* bias = p.bias && k + count == w.k ? p.bias + column : nullptr;
+      Product part = {p.x + k, p.x_stride,     p.rows,      Weight(decoded, n, count, count * kLanes),
+                      bias,    p.out + column, p.out_stride};
+      part.resumes = k > 0;
+      const char* next = w.codes.at(panel + panels) + k / D::kStep * D::kStepBytes;
+      each_pass<Kernel>(p.rows, panels, [&](auto tile, int row, int pass, int passes) {
+        tile(part, row, 0,
+             prefetch_share(next, w.codes.bytes, count * D::kStepBytes / D::kStep, count, pass, passes));
+      });
+    }
+  });
+}
+
+template <class D>
+int strip_panels(int rows) {
+  if (rows <= kInPlaceRows<D>) return InPlace<D>::Shapes::strip_panels(rows);
+  return Full<typename D::Decoded>::Shapes::strip_panels(rows);
+}
+
+template <class D>
+void multiply(const Product& p, int first, int end, const Tuning& tuning, Scratch& scratch) {
+  if (p.rows <= kInPlaceRows<D>) return multiply_in_place<InPlace<D>>(p, first, end, tuning);
+  multiply_decoded<D>(p, first, end, scratch);
+}
+
+template <class D>
+constexpr ProductKernels kFloat32Inputs = {[](const Weight&) { return int64_t(0); }, nullptr, strip_panels<D>,
+                                           multiply<D>};
+
+#if defined(HAS_BF16_DOT)
+// To the tiles, a pair of bfloat16 columns is one column, and a pair of activations is one float.
+template <class D>
+struct InPairs : D {
+  using D::D;
+  using Decoded = InPairs<BFloat16>;
+  static constexpr int kStep = D::kStep / 2;
+  template <class Step>
+  INLINE static Vec column(const Step& step, int u) {
+    return D::pair(step, u);
+  }
+  INLINE static Vec multiply_add(Vec inputs, Vec weights, Vec sums) {
+    return add_bf16_dots(sums, inputs, weights);
+  }
+};
+
+// One spare cache line keeps rows of a power-of-two width out of the same cache set.
+int64_t pairs_per_row(const Weight& weight) { return (ceil_div(weight.k, 2 * kLanes) + 1) * kLanes; }
+
+void round_to_bf16(const Product& p, int row) {
+  const float* x = p.x + row * p.x_stride;
+  float* to = p.rounded + row * pairs_per_row(p.weight);
+  each_vec(p.weight.k,
+           [&](int at, int n) { store_bf16(reinterpret_cast<uint16_t*>(to) + at, load(x + at, n)); });
+}
+
+template <class D>
+void multiply_pairs(const Product& product, int first, int end, const Tuning& tuning, Scratch& scratch) {
+  Product p = product;
+  p.x = p.rounded;
+  p.x_stride = pairs_per_row(p.weight);
+  p.weight.k = p.weight.group = ceil_div(p.weight.k, 2);
+  multiply<InPairs<D>>(p, first, end, tuning, scratch);
+}
+
+template <class D>
+constexpr ProductKernels kBFloat16Inputs = {pairs_per_row, round_to_bf16, strip_panels<InPairs<D>>,
+                                            multiply_pairs<D>};
+#endif
+
+}  // namespace
+
+const ProductKernels& float_kernels(const Weight& weight) {
+#if defined(HAS_BF16_DOT)
+  if (weight.inputs == Inputs::kBFloat16)
+    return weight.encoding == Encoding::kPacked12 ? kBFloat16Inputs<Packed12> : kBFloat16Inputs<BFloat16>;
+#endif
+  const ProductKernels* kernels = nullptr;
+  with_decoder(weight, [&](auto decoder) { kernels = &kFloat32Inputs<decltype(decoder)>; });
+  return *kernels;
+}
+
+void multiply_cached(const Product& p) {
+  using Kernel = Full<Float32>;
+  each_strip<Kernel>(p.rows, 0, p.weight.panels(), [&](int panel, int panels) {
+    each_pass<Kernel>(p.rows, panels,
+                      [&](auto tile, int row, int, int) { tile(p, row, panel, Prefetch::nothing(p.x)); });
+  });
+}
+
+}  // namespace atomlike
