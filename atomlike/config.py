@@ -10,12 +10,14 @@ import msgspec
 from msgspec import Meta, Struct, inspect
 
 from atomlike import hub
+from atomlike.compat.online_quant import read_online_quant
 from atomlike.compat.translate import read_object, translate
 from atomlike.errors import ConfigError, hint
 
 _Count = Annotated[int, Meta(ge=1, lt=2**31)]
 JSON_SETTINGS = (
     "hf_overrides",
+    "online_quant_config",
     "kv_transfer_config",
     "default_chat_template_kwargs",
     "override_generation_config",
@@ -62,7 +64,13 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     kv_cache_dtype: Annotated[
         Literal["auto", "bf16", "fp8", "float32"], _help("KV cache type; auto: the weight type")
     ] = "auto"
-    quantization: Annotated[Literal["int8", "fp8"] | None, _help("quantize weights while loading")] = None
+    quantization: Annotated[
+        Literal["int8", "fp8", "w8a8", "int4", "mxfp4"] | None, _help("quantize weights while loading")
+    ] = None
+    online_quant_config: Annotated[dict[str, Any], _help("JSON: the format to quantize each layer to")] = {}
+    activation_dtype: Annotated[
+        Literal["float32", "bfloat16"], _help("what a CPU rounds the inputs of 16-bit weights to")
+    ] = "float32"
     threads: Annotated[_Count | None, _help("CPU threads per rank; default: from the container")] = None
     max_model_len: Annotated[_Count | None, _help("longest context; default: the model's")] = None
     max_num_seqs: Annotated[_Count, _help("most sequences that run at once")] = 512
@@ -135,6 +143,7 @@ def make_config(**given: Any) -> EngineConfig:
         config = msgspec.convert(settings, EngineConfig)
     except msgspec.ValidationError as error:
         raise ConfigError(str(error).replace("`$.", "`")) from None
+    read_online_quant(config.online_quant_config)  # This refuses a bad one before anything starts.
     for refused, reason in _refusals(config):
         if refused:
             raise ConfigError(reason)

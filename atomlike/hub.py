@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from huggingface_hub import ModelInfo
 
 INDEX = "model.safetensors.index.json"
+# ModelOpt may describe its quantization in a file of its own, which `read_model_config` puts under this key.
+QUANT_FILE, QUANT_FILE_KEY = "hf_quant_config.json", "_hf_quant_config"
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py", "*.tiktoken"]
 # Subfolders hold other copies of the model, except that one has further chat templates, and that those of
 # sentence-transformers, such as 1_Pooling, say how to embed. Only the latter have names that begin so.
@@ -105,6 +107,12 @@ def weight_files(folder: Path) -> list[str]:
     if not isinstance(assigned, dict) or not all(isinstance(name, str) for name in assigned.values()):
         raise ConfigError(f"{folder / INDEX} has no weight_map of file names")
     return sorted(set(assigned.values()))
+
+
+def read_model_config(folder: Path) -> dict[str, Any]:
+    """Returns config.json, with the content of `QUANT_FILE` under `QUANT_FILE_KEY` if that file exists."""
+    config, extra = read_json(folder / "config.json"), folder / QUANT_FILE
+    return config | {QUANT_FILE_KEY: read_json(extra)} if extra.is_file() else config
 
 
 def read_json(path: Path) -> dict[str, Any]:

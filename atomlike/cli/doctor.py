@@ -67,7 +67,7 @@ def _examine(config: EngineConfig, *, named: bool) -> Iterator[Finding]:
     try:
         if named:
             config = pin_revisions(config)
-            config_json = hub.read_json(hub.locate(config.model, config.revision) / "config.json")
+            config_json = hub.read_model_config(hub.locate(config.model, config.revision))
         else:
             config_json = (
                 PRESETS[_DEFAULT_PRESET] if device.type == "cuda" else shrink(PRESETS[_DEFAULT_PRESET])

@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
         target_of(arch)
     settings = given(args, EngineConfig)
     folder = args.model and hub.locate(args.model, settings.get("revision"))
-    named = {args.model: hub.read_json(folder / "config.json")} if folder else PRESETS
+    named = {args.model: hub.read_model_config(folder)} if folder else PRESETS
     models = [(make_config(**settings | {"model": name}), config_json) for name, config_json in named.items()]
     if len(targets) == 1:
         return _compile(_CompileTask(targets[0], models, args.out and _folder(args.out)))

@@ -5,9 +5,9 @@ from atomlike.compat.rules import Absent
 DRAFTERS = Absent(
     "MTP, EAGLE, DSpark and other trained drafters", "Use `--method ngram` or `--method draft`."
 )
-FOUR_BITS = Absent("4-bit quantization", "A checkpoint that is stored as MXFP4 loads without the flag.")
-FORMATS = Absent("other number formats", "Weights can be `fp8` or `int8`, and the KV cache can be `fp8`.")
-ONLINE_QUANTIZATION = Absent("per-layer online quantization", "`--quantization fp8` covers the whole model.")
+FORMATS = Absent(
+    "other number formats", "docs/quantization.md lists the formats of weights. The KV cache can be `fp8`."
+)
 KV_OFFLOAD = Absent("KV offload")
 KV_EVENTS = Absent("KV events", "`atomlike route --policy prefix_affinity` needs none.")
 TRANSPORTS = Absent("MoRI-IO, NIXL and other KV transports", "Use the connector `mooncake`.")

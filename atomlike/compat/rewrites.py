@@ -1,15 +1,38 @@
 """The translations that need a calculation, or that depend on another setting."""
 
+import json
 import re
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
+
+import msgspec
 
 from atomlike.compat import absent
 from atomlike.compat.rules import Effect, Ignored, Keep, Rewrite, Sets
 from atomlike.errors import ConfigError
 
 Settings = Mapping[str, Any]
+_VLLM_FORMATS = {
+    "fp8_per_channel": "fp8",
+    "fp8_per_channel_static": "fp8",
+    "fp8_per_block": "per_block_fp8",
+    "fp8_per_block_static": "per_block_fp8",
+    "int8_per_channel_static": "int8",
+    "int8_per_channel_weight_only": "int8",
+}
+
+
+class _LayerScheme(msgspec.Struct, forbid_unknown_fields=True):
+    weight: str | msgspec.UnsetType | None = msgspec.UNSET
+    activation: str | None = None  # This is not applied, as a checkpoint's settings for activations are not.
+
+
+class _ByLayer(msgspec.Struct, forbid_unknown_fields=True):
+    linear: str | _LayerScheme | None = None
+    moe: str | _LayerScheme | None = None
+    targets: dict[str, str | _LayerScheme] | None = None
+    ignore: tuple[str, ...] = ()
 
 
 def _count(value: Any) -> int:
@@ -51,6 +74,34 @@ def dp_attention(value: Any, settings: Settings) -> Effect:
     if value and settings.get("data_parallel_size", 1) != 1:
         return absent.DP_ATTENTION
     return Ignored("attention is tensor-parallel on the same GPUs, and -dcp splits an MLA cache among them")
+
+
+def formats_by_layer(value: Any, _: Settings) -> Effect:
+    """vLLM's form of --online-quant-config. It never quantizes the LM head."""
+    try:
+        given = msgspec.convert(json.loads(value) if isinstance(value, str) else value, _ByLayer | None)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise ConfigError(str(error).replace("`$.", "`")) from None
+    if given is None or given == _ByLayer():
+        return Sets({})
+    schemes = {_from_start(pattern): scheme for pattern, scheme in (given.targets or {}).items()}
+    kinds = {r"re:^model\.layers\.(?!.*\.experts$)": given.linear, "*.experts": given.moe}
+    schemes |= {pattern: scheme for pattern, scheme in kinds.items() if scheme is not None}
+    formats, excluded = {}, ["lm_head", *map(_from_start, given.ignore)]
+    for pattern, scheme in schemes.items():
+        name = scheme if isinstance(scheme, str) else scheme.weight
+        if name is None:
+            excluded.append(pattern)
+        elif isinstance(name, str):
+            formats[pattern] = _VLLM_FORMATS.get(name, name)
+    return Sets(
+        {"online_quant_config.layer_quant_config": formats, "online_quant_config.exclude_layer": excluded}
+    )
+
+
+def _from_start(pattern: str) -> str:
+    """vLLM's regular expressions match at the start of a name, and ATOM's match anywhere."""
+    return f"re:^(?:{pattern[3:]})" if pattern.startswith("re:") else pattern
 
 
 def draft_model(value: Any, settings: Settings) -> Effect:

@@ -84,8 +84,7 @@ _TRANSLATED = [
         {
             "fp8_e4m3": Sets({"kv_cache_dtype": "fp8"}),
             "bfloat16": Sets({"kv_cache_dtype": "bf16"}),
-            "float16 fp8_e5m2 fp8_inc fp8_ds_mla": absent.FORMATS,
-            "fp4_e2m1 nvfp4": absent.FOUR_BITS,
+            "float16 fp8_e5m2 fp8_inc fp8_ds_mla fp4_e2m1 nvfp4": absent.FORMATS,
         },
     ),
     Rule("q=", Same("quantization")),
@@ -94,13 +93,30 @@ _TRANSLATED = [
         Keep(),
         {
             "none": Sets({"quantization": None}),
-            "compressed-tensors quark fbgemm_fp8": _DETECTED,
-            "int4 mxfp4 awq awq_marlin gptq gptq_marlin marlin moe_wna16 bitsandbytes modelopt_fp4 "
-            "petit_nvfp4 w4afp8": absent.FOUR_BITS,
-            "w8a8 w8a8_int8 w8a8_fp8 ptpc_fp8 mxfp8 experts_int8 modelopt modelopt_fp8 "
+            "ptpc_fp8 fp8_per_channel": Sets({"quantization": "fp8"}),
+            "fp8_per_block": Sets(
+                {
+                    "online_quant_config.global_quant_config": "per_block_fp8",
+                    "online_quant_config.exclude_layer": "lm_head",
+                }
+            ),
+            "compressed-tensors quark fbgemm_fp8 awq awq_marlin gptq gptq_marlin moe_wna16 modelopt "
+            "modelopt_fp8 modelopt_fp4 petit_nvfp4": _DETECTED,
+            "marlin bitsandbytes w4afp8 w8a8_int8 w8a8_fp8 fp8_per_tensor mxfp8 experts_int8 "
             "torchao": absent.FORMATS,
             "gguf": absent.LOADERS,
         },
+    ),
+    Rule(
+        "additional-config.online-quant-config= model-loader-extra-config.online-quant-config=",
+        Same("online_quant_config"),
+    ),
+    Rule(
+        "quantization-config=",
+        Rewrite(
+            "`--online-quant-config`, from the keys `linear`, `moe`, `targets` and `ignore`",
+            rewrites.formats_by_layer,
+        ),
     ),
     Rule("load-dummy?", Keep(), {"empty zero xavier": Sets({"load_dummy": True})}),
     Rule(
@@ -272,11 +288,6 @@ _IGNORED = [
 
 _REFUSED = [
     Rule("dspark-config= spec-decode-acceptance-length= spec-decode-acceptance-rate=", absent.DRAFTERS),
-    Rule(
-        """online-quant-config= additional-config.online-quant-config= quantization-config=
-        model-loader-extra-config.online-quant-config=""",
-        absent.ONLINE_QUANTIZATION,
-    ),
     Rule("calculate-kv-scales quantization-param-path: torchao-config=", absent.FORMATS),
     Rule(
         "mamba-cache-dtype= mamba-ssm-cache-dtype= mamba-ssm-dtype=", absent.FORMATS, {"auto float32": _USUAL}

@@ -47,6 +47,15 @@ def read_object(name: str, value: Any) -> dict[str, Any]:
     return dict(value or {})
 
 
+def _in_renamed_setting(name: str) -> str | None:
+    """Our name for a key of a JSON setting that has another name here, or None for any other name."""
+    holder = name
+    while holder := holder.rpartition(".")[0]:
+        if holder in RULES and isinstance(effect := RULES[holder].effect, Same):
+            return effect.name + name.removeprefix(holder)
+    return None
+
+
 def _effect_of_unlisted(name: str) -> Effect:
     """A key that has no rule of its own goes by the rule of the setting that holds it."""
     while name := name.rpartition(".")[0]:
@@ -70,9 +79,9 @@ class _Translation:
         self._refused: dict[Absent, list[str]] = {}
 
     def add(self, name: str, value: Any, source: str) -> None:
-        rule, (head, dot, keys) = RULES.get(name), name.partition(".")
-        if dot and head in RULES and isinstance(effect := RULES[head].effect, Same):
-            self.add(f"{effect.name}.{keys}", value, source)
+        rule = RULES.get(name)
+        if renamed := _in_renamed_setting(name):
+            self.add(renamed, value, source)
         elif rule is None:
             self._apply(_effect_of_unlisted(name), name, value, source)
         elif value is not None:  # As a keyword, None asks for the default.

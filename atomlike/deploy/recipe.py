@@ -203,7 +203,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
                 folder = hub.cached(model.name, model.revision) or hub.locate(model.name, model.revision)
             except ConfigError as error:
                 raise ConfigError(f"{error}; without it, the recipe needs `model.config`") from None
-            stated = hub.read_json(folder / "config.json")
+            stated = hub.read_model_config(folder)
         return text_config(stated, self.roles[name].flags.get("hf_overrides"))
 
     def replica_ranks(self, name: RoleName) -> int:

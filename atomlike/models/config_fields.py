@@ -16,8 +16,8 @@ class ConfigFields:
     A key that has several spellings is passed as "one|other", and the first that is set wins.
     """
 
-    def __init__(self, values: Mapping[str, Any], path: str = "") -> None:
-        self.values, self.path = values, path
+    def __init__(self, values: Mapping[str, Any], path: str = "", file: str = "config.json") -> None:
+        self.values, self.path, self.file = values, path, file
 
     def get(self, key: str, default: Any = None) -> Any:
         found = (self.values.get(name) for name in key.split("|"))
@@ -28,7 +28,7 @@ class ConfigFields:
         names = key.split("|")
         name = next((name for name in names if self.get(name) is not None), names[0])
         found = "is missing" if self.get(name) is None else f"is {json.dumps(self.get(name), default=str)}"
-        raise ConfigError(f"config.json: {self.path}{name} {found}; supported: {expected}")
+        raise ConfigError(f"{self.file}: {self.path}{name} {found}; supported: {expected}")
 
     def size(self, key: str, default: int | None = None, minimum: int = 1) -> int:
         value = self.get(key, default)
@@ -65,11 +65,11 @@ class ConfigFields:
         if not isinstance(value, Mapping):
             self.refuse(key, "an object")
         name = next((name for name in key.split("|") if self.get(name) is not None), key)
-        return ConfigFields(value, f"{self.path}{name}.")
+        return ConfigFields(value, f"{self.path}{name}.", self.file)
 
     def with_defaults(self, **defaults: Any) -> "ConfigFields":
         """Returns a copy with defaults for the keys that are absent. A key that is null stays null."""
-        return ConfigFields({**defaults, **self.values}, self.path)
+        return ConfigFields({**defaults, **self.values}, self.path, self.file)
 
     @property
     def layers(self) -> range:

@@ -39,6 +39,7 @@ class Decoder:
     lm_head: Weight | None  # only on the last stage
     # The same weights again, by the part of the model that has them, in the order in which they were loaded.
     weights: Mapping[str, Sequence[Weight | Tensor]]
+    weight_formats: Mapping[str, Sequence[str]]  # of each of those, before a back end packed it
     bytes_by_use: Mapping[WeightUse, int]
 
     @property

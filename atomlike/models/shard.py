@@ -50,7 +50,7 @@ class Shard:
 
         `min_alignment` is accepted even if it leaves them unbalanced.
         """
-        for alignment in _ALIGNMENTS:
+        for alignment in sorted({*_ALIGNMENTS, min_alignment}, reverse=True):
             if total % alignment == 0 and total // alignment >= self.size:
                 largest = -(-total // alignment // self.size) * alignment
                 if alignment == min_alignment or largest * self.size <= total * _MAX_IMBALANCE:

@@ -10,6 +10,7 @@ from atomlike import ConfigError, cli
 from atomlike.cli.api_key import keys_from_args
 from atomlike.cli.serve import read_settings
 from atomlike.compat import absent
+from atomlike.compat.online_quant import read_online_quant
 from atomlike.compat.rules import Absent, Ignored, JsonObject, Keep, Same, Sets
 from atomlike.compat.table import RULES, TABLE
 from atomlike.config import EngineConfig, make_config
@@ -20,6 +21,7 @@ from tests.compat import page
 from tests.deploy.recipes import PAIR, SINGLE, edited
 
 OURS = {*EngineConfig.__struct_fields__, *ServerConfig.__struct_fields__}
+ONLINE = '{"global_quant_config": "ptpc_fp8"}'
 MOONCAKE = """--kv-transfer-config '{"kv_role": "kv_producer", "kv_connector": "mooncake"%s}'"""
 
 
@@ -74,6 +76,15 @@ def read(line):
             "--disaggregation-bootstrap-port 9",
             "m " + MOONCAKE % ', "ib_device": "a,b", "handshake_port": 9',
         ),
+        (f"m --online_quant_config '{ONLINE}'", f"m --online-quant-config '{ONLINE}'"),
+        (
+            f"""m --additional-config '{{"online_quant_config": {ONLINE}}}'""",
+            f"m --online-quant-config '{ONLINE}'",
+        ),
+        (
+            "m --model-loader-extra-config.online_quant_config.global_quant_config ptpc_fp8",
+            f"m --online-quant-config '{ONLINE}'",
+        ),
         ("--served-model-name a b m", "m --served-model-name a --served-model-alias b"),
         ("--served-model-name a m --port 1", "m --served-model-name a --port 1"),
         ("--served-model-name a m --model m", "m --served-model-name a --served-model-alias m"),
@@ -107,6 +118,7 @@ def test_a_line_that_the_release_took_keeps_its_meaning(line, meaning):
         "--swap-space 4",
         "--cuda-graph-bs 1 2 4",
         "--enable-tbo",
+        "--quantization awq_marlin",
         "--enable-tbo all",
         "--all2all-backend",
         "--enable-dp-attention",
@@ -129,13 +141,8 @@ def test_a_tuning_flag_changes_nothing_and_gets_one_line_on_either_side_of_the_m
         ("--method mtp", "--method mtp", absent.DRAFTERS),
         ("--speculative-algorithm EAGLE3", "--speculative-algorithm EAGLE3", absent.DRAFTERS),
         ("""--speculative-config '{"method": "mtp"}'""", "--speculative-config.method mtp", absent.DRAFTERS),
-        ("--quantization awq", "--quantization awq", absent.FOUR_BITS),
+        ("--quantization bitsandbytes", "--quantization bitsandbytes", absent.FORMATS),
         ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype fp8_e5m2", absent.FORMATS),
-        (
-            """--model-loader-extra-config '{"online_quant_config": {"a": 1}}'""",
-            "--model-loader-extra-config.online_quant_config",
-            absent.ONLINE_QUANTIZATION,
-        ),
         (
             """--kv-transfer-config '{"kv_connector": "moriio"}'""",
             "--kv-transfer-config.kv_connector moriio",
@@ -168,6 +175,8 @@ def test_what_is_absent_is_refused_by_name_beside_every_other_refusal(flags, nam
         ("m --context-length lots", "--context-length: expected a whole number"),
         ("m --tp-size many", "tensor_parallel_size"),
         ("m --speculative-config {", "speculative_config is not valid JSON"),
+        ("""m --quantization-config '{"linear": {"hadamard_size": 32}}'""", "config: .*hadamard_size"),
+        ("""m --quantization-config '{"moe": "mxfp8"}'""", "lacks the format 'mxfp8'"),
         ("m --no-such.key 1", "unknown setting 'no_such'"),
         ("m --allowed-origins example.com", "'example.com' is not an origin"),
         ("m --config /no/such.yaml", "cannot read --config /no/such.yaml"),
@@ -199,6 +208,44 @@ def test_a_line_that_cannot_be_parsed_gets_the_usage(line, message, capsys):
 def test_the_models_name_never_becomes_a_key(line):
     args = parse(line)
     assert (args.name, args.api_key) == ("m", ["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "formats"),
+    [
+        ("--quantization fp8_per_block", ["per_block_fp8"] * 3),
+        (
+            """--quantization-config '{"linear": "fp8_per_channel", "ignore": ["re:.*o_proj"]}'""",
+            ["fp8", None, None],
+        ),
+        (
+            """-q int8 --quantization-config '{"linear": {"weight": null}, "moe": "mxfp4"}'""",
+            [None, None, "mxfp4"],
+        ),
+        (
+            """--quantization-config '{"targets": {"re:self_attn": "mxfp4", "*.o_proj": "int4"}}'""",
+            [None, "int4", None],
+        ),
+    ],
+)
+def test_vllms_formats_by_layer_reach_the_same_modules(flags, formats):
+    config, _ = read(f"m {flags}")
+    online = read_online_quant(config.online_quant_config)
+    modules = [f"model.layers.0.{name}" for name in ("self_attn.q_proj", "self_attn.o_proj", "mlp.experts")]
+    assert [
+        None if online.excludes(name) else online.format_of(name) or config.quantization for name in modules
+    ] == formats
+    assert online.excludes("lm_head")
+
+
+def test_a_recipe_passes_formats_by_layer_on_in_their_order(tmp_path):
+    layers = "{'*b*': int8, '*a*': mxfp4}"
+    flag = (
+        f"online-quant-config: {{global_quant_config: '', layer_quant_config: {layers}, exclude_layer: [x]}}"
+    )
+    recipe = load_recipe(edited(SINGLE, tmp_path, ("max-num-seqs: 64", flag)))
+    config, _ = read(shlex.join(layout.on_one_machine(recipe, "127.0.0.1")[0].args[1:]))
+    assert read_online_quant(config.online_quant_config).patterns == ("*b*", "*a*", "x")
 
 
 def test_a_config_file_gives_flags_and_the_line_wins(tmp_path):

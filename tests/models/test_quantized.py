@@ -8,8 +8,8 @@ import torch.nn.functional as F
 
 from atomlike.errors import ConfigError
 from atomlike.models.registry import read_spec
-from atomlike.ops.ops import Ops
 from atomlike.ops import formats
+from atomlike.ops.ops import Ops
 from atomlike.ops.weights import quantize
 from tests.models.harness import TOKENS, assert_close, config_of, edited, load, logprobs
 from tests.support.checkpoints import oracle_logprobs, tiny
@@ -188,11 +188,11 @@ def test_a_missing_or_misshapen_scale_is_named(tmp_path, scale, message):
 @pytest.mark.parametrize(
     ("scheme", "message"),
     [
-        ({"quant_method": "awq", "bits": 4}, 'quant_method is "awq"; supported: "fp8".*"quark"'),
+        ({"quant_method": "hqq", "bits": 4}, 'quant_method is "hqq"; supported: "fp8".*"quark"'),
         ({"load_in_4bit": True}, "quant_method is missing"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, 'fmt is "e5m2"'),
-        (compressed_tensors("pack-quantized", type="int", num_bits=4), 'format is "pack-quantized"'),
-        (compressed_tensors("nvfp4-pack-quantized", num_bits=4, group_size=16), "nvfp4"),
+        (compressed_tensors("marlin-24", type="int", num_bits=4), 'format is "marlin-24"'),
+        (compressed_tensors("nvfp4-pack-quantized", num_bits=4, group_size=32), "group_size is 32"),
         (compressed_tensors("naive-quantized", type="int"), 'weights.type is "int"'),
         (quark(dtype="int4"), 'weight.dtype is "int4"'),
         (quark(dtype="fp4", group_size=16), "group_size is 16"),
@@ -219,5 +219,5 @@ def test_quantizing_at_load_rounds_the_same_in_every_layout(tmp_path, family, me
     assert_close(logprobs(folder, quantization=method, tp=4), alone)
     assert torch.equal(logprobs(folder, quantization=method, pp=2), alone)
     decoder = load(folder, quantization=method)
-    assert decoder.lm_head.data.dtype == dtype
+    assert decoder.lm_head.format is format
     assert decoder.weight_bytes < 0.7 * load(folder).weight_bytes

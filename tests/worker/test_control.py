@@ -11,9 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from atomlike.distributed.parallel_state import ParallelState
 from atomlike.frontend.staged_tensors import stage_tensors
-from atomlike.models.loader.update import WeightWriter
+from atomlike.models.loader.update import WeightWriter, _Overwriter
 from atomlike.ops.cpu.memory import reserve
-from atomlike.ops.weights import Weight
 from atomlike.protocol.worker_control import LoadCheckpoint, Sleep, WakeUp
 from atomlike.worker.control import RankControl
 from atomlike.worker.cpu_model_runner import CpuModelRunner
@@ -118,9 +117,9 @@ def test_a_refused_update_names_its_cause_and_writes_nothing(tmp_path):
         "no tensor named 'model.layers.1.mlp.typo'": {last: new[last], "model.layers.1.mlp.typo": new[last]},
         "no tensor named 'model.layers.7": {last.replace("1", "7"): new[last]},
         "no tensor named 'model.layers.2": new | {last.replace("1", "2"): new[last]},  # a deeper model
-        f"tensor {last} is int64": {last: new[last].long()},
+        f"tensor {last} is I64": {last: new[last].long()},
     }
-    with mock.patch.object(Weight, "copy_from", side_effect=AssertionError):
+    with mock.patch.object(_Overwriter, "place", side_effect=AssertionError):
         for cause, folder in folders.items():
             assert cause in rank.load(folder).error
         for cause, given in tensors.items():

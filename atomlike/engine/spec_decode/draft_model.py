@@ -33,6 +33,7 @@ def draft_config(config: EngineConfig) -> EngineConfig:
         dtype=config.dtype,
         kv_cache_dtype=config.kv_cache_dtype,
         quantization=config.quantization,
+        activation_dtype=config.activation_dtype,
         threads=config.threads,
         data_parallel_size=config.data_parallel_size,
         max_num_seqs=config.max_num_seqs,

@@ -1,16 +1,16 @@
 """Builds one rank's share of an MLP or of a mixture of experts. A `prefix` is a checkpoint's module name."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 
 from atomlike.layers.feed_forward import MLP, LatentProjections, MoE
 from atomlike.layers.linear import LinearLayer
+from atomlike.models.loader.stored_matrix import Projection
 from atomlike.models.loader.weight_reader import WeightReader
-from atomlike.models.loader.weight_transforms import select_expert, take_outputs
 from atomlike.models.spec import MLPSpec, MoESpec
 from atomlike.ops.calls import Activation, Routing
 
-OpenExpert = Callable[[int], LinearLayer]  # opens one projection of the expert that has this id
+OpenExpert = Callable[[int], Projection]  # opens one projection of the expert that has this id
 
 
 def build_feed_forward(reader: WeightReader, spec: MLPSpec | MoESpec, layer_prefix: str) -> MLP | MoE:
@@ -20,9 +20,9 @@ def build_feed_forward(reader: WeightReader, spec: MLPSpec | MoESpec, layer_pref
 def _mlp(reader: WeightReader, spec: MLPSpec, layer_prefix: str) -> MLP:
     hidden_size, size, prefix = reader.hidden_size, spec.intermediate_size, f"{layer_prefix}.{spec.name}"
     down = reader.open(f"{prefix}.down_proj", hidden_size, size, spec.bias)
-    local = reader.local_inputs(down.weight)
+    local = reader.local_inputs(down)
     gate_up = [
-        take_outputs(reader.open(f"{prefix}.{name}", size, hidden_size, spec.bias), local)
+        reader.open(f"{prefix}.{name}", size, hidden_size, spec.bias).outputs(local)
         for name in ("gate_proj", "up_proj")
     ]
     if spec.output_gate_name:
@@ -70,7 +70,7 @@ def _latent_projections(reader: WeightReader, spec: MoESpec, prefix: str) -> Lat
     hidden_size, latent_size = reader.hidden_size, spec.latent_size
     up = reader.open(f"{prefix}.routed_expert_up_proj", hidden_size, latent_size, unquantized=True)
     down = reader.open(f"{prefix}.routed_expert_down_proj", latent_size, hidden_size, unquantized=True)
-    local = reader.local_inputs(up.weight)
+    local = reader.local_inputs(up)
     return LatentProjections(
         down_proj=reader.linear(down),
         norm=reader.norm(f"{prefix}.routed_expert_norm", latent_size) if spec.latent_norm else None,
@@ -90,12 +90,13 @@ def _local_experts(reader: WeightReader, spec: MoESpec, prefix: str) -> tuple[in
     if reader.shard.expert_parallel:
         ids, local = ids[reader.shard.even_slice(spec.num_experts)], slice(0, spec.intermediate_size)
     else:
-        local = reader.local_inputs(down(0).weight)
+        local = reader.local_inputs(down(0))
 
+    module = f"{prefix}.experts"
     gate_up_proj = reader.stack_experts(
-        len(ids), lambda i: [reader.convert_linear(take_outputs(half(ids[i]), local)) for half in (gate, up)]
+        module, len(ids), lambda i: [reader.convert(half(ids[i]).outputs(local)) for half in (gate, up)]
     )
-    down_proj = reader.stack_experts(len(ids), lambda i: [reader.convert_inputs(down(ids[i]), local)])
+    down_proj = reader.stack_experts(module, len(ids), lambda i: [reader.convert(down(ids[i]), local)])
     return ids.start, gate_up_proj, down_proj
 
 
@@ -108,19 +109,22 @@ def _expert_openers(
     """
     names, source = spec.names, reader.source
     size, expert_dim = spec.intermediate_size, spec.latent_size or reader.hidden_size
+    module = f"{prefix}.experts"  # A layer's experts share one format, so they go by one name.
 
     def per_expert(name: str, n: int, k: int) -> OpenExpert:
-        return lambda expert: reader.open(f"{prefix}.experts.{expert}.{name}", n, k, spec.bias)
+        return lambda expert: replace(
+            reader.open(f"{module}.{expert}.{name}", n, k, spec.bias), module=module
+        )
 
     def stacked(name: str, n: int, k: int) -> OpenExpert:
-        weight = source.matrix(f"{prefix}.{name}", (spec.num_experts, n, k), transposed=names.transposed)
+        matrix = source.matrix(f"{prefix}.{name}", (spec.num_experts, n, k), transposed=names.transposed)
         bias = source.bias(f"{prefix}.{name}", (spec.num_experts, n)) if spec.bias else None
-        return partial(select_expert, LinearLayer(weight, bias))
+        return Projection(module, matrix, bias).expert
 
-    if source.has(f"{prefix}.experts.0.gate_up_proj"):
+    if source.has(f"{module}.0.gate_up_proj"):
         gate_up = per_expert("gate_up_proj", 2 * size, expert_dim)
         down = per_expert("down_proj", expert_dim, size)
-    elif any(source.has(f"{prefix}.experts.0.{name}") for name in names.per_expert):
+    elif any(source.has(f"{module}.0.{name}") for name in names.per_expert):
         return (
             per_expert(names.per_expert[0], size, expert_dim),
             per_expert(names.per_expert[1], size, expert_dim),
@@ -133,7 +137,7 @@ def _expert_openers(
         (slice(0, None, 2), slice(1, None, 2)) if names.interleaved else (slice(size), slice(size, None))
     )
     return (
-        lambda expert: take_outputs(gate_up(expert), gate_rows),
-        lambda expert: take_outputs(gate_up(expert), up_rows),
+        lambda expert: gate_up(expert).outputs(gate_rows),
+        lambda expert: gate_up(expert).outputs(up_rows),
         down,
     )

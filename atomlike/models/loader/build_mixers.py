@@ -7,8 +7,9 @@ from atomlike.layers.attention import Attention, LatentAttention
 from atomlike.layers.context import Heads, Mixer
 from atomlike.layers.delta import DeltaRule, ShortConv
 from atomlike.layers.linear import LinearLayer
+from atomlike.models.loader.stored_matrix import Projection
 from atomlike.models.loader.weight_reader import WeightReader
-from atomlike.models.loader.weight_transforms import as_stack, take_outputs, take_rows
+from atomlike.models.loader.weight_transforms import as_stack, dequantize
 from atomlike.models.spec import AttentionSpec, DeltaNetSpec, KDASpec, LatentAttentionSpec, MixerSpec
 from atomlike.ops.calls import Activation
 from atomlike.ops.weights import Weight
@@ -30,10 +31,10 @@ def build_mixer(reader: WeightReader, spec: MixerSpec, layer: int, layer_prefix:
 
 def _open_heads(
     reader: WeightReader, module: str, heads: Heads, head_dim: int, in_features: int = 0, bias: bool = False
-) -> LinearLayer:
+) -> Projection:
     """Opens this rank's heads of a column-parallel projection. `in_features` defaults to hidden_size."""
     whole = reader.open(module, heads.total * head_dim, in_features or reader.hidden_size, bias)
-    return take_outputs(whole, heads.features(head_dim))
+    return whole.outputs(heads.features(head_dim))
 
 
 def _o_proj(
@@ -91,7 +92,7 @@ def _latent_attention(
         rope_order = torch.cat((rope_order[0::2], rope_order[1::2]))
     q_rows = _head_rows(heads, qk_head_dim, torch.cat((torch.arange(nope_dim), nope_dim + rope_order)))
     q_module = f"{prefix}.q_b_proj" if q_lora_rank else f"{prefix}.q_proj"
-    q = take_outputs(reader.open(q_module, spec.num_heads * qk_head_dim, q_lora_rank or hidden_size), q_rows)
+    q = reader.open(q_module, spec.num_heads * qk_head_dim, q_lora_rank or hidden_size).outputs(q_rows)
     q_up = None
     if q_lora_rank:
         q_up = reader.norm(f"{prefix}.q_a_layernorm", q_lora_rank, eps=_LATENT_EPS), reader.linear(q)
@@ -109,7 +110,7 @@ def _latent_attention(
         scale=spec.scale,
         rotary=reader.rotary(spec.rope),
         in_proj=reader.merged_column_parallel(
-            q, take_outputs(kv, slice(0, kv_lora_rank)), take_outputs(kv, kv_lora_rank + rope_order), *gate
+            q, kv.outputs(slice(0, kv_lora_rank)), kv.outputs(kv_lora_rank + rope_order), *gate
         ),
         q_up=q_up,
         kv_a_layernorm=reader.norm(f"{prefix}.kv_a_layernorm", kv_lora_rank, eps=_LATENT_EPS),
@@ -125,16 +126,15 @@ def _split_kv_b_proj(
 ) -> tuple[Weight, Weight]:
     """Returns the stack of each local head's key matrix, transposed, and the stack of its value matrix."""
     nope_dim, head_dim = spec.qk_nope_head_dim, spec.qk_nope_head_dim + spec.v_head_dim
-    whole = reader.open(module, spec.num_heads * head_dim, spec.kv_lora_rank).weight
+    whole = reader.open(module, spec.num_heads * head_dim, spec.kv_lora_rank)
 
     def stack(features: Tensor) -> Weight:
-        local = take_rows(whole, _head_rows(heads, head_dim, features))
-        return as_stack(reader.convert(local, unquantized=True), heads.count)
+        local = whole.outputs(_head_rows(heads, head_dim, features))
+        return as_stack(reader.convert(local, unquantized=True).weight, heads.count)
 
     keys, values = stack(torch.arange(nope_dim)), stack(torch.arange(nope_dim, head_dim))
     # The scales of a transposed matrix would run along the wrong axis, so the keys are dequantized.
-    dense_keys = keys.data if keys.scale is None else keys.dense().to(reader.ops.dtype)
-    return reader.place(Weight.plain(dense_keys.mT)), reader.place(values)
+    return reader.place(Weight.plain(dequantize(keys, reader.ops.dtype).mT)), reader.place(values)
 
 
 def _delta_net(reader: WeightReader, spec: DeltaNetSpec, layer: int, prefix: str) -> DeltaRule:
@@ -144,7 +144,7 @@ def _delta_net(reader: WeightReader, spec: DeltaNetSpec, layer: int, prefix: str
     # This rank's part of q, k, v, the output gate (z), beta (b) and the decay (a).
     local = (local_k, local_k, local_v, local_v, heads.features(1), heads.features(1))
 
-    def open_parts(module: str, *sizes: int) -> list[tuple[LinearLayer, Tensor]]:
+    def open_parts(module: str, *sizes: int) -> list[tuple[Projection, Tensor]]:
         """For each part of a fused projection, returns the projection and the indices of that part's rows."""
         groups = spec.num_k_heads if spec.fused_qkvz else 1
         whole = reader.open(f"{prefix}.{module}", sum(sizes), reader.hidden_size)
@@ -165,7 +165,7 @@ def _delta_net(reader: WeightReader, spec: DeltaNetSpec, layer: int, prefix: str
         layer=layer,
         heads=heads,
         in_proj=reader.merged_column_parallel(
-            *(take_outputs(whole, rows[own]) for (whole, rows), own in zip(parts, local, strict=True))
+            *(whole.outputs(rows[own]) for (whole, rows), own in zip(parts, local, strict=True))
         ),
         gate_b_proj=None,
         decay_b_proj=None,

@@ -1,12 +1,13 @@
 """What can be known about a checkpoint without loading its weights or importing torch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from atomlike import hub
+from atomlike.compat.online_quant import OnlineQuantConfig, read_online_quant
 from atomlike.config import EngineConfig
 from atomlike.errors import ConfigError
 from atomlike.models.loader.fingerprint import compute_fingerprint
@@ -24,6 +25,8 @@ class Checkpoint:
     config_json: Mapping[str, Any] = field(default_factory=dict)  # what `spec` was read from
     dtype: str  # the dtype in which unquantized weights are held
     quantization: str | None = None  # the value of --quantization, which is applied while loading
+    online_quant: OnlineQuantConfig = field(default_factory=OnlineQuantConfig)
+    activation_dtype: str = "float32"
     eos_token_ids: tuple[int, ...] = ()
     tensors: Mapping[str, TensorEntry] | None = None  # None means dummy weights
     has_lm_head: bool = True
@@ -32,8 +35,15 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str:
         """What prefill and decode servers compare, to check that they run the same model."""
+        options: dict[str, Any] = {}
+        if self.online_quant != OnlineQuantConfig():
+            options["online_quant_config"] = astuple(self.online_quant)
+        if self.activation_dtype != "float32":
+            options["activation_dtype"] = self.activation_dtype
         tensors = self.tensors or {}
-        return compute_fingerprint(self.config_json, self.spec, self.dtype, self.quantization, tensors)
+        return compute_fingerprint(
+            self.config_json, self.spec, self.dtype, self.quantization, options, tensors
+        )
 
 
 def read_config(config: EngineConfig) -> dict[str, Any]:
@@ -42,7 +52,7 @@ def read_config(config: EngineConfig) -> dict[str, Any]:
 
 
 def _overridden(folder: Path, config: EngineConfig) -> dict[str, Any]:
-    return text_config(hub.read_json(folder / "config.json"), config.hf_overrides)
+    return text_config(hub.read_model_config(folder), config.hf_overrides)
 
 
 def open_checkpoint(config: EngineConfig) -> Checkpoint:
@@ -63,6 +73,8 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint:
         pooling=_pooling(folder, required=not has_lm_head),
         dtype=resolve_dtype(spec, config, tensors),
         quantization=config.quantization,
+        online_quant=read_online_quant(config.online_quant_config),
+        activation_dtype=config.activation_dtype,
         eos_token_ids=tuple(token for token in dict.fromkeys(eos) if 0 <= token < spec.vocab_size),
         tensors=tensors,
     )
@@ -95,6 +107,8 @@ def dummy_checkpoint(config_json: Mapping[str, Any], config: EngineConfig) -> Ch
         config_json=config_json,
         dtype=resolve_dtype(spec, config),
         quantization=config.quantization,
+        online_quant=read_online_quant(config.online_quant_config),
+        activation_dtype=config.activation_dtype,
     )
 
 

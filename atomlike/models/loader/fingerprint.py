@@ -41,10 +41,16 @@ def compute_fingerprint(
     spec: ModelSpec,
     dtype: str,
     quantization: str | None,
+    options: Mapping[str, Any],
     tensors: Mapping[str, TensorEntry],
 ) -> str:
-    """`config_json` is the text model's part with overrides applied, and `spec` was read from it."""
+    """`config_json` is the text model's part with overrides applied, and `spec` was read from it.
+
+    `options` has the other settings that change the math, by their flags' names. One that has its default is
+    left out, so that a release that lacks it gives the same fingerprint.
+    """
     settings = [_canonical_config(config_json), _rope_values(spec), dtype, quantization]
+    settings += [dict(options)] if options else []
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
     for sample in _weight_samples(tensors):
         digest.update(sample)

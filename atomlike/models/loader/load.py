@@ -3,10 +3,12 @@
 import logging
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import track
@@ -18,7 +20,8 @@ from atomlike.models.loader.build_feed_forwards import build_feed_forward
 from atomlike.models.loader.build_mixers import build_mixer
 from atomlike.models.loader.checkpoint import Checkpoint
 from atomlike.models.loader.weight_reader import WeightReader
-from atomlike.models.loader.weight_transforms import pad_rows, take_rows
+from atomlike.models.loader.weight_transforms import pad_rows
+from atomlike.models.registry import read_spec
 from atomlike.models.shard import Shard, stage_layers
 from atomlike.models.spec import ModelSpec
 from atomlike.ops.ops import Ops
@@ -30,7 +33,7 @@ _ENDS = "the embedding and head"  # the part that has every weight outside the l
 _SKIPPED = re.compile(
     r"(model\.)?(visual|vision_\w+|mm_projector|mtp)\..*"
     r"|model\.layers\.0\.self_attention_res_.*"
-    r"|.*\.(inv_freq|input_scale|k_scale|v_scale)"
+    r"|.*\.(inv_freq|input_scale|input_global_scale|k_scale|v_scale)"
 )
 
 logger = logging.getLogger(__name__)
@@ -43,16 +46,18 @@ def load_decoder(checkpoint: Checkpoint, config: EngineConfig, ops: Ops, shard: 
     verbose = ops.device.type != "meta" and shard.rank == 0 and shard.pp_rank == 0
     if verbose and spec.has_vision:
         logger.info("skipping the vision tower of %s: this server takes text only", spec.architecture)
+    if verbose and checkpoint.online_quant.patterns:
+        _warn_of_unmatched_patterns(checkpoint)
     reader = WeightReader(checkpoint, ops, shard)
     loaders = decoder_parts(spec, shard)
     names: Iterable[str] = loaders
     if verbose:
         label = f"Loading weights of {escape(Path(config.model).name)}"
         names = track(loaders, label, console=Console(stderr=True))
-    parts, weights = {}, {}
+    parts, placed = {}, {}
     for name in names:
         parts[name] = loaders[name](reader)
-        weights[name] = reader.take_placed()
+        placed[name] = reader.take_placed()
     embed_tokens, lm_head, final_norm = parts.pop(_ENDS)
     return Decoder(
         spec=spec,
@@ -64,7 +69,8 @@ def load_decoder(checkpoint: Checkpoint, config: EngineConfig, ops: Ops, shard: 
         embed_tokens=embed_tokens,
         final_norm=final_norm,
         lm_head=lm_head,
-        weights=weights,
+        weights={name: [weight for weight, _ in each] for name, each in placed.items()},
+        weight_formats={name: [format for _, format in each] for name, each in placed.items()},
         bytes_by_use=dict(reader.bytes_by_use),
     )
 
@@ -83,6 +89,17 @@ def part_of(tensor_name: str) -> str:
 
 def is_skipped(tensor_name: str) -> bool:
     return _SKIPPED.fullmatch(tensor_name) is not None
+
+
+def _warn_of_unmatched_patterns(checkpoint: Checkpoint) -> None:
+    """The modules of all stages and layers count, so their names come from a load that makes only shapes."""
+    spec = read_spec(checkpoint.config_json)
+    shapes = Checkpoint(spec=replace(spec, quantization=None), dtype=checkpoint.dtype)
+    reader = WeightReader(shapes, Ops(torch.device("meta"), torch.float32, {}), Shard())
+    for load_part in decoder_parts(spec, Shard()).values():
+        load_part(reader)
+    if unmatched := checkpoint.online_quant.unmatched({*reader.modules, EMBEDDING, LM_HEAD}):
+        logger.warning("--online-quant-config: no matrix of the model matches %s", ", ".join(unmatched))
 
 
 def _layer_range(spec: ModelSpec, shard: Shard) -> range:
@@ -140,13 +157,13 @@ def _embedding_and_head(
     spec, source, start = reader.spec, reader.source, reader.shard.rank * local_vocab_size
     tied = spec.tie_word_embeddings
 
-    def open_local(module: str) -> Weight:
-        whole = source.matrix(module, (spec.vocab_size, spec.hidden_size), unquantized=True)
-        return take_rows(whole, slice(start, start + local_vocab_size))
-
     def load(module: str, *, as_head: bool) -> Weight:
-        # A tied embedding is quantized on every stage, so that a pipeline computes what one process does.
-        weight = reader.convert(open_local(module), unquantized=not as_head and not tied)
+        whole = reader.open(module, spec.vocab_size, spec.hidden_size, unquantized=True)
+        # A tied embedding is quantized as the head is, on every stage, so that a pipeline computes what one
+        # process does.
+        unquantized = reader.is_excluded(EMBEDDING) if tied else not as_head
+        local = replace(whole, module=LM_HEAD).outputs(slice(start, start + local_vocab_size))
+        weight = reader.convert(local, unquantized=unquantized).weight
         return reader.place(pad_rows(weight, local_vocab_size), "dense" if as_head else "lookup")
 
     embedding = LM_HEAD if tied and source.has(LM_HEAD) and not source.has(EMBEDDING) else EMBEDDING

@@ -25,6 +25,8 @@ DTYPES = {
     "F8_E4M3": ("float8_e4m3fn", 1),
     "F8_E8M0": ("uint8", 1),
     "U8": ("uint8", 1),
+    "I32": ("int32", 4),
+    "I64": ("int64", 8),
 }
 # `transformers` saves a Kimi model's dense MLPs under the name of its expert blocks.
 _MISNAMED_MLP = re.compile(r"\.block_sparse_moe\.(?=(gate|up|down)_proj\.)")

@@ -18,10 +18,11 @@ from torch import Tensor
 from atomlike.errors import ConfigError
 from atomlike.models.decoder import Decoder
 from atomlike.models.loader.checkpoint import Checkpoint
+from atomlike.models.loader.dummy_weights import DummyWeights
 from atomlike.models.loader.load import EMBEDDING, LM_HEAD, decoder_parts
 from atomlike.models.loader.safetensors_index import TensorEntry
 from atomlike.models.loader.weight_reader import WeightReader, WeightUse
-from atomlike.models.loader.weight_sources import DummyWeights, OverlaidWeights, SafetensorsWeights
+from atomlike.models.loader.weight_sources import OverlaidWeights, SafetensorsWeights
 from atomlike.models.shard import Shard
 from atomlike.models.spec import ModelSpec
 from atomlike.ops.ops import Ops
@@ -68,6 +69,7 @@ class WeightWriter:
 
     def __init__(self, decoder: Decoder, checkpoint: Checkpoint, ops: Ops, shard: Shard) -> None:
         self._placed, self._checkpoint, self._ops, self._shard = decoder.weights, checkpoint, ops, shard
+        self._formats = decoder.weight_formats
         self._loaders = decoder_parts(checkpoint.spec, shard)
 
     def check(self, files: WeightFiles, parts: Collection[str]) -> set[str]:
@@ -77,7 +79,7 @@ class WeightWriter:
         stored = self._use(files, reader)
         for part in sorted(parts):
             self._loaders[part](reader)
-            _check_formats(part, reader.take_placed(), self._placed[part])
+            _check_formats(part, [format for _, format in reader.take_placed()], self._formats[part])
         for path in sorted({files.tensors[name].path for name in stored.names_read}):
             if _stamp(path) != files.stamps[path]:
                 raise ConfigError(f"{path}, which the weights came from, has been changed or removed")
@@ -94,7 +96,7 @@ class WeightWriter:
         spec, meta = reader.spec, reader.ops.device.type == "meta"
         stored = reader.source = SafetensorsWeights(files.tensors, spec.quantization, meta)
         if files.over_dummy:
-            reader.source = OverlaidWeights(stored, DummyWeights(spec.quantization, spec.norm_offset, meta))
+            reader.source = OverlaidWeights(stored, DummyWeights(spec, meta))
         return stored
 
 
@@ -135,21 +137,11 @@ def _difference(name: str, old: Any, new: Any) -> str:
     return next(_difference(*entry) for entry in inner if entry[1] != entry[2])
 
 
-def _check_formats(part: str, new: Sequence[Weight | Tensor], old: Sequence[Weight | Tensor]) -> None:
-    given, held = [_format(each) for each in new], [_format(each) for each in old]
+def _check_formats(part: str, given: Sequence[str], held: Sequence[str]) -> None:
     if given != held:
         pairs = zip([*given, "nothing"], [*held, "nothing"], strict=False)
         found, expected = next(pair for pair in pairs if pair[0] != pair[1])
         raise ConfigError(f"the format of {part} differs: the update has {found}, and the server {expected}")
-
-
-def _format(placed: Weight | Tensor) -> str:
-    """Unquantized values of any type can replace one another."""
-    if isinstance(placed, Tensor):
-        return f"a {list(placed.shape)} tensor"
-    if placed.scale is None:
-        return f"a {[placed.n, placed.k]} matrix"
-    return f"a {[placed.n, placed.k]} matrix of {placed.format} in groups of {placed.group}"
 
 
 def _stamp(path: Path) -> _FileStamp:

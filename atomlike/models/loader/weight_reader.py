@@ -3,12 +3,12 @@
 A weight is [n, k]: it has a row for each of its n outputs and a column for each of its k inputs.
 """
 
+import logging
 import math
 import mmap
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import groupby
 from typing import Literal
 
 import torch
@@ -18,23 +18,28 @@ from atomlike.errors import ConfigError
 from atomlike.layers.context import Heads, RotaryEmbedding
 from atomlike.layers.linear import LinearLayer, MergedLinearLayer, RMSNormLayer
 from atomlike.models.loader.checkpoint import Checkpoint
-from atomlike.models.loader.weight_sources import DummyWeights, SafetensorsWeights, WeightSource
+from atomlike.models.loader.dummy_weights import DummyWeights
+from atomlike.models.loader.online_formats import ONLINE_FORMATS, OnlineFormat
+from atomlike.models.loader.stored_matrix import Projection
+from atomlike.models.loader.weight_sources import SafetensorsWeights, WeightSource
 from atomlike.models.loader.weight_transforms import (
+    can_join,
     concat_into,
+    dequantize,
+    describe_format,
     format_of,
-    quantize_per_row,
     select_expert,
-    take_columns,
 )
 from atomlike.models.rope import RopeSpec
 from atomlike.models.shard import Shard
-from atomlike.ops.formats import FP8, INT8
+from atomlike.ops.formats import FP8, INT4
 from atomlike.ops.ops import Ops
 from atomlike.ops.weights import Weight
 
 # How much of a weight is read to decode a token: all of it, the chosen experts' part, or a single row.
 WeightUse = Literal["dense", "experts", "lookup"]
-_ONLINE_FORMATS = {"int8": INT8, "fp8": FP8}  # by the value of --quantization
+
+logger = logging.getLogger(__name__)
 
 
 class WeightReader:
@@ -50,96 +55,141 @@ class WeightReader:
         self.dtype: torch.dtype = getattr(torch, checkpoint.dtype)
         self.bytes_by_use: Counter[WeightUse] = Counter()
         self.rotaries: dict[RopeSpec, RotaryEmbedding] = {}
-        self._placed: list[Weight | Tensor] = []
-        self._online_format = _ONLINE_FORMATS.get(checkpoint.quantization or "")
+        self.modules: set[str] = set()  # the names of the projections that have been read
+        self._placed: list[tuple[Weight | Tensor, str]] = []
+        self._quantization, self._online_quant = checkpoint.quantization, checkpoint.online_quant
         self._meta = ops.device.type == "meta"
         # This buffer is reused because touching fresh pages is slow. It comes from mmap because the heap
         # would keep it resident after loading.
         self._scratch = torch.empty(0, dtype=torch.uint8)
         self.source: WeightSource
         if checkpoint.tensors is None:
-            self.source = DummyWeights(self.spec.quantization, self.spec.norm_offset, self._meta)
+            self.source = DummyWeights(self.spec, self._meta)
         else:
             self.source = SafetensorsWeights(checkpoint.tensors, self.spec.quantization, self._meta)
 
-    def take_placed(self) -> list[Weight | Tensor]:
-        """Returns the checkpoint's weights that have been placed since the last call, in order."""
+    def take_placed(self) -> list[tuple[Weight | Tensor, str]]:
+        """Returns the weights that have been placed since the last call, in order, each with its format."""
         placed, self._placed = self._placed, []
         return placed
 
     def heads(self, total: int) -> Heads:
         return Heads(*self.shard.heads(total))
 
-    def local_inputs(self, weight: Weight) -> slice:
-        """Returns this rank's slice of the inputs of a row-parallel weight."""
-        return self.shard.aligned_slice(weight.k, weight.format.group or 1)
+    def local_inputs(self, opened: Projection) -> slice:
+        """Returns this rank's slice of the inputs of a row-parallel projection."""
+        stored, online = opened.matrix.weight, self._online_format(opened)
+        group = stored.group if stored.g_idx is None else 0
+        format, group = (online.format, online.group) if online else (stored.format, group)
+        # FP8's blocks are large, and its kernels take smaller groups as well, so balance comes first there.
+        return self.shard.aligned_slice(stored.k, 1 if format is FP8 else group or 1)
 
     def open(
         self, module: str, n: int, k: int, bias: bool = False, *, unquantized: bool = False
-    ) -> LinearLayer:
+    ) -> Projection:
         """`unquantized` marks a module that quantized checkpoints leave alone, as dummy weights then do."""
-        weight = self.source.matrix(module, (n, k), unquantized=unquantized)
-        return LinearLayer(weight, self.source.bias(module, (n,)) if bias else None)
+        matrix = self.source.matrix(module, (n, k), unquantized=unquantized)
+        return Projection(module, matrix, self.source.bias(module, (n,)) if bias else None)
 
-    def linear(self, opened: LinearLayer) -> LinearLayer:
+    def linear(self, opened: Projection) -> LinearLayer:
         """Loads a projection that is replicated, or whose outputs have already been sliced."""
-        return self._place_linear(self.convert_linear(opened))
+        return self._place_linear(self.convert(opened))
 
-    def router(self, opened: LinearLayer) -> LinearLayer:
+    def router(self, opened: Projection) -> LinearLayer:
         """Loads a router, which is never quantized here, because rounding changes which experts run.
 
         It is held in the activations' type however it is stored, so that any update's router fits its place.
         """
-        weight = opened.weight
+        weight = self._read(opened)
         if weight.scale is None and weight.data.dtype != self.ops.dtype:
             weight = Weight.plain(weight.data.to(self.dtype).to(self.ops.dtype))
-        return self._place_linear(replace(opened, weight=weight))
+        return self._place_linear(LinearLayer(weight, opened.bias))
 
-    def merged_column_parallel(self, *opened: LinearLayer) -> MergedLinearLayer:
+    def merged_column_parallel(self, *opened: Projection) -> MergedLinearLayer:
         """Loads projections of one input, whose outputs have already been sliced, as few matrices."""
-        by_format = groupby(map(self.convert_linear, opened), lambda part: format_of(part.weight))
+        runs: list[list[LinearLayer]] = []
+        for part in map(self.convert, opened):
+            if not runs or not can_join(runs[-1][0].weight, part.weight):
+                runs.append([])
+            runs[-1].append(part)
         merged = []
-        for parts in (list(group) for _, group in by_format):
+        for parts in runs:
             whole = self._staging_buffer(parts)
             concat_into(whole, parts)
             merged.append((self._place_linear(whole), tuple(part.weight.n for part in parts)))
         return MergedLinearLayer(tuple(merged))
 
-    def row_parallel(self, opened: LinearLayer, inputs: slice) -> LinearLayer:
+    def row_parallel(self, opened: Projection, inputs: slice) -> LinearLayer:
         """Loads a projection of this rank's `inputs`. Its results must be summed over the ranks."""
-        return self._place_linear(self.convert_inputs(opened, inputs))
+        return self._place_linear(self.convert(opened, inputs))
 
-    def stack_experts(self, count: int, read: Callable[[int], Sequence[LinearLayer]]) -> LinearLayer:
+    def stack_experts(
+        self, module: str, count: int, read: Callable[[int], Sequence[LinearLayer]]
+    ) -> LinearLayer:
         """Loads experts one at a time. `read(i)` returns converted projections, whose rows are joined."""
         first = read(0)
         stack = self._staging_buffer(first, count)
         only_shapes = self._meta and isinstance(self.source, DummyWeights)
         for index in range(0 if only_shapes else count):
             parts = read(index) if index else first
-            if any(format_of(part.weight) != format_of(stack.weight) for part in parts):
-                raise ConfigError("the experts of a layer are stored in several formats; supported: one")
+            for part in parts:
+                if format_of(part.weight) != format_of(stack.weight):
+                    raise ConfigError(
+                        f"the experts of a layer are stored in several formats; supported: one. {module} has "
+                        f"{describe_format(first[0].weight)} and {describe_format(part.weight)}"
+                    )
+            if not all(can_join(parts[0].weight, part.weight) for part in parts[1:]):
+                if not self._meta:
+                    logger.warning("dequantizing gate and up in %s, because their g_idx differ", module)
+                return self.stack_experts(module, count, lambda i: list(map(self._dequantized, read(i))))
             concat_into(select_expert(stack, index), parts)
         return self._place_linear(stack, "experts")
 
-    def convert_inputs(self, opened: LinearLayer, inputs: slice) -> LinearLayer:
-        """Converts the columns for some inputs. Only the rank with the first column adds the bias."""
-        # Rows are quantized whole and sliced afterwards, so that the values do not depend on the TP size.
-        weight = self.convert(opened.weight) if self._online_format else opened.weight
-        weight = take_columns(weight, inputs, self.ops.dtype)
-        if opened.weight.scale is None:
-            weight = self.convert(weight)
-        return LinearLayer(weight, opened.bias if inputs.start == 0 else None)
+    def convert(
+        self, opened: Projection, inputs: slice | None = None, *, unquantized: bool = False
+    ) -> LinearLayer:
+        """Reads a projection in the format that it is held in. `unquantized` means that it is not rounded.
 
-    def convert_linear(self, opened: LinearLayer) -> LinearLayer:
-        return replace(opened, weight=self.convert(opened.weight))
+        `inputs` selects columns, and then only the rank that has the first column adds the bias.
+        """
+        stored, online = opened.matrix.weight, None if unquantized else self._online_format(opened)
+        weight = self._read(opened, inputs, online)
+        if stored.scale is None and online is None:
+            weight = Weight.plain(weight.data.to(self.dtype))
+        elif weight.format is INT4 and weight.g_idx is None and not unquantized:
+            weight = replace(weight, int8_inputs=self._asked_format(opened.module) == "int4")
+        return LinearLayer(weight, opened.bias if inputs is None or inputs.start == 0 else None)
 
-    def convert(self, weight: Weight, *, unquantized: bool = False) -> Weight:
-        """Applies --quantization, or else the model's dtype. A weight that is stored quantized is kept."""
-        if weight.scale is not None:
-            return weight
-        if self._online_format and not unquantized:
-            return quantize_per_row(weight.data, self._online_format)
-        return Weight.plain(weight.data.to(self.dtype))
+    def is_excluded(self, module: str) -> bool:
+        """Whether --online-quant-config leaves the module as it is stored."""
+        return self._online_quant.excludes(module)
+
+    def _read(
+        self, opened: Projection, inputs: slice | None = None, online: OnlineFormat | None = None
+    ) -> Weight:
+        self.modules.add(opened.module)
+        rows = slice(None) if opened.rows is None else opened.rows
+        inputs = inputs or slice(0, opened.matrix.weight.k)
+        if online:
+            return online.read(opened.matrix, rows, inputs, self.ops.dtype)
+        return opened.matrix.read(rows, inputs, self.ops.dtype)
+
+    def _asked_format(self, module: str) -> str | None:
+        return (
+            None if self.is_excluded(module) else self._online_quant.format_of(module) or self._quantization
+        )
+
+    def _online_format(self, opened: Projection) -> OnlineFormat | None:
+        """Returns the format that a projection is rounded to, or None if it keeps its values."""
+        stored, online = opened.matrix.weight, ONLINE_FORMATS.get(self._asked_format(opened.module) or "")
+        if online is None or not online.can_hold(stored.k):
+            return None
+        # As in ATOM, only FP8 is rounded again, and only for --online-quant-config.
+        again = stored.format is FP8 and self._online_quant.format_of(opened.module)
+        return online if stored.scale is None or (again and not online.is_format_of(stored)) else None
+
+    def _dequantized(self, linear: LinearLayer) -> LinearLayer:
+        return replace(linear, weight=Weight.plain(dequantize(linear.weight, self.ops.dtype)))
 
     def place(self, weight: Weight, use: WeightUse = "dense") -> Weight:
         """Packs a weight into device memory of its own. `weight` may be a view of a file or a buffer."""
@@ -148,12 +198,13 @@ class WeightReader:
         if placed is on_device and placed.data.is_cpu:
             placed = placed.map(torch.clone)
         self.bytes_by_use[use] += placed.nbytes
-        self._placed.append(placed)
+        self._placed.append((placed, describe_format(weight)))
         return placed
 
     def place_float32(self, values: Tensor) -> Tensor:
         """Copies a small tensor, such as a bias or a norm's weight, to the device as float32."""
-        self._placed.append(placed := self._copy_float32(values))
+        placed = self._copy_float32(values)
+        self._placed.append((placed, f"a {list(placed.shape)} tensor"))
         return placed
 
     def norm(
