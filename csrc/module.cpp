@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "bytes.h"
+#include "decode_loop.h"
 #include "thread_pool.h"
 
 namespace py = pybind11;
@@ -99,6 +100,19 @@ void run_one(ThreadPool& pool, py::handle call) {
   pool.run(program.tasks, num_tokens, nullptr);
 }
 
+// Returns the tokens, and with `timed` the timestamps of each step that it has run.
+auto run_loop(DecodeLoop& loop, ThreadPool& pool, const Program& step, bool timed, int max_steps,
+              const std::vector<std::string>& stop_ids, const std::vector<float>& uniforms,
+              const py::buffer& last_start, const std::vector<int>& descriptors) {
+  py::buffer_info seconds = last_start.request();
+  Interrupts interrupts(static_cast<double*>(seconds.ptr), descriptors);
+  std::vector<int64_t> timestamps;
+  py::gil_scoped_release unlocked;
+  auto tokens =
+      loop.run(pool, step.tasks, max_steps, stop_ids, uniforms, interrupts, timed ? &timestamps : nullptr);
+  return std::pair(tokens, timestamps);
+}
+
 std::vector<std::string> supported_isas() {
   std::vector<std::string> best_first;
 #if defined(__x86_64__)
@@ -143,6 +157,9 @@ PYBIND11_MODULE(MODULE_NAME, module) {
   module.attr("has_fast_look_up") = kFastLookUp;
   module.attr("has_byte_dot") = cpu_has_byte_dot();
   module.attr("has_bf16_dot") = cpu_has_bf16_dot();
+  py::class_<DecodeLoop>(module, "DecodeLoop", py::module_local())
+      .def(py::init([](py::object inputs) { return DecodeLoop(PythonCall(inputs)); }), py::keep_alive<1, 2>())
+      .def("run", &run_loop);
   module.def("supported_isas", &supported_isas);
   module.def("ops", [] {
     std::vector<std::string> names;

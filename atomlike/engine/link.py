@@ -23,7 +23,7 @@ class FrontendLink(Protocol):
         """Every command that has arrived. This never waits."""
 
     def has_input(self) -> bool:
-        """Whether a command or a `wake` may have come since `receive` returned. This must be very quick."""
+        """Whether a command or a `wake` may have come since `receive` returned. This takes the wake-ups."""
 
     def send(self, message: EngineMessage) -> None: ...
 

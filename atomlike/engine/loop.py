@@ -66,7 +66,7 @@ class EngineLoop:
             and not (core.speculator or core.scheduler.kv_cache.state_pool)
         ):
             self._multi_step = MultiStep(core, self._inputs, link, multi_step_s)
-            executor.end_plans_when(self._multi_step.should_end)
+            executor.set_interrupts(self._multi_step.interrupts)
         self._call_executor: Callable[..., Any] = operator.call
         self._in_flight: deque[ScheduledBatch] = deque()  # oldest first
         self._step_started_at = 0.0

@@ -5,12 +5,12 @@ a few milliseconds. The plan is bounded in time, and ends early when the engine 
 """
 
 import math
-import time
 
 from atomlike.engine.batch import ScheduledBatch
 from atomlike.engine.core import EngineCore
 from atomlike.engine.inputs import EngineInputs
 from atomlike.engine.link import FrontendLink
+from atomlike.protocol.executor import PlanInterrupts
 
 _MAX_STEPS = 32  # more would save almost nothing, and would hold more blocks ahead of their use
 
@@ -20,7 +20,7 @@ class MultiStep:
         """A plan gets the number of steps whose time comes nearest to `limit_s`."""
         self._core, self._inputs, self._link, self._limit_s = core, inputs, link, limit_s
         self._step_s = math.inf  # how long the latest decode step took
-        self._last_start = 0.0  # no step of the running plan starts later than this
+        self.interrupts = PlanInterrupts(link.descriptors)
 
     def extend(self, batch: ScheduledBatch, now: float) -> None:
         """Let a batch that has just been built run several steps, if nothing would wait for them."""
@@ -32,18 +32,15 @@ class MultiStep:
             or core.transfers.loading  # the KV that lands must get into the very next step
             or inputs.controls
             or inputs.replaying
+            or self._link.has_input()
         ):
             return
         core.scheduler.add_steps(batch, num_steps)
-        self._last_start = now + self._limit_s - self._step_s / 2
-
-    def should_end(self) -> bool:
-        """The worker asks this between two steps of a plan. It touches none of the engine's state."""
-        return time.monotonic() > self._last_start or self._link.has_input()
+        self.interrupts.last_start[0] = now + self._limit_s - self._step_s / 2
 
     def end(self) -> None:
         """Make the running step its plan's last, because another thread has taken some input."""
-        self._last_start = 0.0
+        self.interrupts.last_start[0] = 0.0
 
     def record_step(self, batch: ScheduledBatch, seconds: float) -> None:
         """Each of the batch's steps took that long."""

@@ -4,13 +4,13 @@ The executor sends commands only to rank 0, which passes them on over gloo and r
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 from atomlike.config import EngineConfig
 from atomlike.errors import ConfigError
 from atomlike.executor.local_ranks import LocalRanks
 from atomlike.executor.rendezvous import LauncherEnv
+from atomlike.protocol.executor import PlanInterrupts
 from atomlike.protocol.plan import ModelRunnerOutput, Plan
 from atomlike.protocol.worker_control import WorkerCommand, WorkerState
 from atomlike.protocol.worker_messages import (
@@ -57,7 +57,7 @@ class MultiprocExecutor:
             self._rank_0.send(CollectOutput())
         return self._wait_for(PlanDone).output
 
-    def end_plans_when(self, should_end: Callable[[], bool]) -> None:
+    def set_interrupts(self, interrupts: PlanInterrupts) -> None:
         """Several ranks would have to agree on when to end, so their plans have only one step."""
 
     def check(self) -> None:

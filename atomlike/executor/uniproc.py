@@ -1,10 +1,8 @@
 """The executor for a model of one rank, whose model runner lives in the engine's process."""
 
-from collections.abc import Callable
-
 from atomlike.config import EngineConfig
 from atomlike.distributed.parallel_state import ParallelState
-from atomlike.protocol.executor import WorkerInfo
+from atomlike.protocol.executor import PlanInterrupts, WorkerInfo
 from atomlike.protocol.plan import ModelRunnerOutput, Plan
 from atomlike.protocol.worker_control import WorkerCommand, WorkerState
 from atomlike.worker.control import RankControl
@@ -27,8 +25,8 @@ class UniProcExecutor:
     def collect(self) -> ModelRunnerOutput:
         return self.runner.collect()
 
-    def end_plans_when(self, should_end: Callable[[], bool]) -> None:
-        self.runner.should_end_plan = should_end
+    def set_interrupts(self, interrupts: PlanInterrupts) -> None:
+        self.runner.interrupts = interrupts
 
     def check(self) -> None:
         """A model runner in the engine's own process cannot die by itself."""

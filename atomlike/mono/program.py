@@ -62,17 +62,16 @@ class Program:
         return Program(self._runtime, self._ops, self._forward, keep)
 
     def run(self, num_tokens: int) -> list[Tensor]:
-        """Run the step, and return the outputs' first `num_tokens` rows, which last until the next run."""
-        self.launch(num_tokens)
-        return [output if num_tokens == output.shape[0] else output[:num_tokens] for output in self.outputs]
+        """Run the step, and return the outputs' first `num_tokens` rows, which are valid until the next run.
 
-    def launch(self, num_tokens: int) -> None:
-        """Run the step. Segments skip the padding rows, but ordinary launches compute them too."""
+        Segments skip the padding rows, but ordinary launches compute them too.
+        """
         for part in self._parts:
             if isinstance(part, Call):
                 self._ops.run(part)
             else:
                 part(num_tokens)
+        return [output if num_tokens == output.shape[0] else output[:num_tokens] for output in self.outputs]
 
 
 def bucket(num_tokens: int) -> int:

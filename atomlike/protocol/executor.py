@@ -1,6 +1,8 @@
 """What the engine needs from a replica's workers, and what they report about themselves."""
 
-from collections.abc import Callable
+import math
+from array import array
+from collections.abc import Iterable
 from typing import Protocol
 
 from msgspec import Struct
@@ -43,6 +45,15 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     pooling: PoolingParams | str = PoolingParams()  # how the checkpoint embeds, or else why it cannot
 
 
+class PlanInterrupts:
+    """What a worker in the engine's process checks between a plan's steps, to see if the plan must end."""
+
+    def __init__(self, descriptors: Iterable[int] = ()) -> None:
+        self.descriptors = list(descriptors)  # it ends if one of these is readable
+        # No step starts after this time.monotonic(). Native code reads it in place, so any thread may set it.
+        self.last_start = array("d", [math.inf])
+
+
 class Executor(Protocol):
     """One replica's workers. Plans finish in the order they were submitted."""
 
@@ -59,8 +70,8 @@ class Executor(Protocol):
     def collect(self) -> ModelRunnerOutput:
         """Wait for the oldest plan in flight. Raises EngineError if a worker has died."""
 
-    def end_plans_when(self, should_end: Callable[[], bool]) -> None:
-        """With `info.multi_step`: call this between a plan's steps, and end the plan if it says so."""
+    def set_interrupts(self, interrupts: PlanInterrupts) -> None:
+        """With `info.multi_step`: check these between the steps of every plan."""
 
     def check(self) -> None:
         """Raise EngineError if a worker has died. An idle engine calls this, so it must be cheap."""

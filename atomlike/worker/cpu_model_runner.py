@@ -3,8 +3,6 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
-from operator import contains
 
 from msgspec import structs
 from torch import Tensor
@@ -15,10 +13,11 @@ from atomlike.mono.cpu import CpuRuntime
 from atomlike.mono.program import bucket
 from atomlike.protocol.executor import WorkerInfo
 from atomlike.protocol.plan import ModelRunnerOutput, Plan
+from atomlike.worker.decode_loop import DecodeLoop
 from atomlike.worker.model_runner import ModelRunner
 from atomlike.worker.native_sampler import NativeSampler
 from atomlike.worker.prefill import MAX_RECORDED_TOKENS, RecordedPrefill
-from atomlike.worker.sampler import NUM_SAMPLE_SETTINGS, sample_settings
+from atomlike.worker.sampler import NUM_SAMPLE_SETTINGS
 from atomlike.worker.sampler_output import SamplerOutput
 from atomlike.worker.sizing import CPU_STEP_TOKENS
 
@@ -33,6 +32,7 @@ class CpuModelRunner(ModelRunner):
         self._runtime = self.mono.runtime if isinstance(self.mono.runtime, CpuRuntime) else None
         self._prefill = self._record_prefill()
         self._native_samplers: dict[int, NativeSampler] = {}  # by the padded number of tokens
+        self._decode_loops: dict[int, DecodeLoop] = {}  # likewise
         self._outputs: deque[SamplerOutput] = deque()
 
     def memory_for_pools(self) -> tuple[int, int]:
@@ -68,33 +68,29 @@ class CpuModelRunner(ModelRunner):
 
     @property
     def info(self) -> WorkerInfo:
-        multi_step = self._runtime is not None and self.mono.info.enabled and self.config.ranks == 1
-        return structs.replace(super().info, multi_step=multi_step)
+        multi_step = self._runtime is not None and self.config.ranks == 1 and self.mono.info.enabled
+        return structs.replace(super().info, multi_step=multi_step and not self.mono.program(1).launched)
 
     def submit(self, plan: Plan) -> None:
         output = self.launch(plan)
         if plan.max_steps > 1 and output.host_token_ids:  # so no row needs torch between two steps
-            steps = self._decode_further(plan, output.host_token_ids)
-            output.host_token_ids, output.num_steps = list(chain(*zip(*steps, strict=True))), len(steps)
+            loop, metadata = self._decode_loop(plan.num_tokens), self.sampler.metadata(plan)
+            output.host_token_ids = loop.run(plan, metadata, self.interrupts)
+            output.num_steps = len(output.host_token_ids) // plan.num_tokens
         self._outputs.append(output)
 
-    def _decode_further(self, plan: Plan, token_ids: list[int]) -> list[list[int]]:
-        """Go on from the plan's first step, which has sampled `token_ids`. Returns every step's tokens.
-
-        Very little may happen between two steps, or the kernels' threads would go to sleep.
-        """
-        num_rows, steps = len(token_ids), [token_ids]
-        program, native = self.mono.program(num_rows), self._native_samplers[bucket(num_rows)]
-        last_ids, random_rows = self.sampler.last_ids(plan), self.sampler.random_rows(plan)
-        for step in range(1, plan.max_steps):
-            if any(map(contains, last_ids, token_ids)) or self.should_end_plan():
-                break
-            self.inputs.advance(token_ids)
-            for row, metadata in random_rows:
-                native.set_row(row, sample_settings(metadata, plan.start_positions[row] + step + 1))
-            program.launch(num_rows)
-            steps.append(token_ids := native.sample(num_rows))
-        return steps
+    def _decode_loop(self, num_tokens: int) -> DecodeLoop:
+        padded = bucket(num_tokens)
+        if padded not in self._decode_loops:
+            assert self._runtime is not None
+            self._decode_loops[padded] = DecodeLoop(
+                self._runtime,
+                self.mono.program(padded),
+                self._native_samplers[padded].call,
+                self.inputs.padded_batch(padded, 1),
+                self.sizes.groups[0].block_tokens,
+            )
+        return self._decode_loops[padded]
 
     def collect(self) -> ModelRunnerOutput:
         return self._outputs.popleft().read()

@@ -70,8 +70,6 @@ class InputBatch:
             for array in (self._buffer, self._block_tables)
         )
         self.input_ids = self._device_buffer[_INPUT_IDS]
-        # These views avoid NumPy, which is slow once a step has pushed its code out of the CPU's caches.
-        self._field_views, self._table_view = [field.data for field in self._buffer], self._block_tables.data
 
     def write_tables(self, plan: Plan) -> None:
         """Apply the plan's block table updates. Only the entries that change are copied to the device."""
@@ -137,20 +135,6 @@ class InputBatch:
             fields[_SLOT_MAPPING + group, 0] = (
                 tables[group, req_pool_idx, index] * self._block_tokens + offset
             )
-
-    def advance(self, token_ids: list[int]) -> None:
-        """Turn a plain decode step's inputs into the next step's, which reads the tokens that it sampled.
-
-        This is only for a CPU, with neither recurrent layers nor DCP.
-        """
-        fields, size = self._field_views, self._block_tokens
-        for row, token in enumerate(token_ids):
-            position, req_pool_idx = fields[_POSITIONS][row] + 1, fields[_REQ_POOL_INDICES][row]
-            fields[_INPUT_IDS][row] = token
-            fields[_POSITIONS][row], fields[_SEQ_LENS][row] = position, position + 1
-            for group in self._attention_groups:
-                block = self._table_view[group, req_pool_idx, position // size]
-                fields[_SLOT_MAPPING + group][row] = block * size + position % size
 
     def _fill_attention(self, fields: NDArray) -> None:
         """Compute the slot mappings and `seq_lens` from the positions."""

@@ -6,7 +6,7 @@ standard path, and sample. In the shapes below, T is the number of tokens in the
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
@@ -22,7 +22,7 @@ from atomlike.ops.calls import Call, LogSumExp, Sample
 from atomlike.ops.device import emulated_arch
 from atomlike.ops.ops import Ops
 from atomlike.ops.record import record
-from atomlike.protocol.executor import WorkerInfo
+from atomlike.protocol.executor import PlanInterrupts, WorkerInfo
 from atomlike.protocol.plan import ModelRunnerOutput, Plan
 from atomlike.protocol.token_ids import unpack_ids
 from atomlike.worker.input_batch import InputBatch, LogitsIndices, ToDevice
@@ -62,7 +62,7 @@ class ModelRunner(ABC):
         self.max_padded_tokens = max(self.max_num_batched_tokens, bucket(spec.mono.max_rows))
         self.max_decode_query_len = 1 + (config.num_speculative_tokens if config.method else 0)
         self.depth = config.pipeline_parallel_size + self.plans_per_stage - 1
-        self.should_end_plan: Callable[[], bool] = lambda: False  # asked between the steps of one plan
+        self.interrupts = PlanInterrupts()
         self.sampler = Sampler(self.ops, self.to_device)
         # [tensors, max_padded_tokens, hidden_size]: this stage's input. The first stage has no such tensors.
         self.intermediate_tensors = self.ops.empty(

@@ -18,7 +18,8 @@ class NativeSampler:
         self._row = struct.Struct(f"{num_settings}f")
         settings = torch.zeros(len(logits), num_settings, dtype=torch.float32)
         token_ids = torch.zeros(len(logits), dtype=torch.int32)
-        self._run = runtime.build([Sample(logits, settings, token_ids)])
+        self.call = Sample(logits, settings, token_ids)
+        self._run = runtime.build([self.call])
         self._settings, self._token_ids = settings.numpy().data.cast("B"), token_ids.numpy().data
 
     def set_row(self, row: int, settings: tuple[float, ...]) -> None:

@@ -7,19 +7,18 @@ two in a `SamplingRow`, which is read in two places:
 
 1. `process_logits` in logits_processors.py changes the row's logits with torch, on any device. Penalties,
    bias and masks are there, and most new options belong there too.
-2. `sample_settings` gives the `Sample` op the temperature, top-k, top-p and min-p. An option that goes here
+2. `_sample_settings` gives the `Sample` op the temperature, top-k, top-p and min-p. An option that goes here
    needs a change to that op's kernel in every back end.
 """
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from atomlike.ops.ops import Ops
-from atomlike.protocol.plan import FAILED_TOKEN, Plan, SamplingExtras, SamplingMetadata
+from atomlike.protocol.plan import Plan, SamplingExtras, SamplingMetadata
 from atomlike.worker.input_batch import ToDevice
 from atomlike.worker.logits_processors import SamplingRow, process_logits
 from atomlike.worker.native_sampler import NativeSampler
@@ -27,7 +26,7 @@ from atomlike.worker.sampler_output import LogprobsTensors, SamplerOutput
 
 _MASK_64 = (1 << 64) - 1
 _NO_EXTRAS = SamplingExtras()
-NUM_SAMPLE_SETTINGS = 5  # how many floats `sample_settings` returns
+NUM_SAMPLE_SETTINGS = 5  # how many floats `_sample_settings` returns
 
 
 class Sampler:
@@ -49,7 +48,7 @@ class Sampler:
             plan.extras or any(row.needs_processing or row.metadata.logprobs is not None for row in rows)
         ):
             for index, row in enumerate(rows):
-                native.set_row(index, sample_settings(row.metadata, row.position))
+                native.set_row(index, _sample_settings(row))
             output.host_token_ids = native.sample(len(rows))
             return output
         output.first_token_pairs = [index for index, extras in plan.extras.items() if extras.first_token_pair]
@@ -60,7 +59,7 @@ class Sampler:
             repeated = logits[self._to_device(np.repeat(last_rows, 2))]
             logits = torch.cat((logits, repeated))  # [rows, vocab_size]
         # `settings` is [rows, NUM_SAMPLE_SETTINGS], and the token ids are [rows].
-        settings = np.array([sample_settings(row.metadata, row.position) for row in rows], np.float32)
+        settings = np.array([_sample_settings(row) for row in rows], np.float32)
         output.token_ids = self._ops.sample(self._processed(logits, rows), self._to_device(settings))
         # `topk` may break ties differently for another k, so a row must not use the k of others in its batch.
         rows_by_k: dict[int, list[int]] = {}
@@ -80,14 +79,9 @@ class Sampler:
         ranks = (logits >= chosen).sum(1, dtype=torch.int32)  # [rows]
         return LogprobsTensors((chosen - log_total)[:, 0], top.indices, top.values - log_total, ranks)
 
-    def last_ids(self, plan: Plan) -> list[frozenset[int]]:
-        """For each sequence, the ids after which it must not be decoded further."""
-        return [_last_ids(self._metadata[req_pool_idx].stop_ids) for req_pool_idx in plan.req_pool_indices]
-
-    def random_rows(self, plan: Plan) -> list[tuple[int, SamplingMetadata]]:
-        """The rows of a plain decode step whose `sample_settings` change with the position."""
-        each = enumerate(map(self._metadata.__getitem__, plan.req_pool_indices))
-        return [(row, metadata) for row, metadata in each if metadata.temperature]
+    def metadata(self, plan: Plan) -> list[SamplingMetadata]:
+        """That of each of the plan's sequences."""
+        return [self._metadata[req_pool_idx] for req_pool_idx in plan.req_pool_indices]
 
     def _rows(self, plan: Plan) -> Iterator[SamplingRow]:
         for sequence, req_pool_idx in enumerate(plan.req_pool_indices):
@@ -109,14 +103,10 @@ class Sampler:
         return logits
 
 
-@lru_cache(maxsize=64)
-def _last_ids(packed_stop_ids: bytes) -> frozenset[int]:
-    return frozenset((FAILED_TOKEN, *memoryview(packed_stop_ids).cast("i")))
-
-
-def sample_settings(metadata: SamplingMetadata, position: int) -> tuple[float, ...]:
-    """One row of the `Sample` op's `settings`, for the token at `position`."""
-    random = uniform(metadata.seed, metadata.choice, position) if metadata.temperature else 0.0
+def _sample_settings(row: SamplingRow) -> tuple[float, ...]:
+    """One row of the `Sample` op's `settings`."""
+    metadata = row.metadata
+    random = uniform(metadata.seed, metadata.choice, row.position) if metadata.temperature else 0.0
     return metadata.temperature, metadata.top_k, metadata.top_p, metadata.min_p, random
 
 

@@ -71,11 +71,14 @@ def audit_pages(pools):
 
 
 class Rig:
+    descriptors = ()
+
     def __init__(self, groups, caching=True, proposer=None, connector=None, **settings):
         early_t0, fresh_wait_s = settings.pop("early_t0", False), settings.pop("fresh_wait_s", 0)
         grammars, multi_step_s = settings.pop("grammars", None), settings.pop("multi_step_s", 0)
         self.info = worker_info(groups, multi_step=multi_step_s > 0, **settings)
         self.worker = SimulatedWorker(self.info)
+        self.worker.has_input = self.has_input
         config = make_config(
             model="toy",
             enable_prefix_caching=caching,

@@ -10,6 +10,7 @@ from collections import deque
 
 from msgspec.structs import replace
 
+from atomlike.engine import loop
 from atomlike.protocol.cache_spec import ZERO_STATE, CacheGroup, CacheKind, window_blocks
 from atomlike.protocol.executor import MonoInfo, WorkerInfo
 from atomlike.protocol.plan import (
@@ -176,6 +177,7 @@ class SimulatedWorker:
         self.queue = deque()
         self.plans = []
         self.most_in_flight = 0
+        self.has_input = lambda: False  # in place of polling `interrupts.descriptors`
 
     def submit(self, plan):
         assert sum(plan.query_lens) == plan.num_tokens <= self.info.max_num_batched_tokens
@@ -199,7 +201,9 @@ class SimulatedWorker:
         ]
         while len(steps) < plan.max_steps:
             tokens = steps[-1].sampled_token_ids
-            if any(map(list.__contains__, last_ids, tokens)) or self.should_end():
+            if any(map(list.__contains__, last_ids, tokens)) or self.has_input():
+                break
+            if loop.time.monotonic() > self.interrupts.last_start[0]:
                 break
             plan = replace(
                 plan, token_ids=pack(tokens), start_positions=[p + 1 for p in plan.start_positions]
@@ -213,8 +217,8 @@ class SimulatedWorker:
             mono=True,
         )
 
-    def end_plans_when(self, should_end):
-        self.should_end = should_end
+    def set_interrupts(self, interrupts):
+        self.interrupts = interrupts
 
     def _step(self, plan):
         result = ModelRunnerOutput(sampled_token_ids=[], mono=plan.query_lens == plan.num_samples)

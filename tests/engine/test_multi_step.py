@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from atomlike import AsyncLLM, SamplingParams
-from atomlike.engine import loop, multi_step
+from atomlike.engine import loop
 from atomlike.engine.link import ParentLink
 from atomlike.engine.spec_decode.ngram import NgramProposer
 from atomlike.protocol import metrics
@@ -33,8 +33,7 @@ def clock(monkeypatch):
         return step(worker, plan)
 
     monkeypatch.setattr(SimulatedWorker, "_step", timed)
-    for module in (loop, multi_step):
-        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(loop, "time", clock)
     return clock
 
 

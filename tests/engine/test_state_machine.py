@@ -177,7 +177,7 @@ class MultiStepEngine(Engine):
     )
     def start(self, end_every, **settings):
         self.build(flight=(1, False), method=None, draft_blocks=0, multi_step_s=1e6, **settings)
-        self.rig.has_input = cycle([False] * (end_every - 1) + [True]).__next__
+        self.rig.worker.has_input = cycle([False] * (end_every - 1) + [True]).__next__
 
 
 TestEngine, TestMultiStepEngine = Engine.TestCase, MultiStepEngine.TestCase

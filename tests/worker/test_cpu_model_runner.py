@@ -3,6 +3,8 @@
 import gzip
 import json
 import random
+import socket
+import time
 from array import array
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import pytest
 
 from atomlike.errors import ConfigError
 from atomlike.ops.cpu import supported_isas
+from atomlike.protocol.executor import PlanInterrupts
 from atomlike.protocol.plan import FAILED_TOKEN
 from tests.support.checkpoints import FAMILIES, tiny
 from tests.worker.harness import Driver
@@ -100,10 +103,23 @@ def test_a_plan_ends_at_a_stop_id_at_a_failed_row_or_when_told_to():
     whole = tokens()
     assert len(whole) == 9 and tokens(stop_ids=array("i", [whole[4]]).tobytes()) == whole[:5]
     assert tokens(logprobs=0) == whole[:1]
-    driver.runner.should_end_plan = iter([False, True]).__next__
-    assert tokens() == whole[:2]
-    driver.runner.should_end_plan = lambda: driver.runner.pools.memory[0].fill_(255) is None  # NaN
-    assert tokens() == [whole[0], FAILED_TOKEN]
+    assert tokens(stop_ids=array("i", [999, whole[0]]).tobytes()) == whole[:1]
+    reader, writer = socket.socketpair()
+    with reader, writer:
+        interrupts = driver.runner.interrupts = PlanInterrupts([reader.fileno()])
+        interrupts.last_start[0] = time.monotonic()
+        assert tokens() == whole[:1]
+        interrupts.last_start[0] = time.monotonic() + 60
+        assert tokens() == whole
+        writer.send(b"!")
+        assert tokens() == whole[:1]
+    driver.runner.interrupts = PlanInterrupts()
+    timings = driver.runner.mono.runtime.timings = []
+    assert tokens() == whole and [name for name, _, _ in timings].count("sample") == 9
+    victim = driver.add_sequence()
+    driver.step({victim: [5]})
+    driver.runner.pools.memory[0].fill_(0xFF)  # NaN
+    assert driver.step({victim: [5]}, max_steps=9).sampled_token_ids == [FAILED_TOKEN]
 
 
 @pytest.mark.parametrize("isa", supported_isas())

@@ -1,0 +1,63 @@
+"""Runs a CPU plan's steps after the first in one native call, which is in csrc/decode_loop.h.
+
+Between two steps, even a thin Python loop takes about 0.1 ms, by which time the kernels' threads are asleep.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from atomlike.mono.cpu import CpuRuntime
+from atomlike.mono.program import Program
+from atomlike.ops.batch import ForwardBatch
+from atomlike.ops.calls import Sample
+from atomlike.protocol.executor import PlanInterrupts
+from atomlike.protocol.plan import Plan, SamplingMetadata
+from atomlike.worker.sampler import uniform
+
+
+@dataclass(frozen=True)
+class _LoopInputs:
+    """The tensors that the loop reads, and moves on by one position for each step. The first four are [T]."""
+
+    input_ids: Tensor
+    positions: Tensor
+    req_pool_indices: Tensor
+    seq_lens: Tensor
+    slot_mappings: list[Tensor]  # by cache group
+    block_tables: list[Tensor]  # by cache group
+    block_size: int
+    sample: Sample  # the last of a row's settings is its random number
+
+
+class DecodeLoop:
+    """It is for a model with neither recurrent layers nor DCP, whose program is all resident."""
+
+    def __init__(
+        self, runtime: CpuRuntime, program: Program, sample: Sample, batch: ForwardBatch, block_size: int
+    ) -> None:
+        """`program` reads `batch`, and `sample` reads the program's logits."""
+        groups = list(batch.attention.values())
+        inputs = _LoopInputs(
+            batch.input_ids,
+            batch.positions,
+            groups[0].req_pool_indices,
+            groups[0].seq_lens,
+            [group.slot_mapping for group in groups],
+            [group.block_table for group in groups],
+            block_size,
+            sample,
+        )
+        self._run = runtime.build_loop([*program.calls, sample], inputs)
+
+    def run(self, plan: Plan, metadata: list[SamplingMetadata], interrupts: PlanInterrupts) -> list[int]:
+        """Go on from the first step, which has just run. Returns all the tokens, sequence by sequence."""
+        uniforms = []
+        if any(each.temperature for each in metadata):
+            uniforms = [
+                uniform(each.seed, each.choice, start + step + 1)
+                for step in range(1, plan.max_steps)
+                for each, start in zip(metadata, plan.start_positions, strict=True)
+            ]
+        stop_ids = [each.stop_ids for each in metadata]
+        return self._run(plan.max_steps, stop_ids, uniforms, interrupts.last_start, interrupts.descriptors)
