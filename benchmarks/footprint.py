@@ -38,7 +38,8 @@ def between_steps(server: Service, traces: Path, tokens: int = 200) -> None:
     events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
     tasks = [event for event in events if event.get("cat") == "mono"]
     gaps = [after["ts"] - task["ts"] for task, after in pairwise(tasks) if task["name"] == "sample"]
-    print(f"from a step's logits to the next step, with top-p: {statistics.median(gaps) / 1e3:.2f} ms")
+    mean, median = statistics.mean(gaps) / 1e3, statistics.median(gaps) / 1e3
+    print(f"from a step's logits to the next step, with top-p: mean {mean:.2f} ms, median {median:.2f} ms")
     print(f"the API process meanwhile: {spent * 1e3:.2f} ms of CPU a token")
 
 

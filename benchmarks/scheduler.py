@@ -1,4 +1,4 @@
-"""What the engine itself costs, with a worker that answers at once: python benchmarks/scheduler.py"""
+"""The CPU time of the engine itself, with a worker that answers at once: python benchmarks/scheduler.py"""
 
 import statistics
 import time
