@@ -19,7 +19,6 @@ from atomlike.ops.weights import Weight
 
 _DOT = 16  # the least that a matrix instruction takes along each axis
 _SUMS = 16384  # most partial sums in a workgroup: 32 registers a thread
-_GATHERED = 8192  # the most weights in an iteration where each has to fetch a scale of its own
 _PLAIN = (None, 0.0, 0.0)  # ACTIVATION for none
 
 
@@ -35,19 +34,19 @@ def _decoding(target: Target, x: Tensor, weight: Weight) -> str:
     if weight.format is MXFP4:
         return "in hardware" if _scales_in_hardware(target) and x.itemsize == 2 else "each"
     whole_parts = weight.group >= weight.k or weight.group % (_DOT * weight.format.values_per_item) == 0
-    return "by part" if whole_parts and weight.g_idx is None else "each"
+    return "by part" if whole_parts else "each"
 
 
 def _tile(target: Target, x: Tensor, weight: Weight, rows: int, columns: int) -> tuple[int, int, int, str]:
     """The kernel's TILE, for `rows` rows and a workgroup's share of `columns` output columns."""
+    if gathers(weight):  # a larger tile spills registers
+        return _DOT, WAVES, _DOT, "each"
     decoding = _decoding(target, x, weight)
     least = _DOT * weight.format.values_per_item
     n = min(padded(columns, _DOT), target.columns)
     mixed = decoding == "plain" and weight.data.dtype != x.dtype
     fit = target.operand_bytes // ((rows + n) * (4 if mixed else x.itemsize))
     depth = min(padded(fit + 1) // 2, padded(weight.k))
-    if gathers(weight):
-        depth = min(depth, _GATHERED // n)
     k = max(depth // WAVES, least)
     if decoding == "by part" and weight.group < weight.k:
         k = math.gcd(k, weight.group)
