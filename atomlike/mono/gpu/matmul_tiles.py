@@ -68,7 +68,7 @@ def _product(x_rows, live, weight, member, features, FORMAT: tl.constexpr, TILE:
                 weights = _by_part(w, start, INPUTS, PARTS, K)
             else:
                 pairs = _by_part(w, start // 2, INPUTS // 2, PARTS, K // 2)
-                weights = unpacked(pairs.permute(0, 2, 1), FORMAT[2]).permute(0, 2, 1)
+                weights = unpacked(pairs.permute(0, 2, 1), FORMAT).permute(0, 2, 1)
                 if weight[ZEROS][0] is None:
                     weights -= FORMAT[3]
                 else:

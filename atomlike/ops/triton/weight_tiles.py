@@ -4,7 +4,8 @@ Related arguments travel as tuples:
 
     weight  the tensors DATA, SCALE, ZEROS, ROW_SCALE and G_IDX. Each is (pointer, stride between a stack's
             matrices, stride between rows), and the pointer is None if the weight has no such tensor.
-    FORMAT  (inputs, group, `WeightFormat.codes`, `WeightFormat.zero`)
+    FORMAT  (inputs, group, `WeightFormat.codes`, `WeightFormat.zero`). It is passed whole, because Triton 3.6
+            cannot pass a string that it took from a tuple.
     rows    (matrix of the stack, first row, offsets from that row). Only the last is limited to 32 bits.
 """
 
@@ -55,11 +56,11 @@ def columns(row_ptrs, start, WIDTH: tl.constexpr, COUNT: tl.constexpr):
 
 
 @triton.jit
-def unpacked(pairs, CODES: tl.constexpr):
+def unpacked(pairs, FORMAT: tl.constexpr):
     """uint8 [..., K / 2] -> float32 [..., K]: the values of 4-bit codes, before any zero point or scale."""
     pairs = pairs.to(tl.uint16)
     codes = tl.interleave(pairs & 15, pairs >> 4)
-    if CODES == "e2m1":
+    if FORMAT[2] == "e2m1":
         # An E2M1 code, moved into a float16's fields, is its value over 2^14.
         halves = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True)
         values = halves.to(tl.float32) * 16384.0
@@ -103,7 +104,7 @@ def weight_tile(weight, rows, start, FORMAT: tl.constexpr, K: tl.constexpr):
     if FORMAT[2] == "native":
         values = columns(data, start, INPUTS, K)
     else:
-        values = unpacked(columns(data, start // 2, INPUTS // 2, K // 2), FORMAT[2])
+        values = unpacked(columns(data, start // 2, INPUTS // 2, K // 2), FORMAT)
     if weight[ZEROS][0] is not None:
         values -= _by_input(weight[ZEROS], weight[G_IDX], rows, start, FORMAT, K).to(tl.float32)
     elif FORMAT[3] != 0:
