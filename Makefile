@@ -9,9 +9,10 @@ AITER_TRITON := 3.7.1
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+COMPILING_TESTS := tests/doctor tests/mono/gpu tests/ops/triton
 HAS = -c "import importlib.util as u, sys; sys.exit(u.find_spec('$(1)') is None)"
 
-.PHONY: serve smoke test test-slow test-tritons gpu-check race lint build
+.PHONY: serve smoke test test-slow test-tritons test-exhaustive gpu-check race lint build
 
 serve: build
 	$(BIN)/atomlike serve $(MODEL) $(ARGS)
@@ -24,10 +25,15 @@ test: .venv/dev
 	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: .venv/eval
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -m "slow and not exhaustive" $(ARGS)
 
+# The combinations of GPU target, type and model family that CI has no time for.
+test-exhaustive: .venv/dev
+	$(PYTEST) -m exhaustive $(ARGS)
+
+# Collecting all the tests would take longer than many of these do, so only their folders are named.
 test-tritons: .venv/triton-$(IMAGE_TRITON) .venv/triton-$(AITER_TRITON)
-	PYTHONPATH=$(CURDIR)/.venv/triton-$(IMAGE_TRITON) $(PYTEST) -m compiled $(ARGS)
+	PYTHONPATH=$(CURDIR)/.venv/triton-$(IMAGE_TRITON) $(PYTEST) -m "compiled and not exhaustive" $(COMPILING_TESTS) $(ARGS)
 	PYTHONPATH=$(CURDIR)/.venv/triton-$(AITER_TRITON) $(PYTEST) tests/mono/gpu/test_fences.py $(ARGS)
 
 # This installs nothing, because a machine with a card may have no network.

@@ -4,6 +4,20 @@ from pathlib import Path
 import pytest
 
 
+_GPU_TEST_FILES = pytest.StashKey[set[str]]()
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("gpu"):
+        item.config.stash.setdefault(_GPU_TEST_FILES, set()).add(item.nodeid.partition("::")[0])
+
+
+@pytest.fixture
+def gpu_test_files(pytestconfig):
+    """The files in which this run has found tests that need a card, whether it selected those or not."""
+    return pytestconfig.stash.get(_GPU_TEST_FILES, None) or pytest.skip("run this with the other tests")
+
+
 @pytest.fixture
 def temporary(monkeypatch):
     """The folder for temporary files. pytest's own is too long for sockets, so it would not be used."""

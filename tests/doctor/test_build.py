@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import re
 from concurrent.futures import ProcessPoolExecutor
-from itertools import product
 from unittest import mock
 
 import pytest
@@ -26,6 +25,7 @@ from atomlike.ops.triton.launch import Launch
 from tests.models.real_configs import DEEPSEEK_V3, KIMI_K3
 from tests.support import op_cases, processes
 from tests.support.targets import in_process_for
+from tests.support.tiers import EXHAUSTIVE
 
 MATRIX_KERNELS = {"linear", "attend", "expert_product", "delta_prepare", "delta_scan"}
 
@@ -65,9 +65,15 @@ def _published_shapes(model, arch):
 
 
 @pytest.mark.slow
-@pytest.mark.compiled
 @pytest.mark.parametrize(
-    ("model", "arch"), [*product(PRESETS, ("gfx950", "gfx942")), ("qwen3-30b-a3b", "gfx1201")]
+    ("model", "arch"),
+    [
+        ("llama-3-8b", "gfx950"),
+        pytest.param("llama-3-8b", "gfx942", marks=EXHAUSTIVE),
+        pytest.param("qwen3-30b-a3b", "gfx950", marks=pytest.mark.compiled),
+        ("qwen3-30b-a3b", "gfx942"),
+        ("qwen3-30b-a3b", "gfx1201"),
+    ],
 )
 def test_published_shapes_compile_without_spills_and_with_matrix_instructions(model, arch):
     in_process_for(arch, _published_shapes, model, arch)
@@ -142,7 +148,6 @@ def _portable_kernels():
 
 
 @pytest.mark.slow
-@pytest.mark.compiled
 def test_a_card_that_is_not_in_the_table_gets_portable_kernels():
     in_process_for("gfx1100", _portable_kernels)
 
@@ -164,9 +169,7 @@ def small(launch):
     """Whether all activations are under 2 GB. Larger ones get another build, only in a full-size step."""
     arguments = {name: x for name, x in launch.args.items() if hasattr(x, "untyped_storage")}
     return all(
-        x.untyped_storage().size() < 2**31
-        for name, x in arguments.items()
-        if not re.match(r"w$|scales|.*cache", name)
+        x.untyped_storage().size() < 2**31 for name, x in arguments.items() if not re.match(r".*cache", name)
     )
 
 
@@ -177,12 +180,11 @@ def write_small_config(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.compiled
 def test_the_command_needs_only_a_config(tmp_path):
     write_small_config(tmp_path)
-    done = processes.run(
-        "kernels", "compile", "--arch", "gfx950", "--model", tmp_path, "--out", tmp_path / "out"
-    )
+    # These are the next test's kernels too, so it finds them in Triton's cache.
+    flags = "--model", tmp_path, "--kv-cache-dtype", "fp8", "--out", tmp_path / "out"
+    done = processes.run("kernels", "compile", "--arch", "gfx950", *flags)
     assert done.returncode == 0, done.stderr
     rows = {words[0]: words for words in map(str.split, done.stdout.splitlines()) if words}
     files = {path.stem: path.read_bytes() for path in (tmp_path / "out").glob("*.hsaco")}
@@ -193,7 +195,6 @@ def test_the_command_needs_only_a_config(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.compiled
 def test_the_command_compiles_fp8_for_two_amd_targets(tmp_path):
     write_small_config(tmp_path)
     flags = "--model", tmp_path, "--kv-cache-dtype", "fp8", "--out", tmp_path
@@ -221,7 +222,9 @@ def _last_of(targets, cache):
 
 @pytest.mark.slow
 @pytest.mark.compiled
-@pytest.mark.parametrize("targets", [("gfx950", "gfx942"), ("gfx942", "gfx950")], ids="-".join)
+@pytest.mark.parametrize(
+    "targets", [("gfx950", "gfx942"), pytest.param(("gfx942", "gfx950"), marks=EXHAUSTIVE)], ids="-".join
+)
 def test_a_second_amd_target_is_refused_or_compiled_as_if_it_were_the_first(targets, tmp_path):
     def afresh(some, cache):
         """Uses an empty cache, because an entry from another checkout names that checkout's files."""
@@ -286,7 +289,6 @@ def test_bad_input_is_named(words, message, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.compiled
 def test_a_target_that_the_compiler_does_not_know_is_named():
     done = processes.run("kernels", "compile", "--arch", "gfx999")
     assert done.returncode == 1 and "gfx999" in done.stderr and "Traceback" not in done.stderr

@@ -17,8 +17,9 @@ from atomlike.ops.triton.launch import Launch
 from tests.doctor.test_build import MATRIX_KERNELS, write_small_config
 from tests.support import op_cases, processes
 from tests.support.checkpoints import tiny
+from tests.support.tiers import EXHAUSTIVE, tiered
 
-pytestmark = [pytest.mark.slow, pytest.mark.compiled]
+pytestmark = pytest.mark.slow
 ARCH = "sm_90"
 
 
@@ -33,7 +34,7 @@ def check_binary(binary):
     assert binary.lds <= lds_limit(ARCH)
 
 
-@pytest.mark.parametrize("name", op_cases.CASES)
+@pytest.mark.parametrize("name", tiered(op_cases.CASES, op_cases.REPRESENTATIVE))
 def test_every_op_case_compiles(name):
     sources = sources_of(name)
     assert sources or name == "linear-many_own"  # that product goes to torch
@@ -51,7 +52,9 @@ def test_the_figures_are_those_that_the_assembler_gives(name, monkeypatch, capsy
     assert bool(binary.matrix) == (binary.name in MATRIX_KERNELS)
 
 
-@pytest.mark.parametrize(("model", "op"), [("qwen3-30b-a3b", "experts"), ("qwen3_next", "delta")])
+@pytest.mark.parametrize(
+    ("model", "op"), [("qwen3-30b-a3b", "experts"), pytest.param("qwen3_next", "delta", marks=EXHAUSTIVE)]
+)
 def test_a_decode_step_is_one_kernel(model, op):
     config_json = PRESETS.get(model) or json.loads((tiny(model) / "config.json").read_text())
     calls = meta_model(config_json, make_config(model=model), ARCH, rows=1).decode_calls()

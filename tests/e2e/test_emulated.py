@@ -15,6 +15,7 @@ from atomlike.ops.select import make_ops
 from atomlike.protocol.metrics import SharedStats
 from tests.models import harness
 from tests.support.checkpoints import oracle_logprobs, tiny
+from tests.support.four_bit import AWQ, quantized
 from tests.support.processes import SMOL, Service, environment, run
 
 GFX950 = {"ATOMLIKE_EMULATE": "gfx950"}
@@ -26,7 +27,6 @@ def assert_near_transformers(model, prompt, tokens, logprobs):
 
 
 @pytest.mark.slow
-@pytest.mark.compiled
 def test_real_weights_answer_a_chat_request_on_mono():
     # A high temperature draws unlikely tokens, whose logprobs show an error more than those near zero do.
     request = {
@@ -47,6 +47,21 @@ def test_real_weights_answer_a_chat_request_on_mono():
     assert_near_transformers(hub.locate(SMOL), reply["prompt_token_ids"], choice["token_ids"], logprobs)
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("path", ["mono", "standard"])
+def test_a_4_bit_checkpoint_answers_as_its_values_do_in_float32(tmp_path, path):
+    packed, plain = quantized(tiny("qwen3_moe", hidden_size=96, moe_intermediate_size=96), tmp_path, AWQ)
+    env = GFX950 | {"ATOMLIKE_MONO_ENABLE": "require" if path == "mono" else "0"}
+    prompt = harness.TOKENS[:15]
+    request = {"prompt": prompt, "max_tokens": 4, "seed": 0, "ignore_eos": True, "logprobs": 0}
+    with Service("serve", packed, "--num-kv-blocks", 64, env=env) as server:
+        [choice] = server.json("/v1/completions", request | {"return_token_ids": True})["choices"]
+        assert set(server.json("/server_info")["ops"].values()) == {"triton"}
+        assert server.metric("decode_steps_total", path=path) == 3
+    assert_near_transformers(plain, prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"])
+
+
 _GENERATE = """
 import json, sys
 from atomlike import LLM, SamplingParams
@@ -57,6 +72,7 @@ print(json.dumps([out.token_ids, [each.logprob for each in out.logprobs]]))
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_llm_on_two_emulated_mi300x():
     model, prompt = tiny("llama"), harness.TOKENS[:15]
     env = environment({"ATOM_EMULATE": "gfx942", "ATOMLIKE_MONO_ENABLE": "require"})

@@ -8,6 +8,7 @@ from tests.models import harness
 from tests.support.checkpoints import FAMILIES, oracle_logprobs, tiny
 from tests.support.interpreter import interpreted
 from tests.support.processes import Service
+from tests.support.tiers import DISTINCT_FAMILIES, tiered
 
 TOKENS = harness.TOKENS[:39]
 CHUNKS = (35, 3, 1)  # a prefill over two chunks of the delta rule, a short one, and a decode step
@@ -23,7 +24,7 @@ def logprobs(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", tiered(FAMILIES, DISTINCT_FAMILIES))
 def test_every_family_matches_on_the_standard_path(family):
     actual = torch.from_numpy(interpreted(logprobs, tiny(family)))
     harness.assert_close(actual, oracle_logprobs(tiny(family), TOKENS))

@@ -29,7 +29,6 @@ def statuses(report):
 
 
 @pytest.mark.slow
-@pytest.mark.compiled
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the tests that need a card would run")
 def test_a_rehearsal_runs_every_step_and_gives_no_speed(tmp_path):
     done, report = gpu_check(tmp_path / "report.md", ATOMLIKE_EMULATE="gfx950")
@@ -127,12 +126,8 @@ def test_missing_builds_are_named(checked_without):
     )
 
 
-@pytest.mark.slow
-def test_the_files_that_are_chosen_hold_every_gpu_test():
-    command = [sys.executable, "-m", "pytest", "-m", "gpu", "--collect-only", "-q"]
-    listing = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
-    files = set(re.findall(r"^(tests/\S+)\.py::", listing, re.MULTILINE))
-    assert files and files <= {module.replace(".", "/") for module in needs.gpu_test_modules()}
+def test_the_files_that_are_chosen_hold_every_gpu_test(gpu_test_files):
+    assert gpu_test_files <= {module.replace(".", "/") + ".py" for module in needs.gpu_test_modules()}
 
 
 @pytest.mark.slow

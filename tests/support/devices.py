@@ -11,7 +11,7 @@ NEEDS_GPU = (pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), 
 CUDA = pytest.param("cuda", marks=NEEDS_GPU)
 GFX950, GFX942 = (pytest.param(arch, marks=[pytest.mark.slow, pytest.mark.compiled]) for arch in EMULATED)
 # For what CI has time to emulate with only the newest Triton.
-GFX950_ONCE = pytest.param("gfx950", marks=pytest.mark.slow)
+GFX950_ONCE, GFX942_ONCE = (pytest.param(arch, marks=pytest.mark.slow) for arch in EMULATED)
 each_device = pytest.mark.parametrize("device", ["cpu", GFX950_ONCE, CUDA])
 
 

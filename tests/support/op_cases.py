@@ -425,6 +425,17 @@ def log_sum_exp(m, vocab_size):
     return calls.LogSumExp(m.view(logits, torch.float32), m.out(4, dtype=torch.float32))
 
 
+# Between them these reach every GPU kernel, every way of reading a weight, and every type of cache.
+REPRESENTATIVE = (
+    "embed-int4", "take", "add", "concat", "norm-heads", "add_norm-plain", "linear-int8_64", "linear-fp8",
+    "linear-mxfp4", "linear-nvfp4", "linear-int4_odd", "linear-int4_act_order", "linear-many_logits",
+    "linear-deep_int4", "head_linear-own", "activate-situ", "angles", "rope_write-normed", "rope_write-fp8",
+    "attend-decode_fp8", "attend-prefill_window", "attend-long", "attend-mla", "merge", "route-grouped",
+    "experts-own", "experts-int4", "experts-many_shard", "conv-prefill", "delta-drafts",
+    "delta-prefill_keyed", "mix-three", "sample-wide", "log_sum_exp-wide",
+)  # fmt: skip
+
+
 def names(*ops):
     """The cases of these call types. Collectives have none: they need ranks."""
     return [name for name in CASES if name.partition("-")[0] in {op.name for op in ops}]

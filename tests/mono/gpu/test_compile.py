@@ -19,6 +19,7 @@ from atomlike.ops.triton.compiler import Binary
 from tests.mono.gpu.steps import published, segments
 from tests.support import op_cases
 from tests.support.targets import in_process_for
+from tests.support.tiers import EXHAUSTIVE, tiered
 
 
 def check_binary(binary, arch):
@@ -37,14 +38,13 @@ def _one_kernel(model, arch, rows):
 
 
 @pytest.mark.slow
-@pytest.mark.compiled
 @pytest.mark.parametrize(
     ("model", "arch", "rows"),
     [
         ("llama-3-8b", "gfx950", 1),
         ("llama-3-8b", "gfx942", 64),
-        ("llama-3-8b", "gfx1201", 1),
-        ("qwen3-30b-a3b", "gfx950", 64),
+        pytest.param("llama-3-8b", "gfx1201", 1, marks=EXHAUSTIVE),
+        pytest.param("qwen3-30b-a3b", "gfx950", 64, marks=pytest.mark.compiled),
         ("qwen3-30b-a3b", "gfx942", 1),
         ("qwen3-30b-a3b", "gfx1201", 1),
     ],
@@ -65,6 +65,27 @@ def _kimi_k3_layer(op):
 @pytest.mark.parametrize("op", ["delta", "experts"])
 def test_kimi_k3_layers_compile_for_mi355x(op):
     in_process_for("gfx950", _kimi_k3_layer, op)
+
+
+def _quantized_experts(format, arch):
+    make, rows = op_cases.Maker(dtype=torch.bfloat16), 64
+    weights = make.weight(format, 2, 1536, 2048), make.weight(format, 2, 2048, 768)
+    gate_up, down = (weight.map(lambda tensor: tensor.to("meta")) for weight in weights)
+    *_, call = (call for call in published("qwen3-30b-a3b", rows, layers=1) if call.name == "experts")
+    [binary] = compile_ahead([replace(call, gate_up=gate_up, down=down)], arch)
+    check_binary(binary, arch)
+
+
+_QUANTIZED = [format for format in op_cases.FORMATS if "float" not in format]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "format", tiered(_QUANTIZED, ("int4", "int4_act_order", "nvfp4"), compiled=("int4_act_order",))
+)
+@pytest.mark.parametrize("arch", ["gfx950", pytest.param("gfx942", marks=EXHAUSTIVE)])
+def test_quantized_experts_of_a_real_size_do_not_spill(arch, format):
+    in_process_for(arch, _quantized_experts, format, arch)
 
 
 def test_layers_and_small_buckets_share_a_kernel():

@@ -12,7 +12,8 @@ from atomlike.ops.select import make_ops
 from tests.mono.gpu.steps import TinyStep, poison
 from tests.support import op_cases
 from tests.support.checkpoints import FAMILIES
-from tests.support.devices import CUDA, GFX942, GFX950, GFX950_ONCE, cache_fp8, run_on
+from tests.support.devices import CUDA, GFX942_ONCE, cache_fp8, run_on
+from tests.support.tiers import DISTINCT_FAMILIES, tiered
 
 ROUNDING = 8 * torch.finfo(torch.bfloat16).eps  # of a row's length, after up to four layers
 
@@ -34,20 +35,20 @@ def _step(device, family):
     assert not runtime.failed()
 
 
-# Between them these have every kind of layer, so they stand for all families where CI uses an older Triton.
-EVERY_KIND = ("llama", "glm4_moe", "gpt_oss", "qwen3_next", "kimi_k3")
+@pytest.mark.slow
+@pytest.mark.parametrize("family", tiered(FAMILIES, DISTINCT_FAMILIES, compiled=("llama", "qwen3_next")))
+def test_every_family_as_gfx950(family):
+    run_on("gfx950", _step, family)
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(each, marks=[pytest.mark.compiled] * (each in EVERY_KIND)) for each in FAMILIES]
-)
-@pytest.mark.parametrize("device", [GFX950_ONCE, CUDA])
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("device", [CUDA])
 def test_every_family(device, family):
     run_on(device, _step, family)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_moe"])
-@pytest.mark.parametrize("device", [GFX942])
+@pytest.mark.parametrize("device", [GFX942_ONCE])
 def test_on_mi300x(device, family):
     run_on(device, _step, family)
 
@@ -68,9 +69,22 @@ QUANTIZED = [
     for name in op_cases.CASES
     if any(format in name for format in ("int8", "fp8", "int4", "fp4")) and takes(op_cases.build(name))
 ]
+REPRESENTATIVE = [name for name in QUANTIZED if name in op_cases.REPRESENTATIVE]
 
 
 @pytest.mark.parametrize("name", QUANTIZED)
-@pytest.mark.parametrize("device", [GFX950, GFX942, CUDA])
+@pytest.mark.parametrize("device", [CUDA])
 def test_quantized_weights_and_caches(device, name):
     run_on(device, _op, name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", tiered(QUANTIZED, QUANTIZED, compiled=REPRESENTATIVE))
+def test_quantized_weights_and_caches_as_gfx950(name):
+    run_on("gfx950", _op, name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", tiered(QUANTIZED, REPRESENTATIVE))
+def test_quantized_weights_and_caches_as_gfx942(name):
+    run_on("gfx942", _op, name)

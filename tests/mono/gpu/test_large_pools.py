@@ -11,7 +11,7 @@ from atomlike.ops.ops import Ops
 from atomlike.ops.probes import caches_of
 from atomlike.ops.triton import run
 from tests.support import op_cases
-from tests.support.devices import CUDA, GFX950, run_on
+from tests.support.devices import CUDA, GFX950, GFX950_ONCE, run_on
 
 _LARGE = 5 << 30  # a pool's elements, so that its last blocks are beyond 2**32; on a card, its bytes
 
@@ -39,7 +39,7 @@ def _check(device, name, resident):
     op_cases.check(name, in_a_large_pool, device, torch.bfloat16)
 
 
-@pytest.mark.parametrize("device", [GFX950, CUDA])
+@pytest.mark.parametrize("device", [GFX950_ONCE, CUDA])
 @pytest.mark.parametrize("resident", [False, True], ids=["launched", "mono"])
 @pytest.mark.parametrize(
     "name", ["rope_write-plain", "attend-decode", "attend-drafts", "conv-drafts", "delta-drafts"]

@@ -12,6 +12,7 @@ from tests.mono.gpu.steps import poison
 from tests.support.checkpoints import FAMILIES, oracle_logprobs, tiny
 from tests.support.devices import CUDA, NEEDS_GPU, run_on
 from tests.support.processes import Service
+from tests.support.tiers import EXHAUSTIVE
 
 TOKENS = harness.TOKENS
 
@@ -49,8 +50,9 @@ def _decode_the_last_token(device, folder):
     ("device", "family"),
     [
         *(("cpu", family) for family in FAMILIES),
-        # test_emulated.py has every family, in bfloat16 and against the reference ops.
-        *(("gfx950", family) for family in ("llama", "qwen3_moe", "qwen3_5")),
+        # test_emulated.py has more families, in bfloat16 and against the reference ops.
+        ("gfx950", "qwen3_moe"),
+        *(pytest.param("gfx950", family, marks=EXHAUSTIVE) for family in ("llama", "qwen3_5")),
         *(pytest.param("cuda", family, marks=NEEDS_GPU) for family in FAMILIES),
     ],
 )

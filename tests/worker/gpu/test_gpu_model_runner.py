@@ -22,7 +22,8 @@ from atomlike.ops.select import make_ops
 from atomlike.worker.gpu import GpuModelRunner
 from atomlike.worker.gpu.graphs import capture_sizes
 from tests.models.harness import ThreadGroup
-from tests.support.devices import CUDA, each_device, run_on
+from tests.support.devices import CUDA, run_on
+from tests.support.tiers import EXHAUSTIVE
 from tests.worker.gpu.script import STEPS, FakeGpu, agree, expected, gpu_runner, run_steps, settings
 
 DECODES = [False, True, True, False, True, True, True]
@@ -318,7 +319,7 @@ def _real_time_out(device):
 
 
 @pytest.mark.slow
-@each_device
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gfx950", marks=EXHAUSTIVE), CUDA])
 def test_a_real_time_out_is_redone_with_the_right_result(device):
     run_on(device, _real_time_out)
 
