@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 
-
 _GPU_TEST_FILES = pytest.StashKey[set[str]]()
 
 
