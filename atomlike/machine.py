@@ -31,6 +31,15 @@ def describe_cpu() -> str:
     return f"{usable_cores()} cores of {named[1] if named else platform.machine()}"
 
 
+def numa_nodes(root: Path = Path("/")) -> dict[int, set[int]]:
+    """The CPUs that this process may use, by NUMA node. A node that has none of them is left out."""
+    allowed, nodes = os.sched_getaffinity(0), dict[int, set[int]]()
+    for link in root.glob("sys/devices/system/node/node[0-9]*/cpu[0-9]*"):
+        if (cpu := int(link.name.removeprefix("cpu"))) in allowed:
+            nodes.setdefault(int(link.parent.name.removeprefix("node")), set()).add(cpu)
+    return nodes
+
+
 def memory_limit(root: Path = Path("/")) -> int:
     """Bytes in all: the host's, or the cgroup's limit."""
     return min(

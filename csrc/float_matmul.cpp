@@ -27,16 +27,26 @@ struct FloatKernel {
     Vec sums[kRows][kPanels] = {};
     if (D::kStep == 1 && p.resumes) load_tile(p, row, panel, sums);
     decltype(D::scales(w, 0, 0)) scales[kPanels];
-    decltype(decoder.step(codes)) steps[kPanels];
-    auto read_steps = [&] INLINED {
-      UNROLL for (int j = 0; j < kPanels; ++j) steps[j] = decoder.step(codes + j * panel_bytes);
-    };
-    auto add_column = [&](int u) INLINED {
-      Vec weights[kPanels];
-      UNROLL for (int j = 0; j < kPanels; ++j) weights[j] = scales[j].apply(D::column(steps[j], u));
-      UNROLL for (int i = 0; i < kRows; ++i) {
-        Vec input = splat(x[i * x_stride + u]);
-        UNROLL for (int j = 0; j < kPanels; ++j) sums[i][j] = D::multiply_add(input, weights[j], sums[i][j]);
+    // Adds `count` columns of a step, from column `first` on. A decoded step takes registers, so a tile with
+    // few rows finishes one panel before it decodes the next.
+    auto add_columns = [&](int first, auto count) INLINED {
+      constexpr int kTogether = kRows <= 2 ? 1 : kPanels;
+      UNROLL for (int j0 = 0; j0 < kPanels; j0 += kTogether) {
+        decltype(decoder.step(codes)) steps[kTogether];
+        UNROLL for (int j = 0; j < kTogether; ++j) steps[j] = decoder.step(codes + (j0 + j) * panel_bytes);
+        UNROLL for (int u = 0; u < count.value; ++u) {
+          Vec weights[kTogether];
+          UNROLL for (int j = 0; j < kTogether; ++j) weights[j] =
+              scales[j0 + j].apply(D::column(steps[j], first + u));
+          UNROLL for (int i = 0; i < kRows; ++i) {
+            Vec input = splat(x[i * x_stride + first + u]);
+            UNROLL for (int j = 0; j < kTogether; ++j) {
+              Vec& sum = sums[i][j0 + j];
+              sum = D::multiply_add(input, weights[j], sum);
+              UNROLL for (int q = 0; D::kStep > 1 && q < kParts; ++q) pin(sum.part[q]);
+            }
+          }
+        }
       }
     };
     auto next_step = [&] INLINED { codes += kStepBytes, x += D::kStep; };
@@ -45,14 +55,13 @@ struct FloatKernel {
         [&](int g)
             INLINED { UNROLL for (int j = 0; j < kPanels; ++j) scales[j] = D::scales(w, panel + j, g); },
         [&](int) INLINED {
-          ahead.advance<kPanels, ceil_div(kStepBytes, 64)>();
-          read_steps();
-          UNROLL for (int u = 0; u < D::kStep; ++u) add_column(u);
+          if (kRows <= kFewRows) ahead.turn_if_due<kPanels>();
+          ahead.fetch<kPanels, ceil_div(kStepBytes, 64)>();
+          add_columns(0, std::integral_constant<int, D::kStep>());
           next_step();
         },
         [&](int k) INLINED {
-          read_steps();
-          add_column(k % D::kStep);
+          add_columns(k % D::kStep, std::integral_constant<int, 1>());
           if ((k + 1) % D::kStep == 0) next_step();
         });
     store_tile(p, row, panel, sums);

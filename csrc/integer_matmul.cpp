@@ -76,6 +76,14 @@ void round_row(const Product& p, int row) {
   }
 }
 
+// Calls f(row, panel, part) for each register of a tile's sums.
+template <int kRows, int kPanels, class F>
+INLINE void each_register(F f) {
+  UNROLL for (int i = 0; i < kRows; ++i) {
+    UNROLL for (int j = 0; j < kPanels; ++j) { UNROLL for (int q = 0; q < kParts; ++q) f(i, j, q); }
+  }
+}
+
 template <class D>
 struct IntegerKernel {
   using Shapes = std::conditional_t<kAccumulators >= 24, TileShapes<24, 6, 8>, TileShapes<4, 4, 4>>;
@@ -87,48 +95,51 @@ struct IntegerKernel {
     const int64_t panel_bytes = w.codes.bytes;
     const char* codes = w.codes.at(panel);
     const auto* x = reinterpret_cast<const RoundedGroup<D>*>(p.rounded) + row;
-    const int k_end = w.k, size = w.input_group, words = size * sizeof(typename D::Item) / 4;
+    const int size = w.input_group, steps = size / D::kStep;
     Vec sums[kRows][kPanels] = {};
-    for (int k = 0, g = 0, g_end = w.group; k < k_end; k += size, x += p.rows) {
-      if (k >= g_end) ++g, g_end += w.group;
+    ScalesAndZeros scales[kPanels];
+    for (int k = 0, g = 0, g_end = 0; k < w.k; k += size, x += p.rows) {
+      if (k >= g_end) {
+        read_scales(w, panel, g++, scales);
+        g_end += w.group;
+      }
+      // The integer sums need the registers, and the compiler would rather spill those.
+      if (kRows * kPanels > Shapes::kMostSums / 2) asm("" : "+m"(sums), "+m"(scales));
       Words dots[kRows][kPanels][kParts];
-      UNROLL for (int i = 0; i < kRows; ++i) UNROLL for (int j = 0; j < kPanels; ++j)
-          UNROLL for (int q = 0; q < kParts; ++q) dots[i][j][q] = Words{} + x[i].offset;
-      int word = 0;
+      each_register<kRows, kPanels>([&](int i, int j, int q)
+                                        INLINED { dots[i][j][q] = Words{} + x[i].offset; });
+      const char *inputs = reinterpret_cast<const char*>(x->values), *end = codes + steps * kStepBytes;
+      if (kRows <= kFewRows) ahead.turn_if_due<kPanels>();
       do {
-        ahead.advance<kPanels, 1>();
-        UNROLL for (int split = 0; split < D::kSplits; ++split) {
-          Words operands[kPanels][kParts];
-          UNROLL for (int j = 0; j < kPanels; ++j) UNROLL for (int q = 0; q < kParts; ++q) operands[j][q] =
-              D::operand(read<Words>(codes + j * panel_bytes + q * sizeof(Words)), split);
-          UNROLL for (int i = 0; i < kRows; ++i) {
-            Words inputs = Words{} + read<uint32_t>(reinterpret_cast<const char*>(x[i].values) +
-                                                    4 * int64_t(word + split));
-            UNROLL for (int j = 0; j < kPanels; ++j) UNROLL for (int q = 0; q < kParts; ++q) dots[i][j][q] =
-                D::add(dots[i][j][q], operands[j][q], inputs);
-          }
+        ahead.fetch<kPanels, 1>();
+        UNROLL for (int split = 0; split < D::kSplits; ++split, inputs += 4) {
+          each_register<kRows, kPanels>([&](int i, int j, int q) INLINED {
+            Words operand = D::operand(read<Words>(codes + j * panel_bytes + q * sizeof(Words)), split);
+            dots[i][j][q] = D::add(dots[i][j][q], operand, Words{} + read<uint32_t>(inputs + i * sizeof *x));
+            pin(dots[i][j][q]);
+          });
         }
-        codes += kStepBytes;
-      } while ((word += D::kSplits) < words);
-      auto add_group = [&](auto has_zeros) INLINED {
-        UNROLL for (int j = 0; j < kPanels; ++j) {
-          prefetch(w.scales.at(panel + kPanels + j) + g * kLanes * size_of(w.scales.type));
-          Vec scale = load_scales(w.scales, panel + j, g), shift = splat(0);
-          if (has_zeros) shift = splat(D::kMiddle) - load_zeros(w.zeros, panel + j, g);
-          if (has_zeros) prefetch(w.zeros.at(panel + kPanels + j, g));
-          UNROLL for (int i = 0; i < kRows; ++i) {
-            Vec dot = by_part([&](int q) { return to_floats(D::finish(dots[i][j][q])); });
-            if (has_zeros) dot = fma(shift, splat(x[i].sum), dot);
-            sums[i][j] = fma(dot, scale * x[i].scale, sums[i][j]);
-          }
-        }
-      };
-      if (D::kBits == 4 && w.zeros)
-        add_group(std::true_type());
-      else
-        add_group(std::false_type());
+      } while ((codes += kStepBytes) < end);
+      each_register<kRows, kPanels>([&](int i, int j, int q) INLINED {
+        Floats dot = to_floats(D::finish(dots[i][j][q]));
+        if (D::kBits == 4) dot = fma(scales[j].zero.part[q], fill(x[i].sum), dot);
+        sums[i][j].part[q] = fma(dot, scales[j].scale.part[q] * x[i].scale, sums[i][j].part[q]);
+      });
     }
     store_tile(p, row, panel, sums);
+  }
+
+  // Here `zero` is how far the zero point lies below the middle code. Only 4-bit weights have zero points.
+  template <int kPanels>
+  INLINE static void read_scales(const Weight& w, int panel, int g, ScalesAndZeros (&scales)[kPanels]) {
+    UNROLL for (int j = 0; j < kPanels; ++j) {
+      prefetch(w.scales.at(panel + kPanels + j, g * size_of(w.scales.type)));
+      scales[j].scale = load_scales(w.scales, panel + j, g);
+    }
+    UNROLL for (int j = 0; D::kBits == 4 && j < kPanels; ++j) {
+      prefetch(w.zeros.at(panel + kPanels + j, g));
+      scales[j].zero = w.zeros ? splat(D::kMiddle) - load_zeros(w.zeros, panel + j, g) : splat(0);
+    }
   }
 };
 

@@ -1,6 +1,9 @@
 // The Python bindings. Tensors are read through their Python methods, so libtorch is not linked.
+#include <linux/mempolicy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <cmath>
 #include <unordered_map>
@@ -113,6 +116,15 @@ auto run_loop(DecodeLoop& loop, ThreadPool& pool, const Program& step, bool time
   return std::pair(tokens, timestamps);
 }
 
+// Pages of this range that are first written from now on come from the NUMA node, while it has room.
+void prefer_node(uintptr_t address, size_t bytes, int node) {
+  std::vector<uint64_t> nodes(node / 64 + 1);
+  nodes.back() = uint64_t(1) << node % 64;
+  if (syscall(SYS_mbind, address, bytes, MPOL_PREFERRED, nodes.data(), nodes.size() * 64 + 1, 0) == 0) return;
+  PyErr_SetFromErrno(PyExc_OSError);
+  throw py::error_already_set();
+}
+
 std::vector<std::string> supported_isas() {
   std::vector<std::string> best_first;
 #if defined(__x86_64__)
@@ -139,6 +151,7 @@ PYBIND11_MODULE(MODULE_NAME, module) {
   py::class_<ThreadPool>(module, "ThreadPool", py::module_local())
       .def(py::init<int>())
       .def_property_readonly("tuning", &ThreadPool::tuning)
+      .def("bind", &ThreadPool::bind)
       .def("run_one", &run_one)
       .def(
           "run",
@@ -160,6 +173,7 @@ PYBIND11_MODULE(MODULE_NAME, module) {
   py::class_<DecodeLoop>(module, "DecodeLoop", py::module_local())
       .def(py::init([](py::object inputs) { return DecodeLoop(PythonCall(inputs)); }), py::keep_alive<1, 2>())
       .def("run", &run_loop);
+  module.def("prefer_node", &prefer_node);
   module.def("supported_isas", &supported_isas);
   module.def("ops", [] {
     std::vector<std::string> names;

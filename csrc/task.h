@@ -82,8 +82,8 @@ class Scratch {
 
 // Settings that change how fast the kernels run, and never what they compute.
 struct Tuning {
-  int prefetch_bytes = 12288;  // how far a strip of panels reads ahead, over all of them
-  bool byte_dots = true;       // whether to use VNNI or Arm's dot product, where the CPU has it
+  int prefetch_bytes = 8192;  // how far a strip of panels reads ahead, over all of them
+  bool byte_dots = true;      // whether to use VNNI or Arm's dot product, where the CPU has it
 };
 
 // What the tasks of one `ThreadPool::run` share.

@@ -1,6 +1,9 @@
 #include "thread_pool.h"
 
+#include <pthread.h>
+
 #include <chrono>
+#include <system_error>
 
 namespace atomlike {
 namespace {
@@ -49,6 +52,14 @@ void ThreadPool::run(const Tasks& tasks, int num_tokens, std::vector<int64_t>* t
     if (!running_) return;
     wait_for_wakeup(seen);
   }
+}
+
+void ThreadPool::bind(int thread, const std::vector<int>& cpus) {
+  std::vector<cpu_set_t> sets(*std::max_element(cpus.begin(), cpus.end()) / CPU_SETSIZE + 1);
+  const size_t bytes = sets.size() * sizeof(cpu_set_t);
+  for (int cpu : cpus) CPU_SET_S(cpu, bytes, sets.data());
+  if (int error = pthread_setaffinity_np(threads_.at(thread - 1).native_handle(), bytes, sets.data()))
+    throw std::system_error(error, std::generic_category(), "a kernel thread cannot be bound to its CPUs");
 }
 
 void ThreadPool::thread_main(int self) {

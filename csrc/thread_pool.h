@@ -23,6 +23,8 @@ class ThreadPool {
   // The calling thread runs tiles too. `timestamps`, if given, gets the start of each task and the end of the
   // last one, in nanoseconds.
   void run(const Tasks& tasks, int num_tokens, std::vector<int64_t>* timestamps);
+  // Keeps one of the pool's own threads, which count from 1, on these CPUs.
+  void bind(int thread, const std::vector<int>& cpus);
   Tuning& tuning() { return context_.tuning; }
 
  private:

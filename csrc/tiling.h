@@ -11,6 +11,7 @@
 namespace atomlike {
 
 constexpr int kStripPanels = 4;
+constexpr int kFewRows = 4;  // up to here, a product is bound by memory
 
 // The end of part `index`, when `total` things are cut into `parts` that are as equal as can be.
 inline int share_end(int total, int parts, int index) { return int64_t(total) * (index + 1) / parts; }
@@ -21,12 +22,14 @@ struct Prefetch {
   const char *next, *turn;
   int64_t panel_bytes, step;
 
+  template <int kPanels>
+  INLINE void turn_if_due() {
+    if (__builtin_expect(next < turn, 1)) return;
+    next += (kPanels - 1) * panel_bytes;
+    turn = never();
+  }
   template <int kPanels, int kLines>
-  INLINE void advance() {
-    if (__builtin_expect(next >= turn, 0)) {
-      next += (kPanels - 1) * panel_bytes;
-      turn = never();
-    }
+  INLINE void fetch() {
     UNROLL for (int j = 0; j < kPanels; ++j) UNROLL for (int line = 0; line < kLines; ++line)
         prefetch(next + j * panel_bytes + line * 64);
     next += step;
@@ -36,7 +39,7 @@ struct Prefetch {
   static Prefetch nothing(const void* cached) { return {static_cast<const char*>(cached), never(), 0, 0}; }
 };
 
-// A single pass over a strip reads just ahead of itself.
+// A tile of few rows reads just ahead of itself.
 inline Prefetch prefetch_ahead(const Panels& codes, int panel, int panels, int step_bytes,
                                const Tuning& tuning) {
   if (!tuning.prefetch_bytes) return Prefetch::nothing(codes.at(panel));
@@ -44,7 +47,8 @@ inline Prefetch prefetch_ahead(const Panels& codes, int panel, int panels, int s
   return {codes.at(panel) + ahead, codes.at(panel + 1), codes.bytes, step_bytes};
 }
 
-// Several passes each fetch their share of `bytes` in each of the panels that come next, in `steps` steps.
+// Otherwise the passes each fetch their share of `bytes` in each of the panels that come next, in `steps`
+// steps.
 inline Prefetch prefetch_share(const char* next, int64_t panel_bytes, int64_t bytes, int steps, int pass,
                                int passes) {
   int share = ceil_div(bytes, passes);
@@ -56,7 +60,7 @@ inline Prefetch prefetch_share(const char* next, int64_t panel_bytes, int64_t by
 // more.
 template <int kSums, int kUsualRows, int kTallRows>
 struct TileShapes {
-  static constexpr int kMostRows = kTallRows;
+  static constexpr int kMostSums = kSums, kMostRows = kTallRows;
   static constexpr int panels_that_fit(int rows) { return std::min(kStripPanels, kSums / rows); }
   static int passes(int rows) {
     return rows <= 2 * kMostRows ? ceil_div(rows, kMostRows) : ceil_div(rows, kUsualRows);
@@ -104,9 +108,9 @@ void multiply_in_place(const Product& p, int first, int end, const Tuning& tunin
   each_strip<Kernel>(p.rows, first, end, [&](int panel, int panels) {
     each_pass<Kernel>(p.rows, panels, [&](auto tile, int row, int pass, int passes) {
       tile(p, row, panel,
-           passes == 1 ? prefetch_ahead(codes, panel, panels, Kernel::kStepBytes, tuning)
-                       : prefetch_share(codes.at(panel + panels), codes.bytes, codes.bytes,
-                                        codes.bytes / Kernel::kStepBytes, pass, passes));
+           p.rows <= kFewRows ? prefetch_ahead(codes, panel, panels, Kernel::kStepBytes, tuning)
+                              : prefetch_share(codes.at(panel + panels), codes.bytes, codes.bytes,
+                                               codes.bytes / Kernel::kStepBytes, pass, passes));
     });
   });
 }

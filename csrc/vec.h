@@ -54,6 +54,14 @@ INLINE T read(const void* from) {
 // Into L2. Streaming weights with the L1 or the non-temporal hint was 15% slower on Zen 4.
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
+// Makes the compiler compute a value here. With only 16 registers, it spills if it reorders a tile's work.
+template <class Register>
+INLINE void pin([[maybe_unused]] Register& value) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm volatile("" : "+x"(value));
+#endif
+}
+
 // A Vec whose part p is f(p).
 template <class F>
 INLINE Vec by_part(F f) {

@@ -33,7 +33,8 @@ class ParallelState:
         self.stage = rank // config.tensor_parallel_size
         self.is_last_stage = self.stage == config.pipeline_parallel_size - 1
         self.ranks_on_host = local_ranks * config.data_parallel_size  # of all replicas
-        self.device = _device(config, replica * local_ranks + local_rank if gpu is None else gpu)
+        self.rank_on_host = replica * local_ranks + local_rank
+        self.device = _device(config, self.rank_on_host if gpu is None else gpu)
         self.tp_group: ProcessGroup | None = None  # None stands for a group of one
         self.dcp_group: ProcessGroup | None = None  # the TP ranks that split an MLA cache with this one
 

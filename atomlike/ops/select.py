@@ -4,20 +4,37 @@ import importlib.util
 
 import torch
 
-from atomlike import envs
+from atomlike import envs, machine
 from atomlike.errors import ConfigError
 from atomlike.ops.cpu import CpuBackend
 from atomlike.ops.cpu.layout import Packer
-from atomlike.ops.device import emulated_arch, wrong_build
+from atomlike.ops.cpu.numa import Placement, nodes_of_threads
+from atomlike.ops.device import acting_as, emulated_arch, wrong_build
 from atomlike.ops.ops import Backend, Ops, choose
 from atomlike.ops.reference import REFERENCE
 
 
-def make_ops(device: torch.device, dtype: torch.dtype, threads: int, backend: str) -> Ops:
-    """`dtype` is the weights' type, which a GPU also uses for activations. A CPU computes in float32."""
+def make_ops(
+    device: torch.device,
+    dtype: torch.dtype,
+    threads: int,
+    backend: str,
+    *,
+    activation_dtype: str = "float32",
+    on_host: tuple[int, int] = (0, 1),
+) -> Ops:
+    """`dtype` is the weights' type, which a GPU also uses for activations. A CPU computes in float32.
+
+    The CPU kernels round a product's inputs to `activation_dtype`. `on_host` is this rank's index among the
+    host's ranks, and their number.
+    """
+    on_cpu = device.type == "cpu"
+    if activation_dtype != "float32" and (acting_as(device) != "cpu" or backend not in ("auto", "cpu")):
+        raise ConfigError(
+            f"--activation-dtype {activation_dtype} is only for the CPU kernels; a GPU's activations follow --dtype"
+        )
     if arch := emulated_arch(device):
         return Ops(device, dtype, choose(*_emulated_backends(arch, backend), REFERENCE))
-    on_cpu = device.type == "cpu"
     if device.type == "cuda" and (problem := wrong_build(device)):
         raise ConfigError(problem)
     activations = torch.float32 if on_cpu else dtype
@@ -25,7 +42,11 @@ def make_ops(device: torch.device, dtype: torch.dtype, threads: int, backend: st
         if not on_cpu:
             raise ConfigError("ATOMLIKE_BACKEND=cpu needs --device cpu")
         native = CpuBackend(threads, envs.CPU_ISA.get())
-        return Ops(device, activations, choose(native, REFERENCE), Packer(native))
+        nodes = machine.numa_nodes()
+        thread_nodes = nodes_of_threads(nodes, threads, *on_host)
+        placement = Placement(native, nodes, thread_nodes) if thread_nodes else None
+        packer = Packer(native, activation_dtype=activation_dtype, placement=placement)
+        return Ops(device, activations, choose(native, REFERENCE), packer)
     if backend == "reference":
         return Ops(device, activations, choose(REFERENCE))
     if on_cpu and (backend == "aiter" or envs.foreign("TRITON_INTERPRET") != "1"):

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from itertools import chain
 
 import torch
 
@@ -13,9 +14,12 @@ from atomlike.models.loader.checkpoint import open_checkpoint
 from atomlike.models.loader.load import load_decoder
 from atomlike.models.loader.update import WeightFiles
 from atomlike.models.shard import Shard
+from atomlike.ops.calls import Linear
 from atomlike.ops.cpu import CpuBackend
+from atomlike.ops.cpu.tuning import tune_prefetch
 from atomlike.ops.device import architecture
 from atomlike.ops.select import make_ops
+from atomlike.ops.weights import Weight
 from atomlike.worker.sizing import cache_dtype
 
 logger = logging.getLogger(__name__)
@@ -31,9 +35,16 @@ class LoadedModel:
         self.max_model_len = _max_model_len(config, self.spec.max_position_embeddings)
         self.kv_cache_dtype = cache_dtype(config.kv_cache_dtype, self.dtype, architecture(parallel.device))
         self.threads = config.threads or max(1, machine.usable_cores() // parallel.ranks_on_host)
-        self.ops = make_ops(parallel.device, getattr(torch, self.dtype), self.threads, envs.BACKEND.get())
+        self.ops = make_ops(
+            parallel.device,
+            getattr(torch, self.dtype),
+            self.threads,
+            envs.BACKEND.get(),
+            activation_dtype=config.activation_dtype,
+            on_host=(parallel.rank_on_host, parallel.ranks_on_host),
+        )
         # torch's idle threads spin, and would take cores from the native kernels' thread pool.
-        native = any(isinstance(choices[0], CpuBackend) for choices in self.ops.choices.values())
+        native = next((each for each in self.ops.choices[Linear] if isinstance(each, CpuBackend)), None)
         torch.set_num_threads(1 if native else self.threads)
         self.shard = Shard(
             tp_group=parallel.tp_group,
@@ -43,6 +54,9 @@ class LoadedModel:
             expert_parallel=config.enable_expert_parallel,
         )
         self.decoder = load_decoder(self.checkpoint, config, self.ops, self.shard)
+        if native:
+            placed = chain.from_iterable(self.decoder.weights.values())
+            tune_prefetch(native, (each for each in placed if isinstance(each, Weight)))
         self.cache_parts = self.decoder.cache_parts(config.block_size, self.kv_cache_dtype)
         megabytes, seconds = self.decoder.weight_bytes / 1e6, time.monotonic() - started
         logger.info("rank %d loaded %.0f MB of weights in %.1f s", parallel.rank, megabytes, seconds)

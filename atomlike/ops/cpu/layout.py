@@ -22,6 +22,7 @@ from torch import Tensor
 from atomlike.ops import calls
 from atomlike.ops.cpu import CpuBackend
 from atomlike.ops.cpu.memory import Slabs, reserve
+from atomlike.ops.cpu.numa import Placement
 from atomlike.ops.formats import BFLOAT16, INT4, INT8, MXFP4, NVFP4
 from atomlike.ops.weights import Weight
 
@@ -110,9 +111,13 @@ class Packer:
     """Copies weights into panels, and so chooses the kernels that will multiply by them."""
 
     def __init__(
-        self, backend: CpuBackend, pack_bf16: bool = True, activation_dtype: str = "float32"
+        self,
+        backend: CpuBackend,
+        pack_bf16: bool = True,
+        activation_dtype: str = "float32",
+        placement: Placement | None = None,
     ) -> None:
-        self._backend, self._slabs = backend, Slabs()
+        self._backend, self._slabs, self._placement = backend, Slabs(), placement
         self._pack_bf16 = pack_bf16 and backend.native.has_fast_look_up
         self._bf16_inputs = activation_dtype == "bfloat16" and backend.native.has_bf16_dot
         if activation_dtype == "bfloat16" and not self._bf16_inputs:
@@ -154,7 +159,10 @@ class Packer:
         elif name == "data" and encoding in _IN_WORDS:
             k = weight.k + -weight.k % (_INPUT_GROUP if weight.int8_inputs else 1)
             columns, dtype = -(-k * weight.format.bits // 32), torch.int32
-        return self._slabs.empty((*rows.shape[:-2], -(-weight.n // PANEL), columns, PANEL), dtype)
+        panels = self._slabs.empty((*rows.shape[:-2], -(-weight.n // PANEL), columns, PANEL), dtype)
+        if self._placement:
+            self._placement.place(panels)
+        return panels
 
 
 def _with_escapes(parts: dict[str, Any]) -> Packed12Weight:

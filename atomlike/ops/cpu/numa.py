@@ -1,0 +1,57 @@
+"""Places a rank's threads and weights on the host's NUMA nodes.
+
+The thread pool gives each thread a run of neighbouring panels of every weight. So the threads are dealt to the
+nodes in order, and every weight is cut between the nodes in the same shares.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from itertools import accumulate
+
+from torch import Tensor
+
+from atomlike.ops.cpu import CpuBackend
+from atomlike.ops.cpu.memory import HUGE_PAGE
+
+logger = logging.getLogger(__name__)
+
+
+def nodes_of_threads(nodes: Mapping[int, set[int]], threads: int, rank: int, ranks: int) -> list[int]:
+    """Each thread's node, or nothing if the OS should choose. `nodes` has each node's usable CPUs.
+
+    `rank` is among the host's `ranks`, which get nodes of their own if they divide evenly.
+    """
+    ids = sorted(nodes)
+    if len(ids) % ranks == 0 or (ids and ranks % len(ids) == 0):
+        first = rank * len(ids) // ranks
+        ids = ids[first : first + max(1, len(ids) // ranks)]
+    cpus = [node for node in ids for _ in nodes[node]]
+    if len(nodes) < 2 or not len(ids) <= threads <= len(cpus):
+        return []
+    return [cpus[(2 * thread + 1) * len(cpus) // (2 * threads)] for thread in range(threads)]
+
+
+class Placement:
+    def __init__(self, backend: CpuBackend, nodes: Mapping[int, set[int]], thread_nodes: list[int]) -> None:
+        self._native, self._threads_by_node = backend.native, Counter(thread_nodes)
+        # Thread 0 is the caller's own, and whatever that starts later would inherit its CPUs.
+        for thread, node in list(enumerate(thread_nodes))[1:]:
+            backend.thread_pool.bind(thread, sorted(nodes[node]))
+        logger.info("threads by NUMA node: %s", dict(self._threads_by_node))
+
+    def place(self, panels: Tensor) -> None:
+        """Chooses the nodes of a tensor from `Slabs`, which nothing has written yet."""
+        shares, threads = self._threads_by_node, self._threads_by_node.total()
+        if not shares:
+            return
+        cuts = [
+            panels.data_ptr() + panels.nbytes * n // threads for n in accumulate(shares.values(), initial=0)
+        ]
+        cuts = [cut + -cut % HUGE_PAGE for cut in cuts]
+        try:
+            for node, start, end in zip(shares, cuts, cuts[1:], strict=False):
+                self._native.prefer_node(start, end - start, node)
+        except OSError as error:  # a container may forbid it
+            logger.warning("the weights cannot be placed by NUMA node (%s), so decoding may be slower", error)
+            self._threads_by_node = Counter()

@@ -1,0 +1,48 @@
+"""Chooses how far the kernels prefetch, by timing them on this CPU. The choice changes no result."""
+
+import logging
+import math
+import time
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from atomlike.ops import calls
+from atomlike.ops.cpu import CpuBackend
+from atomlike.ops.weights import Weight
+
+PREFETCH_BYTES = (0, 2048, 4096, 8192, 16384)
+_LEAST_BYTES = 64 << 20  # fewer weights than this stay in the CPU's caches
+_MOST_BYTES = 256 << 20
+_ROUNDS = 6
+_LEAST_GAIN = 1.02  # a smaller one may be noise
+
+logger = logging.getLogger(__name__)
+
+
+def tune_prefetch(backend: CpuBackend, weights: Iterable[Weight]) -> None:
+    products = list(_products(weights))
+    if sum(call.weight.data.nbytes for call in products) < _LEAST_BYTES:
+        return
+    pool, program = backend.thread_pool, backend.program(products)
+    default = pool.tuning.prefetch_bytes
+    seconds = dict.fromkeys((default, *PREFETCH_BYTES), math.inf)
+    for distance in _ROUNDS * list(seconds):
+        pool.tuning.prefetch_bytes, started = distance, time.perf_counter()
+        pool.run(program, 1)
+        seconds[distance] = min(seconds[distance], time.perf_counter() - started)
+    seconds[default] /= _LEAST_GAIN
+    pool.tuning.prefetch_bytes = min(seconds, key=seconds.__getitem__)
+    logger.debug("the kernels prefetch %d bytes ahead", pool.tuning.prefetch_bytes)
+
+
+def _products(weights: Iterable[Weight]) -> Iterator[calls.Linear]:
+    """One row by each of the first matrices."""
+    total = 0
+    for weight in weights:
+        for matrix in map(weight.select, range(len(weight.data))) if weight.data.dim() == 4 else [weight]:
+            if total + matrix.data.nbytes <= _MOST_BYTES:
+                total += matrix.data.nbytes
+                yield calls.Linear(torch.ones(1, matrix.k), matrix, None, torch.empty(1, matrix.n))
+            elif total >= _MOST_BYTES // 2:
+                return

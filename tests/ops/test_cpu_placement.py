@@ -1,0 +1,106 @@
+"""Where the CPU back end puts its threads and weights, and how it chooses a prefetch distance."""
+
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from atomlike import machine
+from atomlike.errors import ConfigError
+from atomlike.ops import calls
+from atomlike.ops.cpu import CpuBackend, tuning
+from atomlike.ops.cpu.layout import Packer
+from atomlike.ops.cpu.memory import HUGE_PAGE, Slabs
+from atomlike.ops.cpu.numa import Placement, nodes_of_threads
+from atomlike.ops.select import make_ops
+from atomlike.ops.weights import Weight
+
+TWO = {0: {0, 1, 2, 3}, 1: {4, 5, 6, 7}}
+FOUR = {node: {2 * node, 2 * node + 1} for node in range(4)}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "threads", "rank", "ranks", "expected"),
+    [
+        ({}, 4, 0, 1, []),
+        ({0: {0, 1}}, 2, 0, 1, []),
+        (TWO, 4, 0, 1, [0, 0, 1, 1]),
+        (TWO, 1, 0, 1, []),
+        (TWO, 9, 0, 1, []),
+        (TWO, 4, 1, 2, [1, 1, 1, 1]),
+        (TWO, 2, 1, 4, [0, 0]),
+        (TWO, 2, 2, 4, [1, 1]),
+        (TWO, 2, 2, 3, [0, 1]),
+        (FOUR, 4, 1, 2, [2, 2, 3, 3]),
+        ({0: {0}, 2: {4, 5, 6}}, 4, 0, 1, [0, 2, 2, 2]),
+    ],
+)
+def test_threads_are_dealt_to_the_nodes(nodes, threads, rank, ranks, expected):
+    assert nodes_of_threads(nodes, threads, rank, ranks) == expected
+
+
+def test_nodes_have_only_the_cpus_that_this_process_may_use(tmp_path):
+    cpu = min(os.sched_getaffinity(0))
+    for name in (f"node3/cpu{cpu}", "node3/cpulist", "node3/cpu9998", "node4/cpu9999"):
+        (tmp_path / "sys/devices/system/node" / name).mkdir(parents=True)
+    assert machine.numa_nodes(tmp_path) == {3: {cpu}}
+
+
+def test_a_weight_is_cut_between_nodes_as_the_threads_are():
+    asked = []
+    native = SimpleNamespace(prefer_node=lambda *range_and_node: asked.append(range_and_node))
+    backend = SimpleNamespace(native=native, thread_pool=SimpleNamespace(bind=lambda *_: None))
+    panels = Slabs().empty((8 * HUGE_PAGE,), torch.uint8)
+    Placement(backend, TWO, [0, 1, 1, 1]).place(panels)
+    start = panels.data_ptr()
+    assert asked == [(start, 2 * HUGE_PAGE, 0), (start + 2 * HUGE_PAGE, 6 * HUGE_PAGE, 1)]
+
+
+def test_the_kernel_takes_the_placement_or_the_log_says_why_not(caplog):
+    node, cpus = min(machine.numa_nodes().items(), default=(0, os.sched_getaffinity(0)))
+    cpu, before = min(cpus), set(os.listdir("/proc/self/task"))
+    backend = CpuBackend(2)
+    (thread,) = set(os.listdir("/proc/self/task")) - before
+    packer = Packer(backend, placement=Placement(backend, {node: {cpu}}, [node, node]))
+    packed = packer(Weight.plain(torch.ones(1024, 1024)))
+    assert os.sched_getaffinity(int(thread)) == {cpu}
+    if "cannot be placed" not in caplog.text:
+        assert f"{packed.data.data_ptr():x} prefer:{node} " in Path("/proc/self/numa_maps").read_text()
+
+
+def test_a_node_that_refuses_weights_costs_one_warning(caplog):
+    backend = CpuBackend(1)
+    packer = Packer(backend, placement=Placement(backend, {900: {0}}, [900]))
+    for _ in range(2):
+        assert packer(Weight.plain(torch.ones(1024, 1024))).dense().all()
+    assert caplog.text.count("cannot be placed by NUMA node") == 1
+
+
+@pytest.mark.parametrize(("gain", "chosen"), [(1.1, 2048), (1.01, 8192)])
+def test_the_prefetch_distance_changes_only_for_a_clear_gain(monkeypatch, gain, chosen):
+    backend, now = CpuBackend(1), [0.0]
+
+    def clock():
+        now[0] += 1 / gain if backend.thread_pool.tuning.prefetch_bytes == 2048 else 1
+        return now[0]
+
+    monkeypatch.setattr(tuning, "time", SimpleNamespace(perf_counter=clock))
+    monkeypatch.setattr(tuning, "_LEAST_BYTES", 1000)
+    tuning.tune_prefetch(backend, [Packer(backend)(Weight.plain(torch.ones(2, 40, 50)))])
+    assert backend.thread_pool.tuning.prefetch_bytes == chosen
+
+
+def test_no_prefetch_distance_changes_a_product():
+    ops = make_ops(torch.device("cpu"), torch.bfloat16, 2, "cpu")
+    x, weight = torch.randn(2, 700), ops.pack(Weight.plain(torch.randn(200, 700).bfloat16()))
+    expected = ops.linear(x, weight)
+    for distance in tuning.PREFETCH_BYTES:
+        ops.choices[calls.Linear][0].thread_pool.tuning.prefetch_bytes = distance
+        assert ops.linear(x, weight).equal(expected)
+
+
+def test_only_the_cpu_kernels_take_an_activation_dtype():
+    with pytest.raises(ConfigError, match="--activation-dtype bfloat16 is only for the CPU kernels"):
+        make_ops(torch.device("cpu"), torch.bfloat16, 1, "reference", activation_dtype="bfloat16")
