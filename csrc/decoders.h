@@ -16,8 +16,12 @@ INLINE Vec load_scales(const Panels& scales, int panel, int g) {
   return load(scales.at<float>(panel, g));
 }
 
-INLINE Vec load_zeros(const Panels& zeros, int panel, int g) {
-  return by_part([&](int p) { return to_floats(extend(zeros.at<uint8_t>(panel, g) + p * kWidth)); });
+// Part p of the zero points of a panel's group.
+template <int kBits>
+INLINE Ints zero_points(const Weight& w, int panel, int g, int p) {
+  constexpr int kMiddle = 1 << (kBits - 1);
+  if (w.zero_mask) return kMiddle + (extend(w.scales.at<uint16_t>(panel, g) + p * kWidth) & w.zero_mask);
+  return w.zeros ? extend(w.zeros.at<uint8_t>(panel, g) + p * kWidth) : Ints{} + kMiddle;
 }
 
 struct NoScales {
@@ -111,7 +115,7 @@ struct Unsigned : Decoder<32 / kBits> {
   INLINE static ScalesAndZeros scales(const Weight& w, int panel, int g) {
     if (w.g_idx) g = w.g_idx[g];
     return {load_scales(w.scales, panel, g),
-            w.zeros ? load_zeros(w.zeros, panel, g) : splat(1 << (kBits - 1))};
+            by_part([&](int p) { return to_floats(zero_points<kBits>(w, panel, g, p)); })};
   }
 };
 

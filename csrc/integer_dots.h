@@ -2,18 +2,22 @@
 //
 // Each lane's 32 bits hold 4 or 8 codes of one output. Shifts and masks split them into kSplits operands, and
 // each operand meets 32 bits of activations, which have been put in the matching order. A sum starts from an
-// offset that takes the middle code, 8 or 128, away from every code.
+// offset that takes kCentre away from every code.
 #pragma once
 
 #include "bytes.h"
 
 namespace atomlike {
 
-template <int kCodeBits, class ItemType>
+// The weights have kWeightBits, and their codes lie kCodeBits apart. The two differ for 4-bit weights that
+// have been widened: each code is then a byte, which is kCentre more than the weight's integer value.
+template <int kWeightBits, int kCodeBits, class ItemType>
 struct Dot {
   using Item = ItemType;  // holds an activation, and a code in an operand
+  using Widened = void;   // the Dot for this one's weights once they are widened, if that pays
   static constexpr int kBits = kCodeBits, kStep = 32 / kBits, kSplits = 8 * sizeof(Item) / kBits;
-  static constexpr int kMiddle = 1 << (kBits - 1);
+  static constexpr int kGroup = 8 * kWeightBits;  // the most activations that share a scale
+  static constexpr int kCentre = kWeightBits == 4 ? 16 : 128;
 
   // Which of a run of activations belongs at this place.
   static constexpr int source(int place) {
@@ -25,39 +29,42 @@ struct Dot {
     return codes >> kBits * split & kMask;
   }
   // `first` sums the first four of every eight activations, and `second` sums the others.
-  INLINE static uint32_t offset(uint32_t first, uint32_t second) { return -kMiddle * (first + second); }
+  INLINE static uint32_t offset(uint32_t first, uint32_t second) { return -kCentre * (first + second); }
   INLINE static Ints finish(Words sums) { return Ints(sums); }
 };
 
 // Pairs of 16-bit numbers, which every CPU can multiply.
 template <int kBits>
-struct HalfDot : Dot<kBits, int16_t> {
+struct HalfDot : Dot<kBits, kBits, int16_t> {
   INLINE static Words add(Words sums, Words codes, Words inputs) { return sums + dot_halves(codes, inputs); }
 };
 
 #if defined(__AVX2__)
-// Twice as fast, for 4-bit codes. A 16-bit sum may wrap on the way, but it ends as 32 products of at most
-// 8 * 127, which fit.
-struct BytePairDot : Dot<4, int8_t> {
+// Twice as fast, for 4-bit weights. A 16-bit sum may wrap on the way, but it ends as 16 products of at most
+// 16 * 127, which fit.
+template <int kCodeBits>
+struct BytePairDot : Dot<4, kCodeBits, int8_t> {
+  using Widened = std::conditional_t<kCodeBits == 4, BytePairDot<8>, void>;
   INLINE static uint32_t offset(uint32_t first, uint32_t second) {
-    return uint16_t(-kMiddle * first) | -kMiddle * second << 16;
+    return uint16_t(-BytePairDot::kCentre * first) | -BytePairDot::kCentre * second << 16;
   }
   INLINE static Words add(Words sums, Words codes, Words inputs) {
     return add_byte_pairs(sums, codes, inputs);
   }
   INLINE static Ints finish(Words sums) { return Ints(dot_halves(sums, Words{} + 0x00010001)); }
 };
-using PlainDot4 = BytePairDot;
+using PlainDot4 = BytePairDot<4>;
 #else
 using PlainDot4 = HalfDot<4>;
 #endif
 
 #if defined(HAS_BYTE_DOT)
-// VNNI, or Arm's dot product. The latter takes signed codes, so an 8-bit one has its middle taken off first.
-template <int kBits>
-struct ByteDot : Dot<kBits, int8_t> {
-  using Base = Dot<kBits, int8_t>;
-  static constexpr bool kCentres = kByteDotIsSigned && kBits == 8;
+// VNNI, or Arm's dot product. The latter takes signed codes, so an 8-bit one has its centre taken off first.
+template <int kWeightBits, int kCodeBits = kWeightBits>
+struct ByteDot : Dot<kWeightBits, kCodeBits, int8_t> {
+  using Base = Dot<kWeightBits, kCodeBits, int8_t>;
+  using Widened = std::conditional_t<kCodeBits == 4, ByteDot<4, 8>, void>;
+  static constexpr bool kCentres = kByteDotIsSigned && kWeightBits == 8;
   INLINE static Words operand(Words codes, int split) {
     return kCentres ? codes ^ 0x80808080 : Base::operand(codes, split);
   }

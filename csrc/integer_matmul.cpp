@@ -9,12 +9,10 @@
 namespace atomlike {
 namespace {
 
-constexpr int kMostInputs = 64;  // in a group
-
 // `Product::rounded` is [groups][rows] of these, so that a tile finds all its rows at fixed offsets.
 template <class D>
 struct RoundedGroup {
-  typename D::Item values[kMostInputs];
+  typename D::Item values[D::kGroup];
   float scale, sum;
   uint32_t offset, unused;
 };
@@ -41,7 +39,7 @@ INLINE void store_items(typename D::Item* to, Vec lanes, std::index_sequence<kPl
 
 template <class D>
 INLINE void round_group(const float* x, int count, RoundedGroup<D>& out) {
-  constexpr int kVecs = kMostInputs / kLanes;
+  constexpr int kVecs = D::kGroup / kLanes;
   Vec values[kVecs], sizes = splat(0), sums = splat(0);
   UNROLL for (int v = 0; v < kVecs; ++v) {
     values[v] = load(x + v * kLanes, count - v * kLanes);
@@ -69,8 +67,8 @@ void round_row(const Product& p, int row) {
   auto* out = reinterpret_cast<RoundedGroup<D>*>(p.rounded) + row;
   for (int k = 0, end = p.weight.k, size = p.weight.input_group, rows = p.rows; k < end;
        k += size, out += rows) {
-    if (size == kMostInputs && k + size <= end)
-      round_group(x + k, kMostInputs, *out);
+    if (size == D::kGroup && k + size <= end)
+      round_group(x + k, D::kGroup, *out);
     else
       round_group(x + k, std::min(size, end - k), *out);
   }
@@ -86,7 +84,11 @@ INLINE void each_register(F f) {
 
 template <class D>
 struct IntegerKernel {
-  using Shapes = std::conditional_t<kAccumulators >= 24, TileShapes<24, 6, 8>, TileShapes<4, 4, 4>>;
+  static constexpr bool kWidens =
+      !std::is_void_v<typename D::Widened>;  // when there are more than a few rows
+  using Shapes = std::conditional_t<kAccumulators >= 24,
+                                    std::conditional_t<kWidens, TileShapes<16, 4, 4>, TileShapes<24, 6, 8>>,
+                                    TileShapes<4, 4, 4>>;
   static constexpr int kStepBytes = 64;
 
   template <int kRows, int kPanels>
@@ -104,7 +106,7 @@ struct IntegerKernel {
         g_end += w.group;
       }
       // The integer sums need the registers, and the compiler would rather spill those.
-      if (kRows * kPanels > Shapes::kMostSums / 2) asm("" : "+m"(sums), "+m"(scales));
+      if (kRows * kPanels * 2 > kAccumulators) asm("" : "+m"(sums), "+m"(scales));
       Words dots[kRows][kPanels][kParts];
       each_register<kRows, kPanels>([&](int i, int j, int q)
                                         INLINED { dots[i][j][q] = Words{} + x[i].offset; });
@@ -129,7 +131,7 @@ struct IntegerKernel {
     store_tile(p, row, panel, sums);
   }
 
-  // Here `zero` is how far the zero point lies below the middle code. Only 4-bit weights have zero points.
+  // Here `zero` is how far the zero point lies below the centre. Only 4-bit codes need it.
   template <int kPanels>
   INLINE static void read_scales(const Weight& w, int panel, int g, ScalesAndZeros (&scales)[kPanels]) {
     UNROLL for (int j = 0; j < kPanels; ++j) {
@@ -137,20 +139,69 @@ struct IntegerKernel {
       scales[j].scale = load_scales(w.scales, panel + j, g);
     }
     UNROLL for (int j = 0; D::kBits == 4 && j < kPanels; ++j) {
-      prefetch(w.zeros.at(panel + kPanels + j, g));
-      scales[j].zero = w.zeros ? splat(D::kMiddle) - load_zeros(w.zeros, panel + j, g) : splat(0);
+      if (w.zeros) prefetch(w.zeros.at(panel + kPanels + j, g));
+      scales[j].zero =
+          by_part([&](int q) { return to_floats(D::kCentre - zero_points<4>(w, panel + j, g, q)); });
     }
   }
 };
 
+// Writes a panel's 4-bit codes as bytes, in the order of D's operands, with their zero points applied.
 template <class D>
-void multiply(const Product& p, int first, int end, const Tuning& tuning, Scratch&) {
+void widen_panel(const Weight& w, int panel, float* to) {
+  const char* codes = w.codes.at(panel);
+  for (int k = 0, g = 0, end = input_groups(w) * w.input_group; k < end; ++g) {
+    Words raise[kParts];
+    UNROLL for (int q = 0; q < kParts; ++q) raise[q] =
+        Words(D::kCentre - zero_points<4>(w, panel, g, q)) * 0x01010101;
+    for (int stop = (g + 1) * w.group < w.k ? (g + 1) * w.group : end; k < stop; k += D::kStep, codes += 64) {
+      UNROLL for (int split = 0; split < D::kSplits; ++split, to += kLanes)
+          store(to, by_part([&](int q) {
+                  return Floats(D::operand(read<Words>(codes + q * sizeof(Words)), split) + raise[q]);
+                }));
+    }
+  }
+}
+
+// For many rows it pays to widen a strip once. The integer sums are the same, and so the results are too.
+template <class D>
+void multiply_widened(const Product& p, int first, int end, Scratch& scratch) {
+  using Kernel = IntegerKernel<typename D::Widened>;
+  const Weight& w = p.weight;
+  const int64_t panel_floats = 2 * w.codes.bytes / sizeof(float);
+  float* widened = scratch.floats(kStripPanels * panel_floats);
+  Product part = p;
+  part.weight.codes = {reinterpret_cast<const char*>(widened), 2 * w.codes.bytes};
+  each_strip<Kernel>(p.rows, first, end, [&](int panel, int panels) {
+    for (int j = 0; j < panels; ++j) widen_panel<D>(w, panel + j, widened + j * panel_floats);
+    part.weight.scales.data = w.scales.at(panel);
+    part.weight.n = w.n - panel * kLanes;
+    part.bias = p.bias ? p.bias + panel * kLanes : nullptr;
+    part.out = p.out + panel * kLanes;
+    each_pass<Kernel>(p.rows, panels, [&](auto tile, int row, int pass, int passes) {
+      tile(part, row, 0,
+           prefetch_share(w.codes.at(panel + panels), w.codes.bytes, w.codes.bytes, panel_floats / kLanes,
+                          pass, passes));
+    });
+  });
+}
+
+template <class D>
+int strip_panels(int rows) {
+  if constexpr (IntegerKernel<D>::kWidens)
+    if (rows > kFewRows) return strip_panels<typename D::Widened>(rows);
+  return IntegerKernel<D>::Shapes::strip_panels(rows);
+}
+
+template <class D>
+void multiply(const Product& p, int first, int end, const Tuning& tuning, Scratch& scratch) {
+  if constexpr (IntegerKernel<D>::kWidens)
+    if (p.rows > kFewRows) return multiply_widened<D>(p, first, end, scratch);
   multiply_in_place<IntegerKernel<D>>(p, first, end, tuning);
 }
 
 template <class D>
-constexpr ProductKernels kKernels = {rounded_floats<D>, round_row<D>, IntegerKernel<D>::Shapes::strip_panels,
-                                     multiply<D>};
+constexpr ProductKernels kKernels = {rounded_floats<D>, round_row<D>, strip_panels<D>, multiply<D>};
 
 }  // namespace
 

@@ -76,9 +76,10 @@ class PythonCall final : public Call {
 
  private:
   py::object field(const std::string& name) const {
-    size_t dot = name.find('.');
-    if (dot == std::string::npos) return attribute(call_, name);
-    return attribute(attribute(call_, name.substr(0, dot)), name.substr(dot + 1));
+    py::object value = py::reinterpret_borrow<py::object>(call_);
+    for (size_t start = 0, dot = 0; dot != std::string::npos; start = dot + 1)
+      value = attribute(value, name.substr(start, (dot = name.find('.', start)) - start));
+    return value;
   }
   py::handle call_;
 };

@@ -1,57 +1,67 @@
 // Rounds a matrix to 4 or 8 bits, searching for each group's scale and zero point.
 //
-// Each lane tries one candidate: it rounds the group, and fits the scale that suits those codes best. Nothing
-// here is fused or reordered, so every CPU makes the same weights.
+// Each lane tries one candidate. Nothing here is fused or reordered, so every CPU makes the same weights.
 #include "kv.h"
 #include "rowmath.h"
 
 namespace atomlike {
 namespace {
 
-constexpr int kGroup = 64;
+constexpr int kLargestGroup = 64;
 
 INLINE Vec rounded(Vec v) { return v + kRounder - kRounder; }
 
-struct Grid {
-  float scale;
-  int zero;
+// Sixteen bfloat16 scales, with their zero points.
+struct Candidates {
+  uint16_t scales[kLanes];
+  float zeros[kLanes];
 };
 
-// Of 16 grids, the one that leaves the least squared error. Codes run from 0 to `top`.
-Grid best_grid(const float* values, Vec inverse_scales, Vec zeros, float top) {
-  const Vec lowest = splat(0) - zeros, highest = splat(top) - zeros;
-  Vec cross = splat(0), squares = splat(0);
-  for (int i = 0; i < kGroup; ++i) {
-    Vec steps = min(max(rounded(inverse_scales * values[i]), lowest), highest);
-    cross = cross + steps * values[i];
-    squares = squares + steps * steps;
-  }
-  float scales[kLanes], explained[kLanes], zero[kLanes];
-  store(scales, cross / max(squares, splat(1)));
-  store(explained, load(scales) * cross);
-  store(zero, zeros);
-  int best = std::max_element(explained, explained + kLanes) - explained;
-  return {scales[best], int(zero[best])};
+// Neighbouring scales around the one that just covers the range. One of them usually lies closer to the
+// values.
+Candidates candidates_8_bits(float low, float high) {
+  Candidates out;
+  const uint16_t first = KvBFloat16::narrow(std::max(high, -low) / 127.5f);
+  for (int i = 0; i < kLanes; ++i) out.scales[i] = first + i, out.zeros[i] = 128;
+  return out;
 }
 
-// With so few codes it pays to clip the ends of the range. Eight widths are tried, each with two zero points.
-Grid search_4_bits(const float* values, float low, float high) {
-  Vec width = rounded(lane_numbers() * 0.5f - 0.25f), odd = lane_numbers() - width * 2;
-  Vec inverse_scales = (width * 0.4f + 14.4f) / (high - low);
-  Vec zeros = rounded(splat(7) - inverse_scales * ((high + low) / 2)) + odd;
-  return best_grid(values, inverse_scales, min(max(zeros, splat(0)), splat(15)), 15);
-}
-
-// Here the search only finds a grid that happens to lie close to the values. Its scales are bfloat16 values
-// already, because rounding one afterwards would move the outer codes by half a step.
-Grid search_8_bits(const float* values, float size) {
-  float inverse_scales[kLanes];
-  const uint16_t first = KvBFloat16::narrow(size / 127.5f);
+// Two zero points, each with eight scales of which most clip the range a little. A scale's two lowest bits
+// say which of 8 to 11 is the zero point. For a range that leans the other way, the scale is negative.
+Candidates candidates_4_bits(float low, float high) {
+  Candidates out;
+  const int below = std::clamp(int(15 * -low / (high - low)), 4, 10);
   for (int i = 0; i < kLanes; ++i) {
-    const uint32_t bits = uint32_t(first + i) << 16;
-    inverse_scales[i] = 1 / read<float>(&bits);
+    const int steps_down = below + i / 8, steps_up = 15 - steps_down, zero = std::max(steps_down, steps_up);
+    const int covering = KvBFloat16::narrow(std::max(-low / steps_down, high / steps_up)) / 4;
+    out.scales[i] = (steps_down < steps_up) << 15 | (covering - 5 + i % 8) << 2 | (zero - 8);
+    out.zeros[i] = zero;
   }
-  return best_grid(values, load(inverse_scales), splat(128), 255);
+  return out;
+}
+
+// The candidate with the least squared error. An error counts for more in a weight that is large for its
+// group, because in trained models such weights tend to meet large activations.
+int best_candidate(const Candidates& candidates, const float* values, int count, float size, float top) {
+  const Vec scales = widen_bf16(candidates.scales) / size, inverse = splat(1) / scales;
+  const Vec lowest = splat(0) - load(candidates.zeros), highest = lowest + top;
+  float relative[kLargestGroup],
+      squares[kLargestGroup];  // within 1, so that no square leaves float32's range
+  Vec total = splat(0), errors = splat(0);
+  for (int at = 0; at < count; at += kLanes) {
+    Vec some = load(values + at) / size;
+    store(relative + at, some);
+    store(squares + at, some * some);
+    total = total + some * some;
+  }
+  const float floor = 2 * sum(total) / count;
+  for (int i = 0; i < count; ++i) {
+    Vec error = min(max(rounded(inverse * relative[i]), lowest), highest) * scales - relative[i];
+    errors = errors + error * error * (floor + squares[i]);
+  }
+  float lanes[kLanes];
+  store(lanes, errors);
+  return std::min_element(lanes, lanes + kLanes) - lanes;
 }
 
 struct Quantize : RowTask {
@@ -59,61 +69,60 @@ struct Quantize : RowTask {
       : values(call.any("values")),
         codes(call.any("codes")),
         scales(call.any("scale")),
-        zeros(call.any("zeros")) {}
+        group(call.number("group")),
+        four_bits(codes.type == Type::kUInt8) {}
 
   int64_t work_per_row() const override { return values.width(); }
   void run_row(int row, Scratch&) override {
-    for (int first = 0; first < values.width(); first += kGroup) {
-      const int count = std::min(kGroup, values.width() - first);
-      float group[kGroup] = {};
+    for (int first = 0; first < values.width(); first += group) {
+      const int count = std::min(group, values.width() - first);
+      float some[kLargestGroup] = {};
       with_kv_type(values.type, [&](auto type) {
         using T = decltype(type);
         each_vec(count, [&](int at, int n) {
-          store(group + at, widen<T>(values.at<typename T::Item>(row, first + at), n));
+          store(some + at, widen<T>(values.at<typename T::Item>(row, first + at), n));
         });
       });
-      quantize_group(group, row, first, count);
+      uint8_t code[kLargestGroup];
+      *scales.at<uint16_t>(row, first / group) = quantize_group(some, code);
+      uint8_t* to = codes.at<uint8_t>(row, four_bits ? first / 2 : first);
+      if (four_bits)
+        for (int i = 0; i < count / 2; ++i) to[i] = code[2 * i] | code[2 * i + 1] << 4;
+      else
+        for (int i = 0; i < count; ++i) to[i] = code[i] - 128;
     }
   }
 
-  void quantize_group(float* group, int row, int first, int count) const {
+  // Writes unsigned codes, and returns the scale. That is NaN if a value is not finite.
+  uint16_t quantize_group(const float* some, uint8_t* code) const {
     Vec highs = splat(0), lows = splat(0), nan_check = splat(0);
-    for (int at = 0; at < kGroup; at += kLanes) {
-      highs = max(highs, load(group + at));
-      lows = max(lows, splat(0) - load(group + at));
-      nan_check = nan_check + load(group + at) * 0;
+    for (int at = 0; at < group; at += kLanes) {
+      highs = max(highs, load(some + at));
+      lows = max(lows, splat(0) - load(some + at));
+      nan_check = nan_check + load(some + at) * 0;
     }
     const float high = largest(highs), low = -largest(lows), size = std::max(high, -low);
-    const float top = zeros ? 15 : 255;
-    // Scaling by a power of two is exact, and keeps the squares of very small or large weights in range.
-    float unit = 0;
-    Grid grid = {0, zeros ? 8 : 128};
-    if (size > 1e-30f && sum(nan_check) == 0) {
-      const uint32_t exponent = read<uint32_t>(&size) & 0x7f800000;
-      unit = read<float>(&exponent);
-      scale_row(group, 1 / unit, group, kGroup);
-      grid = zeros ? search_4_bits(group, low / unit, high / unit) : search_8_bits(group, size / unit);
+    const bool is_finite = sum(nan_check) == 0 && size < 1e37f;
+    if (!is_finite || size < 1e-30f) {
+      std::fill_n(code, group, four_bits ? 8 : 128);
+      return KvBFloat16::narrow(is_finite ? 0 : NAN);
     }
-    const uint32_t bits = uint32_t(KvBFloat16::narrow(grid.scale)) << 16;
-    const float scale = read<float>(&bits), inverse = scale ? 1 / scale : 0;
-    *scales.at<uint16_t>(row, first / kGroup) = KvBFloat16::narrow(scale * unit + sum(nan_check));
-    uint8_t code[kGroup];
-    for (int at = 0; at < kGroup; at += kLanes) {
+    const Candidates candidates = four_bits ? candidates_4_bits(low, high) : candidates_8_bits(low, high);
+    const float top = four_bits ? 15 : 255;
+    const int best = best_candidate(candidates, some, group, size, top);
+    const uint32_t bits = uint32_t(candidates.scales[best]) << 16;
+    for (int at = 0; at < group; at += kLanes) {
       using Codes = uint8_t __attribute__((vector_size(kLanes)));
-      Vec steps = min(max(rounded(load(group + at) * inverse) + grid.zero, splat(0)), splat(top));
-      const Codes some = narrow<Codes>(steps + kRounder);
-      std::memcpy(code + at, &some, sizeof some);
+      Vec steps = rounded(load(some + at) / read<float>(&bits)) + candidates.zeros[best];
+      const Codes narrowed = narrow<Codes>(min(max(steps, splat(0)), splat(top)) + kRounder);
+      std::memcpy(code + at, &narrowed, sizeof narrowed);
     }
-    uint8_t* to = codes.at<uint8_t>(row, zeros ? first / 2 : first);
-    if (zeros) {
-      *zeros.at<uint8_t>(row, first / kGroup) = grid.zero;
-      for (int i = 0; i < count / 2; ++i) to[i] = code[2 * i] | code[2 * i + 1] << 4;
-    } else {
-      for (int i = 0; i < count; ++i) to[i] = code[i] - 128;
-    }
+    return candidates.scales[best];
   }
 
-  View values, codes, scales, zeros;  // only 4-bit codes have zeros
+  View values, codes, scales;
+  int group;
+  bool four_bits;
 };
 REGISTER_OP(quantize, Quantize);
 

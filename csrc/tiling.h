@@ -60,7 +60,7 @@ inline Prefetch prefetch_share(const char* next, int64_t panel_bytes, int64_t by
 // more.
 template <int kSums, int kUsualRows, int kTallRows>
 struct TileShapes {
-  static constexpr int kMostSums = kSums, kMostRows = kTallRows;
+  static constexpr int kMostRows = kTallRows;
   static constexpr int panels_that_fit(int rows) { return std::min(kStripPanels, kSums / rows); }
   static int passes(int rows) {
     return rows <= 2 * kMostRows ? ceil_div(rows, kMostRows) : ceil_div(rows, kUsualRows);

@@ -37,6 +37,7 @@ Weight::Weight(const Call& call, const std::string& name) {
   row_scales = panels_of(call.any(name + ".row_scale"));
   g_idx = call.ints(name + ".g_idx").at<int32_t>();
   group = g_idx ? 1 : call.number(name + ".group");
+  zero_mask = call.number(name + ".format.zero_mask");
   input_group = call.number(name + ".input_group");
 }
 

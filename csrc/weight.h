@@ -41,6 +41,7 @@ struct Weight {
   const uint8_t *high_bytes = nullptr, *escapes = nullptr;  // see packed12.h
   int n = 0, k = 0, stacked = 1;
   int group = 0;        // how many neighbouring inputs share a scale; 1 if there is a g_idx
+  int zero_mask = 0;    // the bits of a scale that are added to its group's zero point
   int input_group = 0;  // how many neighbouring activations share a scale, if they are rounded to 8 bits
 };
 

@@ -83,7 +83,13 @@ def _examine(config: EngineConfig, *, named: bool) -> Iterator[Finding]:
     if wrong_build(device):
         return
     try:
-        ops = make_ops(device, getattr(torch, checkpoint.dtype), machine.usable_cores(), envs.BACKEND.get())
+        ops = make_ops(
+            device,
+            getattr(torch, checkpoint.dtype),
+            machine.usable_cores(),
+            envs.BACKEND.get(),
+            activation_dtype=config.activation_dtype,
+        )
         kv_dtype = cache_dtype(config.kv_cache_dtype, checkpoint.dtype, architecture(device))
         model = DummyModel(checkpoint, config, ops, kv_dtype, rows=2)
         yield from kernel_checks.check_ops(model)

@@ -24,7 +24,7 @@ from atomlike.worker.sizing import block_bytes
 # The fields of EngineConfig that change a rank's shapes or dtypes.
 SETTINGS = (
     "dtype", "kv_cache_dtype", "quantization", "online_quant_config", "block_size", "hf_overrides",
-    "tensor_parallel_size", "decode_context_parallel_size", "enable_expert_parallel",
+    "tensor_parallel_size", "decode_context_parallel_size", "enable_expert_parallel", "activation_dtype",
 )  # fmt: skip
 _MEMORY_PER_WEIGHT_BYTE = 6  # allows for the reference back end, which converts weights to float32
 _CACHED_TOKENS = 20  # how many tokens each sequence of the batch has in the cache

@@ -21,6 +21,7 @@ class WeightFormat:
     scale_dtypes: tuple[torch.dtype, ...] = ()
     group: int = 0  # how many inputs share a scale, if the format fixes that
     zero: int = 0  # the code that stands for 0 in a weight that has no zero points of its own
+    zero_mask: int = 0  # the bits of a 16-bit scale that are added to `zero`, and still count in the scale
 
     @property
     def is_quantized(self) -> bool:
@@ -63,6 +64,10 @@ FLOAT16 = WeightFormat("float16", torch.float16, 16)
 INT8 = WeightFormat("int8", torch.int8, 8, scale_dtypes=_FLOATS)
 FP8 = WeightFormat("fp8", torch.float8_e4m3fn, 8, scale_dtypes=(torch.float32,))
 INT4 = WeightFormat("int4", torch.uint8, 4, "unsigned", _FLOATS, zero=8)
+# A negative scale mirrors the codes, so two of its bits choose among eight zero points.
+INT4_COMPACT = WeightFormat(
+    "int4_compact", torch.uint8, 4, "unsigned", (torch.bfloat16,), zero=8, zero_mask=3
+)
 MXFP4 = WeightFormat("mxfp4", torch.uint8, 4, "e2m1", (torch.uint8,), group=32)
 NVFP4 = WeightFormat("nvfp4", torch.uint8, 4, "e2m1", (torch.float8_e4m3fn,), group=16)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from atomlike.ops import calls as op
 from atomlike.ops.calls import Call
+from atomlike.ops.cpu.layout import PanelWeight
 from atomlike.ops.ops import Backend, Ops
 from atomlike.ops.probes import cache_contents, caches_of, distinct, probes
 from atomlike.ops.reference import REFERENCE
@@ -106,9 +107,11 @@ def weights_of(call: Call) -> list[Weight]:
 
 
 def tolerance(call: Call, dtype: torch.dtype) -> float:
-    """The largest `row_error` that rounding explains. With FP8 weights, activations may be rounded too."""
+    """The largest `row_error` that rounding explains. Some weights have their activations rounded too."""
     if dtype != torch.float32 and any(weight.data.dtype in _FP8 for weight in weights_of(call)):
         return 0.15
+    if any(isinstance(weight, PanelWeight) and weight.inputs != "float32" for weight in weights_of(call)):
+        return 0.04
     stored = [cache.dtype for name, cache in caches_of(call).items() if name in call.writes]
     return max(1e-3, 4 * torch.finfo(dtype).eps, *(torch.finfo(each).eps / 2 for each in stored))
 

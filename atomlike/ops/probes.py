@@ -16,6 +16,7 @@ from torch import Tensor
 from atomlike.ops import calls
 from atomlike.ops.batch import PREVIOUS_ROW, AttentionMetadata, RecurrentMetadata
 from atomlike.ops.calls import Call
+from atomlike.ops.ops import Backend
 from atomlike.protocol.cache_spec import ZERO_STATE
 
 StepShape = Sequence[tuple[int, int]]  # for each sequence in a step: (cached tokens, new tokens)
@@ -44,7 +45,7 @@ def _signature(value: Any) -> object:
         return tuple(map(_signature, value))
     if isinstance(value, AttentionMetadata | RecurrentMetadata):
         return None
-    if is_dataclass(value):
+    if is_dataclass(value) and not isinstance(value, Backend):
         return type(value), *(_signature(getattr(value, field.name)) for field in fields(value))
     return value
 

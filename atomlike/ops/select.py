@@ -31,7 +31,7 @@ def make_ops(
     on_cpu = device.type == "cpu"
     if activation_dtype != "float32" and (acting_as(device) != "cpu" or backend not in ("auto", "cpu")):
         raise ConfigError(
-            f"--activation-dtype {activation_dtype} is only for the CPU kernels; a GPU's activations follow --dtype"
+            f"--activation-dtype {activation_dtype} is only for the CPU kernels; a GPU follows --dtype"
         )
     if arch := emulated_arch(device):
         return Ops(device, dtype, choose(*_emulated_backends(arch, backend), REFERENCE))

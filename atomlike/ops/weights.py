@@ -28,7 +28,7 @@ class Weight:
     k: int
     scale: Tensor | None = None  # [n, groups], in one of `format.scale_dtypes`
     group: int = 0
-    zeros: Tensor | None = None  # INT4: uint8 [n, groups]; None means `format.zero`
+    zeros: Tensor | None = None  # INT4: uint8 [n, groups]; if it is None, the format gives them
     row_scale: Tensor | None = None  # NVFP4: float32 [n, 1]
     g_idx: Tensor | None = None  # INT4 in GPTQ's activation order: int32 [k]
     int8_inputs: bool = False  # whether a back end may round the activations to 8 bits, and multiply integers
@@ -78,18 +78,17 @@ class Weight:
         scale = decode_scales(self.scale)
         if self.row_scale is not None:
             scale = scale * self.row_scale
-        zeros = self.format.zero if self.zeros is None else self._by_input(self.zeros.float())
-        return (values - zeros) * self._by_input(scale)
+        zeros = self.zeros
+        if self.format.zero_mask:
+            zeros = self.format.zero + (self.scale.view(torch.int16) & self.format.zero_mask)
+        values = values - (self.format.zero if zeros is None else self._by_input(zeros))
+        return values * self._by_input(scale)
 
     def _by_input(self, by_group: Tensor) -> Tensor:
         """[..., n, groups] -> [..., n, k]."""
         if self.g_idx is None:
             return by_group.repeat_interleave(self.group, dim=-1)[..., : self.k]
         return by_group.take_along_dim(self.g_idx.long().unsqueeze(-2), dim=-1)
-
-    def round_inputs(self, x: Tensor) -> Tensor:
-        """float32 [..., k]: the activations as the kernels that read this layout see them."""
-        return x.float()
 
 
 def quantize(values: Tensor, format: WeightFormat, group: int) -> Weight:

@@ -11,7 +11,7 @@ from atomlike.models.loader.footprint import footprint
 from atomlike.models.loader.online_formats import ONLINE_FORMATS
 from atomlike.models.loader.stored_matrix import StoredMatrix
 from atomlike.models.shard import Shard
-from atomlike.ops.formats import BFLOAT16, FP8, INT4, INT8, MXFP4
+from atomlike.ops.formats import BFLOAT16, FP8, INT4, INT4_COMPACT, INT8, MXFP4
 from atomlike.ops.weights import Weight
 from tests.models.harness import ThreadGroup, assert_close, edited, load, logprobs
 from tests.models.test_four_bit_models import ACT_ORDER, matrices, small
@@ -57,7 +57,7 @@ def test_mxfp4_finds_each_groups_best_exponent_and_codes():
     torch.testing.assert_close(error, least, rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize(("method", "format"), [("w8a8", INT8), ("int4", INT4), ("mxfp4", MXFP4)])
+@pytest.mark.parametrize(("method", "format"), [("w8a8", INT8), ("int4", INT4_COMPACT), ("mxfp4", MXFP4)])
 def test_a_method_rounds_the_same_in_every_layout_and_cuts_between_groups(method, format):
     folder = small("qwen3_moe")
     assert_close(logprobs(folder, quantization=method, tp=2, pp=2), logprobs(folder, quantization=method))
@@ -77,7 +77,7 @@ def test_a_method_rounds_the_same_in_every_layout_and_cuts_between_groups(method
         for group in ThreadGroup.of(2)
     ]
     downs = [(each.k, each.group) for rank in ranks for each in matrices(rank)[-1:]]
-    assert downs == ([(160, 32)] * 2 if method == "mxfp4" else [(128, 64), (192, 64)])
+    assert downs == ([(160, 32)] * 2 if method != "w8a8" else [(128, 64), (192, 64)])
 
 
 @pytest.mark.parametrize("config", [AWQ, ACT_ORDER])

@@ -60,12 +60,12 @@ def test_a_weight_is_cut_between_nodes_as_the_threads_are():
 
 def test_the_kernel_takes_the_placement_or_the_log_says_why_not(caplog):
     node, cpus = min(machine.numa_nodes().items(), default=(0, os.sched_getaffinity(0)))
-    cpu, before = min(cpus), set(os.listdir("/proc/self/task"))
+    cpu, before = min(cpus), set(Path("/proc/self/task").iterdir())
     backend = CpuBackend(2)
-    (thread,) = set(os.listdir("/proc/self/task")) - before
+    (thread,) = set(Path("/proc/self/task").iterdir()) - before
     packer = Packer(backend, placement=Placement(backend, {node: {cpu}}, [node, node]))
     packed = packer(Weight.plain(torch.ones(1024, 1024)))
-    assert os.sched_getaffinity(int(thread)) == {cpu}
+    assert os.sched_getaffinity(int(thread.name)) == {cpu}
     if "cannot be placed" not in caplog.text:
         assert f"{packed.data.data_ptr():x} prefer:{node} " in Path("/proc/self/numa_maps").read_text()
 

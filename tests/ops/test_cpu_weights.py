@@ -1,4 +1,4 @@
-"""The CPU's own layouts and products: 12-bit weights, integer and bfloat16 dot products, and the scale search."""
+"""The CPU's own 12-bit weights, integer and bfloat16 dot products, and the scale search."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from atomlike.ops import calls
 from atomlike.ops.cpu import CpuBackend, quantize, supported_isas
 from atomlike.ops.cpu.layout import Packer
 from atomlike.ops.cpu.quantize import quantize_searched
-from atomlike.ops.formats import INT4, INT8
+from atomlike.ops.formats import INT4, INT4_COMPACT, INT8
 from atomlike.ops.ops import Ops, choose
 from atomlike.ops.weights import Weight
 
@@ -100,14 +100,14 @@ def rounded_to_int8(x, group):
 
 def integer_weight(kind):
     """Returns a weight, and how many activations share a scale when they meet it."""
-    format = INT8 if kind.startswith("w8a8") else INT4
+    format = INT8 if kind.startswith("w8a8") else INT4_COMPACT
     weight = quantize_searched(normal(150, 456) * 0.05, format)
     if kind.endswith("cut"):
         return take_columns(weight, slice(48, 408), torch.float32), 16
     if kind == "checkpoint":
-        scale = weight.scale[:, ::2].half()
-        return replace(weight, scale=scale, zeros=None, group=128), 64
-    return weight, 64
+        scale, zeros = weight.scale[:, ::4].half(), (normal(150, 4) * 99).byte() % 16
+        return replace(weight, format=INT4, scale=scale, zeros=zeros, group=128), 32
+    return weight, weight.group
 
 
 @pytest.mark.parametrize("byte_dots", [True, False])
@@ -131,9 +131,11 @@ def test_integer_products_are_those_of_rounded_activations_in_any_batch(ops, kin
 def test_the_largest_integer_sums_do_not_overflow(ops, format, bytes, byte_dots, monkeypatch):
     monkeypatch.setattr(backend_of(ops).thread_pool.tuning, "byte_dots", byte_dots)
     data = torch.tensor(bytes, dtype=format.dtype)[:, None].repeat(1, 128 // format.values_per_item)
-    weight = Weight(format, data, 2, 128, torch.ones(2, 2), 64, int8_inputs=True)
-    x = torch.tensor([[127.0], [-127.0]]).repeat(1, 128)
-    assert ops.linear(x, ops.pack(weight)).equal(x @ weight.dense().T)
+    zeros = torch.tensor([[15, 15], [0, 0]], dtype=torch.uint8) if format is INT4 else None
+    weight = Weight(format, data, 2, 128, torch.ones(2, 2), 64, zeros, int8_inputs=True)
+    for rows in (1, 10):
+        x = torch.tensor([[127.0], [-127.0]]).repeat(rows, 128)
+        assert ops.linear(x, ops.pack(weight)).equal(x @ weight.dense().T)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
@@ -144,7 +146,7 @@ def test_an_activation_that_is_not_finite_spoils_only_its_own_row(ops, bad):
     assert ops.linear(x, ops.pack(weight)).isfinite().sum(1).tolist() == [150, 0, 150]
 
 
-@pytest.mark.parametrize("format", [INT8, INT4])
+@pytest.mark.parametrize("format", [INT8, INT4_COMPACT])
 def test_integer_experts_round_the_inputs_of_both_products(ops, format):
     gate_up = as_stack(quantize_searched(normal(4 * 128, 192) * 0.1, format), 4)
     down = as_stack(quantize_searched(normal(4 * 192, 64, seed=1) * 0.1, format), 4)
@@ -191,14 +193,15 @@ def test_the_search_beats_scales_from_the_range(size):
     assert error(quantize_searched(values, INT8).dense(), values) < 0.97 * error(
         (groups / step).round() * step, groups
     )
+    groups = values.unflatten(-1, (-1, 32))
     low = groups.amin(-1, keepdim=True)
     step = (groups.amax(-1, keepdim=True) - low) / 15
     zero = (-low / step).round()
     plain = (groups / step).round().clamp(-zero, 15 - zero) * step
-    assert error(quantize_searched(values, INT4).dense(), values) < 0.97 * error(plain, groups)
+    assert error(quantize_searched(values, INT4_COMPACT).dense(), values) < 0.97 * error(plain, groups)
 
 
-@pytest.mark.parametrize("format", [INT8, INT4])
+@pytest.mark.parametrize("format", [INT8, INT4_COMPACT])
 def test_the_search_takes_awkward_rows_and_is_the_same_on_every_cpu(format, monkeypatch):
     values = normal(8, 100).bfloat16()
     values[0], values[1], values[2], values[3, 70] = 0, 0.3, -values[2].abs(), torch.nan
@@ -209,10 +212,10 @@ def test_the_search_takes_awkward_rows_and_is_the_same_on_every_cpu(format, monk
             quantize_searched(each, format).dense() for each in (values, values.float().T.contiguous().T)
         ]
     assert all(result.nan_to_num(7).equal(results[0].nan_to_num(7)) for result in results)
-    assert not results[0][0].any() and results[0][3, 64:].isnan().all()
+    assert not results[0][0].any() and results[0][3, 64:96].isnan().all()
     assert all(error(results[0][row], values[row].float()) < 0.12 for row in (1, 2, 4))
 
 
 def test_four_bits_need_an_even_number_of_inputs():
     with pytest.raises(ConfigError, match=r"even number of inputs.*\[4, 7\]"):
-        quantize_searched(normal(4, 7), INT4)
+        quantize_searched(normal(4, 7), INT4_COMPACT)

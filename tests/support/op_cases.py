@@ -23,6 +23,7 @@ FP8 = torch.float8_e4m3fn
 # For each kind of INT4 weight: its group, its scales' type, and whether it has zero points and a `g_idx`.
 _INT4 = {
     "int4": (64, torch.bfloat16, True, False),
+    "int4_compact": (32, torch.bfloat16, False, False),
     "int4_symmetric": (32, torch.float16, False, False),
     "int4_odd": (12, torch.float32, True, False),  # as a tensor-parallel rank's share may have
     "int4_act_order": (32, torch.float16, True, True),
@@ -107,7 +108,8 @@ class Maker:
         scale = (self.normal(*rows, groups) * k**-0.5 / 6).to(dtype)
         zeros = self.integers(0, 16, *rows, groups) if has_zeros else None
         g_idx = (self.normal(*rows[:-1], k).argsort() // group).int() if act_order else None
-        return Weight(formats.INT4, data, n, k, scale, group, zeros, g_idx=g_idx)
+        codes = formats.INT4_COMPACT if format == "int4_compact" else formats.INT4
+        return Weight(codes, data, n, k, scale, group, zeros, g_idx=g_idx)
 
     def pool(self, values, dtype):
         """[blocks, ...] with other data between the blocks, as in a block-major pool."""

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from atomlike.models.loader.stored_matrix import StoredMatrix
 from atomlike.models.loader.weight_transforms import Rows, dequantize, take_columns, take_rows
-from atomlike.ops.cpu.quantize import GROUP, quantize_searched
-from atomlike.ops.formats import FP8, INT4, INT8, MXFP4, WeightFormat, decode_scales, pack_nibbles
+from atomlike.ops.cpu.quantize import GROUPS, quantize_searched
+from atomlike.ops.formats import FP8, INT4_COMPACT, INT8, MXFP4, WeightFormat, decode_scales, pack_nibbles
 from atomlike.ops.weights import Weight, quantize
 
 # With this many values at a time, the float32 copies stay in the CPU's cache and add nothing to peak memory.
@@ -118,6 +118,6 @@ ONLINE_FORMATS = {
     "fp8": OnlineFormat(FP8, partial(_per_row, format=FP8)),
     "per_block_fp8": OnlineFormat(FP8, _per_block, _BLOCK, _BLOCK),
     "mxfp4": OnlineFormat(MXFP4, _mxfp4, MXFP4.group),
-    "w8a8": OnlineFormat(INT8, partial(quantize_searched, format=INT8), GROUP),
-    "int4": OnlineFormat(INT4, partial(quantize_searched, format=INT4), GROUP),
+    "w8a8": OnlineFormat(INT8, partial(quantize_searched, format=INT8), GROUPS[INT8]),
+    "int4": OnlineFormat(INT4_COMPACT, partial(quantize_searched, format=INT4_COMPACT), GROUPS[INT4_COMPACT]),
 }

@@ -24,6 +24,7 @@ from atomlike.ops.triton.weight_tiles import (
     row_pointers,
     unpacked,
     weight_tile,
+    zeros_in_scales,
 )
 
 EXPERT_ROWS = tl.constexpr(16)  # an expert's rows are multiplied this many at a time
@@ -69,7 +70,9 @@ def _product(x_rows, live, weight, member, features, FORMAT: tl.constexpr, TILE:
             else:
                 pairs = _by_part(w, start // 2, INPUTS // 2, PARTS, K // 2)
                 weights = unpacked(pairs.permute(0, 2, 1), FORMAT).permute(0, 2, 1)
-                if weight[ZEROS][0] is None:
+                if FORMAT[4] != 0:
+                    weights -= FORMAT[3] + zeros_in_scales(scale, FORMAT)
+                elif weight[ZEROS][0] is None:
                     weights -= FORMAT[3]
                 else:
                     zeros = tl.load(row_pointers(weight[ZEROS], rows)[None, None, :] + group)

@@ -23,12 +23,14 @@ from atomlike.ops import calls
 from atomlike.ops.cpu import CpuBackend
 from atomlike.ops.cpu.memory import Slabs, reserve
 from atomlike.ops.cpu.numa import Placement
-from atomlike.ops.formats import BFLOAT16, INT4, INT8, MXFP4, NVFP4
+from atomlike.ops.formats import BFLOAT16, INT4, INT4_COMPACT, INT8, MXFP4, NVFP4
 from atomlike.ops.weights import Weight
 
 PANEL = 16
-_INPUT_GROUP = 64  # the most activations that share a scale. Integer codes are padded to a multiple of it.
-_ENCODINGS = {INT4: "uint4", MXFP4: "fp4", NVFP4: "fp4"}  # any other format's encoding has the format's name
+# By the weights' bits: the most activations that share a scale. The codes are padded to a multiple of it.
+_INPUT_GROUPS = {4: 32, 8: 64}
+# Any other format's encoding has the format's name.
+_ENCODINGS = {INT4: "uint4", INT4_COMPACT: "uint4", MXFP4: "fp4", NVFP4: "fp4"}
 _IN_WORDS = ("bfloat16", "uint8", "uint4", "fp4")
 # A block of packed12 has four columns in 96 bytes, and an escape has the high bytes of one block.
 _BLOCK_COLUMNS, _BLOCK_BYTES, _ESCAPE_BYTES = 4, 96, 64
@@ -144,7 +146,8 @@ class Packer:
 
     def _inputs(self, weight: Weight) -> tuple[str, int]:
         if weight.int8_inputs and weight.g_idx is None:
-            size = _INPUT_GROUP if weight.group >= weight.k else math.gcd(weight.group, _INPUT_GROUP)
+            most = _INPUT_GROUPS[weight.format.bits]
+            size = most if weight.group >= weight.k else math.gcd(weight.group, most)
             if size % 8 == 0:  # only an unusual cut between ranks leaves smaller groups
                 return "int8", size
         return "bfloat16" if weight.format is BFLOAT16 and self._bf16_inputs else "float32", 0
@@ -157,7 +160,7 @@ class Packer:
         if name == "data" and encoding == "packed12":
             columns, dtype = -(-weight.k // _BLOCK_COLUMNS) * _BLOCK_BYTES // PANEL, torch.uint8
         elif name == "data" and encoding in _IN_WORDS:
-            k = weight.k + -weight.k % (_INPUT_GROUP if weight.int8_inputs else 1)
+            k = weight.k + -weight.k % (_INPUT_GROUPS[weight.format.bits] if weight.int8_inputs else 1)
             columns, dtype = -(-k * weight.format.bits // 32), torch.int32
         panels = self._slabs.empty((*rows.shape[:-2], -(-weight.n // PANEL), columns, PANEL), dtype)
         if self._placement:

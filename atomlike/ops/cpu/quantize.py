@@ -10,20 +10,21 @@ from torch import Tensor
 from atomlike import machine
 from atomlike.errors import ConfigError
 from atomlike.ops.cpu import CpuBackend
-from atomlike.ops.formats import INT4, WeightFormat
+from atomlike.ops.formats import INT4_COMPACT, INT8, WeightFormat
 from atomlike.ops.weights import Weight
 
-GROUP = 64
+# Four bits need the smaller groups: with 64 inputs to a scale, perplexity is worse than with q4_0.
+GROUPS = {INT8: 64, INT4_COMPACT: 32}
 
 
 @dataclass(eq=False)
 class _Quantize:
     name: ClassVar = "quantize"
-    writes: ClassVar = ("codes", "scale", "zeros")
+    writes: ClassVar = ("codes", "scale")
     values: Tensor
     codes: Tensor
     scale: Tensor
-    zeros: Tensor | None
+    group: int
 
 
 @functools.cache
@@ -32,14 +33,13 @@ def _backend() -> CpuBackend:
 
 
 def quantize_searched(values: Tensor, format: WeightFormat) -> Weight:
-    """Rounds [n, k] to INT8, or to INT4 with zero points. Every CPU gives the same result."""
-    (n, k), device = values.shape, values.device
+    """Rounds [n, k] to INT8 or INT4_COMPACT. Every CPU gives the same result."""
+    (n, k), device, group = values.shape, values.device, GROUPS[format]
     if k % format.values_per_item:
         raise ConfigError(f"{format} needs an even number of inputs, but a matrix is {[n, k]}")
     codes = torch.empty(n, k // format.values_per_item, dtype=format.dtype, device=device)
-    scale = torch.empty(n, -(-k // GROUP), dtype=torch.bfloat16, device=device)
-    zeros = torch.empty_like(scale, dtype=torch.uint8) if format is INT4 else None
+    scale = torch.empty(n, -(-k // group), dtype=torch.bfloat16, device=device)
     if not values.is_meta:
         rows = values if values.stride(-1) == 1 else values.contiguous()
-        _backend().thread_pool.run_one(_Quantize(rows, codes, scale, zeros))
-    return Weight(format, codes, n, k, scale, GROUP, zeros, int8_inputs=True)
+        _backend().thread_pool.run_one(_Quantize(rows, codes, scale, group))
+    return Weight(format, codes, n, k, scale, group, int8_inputs=True)

@@ -4,8 +4,8 @@ Related arguments travel as tuples:
 
     weight  the tensors DATA, SCALE, ZEROS, ROW_SCALE and G_IDX. Each is (pointer, stride between a stack's
             matrices, stride between rows), and the pointer is None if the weight has no such tensor.
-    FORMAT  (inputs, group, `WeightFormat.codes`, `WeightFormat.zero`). It is passed whole, because Triton 3.6
-            cannot pass a string that it took from a tuple.
+    FORMAT  (inputs, group, and the format's `codes`, `zero` and `zero_mask`). It is passed whole, because
+            Triton 3.6 cannot pass a string that it took from a tuple.
     rows    (matrix of the stack, first row, offsets from that row). Only the last is limited to 32 bits.
 """
 
@@ -29,7 +29,7 @@ def weight_args(weight: Weight) -> dict[str, Any]:
     g_idx = None if weight.g_idx is None else weight.g_idx.unsqueeze(-2)
     return {
         "weight": tuple(map(strided, (weight.data, weight.scale, weight.zeros, weight.row_scale, g_idx))),
-        "FORMAT": (weight.k, weight.group, weight.format.codes, weight.format.zero),
+        "FORMAT": (weight.k, weight.group, weight.format.codes, weight.format.zero, weight.format.zero_mask),
     }
 
 
@@ -67,6 +67,12 @@ def unpacked(pairs, FORMAT: tl.constexpr):
     else:
         values = codes.to(tl.float32)
     return values
+
+
+@triton.jit
+def zeros_in_scales(scale, FORMAT: tl.constexpr):
+    """What the bits of these scales add to their groups' zero points."""
+    return (scale.to(tl.int16, bitcast=True) & FORMAT[4]).to(tl.float32)
 
 
 @triton.jit
@@ -111,6 +117,8 @@ def weight_tile(weight, rows, start, FORMAT: tl.constexpr, K: tl.constexpr):
         values -= FORMAT[3]
     if weight[SCALE][0] is not None:
         scale = _by_input(weight[SCALE], weight[G_IDX], rows, start, FORMAT, K)
+        if FORMAT[4] != 0:
+            values -= zeros_in_scales(scale, FORMAT)
         if scale.dtype == tl.uint8:  # an E8M0 exponent
             scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
         values = values.to(tl.float32) * scale.to(tl.float32)
