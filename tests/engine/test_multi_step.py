@@ -109,12 +109,13 @@ def test_what_needs_the_engine_between_tokens_keeps_single_steps(kinds, settings
     assert {plan.max_steps for plan in rig.worker.plans} == {1}
 
 
-def test_no_block_is_taken_early_that_another_sequence_needs_sooner():
-    rig = Rig(groups("p", 6, block_tokens=2), **ON)
+def test_no_block_is_taken_early_unless_every_sequence_can_have_one():
+    rig = Rig(groups("p", 5, block_tokens=2), **ON)
     answers = [rig.add([3 + i], max_tokens=6) for i in range(2)]
-    rig.run([9], max_tokens=1)
+    rig.step(), rig.step(), rig.step()
+    assert sizes(answers[0]) == sizes(answers[1]) == [1, 1, 2] and rig.metric(metrics.BLOCKS_USED) == 4
+    rig.run_until_idle()
     rig.check(answers[0]), rig.check(answers[1])
-    assert rig.metric(metrics.PREEMPTIONS) == 0
 
 
 def test_a_wake_up_ends_only_one_plan():
