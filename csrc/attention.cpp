@@ -286,7 +286,9 @@ class Attend : public Task {
     float* summary = total + value_floats_;
     if (added[kSumExp] == 0) return;
     float top = std::max(summary[kMaxScore], added[kMaxScore]);
-    Vec kept = exp(splat(summary[kMaxScore] - top)), share = exp(splat(added[kMaxScore] - top));
+    bool is_higher = added[kMaxScore] > summary[kMaxScore];
+    Vec smaller = exp(splat((is_higher ? summary : added)[kMaxScore] - top));
+    Vec kept = is_higher ? smaller : splat(1), share = is_higher ? splat(1) : smaller;
     for (int at = 0; at < value_floats_; at += kLanes)
       store(total + at, fma(load(span + at), share, load(total + at) * kept));
     summary[kSumExp] = summary[kSumExp] * kept.part[0][0] + added[kSumExp] * share.part[0][0];

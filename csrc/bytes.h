@@ -109,10 +109,21 @@ INLINE Words dot_halves(Words a, Words b) {
 #endif
 }
 
+// As with `fma_in_place`, these sums stay in their registers and in their order.
+INLINE Words add_in_place(Words sums, Words added) {
+#if defined(__AVX2__)
+  asm volatile("vpaddd %1, %0, %0" : "+v"(sums) : "v"(added));
+  return sums;
+#else
+  return sums + added;
+#endif
+}
+
 #if defined(__AVX2__)
 // Adds to each 16-bit sum the dot product of two unsigned bytes with two signed ones.
 INLINE Words add_byte_pairs(Words sums, Words codes, Words inputs) {
-  return Words(Halves(sums) + Halves(X86(maddubs_epi16)(Register(codes), Register(inputs))));
+  asm volatile("vpaddw %1, %0, %0" : "+v"(sums) : "v"(X86(maddubs_epi16)(Register(codes), Register(inputs))));
+  return sums;
 }
 #endif
 

@@ -40,21 +40,27 @@ struct Float32;
 
 template <int kColumns>
 struct Decoder {
-  using Decoded = Float32;  // reads what `each_column` has made of this encoding
+  using Decoded = Float32;  // reads this encoding's weights once they have been decoded for many rows
   static constexpr int kStep = kColumns, kStepBytes = 64;
+  static constexpr bool kOnlyLoads = false;  // whether a column takes no register but its own
   explicit Decoder(const Weight&) {}
   INLINE const char* step(const char* at) const { return at; }
   INLINE static NoScales scales(const Weight&, int, int) { return {}; }
-  INLINE static Vec multiply_add(Vec input, Vec weights, Vec sums) { return fma(input, weights, sums); }
+  INLINE static Vec multiply_add(Vec input, Vec weights, Vec sums) {
+    return fma_in_place(input, weights, sums);
+  }
 };
 
-struct Float32 : Decoder<1> {
+struct Float32 : Decoder<2> {
   using Decoder::Decoder;
-  INLINE static Vec column(const char* step, int) { return load(reinterpret_cast<const float*>(step)); }
+  static constexpr int kStepBytes = 128;
+  static constexpr bool kOnlyLoads = true;
+  INLINE static Vec column(const char* step, int u) { return load_afresh(step + u * sizeof(Vec)); }
 };
 
 struct Float16 : Decoder<2> {
   using Decoder::Decoder;
+  static constexpr bool kOnlyLoads = true;
   INLINE static Vec column(const char* step, int u) {
     return widen_fp16(reinterpret_cast<const uint16_t*>(step) + u * kLanes);
   }
@@ -62,15 +68,15 @@ struct Float16 : Decoder<2> {
 
 struct BFloat16 : Decoder<2> {
   using Decoder::Decoder;
-  INLINE static Vec pair(const char* step, int) {
-    return load_pairs(reinterpret_cast<const uint16_t*>(step));
-  }
+  static constexpr bool kOnlyLoads = true;
+  INLINE static Vec pair(const char* step, int) { return load_afresh(step); }
   INLINE static Vec column(const char* step, int u) {
     return u ? second_of_pairs(pair(step, 0)) : first_of_pairs(pair(step, 0));
   }
 };
 
 struct Packed12 : Decoder<kBlockColumns> {
+  using Decoded = BFloat16;
   static constexpr int kStepBytes = kPackedBlockBytes;
   explicit Packed12(const Weight& weight)
       : Decoder(weight), table(repeat_16_bytes(weight.high_bytes)), escapes(weight.escapes) {}
@@ -156,7 +162,7 @@ void with_decoder(const Weight& weight, F f) {
   }
 }
 
-// Walks over columns `first` to `end`. It calls start_group(g) whenever another group begins, whole_step(k)
+// Walks over columns `first` to `end`. It calls start_group(g) whenever another group begins, whole_step()
 // for each step that lies inside a group, and one_column(k) for each other column.
 template <int kStep, class StartGroup, class WholeStep, class OneColumn>
 INLINE void walk_columns(int first, int end, int group, StartGroup start_group, WholeStep whole_step,
@@ -166,25 +172,28 @@ INLINE void walk_columns(int first, int end, int group, StartGroup start_group, 
     const int stop = std::min(end, (g + 1) * group);
     while (k < stop) {
       if (k % kStep == 0)
-        for (; k + kStep <= stop; k += kStep) whole_step(k);
+        for (int steps = (stop - k) / kStep; steps > 0; --steps, k += kStep) whole_step();
       if (kStep > 1 && k < stop) one_column(k++);
     }
   }
 }
 
-// Calls f(k, values) for columns `first` to `end` of a panel.
+// Calls f(values) for each of columns `first` to `end` of a panel. `first` must begin a step.
 template <class D, class F>
 INLINE void each_column(const D decoder, const Weight& weight, int panel, int first, int end, F f) {
-  const char* codes = weight.codes.at(panel);
-  auto step_of = [&](unsigned k) INLINED { return decoder.step(codes + k / D::kStep * D::kStepBytes); };
+  const char* codes = weight.codes.at(panel) + first / D::kStep * D::kStepBytes;
   decltype(D::scales(weight, 0, 0)) scales;
   walk_columns<D::kStep>(
       first, end, weight.group, [&](int g) INLINED { scales = D::scales(weight, panel, g); },
-      [&](int k) INLINED {
-        auto step = step_of(k);
-        UNROLL for (int u = 0; u < D::kStep; ++u) f(k + u, scales.apply(D::column(step, u)));
+      [&]() INLINED {
+        auto step = decoder.step(codes);
+        UNROLL for (int u = 0; u < D::kStep; ++u) f(scales.apply(D::column(step, u)));
+        codes += D::kStepBytes;
       },
-      [&](int k) INLINED { f(k, scales.apply(D::column(step_of(k), k % D::kStep))); });
+      [&](int k) INLINED {
+        f(scales.apply(D::column(decoder.step(codes), k % D::kStep)));
+        if ((k + 1) % D::kStep == 0) codes += D::kStepBytes;
+      });
 }
 
 }  // namespace atomlike

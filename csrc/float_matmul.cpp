@@ -5,27 +5,24 @@
 namespace atomlike {
 namespace {
 
-constexpr bool kWideRegisters = kAccumulators >= 24;
+constexpr int kDecodedFloats = 48 * 1024;  // of a strip, which stay in L2 while the rows pass
 
-#define env(name, d)                                      \
-  [] {                                                    \
-    static int v = getenv(name) ? atoi(getenv(name)) : d; \
-    return v;                                             \
-  }()
 template <class D, class TileSizes>
 struct FloatKernel {
   using Shapes = TileSizes;
   static constexpr int kStepBytes = D::kStepBytes;
 
   template <int kRows, int kPanels>
-  static void tile(const Product& p, int row, int panel, Prefetch ahead) {
+  static void tile(const Product& p, int row, int panel, const Prefetch& wanted) {
+    Prefetch ahead = {wanted.next, wanted.turn, wanted.panel_bytes, wanted.step};
+    if (kRows > kFewRows) prefetch_outputs<kRows, kPanels>(p, row, panel);
     const Weight& w = p.weight;
     const D decoder(w);
     const int64_t x_stride = p.x_stride, panel_bytes = w.codes.bytes;
     const float* x = p.x + row * x_stride;
     const char* codes = w.codes.at(panel);
     Vec sums[kRows][kPanels] = {};
-    if (D::kStep == 1 && p.resumes) load_tile(p, row, panel, sums);
+    if (D::kOnlyLoads && p.resumes) load_tile(p, row, panel, sums);
     decltype(D::scales(w, 0, 0)) scales[kPanels];
     // Adds `count` columns of a step, from column `first` on. A decoded step takes registers, so a tile with
     // few rows finishes one panel before it decodes the next.
@@ -40,23 +37,20 @@ struct FloatKernel {
               scales[j0 + j].apply(D::column(steps[j], first + u));
           UNROLL for (int i = 0; i < kRows; ++i) {
             Vec input = splat(x[i * x_stride + first + u]);
-            UNROLL for (int j = 0; j < kTogether; ++j) {
-              Vec& sum = sums[i][j0 + j];
-              sum = D::multiply_add(input, weights[j], sum);
-              UNROLL for (int q = 0; D::kStep > 1 && q < kParts; ++q) pin(sum.part[q]);
-            }
+            UNROLL for (int j = 0; j < kTogether; ++j) sums[i][j0 + j] =
+                D::multiply_add(input, weights[j], sums[i][j0 + j]);
           }
         }
       }
     };
-    auto next_step = [&] INLINED { codes += kStepBytes, x += D::kStep; };
+    auto next_step = [&]() INLINED { codes += kStepBytes, x += D::kStep; };
     walk_columns<D::kStep>(
         0, w.k, w.group,
         [&](int g)
             INLINED { UNROLL for (int j = 0; j < kPanels; ++j) scales[j] = D::scales(w, panel + j, g); },
-        [&](int) INLINED {
+        [&]() INLINED {
           if (kRows <= kFewRows) ahead.turn_if_due<kPanels>();
-          ahead.fetch<kPanels, ceil_div(kStepBytes, 64)>();
+          ahead.fetch<kPanels, kRows <= kFewRows || !D::kOnlyLoads ? ceil_div(kStepBytes, 64) : 1>();
           add_columns(0, std::integral_constant<int, D::kStep>());
           next_step();
         },
@@ -70,46 +64,61 @@ struct FloatKernel {
 
 // A decoder that only loads needs no registers of its own, so its tiles can be the largest.
 template <class D>
-using Full = FloatKernel<D, TileShapes<kAccumulators, kTileRows, kWideRegisters ? 8 : kTileRows>>;
+using Full = FloatKernel<D, FullShapes>;
 
 // With few rows, a tile decodes the weights as it goes. With more, it pays to decode them once.
 template <class D>
-constexpr int kInPlaceRows = D::kStep == 1                                          ? INT32_MAX
-                             : kWideRegisters && D::kStepBytes == kPackedBlockBytes ? 16
-                                                                                    : 4;
+struct InPlace : FloatKernel<D, std::conditional_t<D::kOnlyLoads, FullShapes, FewRowShapes>> {
+  static constexpr int kRows = D::kOnlyLoads ? INT32_MAX : kFewRows;
+};
+#if defined(__AVX512F__)
+// There are registers enough to decode the usual weights for a whole decode batch.
+template <>
+struct InPlace<Packed12> : FloatKernel<Packed12, TileShapes<18, 6, 8>> {
+  static constexpr int kRows = 16;
+};
+#endif
+
+// Writes columns `first` to `end` of a panel for D::Decoded to read.
 template <class D>
-using InPlace =
-    std::conditional_t<D::kStep == 1, Full<D>,
-                       FloatKernel<D, std::conditional_t<kInPlaceRows<D> == 16, TileShapes<16, 8, 8>,
-                                                         TileShapes<kWideRegisters ? 16 : 4, 4, 4>>>>;
+INLINE void decode(const D& decoder, const Weight& w, int panel, int first, int end, float* to) {
+  if constexpr (std::is_same_v<typename D::Decoded, BFloat16>) {
+    const char* codes = w.codes.at(panel) + first / D::kStep * D::kStepBytes;
+    for (int k = first; k < end; k += D::kStep, codes += D::kStepBytes) {
+      const auto step = decoder.step(codes);
+      UNROLL for (int u = 0; u < D::kStep / 2; ++u, to += kLanes) store(to, D::pair(step, u));
+    }
+  } else {
+    each_column(decoder, w, panel, first, end, [&](Vec values) INLINED { store(to, values), to += kLanes; });
+  }
+}
 
 // Decodes a chunk of a strip at a time, and multiplies all rows by it while the next strip is prefetched. The
 // values and their order are the same as in place, and so the sums are too.
 template <class D>
 void multiply_decoded(const Product& p, int first, int end, Scratch& scratch) {
   using Kernel = Full<typename D::Decoded>;
+  constexpr int kColumnFloats = D::Decoded::kStepBytes / D::Decoded::kStep / sizeof(float);
   const Weight& w = p.weight;
   const D decoder(w);
-  const int most_columns = p.rows <= 32 ? env("SMALL", 128) : env("LARGE", 1024);
+  const int most_columns = kDecodedFloats / kColumnFloats / Kernel::Shapes::strip_panels(p.rows);
   const int chunk = ceil_div(ceil_div(w.k, ceil_div(w.k, most_columns)), 8) * 8;
-  float* decoded = scratch.floats(chunk * kStripPanels * kLanes);
+  float* decoded = scratch.floats(kDecodedFloats);
   each_strip<Kernel>(p.rows, first, end, [&](int panel, int panels) {
     const int column = panel * kLanes, n = std::min(w.n - column, panels * kLanes);
     for (int k = 0; k < w.k; k += chunk) {
       const int count = std::min(chunk, w.k - k);
-      for (int j = 0; j < panels; ++j) {
-        float* to = decoded + (j * count - k) * kLanes;
-        each_column(decoder, w, panel + j, k, k + count,
-                    [&](int64_t at, Vec values) INLINED { store(to + at * kLanes, values); });
-      }
+      for (int j = 0; j < panels; ++j)
+        decode(decoder, w, panel + j, k, k + count, decoded + j * chunk * kColumnFloats);
       const float* bias = p.bias && k + count == w.k ? p.bias + column : nullptr;
-      Product part = {p.x + k, p.x_stride,     p.rows,      Weight(decoded, n, count, count * kLanes),
+      Product part = {p.x + k, p.x_stride,     p.rows,      Weight(decoded, n, count, chunk * kColumnFloats),
                       bias,    p.out + column, p.out_stride};
       part.resumes = k > 0;
       const char* next = w.codes.at(panel + panels) + k / D::kStep * D::kStepBytes;
       each_pass<Kernel>(p.rows, panels, [&](auto tile, int row, int pass, int passes) {
         tile(part, row, 0,
-             prefetch_share(next, w.codes.bytes, count * D::kStepBytes / D::kStep, count, pass, passes));
+             prefetch_share(next, w.codes.bytes, count * D::kStepBytes / D::kStep,
+                            ceil_div(count, D::Decoded::kStep), pass, passes));
       });
     }
   });
@@ -117,14 +126,15 @@ void multiply_decoded(const Product& p, int first, int end, Scratch& scratch) {
 
 template <class D>
 int strip_panels(int rows) {
-  if (rows <= kInPlaceRows<D>) return InPlace<D>::Shapes::strip_panels(rows);
+  if (rows <= InPlace<D>::kRows) return InPlace<D>::Shapes::strip_panels(rows);
   return Full<typename D::Decoded>::Shapes::strip_panels(rows);
 }
 
 template <class D>
 void multiply(const Product& p, int first, int end, const Tuning& tuning, Scratch& scratch) {
-  if (p.rows <= kInPlaceRows<D>) return multiply_in_place<InPlace<D>>(p, first, end, tuning);
-  multiply_decoded<D>(p, first, end, scratch);
+  if constexpr (!D::kOnlyLoads)
+    if (p.rows > InPlace<D>::kRows) return multiply_decoded<D>(p, first, end, scratch);
+  multiply_in_place<InPlace<D>>(p, first, end, tuning);
 }
 
 template <class D>
@@ -138,6 +148,7 @@ struct InPairs : D {
   using D::D;
   using Decoded = InPairs<BFloat16>;
   static constexpr int kStep = D::kStep / 2;
+  static constexpr bool kOnlyLoads = kStep == 1;
   template <class Step>
   INLINE static Vec column(const Step& step, int u) {
     return D::pair(step, u);

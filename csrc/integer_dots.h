@@ -26,6 +26,7 @@ struct Dot {
   }
   INLINE static Words operand(Words codes, int split) {
     constexpr uint32_t kMask = ((1 << kBits) - 1) * (sizeof(Item) == 1 ? 0x01010101u : 0x00010001u);
+    if (sizeof(Item) == 2 && split == kSplits - 1) return Words(Halves(codes) >> (16 - kBits));
     return codes >> kBits * split & kMask;
   }
   // `first` sums the first four of every eight activations, and `second` sums the others.
@@ -36,7 +37,9 @@ struct Dot {
 // Pairs of 16-bit numbers, which every CPU can multiply.
 template <int kBits>
 struct HalfDot : Dot<kBits, kBits, int16_t> {
-  INLINE static Words add(Words sums, Words codes, Words inputs) { return sums + dot_halves(codes, inputs); }
+  INLINE static Words add(Words sums, Words codes, Words inputs) {
+    return add_in_place(sums, dot_halves(codes, inputs));
+  }
 };
 
 #if defined(__AVX2__)

@@ -86,13 +86,15 @@ template <class D>
 struct IntegerKernel {
   static constexpr bool kWidens =
       !std::is_void_v<typename D::Widened>;  // when there are more than a few rows
-  using Shapes = std::conditional_t<kAccumulators >= 24,
-                                    std::conditional_t<kWidens, TileShapes<16, 4, 4>, TileShapes<24, 6, 8>>,
-                                    TileShapes<4, 4, 4>>;
+  using Shapes = std::conditional_t<kManyRegisters && !kWidens, FullShapes, FewRowShapes>;
   static constexpr int kStepBytes = 64;
 
   template <int kRows, int kPanels>
-  static void tile(const Product& p, int row, int panel, Prefetch ahead) {
+  static void tile(const Product& p, int row, int panel, const Prefetch& wanted) {
+    constexpr bool kManyPasses =
+        kRows > kFewRows && kRows <= kTileRows;  // as a rule, and so little to prefetch
+    Prefetch ahead = {wanted.next, wanted.turn, wanted.panel_bytes, wanted.step};
+    if (kRows >= kFewRows) prefetch_outputs<kRows, kPanels>(p, row, panel);
     const Weight& w = p.weight;
     const int64_t panel_bytes = w.codes.bytes;
     const char* codes = w.codes.at(panel);
@@ -112,13 +114,13 @@ struct IntegerKernel {
                                         INLINED { dots[i][j][q] = Words{} + x[i].offset; });
       const char *inputs = reinterpret_cast<const char*>(x->values), *end = codes + steps * kStepBytes;
       if (kRows <= kFewRows) ahead.turn_if_due<kPanels>();
+      if (kManyPasses) ahead.fetch_steps<kPanels>(steps);
       do {
-        ahead.fetch<kPanels, 1>();
+        if (!kManyPasses) ahead.fetch<kPanels, 1>();
         UNROLL for (int split = 0; split < D::kSplits; ++split, inputs += 4) {
           each_register<kRows, kPanels>([&](int i, int j, int q) INLINED {
             Words operand = D::operand(read<Words>(codes + j * panel_bytes + q * sizeof(Words)), split);
             dots[i][j][q] = D::add(dots[i][j][q], operand, Words{} + read<uint32_t>(inputs + i * sizeof *x));
-            pin(dots[i][j][q]);
           });
         }
       } while ((codes += kStepBytes) < end);

@@ -21,6 +21,9 @@ class Linear : public Task {
     return products_.prepare(phase, context);
   }
   void run(int phase, int tile, Scratch& scratch) override { products_.run(phase, tile, scratch); }
+  ByteRange streamed() const override {
+    return {weight_.codes.data, weight_.codes.bytes * weight_.panels() * weight_.stacked};
+  }
 
  private:
   View x_, out_, bias_;

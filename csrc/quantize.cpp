@@ -31,11 +31,11 @@ Candidates candidates_8_bits(float low, float high) {
 Candidates candidates_4_bits(float low, float high) {
   Candidates out;
   const int below = std::clamp(int(15 * -low / (high - low)), 4, 10);
-  for (int i = 0; i < kLanes; ++i) {
-    const int steps_down = below + i / 8, steps_up = 15 - steps_down, zero = std::max(steps_down, steps_up);
+  for (int half = 0; half < 2; ++half) {
+    const int steps_down = below + half, steps_up = 15 - steps_down, zero = std::max(steps_down, steps_up);
     const int covering = KvBFloat16::narrow(std::max(-low / steps_down, high / steps_up)) / 4;
-    out.scales[i] = (steps_down < steps_up) << 15 | (covering - 5 + i % 8) << 2 | (zero - 8);
-    out.zeros[i] = zero;
+    const int smallest = (steps_down < steps_up) << 15 | (covering - 5) << 2 | (zero - 8);
+    for (int i = 0; i < 8; ++i) out.scales[8 * half + i] = smallest + 4 * i, out.zeros[8 * half + i] = zero;
   }
   return out;
 }
@@ -59,9 +59,8 @@ int best_candidate(const Candidates& candidates, const float* values, int count,
     Vec error = min(max(rounded(inverse * relative[i]), lowest), highest) * scales - relative[i];
     errors = errors + error * error * (floor + squares[i]);
   }
-  float lanes[kLanes];
-  store(lanes, errors);
-  return std::min_element(lanes, lanes + kLanes) - lanes;
+  const Vec least = splat(-largest(splat(0) - errors));
+  return -largest(if_less(least, errors, splat(-kLanes), splat(0) - lane_numbers()));
 }
 
 struct Quantize : RowTask {

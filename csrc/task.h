@@ -95,6 +95,11 @@ struct RunContext {
   Scratch rounded;  // the rounded activations of the running `Products`
 };
 
+struct ByteRange {
+  const char* data = nullptr;
+  int64_t bytes = 0;
+};
+
 // A task has one or more phases, which run in order. The tiles of a phase run in parallel. To keep results
 // bit-exact, no row's result may depend on how the task is tiled, or on the other rows in the batch.
 class Task {
@@ -104,6 +109,8 @@ class Task {
   // Runs on one thread once all earlier work is done, and returns the phase's number of tiles.
   virtual int prepare(int phase, RunContext& context) = 0;
   virtual void run(int phase, int tile, Scratch& scratch) = 0;
+  // The weights that the last phase streams from memory, in the order of its tiles.
+  virtual ByteRange streamed() const { return {}; }
 };
 
 // Groups rows into tiles that are large enough to be worth handing to another thread.

@@ -5,12 +5,15 @@
 #include <chrono>
 #include <system_error>
 
+#include "vec.h"
+
 namespace atomlike {
 namespace {
 
 // An idle thread spins for this long before it sleeps. That covers the gap between two ops of the standard
 // path, and still frees the core between steps.
 constexpr int64_t kSpinNanoseconds = 100'000;
+constexpr int64_t kIdlePrefetchBytes = 128 * 1024;  // a quarter of the smallest usual L2
 
 int64_t now() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -50,7 +53,7 @@ void ThreadPool::run(const Tasks& tasks, int num_tokens, std::vector<int64_t>* t
     uint64_t seen = wakeups_;
     run_tiles(0);
     if (!running_) return;
-    wait_for_wakeup(seen);
+    wait_for_wakeup(0, seen);
   }
 }
 
@@ -67,7 +70,7 @@ void ThreadPool::thread_main(int self) {
     uint64_t seen = wakeups_;
     if (closing_) return;
     run_tiles(self);
-    wait_for_wakeup(seen);
+    wait_for_wakeup(self, seen);
   }
 }
 
@@ -97,6 +100,7 @@ void ThreadPool::open_next_phase(int self) {
     uint64_t tiles = task.prepare(phase_, context_), count = states_.size();
     if (tiles == 1) task.run(phase_, 0, states_[self].scratch);
     if (tiles <= 1) continue;
+    announce_next_weights(task_ + (phase_ + 1 == task.phases()));
     unfinished_tiles_ = tiles;
     for (uint64_t i = 0; i < count; ++i) states_[i].tiles = tiles * (i + 1) / count << 32 | tiles * i / count;
     return wake_threads();
@@ -116,7 +120,24 @@ void ThreadPool::wake_threads() {
   wake_condition_.notify_all();
 }
 
-void ThreadPool::wait_for_wakeup(uint64_t seen) {
+void ThreadPool::announce_next_weights(size_t first_task) {
+  ByteRange next;
+  for (size_t task = first_task; task < tasks_->size() && !next.bytes; ++task)
+    next = (*tasks_)[task]->streamed();
+  next_weights_.store(next.data, std::memory_order_relaxed);
+  next_weight_bytes_.store(next.bytes, std::memory_order_relaxed);
+}
+
+// Between two products, small ops run on one thread or none, and the memory would stand idle.
+void ThreadPool::prefetch_next_weights(int self, uint64_t seen) {
+  const int64_t share = next_weight_bytes_.load(std::memory_order_relaxed) / states_.size();
+  const char* own = next_weights_.load(std::memory_order_relaxed) + self * share;
+  for (int64_t at = 0; at < std::min(share, kIdlePrefetchBytes) && wakeups_ == seen; at += 64)
+    prefetch(own + at);
+}
+
+void ThreadPool::wait_for_wakeup(int self, uint64_t seen) {
+  prefetch_next_weights(self, seen);
   for (int64_t deadline = now() + kSpinNanoseconds; now() < deadline;) {
     for (int spin = 0; spin < 32; ++spin) {
       if (wakeups_ != seen) return;

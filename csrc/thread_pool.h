@@ -39,7 +39,9 @@ class ThreadPool {
   void run_tiles(int self);
   void open_next_phase(int self);
   void wake_threads();
-  void wait_for_wakeup(uint64_t seen);
+  void announce_next_weights(size_t first_task);
+  void prefetch_next_weights(int self, uint64_t seen);
+  void wait_for_wakeup(int self, uint64_t seen);
 
   std::vector<ThreadState> states_;
   std::vector<std::thread> threads_;
@@ -54,6 +56,9 @@ class ThreadPool {
 
   alignas(64) std::atomic<int> unfinished_tiles_{0};
   alignas(64) std::atomic<uint64_t> wakeups_{0};  // incremented when a phase opens or the run ends
+  // A thread may see one of these changed and not the other. That only wastes a prefetch.
+  std::atomic<const char*> next_weights_{nullptr};
+  std::atomic<int64_t> next_weight_bytes_{0};
   std::atomic<bool> running_{false}, closing_{false};
   std::atomic<int> num_sleeping_{0};
   std::mutex sleep_mutex_;

@@ -34,6 +34,14 @@ struct Prefetch {
         prefetch(next + j * panel_bytes + line * 64);
     next += step;
   }
+  // The same for several steps at once, which takes fewer instructions if they are short.
+  template <int kPanels>
+  INLINE void fetch_steps(int steps) {
+    const char* end = next + steps * step;
+    for (const char* line = next + (-uintptr_t(next) & 63); line < end; line += 64)
+      UNROLL for (int j = 0; j < kPanels; ++j) prefetch(line + j * panel_bytes);
+    next = end;
+  }
 
   static const char* never() { return reinterpret_cast<const char*>(UINTPTR_MAX); }
   static Prefetch nothing(const void* cached) { return {static_cast<const char*>(cached), never(), 0, 0}; }
@@ -67,6 +75,10 @@ struct TileShapes {
   }
   static int strip_panels(int rows) { return panels_that_fit((rows - 1) / passes(rows) + 1); }
 };
+
+constexpr bool kManyRegisters = kAccumulators >= 24;
+using FullShapes = TileShapes<kAccumulators, kTileRows, kManyRegisters ? 8 : kTileRows>;
+using FewRowShapes = TileShapes<kManyRegisters ? 12 : 4, kFewRows, kFewRows>;
 
 // Kernel::tile for every size that fits the registers, at (rows - 1) * kStripPanels + panels - 1.
 template <class Kernel, size_t... kIndex>
@@ -120,6 +132,14 @@ void multiply_in_place(const Product& p, int first, int end, const Tuning& tunin
                                            const float* bias, float* out, int64_t stride) {
   for (int i = 0; i < rows; ++i)
     for (int j = 0; j < count; ++j) out[i * stride + j] = sums[i * width + j] + (bias ? bias[j] : 0);
+}
+
+// A store that misses the cache would hold up the next tile.
+template <int kRows, int kPanels>
+INLINE void prefetch_outputs(const Product& p, int row, int panel) {
+  for (int i = 0; i < kRows; ++i)
+    UNROLL for (int j = 0; j < kPanels; ++j)
+        __builtin_prefetch(p.out + (row + i) * p.out_stride + (panel + j) * kLanes, 1);
 }
 
 template <int kRows, int kPanels>

@@ -54,14 +54,6 @@ INLINE T read(const void* from) {
 // Into L2. Streaming weights with the L1 or the non-temporal hint was 15% slower on Zen 4.
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
-// Makes the compiler compute a value here. With only 16 registers, it spills if it reorders a tile's work.
-template <class Register>
-INLINE void pin([[maybe_unused]] Register& value) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  asm volatile("" : "+x"(value));
-#endif
-}
-
 // A Vec whose part p is f(p).
 template <class F>
 INLINE Vec by_part(F f) {
@@ -102,6 +94,20 @@ INLINE Vec fma(Vec a, Vec b, Vec c) {
   return by_part([&](int p) { return fma(a.part[p], b.part[p], c.part[p]); });
 }
 
+// fma for a tile's inner loop. Left to itself, GCC reorders such a loop and copies its sums between
+// registers, and then runs out of them.
+INLINE Vec fma_in_place(Vec a, Vec b, Vec sums) {
+#if defined(__AVX2__)
+  return by_part([&](int p) {
+    Floats sum = sums.part[p], x = a.part[p], y = b.part[p];
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(y));
+    return sum;
+  });
+#else
+  return fma(a, b, sums);
+#endif
+}
+
 // a < b ? yes : no, per lane.
 INLINE Vec if_less(Vec a, Vec b, Vec yes, Vec no) {
   return by_part([&](int p) { return a.part[p] < b.part[p] ? yes.part[p] : no.part[p]; });
@@ -119,6 +125,12 @@ INLINE Vec load(const float* from) {
 }
 INLINE void store(float* to, Vec v) {
   UNROLL for (int p = 0; p < kParts; ++p) std::memcpy(to + p * kWidth, &v.part[p], sizeof(Floats));
+}
+
+// For a tile's inner loop, which has no register to hold a value that is loaded early or for a second use.
+INLINE Vec load_afresh(const void* from) {
+  typedef Floats Unaligned __attribute__((aligned(4), may_alias));
+  return by_part([&](int p) -> Floats { return static_cast<const volatile Unaligned*>(from)[p]; });
 }
 
 // The first `count` lanes; the others read as `rest`.

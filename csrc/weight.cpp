@@ -51,10 +51,10 @@ Weight Weight::select(int index) const {
 
 void Weight::copy_row(int row, float scale, float* out) const {
   with_decoder(*this, [&](auto decoder) {
-    each_column(decoder, *this, row / kLanes, 0, k, [&](int column, Vec values) {
+    each_column(decoder, *this, row / kLanes, 0, k, [&](Vec values) {
       float lanes[kLanes];
       store(lanes, values);
-      out[column] = lanes[row % kLanes] * scale;
+      *out++ = lanes[row % kLanes] * scale;
     });
   });
 }
