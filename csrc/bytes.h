@@ -136,7 +136,7 @@ constexpr bool kByteDotIsSigned = false;
 inline bool cpu_has_byte_dot() { return __builtin_cpu_supports("avx512vnni"); }
 // Adds to each lane the dot product of four unsigned bytes with four signed ones.
 INLINE Words add_byte_dots(Words sums, Words codes, Words inputs) {
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(inputs));
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(inputs));
   return sums;
 }
 

@@ -37,18 +37,23 @@ INLINE void store_items(typename D::Item* to, Vec lanes, std::index_sequence<kPl
   std::memcpy(to, &items, sizeof items);
 }
 
+// Leaves the inverse of the scale in `sum`, for `round_group`.
+template <class D>
+INLINE void choose_scale(const float* x, int count, RoundedGroup<D>& out) {
+  Vec sizes = splat(0);
+  UNROLL for (int at = 0; at < D::kGroup; at += kLanes) sizes = max(sizes, abs(load(x + at, count - at)));
+  const float size = largest(sizes);
+  out.scale = size < 1e-30f ? 0 : size / 127;
+  out.sum = size < 1e-30f ? 0 : 127 / size;
+}
+
 template <class D>
 INLINE void round_group(const float* x, int count, RoundedGroup<D>& out) {
-  constexpr int kVecs = D::kGroup / kLanes;
-  Vec values[kVecs], sizes = splat(0), sums = splat(0);
-  UNROLL for (int v = 0; v < kVecs; ++v) {
-    values[v] = load(x + v * kLanes, count - v * kLanes);
-    sizes = max(sizes, abs(values[v]));
-  }
-  const float size = largest(sizes), scale = size < 1e-30f ? 0 : size / 127, inverse = scale ? 127 / size : 0;
-  UNROLL for (int v = 0; v < kVecs; ++v) {
-    Vec shifted = values[v] * inverse + kRounder;
-    store_items<D>(out.values + v * kLanes, shifted, std::make_index_sequence<kLanes>());
+  const float inverse = out.sum;
+  Vec sums = splat(0);
+  UNROLL for (int at = 0; at < D::kGroup; at += kLanes) {
+    Vec shifted = load(x + at, count - at) * inverse + kRounder;
+    store_items<D>(out.values + at, shifted, std::make_index_sequence<kLanes>());
     sums = sums + (shifted - kRounder);
   }
   auto integer = [](float value) {
@@ -57,21 +62,23 @@ INLINE void round_group(const float* x, int count, RoundedGroup<D>& out) {
   };
   const auto [first, second] = sums_of_alternate_quads(sums);
   out.sum = first + second;
-  out.scale = scale + 0 * out.sum;  // NaN if an activation is not finite, so that the outputs are too
+  out.scale += 0 * out.sum;  // NaN if an activation is not finite, so that the outputs are too
   out.offset = D::offset(integer(first), integer(second));
 }
 
+// Each pass is one long chain of dependent instructions. Kept apart, those of several groups overlap.
 template <class D>
 void round_row(const Product& p, int row) {
   const float* x = p.x + row * p.x_stride;
-  auto* out = reinterpret_cast<RoundedGroup<D>*>(p.rounded) + row;
-  for (int k = 0, end = p.weight.k, size = p.weight.input_group, rows = p.rows; k < end;
-       k += size, out += rows) {
-    if (size == D::kGroup && k + size <= end)
-      round_group(x + k, D::kGroup, *out);
-    else
-      round_group(x + k, std::min(size, end - k), *out);
-  }
+  const int end = p.weight.k, size = p.weight.input_group, rows = p.rows;
+  auto each_group = [&](auto pass) INLINED {
+    auto* out = reinterpret_cast<RoundedGroup<D>*>(p.rounded) + row;
+    int k = 0;
+    for (; size == D::kGroup && k + size <= end; k += size, out += rows) pass(x + k, D::kGroup, *out);
+    for (; k < end; k += size, out += rows) pass(x + k, std::min(size, end - k), *out);
+  };
+  each_group([](const float* some, int count, auto& out) INLINED { choose_scale(some, count, out); });
+  each_group([](const float* some, int count, auto& out) INLINED { round_group(some, count, out); });
 }
 
 // Calls f(row, panel, part) for each register of a tile's sums.
@@ -88,6 +95,7 @@ struct IntegerKernel {
       !std::is_void_v<typename D::Widened>;  // when there are more than a few rows
   using Shapes = std::conditional_t<kManyRegisters && !kWidens, FullShapes, FewRowShapes>;
   static constexpr int kStepBytes = 64;
+  static constexpr int kStepsAtOnce = 8 / D::kStep;  // a group is a multiple of 8 inputs
 
   template <int kRows, int kPanels>
   static void tile(const Product& p, int row, int panel, const Prefetch& wanted) {
@@ -99,7 +107,7 @@ struct IntegerKernel {
     const int64_t panel_bytes = w.codes.bytes;
     const char* codes = w.codes.at(panel);
     const auto* x = reinterpret_cast<const RoundedGroup<D>*>(p.rounded) + row;
-    const int size = w.input_group, steps = size / D::kStep;
+    const int size = w.input_group, steps = unsigned(size) / D::kStep;
     Vec sums[kRows][kPanels] = {};
     ScalesAndZeros scales[kPanels];
     for (int k = 0, g = 0, g_end = 0; k < w.k; k += size, x += p.rows) {
@@ -112,18 +120,22 @@ struct IntegerKernel {
       Words dots[kRows][kPanels][kParts];
       each_register<kRows, kPanels>([&](int i, int j, int q)
                                         INLINED { dots[i][j][q] = Words{} + x[i].offset; });
-      const char *inputs = reinterpret_cast<const char*>(x->values), *end = codes + steps * kStepBytes;
+      const char* inputs = reinterpret_cast<const char*>(x->values);
       if (kRows <= kFewRows) ahead.turn_if_due<kPanels>();
       if (kManyPasses) ahead.fetch_steps<kPanels>(steps);
+      int left = steps;
       do {
-        if (!kManyPasses) ahead.fetch<kPanels, 1>();
-        UNROLL for (int split = 0; split < D::kSplits; ++split, inputs += 4) {
-          each_register<kRows, kPanels>([&](int i, int j, int q) INLINED {
-            Words operand = D::operand(read<Words>(codes + j * panel_bytes + q * sizeof(Words)), split);
-            dots[i][j][q] = D::add(dots[i][j][q], operand, Words{} + read<uint32_t>(inputs + i * sizeof *x));
-          });
+        UNROLL for (int step = 0; step < kStepsAtOnce; ++step, codes += kStepBytes) {
+          if (!kManyPasses) ahead.fetch<kPanels, 1>();
+          UNROLL for (int split = 0; split < D::kSplits; ++split, inputs += 4) {
+            each_register<kRows, kPanels>([&](int i, int j, int q) INLINED {
+              Words operand = D::operand(read<Words>(codes + j * panel_bytes + q * sizeof(Words)), split);
+              dots[i][j][q] =
+                  D::add(dots[i][j][q], operand, Words{} + read<uint32_t>(inputs + i * sizeof *x));
+            });
+          }
         }
-      } while ((codes += kStepBytes) < end);
+      } while ((left -= kStepsAtOnce) > 0);
       each_register<kRows, kPanels>([&](int i, int j, int q) INLINED {
         Floats dot = to_floats(D::finish(dots[i][j][q]));
         if (D::kBits == 4) dot = fma(scales[j].zero.part[q], fill(x[i].sum), dot);
@@ -136,13 +148,23 @@ struct IntegerKernel {
   // Here `zero` is how far the zero point lies below the centre. Only 4-bit codes need it.
   template <int kPanels>
   INLINE static void read_scales(const Weight& w, int panel, int g, ScalesAndZeros (&scales)[kPanels]) {
-    UNROLL for (int j = 0; j < kPanels; ++j) {
-      prefetch(w.scales.at(panel + kPanels + j, g * size_of(w.scales.type)));
-      scales[j].scale = load_scales(w.scales, panel + j, g);
+    const int64_t stride = w.scales.bytes;
+    if (w.scales.type == Type::kBFloat16) {  // as the formats of --quantization have them
+      const char* first = w.scales.at(panel, 2 * g);
+      UNROLL for (int j = 0; j < kPanels; ++j) {
+        prefetch(first + (kPanels + j) * stride);
+        scales[j].scale = widen_bf16(reinterpret_cast<const uint16_t*>(first + j * stride));
+      }
+    } else {
+      UNROLL for (int j = 0; j < kPanels; ++j) scales[j].scale = load_scales(w.scales, panel + j, g);
     }
-    UNROLL for (int j = 0; D::kBits == 4 && j < kPanels; ++j) {
-      if (w.zeros) prefetch(w.zeros.at(panel + kPanels + j, g));
-      scales[j].zero =
+    if (D::kBits != 4) return;
+    if (w.zero_mask) {
+      UNROLL for (int j = 0; j < kPanels; ++j) scales[j].zero = by_part([&](int q) {
+        return to_floats(D::kCentre - 8 - (Ints(scales[j].scale.part[q]) >> 16 & w.zero_mask));
+      });
+    } else {
+      UNROLL for (int j = 0; j < kPanels; ++j) scales[j].zero =
           by_part([&](int q) { return to_floats(D::kCentre - zero_points<4>(w, panel + j, g, q)); });
     }
   }

@@ -40,7 +40,7 @@ struct RopeWrite : RowTask {
       std::copy_n(x.at(row, head), x.width(), to);
     int half = angles ? angles.width() / 2 : 0;
     float *low = to + rotary_start, *high = low + half;
-    each_vec(half, [&](int at, int n) {
+    each_vec(half, [&](int at, int n) INLINED {
       Vec cos = load(angles.at(row, at), n), sin = load(angles.at(row, half + at), n);
       Vec a = load(low + at, n), b = load(high + at, n);
       store(low + at, a * cos - b * sin, n);

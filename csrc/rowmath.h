@@ -8,17 +8,17 @@ namespace atomlike {
 
 inline float dot(const float* a, const float* b, int width) {
   Vec total = splat(0);
-  each_vec(width, [&](int at, int n) { total = fma(load(a + at, n), load(b + at, n), total); });
+  each_vec(width, [&](int at, int n) INLINED { total = fma(load(a + at, n), load(b + at, n), total); });
   return sum(total);
 }
 
 inline void scale_row(const float* x, float scale, float* out, int width) {
-  each_vec(width, [&](int at, int n) { store(out + at, load(x + at, n) * scale, n); });
+  each_vec(width, [&](int at, int n) INLINED { store(out + at, load(x + at, n) * scale, n); });
 }
 
 // out = base + scale * x.
 inline void add_scaled(const float* x, float scale, const float* base, float* out, int width) {
-  each_vec(width, [&](int at, int n) {
+  each_vec(width, [&](int at, int n) INLINED {
     store(out + at, fma(load(x + at, n), splat(scale), load(base + at, n)), n);
   });
 }
@@ -29,20 +29,21 @@ inline float inverse_rms(const float* x, int width, float eps) {
 
 inline void rms_norm(const float* x, const float* weight, float eps, float* out, int width) {
   float scale = inverse_rms(x, width, eps);
-  each_vec(width, [&](int at, int n) { store(out + at, load(x + at, n) * scale * load(weight + at, n), n); });
+  each_vec(width, [&](int at, int n)
+                      INLINED { store(out + at, load(x + at, n) * scale * load(weight + at, n), n); });
 }
 
 // Ignores NaN.
 inline float row_max(const float* x, int width) {
   Vec best = splat(-kInfinity);
-  each_vec(width, [&](int at, int n) { best = max(best, load(x + at, n, -kInfinity)); });
+  each_vec(width, [&](int at, int n) INLINED { best = max(best, load(x + at, n, -kInfinity)); });
   return largest(best);
 }
 
 // out = exp((x - shift) * scale); returns the sum.
 inline float exp_row(const float* x, float shift, float scale, float* out, int width) {
   Vec total = splat(0);
-  each_vec(width, [&](int at, int n) {
+  each_vec(width, [&](int at, int n) INLINED {
     Vec exps = exp((load(x + at, n, -kInfinity) - shift) * scale);
     store(out + at, exps, n);
     total = total + exps;
@@ -63,8 +64,9 @@ class Activation {
   }
 
   void apply(const float* gate, bool one_gate, const float* up, float* out, int width) const {
-    each_vec(width, [&](int at, int n) {
-      store(out + at, of(one_gate ? splat(*gate) : load(gate + at, n), load(up + at, n)), n);
+    const Activation own = *this;  // a copy, which no store can alias
+    each_vec(width, [=](int at, int n) INLINED {
+      store(out + at, own.of(one_gate ? splat(*gate) : load(gate + at, n), load(up + at, n)), n);
     });
   }
 
