@@ -180,7 +180,7 @@ def _formats(*names, prefix="", **keywords):
 
 
 @case(
-    **_formats("own", "bfloat16", "int8", "fp8_rows", "mxfp4", "nvfp4", "int4"),
+    **_formats("own", "bfloat16", "int8", "fp8_rows", "mxfp4", "nvfp4", "int4", "int4_compact"),
     residual={"out": torch.float32},
 )
 def embed(m, format="own", out=None):
@@ -335,7 +335,9 @@ def route(m, routing, bias=False):
 
 
 @case(
-    **_formats("own", "bfloat16", "int8", "fp8", "fp8_rows", "nvfp4", "int4", "int4_act_order"),
+    **_formats(
+        "own", "bfloat16", "int8", "fp8", "fp8_rows", "nvfp4", "int4", "int4_compact", "int4_act_order"
+    ),
     mxfp4={"format": "mxfp4", "kind": "clamped", "bias": True},
     one_row={"rows": 1, "kind": "situ"},
     shard={"first": 2, "num_local": 3, "bias": True},
@@ -434,7 +436,8 @@ REPRESENTATIVE = (
     "linear-deep_int4", "head_linear-own", "activate-situ", "angles", "rope_write-normed", "rope_write-fp8",
     "attend-decode_fp8", "attend-prefill_window", "attend-long", "attend-mla", "merge", "route-grouped",
     "experts-own", "experts-int4", "experts-many_shard", "conv-prefill", "delta-drafts",
-    "delta-prefill_keyed", "mix-three", "sample-wide", "log_sum_exp-wide",
+    "delta-prefill_keyed", "mix-three", "sample-wide", "log_sum_exp-wide", "linear-int4_compact",
+    "experts-int4_compact",
 )  # fmt: skip
 
 
