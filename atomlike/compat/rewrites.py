@@ -94,9 +94,8 @@ def formats_by_layer(value: Any, _: Settings) -> Effect:
             excluded.append(pattern)
         elif isinstance(name, str):
             formats[pattern] = _VLLM_FORMATS.get(name, name)
-    return Sets(
-        {"online_quant_config.layer_quant_config": formats, "online_quant_config.exclude_layer": excluded}
-    )
+    chosen = {"online_quant_config.layer_quant_config": formats} if formats else {}
+    return Sets({**chosen, "online_quant_config.exclude_layer": excluded})
 
 
 def _from_start(pattern: str) -> str:

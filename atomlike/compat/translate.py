@@ -47,6 +47,10 @@ def read_object(name: str, value: Any) -> dict[str, Any]:
     return dict(value or {})
 
 
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [] if value in (None, "") else [value]
+
+
 def _in_renamed_setting(name: str) -> str | None:
     """Our name for a key of a JSON setting that has another name here, or None for any other name."""
     holder = name
@@ -116,6 +120,12 @@ class _Translation:
         return self._spell(source) + (f" {repr(str(value))[1:-1]:.60}" if is_choice else "")
 
     def _set(self, name: str, value: Any, source: str) -> None:
+        if name == "online_quant_config":  # Other flags set its keys too, so each is set by itself.
+            for key, inner in read_object(name, value).items():
+                self._set(f"{name}.{key}", inner, source)
+            return
+        if name == "online_quant_config.exclude_layer" and name in self._settings:
+            value = [*_as_list(self._settings.pop(name)), *_as_list(value)]
         if name in self._settings and self._settings[name] != value:
             first, second = self._spell(self._sources[name]), self._spell(source)
             raise ConfigError(f"{first} and {second} give {name} different values")

@@ -177,6 +177,7 @@ def test_what_is_absent_is_refused_by_name_beside_every_other_refusal(flags, nam
         ("m --speculative-config {", "speculative_config is not valid JSON"),
         ("""m --quantization-config '{"linear": {"hadamard_size": 32}}'""", "config: .*hadamard_size"),
         ("""m --quantization-config '{"moe": "mxfp8"}'""", "lacks the format 'mxfp8'"),
+        (f"m -q fp8_per_block --online-quant-config '{ONLINE}'", "global_quant_config different values"),
         ("m --no-such.key 1", "unknown setting 'no_such'"),
         ("m --allowed-origins example.com", "'example.com' is not an origin"),
         ("m --config /no/such.yaml", "cannot read --config /no/such.yaml"),
@@ -214,6 +215,19 @@ def test_the_models_name_never_becomes_a_key(line):
     ("flags", "formats"),
     [
         ("--quantization fp8_per_block", ["per_block_fp8"] * 3),
+        (
+            """-q fp8_per_block --quantization-config '{"ignore": ["re:.*o_proj"]}'""",
+            ["per_block_fp8", None, "per_block_fp8"],
+        ),
+        (
+            """-q fp8_per_block --online-quant-config '{"exclude_layer": ["*.o_proj"]}'""",
+            ["per_block_fp8", None, "per_block_fp8"],
+        ),
+        (
+            """--online-quant-config '{"layer_quant_config": {"*": "int8"}, "exclude_layer": "*.experts"}' """
+            """--quantization-config '{"ignore": ["re:.*o_proj"]}'""",
+            ["int8", None, None],
+        ),
         (
             """--quantization-config '{"linear": "fp8_per_channel", "ignore": ["re:.*o_proj"]}'""",
             ["fp8", None, None],
