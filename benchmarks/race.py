@@ -19,6 +19,7 @@ from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from atomlike import machine
 from atomlike.errors import ConfigError
@@ -139,12 +140,23 @@ def check_settings(entry: Entry, config: dict[str, object]) -> None:
             raise SystemExit(f"the server's {name} is {config[name]!r}, but this race needs {wanted!r}")
 
 
+def check_running_server(info: dict[str, Any]) -> None:
+    """The caption shows the arguments of a server that the race starts, but not those of one at --url."""
+    if by_layer := info["config"].get("online_quant_config"):
+        raise SystemExit(f"the server's online_quant_config is {by_layer!r}, but this race needs none")
+    threads = info["threads"] * info["tp_size"] * info["pp_size"] * info["dp_size"]
+    if threads < (cores := machine.usable_cores()):
+        raise SystemExit(f"the server's thread count is {threads}, but llama.cpp's is {cores}")
+
+
 def race(entry: Entry, args: argparse.Namespace) -> Iterator[Result]:
     # This also downloads the model, which should not count toward the server's time until ready.
     weights = race_gguf.cached_gguf(entry.model, entry.peer_type)
     with serving(entry, args.url, args.serve_args) as (server, ready_s), closing(LlamaCpp(weights)) as peer:
         info = server.info()
         check_settings(entry, info["config"])
+        if args.url:
+            check_running_server(info)
         server.generate([list(range(100, 132))], 8)  # This warms the server up.
         for work in args.works:
             yield Result(

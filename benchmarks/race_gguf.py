@@ -46,7 +46,7 @@ def cached_gguf(model: str, gguf_type: str) -> Path:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """config.json, with `rope_theta` at its top level. This refuses a model that would be written wrongly."""
+    """config.json, with defaults filled in at its top level. This refuses what would be written wrongly."""
     config = hub.read_json(folder / "config.json")
     if (family := config.get("model_type")) not in ("llama", "granitemoe"):
         raise SystemExit(f"{folder} has the model_type {family!r}; the race takes llama and granitemoe")
@@ -56,12 +56,19 @@ def read_config(folder: Path) -> dict[str, Any]:
     for key in "quantization_config", "attention_bias", "mlp_bias":
         if config.get(key):
             raise SystemExit(f"{folder} sets {key}, which the race cannot write as GGUF")
-    return {"rope_theta": rope.get("rope_theta", 10000.0)} | config
+    heads = config["num_attention_heads"]
+    sizes = {
+        "num_key_value_heads": config.get("num_key_value_heads") or heads,
+        "head_dim": config.get("head_dim") or config["hidden_size"] // heads,
+    }
+    return {"rope_theta": rope.get("rope_theta", 10000.0)} | config | sizes
 
 
 def renamed(name: str, weight: np.ndarray, config: dict[str, Any]) -> dict[str, np.ndarray]:
     """One tensor of the checkpoint as llama.cpp names and arranges it."""
     module = name.removesuffix(".weight")
+    if module.endswith("rotary_emb.inv_freq"):  # llama.cpp computes these itself.
+        return {}
     if module in _TOP_NAMES:
         return {_TOP_NAMES[module]: weight}
     _, _, layer, part = module.split(".", 3)
@@ -115,6 +122,9 @@ def _convert(folder: Path, target: Path, gguf_type: str) -> None:
     out.add_block_count(config["num_hidden_layers"])
     out.add_head_count(config["num_attention_heads"])
     out.add_head_count_kv(config["num_key_value_heads"])
+    out.add_key_length(config["head_dim"])
+    out.add_value_length(config["head_dim"])
+    out.add_rope_dimension_count(config["head_dim"])
     out.add_layer_norm_rms_eps(config["rms_norm_eps"])
     out.add_rope_freq_base(config["rope_theta"])
     if config["model_type"] == "granitemoe":

@@ -91,3 +91,22 @@ def test_a_model_that_would_be_converted_wrongly_is_refused(tmp_path, change, ca
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | change))
     with pytest.raises(SystemExit, match=cause):
         race_gguf.read_config(tmp_path)
+
+
+def test_what_an_old_llama_checkpoint_omits_or_adds_is_converted(tmp_path):
+    stated = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4}
+    for change, sizes in ({}, (4, 16)), ({"num_key_value_heads": 2, "head_dim": 32}, (2, 32)):
+        (tmp_path / "config.json").write_text(json.dumps(stated | change))
+        config = race_gguf.read_config(tmp_path)
+        assert (config["num_key_value_heads"], config["head_dim"]) == sizes
+    assert race_gguf.renamed("model.layers.0.self_attn.rotary_emb.inv_freq", np.ones(8), config) == {}
+
+
+def test_a_running_server_with_other_formats_or_fewer_threads_is_refused(monkeypatch):
+    monkeypatch.setattr(race.machine, "usable_cores", lambda: 4)
+    info = {"config": {"online_quant_config": {}}, "threads": 2, "tp_size": 2, "pp_size": 1, "dp_size": 1}
+    race.check_running_server(info)
+    with pytest.raises(SystemExit, match=r"thread count is 2, but llama\.cpp's is 4"):
+        race.check_running_server(info | {"tp_size": 1})
+    with pytest.raises(SystemExit, match="online_quant_config"):
+        race.check_running_server(info | {"config": {"online_quant_config": {"global_quant_config": "fp8"}}})
