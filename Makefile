@@ -75,7 +75,7 @@ EXTRAS = $(BIN)/python -c "import sys, tomllib; project = tomllib.load(open('pyp
 	$(EXTRAS) dev remote-code > $@.txt
 	$(PIP) -r $@.txt
 	@# The tests' oracle for its own layouts. It asks for a newer torch than ours, and must not replace a ROCm build.
-	$(PIP) --no-deps compressed-tensors loguru
+	$(PIP) --no-deps compressed-tensors==0.21.0 loguru==0.8.0
 	$(BIN)/python $(call HAS,triton) || $(PIP) triton
 	$(BIN)/python $(call HAS,mooncake) || $(PIP) mooncake-transfer-engine-non-cuda || echo "Mooncake's tests will skip."
 	touch $@
