@@ -13,6 +13,12 @@ from atomlike import hub
 from atomlike.errors import ConfigError
 from atomlike.models.config_fields import ConfigFields
 
+# Dummy experts are stacks, while a checkpoint's patterns may name the modules of single experts.
+_IN_ONE_EXPERT = {
+    "gate_up_proj": ("0.gate_up_proj", "0.gate_proj", "0.w1"),
+    "down_proj": ("0.down_proj", "0.w2"),
+}
+
 
 @dataclass(frozen=True)
 class Quantization:
@@ -33,6 +39,9 @@ class Quantization:
     symmetric: bool = True  # whether every zero point is 8
     act_order: bool = False  # whether `g_idx` gives each input's group
 
+    def has_format(self, format: str) -> bool:
+        return format in (self.format, *(scheme.format for _, scheme in self.schemes))
+
     def scheme_of(self, module: str) -> "Quantization | None":
         """Returns how `module` is quantized, or None if it is not."""
         if any(_matches(pattern, module) for pattern in self.skipped):
@@ -48,9 +57,16 @@ class Quantization:
 
 
 def _matches(pattern: str, module: str) -> bool:
-    if pattern.startswith("re:"):
-        return re.match(pattern[3:], module) is not None
-    return fnmatchcase(f".{module}.", f"*.{text_model_name(pattern)}.*")
+    block, _, stack = module.partition(".experts.")
+    names = [module, *(f"{block}.experts.{name}" for name in _IN_ONE_EXPERT.get(stack, ()))]
+    if not pattern.startswith("re:"):
+        return any(fnmatchcase(f".{name}.", f"*.{text_model_name(pattern).strip('.')}.*") for name in names)
+    if "language_model" in pattern:  # A multimodal checkpoint has this before or after "model.".
+        names = [
+            *(f"language_model.{name}" for name in names),
+            *(name.replace("model.", "model.language_model.", 1) for name in names),
+        ]
+    return any(re.match(pattern[3:], name) for name in names)
 
 
 def text_model_name(name: str) -> str:
@@ -220,7 +236,10 @@ def _compressed_tensors(section: ConfigFields) -> Quantization:
     ]
     if not schemes and stated == "pack-quantized":
         section.refuse("config_groups", "at least one group")
-    return _mixed(schemes or [("*", Quantization(_COMPRESSED_FORMATS[stated]))], section)
+    # A target may also be the name of a class, which does not say what modules it covers.
+    names_a_class = any(re.fullmatch(r"[A-Z]\w*", target) for target, _ in schemes)
+    mixed = _mixed(schemes or [("*", Quantization(_COMPRESSED_FORMATS[stated]))], section)
+    return replace(mixed, only_listed=not names_a_class)
 
 
 def _packed_int4(weights: ConfigFields) -> Quantization:

@@ -1,6 +1,8 @@
 """One matrix in each 4-bit layout, held to what the layout's own library makes of the same tensors."""
 
+import importlib.util
 import json
+import os
 
 import pytest
 import torch
@@ -105,7 +107,10 @@ def test_the_values_are_those_that_the_library_gave(tmp_path, library):
     ],
 )
 def test_what_compressed_tensors_packs_has_the_values_that_it_unpacks(tmp_path, config):
-    pytest.importorskip("compressed_tensors")
+    if importlib.util.find_spec("compressed_tensors") is None:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(
+            "compressed-tensors is not installed"
+        )
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationScheme
 
@@ -192,11 +197,19 @@ def test_each_tensor_that_is_missing_or_damaged_is_named(tmp_path, name):
     ("written", "stated", "extra", "message"),
     [
         (AWQ, GPTQ, {}, r"m\.qweight has shape"),
-        (AWQ, None, {}, r"m\.qweight holds packed integers, but config.json names no such format"),
+        (AWQ, None, {}, r"m\.qweight holds packed integers, but config.json names no .*--hf-overrides"),
         (AWQ, AWQ | {"group_size": 16}, {}, r"m\.qzeros has shape"),
         (compressed(), AWQ, {}, r"has m\.weight_packed, but config.json implies m\.qweight"),
         (GPTQ, GPTQ, {"B": torch.ones(1)}, r"m\.B has Marlin's layout"),
         (MODELOPT, MODELOPT, {"pre_quant_scale": torch.ones(K)}, r"m\.pre_quant_scale has a scale for each"),
+        (
+            compressed(),
+            compressed(),
+            {"weight_chan_scale": torch.ones(N)},
+            r"m\.weight_chan_scale is not supp",
+        ),
+        (GPTQ, GPTQ, {"bias": torch.eye(N)[-1]}, r"m\.bias is not supported"),
+        (MODELOPT, MODELOPT, {"lora_A.weight": torch.zeros(K)}, r"m\.lora_A\.weight is not supported"),
     ],
 )
 def test_tensors_of_another_layout_are_refused(tmp_path, written, stated, extra, message):
@@ -230,3 +243,43 @@ def test_a_setting_that_is_not_supported_is_named(config, key, value):
     with pytest.raises(ConfigError) as refusal:
         read_quantization(ConfigFields({"quantization_config": config}))
     assert f".{key} is {json.dumps(value)}; supported: " in str(refusal.value)
+
+
+@pytest.mark.parametrize("config", [GPTQ, MODELOPT])
+def test_tensors_that_change_no_result_are_passed_over(tmp_path, config):
+    stored, values = encode(config, N, K)
+    extra = {end: torch.ones(()) for end in ("input_scale", "output_scale", "k_scale", "v_scale")}
+    matrix = opened(tmp_path, config, stored | extra | {"bias": torch.zeros(N)})
+    torch.testing.assert_close(whole(matrix).dense(), values, rtol=1e-6, atol=0)
+
+
+def test_beside_fp8_only_a_zero_point_that_is_not_zero_is_refused(tmp_path):
+    config = {"quant_method": "fp8"}
+    stored = {"weight": torch.ones(N, K).to(torch.float8_e4m3fn), "weight_scale": torch.ones(())}
+    stored |= {"weight_zero_point": torch.zeros((), dtype=torch.int8), "unknown": torch.ones(1)}
+    assert torch.equal(whole(opened(tmp_path, config, stored)).dense(), torch.ones(N, K))
+    with pytest.raises(ConfigError, match=r"m\.weight_zero_point is not supported"):
+        opened(tmp_path, config, stored | {"weight_zero_point": torch.ones((), dtype=torch.int8)})
+
+
+@pytest.mark.parametrize(
+    ("pattern", "matched"),
+    [
+        (r"re:.*mlp\.experts.*", [False, True, True]),
+        (r"re:.*experts\.\d+\.(gate|up)_proj$", [False, True, False]),
+        (r"re:.*experts\.\d+\.w2$", [False, False, True]),
+        ("model.layers.3.self_attn.", [True, False, False]),
+        (r"re:language_model\.model\.layers\.3\.self_attn", [True, False, False]),
+        (r"re:model\.language_model\.layers\.3\.mlp", [False, True, True]),
+    ],
+)
+def test_which_dummy_weights_a_checkpoints_pattern_covers(pattern, matched):
+    def quantized(config):
+        quantization = read_quantization(ConfigFields({"quantization_config": config}))
+        modules = ("self_attn.q_proj", "mlp.experts.gate_up_proj", "mlp.experts.down_proj")
+        return [quantization.scheme_of(f"model.layers.3.{module}") is not None for module in modules]
+
+    listed = compressed()
+    listed["config_groups"]["group_0"]["targets"] = [pattern]
+    assert quantized(listed) == matched
+    assert quantized(AWQ | {"modules_to_not_convert": [pattern]}) == [not each for each in matched]

@@ -132,3 +132,11 @@ def test_a_damaged_update_is_refused_before_anything_is_written(tmp_path):
         state = rank.run(stage_tensors((tensors | {name: scales}).items(), tmp_path / "staged"))
         assert cause in state.error and state.lost_weights is None
     assert rank.outputs() == before
+
+
+def test_ranks_get_equal_shares_of_large_groups():
+    overrides = {"intermediate_size": 768, "quantization_config": AWQ | {"group_size": 128}}
+    folder, settings = small("qwen2"), {"load_dummy": True, "hf_overrides": overrides}
+    downs = [matrices(load(folder, Shard(group), **settings))[-1] for group in ThreadGroup.of(4)]
+    assert [(each.format, each.k) for each in downs] == [(INT4, 192)] * 4
+    assert_close(logprobs(folder, backend="cpu", tp=4, **settings), logprobs(folder, **settings))

@@ -213,3 +213,23 @@ def test_the_fingerprint_has_what_changes_the_math_and_not_how_it_is_spelled():
 def test_a_setting_that_cannot_work_is_refused_by_name(online, message):
     with pytest.raises(ConfigError, match=message):
         make_config(model="m", online_quant_config=online)
+
+
+def test_mxfp4_only_names_the_format_of_a_checkpoint_that_has_it(caplog):
+    folder = small("qwen3_moe")
+    settings = {"load_dummy": True, "hf_overrides": {"quantization_config": {"quant_method": "mxfp4"}}}
+    named = settings | {"quantization": "mxfp4"}
+    assert load(folder, **named).weight_formats == load(folder, **settings).weight_formats
+    assert caplog.messages == ["--quantization mxfp4 has no effect: the checkpoint is already MXFP4"]
+    configs = [make_config(model=folder, **each) for each in (settings, named)]
+    assert len({open_checkpoint(config).fingerprint for config in configs}) == 1
+    assert len({footprint(read_config(config), config, "float32").weight_bytes for config in configs}) == 1
+
+
+def test_a_format_for_matrices_that_are_never_rounded_gets_a_warning(caplog):
+    idle = ["*embed_tokens", "*.kv_b_proj", "*.mlp.gate"]
+    layers = dict.fromkeys([*idle, "*_b_proj", "lm_head"], "int8")
+    load(small("deepseek_v3"), online_quant_config={"layer_quant_config": layers})
+    assert caplog.messages == [
+        f"--online-quant-config: only matrices that are never rounded match {', '.join(idle)}"
+    ]

@@ -117,7 +117,8 @@ def _expert_openers(
         )
 
     def stacked(name: str, n: int, k: int) -> OpenExpert:
-        matrix = source.matrix(f"{prefix}.{name}", (spec.num_experts, n, k), transposed=names.transposed)
+        shape = (spec.num_experts, n, k)
+        matrix = source.matrix(f"{prefix}.{name}", shape, transposed=names.transposed, has_bias=spec.bias)
         bias = source.bias(f"{prefix}.{name}", (spec.num_experts, n)) if spec.bias else None
         return Projection(module, matrix, bias).expert
 

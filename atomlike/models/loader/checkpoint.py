@@ -72,12 +72,20 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint:
         has_lm_head=has_lm_head,
         pooling=_pooling(folder, required=not has_lm_head),
         dtype=resolve_dtype(spec, config, tensors),
-        quantization=config.quantization,
+        quantization=_quantization(spec, config),
         online_quant=read_online_quant(config.online_quant_config),
         activation_dtype=config.activation_dtype,
         eos_token_ids=tuple(token for token in dict.fromkeys(eos) if 0 <= token < spec.vocab_size),
         tensors=tensors,
     )
+
+
+def _quantization(spec: ModelSpec, config: EngineConfig) -> str | None:
+    """On an MXFP4 checkpoint, other engines' `--quantization mxfp4` only names the format."""
+    stored = spec.quantization
+    if config.quantization == "mxfp4" and stored and stored.has_format("mxfp4"):
+        return None
+    return config.quantization
 
 
 def _has_lm_head(spec: ModelSpec, tensors: Mapping[str, TensorEntry] | None, folder: Path) -> bool:
@@ -106,7 +114,7 @@ def dummy_checkpoint(config_json: Mapping[str, Any], config: EngineConfig) -> Ch
         spec=spec,
         config_json=config_json,
         dtype=resolve_dtype(spec, config),
-        quantization=config.quantization,
+        quantization=_quantization(spec, config),
         online_quant=read_online_quant(config.online_quant_config),
         activation_dtype=config.activation_dtype,
     )

@@ -50,7 +50,13 @@ class DummyWeights:
         return self.tensor(f"{module}.bias", shape)
 
     def matrix(
-        self, module: str, shape: Shape, *, transposed: bool = False, unquantized: bool = False
+        self,
+        module: str,
+        shape: Shape,
+        *,
+        transposed: bool = False,
+        unquantized: bool = False,
+        has_bias: bool = False,
     ) -> StoredMatrix:
         scheme = None if unquantized or not self._quantization else self._quantization.scheme_of(module)
         if scheme is None or shape[-1] % _INPUT_MULTIPLES[scheme.format]:

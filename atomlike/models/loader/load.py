@@ -46,6 +46,8 @@ def load_decoder(checkpoint: Checkpoint, config: EngineConfig, ops: Ops, shard: 
     verbose = ops.device.type != "meta" and shard.rank == 0 and shard.pp_rank == 0
     if verbose and spec.has_vision:
         logger.info("skipping the vision tower of %s: this server takes text only", spec.architecture)
+    if verbose and config.quantization == "mxfp4" and checkpoint.quantization is None:
+        logger.warning("--quantization mxfp4 has no effect: the checkpoint is already MXFP4")
     if verbose and checkpoint.online_quant.patterns:
         _warn_of_unmatched_patterns(checkpoint)
     reader = WeightReader(checkpoint, ops, shard)
@@ -98,8 +100,15 @@ def _warn_of_unmatched_patterns(checkpoint: Checkpoint) -> None:
     reader = WeightReader(shapes, Ops(torch.device("meta"), torch.float32, {}), Shard())
     for load_part in decoder_parts(spec, Shard()).values():
         load_part(reader)
-    if unmatched := checkpoint.online_quant.unmatched({*reader.modules, EMBEDDING, LM_HEAD}):
+    online = checkpoint.online_quant
+    if unmatched := online.unmatched({*reader.modules, EMBEDDING, LM_HEAD}):
         logger.warning("--online-quant-config: no matrix of the model matches %s", ", ".join(unmatched))
+    if idle := [
+        each for each in online.unmatched(reader.roundable) if each not in (*unmatched, *online.excluded)
+    ]:
+        logger.warning(
+            "--online-quant-config: only matrices that are never rounded match %s", ", ".join(idle)
+        )
 
 
 def _layer_range(spec: ModelSpec, shard: Shard) -> range:

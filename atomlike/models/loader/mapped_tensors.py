@@ -1,7 +1,9 @@
 """Maps a checkpoint's tensors into memory, each separately, so that it is unmapped with its last view."""
 
 import mmap
+from bisect import bisect_left
 from collections.abc import Mapping
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -22,6 +24,23 @@ class MappedTensors:
 
     def find(self, module: str, *suffixes: str) -> str | None:
         return next((module + suffix for suffix in suffixes if module + suffix in self.entries), None)
+
+    def unread(self, module: str) -> list[str]:
+        """The names of the module's tensors that have not been mapped."""
+        start, stop = (bisect_left(self._sorted_names, module + end) for end in "./")  # "/" follows "."
+        return [name for name in self._sorted_names[start:stop] if name not in self.names_read]
+
+    @cached_property
+    def _sorted_names(self) -> list[str]:
+        return sorted(self.entries)
+
+    def is_zero(self, name: str) -> bool:
+        """Whether all of the tensor's bytes are 0. It may have any dtype."""
+        entry = self.entry(name)
+        self.names_read.add(name)
+        with entry.path.open("rb") as file:
+            file.seek(entry.start)
+            return not file.read(entry.end - entry.start).strip(b"\0")
 
     def entry(self, name: str) -> TensorEntry:
         if name not in self.entries:

@@ -56,6 +56,7 @@ class WeightReader:
         self.bytes_by_use: Counter[WeightUse] = Counter()
         self.rotaries: dict[RopeSpec, RotaryEmbedding] = {}
         self.modules: set[str] = set()  # the names of the projections that have been read
+        self.roundable: set[str] = set()  # those of them that can be quantized while they load
         self._placed: list[tuple[Weight | Tensor, str]] = []
         self._quantization, self._online_quant = checkpoint.quantization, checkpoint.online_quant
         self._meta = ops.device.type == "meta"
@@ -81,6 +82,8 @@ class WeightReader:
         stored, online = opened.matrix.weight, self._online_format(opened)
         group = stored.group if stored.g_idx is None else 0
         format, group = (online.format, online.group) if online else (stored.format, group)
+        if format is INT4 and group:  # A cut inside a group gives finer groups, which have the same values.
+            group = math.gcd(group, 32)
         # FP8's blocks are large, and its kernels take smaller groups as well, so balance comes first there.
         return self.shard.aligned_slice(stored.k, 1 if format is FP8 else group or 1)
 
@@ -88,7 +91,7 @@ class WeightReader:
         self, module: str, n: int, k: int, bias: bool = False, *, unquantized: bool = False
     ) -> Projection:
         """`unquantized` marks a module that quantized checkpoints leave alone, as dummy weights then do."""
-        matrix = self.source.matrix(module, (n, k), unquantized=unquantized)
+        matrix = self.source.matrix(module, (n, k), unquantized=unquantized, has_bias=bias)
         return Projection(module, matrix, self.source.bias(module, (n,)) if bias else None)
 
     def linear(self, opened: Projection) -> LinearLayer:
@@ -153,6 +156,8 @@ class WeightReader:
         `inputs` selects columns, and then only the rank that has the first column adds the bias.
         """
         stored, online = opened.matrix.weight, None if unquantized else self._online_format(opened)
+        if not unquantized:
+            self.roundable.add(opened.module)
         weight = self._read(opened, inputs, online)
         if stored.scale is None and online is None:
             weight = Weight.plain(weight.data.to(self.dtype))

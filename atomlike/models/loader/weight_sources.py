@@ -3,6 +3,7 @@
 They return views, which cost nothing until a part of them is copied.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Protocol
 
@@ -17,6 +18,7 @@ from atomlike.models.loader.mapped_tensors import FLOATS, MappedTensors, Shape, 
 from atomlike.models.loader.safetensors_index import TensorEntry
 from atomlike.models.loader.stored_matrix import StoredMatrix
 from atomlike.models.quantization import Quantization
+from atomlike.ops.formats import INT4, NVFP4
 from atomlike.ops.weights import Weight
 
 # What follows a module's name in the names of its weight and of its scales, in the formats that are read.
@@ -28,6 +30,12 @@ _UNSUPPORTED = {
     ".B": "Marlin's layout",
     ".B_24": "Marlin's sparse layout",
 }
+# These may lie beside a quantized matrix, and do not affect its values. Most describe how another engine
+# would round the activations or the KV cache.
+_NOT_OF_THE_MATRIX = re.compile(
+    r"(input|output|[qkv]|kv)_(global_scale|scale|zero_point)|[kv]_bias"
+    r"|(input|output)_quantizer\.(_amax|scale|zero_point)|weight_shape|e_score_correction_bias"
+)
 
 
 class WeightSource(Protocol):
@@ -40,12 +48,19 @@ class WeightSource(Protocol):
     def bias(self, module: str, shape: Shape) -> Tensor: ...
 
     def matrix(
-        self, module: str, shape: Shape, *, transposed: bool = False, unquantized: bool = False
+        self,
+        module: str,
+        shape: Shape,
+        *,
+        transposed: bool = False,
+        unquantized: bool = False,
+        has_bias: bool = False,
     ) -> StoredMatrix:
         """Returns a weight of shape [n, k] or [num_experts, n, k].
 
         `transposed` says that an unquantized weight is stored with its last two axes swapped. `unquantized`
         marks a module that quantized checkpoints leave alone; only dummy weights need to be told.
+        `has_bias` says that the caller reads the module's bias too.
         """
 
     def are_equal(self, module: str, other: str) -> bool:
@@ -85,7 +100,13 @@ class SafetensorsWeights:
         return self.tensor(self._tensors.find(module, ".bias", "_bias") or f"{module}.bias", shape)
 
     def matrix(
-        self, module: str, shape: Shape, *, transposed: bool = False, unquantized: bool = False
+        self,
+        module: str,
+        shape: Shape,
+        *,
+        transposed: bool = False,
+        unquantized: bool = False,
+        has_bias: bool = False,
     ) -> StoredMatrix:
         tensors, quantization, (*stack, n, k) = self._tensors, self._quantization, shape
         if extra := tensors.find(module, *_UNSUPPORTED):
@@ -97,9 +118,12 @@ class SafetensorsWeights:
         if name.endswith(".qweight") or (dtype == "I32" and name.endswith("_packed")):
             if not int4:
                 raise ConfigError(
-                    f"tensor {name} holds packed integers, but config.json names no such format"
+                    f"tensor {name} holds packed integers, but config.json names no such format. If its "
+                    "settings are in quantize_config.json (GPTQ) or quant_config.json (AWQ), give them with "
+                    """--hf-overrides '{"quantization_config": {"quant_method": "gptq", "bits": 4, ...}}', """
+                    'or with "awq" as the method'
                 )
-            return open_int4(tensors, module, name, shape, int4)
+            return self._complete(open_int4(tensors, module, name, shape, int4), module, has_bias)
         if dtype in FLOATS:
             if scale_name:
                 raise ConfigError(f"tensor {name} has a scale but is {dtype}, not quantized")
@@ -111,8 +135,27 @@ class SafetensorsWeights:
             usual = f"{module}.weight_scale"
             raise ConfigError(f"{name} is quantized, but the checkpoint has no {usual} or {usual}_inv")
         if dtype == "U8":
-            return open_fp4(tensors, module, name, scale_name, shape)
-        return open_fp8(tensors, name, scale_name, shape, (quantization and quantization.block) or (128, 128))
+            return self._complete(open_fp4(tensors, module, name, scale_name, shape), module, has_bias)
+        block = (quantization and quantization.block) or (128, 128)
+        return self._complete(open_fp8(tensors, name, scale_name, shape, block), module, has_bias)
+
+    def _complete(self, matrix: StoredMatrix, module: str, has_bias: bool) -> StoredMatrix:
+        """Returns `matrix`, unless the module has a tensor that was not read and may change its results.
+
+        INT4 and NVFP4 have many variants, so any unknown tensor counts. In FP8 and MXFP4, a zero point does.
+        """
+        for name in self._tensors.unread(module):
+            end = name.removeprefix(f"{module}.")
+            if matrix.weight.format not in (INT4, NVFP4) and end != "weight_zero_point":
+                continue
+            if _NOT_OF_THE_MATRIX.fullmatch(end) or (has_bias and end == "bias"):
+                continue
+            # Old releases of AutoGPTQ save a bias of zeros for every module.
+            if end not in ("bias", "weight_zero_point") or not self._tensors.is_zero(name):
+                raise ConfigError(
+                    f"tensor {name} is not supported beside this model's {matrix.weight.format} weights"
+                )
+        return matrix
 
     def _weight_name(self, module: str) -> str:
         """If there is none, this is the name that the module's other tensors imply."""
@@ -138,7 +181,13 @@ class OverlaidWeights:
         return self.tensor(f"{module}_bias" if f"{module}_bias" in self._stored else f"{module}.bias", shape)
 
     def matrix(
-        self, module: str, shape: Shape, *, transposed: bool = False, unquantized: bool = False
+        self,
+        module: str,
+        shape: Shape,
+        *,
+        transposed: bool = False,
+        unquantized: bool = False,
+        has_bias: bool = False,
     ) -> StoredMatrix:
         source = self._stored if self._stored.has(module) else self._dummy
-        return source.matrix(module, shape, transposed=transposed, unquantized=unquantized)
+        return source.matrix(module, shape, transposed=transposed, unquantized=unquantized, has_bias=has_bias)
