@@ -132,6 +132,9 @@ EMULATE = Switch(
 CPU_ISA = Switch(
     "CPU_ISA", "auto", _one_of("auto", "avx512", "avx2", "portable"), "which build of the CPU kernels runs"
 )
+CPU_12_BIT = Switch(
+    "CPU_12_BIT", "1", _flag, "hold bfloat16 weights in 12 bits on a CPU, without loss; 0: in 16 bits"
+)
 
 SWITCHES: dict[str, Switch[Any]] = {s.name: s for s in list(globals().values()) if isinstance(s, Switch)}
 

@@ -32,7 +32,12 @@ def describe_cpu() -> str:
 
 
 def numa_nodes(root: Path = Path("/")) -> dict[int, set[int]]:
-    """The CPUs that this process may use, by NUMA node. A node that has none of them is left out."""
+    """The CPUs that this process may use, by NUMA node. A node that has none of them is left out.
+
+    There are none if the process has been given a memory policy, as by `numactl`, since that should stand.
+    """
+    if _text(root / "proc/self/numa_maps").split()[1:2] != ["default"]:
+        return {}
     allowed, nodes = os.sched_getaffinity(0), dict[int, set[int]]()
     for link in root.glob("sys/devices/system/node/node[0-9]*/cpu[0-9]*"):
         if (cpu := int(link.name.removeprefix("cpu"))) in allowed:

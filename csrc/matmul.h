@@ -17,7 +17,7 @@ struct Product {
   const float* bias;
   float* out;
   int64_t out_stride;
-  bool resumes = false;      // whether the sums go on from what is in `out`; only for float32 panels
+  bool resumes = false;      // whether the sums go on from what is in `out`; only for decoded panels
   float* rounded = nullptr;  // x as `weight.inputs`, in the order that its kernel wants; `Products` sets this
 };
 

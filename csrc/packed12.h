@@ -27,7 +27,7 @@ INLINE ColumnPairs unpack12(const char* block, Bytes table, const uint8_t* escap
   Bytes high[kParts];
   if (__builtin_expect(read<uint32_t>(block) == kEscaped, 0)) {
     const uint8_t* entry = escapes + int64_t(read<uint32_t>(block + 4)) * kBlockValues;
-    for (int ahead : {8, 12}) prefetch(entry + ahead * kBlockValues);  // the entries are in the panels' order
+    for (int ahead : {8, 12}) prefetch(entry + ahead * kBlockValues);  // later panels have later entries
     UNROLL for (int p = 0; p < kParts; ++p) high[p] = read<Bytes>(entry + p * sizeof(Bytes));
   } else {
     UNROLL for (int p = 0; p < kParts; ++p) high[p] = look_up(table, nibbles_of_32_bytes(block, p));

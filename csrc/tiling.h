@@ -63,7 +63,7 @@ inline Prefetch prefetch_share(const char* next, int64_t panel_bytes, int64_t by
   return {next + pass * share, Prefetch::never(), panel_bytes, (share + steps - 1) / steps};
 }
 
-// The shapes of tiles that keep at most kSums Vecs. They have up to kUsualRows rows, or up to kMostRows for a
+// The shapes of tiles that keep at most kSums Vecs. They have up to kUsualRows rows, or up to kTallRows for a
 // decode batch. A taller tile is narrower and a little slower, but there the pass that it saves is worth
 // more.
 template <int kSums, int kUsualRows, int kTallRows>
@@ -122,7 +122,7 @@ void multiply_in_place(const Product& p, int first, int end, const Tuning& tunin
       tile(p, row, panel,
            p.rows <= kFewRows ? prefetch_ahead(codes, panel, panels, Kernel::kStepBytes, tuning)
                               : prefetch_share(codes.at(panel + panels), codes.bytes, codes.bytes,
-                                               codes.bytes / Kernel::kStepBytes, pass, passes));
+                                               ceil_div(codes.bytes, Kernel::kStepBytes), pass, passes));
     });
   });
 }

@@ -177,7 +177,8 @@ class EngineLoop:
             num_tokens += batch.num_tokens
             num_pairs += sum(map(operator.mul, batch.query_lens, batch.start_positions))
         for_tokens = min(_DEADLINE_S + num_tokens * _DEADLINE_PER_TOKEN_S, _LONGEST_DEADLINE_S)
-        self._set_deadline(self._slowdown * (for_tokens + num_pairs * _DEADLINE_PER_PAIR_S))
+        for_more_steps = self._multi_step.limit_s if self._multi_step else 0
+        self._set_deadline(self._slowdown * (for_tokens + num_pairs * _DEADLINE_PER_PAIR_S) + for_more_steps)
 
     def _set_deadline(self, allowed_s: float) -> None:
         """A machine that has recently shown itself to be slower than that gets longer."""

@@ -18,14 +18,14 @@ _MAX_STEPS = 32  # more would save almost nothing, and would hold more blocks ah
 class MultiStep:
     def __init__(self, core: EngineCore, inputs: EngineInputs, link: FrontendLink, limit_s: float) -> None:
         """A plan gets the number of steps whose time comes nearest to `limit_s`."""
-        self._core, self._inputs, self._link, self._limit_s = core, inputs, link, limit_s
+        self._core, self._inputs, self._link, self.limit_s = core, inputs, link, limit_s
         self._step_s = math.inf  # how long the latest decode step took
         self.interrupts = PlanInterrupts(link.descriptors)
 
     def extend(self, batch: ScheduledBatch, now: float) -> None:
         """Let a batch that has just been built run several steps, if nothing would wait for them."""
         core, inputs = self._core, self._inputs
-        num_steps = round(min(self._limit_s / self._step_s, _MAX_STEPS))
+        num_steps = round(min(self.limit_s / self._step_s, _MAX_STEPS))
         if (
             num_steps < 2
             or batch.num_tokens > core.info.mono.max_rows
@@ -36,7 +36,7 @@ class MultiStep:
         ):
             return
         core.scheduler.add_steps(batch, num_steps)
-        self.interrupts.last_start[0] = now + self._limit_s - self._step_s / 2
+        self.interrupts.last_start[0] = now + self.limit_s - self._step_s / 2
 
     def end(self) -> None:
         """Make the running step its plan's last, because another thread has taken some input."""

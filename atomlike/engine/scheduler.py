@@ -167,8 +167,9 @@ class Scheduler:
             return
         if any(sequence.last_output_time is None for sequence in sequences):
             return  # a first token must not wait
-        # No sequence may take a block early that another will need sooner.
-        blocks_each = min([pool.num_free for pool in self.kv_cache.pools]) // len(sequences)
+        # No sequence may take a block early that another will need sooner. The pools may share their pages.
+        pools = self.kv_cache.pools
+        blocks_each = min([pool.num_free for pool in pools]) // (len(sequences) * len(pools))
         max_steps = min(max_steps, *[s.seq_group.max_len - s.num_tokens for s in sequences])
         for sequence, start in zip(sequences, batch.start_positions, strict=True):
             if sequence.fast_path_end < start + max_steps:

@@ -1,17 +1,20 @@
 """Choose the back ends for a device."""
 
 import importlib.util
+import logging
 
 import torch
 
 from atomlike import envs, machine
 from atomlike.errors import ConfigError
-from atomlike.ops.cpu import CpuBackend
+from atomlike.ops.cpu import CpuBackend, quantize
 from atomlike.ops.cpu.layout import Packer
 from atomlike.ops.cpu.numa import Placement, nodes_of_threads
 from atomlike.ops.device import acting_as, emulated_arch, wrong_build
 from atomlike.ops.ops import Backend, Ops, choose
 from atomlike.ops.reference import REFERENCE
+
+logger = logging.getLogger(__name__)
 
 
 def make_ops(
@@ -33,6 +36,7 @@ def make_ops(
         raise ConfigError(
             f"--activation-dtype {activation_dtype} is only for the CPU kernels; a GPU follows --dtype"
         )
+    quantize.set_num_threads(threads)
     if arch := emulated_arch(device):
         return Ops(device, dtype, choose(*_emulated_backends(arch, backend), REFERENCE))
     if device.type == "cuda" and (problem := wrong_build(device)):
@@ -42,10 +46,12 @@ def make_ops(
         if not on_cpu:
             raise ConfigError("ATOMLIKE_BACKEND=cpu needs --device cpu")
         native = CpuBackend(threads, envs.CPU_ISA.get())
+        if activation_dtype == "bfloat16" and dtype != torch.bfloat16:
+            logger.warning("--activation-dtype bfloat16 has no effect, because the weights are %s", dtype)
         nodes = machine.numa_nodes()
         thread_nodes = nodes_of_threads(nodes, threads, *on_host)
         placement = Placement(native, nodes, thread_nodes) if thread_nodes else None
-        packer = Packer(native, activation_dtype=activation_dtype, placement=placement)
+        packer = Packer(native, envs.CPU_12_BIT.get(), activation_dtype, placement)
         return Ops(device, activations, choose(native, REFERENCE), packer)
     if backend == "reference":
         return Ops(device, activations, choose(REFERENCE))

@@ -39,6 +39,12 @@ def test_mono_standard_chunked_cached_preempted_and_disaggregated_agree(family):
         assert answers(large_pool, prompts(0)) == alone
         assert large_pool.metric("prefill_tokens_computed_total") < 2 * computed  # so the cache was used
 
+        # Without logprobs a plan runs several steps. A longer prompt then reads the KV that those wrote.
+        ids = [answer[0] for answer in answers(large_pool, prompts(2), logprobs=None)]
+        assert ids == [answer[0] for answer in answers(small_pool, prompts(2))]
+        longer = prompts(2)[0] + ids[0]
+        assert answers(large_pool, longer, max_tokens=2) == answers(small_pool, longer, max_tokens=2)
+
         assert answers(small_pool, prompts(0)) == alone
         assert small_pool.metric("preemptions_total") > 0
         assert small_pool.metric("decode_steps_total", path="mono") == 0

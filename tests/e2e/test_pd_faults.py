@@ -150,7 +150,8 @@ def test_decode_recomputes_when_prefill_is_gone(model, connector, single):
 
 def test_a_replica_that_is_killed_mid_stream_costs_no_token(model, single):
     flags = ["--skip-tokenizer-init", "--num-kv-blocks", 1024]
-    with pd.running(pd.server(model, *flags), pd.server(model, *flags)) as replicas:
+    slowly = {"ATOMLIKE_MULTI_STEP_MS": "0"}  # so that the kill comes before the stream's end
+    with pd.running(*(pd.server(model, *flags, env=slowly) for _ in range(2))) as replicas:
         body = {name: LONG[name] for name in LONG.keys() - {"return_token_ids"}}
         with Service("route", "--worker", *(each.url for each in replicas)) as front:
             with opened(front, COMPLETIONS, body) as stream:

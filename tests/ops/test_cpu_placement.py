@@ -26,13 +26,15 @@ FOUR = {node: {2 * node, 2 * node + 1} for node in range(4)}
     [
         ({}, 4, 0, 1, []),
         ({0: {0, 1}}, 2, 0, 1, []),
-        (TWO, 4, 0, 1, [0, 0, 1, 1]),
+        (TWO, 6, 0, 1, [0, 0, 0, 1, 1, 1]),
+        (TWO, 4, 0, 1, []),
+        (TWO, 1, 1, 2, []),
         (TWO, 1, 0, 1, []),
         (TWO, 9, 0, 1, []),
         (TWO, 4, 1, 2, [1, 1, 1, 1]),
         (TWO, 2, 1, 4, [0, 0]),
         (TWO, 2, 2, 4, [1, 1]),
-        (TWO, 2, 2, 3, [0, 1]),
+        (TWO, 2, 2, 3, []),
         (FOUR, 4, 1, 2, [2, 2, 3, 3]),
         ({0: {0}, 2: {4, 5, 6}}, 4, 0, 1, [0, 2, 2, 2]),
     ],
@@ -45,7 +47,10 @@ def test_nodes_have_only_the_cpus_that_this_process_may_use(tmp_path):
     cpu = min(os.sched_getaffinity(0))
     for name in (f"node3/cpu{cpu}", "node3/cpulist", "node3/cpu9998", "node4/cpu9999"):
         (tmp_path / "sys/devices/system/node" / name).mkdir(parents=True)
-    assert machine.numa_nodes(tmp_path) == {3: {cpu}}
+    (tmp_path / "proc/self").mkdir(parents=True)
+    for policy, expected in (("default", {3: {cpu}}), ("interleave:0-1", {})):
+        (tmp_path / "proc/self/numa_maps").write_text(f"55d0c8a00000 {policy} file=/usr/bin/python\n")
+        assert machine.numa_nodes(tmp_path) == expected
 
 
 def test_a_weight_is_cut_between_nodes_as_the_threads_are():
@@ -70,20 +75,21 @@ def test_the_kernel_takes_the_placement_or_the_log_says_why_not(caplog):
         assert f"{packed.data.data_ptr():x} prefer:{node} " in Path("/proc/self/numa_maps").read_text()
 
 
-def test_a_node_that_refuses_weights_costs_one_warning(caplog):
-    backend = CpuBackend(1)
-    packer = Packer(backend, placement=Placement(backend, {900: {0}}, [900]))
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_node_that_refuses_weights_or_threads_costs_one_warning(caplog, threads):
+    backend = CpuBackend(threads)
+    packer = Packer(backend, placement=Placement(backend, {900: {9000}}, [900] * threads))
     for _ in range(2):
         assert packer(Weight.plain(torch.ones(1024, 1024))).dense().all()
     assert caplog.text.count("cannot be placed by NUMA node") == 1
 
 
-@pytest.mark.parametrize(("gain", "chosen"), [(1.1, 2048), (1.01, 8192)])
-def test_the_prefetch_distance_changes_only_for_a_clear_gain(monkeypatch, gain, chosen):
+@pytest.mark.parametrize(("seconds", "gain", "chosen"), [(1e-3, 1.1, 2048), (1e-3, 1.01, 8192), (1, 1.1, 8192)])
+def test_the_prefetch_distance_changes_only_for_a_clear_gain_that_is_quick_to_find(monkeypatch, seconds, gain, chosen):
     backend, now = CpuBackend(1), [0.0]
 
     def clock():
-        now[0] += 1 / gain if backend.thread_pool.tuning.prefetch_bytes == 2048 else 1
+        now[0] += seconds / (gain if backend.thread_pool.tuning.prefetch_bytes == 2048 else 1)
         return now[0]
 
     monkeypatch.setattr(tuning, "time", SimpleNamespace(perf_counter=clock))
@@ -99,6 +105,12 @@ def test_no_prefetch_distance_changes_a_product():
     for distance in tuning.PREFETCH_BYTES:
         ops.choices[calls.Linear][0].thread_pool.tuning.prefetch_bytes = distance
         assert ops.linear(x, weight).equal(expected)
+
+
+def test_twelve_bits_can_be_turned_off(monkeypatch):
+    monkeypatch.setenv("ATOMLIKE_CPU_12_BIT", "0")
+    ops = make_ops(torch.device("cpu"), torch.bfloat16, 1, "cpu")
+    assert ops.pack(Weight.plain(torch.ones(16, 64).bfloat16())).nbytes == 2 * 16 * 64
 
 
 def test_only_the_cpu_kernels_take_an_activation_dtype():

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from atomlike.errors import ConfigError
 from atomlike.models.loader.weight_transforms import as_stack, take_columns
 from atomlike.ops import calls
-from atomlike.ops.cpu import CpuBackend, quantize, supported_isas
+from atomlike.ops.cpu import CpuBackend, supported_isas
 from atomlike.ops.cpu.layout import Packer
 from atomlike.ops.cpu.quantize import quantize_searched
 from atomlike.ops.formats import INT4, INT4_COMPACT, INT8
@@ -89,6 +89,13 @@ def test_twelve_bits_take_under_four_fifths_and_any_update_fits(ops):
         packed.copy_from(Weight.plain(values))
         assert packed.dense().equal(values.float())
     assert packed.nbytes == size
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("rows", [1, 5, 30])
+def test_a_weight_may_have_one_input(ops, dtype, rows):
+    x, values = normal(rows, 1), normal(20, 1, seed=1).to(dtype)
+    assert ops.linear(x, ops.pack(Weight.plain(values))).equal(x * values.float().T)
 
 
 def rounded_to_int8(x, group):
@@ -207,7 +214,7 @@ def test_the_search_takes_awkward_rows_and_is_the_same_on_every_cpu(format, monk
     values[0], values[1], values[2], values[3, 70] = 0, 0.3, -values[2].abs(), torch.nan
     results = []
     for isa in supported_isas():
-        monkeypatch.setattr(quantize, "_backend", lambda isa=isa: CpuBackend(2, isa))
+        monkeypatch.setenv("ATOMLIKE_CPU_ISA", isa)
         results += [
             quantize_searched(each, format).dense() for each in (values, values.float().T.contiguous().T)
         ]

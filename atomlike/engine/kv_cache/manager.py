@@ -29,7 +29,8 @@ class KVCacheBlocks:
     def __init__(self, tables: list[BlockTable], states: StateBlocks | None, enable_caching: bool) -> None:
         self.tables = tables
         self.states = states
-        self.next_commit = 0  # with fewer computed tokens than this, no block fills up or leaves the window
+        # With fewer computed tokens than this, no block fills up or leaves the window, and no state is kept.
+        self.next_commit = 0
         self._enable_caching = enable_caching
 
     @property

@@ -27,7 +27,9 @@ def nodes_of_threads(nodes: Mapping[int, set[int]], threads: int, rank: int, ran
         first = rank * len(ids) // ranks
         ids = ids[first : first + max(1, len(ids) // ranks)]
     cpus = [node for node in ids for _ in nodes[node]]
-    if len(nodes) < 2 or not len(ids) <= threads <= len(cpus):
+    # Threads that one node could hold are left alone, since other servers may want the same node.
+    fewest = 2 if len(ids) == 1 else 1 + max((len(nodes[node]) for node in ids), default=0)
+    if len(nodes) < 2 or not fewest <= threads <= len(cpus):
         return []
     return [cpus[(2 * thread + 1) * len(cpus) // (2 * threads)] for thread in range(threads)]
 
@@ -36,9 +38,12 @@ class Placement:
     def __init__(self, backend: CpuBackend, nodes: Mapping[int, set[int]], thread_nodes: list[int]) -> None:
         self._native, self._threads_by_node = backend.native, Counter(thread_nodes)
         # Thread 0 is the caller's own, and whatever that starts later would inherit its CPUs.
-        for thread, node in list(enumerate(thread_nodes))[1:]:
-            backend.thread_pool.bind(thread, sorted(nodes[node]))
-        logger.info("threads by NUMA node: %s", dict(self._threads_by_node))
+        try:
+            for thread, node in list(enumerate(thread_nodes))[1:]:
+                backend.thread_pool.bind(thread, sorted(nodes[node]))
+            logger.info("threads by NUMA node: %s", dict(self._threads_by_node))
+        except RuntimeError as error:
+            self._give_up(error)
 
     def place(self, panels: Tensor) -> None:
         """Chooses the nodes of a tensor from `Slabs`, which nothing has written yet."""
@@ -52,6 +57,10 @@ class Placement:
         try:
             for node, start, end in zip(shares, cuts, cuts[1:], strict=False):
                 self._native.prefer_node(start, end - start, node)
-        except OSError as error:  # a container may forbid it
-            logger.warning("the weights cannot be placed by NUMA node (%s), so decoding may be slower", error)
-            self._threads_by_node = Counter()
+        except OSError as error:
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        """A container may forbid the system calls."""
+        logger.warning("the weights cannot be placed by NUMA node (%s), so decoding may be slower", error)
+        self._threads_by_node = Counter()

@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from atomlike import machine
+from atomlike import envs
 from atomlike.errors import ConfigError
 from atomlike.ops.cpu import CpuBackend
 from atomlike.ops.formats import INT4_COMPACT, INT8, WeightFormat
@@ -27,9 +27,18 @@ class _Quantize:
     group: int
 
 
-@functools.cache
-def _backend() -> CpuBackend:
-    return CpuBackend(machine.usable_cores())
+_num_threads = 1
+
+
+def set_num_threads(threads: int) -> None:
+    """Weights are rounded on the CPU whichever device will hold them, so this is a setting of the process."""
+    global _num_threads
+    _num_threads = threads
+
+
+@functools.lru_cache(maxsize=1)
+def _backend(threads: int, isa: str) -> CpuBackend:
+    return CpuBackend(threads, isa)
 
 
 def quantize_searched(values: Tensor, format: WeightFormat) -> Weight:
@@ -41,5 +50,6 @@ def quantize_searched(values: Tensor, format: WeightFormat) -> Weight:
     scale = torch.empty(n, -(-k // group), dtype=torch.bfloat16, device=device)
     if not values.is_meta:
         rows = values if values.stride(-1) == 1 else values.contiguous()
-        _backend().thread_pool.run_one(_Quantize(rows, codes, scale, group))
+        pool = _backend(_num_threads, envs.CPU_ISA.get()).thread_pool
+        pool.run_one(_Quantize(rows, codes, scale, group))
     return Weight(format, codes, n, k, scale, group, int8_inputs=True)

@@ -15,6 +15,7 @@ PREFETCH_BYTES = (0, 2048, 4096, 8192, 16384)
 _LEAST_BYTES = 64 << 20  # fewer weights than this stay in the CPU's caches
 _MOST_BYTES = 256 << 20
 _ROUNDS = 6
+_MOST_SECONDS = 0.5
 _LEAST_GAIN = 1.02  # a smaller one may be noise
 
 logger = logging.getLogger(__name__)
@@ -25,10 +26,14 @@ def tune_prefetch(backend: CpuBackend, weights: Iterable[Weight]) -> None:
     if sum(call.weight.data.nbytes for call in products) < _LEAST_BYTES:
         return
     pool, program = backend.thread_pool, backend.program(products)
+    pool.run(program, 1)  # the first run is slower, and would count against the default
     default = pool.tuning.prefetch_bytes
     seconds = dict.fromkeys((default, *PREFETCH_BYTES), math.inf)
+    deadline = time.perf_counter() + _MOST_SECONDS
     for distance in _ROUNDS * list(seconds):
         pool.tuning.prefetch_bytes, started = distance, time.perf_counter()
+        if started > deadline:
+            break
         pool.run(program, 1)
         seconds[distance] = min(seconds[distance], time.perf_counter() - started)
     seconds[default] /= _LEAST_GAIN
