@@ -13,12 +13,13 @@ struct FloatKernel {
   static constexpr int kStepBytes = D::kStepBytes;
 
   template <int kRows, int kPanels>
-  static void tile(const Product& p, int row, int panel, const Prefetch& wanted) {
-    Prefetch ahead = {wanted.next, wanted.turn, wanted.panel_bytes, wanted.step};
+  static void tile(const Product& p, int row, int panel, int spacing, const Prefetch& wanted) {
+    const PanelSet strip = {panel, kPanels, kRows <= kFewRows ? spacing : 1};
+    Prefetch ahead = {wanted.next, wanted.panel_bytes, wanted.step, wanted.to_l1};
     if (kRows > kFewRows) prefetch_outputs<kRows, kPanels>(p, row, panel);
     const Weight& w = p.weight;
     const D decoder(w);
-    const int64_t x_stride = p.x_stride, panel_bytes = w.codes.bytes;
+    const int64_t x_stride = p.x_stride, panel_bytes = strip.spacing * w.codes.bytes;
     const float* x = p.x + row * x_stride;
     const char* codes = w.codes.at(panel);
     Vec sums[kRows][kPanels] = {};
@@ -47,10 +48,9 @@ struct FloatKernel {
     walk_columns<D::kStep>(
         0, w.k, w.group,
         [&](int g)
-            INLINED { UNROLL for (int j = 0; j < kPanels; ++j) scales[j] = D::scales(w, panel + j, g); },
+            INLINED { UNROLL for (int j = 0; j < kPanels; ++j) scales[j] = D::scales(w, strip[j], g); },
         [&]() INLINED {
-          if (kRows <= kFewRows) ahead.turn_if_due<kPanels>();
-          ahead.fetch<kPanels, kRows <= kFewRows || !D::kOnlyLoads ? ceil_div(kStepBytes, 64) : 1>();
+          ahead.fetch<kRows, kPanels, kRows <= kFewRows || !D::kOnlyLoads ? ceil_div(kStepBytes, 64) : 1>();
           add_columns(0, std::integral_constant<int, D::kStep>());
           next_step();
         },
@@ -58,7 +58,7 @@ struct FloatKernel {
           add_columns(k % D::kStep, std::integral_constant<int, 1>());
           if ((k + 1) % D::kStep == 0) next_step();
         });
-    store_tile(p, row, panel, sums);
+    store_tile(p, row, strip, sums);
   }
 };
 
@@ -96,7 +96,7 @@ INLINE void decode(const D& decoder, const Weight& w, int panel, int first, int 
 // Decodes a chunk of a strip at a time, and multiplies all rows by it while the next strip is prefetched. The
 // values and their order are the same as in place, and so the sums are too.
 template <class D>
-void multiply_decoded(const Product& p, int first, int end, Scratch& scratch) {
+void multiply_decoded(const Product& p, PanelSet panels, Scratch& scratch) {
   using Kernel = Full<typename D::Decoded>;
   constexpr int kColumnFloats = D::Decoded::kStepBytes / D::Decoded::kStep / sizeof(float);
   const Weight& w = p.weight;
@@ -104,19 +104,20 @@ void multiply_decoded(const Product& p, int first, int end, Scratch& scratch) {
   const int most_columns = kDecodedFloats / kColumnFloats / Kernel::Shapes::strip_panels(p.rows);
   const int chunk = ceil_div(ceil_div(w.k, ceil_div(w.k, most_columns)), 8) * 8;
   float* decoded = scratch.floats(kDecodedFloats);
-  each_strip<Kernel>(p.rows, first, end, [&](int panel, int panels) {
-    const int column = panel * kLanes, n = std::min(w.n - column, panels * kLanes);
+  each_strip<Kernel>(p.rows, panels, [&](PanelSet strip) {
+    const int panel = strip.first, width = strip.count;
+    const int column = panel * kLanes, n = std::min(w.n - column, width * kLanes);
     for (int k = 0; k < w.k; k += chunk) {
       const int count = std::min(chunk, w.k - k);
-      for (int j = 0; j < panels; ++j)
+      for (int j = 0; j < width; ++j)
         decode(decoder, w, panel + j, k, k + count, decoded + j * chunk * kColumnFloats);
       const float* bias = p.bias && k + count == w.k ? p.bias + column : nullptr;
       Product part = {p.x + k, p.x_stride,     p.rows,      Weight(decoded, n, count, chunk * kColumnFloats),
                       bias,    p.out + column, p.out_stride};
       part.resumes = k > 0;
-      const char* next = w.codes.at(panel + panels) + k / D::kStep * D::kStepBytes;
-      each_pass<Kernel>(p.rows, panels, [&](auto tile, int row, int pass, int passes) {
-        tile(part, row, 0,
+      const char* next = w.codes.at(panel + width) + k / D::kStep * D::kStepBytes;
+      each_pass<Kernel>(p.rows, width, [&](auto tile, int row, int pass, int passes) {
+        tile(part, row, 0, 1,
              prefetch_share(next, w.codes.bytes, count * D::kStepBytes / D::kStep,
                             ceil_div(count, D::Decoded::kStep), pass, passes));
       });
@@ -131,10 +132,10 @@ int strip_panels(int rows) {
 }
 
 template <class D>
-void multiply(const Product& p, int first, int end, const Tuning& tuning, Scratch& scratch) {
+void multiply(const Product& p, PanelSet panels, const Tuning& tuning, Scratch& scratch) {
   if constexpr (!D::kOnlyLoads)
-    if (p.rows > InPlace<D>::kRows) return multiply_decoded<D>(p, first, end, scratch);
-  multiply_in_place<InPlace<D>>(p, first, end, tuning);
+    if (p.rows > InPlace<D>::kRows) return multiply_decoded<D>(p, panels, scratch);
+  multiply_in_place<InPlace<D>>(p, panels, tuning);
 }
 
 template <class D>
@@ -169,12 +170,12 @@ void round_to_bf16(const Product& p, int row) {
 }
 
 template <class D>
-void multiply_pairs(const Product& product, int first, int end, const Tuning& tuning, Scratch& scratch) {
+void multiply_pairs(const Product& product, PanelSet panels, const Tuning& tuning, Scratch& scratch) {
   Product p = product;
   p.x = p.rounded;
   p.x_stride = pairs_per_row(p.weight);
   p.weight.k = p.weight.group = ceil_div(p.weight.k, 2);
-  multiply<InPairs<D>>(p, first, end, tuning, scratch);
+  multiply<InPairs<D>>(p, panels, tuning, scratch);
 }
 
 template <class D>
@@ -196,9 +197,10 @@ const ProductKernels& float_kernels(const Weight& weight) {
 
 void multiply_cached(const Product& p) {
   using Kernel = Full<Float32>;
-  each_strip<Kernel>(p.rows, 0, p.weight.panels(), [&](int panel, int panels) {
-    each_pass<Kernel>(p.rows, panels,
-                      [&](auto tile, int row, int, int) { tile(p, row, panel, Prefetch::nothing(p.x)); });
+  each_strip<Kernel>(p.rows, {0, p.weight.panels()}, [&](PanelSet strip) {
+    each_pass<Kernel>(p.rows, strip.count, [&](auto tile, int row, int, int) {
+      tile(p, row, strip.first, 1, Prefetch::nothing(p.x));
+    });
   });
 }
 

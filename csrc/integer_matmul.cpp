@@ -98,13 +98,14 @@ struct IntegerKernel {
   static constexpr int kStepsAtOnce = 8 / D::kStep;  // a group is a multiple of 8 inputs
 
   template <int kRows, int kPanels>
-  static void tile(const Product& p, int row, int panel, const Prefetch& wanted) {
+  static void tile(const Product& p, int row, int panel, int spacing, const Prefetch& wanted) {
+    const PanelSet strip = {panel, kPanels, kRows <= kFewRows ? spacing : 1};
     constexpr bool kManyPasses =
         kRows > kFewRows && kRows <= kTileRows;  // as a rule, and so little to prefetch
-    Prefetch ahead = {wanted.next, wanted.turn, wanted.panel_bytes, wanted.step};
-    if (kRows >= kFewRows) prefetch_outputs<kRows, kPanels>(p, row, panel);
+    Prefetch ahead = {wanted.next, wanted.panel_bytes, wanted.step, wanted.to_l1};
+    if (kRows >= kFewRows && strip.spacing == 1) prefetch_outputs<kRows, kPanels>(p, row, panel);
     const Weight& w = p.weight;
-    const int64_t panel_bytes = w.codes.bytes;
+    const int64_t panel_bytes = strip.spacing * w.codes.bytes;
     const char* codes = w.codes.at(panel);
     const auto* x = reinterpret_cast<const RoundedGroup<D>*>(p.rounded) + row;
     const int size = w.input_group, steps = unsigned(size) / D::kStep;
@@ -112,7 +113,7 @@ struct IntegerKernel {
     ScalesAndZeros scales[kPanels];
     for (int k = 0, g = 0, g_end = 0; k < w.k; k += size, x += p.rows) {
       if (k >= g_end) {
-        read_scales(w, panel, g++, scales);
+        read_scales(w, strip, g++, scales);
         g_end += w.group;
       }
       // The integer sums need the registers, and the compiler would rather spill those.
@@ -121,12 +122,11 @@ struct IntegerKernel {
       each_register<kRows, kPanels>([&](int i, int j, int q)
                                         INLINED { dots[i][j][q] = Words{} + x[i].offset; });
       const char* inputs = reinterpret_cast<const char*>(x->values);
-      if (kRows <= kFewRows) ahead.turn_if_due<kPanels>();
       if (kManyPasses) ahead.fetch_steps<kPanels>(steps);
       int left = steps;
       do {
         UNROLL for (int step = 0; step < kStepsAtOnce; ++step, codes += kStepBytes) {
-          if (!kManyPasses) ahead.fetch<kPanels, 1>();
+          if (!kManyPasses) ahead.fetch<kRows, kPanels, 1>();
           UNROLL for (int split = 0; split < D::kSplits; ++split, inputs += 4) {
             each_register<kRows, kPanels>([&](int i, int j, int q) INLINED {
               Words operand = D::operand(read<Words>(codes + j * panel_bytes + q * sizeof(Words)), split);
@@ -142,21 +142,22 @@ struct IntegerKernel {
         sums[i][j].part[q] = fma(dot, scales[j].scale.part[q] * x[i].scale, sums[i][j].part[q]);
       });
     }
-    store_tile(p, row, panel, sums);
+    store_tile(p, row, strip, sums);
   }
 
   // Here `zero` is how far the zero point lies below the centre. Only 4-bit codes need it.
   template <int kPanels>
-  INLINE static void read_scales(const Weight& w, int panel, int g, ScalesAndZeros (&scales)[kPanels]) {
-    const int64_t stride = w.scales.bytes;
+  INLINE static void read_scales(const Weight& w, PanelSet strip, int g, ScalesAndZeros (&scales)[kPanels]) {
+    const int64_t stride = strip.spacing * w.scales.bytes;
+    const int64_t to_next_strip = (strip.spacing == 1 ? kPanels : 1) * w.scales.bytes;
     if (w.scales.type == Type::kBFloat16) {  // as the formats of --quantization have them
-      const char* first = w.scales.at(panel, 2 * g);
+      const char* first = w.scales.at(strip.first, 2 * g);
       UNROLL for (int j = 0; j < kPanels; ++j) {
-        prefetch(first + (kPanels + j) * stride);
+        prefetch(first + j * stride + to_next_strip);
         scales[j].scale = widen_bf16(reinterpret_cast<const uint16_t*>(first + j * stride));
       }
     } else {
-      UNROLL for (int j = 0; j < kPanels; ++j) scales[j].scale = load_scales(w.scales, panel + j, g);
+      UNROLL for (int j = 0; j < kPanels; ++j) scales[j].scale = load_scales(w.scales, strip[j], g);
     }
     if (D::kBits != 4) return;
     if (w.zero_mask) {
@@ -165,7 +166,7 @@ struct IntegerKernel {
       });
     } else {
       UNROLL for (int j = 0; j < kPanels; ++j) scales[j].zero =
-          by_part([&](int q) { return to_floats(D::kCentre - zero_points<4>(w, panel + j, g, q)); });
+          by_part([&](int q) { return to_floats(D::kCentre - zero_points<4>(w, strip[j], g, q)); });
     }
   }
 };
@@ -189,22 +190,23 @@ void widen_panel(const Weight& w, int panel, float* to) {
 
 // For many rows it pays to widen a strip once. The integer sums are the same, and so the results are too.
 template <class D>
-void multiply_widened(const Product& p, int first, int end, Scratch& scratch) {
+void multiply_widened(const Product& p, PanelSet panels, Scratch& scratch) {
   using Kernel = IntegerKernel<typename D::Widened>;
   const Weight& w = p.weight;
   const int64_t panel_floats = 2 * w.codes.bytes / sizeof(float);
   float* widened = scratch.floats(kStripPanels * panel_floats);
   Product part = p;
   part.weight.codes = {reinterpret_cast<const char*>(widened), 2 * w.codes.bytes};
-  each_strip<Kernel>(p.rows, first, end, [&](int panel, int panels) {
-    for (int j = 0; j < panels; ++j) widen_panel<D>(w, panel + j, widened + j * panel_floats);
+  each_strip<Kernel>(p.rows, panels, [&](PanelSet strip) {
+    const int panel = strip.first, width = strip.count;
+    for (int j = 0; j < width; ++j) widen_panel<D>(w, panel + j, widened + j * panel_floats);
     part.weight.scales.data = w.scales.at(panel);
     part.weight.n = w.n - panel * kLanes;
     part.bias = p.bias ? p.bias + panel * kLanes : nullptr;
     part.out = p.out + panel * kLanes;
-    each_pass<Kernel>(p.rows, panels, [&](auto tile, int row, int pass, int passes) {
-      tile(part, row, 0,
-           prefetch_share(w.codes.at(panel + panels), w.codes.bytes, w.codes.bytes, panel_floats / kLanes,
+    each_pass<Kernel>(p.rows, width, [&](auto tile, int row, int pass, int passes) {
+      tile(part, row, 0, 1,
+           prefetch_share(w.codes.at(panel + width), w.codes.bytes, w.codes.bytes, panel_floats / kLanes,
                           pass, passes));
     });
   });
@@ -218,10 +220,10 @@ int strip_panels(int rows) {
 }
 
 template <class D>
-void multiply(const Product& p, int first, int end, const Tuning& tuning, Scratch& scratch) {
+void multiply(const Product& p, PanelSet panels, const Tuning& tuning, Scratch& scratch) {
   if constexpr (IntegerKernel<D>::kWidens)
-    if (p.rows > kFewRows) return multiply_widened<D>(p, first, end, scratch);
-  multiply_in_place<IntegerKernel<D>>(p, first, end, tuning);
+    if (p.rows > kFewRows) return multiply_widened<D>(p, panels, scratch);
+  multiply_in_place<IntegerKernel<D>>(p, panels, tuning);
 }
 
 template <class D>

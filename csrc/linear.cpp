@@ -21,8 +21,8 @@ class Linear : public Task {
     return products_.prepare(phase, context);
   }
   void run(int phase, int tile, Scratch& scratch) override { products_.run(phase, tile, scratch); }
-  ByteRange streamed() const override {
-    return {weight_.codes.data, weight_.codes.bytes * weight_.panels() * weight_.stacked};
+  StreamedPanels streamed() const override {
+    return {weight_.codes.data, weight_.codes.bytes, weight_.panels() * weight_.stacked};
   }
 
  private:

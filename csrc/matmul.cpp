@@ -12,7 +12,7 @@ void Products::add(const Product& product) {
     part.rows = share_end(product.rows, blocks, block) - row;
     part.x += row * product.x_stride;
     part.out += row * product.out_stride;
-    blocks_.push_back({part, 0, 0, 0});
+    blocks_.push_back({part, 0, part.weight.panels()});
     row += part.rows;
   }
 }
@@ -35,13 +35,31 @@ int Products::prepare_rounding(RunContext& context) {
   return row_tiles_.prepare(rows, weight.k / 2);
 }
 
+// Runs pay only if one tile has the registers to read them all at once.
+bool Products::reads_runs(const Block& block) const {
+  return block.product.rows <= kFewRows && kernels_->strip_panels(block.product.rows) == kRuns;
+}
+
 int Products::prepare_multiplying(int threads) {
+  if (blocks_.size() == 1 && reads_runs(blocks_[0])) {  // then each thread gets runs of its own
+    const Block whole = blocks_[0];
+    blocks_.clear();
+    for (int thread = 0, first = 0; thread < threads; ++thread) {
+      int end = share_end(whole.panels, threads, thread);
+      if (end > first) blocks_.push_back({whole.product, first, end - first});
+      first = end;
+    }
+  }
   int total = 0;
   for (Block& block : blocks_) {
-    const Product& p = block.product;
-    int panels = p.weight.panels(), strip = kernels_->strip_panels(p.rows);
-    block.tiles = ceil_div(panels, kStripPanels / strip * strip);
-    if (blocks_.size() == 1) block.tiles = std::min<int>(panels, ceil_div(block.tiles, threads) * threads);
+    if (reads_runs(block)) {
+      block.tiles = ceil_div(block.panels, kRuns);
+    } else {
+      const int strip = kernels_->strip_panels(block.product.rows);
+      block.tiles = ceil_div(block.panels, kStripPanels / strip * strip);
+      if (blocks_.size() == 1)
+        block.tiles = std::min<int>(block.panels, ceil_div(block.tiles, threads) * threads);
+    }
     block.first_tile = total;
     total += block.tiles;
   }
@@ -59,9 +77,15 @@ void Products::run(int phase, int tile, Scratch& scratch) const {
       kernels_->round_row(block.product, row - block.first_row);
     });
   const Block& block = block_with(tile, &Block::first_tile);
-  int panels = block.product.weight.panels(), index = tile - block.first_tile;
-  kernels_->multiply(block.product, share_end(panels, block.tiles, index - 1),
-                     share_end(panels, block.tiles, index), *tuning_, scratch);
+  const int index = tile - block.first_tile;
+  PanelSet panels;
+  if (reads_runs(block)) {
+    panels = {block.first_panel + index, (block.panels - index - 1) / block.tiles + 1, block.tiles};
+  } else {
+    const int first = share_end(block.panels, block.tiles, index - 1);
+    panels = {first, share_end(block.panels, block.tiles, index) - first};
+  }
+  kernels_->multiply(block.product, panels, *tuning_, scratch);
 }
 
 }  // namespace atomlike

@@ -7,6 +7,14 @@
 namespace atomlike {
 
 constexpr int kTileRows = 6;
+constexpr int kFewRows = 4;  // up to here, a product is bound by memory
+
+// Some panels of a weight. Only with few rows are they not neighbours: each is then from another run.
+struct PanelSet {
+  int first, count, spacing = 1;
+
+  int operator[](int index) const { return first + index * spacing; }
+};
 
 // out = x weight^T + bias.
 struct Product {
@@ -31,8 +39,7 @@ struct ProductKernels {
   void (*round_row)(const Product& product, int row);
   // How many panels they read together, for a product of so many rows.
   int (*strip_panels)(int rows);
-  void (*multiply)(const Product& product, int first_panel, int end_panel, const Tuning& tuning,
-                   Scratch& scratch);
+  void (*multiply)(const Product& product, PanelSet panels, const Tuning& tuning, Scratch& scratch);
 };
 const ProductKernels& float_kernels(const Weight& weight);
 const ProductKernels& integer_kernels(const Weight& weight, const Tuning& tuning);
@@ -50,8 +57,10 @@ class Products {
  private:
   struct Block {
     Product product;
-    int first_row, first_tile, tiles;
+    int first_panel, panels;
+    int first_row = 0, first_tile = 0, tiles = 0;
   };
+  bool reads_runs(const Block& block) const;
   int prepare_rounding(RunContext& context);
   int prepare_multiplying(int threads);
 

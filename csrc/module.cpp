@@ -148,6 +148,7 @@ PYBIND11_MODULE(MODULE_NAME, module) {
   py::class_<Program>(module, "Program", py::module_local()).def(py::init<py::tuple>());
   py::class_<Tuning>(module, "Tuning", py::module_local())
       .def_readwrite("prefetch_bytes", &Tuning::prefetch_bytes)
+      .def_readwrite("prefetch_to_l1", &Tuning::prefetch_to_l1)
       .def_readwrite("byte_dots", &Tuning::byte_dots);
   py::class_<ThreadPool>(module, "ThreadPool", py::module_local())
       .def(py::init<int>())

@@ -82,8 +82,9 @@ class Scratch {
 
 // Settings that change how fast the kernels run, and never what they compute.
 struct Tuning {
-  int prefetch_bytes = 8192;  // how far a strip of panels reads ahead, over all of them
-  bool byte_dots = true;      // whether to use VNNI or Arm's dot product, where the CPU has it
+  int prefetch_bytes = 8192;    // how far a strip of panels reads ahead, over all of them
+  bool prefetch_to_l1 = false;  // and not only to L2. That is faster on Zen 5, and slower on Zen 4.
+  bool byte_dots = true;        // whether to use VNNI or Arm's dot product, where the CPU has it
 };
 
 // What the tasks of one `ThreadPool::run` share.
@@ -95,9 +96,14 @@ struct RunContext {
   Scratch rounded;  // the rounded activations of the running `Products`
 };
 
-struct ByteRange {
+// With few rows, a thread cuts its share of a weight's panels into this many runs, and reads them side by
+// side. That hides the memory's latency, and the CPU's own prefetcher can follow each run from end to end.
+constexpr int kRuns = 4;
+
+struct StreamedPanels {
   const char* data = nullptr;
-  int64_t bytes = 0;
+  int64_t panel_bytes = 0;
+  int panels = 0;
 };
 
 // A task has one or more phases, which run in order. The tiles of a phase run in parallel. To keep results
@@ -109,8 +115,8 @@ class Task {
   // Runs on one thread once all earlier work is done, and returns the phase's number of tiles.
   virtual int prepare(int phase, RunContext& context) = 0;
   virtual void run(int phase, int tile, Scratch& scratch) = 0;
-  // The weights that the last phase streams from memory, in the order of its tiles.
-  virtual ByteRange streamed() const { return {}; }
+  // The weights that the last phase streams from memory.
+  virtual StreamedPanels streamed() const { return {}; }
 };
 
 // Groups rows into tiles that are large enough to be worth handing to another thread.

@@ -121,19 +121,22 @@ void ThreadPool::wake_threads() {
 }
 
 void ThreadPool::announce_next_weights(size_t first_task) {
-  ByteRange next;
-  for (size_t task = first_task; task < tasks_->size() && !next.bytes; ++task)
+  StreamedPanels next;
+  for (size_t task = first_task; task < tasks_->size() && !next.panels; ++task)
     next = (*tasks_)[task]->streamed();
   next_weights_.store(next.data, std::memory_order_relaxed);
-  next_weight_bytes_.store(next.bytes, std::memory_order_relaxed);
+  next_panel_bytes_.store(next.panel_bytes, std::memory_order_relaxed);
+  next_panels_.store(next.panels, std::memory_order_relaxed);
 }
 
 // Between two products, small ops run on one thread or none, and the memory would stand idle.
 void ThreadPool::prefetch_next_weights(int self, uint64_t seen) {
-  const int64_t share = next_weight_bytes_.load(std::memory_order_relaxed) / states_.size();
-  const char* own = next_weights_.load(std::memory_order_relaxed) + self * share;
-  for (int64_t at = 0; at < std::min(share, kIdlePrefetchBytes) && wakeups_ == seen; at += 64)
-    prefetch(own + at);
+  const int64_t panels = next_panels_, panel_bytes = next_panel_bytes_, threads = states_.size();
+  const int64_t first = panels * self / threads;
+  const int64_t run_bytes = ceil_div(panels * (self + 1) / threads - first, kRuns) * panel_bytes;
+  const char* own = next_weights_ + first * panel_bytes;
+  for (int64_t at = 0; at < std::min(run_bytes, kIdlePrefetchBytes / kRuns) && wakeups_ == seen; at += 64)
+    for (int run = 0; run < kRuns; ++run) prefetch(own + run * run_bytes + at);
 }
 
 void ThreadPool::wait_for_wakeup(int self, uint64_t seen) {

@@ -56,9 +56,9 @@ class ThreadPool {
 
   alignas(64) std::atomic<int> unfinished_tiles_{0};
   alignas(64) std::atomic<uint64_t> wakeups_{0};  // incremented when a phase opens or the run ends
-  // A thread may see one of these changed and not the other. That only wastes a prefetch.
+  // A thread may see one of these changed and not another. That only wastes a prefetch.
   std::atomic<const char*> next_weights_{nullptr};
-  std::atomic<int64_t> next_weight_bytes_{0};
+  std::atomic<int64_t> next_panel_bytes_{0}, next_panels_{0};
   std::atomic<bool> running_{false}, closing_{false};
   std::atomic<int> num_sleeping_{0};
   std::mutex sleep_mutex_;

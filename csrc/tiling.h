@@ -1,6 +1,6 @@
 // Cuts a thread's share of a product into tiles that fit the registers.
 //
-// A strip is a few panels that are read together, which hides the memory's latency. If there are more rows
+// A strip is a few panels that are read together. If there are more rows
 // than one tile holds, several passes go over each strip.
 #pragma once
 
@@ -10,28 +10,28 @@
 
 namespace atomlike {
 
-constexpr int kStripPanels = 4;
-constexpr int kFewRows = 4;  // up to here, a product is bound by memory
+constexpr int kStripPanels = kRuns;
 
 // The end of part `index`, when `total` things are cut into `parts` that are as equal as can be.
 inline int share_end(int total, int parts, int index) { return int64_t(total) * (index + 1) / parts; }
 
-// What a tile prefetches as it goes: in each of its panels, `step` bytes further for each step of its own. At
-// `turn` it goes on with the next strip.
+// What a tile prefetches as it goes: for each of its panels, `step` bytes further for each step of its own.
 struct Prefetch {
-  const char *next, *turn;
+  const char* next;
   int64_t panel_bytes, step;
+  bool to_l1 = false;
 
-  template <int kPanels>
-  INLINE void turn_if_due() {
-    if (__builtin_expect(next < turn, 1)) return;
-    next += (kPanels - 1) * panel_bytes;
-    turn = never();
-  }
-  template <int kPanels, int kLines>
+  template <int kRows, int kPanels, int kLines>
   INLINE void fetch() {
-    UNROLL for (int j = 0; j < kPanels; ++j) UNROLL for (int line = 0; line < kLines; ++line)
-        prefetch(next + j * panel_bytes + line * 64);
+    auto each_line = [&](auto f) INLINED {
+      UNROLL for (int j = 0; j < kPanels; ++j) {
+        UNROLL for (int line = 0; line < kLines; ++line) f(next + j * panel_bytes + line * 64);
+      }
+    };
+    if (kRows <= kFewRows && to_l1)
+      each_line([](const char* line) INLINED { __builtin_prefetch(line); });
+    else
+      each_line([](const char* line) INLINED { prefetch(line); });
     next += step;
   }
   // The same for several steps at once, which takes fewer instructions if they are short.
@@ -43,16 +43,14 @@ struct Prefetch {
     next = end;
   }
 
-  static const char* never() { return reinterpret_cast<const char*>(UINTPTR_MAX); }
-  static Prefetch nothing(const void* cached) { return {static_cast<const char*>(cached), never(), 0, 0}; }
+  static Prefetch nothing(const void* cached) { return {static_cast<const char*>(cached), 0, 0}; }
 };
 
-// A tile of few rows reads just ahead of itself.
-inline Prefetch prefetch_ahead(const Panels& codes, int panel, int panels, int step_bytes,
-                               const Tuning& tuning) {
-  if (!tuning.prefetch_bytes) return Prefetch::nothing(codes.at(panel));
-  int64_t ahead = std::min<int64_t>(tuning.prefetch_bytes / panels, codes.bytes) / 64 * 64;
-  return {codes.at(panel) + ahead, codes.at(panel + 1), codes.bytes, step_bytes};
+// A tile that reads runs prefetches just ahead of itself in each.
+inline Prefetch prefetch_ahead(const Panels& codes, PanelSet strip, int step_bytes, const Tuning& tuning) {
+  if (!tuning.prefetch_bytes) return Prefetch::nothing(codes.at(strip.first));
+  return {codes.at(strip.first) + tuning.prefetch_bytes / strip.count / 64 * 64, strip.spacing * codes.bytes,
+          step_bytes, tuning.prefetch_to_l1};
 }
 
 // Otherwise the passes each fetch their share of `bytes` in each of the panels that come next, in `steps`
@@ -60,7 +58,7 @@ inline Prefetch prefetch_ahead(const Panels& codes, int panel, int panels, int s
 inline Prefetch prefetch_share(const char* next, int64_t panel_bytes, int64_t bytes, int steps, int pass,
                                int passes) {
   int share = ceil_div(bytes, passes);
-  return {next + pass * share, Prefetch::never(), panel_bytes, (share + steps - 1) / steps};
+  return {next + pass * share, panel_bytes, (share + steps - 1) / steps};
 }
 
 // The shapes of tiles that keep at most kSums Vecs. They have up to kUsualRows rows, or up to kTallRows for a
@@ -89,14 +87,14 @@ constexpr auto tile_table(std::index_sequence<kIndex...>) {
                                            Kernel::Shapes::panels_that_fit(kIndex / kStripPanels + 1))>...};
 }
 
-// Calls f(panel, panels) for each strip.
+// Calls f(strip) for each strip of these panels.
 template <class Kernel, class F>
-INLINE void each_strip(int rows, int first, int end, F f) {
-  int strips = (end - first - 1) / Kernel::Shapes::strip_panels(rows) + 1;
-  for (int strip = 0, panel = first; strip < strips; ++strip) {
-    int panels = first + share_end(end - first, strips, strip) - panel;
-    f(panel, panels);
-    panel += panels;
+INLINE void each_strip(int rows, PanelSet panels, F f) {
+  int strips = (panels.count - 1) / Kernel::Shapes::strip_panels(rows) + 1;
+  for (int strip = 0, done = 0; strip < strips; ++strip) {
+    int end = share_end(panels.count, strips, strip);
+    f(PanelSet{panels[done], end - done, panels.spacing});
+    done = end;
   }
 }
 
@@ -113,25 +111,30 @@ INLINE void each_pass(int rows, int panels, F f) {
   }
 }
 
-// Multiplies panels `first` to `end` as they stream from memory.
+// Multiplies panels as they stream from memory.
 template <class Kernel>
-void multiply_in_place(const Product& p, int first, int end, const Tuning& tuning) {
+void multiply_in_place(const Product& p, PanelSet panels, const Tuning& tuning) {
   const Panels& codes = p.weight.codes;
-  each_strip<Kernel>(p.rows, first, end, [&](int panel, int panels) {
-    each_pass<Kernel>(p.rows, panels, [&](auto tile, int row, int pass, int passes) {
-      tile(p, row, panel,
-           p.rows <= kFewRows ? prefetch_ahead(codes, panel, panels, Kernel::kStepBytes, tuning)
-                              : prefetch_share(codes.at(panel + panels), codes.bytes, codes.bytes,
-                                               ceil_div(codes.bytes, Kernel::kStepBytes), pass, passes));
+  each_strip<Kernel>(p.rows, panels, [&](PanelSet strip) {
+    each_pass<Kernel>(p.rows, strip.count, [&](auto tile, int row, int pass, int passes) {
+      tile(p, row, strip.first, strip.spacing,
+           strip.spacing > 1 ? prefetch_ahead(codes, strip, Kernel::kStepBytes, tuning)
+                             : prefetch_share(codes.at(strip[strip.count]), codes.bytes, codes.bytes,
+                                              ceil_div(codes.bytes, Kernel::kStepBytes), pass, passes));
     });
   });
 }
 
 // The last panel of a matrix may be cut short. Few tiles have it, so this stays out of their code.
-[[gnu::noinline]] inline void store_ragged(const float* sums, int width, int rows, int count,
-                                           const float* bias, float* out, int64_t stride) {
-  for (int i = 0; i < rows; ++i)
-    for (int j = 0; j < count; ++j) out[i * stride + j] = sums[i * width + j] + (bias ? bias[j] : 0);
+[[gnu::noinline]] inline void store_ragged(const Product& p, int first_row, int rows, PanelSet strip,
+                                           const float* sums) {
+  for (int row = first_row; row < first_row + rows; ++row) {
+    for (int j = 0; j < strip.count; ++j, sums += kLanes) {
+      const int column = strip[j] * kLanes, count = p.weight.n - column;
+      store(p.out + row * p.out_stride + column,
+            load(sums) + (p.bias ? load(p.bias + column, count) : splat(0)), count);
+    }
+  }
 }
 
 // A store that misses the cache would hold up the next tile.
@@ -160,22 +163,21 @@ INLINE void load_tile(const Product& p, int row, int panel, Vec (&sums)[kRows][k
 
 // Adds the bias to a tile's sums, and writes them.
 template <int kRows, int kPanels>
-INLINE void store_tile(const Product& p, int row, int panel, const Vec (&sums)[kRows][kPanels]) {
-  const int64_t stride = p.out_stride;
-  const int count = p.weight.n - panel * kLanes;
-  const float* bias = p.bias ? p.bias + panel * kLanes : nullptr;
-  float* out = p.out + row * stride + panel * kLanes;
-  if (count >= kPanels * kLanes) {
+INLINE void store_tile(const Product& p, int row, PanelSet strip, const Vec (&sums)[kRows][kPanels]) {
+  if ((strip[kPanels - 1] + 1) * kLanes <= p.weight.n) {
+    const int64_t stride = p.out_stride;
+    const float* bias = p.bias;
+    float* out = p.out + row * stride;
     UNROLL for (int j = 0; j < kPanels; ++j) {
-      Vec added = bias ? load(bias + j * kLanes) : splat(0);
-      UNROLL for (int i = 0; i < kRows; ++i) store(out + i * stride + j * kLanes, sums[i][j] + added);
+      Vec added = bias ? load(bias + strip[j] * kLanes) : splat(0);
+      UNROLL for (int i = 0; i < kRows; ++i) store(out + i * stride + strip[j] * kLanes, sums[i][j] + added);
     }
     return;
   }
   float lanes[kRows][kPanels * kLanes];
   UNROLL for (int i = 0; i < kRows; ++i) UNROLL for (int j = 0; j < kPanels; ++j)
       store(lanes[i] + j * kLanes, sums[i][j]);
-  store_ragged(lanes[0], kPanels * kLanes, kRows, count, bias, out, stride);
+  store_ragged(p, row, kRows, strip, lanes[0]);
 }
 
 }  // namespace atomlike

@@ -51,8 +51,7 @@ INLINE T read(const void* from) {
   return value;
 }
 
-// Into L2. Streaming weights with the L1 or the non-temporal hint was 15% slower on Zen 4.
-INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }  // into L2
 
 // A Vec whose part p is f(p).
 template <class F>

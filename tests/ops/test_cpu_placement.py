@@ -84,12 +84,16 @@ def test_a_node_that_refuses_weights_or_threads_costs_one_warning(caplog, thread
     assert caplog.text.count("cannot be placed by NUMA node") == 1
 
 
-@pytest.mark.parametrize(("seconds", "gain", "chosen"), [(1e-3, 1.1, 2048), (1e-3, 1.01, 8192), (1, 1.1, 8192)])
-def test_the_prefetch_distance_changes_only_for_a_clear_gain_that_is_quick_to_find(monkeypatch, seconds, gain, chosen):
+@pytest.mark.parametrize(
+    ("seconds", "gain", "chosen"), [(1e-3, 1.1, 4096), (1e-3, 1.01, 8192), (1, 1.1, 8192)]
+)
+def test_the_prefetch_distance_changes_only_for_a_clear_gain_that_is_quick_to_find(
+    monkeypatch, seconds, gain, chosen
+):
     backend, now = CpuBackend(1), [0.0]
 
     def clock():
-        now[0] += seconds / (gain if backend.thread_pool.tuning.prefetch_bytes == 2048 else 1)
+        now[0] += seconds / (gain if backend.thread_pool.tuning.prefetch_bytes == 4096 else 1)
         return now[0]
 
     monkeypatch.setattr(tuning, "time", SimpleNamespace(perf_counter=clock))
@@ -102,8 +106,9 @@ def test_no_prefetch_distance_changes_a_product():
     ops = make_ops(torch.device("cpu"), torch.bfloat16, 2, "cpu")
     x, weight = torch.randn(2, 700), ops.pack(Weight.plain(torch.randn(200, 700).bfloat16()))
     expected = ops.linear(x, weight)
-    for distance in tuning.PREFETCH_BYTES:
-        ops.choices[calls.Linear][0].thread_pool.tuning.prefetch_bytes = distance
+    settings = ops.choices[calls.Linear][0].thread_pool.tuning
+    for choice in tuning.PREFETCHES:
+        settings.prefetch_bytes, settings.prefetch_to_l1 = choice
         assert ops.linear(x, weight).equal(expected)
 
 

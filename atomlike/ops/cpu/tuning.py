@@ -1,4 +1,4 @@
-"""Chooses how far the kernels prefetch, by timing them on this CPU. The choice changes no result."""
+"""Chooses how the kernels prefetch, by timing them on this CPU. The choice changes no result."""
 
 import logging
 import math
@@ -11,7 +11,8 @@ from atomlike.ops import calls
 from atomlike.ops.cpu import CpuBackend
 from atomlike.ops.weights import Weight
 
-PREFETCH_BYTES = (0, 2048, 4096, 8192, 16384)
+# How many bytes ahead, and whether into L1. The first is the default.
+PREFETCHES = ((8192, False), (8192, True), (4096, False), (4096, True), (16384, False), (0, False))
 _LEAST_BYTES = 64 << 20  # fewer weights than this stay in the CPU's caches
 _MOST_BYTES = 256 << 20
 _ROUNDS = 6
@@ -27,18 +28,17 @@ def tune_prefetch(backend: CpuBackend, weights: Iterable[Weight]) -> None:
         return
     pool, program = backend.thread_pool, backend.program(products)
     pool.run(program, 1)  # the first run is slower, and would count against the default
-    default = pool.tuning.prefetch_bytes
-    seconds = dict.fromkeys((default, *PREFETCH_BYTES), math.inf)
+    seconds = dict.fromkeys(PREFETCHES, math.inf)
     deadline = time.perf_counter() + _MOST_SECONDS
-    for distance in _ROUNDS * list(seconds):
-        pool.tuning.prefetch_bytes, started = distance, time.perf_counter()
-        if started > deadline:
+    for choice in _ROUNDS * PREFETCHES:
+        pool.tuning.prefetch_bytes, pool.tuning.prefetch_to_l1 = choice
+        if (started := time.perf_counter()) > deadline:
             break
         pool.run(program, 1)
-        seconds[distance] = min(seconds[distance], time.perf_counter() - started)
-    seconds[default] /= _LEAST_GAIN
-    pool.tuning.prefetch_bytes = min(seconds, key=seconds.__getitem__)
-    logger.debug("the kernels prefetch %d bytes ahead", pool.tuning.prefetch_bytes)
+        seconds[choice] = min(seconds[choice], time.perf_counter() - started)
+    seconds[PREFETCHES[0]] /= _LEAST_GAIN
+    pool.tuning.prefetch_bytes, pool.tuning.prefetch_to_l1 = best = min(seconds, key=seconds.__getitem__)
+    logger.debug("the kernels prefetch %d bytes ahead; into L1: %s", *best)
 
 
 def _products(weights: Iterable[Weight]) -> Iterator[calls.Linear]:
