@@ -9,7 +9,7 @@ from atomlike import envs, machine
 from atomlike.errors import ConfigError
 from atomlike.ops.cpu import CpuBackend, quantize
 from atomlike.ops.cpu.layout import Packer
-from atomlike.ops.cpu.numa import Placement, nodes_of_threads
+from atomlike.ops.cpu.numa import NumaPlacement, nodes_of_threads
 from atomlike.ops.device import acting_as, emulated_arch, wrong_build
 from atomlike.ops.ops import Backend, Ops, choose
 from atomlike.ops.reference import REFERENCE
@@ -50,7 +50,7 @@ def make_ops(
             logger.warning("--activation-dtype bfloat16 has no effect, because the weights are %s", dtype)
         nodes = machine.numa_nodes()
         thread_nodes = nodes_of_threads(nodes, threads, *on_host)
-        placement = Placement(native, nodes, thread_nodes) if thread_nodes else None
+        placement = NumaPlacement(native, nodes, thread_nodes) if thread_nodes else None
         packer = Packer(native, envs.CPU_12_BIT.get(), activation_dtype, placement)
         return Ops(device, activations, choose(native, REFERENCE), packer)
     if backend == "reference":

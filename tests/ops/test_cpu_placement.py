@@ -13,7 +13,7 @@ from atomlike.ops import calls
 from atomlike.ops.cpu import CpuBackend, tuning
 from atomlike.ops.cpu.layout import Packer
 from atomlike.ops.cpu.memory import HUGE_PAGE, Slabs
-from atomlike.ops.cpu.numa import Placement, nodes_of_threads
+from atomlike.ops.cpu.numa import NumaPlacement, nodes_of_threads
 from atomlike.ops.select import make_ops
 from atomlike.ops.weights import Weight
 
@@ -58,7 +58,7 @@ def test_a_weight_is_cut_between_nodes_as_the_threads_are():
     native = SimpleNamespace(prefer_node=lambda *range_and_node: asked.append(range_and_node))
     backend = SimpleNamespace(native=native, thread_pool=SimpleNamespace(bind=lambda *_: None))
     panels = Slabs().empty((8 * HUGE_PAGE,), torch.uint8)
-    Placement(backend, TWO, [0, 1, 1, 1]).place(panels)
+    NumaPlacement(backend, TWO, [0, 1, 1, 1]).place(panels)
     start = panels.data_ptr()
     assert asked == [(start, 2 * HUGE_PAGE, 0), (start + 2 * HUGE_PAGE, 6 * HUGE_PAGE, 1)]
 
@@ -68,7 +68,7 @@ def test_the_kernel_takes_the_placement_or_the_log_says_why_not(caplog):
     cpu, before = min(cpus), set(Path("/proc/self/task").iterdir())
     backend = CpuBackend(2)
     (thread,) = set(Path("/proc/self/task").iterdir()) - before
-    packer = Packer(backend, placement=Placement(backend, {node: {cpu}}, [node, node]))
+    packer = Packer(backend, placement=NumaPlacement(backend, {node: {cpu}}, [node, node]))
     packed = packer(Weight.plain(torch.ones(1024, 1024)))
     assert os.sched_getaffinity(int(thread.name)) == {cpu}
     if "cannot be placed" not in caplog.text:
@@ -78,7 +78,7 @@ def test_the_kernel_takes_the_placement_or_the_log_says_why_not(caplog):
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_node_that_refuses_weights_or_threads_costs_one_warning(caplog, threads):
     backend = CpuBackend(threads)
-    packer = Packer(backend, placement=Placement(backend, {900: {9000}}, [900] * threads))
+    packer = Packer(backend, placement=NumaPlacement(backend, {900: {9000}}, [900] * threads))
     for _ in range(2):
         assert packer(Weight.plain(torch.ones(1024, 1024))).dense().all()
     assert caplog.text.count("cannot be placed by NUMA node") == 1

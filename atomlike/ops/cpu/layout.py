@@ -22,7 +22,7 @@ from torch import Tensor
 from atomlike.ops import calls
 from atomlike.ops.cpu import CpuBackend
 from atomlike.ops.cpu.memory import Slabs, reserve
-from atomlike.ops.cpu.numa import Placement
+from atomlike.ops.cpu.numa import NumaPlacement
 from atomlike.ops.formats import BFLOAT16, INT4, INT4_COMPACT, INT8, MXFP4, NVFP4
 from atomlike.ops.weights import Weight
 
@@ -117,7 +117,7 @@ class Packer:
         backend: CpuBackend,
         pack_bf16: bool = True,
         activation_dtype: str = "float32",
-        placement: Placement | None = None,
+        placement: NumaPlacement | None = None,
     ) -> None:
         self._backend, self._slabs, self._placement = backend, Slabs(), placement
         self._pack_bf16 = pack_bf16 and backend.native.has_fast_look_up

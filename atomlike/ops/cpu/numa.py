@@ -34,7 +34,7 @@ def nodes_of_threads(nodes: Mapping[int, set[int]], threads: int, rank: int, ran
     return [cpus[(2 * thread + 1) * len(cpus) // (2 * threads)] for thread in range(threads)]
 
 
-class Placement:
+class NumaPlacement:
     def __init__(self, backend: CpuBackend, nodes: Mapping[int, set[int]], thread_nodes: list[int]) -> None:
         self._native, self._threads_by_node = backend.native, Counter(thread_nodes)
         # Thread 0 is the caller's own, and whatever that starts later would inherit its CPUs.

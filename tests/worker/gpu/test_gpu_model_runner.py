@@ -122,8 +122,8 @@ def test_submitting_never_waits_for_the_device(device):
 
 
 def test_a_wrong_kernel_is_replaced_and_graphs_are_then_left_out(monkeypatch, caplog):
-    def with_a_wrong_norm(*args):
-        ops = make_ops(*args)
+    def with_a_wrong_norm(*args, **options):
+        ops = make_ops(*args, **options)
         wrong = Backend("wrong", {calls.RMSNorm: lambda call: call.out.zero_()})
         return replace(ops, choices=ops.choices | {calls.RMSNorm: [wrong, ops.choices[calls.RMSNorm][-1]]})
 
@@ -267,8 +267,8 @@ def test_a_back_end_that_one_rank_drops_is_dropped_by_all(monkeypatch, layout):
     """`first` fails on one rank. `second` fails only on the other, which had no reason to check it."""
     faulty = iter(["first", "second"])
 
-    def with_two_more_norms(*args):
-        ops, wrong = make_ops(*args), next(faulty)
+    def with_two_more_norms(*args, **options):
+        ops, wrong = make_ops(*args, **options), next(faulty)
         native = ops.choices[calls.RMSNorm]
         added = [
             Backend(
