@@ -170,7 +170,6 @@ PYBIND11_MODULE(MODULE_NAME, module) {
           },
           Unlocked());
   module.attr("has_fast_look_up") = kFastLookUp;
-  module.attr("has_byte_dot") = cpu_has_byte_dot();
   module.attr("has_bf16_dot") = cpu_has_bf16_dot();
   py::class_<DecodeLoop>(module, "DecodeLoop", py::module_local())
       .def(py::init([](py::object inputs) { return DecodeLoop(PythonCall(inputs)); }), py::keep_alive<1, 2>())

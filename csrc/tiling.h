@@ -1,7 +1,7 @@
 // Cuts a thread's share of a product into tiles that fit the registers.
 //
-// A strip is a few panels that are read together. If there are more rows
-// than one tile holds, several passes go over each strip.
+// A strip is a few panels that are read together. If there are more rows than one tile holds, several passes
+// go over each strip.
 #pragma once
 
 #include <array>
@@ -53,8 +53,8 @@ inline Prefetch prefetch_ahead(const Panels& codes, PanelSet strip, int step_byt
           step_bytes, tuning.prefetch_to_l1};
 }
 
-// Otherwise the passes each fetch their share of `bytes` in each of the panels that come next, in `steps`
-// steps.
+// For a strip of neighbouring panels. Each pass over it prefetches its share of the next strip, which has
+// `bytes` to fetch in each panel, and spreads that over its `steps` steps.
 inline Prefetch prefetch_share(const char* next, int64_t panel_bytes, int64_t bytes, int steps, int pass,
                                int passes) {
   int share = ceil_div(bytes, passes);

@@ -1,7 +1,7 @@
 """Places a rank's threads and weights on the host's NUMA nodes.
 
-The thread pool gives each thread a run of neighbouring panels of every weight. So the threads are dealt to
-the nodes in order, and every weight is cut between the nodes in the same shares.
+The thread pool gives each thread a share of neighbouring panels of every weight. So the threads are dealt
+to the nodes in order, and every weight is cut between the nodes in the same shares.
 """
 
 import logging
