@@ -91,7 +91,9 @@ def _examine(config: EngineConfig, *, named: bool) -> Iterator[Finding]:
             activation_dtype=config.activation_dtype,
         )
         kv_dtype = cache_dtype(config.kv_cache_dtype, checkpoint.dtype, architecture(device))
+        ops.pack = layout_check = kernel_checks.LayoutCheck(ops.pack)
         model = DummyModel(checkpoint, config, ops, kv_dtype, rows=2)
+        yield from layout_check.findings()
         yield from kernel_checks.check_ops(model)
         yield kernel_checks.check_mono(model, config, checkpoint.dtype)
     except ConfigError as error:

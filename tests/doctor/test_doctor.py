@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from atomlike.cli import main
 from atomlike.doctor import bandwidth, machine_checks
 from atomlike.mono.program import Program
 from atomlike.ops import calls, select
+from atomlike.ops.cpu.layout import Packer
 from atomlike.ops.ops import Ops, choose
 from atomlike.ops.reference import REFERENCE
 from tests.support import op_cases, processes
@@ -67,6 +69,19 @@ def test_a_sound_checkpoint_passes(doctor, words):
     assert rows["weights"][1].startswith("complete")
     assert all(rows[name][0] == "ok" for name in ("tokenizer", "attend", "experts", "sample", "mono")), rows
     assert rows["attend"][1].startswith("cpu (error")
+
+
+@pytest.mark.parametrize(("flags", "name"), [([], "bfloat16"), (["--quantization", "int4"], "int4_compact")])
+def test_a_wrong_weight_layout_is_a_problem(doctor, monkeypatch, flags, name):
+    words = [tiny("qwen3_moe"), "--dtype", "bfloat16", *flags]
+    status, rows = doctor(*words)
+    assert status == 0 and name in rows["weight layout"][1], rows
+
+    pack = Packer.__call__
+    monkeypatch.setattr(Packer, "__call__", lambda self, w: pack(self, replace(w, data=w.data.roll(1, -1))))
+    status, rows = doctor(*words)
+    assert status == 1 and rows["weight layout"][0] == "problem" and name in rows["weight layout"][1]
+    assert rows["linear"][0] == "ok"  # the kernels and the reference read the same wrong values
 
 
 def truncate(folder):
