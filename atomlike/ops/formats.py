@@ -54,6 +54,12 @@ def pack_nibbles(codes: Tensor) -> Tensor:
     return codes[..., 0::2] | codes[..., 1::2] << 4
 
 
+def as_bytes(values: Tensor) -> Tensor:
+    """[..., k] of any type -> uint8 [..., k * itemsize]."""
+    flat = values.contiguous().flatten()  # an axis of length 1 can have a stride that `view` refuses
+    return flat.view(torch.uint8).view(*values.shape[:-1], values.shape[-1] * values.itemsize)
+
+
 def decode_scales(scale: Tensor) -> Tensor:
     return torch.exp2(scale.float() - 127) if scale.dtype == torch.uint8 else scale.float()
 

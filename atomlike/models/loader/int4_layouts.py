@@ -18,7 +18,7 @@ from atomlike.errors import ConfigError
 from atomlike.models.loader.mapped_tensors import FLOATS, MappedTensors, Shape
 from atomlike.models.loader.stored_matrix import CODES_PER_WORD, StoredMatrix
 from atomlike.models.quantization import Quantization
-from atomlike.ops.formats import INT4, unpack_nibbles
+from atomlike.ops.formats import INT4, as_bytes, unpack_nibbles
 from atomlike.ops.weights import Weight
 
 _WORDS = ("I32",)
@@ -54,11 +54,6 @@ def _words(codes: int) -> int:
     return -(-codes // CODES_PER_WORD)
 
 
-def _as_bytes(words: Tensor) -> Tensor:
-    """int32 [..., w] -> uint8 [..., 4 * w]."""
-    return words.contiguous().flatten().view(torch.uint8).view(*words.shape[:-1], 4 * words.shape[-1])
-
-
 def _by_inputs(tensors: MappedTensors, module: str, shape: Shape, group: int, zeros: Tensor) -> StoredMatrix:
     """What AWQ and GPTQ have in common. `zeros` is uint8 [G, n or more]."""
     (n, k), scale_name = shape, f"{module}.scales"
@@ -71,7 +66,7 @@ def _awq(tensors: MappedTensors, module: str, shape: Shape, group: int, scheme: 
     n, k = shape
     codes = tensors.map(f"{module}.qweight", _WORDS, (k, _words(n)))
     words = tensors.map(f"{module}.qzeros", _WORDS, (-(-k // group), _words(n)), values=True)
-    zeros = unpack_nibbles(_as_bytes(words)).unflatten(1, (-1, CODES_PER_WORD))[..., _AWQ_PLACES].flatten(1)
+    zeros = unpack_nibbles(as_bytes(words)).unflatten(1, (-1, CODES_PER_WORD))[..., _AWQ_PLACES].flatten(1)
     return replace(_by_inputs(tensors, module, shape, group, zeros), unpack=partial(_unpack_awq, codes))
 
 
@@ -83,7 +78,7 @@ def _unpack_awq(codes: Tensor, rows: Tensor, columns: slice) -> Tensor:
     # Each byte of these words holds one output's codes for two neighbouring inputs.
     even_places = (even & _LOW_NIBBLES) | (odd & _LOW_NIBBLES) << 4
     odd_places = (even >> 4 & _LOW_NIBBLES) | (odd & ~_LOW_NIBBLES)
-    by_output = _as_bytes(torch.cat((even_places, odd_places), dim=1)).T.contiguous()
+    by_output = as_bytes(torch.cat((even_places, odd_places), dim=1)).T.contiguous()
     place = torch.tensor(_AWQ_PLACES)[rows % CODES_PER_WORD]
     return by_output.index_select(0, (place % 2 * len(used) + word_of_row) * 4 + place // 2)
 
@@ -98,7 +93,7 @@ def _gptq(
     # zero point of 0 borrows from the next one. AutoGPTQ reads each zero point by itself, modulo 16.
     if scheme.layout == "gptqmodel":
         words = words + _ONE_IN_EACH_NIBBLE
-    zeros = unpack_nibbles(_as_bytes(words))
+    zeros = unpack_nibbles(as_bytes(words))
     if scheme.layout == "gptq":
         zeros = (zeros + 1) & 15
     return replace(_by_inputs(tensors, module, shape, group, zeros), unpack=partial(_unpack_gptq, codes))
@@ -106,7 +101,7 @@ def _gptq(
 
 def _unpack_gptq(codes: Tensor, rows: Tensor, columns: slice) -> Tensor:
     part = codes[columns.start // CODES_PER_WORD : _words(columns.stop)].index_select(1, rows)
-    return _as_bytes(part.T)[:, : (columns.stop - columns.start) // 2]
+    return as_bytes(part.T)[:, : (columns.stop - columns.start) // 2]
 
 
 def _compressed_tensors(
@@ -124,7 +119,7 @@ def _compressed_tensors(
     zeros = None
     if zeros_name in tensors.entries or not scheme.symmetric:
         words = tensors.map(zeros_name, _WORDS, (*stack, _words(n), groups), values=True)
-        zeros = unpack_nibbles(_as_bytes(words.mT))[..., :n].mT
+        zeros = unpack_nibbles(as_bytes(words.mT))[..., :n].mT
     return StoredMatrix(Weight(INT4, data[..., : k // 2], n, k, scale, group, zeros), scale_name=scale_name)
 
 

@@ -23,12 +23,13 @@ from atomlike.ops import calls
 from atomlike.ops.cpu import CpuBackend
 from atomlike.ops.cpu.memory import Slabs, reserve
 from atomlike.ops.cpu.numa import NumaPlacement
-from atomlike.ops.formats import BFLOAT16, INT4, INT4_COMPACT, INT8, MXFP4, NVFP4
+from atomlike.ops.formats import BFLOAT16, INT4, INT4_COMPACT, INT8, MXFP4, NVFP4, as_bytes
 from atomlike.ops.weights import Weight
 
 PANEL = 16
-# By the weights' bits: the most activations that share a scale. The codes are padded to a multiple of it.
-_INPUT_GROUPS = {4: 32, 8: 64}
+# By the weights' bits: the most activations that share a scale, which is `Dot::kGroup` in the kernels. The
+# codes are padded to a multiple of it.
+INPUT_GROUPS = {4: 32, 8: 64}
 # Any other format's encoding has the format's name.
 _ENCODINGS = {INT4: "uint4", INT4_COMPACT: "uint4", MXFP4: "fp4", NVFP4: "fp4"}
 _IN_WORDS = ("bfloat16", "uint8", "uint4", "fp4")
@@ -58,11 +59,11 @@ class PanelWeight(Weight):
 
     def _copy_data(self, data: Tensor) -> None:
         if self.encoding in _IN_WORDS:
-            as_bytes = data.contiguous().view(torch.uint8)
-            as_bytes = as_bytes ^ 128 if self.encoding == "uint8" else as_bytes
-            spare = 4 * self.data.shape[-2] - as_bytes.shape[-1]
-            aligned = as_bytes.storage_offset() % 4 == 0 and as_bytes.stride(-2) % 4 == 0
-            data = (as_bytes if aligned and not spare else F.pad(as_bytes, (0, spare))).view(torch.int32)
+            codes = as_bytes(data) ^ 128 if self.encoding == "uint8" else as_bytes(data)
+            spare = 4 * self.data.shape[-2] - codes.shape[-1]
+            if spare or codes.storage_offset() % 4:  # the copy is aligned, as a view of words must be
+                codes = F.pad(codes, (0, spare))
+            data = codes.view(torch.int32)
         _to_panels(data, self.data)
 
     def dense(self) -> Tensor:
@@ -146,7 +147,7 @@ class Packer:
 
     def _inputs(self, weight: Weight) -> tuple[str, int]:
         if weight.int8_inputs and weight.g_idx is None:
-            most = _INPUT_GROUPS[weight.format.bits]
+            most = INPUT_GROUPS[weight.format.bits]
             size = most if weight.group >= weight.k else math.gcd(weight.group, most)
             if size % 8 == 0:  # only an unusual cut between ranks leaves smaller groups
                 return "int8", size
@@ -160,7 +161,7 @@ class Packer:
         if name == "data" and encoding == "packed12":
             columns, dtype = -(-weight.k // _BLOCK_COLUMNS) * _BLOCK_BYTES // PANEL, torch.uint8
         elif name == "data" and encoding in _IN_WORDS:
-            k = weight.k + -weight.k % (_INPUT_GROUPS[weight.format.bits] if weight.int8_inputs else 1)
+            k = weight.k + -weight.k % (INPUT_GROUPS[weight.format.bits] if weight.int8_inputs else 1)
             columns, dtype = -(-k * weight.format.bits // 32), torch.int32
         panels = self._slabs.empty((*rows.shape[:-2], -(-weight.n // PANEL), columns, PANEL), dtype)
         if self._placement:

@@ -10,11 +10,13 @@ from torch import Tensor
 from atomlike import envs
 from atomlike.errors import ConfigError
 from atomlike.ops.cpu import CpuBackend
+from atomlike.ops.cpu.layout import INPUT_GROUPS
 from atomlike.ops.formats import INT4_COMPACT, INT8, WeightFormat
 from atomlike.ops.weights import Weight
 
-# Four bits need the smaller groups: with 64 inputs to a scale, perplexity is worse than with q4_0.
-GROUPS = {INT8: 64, INT4_COMPACT: 32}
+# Weights share a scale where activations do, so that a group's products are summed as integers. Four bits
+# need the smaller groups: with 64 inputs to a scale, perplexity is worse than with q4_0.
+GROUPS = {format: INPUT_GROUPS[format.bits] for format in (INT8, INT4_COMPACT)}
 
 
 @dataclass(eq=False)
