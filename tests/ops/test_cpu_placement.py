@@ -102,6 +102,23 @@ def test_the_prefetch_distance_changes_only_for_a_clear_gain_that_is_quick_to_fi
     assert backend.thread_pool.tuning.prefetch_bytes == chosen
 
 
+@pytest.mark.parametrize("drift", [0.9, 1.1])
+def test_a_drift_in_the_machines_speed_does_not_choose_the_prefetch(monkeypatch, drift):
+    backend, now, runs = CpuBackend(1), [0.0], [0]
+
+    def run(program, rows):  # each pass over the 48 matrices is a tenth faster or slower than the one before
+        runs[0] += len(program)
+        gain = 1.05 if pool.tuning.prefetch_bytes == 16384 else 1
+        now[0] += 1e-7 * len(program) * drift ** (runs[0] / 48) / gain
+
+    pool = SimpleNamespace(run=run, tuning=backend.thread_pool.tuning)
+    monkeypatch.setattr(tuning, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(tuning, "_LEAST_BYTES", 1000)
+    weights = [Packer(backend)(Weight.plain(torch.ones(48, 16, 8)))]
+    tuning.tune_prefetch(SimpleNamespace(thread_pool=pool, program=list), weights)
+    assert pool.tuning.prefetch_bytes == 16384
+
+
 def test_no_prefetch_distance_changes_a_product():
     ops = make_ops(torch.device("cpu"), torch.bfloat16, 2, "cpu")
     x, weight = torch.randn(2, 700), ops.pack(Weight.plain(torch.randn(200, 700).bfloat16()))

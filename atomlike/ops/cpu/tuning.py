@@ -1,10 +1,11 @@
 """Chooses how the kernels prefetch, by timing them on this CPU. The choice changes no result."""
 
 import logging
-import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
 from atomlike.ops import calls
@@ -15,7 +16,8 @@ from atomlike.ops.weights import Weight
 PREFETCHES = ((8192, False), (8192, True), (4096, False), (4096, True), (16384, False), (0, False))
 _LEAST_BYTES = 64 << 20  # fewer weights than this stay in the CPU's caches
 _MOST_BYTES = 256 << 20
-_ROUNDS = 6
+_PIECE_PRODUCTS = 4  # these are timed together, so that the call from Python hardly counts
+_ROUNDS = 7
 _MOST_SECONDS = 0.5
 _LEAST_GAIN = 1.02  # a smaller one may be noise
 
@@ -26,19 +28,37 @@ def tune_prefetch(backend: CpuBackend, weights: Iterable[Weight]) -> None:
     products = list(_products(weights))
     if sum(call.weight.data.nbytes for call in products) < _LEAST_BYTES:
         return
-    pool, program = backend.thread_pool, backend.program(products)
-    pool.run(program, 1)  # the first run is slower, and would count against the default
-    seconds = dict.fromkeys(PREFETCHES, math.inf)
+    pieces = [products[at : at + _PIECE_PRODUCTS] for at in range(0, len(products), _PIECE_PRODUCTS)]
+    pool, programs = backend.thread_pool, list(map(backend.program, pieces))
+    rounds: list[np.ndarray] = []
     deadline = time.perf_counter() + _MOST_SECONDS
-    for choice in _ROUNDS * PREFETCHES:
-        pool.tuning.prefetch_bytes, pool.tuning.prefetch_to_l1 = choice
-        if (started := time.perf_counter()) > deadline:
-            break
-        pool.run(program, 1)
-        seconds[choice] = min(seconds[choice], time.perf_counter() - started)
-    seconds[PREFETCHES[0]] /= _LEAST_GAIN
-    pool.tuning.prefetch_bytes, pool.tuning.prefetch_to_l1 = best = min(seconds, key=seconds.__getitem__)
-    logger.debug("the kernels prefetch %d bytes ahead; into L1: %s", *best)
+    while len(rounds) < _ROUNDS and (seconds := _time_round(pool, programs, deadline)) is not None:
+        rounds.append(seconds)
+    best = 0
+    if rounds:
+        totals = np.median(rounds, axis=0).sum(axis=1)
+        totals[0] /= _LEAST_GAIN
+        best = int(totals.argmin())
+    pool.tuning.prefetch_bytes, pool.tuning.prefetch_to_l1 = PREFETCHES[best]
+    logger.debug("the kernels prefetch %d bytes ahead; into L1: %s", *PREFETCHES[best])
+
+
+def _time_round(pool: Any, programs: Sequence[Any], deadline: float) -> np.ndarray | None:
+    """Returns the seconds of [choice, program], or None if the deadline comes first.
+
+    The choice changes from each program to the next. A machine's speed drifts by more than the choices
+    differ, and in this way it slows them all alike.
+    """
+    seconds = np.empty((len(PREFETCHES), len(programs)))
+    for shift in range(len(PREFETCHES)):
+        for index, program in enumerate(programs):
+            choice = (index + shift) % len(PREFETCHES)
+            pool.tuning.prefetch_bytes, pool.tuning.prefetch_to_l1 = PREFETCHES[choice]
+            if (started := time.perf_counter()) > deadline:
+                return None
+            pool.run(program, 1)
+            seconds[choice, index] = time.perf_counter() - started
+    return seconds
 
 
 def _products(weights: Iterable[Weight]) -> Iterator[calls.Linear]:
