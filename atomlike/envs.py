@@ -93,7 +93,7 @@ MONO_ENABLE = Switch(
 )
 MULTI_STEP_MS = Switch(
     "MULTI_STEP_MS",
-    "20",
+    "40",
     _number(zero_allowed=True),
     "on a CPU, run plain decode steps for about N ms before their tokens are sent; 0: send after every step",
 )
