@@ -18,6 +18,7 @@ from atomlike.distributed.parallel_state import ParallelState
 from atomlike.doctor import checkpoint_checks, kernel_checks, machine_checks
 from atomlike.doctor.dummy_model import SETTINGS, DummyModel
 from atomlike.doctor.finding import Finding
+from atomlike.doctor.layout_check import LayoutCheck
 from atomlike.doctor.presets import PRESETS
 from atomlike.errors import ConfigError
 from atomlike.models.loader.checkpoint import dummy_checkpoint
@@ -91,7 +92,7 @@ def _examine(config: EngineConfig, *, named: bool) -> Iterator[Finding]:
             activation_dtype=config.activation_dtype,
         )
         kv_dtype = cache_dtype(config.kv_cache_dtype, checkpoint.dtype, architecture(device))
-        ops.pack = layout_check = kernel_checks.LayoutCheck(ops.pack)
+        ops.pack = layout_check = LayoutCheck(ops.pack)
         model = DummyModel(checkpoint, config, ops, kv_dtype, rows=2)
         yield from layout_check.findings()
         yield from kernel_checks.check_ops(model)

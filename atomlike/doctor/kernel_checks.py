@@ -1,6 +1,6 @@
 """Runs this machine's kernels and mono at a model's shapes, and checks their results."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 
@@ -14,36 +14,10 @@ from atomlike.mono.compare import distance
 from atomlike.mono.program import Program
 from atomlike.ops.device import acting_as
 from atomlike.ops.guard import guard
-from atomlike.ops.weights import Weight
 from atomlike.worker.mono_runner import runtime_for
 
 _MAX_TOKENS = {"cpu": 48, "cuda": 16384}
 _MONO_TOLERANCE = 16  # in units of the activation dtype's epsilon, which several layers add up
-
-
-class LayoutCheck:
-    """Stands in for `Ops.pack`, and reads the first weight of each format back from the kernels' layout.
-
-    The reference back end reads packed weights as the kernels do, so `check_ops` cannot see a wrong layout.
-    """
-
-    def __init__(self, pack: Callable[[Weight], Weight]) -> None:
-        self._pack = pack
-        self._is_exact: dict[str, bool] = {}
-
-    def __call__(self, weight: Weight) -> Weight:
-        packed = self._pack(weight)
-        if packed is not weight and weight.format.name not in self._is_exact:
-            before, after = (each.select(0) if weight.data.dim() == 3 else each for each in (weight, packed))
-            self._is_exact[weight.format.name] = after.dense().equal(before.dense())
-        return packed
-
-    def findings(self) -> Iterator[Finding]:
-        if wrong := [name for name, is_exact in self._is_exact.items() if not is_exact]:
-            fix = "try another ATOMLIKE_CPU_ISA, and report this table"
-            yield Finding("weight layout", "problem", f"packing changes {', '.join(wrong)} weights", fix)
-        elif self._is_exact:
-            yield Finding("weight layout", "ok", f"{', '.join(self._is_exact)} weights read back exactly")
 
 
 def check_ops(model: DummyModel) -> Iterator[Finding]:

@@ -9,11 +9,15 @@ from safetensors.torch import load_file, save_file
 
 from atomlike.cli import main
 from atomlike.doctor import bandwidth, machine_checks
+from atomlike.doctor.layout_check import LayoutCheck
 from atomlike.mono.program import Program
 from atomlike.ops import calls, select
+from atomlike.ops.cpu import CpuBackend
 from atomlike.ops.cpu.layout import Packer
+from atomlike.ops.formats import INT4
 from atomlike.ops.ops import Ops, choose
 from atomlike.ops.reference import REFERENCE
+from atomlike.ops.weights import Weight
 from tests.support import op_cases, processes
 from tests.support.checkpoints import tiny
 from tests.support.mooncake import need_mooncake
@@ -71,17 +75,35 @@ def test_a_sound_checkpoint_passes(doctor, words):
     assert rows["attend"][1].startswith("cpu (error")
 
 
-@pytest.mark.parametrize(("flags", "name"), [([], "bfloat16"), (["--quantization", "int4"], "int4_compact")])
-def test_a_wrong_weight_layout_is_a_problem(doctor, monkeypatch, flags, name):
-    words = [tiny("qwen3_moe"), "--dtype", "bfloat16", *flags]
+def test_a_wrong_weight_layout_is_a_problem(doctor, monkeypatch):
+    words = [tiny("qwen3_moe"), "--dtype", "bfloat16", "--quantization", "int4"]
     status, rows = doctor(*words)
-    assert status == 0 and name in rows["weight layout"][1], rows
+    assert status == 0 and "bfloat16, float32, int4_compact" in rows["weight layout"][1], rows
 
     pack = Packer.__call__
     monkeypatch.setattr(Packer, "__call__", lambda self, w: pack(self, replace(w, data=w.data.roll(1, -1))))
     status, rows = doctor(*words)
-    assert status == 1 and rows["weight layout"][0] == "problem" and name in rows["weight layout"][1]
+    assert status == 1 and rows["weight layout"][0] == "problem" and "int4" in rows["weight layout"][1]
     assert rows["linear"][0] == "ok"  # the kernels and the reference read the same wrong values
+
+
+@pytest.mark.parametrize(("name", "axis"), [("data", 0), ("scale", 1), ("zeros", 2), (None, 0)])
+def test_the_layout_check_sees_a_misplaced_part_of_a_stack_in_a_small_sample(name, axis):
+    packer, sizes = Packer(CpuBackend(1)), []
+
+    def pack(weight):
+        sizes.append(weight.data.shape[:-1].numel())
+        if name and weight.data.dim() == 3:
+            weight = replace(weight, **{name: getattr(weight, name).roll(1, axis)})
+        return packer(weight)
+
+    codes, ones = torch.randint(256, (8, 500, 32), dtype=torch.uint8), torch.ones(8, 500, 2)
+    stack = Weight(INT4, codes, 500, 64, ones.half(), 32, zeros=ones.to(torch.uint8))
+    check = LayoutCheck(pack)
+    assert check(stack.select(0)).dense().equal(stack.select(0).dense())
+    check(stack)
+    assert [finding.status for finding in check.findings()] == ["problem" if name else "ok"]
+    assert sizes == [500, 40, 4000, 80]
 
 
 def truncate(folder):
