@@ -21,7 +21,9 @@ JSON_SETTINGS = (
     "kv_transfer_config",
     "default_chat_template_kwargs",
     "override_generation_config",
+    "dspark_config",
 )
+DRAFTER_METHODS = ("mtp", "eagle3", "dspark")  # The methods that read the target's hidden states.
 # Other engines take these as keywords of their Python API too.
 _SERVER_SETTINGS = ("served_model_name", "served_model_alias", "log_level", "drain_timeout")
 
@@ -49,6 +51,19 @@ class KVTransferConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     ib_device: str | dict[_GpuKey, _NicNames] = ""  # the NICs that are allowed, or each GPU's own
     handshake_port: Annotated[int, Meta(ge=0, le=65535)] = 0  # 0: a free port
     checksum: bool = False
+
+
+class DSparkConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """ATOM's keys and defaults. Only `confidence_schedule` has an effect here.
+
+    Batches are always ragged, and the cost of a step is always measured while serving.
+    """
+
+    confidence_schedule: bool = False  # verify only the drafts that the confidence head expects to pay
+    ragged: bool = False
+    ragged_graph_sizes: str = ""
+    q_buckets: str = ""
+    disable_sps_calib: bool = False
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
@@ -106,16 +121,43 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     decode_context_parallel_size: Annotated[_Count, _help("TP ranks that split an MLA cache", "-dcp")] = 1
     enable_expert_parallel: Annotated[bool, _help("give each TP rank whole experts")] = False
     kv_transfer_config: Annotated[KVTransferConfig | None, _help("JSON: this server's P/D role")] = None
-    method: Annotated[Literal["ngram", "draft"] | None, _help("speculative decoding method")] = None
+    method: Annotated[
+        Literal["ngram", "draft", "mtp", "eagle3", "dspark"] | None, _help("speculative decoding method")
+    ] = None
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=63), _help("most draft tokens in a step")] = 5
-    draft_model: Annotated[str | None, _help("the model that drafts, with --method draft")] = None
+    draft_model: Annotated[str | None, _help("the checkpoint that drafts; for mtp, default: the model")] = (
+        None
+    )
     draft_revision: Annotated[str | None, _help("--revision, for the draft model")] = None
+    dspark_config: Annotated[DSparkConfig | None, _help("JSON: options of --method dspark")] = None
+    spec_decode_acceptance_length: Annotated[
+        float | None, _help("for benchmarks: force this many tokens a step; the text is meaningless")
+    ] = None
+    spec_decode_acceptance_rate: Annotated[
+        float | None, _help("for benchmarks: force this share of drafts accepted; the text is meaningless")
+    ] = None
     torch_profiler_dir: Annotated[str | None, _help("where /stop_profile writes traces")] = None
 
     @property
     def ranks(self) -> int:
         """Worker processes in one replica."""
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def has_drafter(self) -> bool:
+        """Whether the drafts come from layers that read the target's hidden states."""
+        return self.method in DRAFTER_METHODS
+
+    @property
+    def confidence_schedule(self) -> bool:
+        return self.dspark_config is not None and self.dspark_config.confidence_schedule
+
+    @property
+    def forced_acceptance_length(self) -> float | None:
+        """The mean tokens that a step yields, the target's own included, when acceptance is forced."""
+        if self.spec_decode_acceptance_rate is not None:
+            return 1 + self.num_speculative_tokens * self.spec_decode_acceptance_rate
+        return self.spec_decode_acceptance_length
 
     @property
     def tokenizer_source(self) -> tuple[str, str | None]:
@@ -203,9 +245,7 @@ def _refusals(config: EngineConfig) -> Iterator[tuple[bool, str]]:
     tp, dcp = config.tensor_parallel_size, config.decode_context_parallel_size
     divisors = [size for size in range(1, min(tp, 64) + 1) if tp % size == 0]
     yield tp % dcp != 0, f"-dcp {dcp} must divide -tp {tp}; sizes that would work: {divisors}"
-    yield config.method == "draft" and not config.draft_model, "--method draft needs --draft-model"
-    yield config.method != "draft" and bool(config.draft_model), "--draft-model needs --method draft"
-    yield bool(config.draft_revision and not config.draft_model), "--draft-revision needs --draft-model"
+    yield from _speculation_refusals(config)
     yield (
         "" in (config.revision, config.draft_revision, config.tokenizer_revision),
         "a revision cannot be empty",
@@ -213,4 +253,37 @@ def _refusals(config: EngineConfig) -> Iterator[tuple[bool, str]]:
     yield (
         config.skip_tokenizer_init and config.chat_template is not None,
         "--chat-template needs a tokenizer; drop it or --skip-tokenizer-init",
+    )
+
+
+def _speculation_refusals(config: EngineConfig) -> Iterator[tuple[bool, str]]:
+    method, drafts = config.method, config.num_speculative_tokens
+    yield (
+        method in ("draft", "eagle3", "dspark") and not config.draft_model,
+        f"--method {method} needs --draft-model",
+    )
+    yield (
+        method in (None, "ngram") and bool(config.draft_model),
+        "--draft-model needs --method draft, mtp, eagle3 or dspark",
+    )
+    yield bool(config.draft_revision and not config.draft_model), "--draft-revision needs --draft-model"
+    yield config.dspark_config is not None and method != "dspark", "--dspark-config needs --method dspark"
+    length, rate = config.spec_decode_acceptance_length, config.spec_decode_acceptance_rate
+    if length is None and rate is None:
+        return
+    flag = "--spec-decode-acceptance-" + ("rate" if length is None else "length")
+    yield (
+        length is not None and rate is not None,
+        "--spec-decode-acceptance-length and --spec-decode-acceptance-rate set the same thing; give one",
+    )
+    yield method is None, f"{flag} needs drafts to accept; add --method"
+    yield (
+        config.confidence_schedule,
+        f"{flag} needs every draft verified; drop it or confidence_schedule from --dspark-config",
+    )
+    yield rate is not None and not 0 <= rate <= 1, f"{flag} must be from 0 to 1, not {rate}"
+    yield (
+        length is not None and not 1 <= length <= drafts + 1,
+        f"{flag} counts the target's own token, so with --num-speculative-tokens {drafts} it must be "
+        f"from 1 to {drafts + 1}, not {length}",
     )

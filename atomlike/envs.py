@@ -97,6 +97,12 @@ MULTI_STEP_MS = Switch(
     _number(zero_allowed=True),
     "on a CPU, run plain decode steps for about N ms before their tokens are sent; 0: send after every step",
 )
+ENABLE_REPLAYSSM = Switch(
+    "ENABLE_REPLAYSSM",
+    "0",
+    _flag,
+    "verify drafts from one recurrent state and a few records for each sequence; 0: a state for each draft",
+)
 KV_POLL_FRESH_WAIT_MS = Switch(
     "KV_POLL_FRESH_WAIT_MS",
     "0",

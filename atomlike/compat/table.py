@@ -140,6 +140,9 @@ _TRANSLATED = [
         {
             "ngram ngram_gpu": Sets({"method": "ngram"}),
             "draft draft_model standalone": Sets({"method": "draft"}),
+            "mtp": Sets({"method": "mtp"}),
+            "eagle3": Sets({"method": "eagle3"}),
+            "dspark": Sets({"method": "dspark"}),
         },
     ),
     Rule(
@@ -287,7 +290,6 @@ _IGNORED = [
 ]
 
 _REFUSED = [
-    Rule("dspark-config= spec-decode-acceptance-length= spec-decode-acceptance-rate=", absent.DRAFTERS),
     Rule("calculate-kv-scales quantization-param-path: torchao-config=", absent.FORMATS),
     Rule(
         "mamba-cache-dtype= mamba-ssm-cache-dtype= mamba-ssm-dtype=", absent.FORMATS, {"auto float32": _USUAL}
