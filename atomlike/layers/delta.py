@@ -16,6 +16,15 @@ from atomlike.protocol.cache_spec import CacheKind, CachePart
 _RECURRENT = CacheKind("recurrent")
 
 
+def _records_key(layer: int, part_name: str) -> tuple[int, str]:
+    return layer, f"{part_name}_records"
+
+
+def _records(ctx: ForwardContext, metadata: RecurrentMetadata, layer: int, part_name: str) -> Tensor | None:
+    """Under ReplaySSM, the [rings, L, width] records that bring this cache part up to date."""
+    return None if metadata.replay is None else ctx.caches[_records_key(layer, part_name)]
+
+
 @dataclass(frozen=True)
 class ShortConv:
     """A depthwise causal convolution, whose state is its last `conv_kernel_size - 1` inputs.
@@ -39,7 +48,8 @@ class ShortConv:
         """[T, num_heads * head_dim] -> [T, num_heads, head_dim]."""
         # The state is [num_blocks, conv_kernel_size - 1, num_heads * head_dim].
         state = ctx.caches[layer, self.name].flatten(2)
-        return self.heads.split(ctx.ops.causal_conv1d(x, self.weight, metadata, state))
+        records = _records(ctx, metadata, layer, self.name)
+        return self.heads.split(ctx.ops.causal_conv1d(x, self.weight, metadata, state, records))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +75,14 @@ class DeltaRule:
         state = self.heads.cache_part(_RECURRENT, self.layer, "state", "float32", 1, k.head_dim * v.head_dim)
         return [state, *(conv.cache_part(self.layer) for conv in self.convs)]
 
+    def record_widths(self) -> dict[tuple[int, str], int]:
+        """The width on this rank of each tensor of ReplaySSM records, by its key in `ctx.caches`."""
+        _, k, v = self.convs
+        widths = {conv.name: conv.weight.shape[1] for conv in self.convs}
+        # The delta rule records k, v, the decay and beta.
+        widths["state"] = widths[k.name] + widths[v.name] + self.dt_bias.numel() + self.heads.count
+        return {_records_key(self.layer, name): width for name, width in widths.items()}
+
     def __call__(self, ctx: ForwardContext, x: Tensor) -> Tensor:
         """[T, hidden_size] -> [T, num_heads, v_head_dim]."""
         ops, metadata = ctx.ops, ctx.batch.recurrent
@@ -87,5 +105,6 @@ class DeltaRule:
             decay_bias=self.dt_bias,
             rate=self.decay_rate,
             bound=self.gate_lower_bound,
+            records=_records(ctx, metadata, self.layer, "state"),
         )
         return ops.activate(self.heads.split(gate), self.norm(ops, out), self.gate_activation)

@@ -11,6 +11,8 @@ from atomlike.protocol.cache_spec import CacheKind
 
 # In `RecurrentMetadata.state_reads`: the row continues from the state that the row before it left.
 PREVIOUS_ROW = -2
+# In `ReplayMetadata.state_lens`: the sequence neither replays nor records, like a prefill chunk or padding.
+NO_REPLAY = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +33,28 @@ class AttentionMetadata:
     # These two are upper bounds that the host knows without reading from the device.
     max_query_len: int  # on the rows of any one sequence
     max_seq_len: int  # an upper bound on `seq_lens`
+    # False: all the rows of a sequence have the same `seq_lens`, so each also sees the rows after it.
+    causal: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class ReplayMetadata:
+    """ReplaySSM: a decoding sequence keeps its tokens' inputs to each recurrent op, and no state per token.
+
+    It reads a state that covers only its first `state_len` tokens, and replays the records of the tokens from
+    there up to its first row. It then runs its rows, and records their inputs. Its `state_writes` are all -1.
+
+    A sequence's records are a ring of L, which is long enough for all the tokens from `state_len` through its
+    last row. The ring's other records are stale, and may hold NaN.
+
+    All tensors are [T]. Except in `positions`, every row of a sequence has the same value.
+    """
+
+    req_pool_indices: Tensor  # which ring the sequence has
+    positions: Tensor  # the token at position p has record p % L
+    state_lens: Tensor  # the number of tokens that the block in `state_reads` covers, or NO_REPLAY
+    fold_lens: Tensor  # with a fold, state_len < fold_len <= the first row's position
+    fold_writes: Tensor  # the block that gets the state after `fold_len` tokens; -1: none
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +65,7 @@ class RecurrentMetadata:
     state_writes: Tensor  # [T]: the block that gets the state after this row; -1: none
     query_start_loc: Tensor  # [B + 1]: each sequence's first row, and then T
     max_query_len: int  # an upper bound on the rows of any one sequence
+    replay: ReplayMetadata | None = None
 
 
 @dataclass(frozen=True, eq=False)

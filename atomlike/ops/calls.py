@@ -2,8 +2,8 @@
 
 A call writes the fields named in `writes` and reads every other tensor. The first axis of an activation is
 the step's rows (T, one for each token). The last axis is contiguous, and the others may have any stride.
-Activations have the type `Ops.dtype`. Weight vectors, biases, angles, routing weights and logits are float32,
-and indices are int32.
+Activations and their records have the type `Ops.dtype`. Weight vectors, biases, angles, routing weights and
+logits are float32, and indices are int32.
 """
 
 from dataclasses import dataclass
@@ -93,7 +93,7 @@ class Take(Call):
 
 @dataclass(eq=False)
 class Add(Call):
-    """out = residual + scale * x."""
+    """out = residual + scale * x. Any of the three may be float32."""
 
     x: Tensor
     residual: Tensor
@@ -256,12 +256,14 @@ class FusedMoE(Call, name="experts"):
 class CausalConv1d(Call, name="conv"):
     """SiLU of a depthwise causal convolution. The state is the most recent inputs, oldest first."""
 
-    writes = ("out", "cache")
+    writes = ("out", "cache", "records")
     x: Tensor  # [T, channels]
     weight: Tensor  # [conv_kernel_size, channels]; row 0 multiplies the oldest input
     metadata: RecurrentMetadata
     cache: Tensor  # float32 [blocks, conv_kernel_size - 1, channels]
     out: Tensor
+    # Given exactly if `metadata.replay` is: contiguous [rings, L, channels]. A token's record is its `x`.
+    records: Tensor | None = None
 
 
 @dataclass(eq=False)
@@ -277,7 +279,7 @@ class GatedDeltaRule(Call, name="delta"):
         out = S^T q
     """
 
-    writes = ("out", "cache")
+    writes = ("out", "cache", "records")
     q: Tensor  # [T, num_k_heads, k_head_dim]
     k: Tensor
     v: Tensor  # [T, num_heads, v_head_dim]
@@ -289,6 +291,9 @@ class GatedDeltaRule(Call, name="delta"):
     metadata: RecurrentMetadata
     cache: Tensor  # float32 [blocks, num_heads, k_head_dim, v_head_dim]
     out: Tensor
+    # Given exactly if `metadata.replay` is: contiguous [rings, L, width]. A token's record is its `k`, `v`,
+    # `decay` and `beta` as they are given here, flattened and joined in that order.
+    records: Tensor | None = None
 
 
 @dataclass(eq=False)

@@ -81,8 +81,10 @@ class Ops:
         self.run(calls.Take(x, rows, out))
         return out
 
-    def add(self, x: Tensor, residual: Tensor, scale: float = 1.0) -> Tensor:
-        out = self.empty(*x.shape)
+    def add(
+        self, x: Tensor, residual: Tensor, scale: float = 1.0, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        out = self.empty(*x.shape, dtype=dtype)
         self.run(calls.Add(x, residual, scale, out))
         return out
 
@@ -222,9 +224,16 @@ class Ops:
         self.run(calls.FusedMoE(x, ids, weights, gate_up, down, *biases, activation, *shard, out))
         return out
 
-    def causal_conv1d(self, x: Tensor, weight: Tensor, metadata: RecurrentMetadata, cache: Tensor) -> Tensor:
+    def causal_conv1d(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        metadata: RecurrentMetadata,
+        cache: Tensor,
+        records: Tensor | None = None,
+    ) -> Tensor:
         out = self.empty(*x.shape)
-        self.run(calls.CausalConv1d(x, weight, metadata, cache, out))
+        self.run(calls.CausalConv1d(x, weight, metadata, cache, out, records))
         return out
 
     def gated_delta_rule(
@@ -240,9 +249,12 @@ class Ops:
         decay_bias: Tensor,
         rate: Tensor,
         bound: float | None = None,
+        records: Tensor | None = None,
     ) -> Tensor:
         out = self.empty(*v.shape)
-        self.run(calls.GatedDeltaRule(q, k, v, decay, beta, decay_bias, rate, bound, metadata, cache, out))
+        self.run(
+            calls.GatedDeltaRule(q, k, v, decay, beta, decay_bias, rate, bound, metadata, cache, out, records)
+        )
         return out
 
     def attention_residual(self, vectors: Sequence[Tensor], weight: Tensor, eps: float) -> Tensor:

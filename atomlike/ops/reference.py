@@ -1,6 +1,7 @@
 """What each op computes, in plain float32 torch. Every other back end is tested against this one."""
 
 import math
+from collections.abc import Callable
 from itertools import groupby
 
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from atomlike.ops import calls
-from atomlike.ops.batch import PREVIOUS_ROW
+from atomlike.ops.batch import NO_REPLAY, PREVIOUS_ROW
 from atomlike.ops.ops import Backend
 from atomlike.protocol.cache_spec import ZERO_STATE
 
@@ -168,42 +169,67 @@ def experts(call: calls.FusedMoE) -> None:
     call.out.copy_(total)
 
 
-def _state_before(state: Tensor, cache: Tensor, read: int) -> Tensor:
-    if read == PREVIOUS_ROW:
-        return state
-    return torch.zeros_like(state) if read == ZERO_STATE else cache[read]
+def _recur(
+    call: calls.CausalConv1d | calls.GatedDeltaRule,
+    inputs: Tensor,
+    advance: Callable[[Tensor, Tensor, int | None], Tensor],
+) -> None:
+    """Take each sequence's state through its records, and then through its rows of `inputs` [T, width].
+
+    `advance(state, a token's inputs, row)` returns the next state, and writes that row of the output. A token
+    that is replayed has no row.
+    """
+    metadata, replay, state = call.metadata, call.metadata.replay, call.cache[0]
+    for row, (read, write) in enumerate(
+        zip(metadata.state_reads.tolist(), metadata.state_writes.tolist(), strict=True)
+    ):
+        if read != PREVIOUS_ROW:
+            state = torch.zeros_like(state) if read == ZERO_STATE else call.cache[read]
+        if replay is not None and (state_len := int(replay.state_lens[row])) != NO_REPLAY:
+            assert call.records is not None
+            ring, position = call.records[int(replay.req_pool_indices[row])], int(replay.positions[row])
+            fold_len, fold_write = int(replay.fold_lens[row]), int(replay.fold_writes[row])
+            for replayed in () if read == PREVIOUS_ROW else range(state_len, position):
+                state = advance(state, ring[replayed % len(ring)].float(), None)
+                if fold_write >= 0 and replayed + 1 == fold_len:
+                    call.cache[fold_write] = state
+            ring[position % len(ring)] = inputs[row]
+        state = advance(state, inputs[row].float(), row)
+        if write >= 0:
+            call.cache[write] = state
 
 
 def conv(call: calls.CausalConv1d) -> None:
-    state = call.cache[0]
-    for row, (read, write) in enumerate(
-        zip(call.metadata.state_reads.tolist(), call.metadata.state_writes.tolist(), strict=True)
-    ):
-        inputs = torch.cat((_state_before(state, call.cache, read), call.x[row, None].float()))
-        call.out[row] = F.silu((inputs * call.weight).sum(0))
-        state = inputs[1:]
-        if write >= 0:
-            call.cache[write] = state
+    def advance(state: Tensor, x: Tensor, row: int | None) -> Tensor:
+        window = torch.cat((state, x[None]))
+        if row is not None:
+            call.out[row] = F.silu((window * call.weight).sum(0))
+        return window[1:]
+
+    _recur(call, call.x, advance)
 
 
 def delta(call: calls.GatedDeltaRule) -> None:
     def unit(x: Tensor) -> Tensor:
-        x = x.float().repeat_interleave(call.v.shape[1] // x.shape[1], dim=1)
+        x = x.repeat_interleave(num_heads // x.shape[-2], dim=-2)
         return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
 
-    q, k, beta = unit(call.q) * call.q.shape[-1] ** -0.5, unit(call.k), call.beta.float().sigmoid()
-    z, rate = call.decay.float() + call.decay_bias, call.rate[:, None]
-    decay = (-rate * F.softplus(z) if call.bound is None else call.bound * torch.sigmoid(rate * z)).exp()
-    state = call.cache[0]
-    for row, (read, write) in enumerate(
-        zip(call.metadata.state_reads.tolist(), call.metadata.state_writes.tolist(), strict=True)
-    ):
-        state = _state_before(state, call.cache, read) * decay[row, :, :, None]
-        correction = beta[row, :, None] * (call.v[row].float() - torch.einsum("hkv,hk->hv", state, k[row]))
-        state = state + k[row, :, :, None] * correction[:, None]
-        call.out[row] = torch.einsum("hkv,hk->hv", state, q[row])
-        if write >= 0:
-            call.cache[write] = state
+    def advance(state: Tensor, inputs: Tensor, row: int | None) -> Tensor:
+        k, v, decay, beta = inputs.split(widths)
+        k, z = unit(k.view(call.k.shape[1:])), decay.view(num_heads, -1) + call.decay_bias
+        g = -rate * F.softplus(z) if call.bound is None else call.bound * torch.sigmoid(rate * z)
+        state = state * g.exp()[:, :, None]
+        correction = beta.sigmoid()[:, None] * (v.view(num_heads, -1) - torch.einsum("hkv,hk->hv", state, k))
+        state = state + k[:, :, None] * correction[:, None]
+        if row is not None:
+            call.out[row] = torch.einsum("hkv,hk->hv", state, q[row])
+        return state
+
+    num_heads, rate = call.v.shape[1], call.rate[:, None]
+    q = unit(call.q.float()) * call.q.shape[-1] ** -0.5
+    recorded = [x.flatten(1) for x in (call.k, call.v, call.decay, call.beta)]
+    widths = [x.shape[1] for x in recorded]
+    _recur(call, torch.cat(recorded, dim=1), advance)
 
 
 def mix(call: calls.AttentionResidual) -> None:

@@ -59,7 +59,12 @@ def _latent(call: calls.Attend) -> bool:
 
 
 def takes_attend(call: calls.Attend) -> bool:
-    """Sliding windows are declined because AITER reads from before them, and so is DCP, which needs `lse`."""
+    """Sliding windows are declined because AITER reads from before them, and so is DCP, which needs `lse`.
+
+    AITER is given one length for each sequence and masks its rows causally, so other steps are declined too.
+    """
+    if not call.metadata.causal:
+        return False
     (_, block_size, _, head_dim), v_head_dim = call.k_cache.shape, call.v_cache.shape[3]
     typed = call.q.dtype in HALVES and call.k_cache.dtype in (call.q.dtype, find("dtypes").fp8)
     if not typed or call.window or call.lse is not None or not _power_of_two(block_size) or block_size < 16:
