@@ -6,6 +6,8 @@ from atomlike.config import make_config
 from atomlike.errors import ConfigError
 from tests.support.processes import run
 
+DSPARK = {"method": "dspark", "draft_model": "d", "num_speculative_tokens": 4}
+
 
 def test_atoms_prefix_is_read_and_ours_wins(monkeypatch):
     monkeypatch.setenv("ATOM_PD_EARLY_T0", "1")
@@ -44,12 +46,40 @@ def test_env_lists_the_switches_hides_secrets_and_suggests_a_name():
         ({"kv_transfer_config": "{"}, "kv_transfer_config is not valid JSON"),
         ({"tensor_parallel_size": 6, "decode_context_parallel_size": 4}, r"\[1, 2, 3, 6\]"),
         ({"method": "draft"}, "needs --draft-model"),
+        ({"method": "eagle3"}, "eagle3 needs --draft-model"),
+        ({"method": "dspark"}, "dspark needs --draft-model"),
+        ({"method": "ngram", "draft_model": "d"}, "--draft-model needs --method"),
+        ({"method": "mtp", "dspark_config": {"ragged": True}}, "--dspark-config needs --method dspark"),
+        (DSPARK | {"dspark_config": '{"raged": true}'}, "did you mean 'ragged'"),
+        ({"spec_decode_acceptance_rate": 0.0}, "rate needs drafts"),
+        (DSPARK | {"spec_decode_acceptance_rate": 1, "spec_decode_acceptance_length": 2}, "give one"),
+        (DSPARK | {"spec_decode_acceptance_rate": 1.1}, "from 0 to 1"),
+        (DSPARK | {"spec_decode_acceptance_length": 5.1}, "from 1 to 5"),
+        (DSPARK | {"spec_decode_acceptance_length": 0.9}, "from 1 to 5"),
+        (DSPARK | {"spec_decode_acceptance_length": float("nan")}, "from 1 to 5"),
+        (
+            DSPARK | {"spec_decode_acceptance_length": 2, "dspark_config": {"confidence_schedule": True}},
+            "needs every draft verified",
+        ),
     ],
     ids=str,
 )
 def test_settings_that_cannot_work_name_the_cause(settings, message):
     with pytest.raises(ConfigError, match=message):
         make_config(model="m", **settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "length"),
+    [
+        ({}, None),
+        ({"spec_decode_acceptance_length": 5}, 5),
+        ({"spec_decode_acceptance_rate": 0.5}, 3),
+        ({"spec_decode_acceptance_rate": 0}, 1),
+    ],
+)
+def test_either_flag_gives_the_forced_acceptance_length(settings, length):
+    assert make_config(model="m", **DSPARK, **settings).forced_acceptance_length == length
 
 
 def test_a_sampling_option_given_to_the_engine_is_sent_to_its_place():

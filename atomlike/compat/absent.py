@@ -3,8 +3,13 @@
 from atomlike.compat.rules import Absent
 
 DRAFTERS = Absent(
-    "MTP, EAGLE, DSpark and other trained drafters", "Use `--method ngram` or `--method draft`."
+    "EAGLE 1 and 2, Medusa, DFlash and other ways to draft",
+    "Use `--method` with `mtp`, `eagle3`, `dspark`, `draft` or `ngram`.",
 )
+DRAFT_TREES = Absent(
+    "trees of drafts", "Drop it, and give `--num-speculative-tokens` the length of one chain."
+)
+LOSSY_ACCEPTANCE = Absent("thresholds that accept drafts which the model would not have chosen")
 FORMATS = Absent(
     "other number formats", "docs/quantization.md lists the formats of weights. The KV cache can be `fp8`."
 )

@@ -35,7 +35,7 @@ class _ByLayer(msgspec.Struct, forbid_unknown_fields=True):
     ignore: tuple[str, ...] = ()
 
 
-def _count(value: Any) -> int:
+def read_count(value: Any) -> int:
     """A whole number, which may end as vLLM's do: in `k` for 1,000 or `K` for 1,024, and so on."""
     match = re.fullmatch(r"(\d{1,12}(?:\.\d{1,12})?)([kKmMgG])|(\d{1,18})", str(value))
     if not match:
@@ -48,7 +48,7 @@ def _count(value: Any) -> int:
 
 def token_count(name: str) -> Rewrite:
     def decide(value: Any, _: Settings) -> Effect:
-        return Sets({name: _count(value)}) if isinstance(value, str) else Keep()
+        return Sets({name: read_count(value)}) if isinstance(value, str) else Keep()
 
     return Rewrite("itself, also written as `32k` for 32,000 or `32K` for 32,768", decide)
 
@@ -60,12 +60,12 @@ def model_names(value: Any, _: Settings) -> Effect:
 
 
 def cache_tokens(value: Any, settings: Settings) -> Effect:
-    block_size = _count(settings.get("block_size") or 16)
-    return Sets({"block_size": block_size, "num_kv_blocks": _count(value) // max(block_size, 1)})
+    block_size = read_count(settings.get("block_size") or 16)
+    return Sets({"block_size": block_size, "num_kv_blocks": read_count(value) // max(block_size, 1)})
 
 
 def expert_ranks(value: Any, _: Settings) -> Effect:
-    is_on = value if isinstance(value, bool) else _count(value) > 1  # vLLM's -ep is a switch.
+    is_on = value if isinstance(value, bool) else read_count(value) > 1  # vLLM's -ep is a switch.
     return Sets({"enable_expert_parallel": True} if is_on else {})
 
 
@@ -101,15 +101,6 @@ def formats_by_layer(value: Any, _: Settings) -> Effect:
 def _from_start(pattern: str) -> str:
     """vLLM's regular expressions match at the start of a name, and ATOM's match anywhere."""
     return f"re:^(?:{pattern[3:]})" if pattern.startswith("re:") else pattern
-
-
-def draft_model(value: Any, settings: Settings) -> Effect:
-    return Sets({"draft_model": value, "method": settings.get("method", "draft")})
-
-
-def verified_tokens(value: Any, settings: Settings) -> Effect:
-    """SGLang's count includes the token that the drafts follow."""
-    return Sets({} if "num_speculative_tokens" in settings else {"num_speculative_tokens": _count(value) - 1})
 
 
 def priority_order(value: Any, settings: Settings) -> Effect:

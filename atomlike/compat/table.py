@@ -3,7 +3,7 @@
 `rules.py` explains the notation. After a change, `python -m tests.compat.page` rewrites docs/migrating.md.
 """
 
-from atomlike.compat import absent, rewrites
+from atomlike.compat import absent, rewrites, speculation
 from atomlike.compat.rules import Ignored, JsonObject, Keep, Rewrite, Rule, Same, Sets
 
 _USUAL = Sets({})
@@ -13,7 +13,6 @@ _SCHEDULER = Ignored("it tunes another engine's scheduler or cache")
 _PROCESSES = Ignored("it tunes another engine's processes")
 _LOADING = Ignored("it tunes how another engine loads a checkpoint")
 _LOGS = Ignored("it tunes another engine's logs, metrics or profiler")
-_DRAFTING = Ignored("it tunes another engine's drafting")
 _DETECTED = Ignored("atomlike finds this out from the checkpoint")
 _ALWAYS = Ignored("atomlike always has this on")
 _TEXT_ONLY = Ignored("atomlike takes only text")
@@ -140,25 +139,69 @@ _TRANSLATED = [
         {
             "ngram ngram_gpu": Sets({"method": "ngram"}),
             "draft draft_model standalone": Sets({"method": "draft"}),
-            "mtp": Sets({"method": "mtp"}),
+            "mtp nextn deepseek_mtp glm4_moe_mtp glm4_moe_lite_mtp mimo_mtp mimo_v2_mtp qwen3_next_mtp "
+            "qwen3_5_mtp": Sets({"method": "mtp"}),
             "eagle3": Sets({"method": "eagle3"}),
             "dspark": Sets({"method": "dspark"}),
+            "eagle": Rewrite(
+                "`--method mtp`, as in SGLang, but refused with a draft model", speculation.eagle
+            ),
         },
     ),
     Rule(
-        "speculative-config.model: spec-model: speculative-model: speculative-draft-model-path: "
-        "speculative-draft-model:",
-        Rewrite("`--draft-model`, with `--method draft` unless a method is given", rewrites.draft_model),
+        "speculative-config.model: spec-model: speculative-draft-model-path: speculative-draft-model:",
+        Same("speculative_model"),
+    ),
+    Rule(
+        "speculative-model:",
+        Rewrite(
+            "`--draft-model`. Unless a method is given, it is `eagle3` or `dspark` if the checkpoint's name "
+            "has that word, and otherwise `draft`",
+            speculation.draft_model,
+        ),
         {"ngram [ngram]": Sets({"method": "ngram"})},
     ),
     Rule("speculative-config.revision: speculative-draft-model-revision:", Same("draft_revision")),
     Rule(
-        "speculative-config.num-speculative-tokens= spec-tokens= speculative-num-steps=",
+        "speculative-config.num-speculative-tokens= spec-tokens= speculative-dspark-block-size=",
         Same("num_speculative_tokens"),
     ),
     Rule(
+        "speculative-num-steps=",
+        Rewrite("`--num-speculative-tokens`, except with DSpark", speculation.draft_steps),
+    ),
+    Rule(
         "speculative-num-draft-tokens=",
-        Rewrite("`--num-speculative-tokens` of one less, unless that is given", rewrites.verified_tokens),
+        Rewrite("`--num-speculative-tokens` of one less, unless that is given", speculation.verified_tokens),
+    ),
+    Rule(
+        "speculative-eagle-topk=",
+        Rewrite(
+            "nothing, but refused above 1 with MTP, EAGLE3 or DSpark",
+            speculation.branches,
+            (absent.DRAFT_TREES,),
+        ),
+    ),
+    Rule(
+        "speculative-config.enable-adaptive-verification", Sets({"dspark_config.confidence_schedule": True})
+    ),
+    Rule(
+        "speculative-config.rejection-sample-method=",
+        Rewrite("nothing, but the `synthetic_*` keys need `synthetic`", speculation.rejection_sampling),
+    ),
+    Rule(
+        "speculative-config.synthetic-acceptance-length=",
+        speculation.synthetic("spec_decode_acceptance_length"),
+    ),
+    Rule(
+        "speculative-config.synthetic-acceptance-rate=", speculation.synthetic("spec_decode_acceptance_rate")
+    ),
+    Rule(
+        "speculative-config.synthetic-acceptance-rates=",
+        Rewrite(
+            "`--spec-decode-acceptance-length` of 1 plus their sum, which has the same mean",
+            speculation.synthetic_rates,
+        ),
     ),
     # Prefill/decode disaggregation.
     Rule("kv-transfer-config=", JsonObject(Keep())),
@@ -256,12 +299,23 @@ _IGNORED = [
         Ignored("the log has a line for each request at the level info, and never a prompt"),
     ),
     Rule(
-        """speculative-eagle-topk= ngram-prompt-lookup-max= ngram-prompt-lookup-min=
+        """ngram-prompt-lookup-max= ngram-prompt-lookup-min=
         speculative-config.prompt-lookup-max= speculative-config.prompt-lookup-min=
         speculative-config.draft-tensor-parallel-size= speculative-config.max-model-len=
-        speculative-config.enforce-eager= speculative-config.disable-by-batch-size=""",
-        _DRAFTING,
+        speculative-config.enforce-eager= speculative-config.disable-by-batch-size=
+        speculative-config.draft-sample-method= speculative-config.attention-backend=
+        speculative-config.moe-backend= speculative-config.quantization= speculative-config.kv-cache-dtype=
+        speculative-config.disable-padded-drafter-batch speculative-config.use-local-argmax-reduction
+        speculative-config.dspark-draft-topk= speculative-config.num-speculative-tokens-per-batch-size=
+        speculative-attention-mode= speculative-draft-attention-backend= speculative-moe-runner-backend=
+        speculative-moe-a2a-backend= speculative-draft-model-quantization= speculative-draft-kv-cache-dtype=
+        speculative-draft-window-size= speculative-token-map: speculative-use-rejection-sampling
+        speculative-adaptive speculative-adaptive-config: speculative-dspark-sps-table-path:
+        speculative-dspark-confidence-sts-path: speculative-dspark-align-verify-tokens-to-graph-tier
+        enable-multi-layer-eagle""",
+        speculation.DRAFTING,
     ),
+    Rule("enable-linear-replayssm-spec", Ignored("ATOMLIKE_ENABLE_REPLAYSSM=1 turns ReplaySSM on")),
     Rule(
         """kv-transfer-config.proxy-ip: kv-transfer-config.proxy-ping-port= kv-transfer-config.http-port=
         kv-transfer-config.engine-id: kv-transfer-config.kv-connector-extra-config.num-workers=""",
@@ -290,6 +344,13 @@ _IGNORED = [
 ]
 
 _REFUSED = [
+    Rule("speculative-config.parallel-drafting speculative-dflash-block-size=", absent.DRAFTERS),
+    Rule("speculative-config.speculative-token-tree=", absent.DRAFT_TREES),
+    Rule(
+        "speculative-accept-threshold-single= speculative-accept-threshold-acc=",
+        absent.LOSSY_ACCEPTANCE,
+        {"1 1.0": _USUAL},
+    ),
     Rule("calculate-kv-scales quantization-param-path: torchao-config=", absent.FORMATS),
     Rule(
         "mamba-cache-dtype= mamba-ssm-cache-dtype= mamba-ssm-dtype=", absent.FORMATS, {"auto float32": _USUAL}

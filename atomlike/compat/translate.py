@@ -132,9 +132,11 @@ class _Translation:
         self._settings[name], self._sources[name] = value, source
 
     def finish(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        # A rewrite may depend on a setting whose own rewrite comes later.
+        rewritten = {name: value for _, name, value, _ in self._rewrites}
         for rewrite, name, value, source in self._rewrites:
             try:
-                effect = rewrite.decide(value, {**given, **self._settings})
+                effect = rewrite.decide(value, {**given, **rewritten, **self._settings})
             except ConfigError as error:
                 raise ConfigError(f"{self._spell(source)}: {error}") from None
             self._apply(effect, name, value, source)

@@ -23,6 +23,9 @@ from tests.deploy.recipes import PAIR, SINGLE, edited
 OURS = {*EngineConfig.__struct_fields__, *ServerConfig.__struct_fields__}
 ONLINE = '{"global_quant_config": "ptpc_fp8"}'
 MOONCAKE = """--kv-transfer-config '{"kv_role": "kv_producer", "kv_connector": "mooncake"%s}'"""
+MTP = "m --method mtp --num-speculative-tokens 3"
+DSPARK = "m --method dspark --draft-model d --num-speculative-tokens 7"
+SYNTHETIC = "-sc.rejection_sample_method synthetic"
 
 
 def parse(line):
@@ -65,6 +68,37 @@ def read(line):
         (
             "m --speculative-algorithm NGRAM --speculative-num-draft-tokens 4",
             "m --method ngram --num-speculative-tokens 3",
+        ),
+        ("m -sc.method deepseek_mtp -sc.num_speculative_tokens 3", MTP),
+        ("""m -sc '{"method": "qwen3_next_mtp", "num_speculative_tokens": 3}'""", MTP),
+        ("m --speculative-algorithm NEXTN --speculative-num-draft-tokens 4", MTP),
+        (
+            "m --speculative-num-draft-tokens 9 --speculative-algorithm EAGLE --speculative-num-steps 3 "
+            "--speculative-eagle-topk 1 --speculative-accept-threshold-acc 1.0",
+            MTP,
+        ),
+        ("m --speculative-draft-model-path d --speculative-algo EAGLE3", "m --method eagle3 --draft-model d"),
+        ("m -sc.model a/EAGLE3-8B", "m --method eagle3 --draft-model a/EAGLE3-8B"),
+        ("m -sc.model eagle3/small", "m --method draft --draft-model eagle3/small"),
+        ("m --speculative-algo DSPARK --speculative-draft-model d --speculative-dspark-block-size 7", DSPARK),
+        (
+            "m --speculative-algo DSPARK --speculative-draft-model d --speculative-num-steps 1 "
+            "--speculative-num-draft-tokens 8",
+            DSPARK,
+        ),
+        (
+            DSPARK + " -sc.enable_adaptive_verification true --dspark-config.ragged true",
+            DSPARK + """ --dspark-config '{"confidence_schedule": true, "ragged": true}'""",
+        ),
+        (
+            """m -sc '{"method": "dspark", "model": "d", "num_speculative_tokens": 7, """
+            """"synthetic_acceptance_length": 3.78, "rejection_sample_method": "synthetic", """
+            """"enable_adaptive_verification": false}'""",
+            DSPARK + " --spec-decode-acceptance-length 3.78",
+        ),
+        (
+            f"m -sc.method mtp {SYNTHETIC} -sc.synthetic_acceptance_rates [1,0.5,0.25]",
+            MTP + " --spec-decode-acceptance-length 2.75",
         ),
         (
             """m --hf-overrides '{"a": {"b": 1}}' --hf-overrides.a.c_d true --rope-theta 5""",
@@ -123,6 +157,8 @@ def test_a_line_that_the_release_took_keeps_its_meaning(line, meaning):
         "--all2all-backend",
         "--enable-dp-attention",
         "--page-size 1",
+        "--speculative-eagle-topk 4",
+        "--enable-linear-replayssm-spec",
         "--compilation-config.cudagraph_mode FULL",
         """--model-loader-extra-config '{"num_threads": 8}'""",
         "-O3",
@@ -138,9 +174,16 @@ def test_a_tuning_flag_changes_nothing_and_gets_one_line_on_either_side_of_the_m
 @pytest.mark.parametrize(
     ("flags", "named", "lacking"),
     [
-        ("--method mtp", "--method mtp", absent.DRAFTERS),
-        ("--speculative-algorithm EAGLE3", "--speculative-algorithm EAGLE3", absent.DRAFTERS),
-        ("""--speculative-config '{"method": "mtp"}'""", "--speculative-config.method mtp", absent.DRAFTERS),
+        ("--method medusa", "--method medusa", absent.DRAFTERS),
+        ("--speculative-algo EAGLE --speculative-draft-model d", "--speculative-algo EAGLE", absent.DRAFTERS),
+        ("--draft-model d --method eagle", "--method eagle", absent.DRAFTERS),
+        ("-sc.method eagle -sc.model d", "--sc.method eagle", absent.DRAFTERS),
+        (
+            "--speculative-eagle-topk 4 --speculative-algo EAGLE",
+            "--speculative-eagle-topk",
+            absent.DRAFT_TREES,
+        ),
+        ("--speculative-accept-threshold-acc 0.5", "threshold-acc 0.5", absent.LOSSY_ACCEPTANCE),
         ("--quantization bitsandbytes", "--quantization bitsandbytes", absent.FORMATS),
         ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype fp8_e5m2", absent.FORMATS),
         (
@@ -178,6 +221,10 @@ def test_what_is_absent_is_refused_by_name_beside_every_other_refusal(flags, nam
         ("""m --quantization-config '{"linear": {"hadamard_size": 32}}'""", "config: .*hadamard_size"),
         ("""m --quantization-config '{"moe": "mxfp8"}'""", "lacks the format 'mxfp8'"),
         (f"m -q fp8_per_block --online-quant-config '{ONLINE}'", "global_quant_config different values"),
+        (f"{MTP} {SYNTHETIC}", "synthetic needs either"),
+        (f"{MTP} -sc.synthetic_acceptance_length 2", 'needs "rejection_sample_method": "synthetic"'),
+        (f"{MTP} {SYNTHETIC} -sc.synthetic_acceptance_rates [0,1,1]", "none above the one before"),
+        (f"{MTP} {SYNTHETIC} -sc.synthetic_acceptance_rates [1,1]", "num_speculative_tokens different"),
         ("m --no-such.key 1", "unknown setting 'no_such'"),
         ("m --allowed-origins example.com", "'example.com' is not an origin"),
         ("m --config /no/such.yaml", "cannot read --config /no/such.yaml"),
@@ -344,7 +391,7 @@ def test_a_recipe_goes_through_the_same_table(tmp_path, old, new):
 
 @pytest.mark.parametrize(
     ("flag", "message"),
-    [("method: mtp", "method mtp: atomlike lacks"), ("model-path: other", "this is set by `model.name`")],
+    [("method: medusa", "medusa: atomlike lacks"), ("model-path: other", "this is set by `model.name`")],
 )
 def test_a_recipe_is_refused_with_its_line(tmp_path, flag, message):
     with pytest.raises(ConfigError, match=rf"edited.yaml:\d+: roles.*{message}"):
@@ -372,7 +419,8 @@ def test_the_table_names_each_setting_once_hides_none_of_ours_and_leads_only_to_
         for effect in (rule.effect, *rule.values.values()):
             targets = [effect.name] if isinstance(effect, Same) else []
             targets += effect.settings if isinstance(effect, Sets) else [name] * (effect == Keep())
-            assert {target.partition(".")[0] for target in targets} <= {*OURS, "speculative_config"}, name
+            known = {*OURS, "speculative_config", "speculative_model"}
+            assert {target.partition(".")[0] for target in targets} <= known, name
     assert not [
         name
         for name in RULES
