@@ -5,6 +5,7 @@ Keys and values are expanded per head, tokens are taken one at a time, and nothi
 
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -118,12 +119,24 @@ class _Weights:
 
 def logprobs(folder, token_ids):
     """Also runs a Kimi-Linear checkpoint, which is Kimi-K3 with its additions off."""
+    return forward(folder, token_ids).logits.log_softmax(-1).float()
+
+
+class States(NamedTuple):
+    sums: list  # the running sum that enters each layer, and then the one that leaves the last
+    mixes: list  # at the same places, the attention-residual mix of the bank and that sum
+    final: torch.Tensor  # after the final norm
+    logits: torch.Tensor
+
+
+def forward(folder, token_ids):
     c = json.loads((Path(folder) / "config.json").read_text())
     c = c.get("text_config", c)
     stored = load_file(Path(folder) / "model.safetensors")
     root = _Weights({name.removeprefix("language_model."): tensor for name, tensor in stored.items()})
     model, eps, block = root.under("model"), c["rms_norm_eps"], c.get("attn_res_block_size")
     bank, p = [], model["embed_tokens.weight"][token_ids]
+    sums, mixes = [p], []
 
     def mix(w, prefix):
         if not block:
@@ -135,7 +148,8 @@ def logprobs(folder, token_ids):
 
     for layer in range(c["num_hidden_layers"]):
         w = model.under(f"layers.{layer}")
-        x = w.norm("input_layernorm", mix(w, "self_attention"), eps)
+        mixes.append(mix(w, "self_attention"))
+        x = w.norm("input_layernorm", mixes[-1], eps)
         if block and layer % block == 0:
             bank.append(p)
             p = torch.zeros_like(p)
@@ -144,7 +158,10 @@ def logprobs(folder, token_ids):
         x = w.norm("post_attention_layernorm", mix(w, "mlp"), eps)
         dense = layer < c["first_k_dense_replace"]
         p = p + (_mlp(c, w.under("mlp"), x) if dense else _moe(c, w.under("block_sparse_moe"), x))
-    return root.project("lm_head", model.norm("norm", mix(model, "output_attn"), eps)).log_softmax(-1).float()
+        sums.append(p)
+    mixes.append(mix(model, "output_attn"))
+    final = model.norm("norm", mixes[-1], eps)
+    return States(sums, mixes, final, root.project("lm_head", final))
 
 
 def _mlp(c, w, x, names=("gate_proj", "up_proj", "down_proj")):
