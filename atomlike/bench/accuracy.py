@@ -14,6 +14,8 @@ import yaml
 
 from atomlike import envs
 from atomlike.bench.cell import Gsm8k
+from atomlike.bench.client import Client
+from atomlike.bench.settings import Workload
 from atomlike.errors import ConfigError, EngineError
 
 _SCORE = "exact_match,flexible-extract"
@@ -31,6 +33,11 @@ def lm_eval_folder() -> Path:
 async def score_gsm8k(
     gate: Gsm8k, url: str, model: str, api_key: str | None, concurrency: int, log: Callable[[str], None]
 ) -> float:
+    async with Client(url, Workload(), api_key) as client:
+        if await client.forced_acceptance_length() is not None:
+            raise ConfigError(
+                f"the gsm8k gate refuses {url}: it forces acceptance, so its text is meaningless"
+            )
     server = {
         "model": model,
         "base_url": url + "/v1/completions",

@@ -172,6 +172,12 @@ def _resolve(spec: CellSpec, place: YamlValue) -> Cell:
         raise place.at("concurrency").error("expected one or more different numbers")
     if error := next(_gate_errors(spec.gates, list(cell.recipes), place.at("gates")), None):
         raise error
+    for name, recipe in cell.recipes.items():
+        if spec.gates.gsm8k and recipe.forced_acceptance_length is not None:
+            raise place.at("gates", "gsm8k").error(
+                f"the variant {name!r} forces acceptance, so its text is meaningless; "
+                "score accuracy in a cell that does not"
+            )
     return cell
 
 

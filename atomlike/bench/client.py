@@ -16,6 +16,7 @@ from atomlike.bench.workloads import BenchTurn, Passage
 from atomlike.errors import ConfigError
 
 _QUOTED_CHARACTERS = 200
+_SERVER_INFO_LIMIT_S = 10
 
 
 @dataclass
@@ -62,6 +63,10 @@ class _Chunk(Struct):
     error: Any = None
 
 
+class _ServerInfo(Struct):
+    forced_acceptance_length: float | None = None
+
+
 class _RequestFailed(Exception):
     pass
 
@@ -95,6 +100,15 @@ class Client:
                 return (await reply.json(content_type=None))["data"][0]["id"]
         except (aiohttp.ClientError, ValueError, LookupError, TypeError) as error:
             raise ConfigError(f"cannot learn the model's name from {url}: {error}") from None
+
+    async def forced_acceptance_length(self) -> float | None:
+        """What /server_info says. It is None for a server that does not say, as other engines do not."""
+        timeout = aiohttp.ClientTimeout(total=_SERVER_INFO_LIMIT_S)
+        try:
+            async with self._session.get(self.base_url + "/server_info", timeout=timeout) as reply:
+                return msgspec.json.decode(await reply.read(), type=_ServerInfo).forced_acceptance_length
+        except (aiohttp.ClientError, OSError, msgspec.DecodeError, UnicodeError):
+            return None
 
     async def send(
         self, model: str, turn: BenchTurn, on_first_token: Callable[[], object] = object

@@ -44,6 +44,11 @@ def against_baseline(limits: Baseline, result: CellResult, baseline: CellResult)
                 "baseline", run.label, "failed", "the baseline has no such run; record a new one"
             )
             continue
+        then, now = _acceptance(baseline, run.variant), _acceptance(result, run.variant)
+        if then != now:
+            detail = f"acceptance was {then}, and is now {now}; record a new baseline"
+            yield GateResult("baseline", run.label, "failed", detail)
+            continue
         for bound in bounds:
             if run.figures.get(bound.figure) is None and earlier.figures.get(bound.figure) is None:
                 continue  # Replies of one token have no TPOT.
@@ -55,6 +60,11 @@ def _conditions(result: CellResult) -> dict[str, object]:
     """What must be the same for two results to be compared. The goodput limits do not change the load."""
     workload = {key: value for key, value in result.workload.items() if key != "goodput"}
     return {"model": result.model, "device": result.device, "workload": workload}
+
+
+def _acceptance(result: CellResult, variant: str) -> str:
+    length = result.forced_acceptance_length.get(variant)
+    return "real" if length is None else f"forced to {length:g}"
 
 
 def _error_rate(run: Run, most: float) -> GateResult:

@@ -142,6 +142,8 @@ def comparison(result: CellResult) -> Figure:
     load = f", beside {streams} decoding streams" if (streams := result.workload.get("decode_load")) else ""
     where = result.machine if result.device == "cpu" else result.device.upper()
     caption = f"Means at concurrency {concurrency}{load}. {result.model} on {where}."
+    if forced := result.forced_acceptance_length:  # The plot is also saved by itself.
+        caption += f"\nAcceptance was forced in {', '.join(forced)}."
     figure.supxlabel(caption, fontsize=9, color="#555555", parse_math=False)
     return figure
 

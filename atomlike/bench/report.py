@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from atomlike.bench import plots
 from atomlike.bench.results import is_result, read_result
-from atomlike.bench.tables import tables
+from atomlike.bench.tables import notices, tables
 from atomlike.errors import ConfigError
 
 _ORDER = ("failed", "passed", "not run")
@@ -27,6 +27,7 @@ def write_report(folder: Path) -> Path:
         results=sorted(results, key=lambda result: _ORDER.index(result.status)),
         statuses=_ORDER,
         tables=tables,
+        notices=notices,
         overview=lambda result: _data_url(plots.overview(result)),
         comparison=lambda result: _data_url(plots.comparison(result)),
     )

@@ -46,6 +46,7 @@ class CellResult(Struct, kw_only=True):
     device: str = ""
     workload: dict[str, Any] = {}  # the settings that differ from `atomlike bench`'s defaults
     variants: dict[str, str] = {}  # how each differs from the first, which is the control
+    forced_acceptance_length: dict[str, float] = {}  # by variant, for those that force acceptance
     runs: list[Run] = []
     gsm8k: dict[str, float] = {}  # by variant
     gates: list[GateResult] = []

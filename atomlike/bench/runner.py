@@ -99,6 +99,11 @@ def _blank_result(cell: Cell) -> CellResult:
         device="cpu" if cell.spec.rehearse else control.hardware.device,
         workload=workload | ({"decode_load": cell.spec.decode_load} if cell.spec.decode_load else {}),
         variants={name: _difference(recipe, control) for name, recipe in cell.recipes.items()},
+        forced_acceptance_length={
+            name: length
+            for name, recipe in cell.recipes.items()
+            if (length := recipe.forced_acceptance_length)
+        },
     )
 
 

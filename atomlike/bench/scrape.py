@@ -37,11 +37,15 @@ def server_figures(before: Totals, after: Totals) -> Figures:
 
     step, waited = mean_ms("step"), mean_ms("kv_landed_to_schedulable")
     load, ttft = mean_ms("kv_load"), mean_ms("time_to_first_token")
+    drafted, accepted = increase("spec_draft_tokens_total"), increase("spec_accepted_tokens_total")
     return {
         "mono_steps": increase("decode_steps_total:mono"),
         "standard_steps": increase("decode_steps_total:standard"),
         "kv_transfer_bytes": increase("kv_transfer_bytes_total"),
         "kv_load_failures": increase("kv_load_failures_total"),
+        "spec_draft_tokens": drafted,
+        "spec_accepted_tokens": accepted,
+        "acceptance_rate": accepted / drafted if drafted and accepted is not None else None,
         "step_ms": step,
         "landed_to_schedulable_ms": waited,
         "landed_to_schedulable_steps": waited / step if step and waited is not None else None,

@@ -120,6 +120,13 @@ def number(value: float | None) -> str:
     return f"{value:,.{decimals}f}"
 
 
+def forced_acceptance_notice(length: float, where: str = "") -> str:
+    return (
+        f"Acceptance was forced to {length:g} tokens a step{where}, so the text was meaningless, "
+        "and the speed is not that of a real drafter."
+    )
+
+
 def print_summary(figures: Figures, percentiles: Sequence[float]) -> None:
     totals = Table(box=box.SIMPLE, show_header=False)
     totals.add_column()

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from atomlike.bench.results import CellResult, Run
-from atomlike.bench.summary import number
+from atomlike.bench.summary import forced_acceptance_notice, number
 
 _HIT_RATE = "cache_hit_percent"
 _ONE_SERVER = {
@@ -15,6 +15,7 @@ _ONE_SERVER = {
     _HIT_RATE: "prefix cache hits, % of input",
 }
 _GOODPUT = {"request_goodput": "goodput, requests/s"}
+_DRAFTS = {"acceptance_rate": "share of drafts accepted"}
 _HANDOFF = {
     "step_ms": "step, ms",
     "server_itl_ms": "between tokens, ms",
@@ -39,9 +40,18 @@ def has_handoff(result: CellResult) -> bool:
     return any(run.figures.get("landed_to_schedulable_ms") is not None for run in result.runs)
 
 
+def notices(result: CellResult) -> list[str]:
+    """What a reader must know before any figure."""
+    return [
+        forced_acceptance_notice(length, f" in the variant {variant}" if len(result.variants) > 1 else "")
+        for variant, length in result.forced_acceptance_length.items()
+    ]
+
+
 def tables(result: CellResult) -> list[Table]:
     found = [_table("P/D hand-off, as means", result, _HANDOFF)] if has_handoff(result) else []
     columns = _ONE_SERVER | (_GOODPUT if result.workload.get("goodput") else {})
+    columns |= _DRAFTS if any(run.figures.get("spec_draft_tokens") for run in result.runs) else {}
     return [*found, _table("Throughput and latency", result, columns)] if result.runs else []
 
 
@@ -53,6 +63,7 @@ def _table(title: str, result: CellResult, columns: dict[str, str]) -> Table:
         control = None if run.variant == result.control else result.run(result.control, run.concurrency)
         labels = [run.variant, result.variants.get(run.variant) or "control"] if compared else []
         rows.append([*labels, str(run.concurrency), *(_entry(run, control, key) for key in columns)])
+    title += ", with forced acceptance" if result.forced_acceptance_length else ""
     return Table(title, 2 * compared, headings, rows)
 
 
@@ -70,6 +81,8 @@ def _entry(run: Run, control: Run | None, figure: str) -> str:
 
 def markdown(result: CellResult) -> str:
     lines = [f"## {result.name}", "", f"{result.model} on {result.device}; driven from {result.machine}."]
+    for notice in notices(result):
+        lines += ["", f"**{notice}**"]
     for table in tables(result):
         rule = ["---" if index < table.labels else "---:" for index in range(len(table.headings))]
         lines += ["", f"{table.title}:", ""]

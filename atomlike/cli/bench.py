@@ -78,17 +78,20 @@ def run(args: argparse.Namespace) -> int:
     date = time.strftime("%Y%m%d-%H%M%S")
     path = _result_path(args, date)
 
-    model, measurement = uvloop.run(_measure(args, workload))
+    model, measurement, forced = uvloop.run(_measure(args, workload))
     devices = summary.Devices(
         args.num_devices, args.prefill_devices or args.num_devices, args.num_devices - args.prefill_devices
     )
     percentiles = sorted({*summary.PERCENTILES, *args.metric_percentiles})
     figures = summary.summarize(measurement, devices, percentiles, workload.goodput)
     summary.print_summary(figures, percentiles)
+    if forced is not None:
+        print(summary.forced_acceptance_notice(forced))
     for reason, count in summary.failures(measurement).items():
         print(f"{count} failed: {reason}", file=sys.stderr)
     if path is not None:
         result = _heading(args, workload, date, model, measurement) | figures
+        result |= {} if forced is None else {"forced_acceptance_length": forced}
         result |= summary.details(measurement) if args.save_detailed else {}
         path.write_text(json.dumps(result, allow_nan=False) + "\n")
         print(f"saved {path}")
@@ -111,14 +114,18 @@ def _result_path(args: argparse.Namespace, date: str) -> Path | None:
     return path
 
 
-async def _measure(args: argparse.Namespace, workload: Workload) -> tuple[str, Measurement]:
+async def _measure(args: argparse.Namespace, workload: Workload) -> tuple[str, Measurement, float | None]:
+    """Returns the model's name, the measurement, and the server's forced acceptance length."""
     url = args.base_url or f"http://{args.host}:{args.port}"
     async with Client(url, workload, args.api_key or envs.API_KEY.get()) as client:
         model = args.model or args.served_model_name or await client.served_model()
         vocabulary = choose_vocabulary(model, args.tokenizer, ids=workload.token_ids, chat=workload.chat)
         load = Load(client, args.served_model_name or model, vocabulary, progress=not args.disable_tqdm)
+        forced = await client.forced_acceptance_length()
         await load.warm_up()
-        return model, await load.measure()
+        measurement = await load.measure()
+        # A worker may have joined a router during the run.
+        return model, measurement, forced or await client.forced_acceptance_length()
 
 
 def _heading(

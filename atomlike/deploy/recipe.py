@@ -162,6 +162,12 @@ class Recipe(Struct, frozen=True, kw_only=True):
         return not self.routed and role.nodes == 1
 
     @property
+    def forced_acceptance_length(self) -> float | None:
+        """The largest among the roles, as a router reports it."""
+        lengths = (self.engine_config(name).forced_acceptance_length for name in self.roles)
+        return max(filter(None, lengths), default=None)
+
+    @property
     def placements(self) -> list[Placement]:
         """Where each server runs, in the order of the roles and their replicas."""
         demands = [self._demand(name) for name, role in self.roles.items() for _ in range(role.replicas)]

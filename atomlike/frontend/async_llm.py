@@ -5,6 +5,7 @@ modules that need the tokenizer's libraries are imported in `_load_bundle`, whil
 """
 
 import asyncio
+import logging
 import weakref
 from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
     from atomlike.frontend.tokenizer_bundle import TokenizerBundle
 
 Messages = Sequence[Mapping[str, Any]]
+
+logger = logging.getLogger(__name__)
 
 
 class StructureOptions(TypedDict, total=False):
@@ -104,6 +107,12 @@ class AsyncLLM:
     async def __aenter__(self) -> Self:
         if self._started is None:
             envs.check()
+            if (length := self._config.forced_acceptance_length) is not None:
+                logger.warning(
+                    "acceptance is forced to %g tokens a step, so the generated text is meaningless; "
+                    "use this engine only to measure speed",
+                    length,
+                )
             self._config = await asyncio.to_thread(pin_revisions, self._config)
             engine, bundle = await start_engine(self._config, self._load_bundle)
             from atomlike.frontend.input_processor import InputProcessor

@@ -170,7 +170,9 @@ class ServerApp(HttpApp):
     async def _health(self, _: Request) -> Response:
         self.refuse_if_draining()
         await self._llm.check_health()
-        return json_response(HealthResponse("ok", msgspec.UNSET if self._llm.bundle.tokenizer else False))
+        tokenizer = msgspec.UNSET if self._llm.bundle.tokenizer else False
+        forced = self._llm.config.forced_acceptance_length or msgspec.UNSET
+        return json_response(HealthResponse("ok", tokenizer, forced))
 
     async def _metrics(self, _: Request) -> Response:
         return Response(
@@ -205,6 +207,9 @@ class ServerApp(HttpApp):
                 served_model_name=self.model,
                 tool_call_parser=llm.bundle.tool_format,
                 reasoning_parser=llm.bundle.reasoning_format,
+                speculative_method=llm.config.method,
+                num_speculative_tokens=llm.config.num_speculative_tokens if llm.config.method else 0,
+                forced_acceptance_length=llm.config.forced_acceptance_length,
                 config=msgspec.to_builtins(llm.config),
                 **self._parallel_info(),
                 **{name: value for name, value in info.items() if name in ServerInfo.__struct_fields__},

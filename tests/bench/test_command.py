@@ -62,6 +62,7 @@ def test_the_result_has_the_usual_keys(bench, scripted):
     assert {*usual.split(), "p99.9_ttft_ms"} <= result.keys()
     assert (result["num_prompts"], result["completed"], result["total_output_tokens"]) == (4, 4, 12)
     assert (result["request_rate"], result["tp"], result["format_version"]) == ("inf", "8", 1)
+    assert "forced_acceptance_length" not in result
     assert len({body["prompt"] for body in scripted.bodies}) == 6
     assert all(body["ignore_eos"] and body["model"] == "listed model" for body in scripted.bodies)
 

@@ -90,10 +90,29 @@ def test_a_baseline_of_something_else_is_no_baseline():
         assert failed(against_baseline(Baseline(), result(), baseline)) == ["baseline"]
 
 
+@pytest.mark.parametrize(
+    ("then", "now", "details"),
+    [
+        ({}, {"new": 3.0}, ["acceptance was real, and is now forced to 3"]),
+        ({"new": 3.0}, {}, ["acceptance was forced to 3, and is now real"]),
+        ({"new": 3.0}, {"new": 3.5}, ["acceptance was forced to 3, and is now forced to 3.5"]),
+        ({"new": 3.0}, {"new": 3.0}, []),
+    ],
+)
+def test_a_baseline_must_have_forced_the_same_acceptance(then, now, details):
+    baseline, current = result(), result()
+    baseline.forced_acceptance_length, current.forced_acceptance_length = then, now
+    verdicts = against_baseline(Baseline(), current, baseline)
+    assert [each.detail.partition(";")[0] for each in verdicts if each.status == "failed"] == details
+
+
 def test_server_figures_leave_out_what_came_before():
     before = {"step_seconds_count": 10, "step_seconds_sum": 9, "decode_steps_total:standard": 3}
     after = before | {"step_seconds_count": 20, "step_seconds_sum": 9.4}
     after |= {"kv_landed_to_schedulable_seconds_count": 2, "kv_landed_to_schedulable_seconds_sum": 0.04}
+    before |= {"spec_draft_tokens_total": 10, "spec_accepted_tokens_total": 10}
+    after |= {"spec_draft_tokens_total": 50, "spec_accepted_tokens_total": 20}
     figures = server_figures(before, after)
+    assert figures["acceptance_rate"] == 0.25
     assert (figures["step_ms"], figures["landed_to_schedulable_steps"]) == pytest.approx((40, 0.5))
     assert (figures["standard_steps"], figures["server_ttft_ms"]) == (0, None)

@@ -132,6 +132,8 @@ def test_the_server_describes_itself_and_loads_no_torch(server):
         "think",
     )
     assert info["ops"]["linear"] and {"enabled", "reason", "segments"} <= set(info["mono"])
+    speculation = "speculative_method", "num_speculative_tokens", "forced_acceptance_length"
+    assert [info[key] for key in speculation] == [None, 0, None]
     assert server.json("/kv_transfer_info")["kv_role"] is None
     assert refusal(server, "/start_profile", {})[0] == 400
     assert not any("libtorch" in mapped.path for mapped in server.family()[0].memory_maps())

@@ -37,10 +37,12 @@ from atomlike.server.routes.info import GET_MODEL, HealthResponse, ModelInfo, Mo
 from atomlike.server.stored_responses import StoredResponses
 from atomlike.server.whole_reply import whole_response
 
-_FORWARDED = (
-    Operation("GET", "/v1/models", "The model that is served", response=ModelList),
+_SERVER_INFO = (
     Operation("GET", "/server_info", "The settings of one worker", response=ServerInfo),
     Operation("GET", "/get_server_info", "SGLang's name for /server_info", response=ServerInfo),
+)
+_FORWARDED = (
+    Operation("GET", "/v1/models", "The model that is served", response=ModelList),
     Operation("GET", "/get_model_info", "The model, in SGLang's format", response=ModelInfo),
     admin.IS_SLEEPING,
 )
@@ -84,6 +86,8 @@ class Router:
             )
         for operation in _FORWARDED:
             self.app.add_raw_route(operation, self._forward)
+        for operation in _SERVER_INFO:
+            self.app.add_raw_route(operation, self._server_info)
         self.app.add_raw_route(GET_MODEL, self._model)
         for operation in _BROADCAST:
             self.app.add_raw_route(operation, self._broadcast)
@@ -125,6 +129,15 @@ class Router:
         if reply.status_code != 200:
             return reply
         return json_response(msgspec.json.decode(reply.body, type=ModelList).find(request.path_params["id"]))
+
+    async def _server_info(self, request: RawRequest) -> Response:
+        """One worker answers, but any worker that forces acceptance spoils the replies, so all count."""
+        reply = await self._forward(request)
+        forced = self._pool.forced_acceptance_length
+        if reply.status_code != 200 or forced is None:
+            return reply
+        info = msgspec.json.decode(reply.body, type=dict[str, object])
+        return json_response(info | {"forced_acceptance_length": forced})
 
     async def _broadcast(self, request: RawRequest) -> Response:
         async with self._until_shutdown():
@@ -194,7 +207,8 @@ class Router:
         self.app.refuse_if_draining()
         if problem := self._pool.problem():
             raise RequestError(None, problem, 503)
-        return json_response(HealthResponse("ok"))
+        forced = self._pool.forced_acceptance_length or msgspec.UNSET
+        return json_response(HealthResponse("ok", forced_acceptance_length=forced))
 
     async def _metrics(self, _: Request) -> Response:
         return Response(generate_latest(self.app.metrics.registry), media_type=CONTENT_TYPE_LATEST)

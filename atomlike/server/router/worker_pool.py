@@ -37,6 +37,7 @@ _TCP_PROBE_S = 10
 _WARN_EVERY_S = 10.0
 _DRAINING = b"is shutting down"
 _NO_TOKENIZER = re.compile(rb'"tokenizer":\s*false')
+_FORCED_ACCEPTANCE = re.compile(rb'"forced_acceptance_length":\s*(\d{1,9}(?:\.\d+)?)')
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +62,7 @@ class RemoteWorker(RoutingStats):
     healthy: bool = False
     last_healthy_at: float | None = None  # The time of its last successful health check.
     is_draining: bool = False
+    forced_acceptance_length: float | None = None  # This is as of its last successful health check.
     num_starts: int = 0  # The number of times that it has become healthy.
     requests: int = 0
     calls: set[WorkerCall] = field(default_factory=set)
@@ -111,6 +113,11 @@ class WorkerPool:
                     yield
             finally:
                 await self._finish_notifications()
+
+    @property
+    def forced_acceptance_length(self) -> float | None:
+        """The largest among the workers. One that is down counts, because it may have answered before."""
+        return max(filter(None, (worker.forced_acceptance_length for worker in self.workers)), default=None)
 
     def problem(self) -> str | None:
         """Return why the router is not ready, or None if it is.
@@ -208,6 +215,8 @@ class WorkerPool:
         if reply.status != 200:
             return f"/health answers {reply.status}"
         self.has_tokenizer = not _NO_TOKENIZER.search(answer)
+        forced = _FORCED_ACCEPTANCE.search(answer)
+        worker.forced_acceptance_length = float(forced[1]) if forced else None
         return None
 
     async def _monitor_all(self) -> None:

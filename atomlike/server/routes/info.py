@@ -10,10 +10,14 @@ from atomlike.server.http.openapi import Operation
 
 
 class HealthResponse(Struct):
-    """`tokenizer` is false if the server has none, which tells a router that replies hold only token ids."""
+    """`tokenizer` is false if the server has none, which tells a router that replies hold only token ids.
+
+    `forced_acceptance_length` is present if acceptance is forced, so that a router can report it.
+    """
 
     status: Literal["ok"]
     tokenizer: bool | UnsetType = UNSET
+    forced_acceptance_length: float | UnsetType = UNSET
 
 
 class ModelCard(Struct):
@@ -47,7 +51,11 @@ class ParallelInfo(Struct, kw_only=True):
 
 
 class ServerInfo(ParallelInfo, kw_only=True):
-    """`config` has the settings as they were given. The other fields have the values that are in force."""
+    """`config` has the settings as they were given. The other fields have the values that are in force.
+
+    Unless `forced_acceptance_length` is null, the generated text is meaningless. A router reports the
+    largest among all its workers.
+    """
 
     version: str
     model_id: str
@@ -65,6 +73,9 @@ class ServerInfo(ParallelInfo, kw_only=True):
     depth: int
     ops: dict[str, str]
     mono: MonoInfo
+    speculative_method: str | None
+    num_speculative_tokens: int  # This is 0 without a method.
+    forced_acceptance_length: float | None
     tool_call_parser: str | None
     reasoning_parser: str | None
     # The schema of `EngineConfig` has patterns in Python's syntax, which OpenAPI tools would reject.
