@@ -15,7 +15,7 @@ class ScheduledBatch(Struct, eq=False):
     """The lists of a `Plan`, with what the engine needs in order to commit its result."""
 
     sequences: list[Sequence] = []
-    draft_token_ids: dict[int, list[int]] = {}  # by sequence index
+    started_at: float = 0.0  # when a speculator began to build it, by `time.perf_counter`
     num_tokens: int = 0
     num_prefill_tokens: int = 0
     max_steps: int = 1
@@ -26,6 +26,10 @@ class ScheduledBatch(Struct, eq=False):
     token_ids: array = field(default_factory=partial(array, "i"))
     sampling_metadata: list[SamplingMetadata] = []
     extras: dict[int, SamplingExtras] = {}
+    num_drafts: dict[int, int] = {}
+    num_forced: dict[int, int] = {}
+    num_to_draft: dict[int, int] = {}
+    next_token_ids: dict[int, int] = {}
     cache_updates: CacheUpdates = field(default_factory=CacheUpdates)
 
     def add(
@@ -45,7 +49,8 @@ class ScheduledBatch(Struct, eq=False):
             self.sampling_metadata.append(sampling_metadata(sequence))
             sequence.metadata_sent = True
         sequence.blocks.write_updates(sequence.req_pool_idx, self.cache_updates)
-        sequence.fast_path_end = 0 if sequence.depends_on_output else sequence.blocks.capacity
+        is_slow = sequence.depends_on_output or sequence.blocks.replayed_states
+        sequence.fast_path_end = 0 if is_slow else sequence.blocks.capacity
 
     def add_decodes(self, sequences: list[Sequence]) -> None:
         """The fast path: one row for each sequence, which must need nothing but its newest token."""
@@ -76,6 +81,11 @@ class ScheduledBatch(Struct, eq=False):
             block_copies=updates.block_copies,
             state_reads=updates.state_reads,
             state_writes=updates.state_writes,
+            state_replays=updates.state_replays,
             extras=self.extras,
+            num_drafts=self.num_drafts,
+            num_forced=self.num_forced,
+            num_to_draft=self.num_to_draft,
+            next_token_ids=self.next_token_ids,
             max_steps=self.max_steps,
         )

@@ -31,7 +31,7 @@ def _control_workers(command: WorkerCommand, core: EngineCore, executor: Executo
         core.reset_prefix_cache()
     if core.transfers.connector:
         core.transfers.connector.set_fingerprint(state.fingerprint)
-    drafter = core.speculator.proposer.executor if core.speculator else None
+    drafter = core.proposer.executor if core.proposer else None
     if drafter and isinstance(command, Sleep | WakeUp):
         # No update brings a draft model's weights back, so it keeps them.
         draft = drafter.control(Sleep(keep_weights=True) if isinstance(command, Sleep) else command)

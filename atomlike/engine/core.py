@@ -18,7 +18,9 @@ from atomlike.engine.sequence import (
     mark_decodes_computed,
     not_plain,
 )
-from atomlike.engine.spec_decode.speculator import Proposer, Speculator
+from atomlike.engine.spec_decode.proposer import Proposer, ProposerSpeculator
+from atomlike.engine.spec_decode.speculator import Speculator
+from atomlike.engine.spec_decode.worker_drafter import DrafterSpeculator
 from atomlike.engine.structured_output.grammar import CompiledGrammar, GrammarMatcher
 from atomlike.engine.transfers import TransferManager, pick_first_token
 from atomlike.errors import RequestError
@@ -51,16 +53,21 @@ class EngineCore:
         self.info = info
         self.stats = stats
         self.seq_groups: dict[int, SequenceGroup] = {}
-        self.scheduler = Scheduler(info, config.enable_prefix_caching, speculating=proposer is not None)
+        self.scheduler = Scheduler(info, config.enable_prefix_caching)
         self.outputs = OutputBuffer(stats)
         self.transfers = TransferManager(config.kv_transfer_config, connector, self.scheduler, stats)
-        self.speculator = None
+        self.proposer = proposer
+        self.speculator: Speculator | None = None
         if proposer:
-            self.speculator = Speculator(proposer, config.num_speculative_tokens, self.scheduler, info)
+            self.speculator = ProposerSpeculator(proposer, config, self.scheduler, info)
+        elif config.has_drafter:
+            self.speculator = DrafterSpeculator(config, self.scheduler, info)
         self._send = send
         self.early_t0 = early_t0
         # A draft model shares the block hashes, and its blocks hold `block_size` tokens even under DCP.
         self._hash_block_size = math.gcd(self.scheduler.kv_cache.hash_block_size, config.block_size)
+        # These drafters' cache entry for a token also depends on the token after it.
+        self._hash_lookahead = int(config.method in ("mtp", "eagle3"))
         self._unstarted: dict[int, Iterator[bool] | None] = {}  # each with its `_start`, once that has begun
         self._starved_since: dict[Sequence, float] = {}
         self._next_starvation_check = 0.0
@@ -68,7 +75,7 @@ class EngineCore:
 
     def add_request(self, command: AddRequest) -> SequenceGroup:
         """Take a request in, or raise RequestError. It runs only after `start_request`."""
-        seq_group = SequenceGroup(command, self.info, self._hash_block_size)
+        seq_group = SequenceGroup(command, self.info, self._hash_block_size, self._hash_lookahead)
         self.transfers.claim(seq_group)
         self.seq_groups[seq_group.id] = seq_group
         self._unstarted[seq_group.id] = None
@@ -121,9 +128,7 @@ class EngineCore:
             self.transfers.cancel(id)  # it may have ended with a ticket that nobody will now read
 
     def schedule(self) -> ScheduledBatch | None:
-        if self.speculator:
-            self.speculator.propose_drafts()
-        batch = self.scheduler.schedule()
+        batch = (self.speculator or self.scheduler).schedule()
         if batch and batch.sampling_metadata:  # some sequence is new to the workers
             self._observe_waits(batch)
         return batch
@@ -184,8 +189,8 @@ class EngineCore:
 
     def reset_prefix_cache(self) -> None:
         self.scheduler.kv_cache.reset_prefix_cache()
-        if self.speculator:
-            self.speculator.proposer.reset_prefix_cache()
+        if self.proposer:
+            self.proposer.reset_prefix_cache()
 
     def flush_outputs(self) -> None:
         self.publish_gauges()  # first, so that a client that has its answer also sees its blocks freed
@@ -225,11 +230,15 @@ class EngineCore:
         self, batch: ScheduledBatch, i: int, output: ModelRunnerOutput, first: int, now: float
     ) -> None:
         """Commit the batch's sequence `i`, whose part of the sampled tokens begins at `first`."""
-        sequence, start, num_samples = batch.sequences[i], batch.start_positions[i], batch.num_samples[i]
+        sequence, num_samples = batch.sequences[i], batch.num_samples[i]
+        start = (
+            sequence.num_computed_tokens
+        )  # the plan's own start may have counted drafts that were rejected
         token_ids = output.sampled_token_ids[first : first + num_samples * output.num_steps]
         seq_group, end = sequence.seq_group, start + batch.query_lens[i] * output.num_steps
         if num_samples > 1:
-            token_ids = self._verify_drafts(sequence, batch.draft_token_ids[i], token_ids)
+            del token_ids[num_samples - output.num_rejected[i] :]
+            self._record_acceptance(sequence, num_samples - 1, len(token_ids) - 1)
         if FAILED_TOKEN in token_ids or (
             i in output.prompt_logprobs
             and not _keep_prompt_logprobs(seq_group, start, output.prompt_logprobs[i])
@@ -307,18 +316,11 @@ class EngineCore:
             self.outputs.end(sequence, "stop", now, embedding=pooler.embedding())
             self._finish(sequence)
 
-    def _verify_drafts(self, sequence: Sequence, drafts: list[int], sampled: list[int]) -> list[int]:
-        """The sampled tokens that plain decoding would also have produced.
-
-        A sampled token depends only on its position and on the tokens before it. So the token sampled after
-        a draft is right as long as every draft so far equals the token that was sampled in its place.
-        """
-        accepted = next((i for i, draft in enumerate(drafts) if draft != sampled[i]), len(drafts))
-        self.stats.add(metrics.DRAFT_TOKENS, len(drafts))
-        self.stats.add(metrics.ACCEPTED_TOKENS, accepted)
+    def _record_acceptance(self, sequence: Sequence, num_drafted: int, num_accepted: int) -> None:
+        self.stats.add(metrics.DRAFT_TOKENS, num_drafted)
+        self.stats.add(metrics.ACCEPTED_TOKENS, num_accepted)
         assert self.speculator is not None
-        self.speculator.record_acceptance(sequence, len(drafts), accepted)
-        return sampled[: accepted + 1]
+        self.speculator.record_acceptance(sequence, num_drafted, num_accepted)
 
     def _fail(self, sequence: Sequence, good: list[int], logprobs: list[Logprobs] | None, now: float) -> None:
         """No token could be sampled after the `good` ones."""

@@ -59,12 +59,8 @@ class EngineLoop:
         if fresh_wait_s and core.transfers.is_consumer:
             self._fresh_poll = FreshPoll(core, self._inputs, link, fresh_wait_s)
         self._multi_step = None
-        # Drafts and recurrent states need the scheduler between any two steps.
-        if (
-            multi_step_s
-            and core.info.multi_step
-            and not (core.speculator or core.scheduler.kv_cache.state_pool)
-        ):
+        # Recurrent states need the scheduler between any two steps.
+        if multi_step_s and core.info.multi_step and not core.scheduler.kv_cache.state_pool:
             self._multi_step = MultiStep(core, self._inputs, link, multi_step_s)
             executor.set_interrupts(self._multi_step.interrupts)
         self._call_executor: Callable[..., Any] = operator.call

@@ -19,7 +19,7 @@ from atomlike.engine.link import FrontendLink, ParentLink
 from atomlike.engine.loop import EngineLoop
 from atomlike.engine.spec_decode.draft_model import DraftModelProposer, draft_config
 from atomlike.engine.spec_decode.ngram import NgramProposer
-from atomlike.engine.spec_decode.speculator import Proposer
+from atomlike.engine.spec_decode.proposer import Proposer
 from atomlike.engine.structured_output.compiler import GrammarCompiler
 from atomlike.errors import ConfigError, EngineError
 from atomlike.executor.rendezvous import read_launcher_env

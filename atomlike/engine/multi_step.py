@@ -26,6 +26,8 @@ class MultiStep:
         """Let a batch that has just been built run several steps, if nothing would wait for them."""
         core, inputs = self._core, self._inputs
         num_steps = round(min(self.limit_s / self._step_s, _MAX_STEPS))
+        if core.speculator:
+            num_steps = min(num_steps, core.speculator.max_steps(batch))
         if (
             num_steps < 2
             or batch.num_tokens > core.info.mono.max_rows

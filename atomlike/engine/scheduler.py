@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import insort
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice
 
 from atomlike.engine.batch import ScheduledBatch
@@ -28,7 +28,7 @@ class Scheduler:
     may stall for long. The transfers of those that overtook it do not count, so its turn always comes.
     """
 
-    def __init__(self, info: WorkerInfo, enable_prefix_caching: bool, speculating: bool = False) -> None:
+    def __init__(self, info: WorkerInfo, enable_prefix_caching: bool) -> None:
         self.kv_cache = KVCacheManager(info.groups, enable_prefix_caching)
         self.waiting = SequenceQueue()
         self._overtaken_by: dict[Sequence, set[int]] = {}  # request ids, for each waiting sequence
@@ -40,10 +40,12 @@ class Scheduler:
         self._token_budget = info.max_num_batched_tokens
         self._max_num_seqs = min(info.max_num_seqs, self._token_budget)
         if state_pool := self.kv_cache.state_pool:
-            self._max_num_seqs = min(self._max_num_seqs, max(state_pool.size // STATES_PER_SEQUENCE, 1))
+            states_each = min(
+                state_pool.group.states_per_sequence or STATES_PER_SEQUENCE, STATES_PER_SEQUENCE
+            )
+            self._max_num_seqs = min(self._max_num_seqs, max(state_pool.size // states_each, 1))
         self._free_indices = list(reversed(range(self._max_num_seqs)))
-        # A proposer needs a sequence's last token before it can draft, so speculation rules this out.
-        self._async_scheduling = info.async_scheduling and not speculating
+        self._async_scheduling = info.async_scheduling
         self._num_microbatches = 1 if info.async_scheduling else info.depth
         self._out_of_blocks = False  # when the last batch was built
 
@@ -134,8 +136,11 @@ class Scheduler:
 
     # Building a batch.
 
-    def schedule(self) -> ScheduledBatch | None:
-        """The next batch, or None if nothing can run until a plan comes back or a transfer ends."""
+    def schedule(self, held: Collection[Sequence] = ()) -> ScheduledBatch | None:
+        """The next batch, or None if nothing can run until a plan comes back or a transfer ends.
+
+        The sequences in `held` are not to be scheduled ahead of their plans in flight.
+        """
         if self._out_of_blocks and self._num_plans_in_flight:
             return None  # those plans may free blocks, and a sequence cannot be preempted while it is in one
         self.run_ready_sequences()
@@ -144,7 +149,7 @@ class Scheduler:
         self._out_of_blocks = False
         batch = ScheduledBatch()
         prefilling = [s for s in self.running if s.num_planned_tokens < s.prefill_end]
-        self._add_decodes(batch, self._decodable()[:max_decodes])
+        self._add_decodes(batch, self._decodable(held)[:max_decodes])
         for sequence in prefilling:
             if sequence.num_planned_tokens < sequence.num_tokens:
                 self._add_tokens(batch, sequence)
@@ -179,10 +184,20 @@ class Scheduler:
                 sequence.fast_path_end = sequence.blocks.capacity
         batch.max_steps = max_steps
 
+    def add_lookahead(self, batch: ScheduledBatch, sequence: Sequence, count: int) -> bool:
+        """Give one of the batch's sequences blocks for `count` more positions, if that preempts nothing."""
+        if self._out_of_blocks:
+            return False
+        end = sequence.num_planned_tokens + count
+        if sequence.blocks.capacity < end:
+            sequence.blocks.allocate(end)
+            sequence.blocks.write_updates(sequence.req_pool_idx, batch.cache_updates)
+        return sequence.blocks.capacity >= end
+
     def num_spare_states(self, num_needed: int) -> int:
         return self.kv_cache.num_spare_states(num_needed, len(self.running))
 
-    def _decodable(self) -> list[Sequence]:
+    def _decodable(self, held: Collection[Sequence]) -> list[Sequence]:
         """The running sequences that are past their prefill, and whose next token can be scheduled."""
         decodable = [
             s
@@ -190,7 +205,7 @@ class Scheduler:
             if s.prefill_end <= s.num_planned_tokens
             and (
                 s.num_planned_tokens < s.num_tokens
-                or (s.can_run_ahead and s.num_planned_tokens + 1 < s.seq_group.max_len)
+                or (s.can_run_ahead and s.num_planned_tokens + 1 < s.seq_group.max_len and s not in held)
             )
         ]
         if self.kv_cache.state_pool and self._num_plans_in_flight:  # running ahead takes one more state block
@@ -248,9 +263,13 @@ class Scheduler:
         if sequence.status is not SequenceStatus.RUNNING:
             return  # it was preempted while this batch was being built
         start, num_tokens, blocks = sequence.num_planned_tokens, sequence.num_tokens, sequence.blocks
-        wanted_end = max(num_tokens, start + 1) + len(sequence.draft_token_ids)
-        wanted_end = min(wanted_end, start + self._token_budget - batch.num_tokens)
-        if wanted_end == start:
+        drafts_start = max(num_tokens, start + 1)
+        wanted_end = min(
+            drafts_start + len(sequence.draft_token_ids), start + self._token_budget - batch.num_tokens
+        )
+        if replayed := blocks.replayed_states if start >= sequence.prefill_end else None:
+            wanted_end = min(wanted_end, replayed.max_end(start))
+        if wanted_end <= start:
             return
         while (end := blocks.allocate(wanted_end)) <= start:
             self._out_of_blocks = True
@@ -259,21 +278,23 @@ class Scheduler:
         # Each running sequence that is not in the batch yet may still need a state block in this step.
         states_needed = len(self.running) - len(batch.sequences)
         if sequence.draft_token_ids:
-            end = min(end, num_tokens + self.num_spare_states(states_needed))
-        drafts, sequence.draft_token_ids = sequence.draft_token_ids[: max(end - num_tokens, 0)], []
+            end = min(end, drafts_start + self.num_spare_states(states_needed))
+        drafts, sequence.draft_token_ids = sequence.draft_token_ids[: max(end - drafts_start, 0)], []
         num_samples = 0 if end < num_tokens or not sequence.samples else 1 + len(drafts)
         if start < num_tokens:
             token_ids = array("i", sequence.tokens.packed(start, min(end, num_tokens))) + array("i", drafts)
         else:
-            token_ids = array("i", [PLACEHOLDER_TOKEN])
+            token_ids = array("i", [PLACEHOLDER_TOKEN, *drafts])
         if drafts:
-            batch.draft_token_ids[len(batch.sequences)] = drafts
+            batch.num_drafts[len(batch.sequences)] = len(drafts)
         if start < sequence.prefill_end:
             batch.num_prefill_tokens += end - start
         batch.add(
             sequence, token_ids, num_samples, sampling_extras(sequence, start, end, num_samples, drafts)
         )
-        if states := blocks.states:
+        if replayed:
+            replayed.replay(start, sequence.num_computed_tokens, batch.cache_updates)
+        elif states := blocks.states:
             # Keep the state after each token that may turn out to be the last right one, and at snapshots.
             snapshots = [length for length in states.snapshot_lengths if start < length < end]
             affordable = snapshots[: max(states.pool.num_free - states_needed, 0)]

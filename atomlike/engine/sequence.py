@@ -44,12 +44,14 @@ _TRANSITIONS = {
 class SequenceGroup:
     """One request: what its `n` choices share."""
 
-    def __init__(self, command: AddRequest, info: WorkerInfo, hash_block_size: int) -> None:
+    def __init__(
+        self, command: AddRequest, info: WorkerInfo, hash_block_size: int, hash_lookahead: int
+    ) -> None:
         self.id = command.id
         self.arrival_time = command.arrival_time
         self.request = request = command.request
         self.params = params = request.params
-        self.hash_block_size = hash_block_size
+        self.hash_block_size, self.hash_lookahead = hash_block_size, hash_lookahead
         self.prompt_len = count_ids(request.prompt)
         self.seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
         # If so, this server only computes the prompt and the first token, and a decode server does the rest.
@@ -130,7 +132,9 @@ class Sequence:
         self.index = index
         self.status = SequenceStatus.NEW
         request = seq_group.request
-        self.tokens = SequenceTokens(request.prompt, request.cache_salt, seq_group.hash_block_size)
+        self.tokens = SequenceTokens(
+            request.prompt, request.cache_salt, seq_group.hash_block_size, seq_group.hash_lookahead
+        )
         self.num_tokens = seq_group.prompt_len if num_tokens is None else num_tokens
         self.num_planned_tokens = 0
         self.num_computed_tokens = 0
@@ -201,11 +205,10 @@ class Sequence:
     def mark_computed(self, num_tokens: int, end: int) -> None:
         """A step or a transfer has written KV up to position `end`, and the first `num_tokens` are right.
 
-        The rest belongs to rejected draft tokens, and will be planned again.
+        The rest belongs to rejected draft tokens. A plan in flight begins that much earlier than it says.
         """
         self.num_computed_tokens = num_tokens
-        if num_tokens < end or self.num_planned_tokens < num_tokens:
-            self.num_planned_tokens = num_tokens
+        self.num_planned_tokens = max(self.num_planned_tokens - (end - num_tokens), num_tokens)
         blocks = self.blocks
         if num_tokens >= blocks.next_commit or blocks.states:
             blocks.commit(num_tokens, end, self.tokens)

@@ -48,25 +48,35 @@ class Attention:
     def __call__(self, ctx: ForwardContext, x: Tensor) -> Tensor:
         """[T, hidden_size] -> [T, num_heads, head_dim]."""
         ops, metadata = ctx.ops, ctx.batch.attention[self.cache_kind]
-        # Both are [num_blocks, block_size, num_kv_heads, head_dim].
-        k_cache, v_cache = ctx.caches[self.layer, "k"], ctx.caches[self.layer, "v"]
         q_flat, k_flat, v_flat = self.qkv_proj(ops, x)
         q_and_gate = self.heads.split(q_flat)  # [T, num_heads, head_dim], or 2 * head_dim with a gate
-        # One op normalizes and rotates q and k, and writes k and v to the cache.
-        q = ops.rope_write(  # [T, num_heads, head_dim]
-            q_and_gate[..., : self.head_dim] if self.output_gate else q_and_gate,
+        q = q_and_gate[..., : self.head_dim] if self.output_gate else q_and_gate
+        q = self._rope_write(ctx, q, k_flat, v_flat)  # [T, num_heads, head_dim]
+        out = ops.attend(q, metadata, *self._caches(ctx), self.scale, self.sliding_window, self.sinks)
+        return ops.activate(q_and_gate[..., self.head_dim :], out, _SIGMOID) if self.output_gate else out
+
+    def write_cache(self, ctx: ForwardContext, x: Tensor) -> None:
+        """Stores the keys and values of `x`, [T, hidden_size], and attends to nothing."""
+        k_flat, v_flat = self.qkv_proj(ctx.ops, x, first=1)
+        self._rope_write(ctx, self.kv_heads.split(k_flat), k_flat, v_flat)  # the keys stand in for queries
+
+    def _caches(self, ctx: ForwardContext) -> tuple[Tensor, Tensor]:
+        """Both are [num_blocks, block_size, num_kv_heads, head_dim]."""
+        return ctx.caches[self.layer, "k"], ctx.caches[self.layer, "v"]
+
+    def _rope_write(self, ctx: ForwardContext, q: Tensor, k_flat: Tensor, v_flat: Tensor) -> Tensor:
+        """One op normalizes and rotates q and k, writes k and v to the cache, and returns q."""
+        return ctx.ops.rope_write(
+            q,
             self.kv_heads.split(k_flat),  # [T, num_kv_heads, head_dim]
             self.kv_heads.split(v_flat),  # [T, num_kv_heads, head_dim]
-            metadata,
-            k_cache,
-            v_cache,
+            ctx.batch.attention[self.cache_kind],
+            *self._caches(ctx),
             angles=ctx.angles(self.rotary),
             q_norm=self.q_norm,
             k_norm=self.k_norm,
             eps=self.rms_norm_eps,
         )
-        out = ops.attend(q, metadata, k_cache, v_cache, self.scale, self.sliding_window, self.sinks)
-        return ops.activate(q_and_gate[..., self.head_dim :], out, _SIGMOID) if self.output_gate else out
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,22 +119,33 @@ class LatentAttention:
         k_cache = ctx.caches[self.layer, "latent"]  # [num_blocks, block_size, 1, cache_dim]
         v_cache = k_cache[..., : self.kv_lora_rank]  # the latent is also the value
         q_input, kv_latent, k_rope, *gate = self.in_proj(ops, x)
-        q = ops.rope_write(  # [T, num_heads, cache_dim]
-            self._absorbed_query(ops, q_input),
-            self._cache_entry(ops, kv_latent, k_rope),
-            None,
-            metadata,
-            k_cache,
-            None,
-            angles=ctx.angles(self.rotary),
-            rotary_start=self.kv_lora_rank,
-        )
+        q = self._absorbed_query(ops, q_input)  # [T, num_heads, cache_dim]
+        q = self._rope_write(ctx, q, self._cache_entry(ops, kv_latent, k_rope))
         if self.dcp_group is None:
             out = ops.attend(q, metadata, k_cache, v_cache, self.scale)  # [T, num_heads, kv_lora_rank]
         else:
             out = ops.attend_across(q, metadata, k_cache, v_cache, self.scale, self.dcp_group)
         out = ops.head_linear(out, self.w_uv)  # [T, num_heads, v_head_dim]
         return ops.activate(self.heads.split(gate[0]), out, _SIGMOID) if gate else out
+
+    def write_cache(self, ctx: ForwardContext, x: Tensor) -> None:
+        """Stores the cache entries of `x`, [T, hidden_size], and attends to nothing."""
+        kv_latent, k_rope, *_ = self.in_proj(ctx.ops, x, first=1)
+        entry = self._cache_entry(ctx.ops, kv_latent, k_rope)
+        self._rope_write(ctx, entry, entry)  # the entries stand in for queries
+
+    def _rope_write(self, ctx: ForwardContext, q: Tensor, entry: Tensor) -> Tensor:
+        """One op rotates q and the entries, writes the entries to the cache, and returns q."""
+        return ctx.ops.rope_write(
+            q,
+            entry,
+            None,
+            ctx.batch.attention[_PAGED],
+            ctx.caches[self.layer, "latent"],
+            None,
+            angles=ctx.angles(self.rotary),
+            rotary_start=self.kv_lora_rank,
+        )
 
     def _absorbed_query(self, ops: Ops, q_input: Tensor) -> Tensor:
         """[T, q_lora_rank], or the flat query if it is not low-rank, -> [T, num_heads, cache_dim]."""

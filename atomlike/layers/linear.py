@@ -27,9 +27,14 @@ class MergedLinearLayer:
         tuple[LinearLayer, tuple[int, ...]], ...
     ]  # each with the sizes that its output splits into
 
-    def __call__(self, ops: Ops, x: Tensor) -> list[Tensor]:
-        """[T, in_features] -> one [T, out_features] view for each projection."""
-        return [part for linear, sizes in self.matmuls for part in linear(ops, x).split(sizes, -1)]
+    def __call__(self, ops: Ops, x: Tensor, first: int = 0) -> list[Tensor]:
+        """[T, in_features] -> one [T, out_features] view for each projection, from the `first` on."""
+        parts: list[Tensor] = []
+        for linear, sizes in self.matmuls:
+            if first < len(sizes):
+                parts += linear(ops, x).split(sizes, -1)[max(first, 0) :]
+            first -= len(sizes)
+        return parts
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,13 @@ class ResidualStream:
     def add(self, x: Tensor) -> None:
         self.tensors.append(x)
 
+    def running_sum(self) -> Tensor:
+        """The sum as it stands, in the activations' dtype. The stream itself does not change."""
+        residual, *deferred = self.tensors
+        if deferred:
+            return self.ops.add(deferred[0], residual, self.residual_scale)
+        return self.ops.add(residual, residual, scale=0.0)  # this only converts it
+
     def keep_rows(self, indices: Tensor | None) -> None:
         """Reduces every tensor to [len(indices), hidden_size]. None keeps all rows."""
         self.tensors = [self.ops.take(tensor, indices) for tensor in self.tensors]
@@ -68,3 +75,7 @@ class AttentionResidualStream(ResidualStream):
 
     def add(self, x: Tensor) -> None:
         self.tensors.append(x if self.starts_block else self.ops.add(x, self.tensors.pop()))
+
+    def running_sum(self) -> Tensor:
+        """The current block's sum, without the earlier blocks."""
+        return self.tensors[-1]

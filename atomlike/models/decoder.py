@@ -1,13 +1,15 @@
 """The one decoder, which runs every model: one rank's share of one pipeline stage's layers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from atomlike.layers.context import Caches, ForwardContext, Mixer, RotaryEmbedding
+from atomlike.layers.delta import DeltaRule
 from atomlike.layers.feed_forward import MLP, MoE
+from atomlike.layers.linear import LinearLayer, RMSNormLayer
 from atomlike.layers.residual import AttentionResidualStream, PreNorm, ResidualStream
 from atomlike.models.loader.weight_reader import WeightUse
 from atomlike.models.spec import ModelSpec
@@ -26,6 +28,24 @@ class DecoderLayer:
     feed_forward: MLP | MoE
 
 
+@dataclass(frozen=True)
+class Tap:
+    """A hidden state that a drafter reads. Its features are the sum of all the taps' results.
+
+    Published drafters project their taps side by side with one matrix. That matrix is cut by columns here,
+    so that only one sum crosses each pipeline stage, however many taps there are.
+    """
+
+    norm: RMSNormLayer | None = None
+    projection: LinearLayer | None = None
+
+    def __call__(self, ops: Ops, x: Tensor, features: Tensor | None) -> Tensor:
+        """Adds the result for `x` to the earlier taps' `features`. All three are [T, hidden_size]."""
+        x = x if self.norm is None else self.norm(ops, x)
+        x = x if self.projection is None else self.projection(ops, x)
+        return x if features is None else ops.add(x, features)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Decoder:
     spec: ModelSpec
@@ -41,6 +61,10 @@ class Decoder:
     weights: Mapping[str, Sequence[Weight | Tensor]]
     weight_formats: Mapping[str, Sequence[str]]  # of each of those, before a back end packed it
     bytes_by_use: Mapping[WeightUse, int]
+    # This stage's taps, by the layer whose output they read. -1 stands for the embedding, and the index
+    # after the last layer's for the final norm.
+    taps: Mapping[int, Sequence[Tap]] = field(default_factory=dict)
+    receives_features: bool = False  # whether an earlier stage has taps
 
     @property
     def weight_bytes(self) -> int:
@@ -48,44 +72,72 @@ class Decoder:
 
     @property
     def num_intermediate_tensors(self) -> int:
-        """How many [T, hidden_size] tensors come from the previous stage: those of its residual stream."""
+        """How many [T, hidden_size] tensors the previous stage sends: its residual stream, and features."""
         if self.layer_range.start == 0:
             return 0
         block_size = self.spec.attn_res_block_size
-        return 1 + -(-self.layer_range.start // block_size) if block_size else 2
+        return self.receives_features + (1 + -(-self.layer_range.start // block_size) if block_size else 2)
 
     def cache_parts(self, block_size: int, kv_dtype: str) -> list[CachePart]:
         return [part for layer in self.layers for part in layer.mixer.cache_parts(block_size, kv_dtype)]
 
+    def record_widths(self) -> dict[tuple[int, str], int]:
+        """The size of one token's ReplaySSM records, by their keys among the caches."""
+        recurrent = (layer.mixer for layer in self.layers if isinstance(layer.mixer, DeltaRule))
+        return {key: width for mixer in recurrent for key, width in mixer.record_widths().items()}
+
+    def context(self, ops: Ops, batch: ForwardBatch, caches: Caches) -> ForwardContext:
+        cos_sin = {rope: ops.angles(batch.positions, rope.inv_freq, rope.scale) for rope in self.rotaries}
+        return ForwardContext(ops, batch, caches, cos_sin)
+
     def forward(
-        self, ops: Ops, batch: ForwardBatch, caches: Caches, intermediate_tensors: Sequence[Tensor] = ()
+        self,
+        ops: Ops,
+        batch: ForwardBatch,
+        caches: Caches,
+        intermediate_tensors: Sequence[Tensor] = (),
+        mixer_input: Tensor | None = None,
     ) -> Sequence[Tensor]:
         """Runs this stage on the T tokens of `batch`.
 
-        The last stage returns one tensor: the final hidden states of the rows in `batch.logits_indices`,
-        which must not be empty. Any other returns the next stage's `intermediate_tensors`, each of which is
-        [T, hidden_size].
+        The last stage returns the final hidden states of the rows in `batch.logits_indices`, which must not
+        be empty. Any other returns the next stage's `intermediate_tensors`, each of which is
+        [T, hidden_size]. Once a tap has been passed, the result ends with the features of all T tokens.
+
+        `mixer_input` is given to the first layer's mixer in place of the normalized residual.
         """
-        spec, tp_group = self.spec, self.tp_group
+        spec, tp_group, tensors = self.spec, self.tp_group, list(intermediate_tensors)
+        features = tensors.pop() if self.receives_features else None
         stream_type = AttentionResidualStream if spec.attn_res_block_size else ResidualStream
         if self.embed_tokens is not None:
             x = ops.embed(  # [T, hidden_size]
                 batch.input_ids, self.embed_tokens, self.vocab_start, spec.embedding_scale, stream_type.dtype
             )
-            intermediate_tensors = [ops.all_reduce(x, tp_group)]
-        stream = stream_type(ops, intermediate_tensors, spec.residual_scale)
-        cos_sin = {rope: ops.angles(batch.positions, rope.inv_freq, rope.scale) for rope in self.rotaries}
-        ctx = ForwardContext(ops, batch, caches, cos_sin)
-        for layer in self.layers:
-            x = layer.mixer(ctx, stream.read(layer.input_norm)).flatten(1)  # [T, num_heads * v_head_dim]
-            if self.final_norm is not None and layer is self.layers[-1]:
-                # Rows do not interact after the last mixer, so from here on T is len(logits_indices).
+            tensors = [ops.all_reduce(x, tp_group)]
+        stream, ctx = stream_type(ops, tensors, spec.residual_scale), self.context(ops, batch, caches)
+        for tap in self.taps.get(-1, ()):
+            features = tap(ops, stream.running_sum(), features)
+        last = self.layer_range[-1]
+        # Rows do not interact after the last mixer, so those that nothing needs are dropped there.
+        drops_early = self.final_norm is not None and not self.taps.keys() & {last, last + 1}
+        for index, layer in zip(self.layer_range, self.layers, strict=True):
+            x = stream.read(layer.input_norm) if mixer_input is None else mixer_input
+            x, mixer_input = layer.mixer(ctx, x).flatten(1), None  # [T, num_heads * v_head_dim]
+            if drops_early and index == last:  # from here on, T is len(logits_indices)
                 x = ops.take(x, batch.logits_indices)
                 stream.keep_rows(batch.logits_indices)
             stream.add(ops.all_reduce(layer.mixer.o_proj(ops, x), tp_group))  # [T, hidden_size]
             x = layer.feed_forward(ops, stream.read(layer.post_mixer_norm))  # [T, hidden_size]
             stream.add(ops.all_reduce(x, tp_group))
-        return stream.tensors if self.final_norm is None else [stream.read(self.final_norm)]
+            for tap in self.taps.get(index, ()):
+                features = tap(ops, stream.running_sum(), features)
+        outputs = stream.tensors
+        if self.final_norm is not None:
+            x = stream.read(self.final_norm)
+            for tap in self.taps.get(last + 1, ()):
+                features = tap(ops, x, features)
+            outputs = [x if drops_early else ops.take(x, batch.logits_indices)]
+        return outputs if features is None else [*outputs, features]
 
     def logits(self, ops: Ops, hidden_states: Tensor) -> Tensor:
         """[T, hidden_size] -> float32 [T, vocab_size] on every rank. Under TP it may not be contiguous."""

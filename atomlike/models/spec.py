@@ -50,6 +50,7 @@ class LatentAttentionSpec:
     rope_interleave: bool = False  # whether RoPE pairs neighbouring features instead of the two halves
     bias: bool = False
     output_gate: bool = False  # whether g_proj gives a sigmoid gate for each head's output
+    latent_eps: float = 1e-6  # of the two inner norms, which in most models do not follow rms_norm_eps
 
     def num_params(self, hidden_size: int) -> int:
         q = (
@@ -182,4 +183,6 @@ class ModelSpec:
     residual_scale: float = 1.0  # multiplies each sublayer's output
     logit_scale: float = 1.0
     attn_res_block_size: int = 0  # the layers in each block of attention residuals; 0 means plain residuals
+    # Where a checkpoint has its MTP layer: as one more of `model.layers`, or below `mtp`.
+    mtp_layout: Literal["after_layers", "mtp"] | None = None
     has_vision: bool = False  # whether the checkpoint has a vision tower, which is not loaded

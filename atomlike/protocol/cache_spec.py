@@ -45,6 +45,7 @@ class CachePart(Struct, frozen=True, kw_only=True):
     heads: int
     total_heads: int
     width: int  # head_dim for attention; the last axis of a recurrent state
+    for_drafter: bool = False  # if so, wrong contents can spoil drafts, but never a token
 
     @property
     def nbytes(self) -> int:
@@ -83,6 +84,7 @@ class CacheGroup(Struct, frozen=True, kw_only=True):
     blocks_per_page: int = 1
     reserved_pages: int = 0  # how many pages the other groups must always leave to this one
     states_per_sequence: int = 0  # the recurrent blocks with which a running sequence is never held up
+    num_records: int = 0  # with ReplaySSM: how many tokens each running sequence's ring of records holds
 
     @property
     def addressable_blocks(self) -> int:

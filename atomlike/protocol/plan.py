@@ -13,7 +13,9 @@ from msgspec import Struct
 from atomlike.protocol.token_ids import ID_BYTES
 from atomlike.protocol.token_masks import TokenMasks
 
-# In `Plan.token_ids`, under async scheduling: the token that this sequence samples in the previous plan.
+# In `Plan.token_ids`, under async scheduling: the last token that this sequence keeps of the previous plan's.
+# Placeholders after it stand for the drafts that the previous plan makes. The sequence's start position
+# assumes that the drafts which the previous plan verifies are all accepted, and the worker corrects it.
 PLACEHOLDER_TOKEN = -1
 # In `ModelRunnerOutput.sampled_token_ids`: the logits were not finite, or the masks left no token.
 FAILED_TOKEN = -1
@@ -68,6 +70,17 @@ class BlockCopy(Struct, frozen=True, array_like=True):
     target: int
 
 
+class StateReplay(Struct, frozen=True, array_like=True):
+    """ReplaySSM: a sequence's state block covers only `state_len` tokens, and it has records of the rest.
+
+    The step replays those, and records its own rows in place of writing states.
+    """
+
+    state_len: int
+    fold_len: int = 0
+    fold_block: int = -1  # if it is not -1, this block gets the state after `fold_len` tokens
+
+
 class SamplingExtras(Struct, frozen=True, kw_only=True):
     """Sampling inputs that change with every step, and that only some sequences need."""
 
@@ -100,10 +113,16 @@ class Plan(Struct, frozen=True, kw_only=True):
     sampling_metadata: list[SamplingMetadata] = []
     block_table_updates: list[BlockTableUpdate] = []
     block_copies: list[BlockCopy] = []
-    # These two are for recurrent models. A step never writes a block that it reads, so it can be redone.
+    # These three are for recurrent models. A step never writes a block that it reads, so it can be redone.
     state_reads: list[int] = []  # per sequence: the block with the state before its first row, or ZERO_STATE
     state_writes: list[tuple[int, int]] = []  # (row of the step, block that gets the state after that row)
-    extras: dict[int, SamplingExtras] = {}  # by sequence index
+    state_replays: dict[int, StateReplay] = {}  # by sequence index, as are all the dicts below
+    extras: dict[int, SamplingExtras] = {}
+    num_drafts: dict[int, int] = {}  # how many of a sequence's last tokens are drafts to verify
+    num_forced: dict[int, int] = {}  # under forced acceptance: how many of those count as accepted
+    # These two are for a drafter in the worker, which needs `num_speculative_tokens` more positions.
+    num_to_draft: dict[int, int] = {}  # how many drafts to make after this step
+    next_token_ids: dict[int, int] = {}  # the token that follows a chunk which samples none
     # If every sequence decodes one token, the worker may go on from the sampled tokens, for up to this many
     # steps in all. It may end sooner, and must end with a step that samples a stop id or FAILED_TOKEN.
     max_steps: int = 1
@@ -138,4 +157,7 @@ class ModelRunnerOutput(Struct, frozen=True, kw_only=True):
     # By sequence index: the token with stop tokens masked, and the token with them allowed.
     first_token_pairs: dict[int, tuple[SampledToken, SampledToken]] = {}
     hidden_sums: dict[int, bytes] = {}  # by sequence index: float64 [hidden_size], over its pooled rows
+    num_rejected: list[int] = []  # if the plan has drafts: how many last samples of each sequence are void
+    draft_token_ids: dict[int, list[int]] = {}  # by sequence index: at least `num_to_draft` new drafts
+    draft_confidences: dict[int, list[float]] = {}  # the chance of each, if those before it are accepted
     emulated_instructions: int = 0  # all that the rank's emulator has executed since it started

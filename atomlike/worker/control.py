@@ -6,7 +6,7 @@ stage that can fail, so they always end in the same state.
 
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
@@ -20,6 +20,7 @@ from atomlike.models.loader.load import is_skipped, part_of
 from atomlike.models.loader.safetensors_index import list_staged
 from atomlike.models.loader.trainer_names import as_stored
 from atomlike.models.loader.update import WeightFiles, WeightWriter, check_same_model
+from atomlike.ops.weights import Weight
 from atomlike.protocol.worker_control import (
     LoadCheckpoint,
     LoadTensors,
@@ -39,6 +40,10 @@ class _Failed(Exception):
     """A stage has failed on some rank. Every rank raises this."""
 
 
+def _tensors_of(placed: Iterable[Weight | Tensor]) -> list[Tensor]:
+    return [x for each in placed for x in ([each] if isinstance(each, Tensor) else each.tensors)]
+
+
 class RankControl:
     def __init__(self, runner: ModelRunner) -> None:
         self._runner, self._parallel = runner, runner.parallel
@@ -50,7 +55,10 @@ class RankControl:
         self._weights = ReleasableMemory(self._tensors(self._parts), runner.memory_may_move)
         # A P/D transport has registered the pools, and peers may use them at any time.
         pools = () if runner.config.kv_transfer_config else runner.pools.memory
-        self._kv_cache = ReleasableMemory(pools, runner.memory_may_move)
+        self._kv_cache = ReleasableMemory([*pools, *runner.pools.records], runner.memory_may_move)
+        # No update replaces a drafter's own weights, so their values are always kept.
+        drafter_weights = _tensors_of(model.drafter.weights if model.drafter else ())
+        self._drafter_weights = ReleasableMemory(drafter_weights, runner.memory_may_move)
 
     def run(self, command: WorkerCommand) -> WorkerState:
         error = None
@@ -80,12 +88,13 @@ class RankControl:
         try:
             self._together(lambda: self._kv_cache.release(keep_values=False))
             self._together(lambda: self._weights.release(keep_weights))
+            self._together(lambda: self._drafter_weights.release(keep_values=True))
         finally:
             self._runner.free_cached_memory()
 
     def _wake_up(self, command: WakeUp) -> None:
         if command.weights:
-            self._together(self._weights.restore)
+            self._restore_weights()
         if command.kv_cache:
             self._together(self._kv_cache.restore)
         if self._is_asleep and not (self._weights.is_released or self._kv_cache.is_released):
@@ -95,6 +104,10 @@ class RankControl:
                 raise EngineError(f"the engine could not wake up: {error}") from error
             self._is_asleep = False
 
+    def _restore_weights(self) -> None:
+        self._together(self._drafter_weights.restore)
+        self._together(self._weights.restore)
+
     def _update(self, command: LoadCheckpoint | LoadTensors) -> None:
         started = time.monotonic()
         if isinstance(command, LoadCheckpoint):
@@ -102,7 +115,7 @@ class RankControl:
             self._together(lambda: self._writer.check(files, parts))
         else:
             files, parts = self._check_tensors(command)
-        self._together(self._weights.restore)
+        self._restore_weights()
         self._write(files, parts)
         if self._parallel.rank == 0:
             logger.info("updated the weights in %.2f s", time.monotonic() - started)
@@ -152,8 +165,7 @@ class RankControl:
         return None
 
     def _tensors(self, parts: Collection[str]) -> list[Tensor]:
-        placed = (each for part in parts for each in self._runner.decoder.weights[part])
-        return [x for each in placed for x in ([each] if isinstance(each, Tensor) else each.tensors)]
+        return _tensors_of(each for part in parts for each in self._runner.decoder.weights[part])
 
     def _together(self, stage: Callable[[], T]) -> T:
         """Run a stage that uses no collective, and raise `_Failed` if it has failed on any rank."""

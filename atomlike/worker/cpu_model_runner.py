@@ -75,7 +75,7 @@ class CpuModelRunner(ModelRunner):
         output = self.launch(plan)
         if plan.max_steps > 1 and output.host_token_ids:  # so no row needs torch between two steps
             loop, metadata = self._decode_loop(plan.num_tokens), self.sampler.metadata(plan)
-            output.host_token_ids = loop.run(plan, metadata, self.interrupts)
+            output.token_ids, output.host_token_ids = None, loop.run(plan, metadata, self.interrupts)
             output.num_steps = len(output.host_token_ids) // plan.num_tokens
         self._outputs.append(output)
 
@@ -83,10 +83,14 @@ class CpuModelRunner(ModelRunner):
         padded = bucket(num_tokens)
         if padded not in self._decode_loops:
             assert self._runtime is not None
+            program, sample = self.mono.program(padded), self._native_samplers[padded].call
+            calls = [*program.calls, sample]
+            if self.draft_runner:
+                calls += self.draft_runner.context_calls(program.outputs[-1], sample.out)
             self._decode_loops[padded] = DecodeLoop(
                 self._runtime,
-                self.mono.program(padded),
-                self._native_samplers[padded].call,
+                calls,
+                sample,
                 self.inputs.padded_batch(padded, 1),
                 self.sizes.groups[0].block_tokens,
             )

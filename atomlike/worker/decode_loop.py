@@ -3,14 +3,14 @@
 Between two steps, even a thin Python loop takes about 0.1 ms, by which time the kernels' threads are asleep.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from atomlike.mono.cpu import CpuRuntime
-from atomlike.mono.program import Program
 from atomlike.ops.batch import ForwardBatch
-from atomlike.ops.calls import Sample
+from atomlike.ops.calls import Call, Sample
 from atomlike.protocol.executor import PlanInterrupts
 from atomlike.protocol.plan import Plan, SamplingMetadata
 from atomlike.worker.sampler import uniform
@@ -34,9 +34,9 @@ class DecodeLoop:
     """It is for a model with neither recurrent layers nor DCP, whose program is all resident."""
 
     def __init__(
-        self, runtime: CpuRuntime, program: Program, sample: Sample, batch: ForwardBatch, block_size: int
+        self, runtime: CpuRuntime, calls: Sequence[Call], sample: Sample, batch: ForwardBatch, block_size: int
     ) -> None:
-        """`program` reads `batch`, and `sample` reads the program's logits."""
+        """`calls` are a whole step, which reads `batch`. `sample` is the one that draws its tokens."""
         groups = list(batch.attention.values())
         inputs = _LoopInputs(
             batch.input_ids,
@@ -48,7 +48,7 @@ class DecodeLoop:
             block_size,
             sample,
         )
-        self._run = runtime.build_loop([*program.calls, sample], inputs)
+        self._run = runtime.build_loop(calls, inputs)
 
     def run(self, plan: Plan, metadata: list[SamplingMetadata], interrupts: PlanInterrupts) -> list[int]:
         """Go on from the first step, which has just run. Returns all the tokens, sequence by sequence."""

@@ -4,16 +4,24 @@ The tensors never move, so that recorded programs and captured graphs can point 
 T is the number of tokens in a step and B the number of sequences.
 """
 
+import copy
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from atomlike.ops.batch import PREVIOUS_ROW, AttentionMetadata, ForwardBatch, RecurrentMetadata
+from atomlike.ops.batch import (
+    PREVIOUS_ROW,
+    AttentionMetadata,
+    ForwardBatch,
+    RecurrentMetadata,
+    ReplayMetadata,
+)
 from atomlike.ops.calls import ProcessGroup
 from atomlike.protocol.cache_spec import ZERO_STATE, CacheGroup
 from atomlike.protocol.plan import Plan
@@ -30,7 +38,8 @@ _QUERY_START_LOC = 3  # [B + 1]: each sequence's first row, and then T
 _SEQ_LENS = 4  # [T]: how many of this rank's cache entries the token attends to
 _STATE_READS = 5  # [T]: the recurrent block that the token starts from, ZERO_STATE or PREVIOUS_ROW
 _STATE_WRITES = 6  # [T]: the recurrent block that gets the state after the token, or -1
-_SLOT_MAPPING = 7  # [T] for each cache group, at this index plus the group's: the token's slot, or -1
+_REPLAY = slice(7, 10)  # [T] each: the three numbers of the sequence's `StateReplay`, or -1
+_SLOT_MAPPING = 10  # [T] for each cache group, at this index plus the group's: the token's slot, or -1
 
 
 class InputBatch:
@@ -47,29 +56,41 @@ class InputBatch:
         device: torch.device,
         to_device: ToDevice | None,
     ) -> None:
-        self._groups, self._to_device = groups, to_device
+        self.max_num_seqs, self._groups, self._to_device = max_num_seqs, groups, to_device
         self._dcp_rank, self._dcp_size = (dcp_group.rank, dcp_group.size) if dcp_group else (0, 1)
         self._attention_groups = [i for i, group in enumerate(groups) if group.kind.name != "recurrent"]
         self._has_recurrent = len(self._attention_groups) < len(groups)
+        self._replays = any(group.num_records for group in groups)
+        self._open_rows = 1  # runs of this many rows all attend to each other
         self._can_fill_one = not (self._to_device or self._has_recurrent or self._dcp_size > 1)
         self._block_tokens = groups[0].block_tokens
-        self._arange = np.arange(max_num_tokens + 1, dtype=np.int32)
-        # [fields, width]. The width is a multiple of 16, and has space for query_start_loc's extra entry.
-        self._buffer = np.zeros(
-            (_SLOT_MAPPING + len(groups), max_num_tokens + 16 - max_num_tokens % 16), np.int32
-        )
         # [fields, 1]: a padding token. It uses a spare row of the block tables, and writes to no cache.
-        self._padding = np.zeros((len(self._buffer), 1), np.int32)
+        self._padding = np.zeros((_SLOT_MAPPING + len(groups), 1), np.int32)
         self._padding[_REQ_POOL_INDICES] = max_num_seqs
         self._padding[_STATE_READS], self._padding[_STATE_WRITES:] = ZERO_STATE, -1
         # [groups, max_num_seqs + 1, blocks in the longest sequence]
         max_num_blocks = -(-max_model_len // self._block_tokens)
         self._block_tables = np.zeros((len(groups), max_num_seqs + 1, max_num_blocks), np.int32)
-        self._device_buffer, self._device_block_tables = (
-            torch.from_numpy(array).to(device, copy=True) if self._to_device else torch.from_numpy(array)
-            for array in (self._buffer, self._block_tables)
-        )
-        self.input_ids = self._device_buffer[_INPUT_IDS]
+        self._device_block_tables = self._mirror(self._block_tables, device)
+        self._allocate(max_num_tokens)
+
+    def _allocate(self, max_num_tokens: int) -> None:
+        self._arange = np.arange(max_num_tokens + 1, dtype=np.int32)
+        # [fields, width]. The width is a multiple of 16, and has space for query_start_loc's extra entry.
+        self._buffer = np.zeros((len(self._padding), max_num_tokens + 16 - max_num_tokens % 16), np.int32)
+        self._device_buffer = self._mirror(self._buffer, self._device_block_tables.device)
+        self.input_ids, self.state_reads = self._device_buffer[_INPUT_IDS], self._device_buffer[_STATE_READS]
+        self.rewound: Tensor | None = None  # [B]: what `rewind` has been given since the last `fill`
+
+    def _mirror(self, array: NDArray, device: torch.device) -> Tensor:
+        return torch.from_numpy(array).to(device, copy=True) if self._to_device else torch.from_numpy(array)
+
+    def for_drafts(self, max_num_tokens: int, rows_per_sequence: int) -> Self:
+        """Inputs for a drafter's passes, over these block tables. A sequence's rows all see each other."""
+        inputs = copy.copy(self)
+        inputs._has_recurrent, inputs._open_rows = False, rows_per_sequence
+        inputs._allocate(max_num_tokens)
+        return inputs
 
     def write_tables(self, plan: Plan) -> None:
         """Apply the plan's block table updates. Only the entries that change are copied to the device."""
@@ -90,7 +111,7 @@ class InputBatch:
 
     def fill(self, plan: Plan, num_padded_tokens: int = 0) -> None:
         """Write the plan's tokens, followed by padding up to `num_padded_tokens`."""
-        num_tokens, num_seqs = plan.num_tokens, len(plan.req_pool_indices)
+        num_tokens, num_seqs, self.rewound = plan.num_tokens, len(plan.req_pool_indices), None
         if num_tokens == 1 and num_padded_tokens <= 1 and self._can_fill_one:
             self._fill_one(plan)
             return
@@ -112,15 +133,30 @@ class InputBatch:
             # A padded batch has as many sequences as tokens. Each padding token is one; the rest are empty.
             starts = num_tokens + self._arange[: num_padded_tokens + 1 - num_seqs]
             query_start_loc[num_seqs : num_padded_tokens + 1] = np.minimum(starts, num_padded_tokens)
-        self._fill_attention(fields)
+        self._fill_attention(fields, self._block_tables)
         if self._has_recurrent:
-            fields[_STATE_READS], fields[_STATE_WRITES] = PREVIOUS_ROW, -1
+            fields[_STATE_READS], fields[_STATE_WRITES], fields[_REPLAY] = PREVIOUS_ROW, -1, -1
             fields[_STATE_READS, query_start_loc[:num_seqs]] = plan.state_reads
             for row, block in plan.state_writes:
                 fields[_STATE_WRITES, row] = block
+            for sequence, replay in plan.state_replays.items():
+                rows = slice(query_start_loc[sequence], query_start_loc[sequence + 1])
+                fields[_REPLAY, rows] = [[replay.state_len], [replay.fold_len], [replay.fold_block]]
         if self._to_device:
             width = max(num_tokens, num_padded_tokens) + 1
             self._device_buffer[:, :width] = self._to_device(self._buffer[:, :width].copy())
+
+    def rewind(self, plan: Plan, counts: Tensor) -> None:
+        """Moves each sequence of the filled `plan` back by `counts`, [B], which only the device may know."""
+        self.rewound, num_tokens = counts, plan.num_tokens
+        if self._to_device is None:
+            fields = self._buffer[:, :num_tokens]
+            fields[_POSITIONS] -= np.repeat(counts.numpy(), plan.query_lens)
+            self._fill_attention(fields, self._block_tables)
+        else:
+            on_device, sequences = self._device_buffer[:, :num_tokens], np.arange(len(counts))
+            on_device[_POSITIONS] -= counts[self._to_device(np.repeat(sequences, plan.query_lens))]
+            self._fill_attention(on_device, self._device_block_tables)
 
     def _fill_one(self, plan: Plan) -> None:
         """`fill` for one token. It avoids NumPy, whose code the last step pushed out of the CPU's caches."""
@@ -136,23 +172,26 @@ class InputBatch:
                 tables[group, req_pool_idx, index] * self._block_tokens + offset
             )
 
-    def _fill_attention(self, fields: NDArray) -> None:
-        """Compute the slot mappings and `seq_lens` from the positions."""
+    def _fill_attention(self, fields: Any, tables: Any) -> None:
+        """Compute the slot mappings and `seq_lens` from the positions, on the host or on the device."""
         block_size = self._block_tokens // self._dcp_size
-        index, offset = np.divmod(fields[_POSITIONS], self._block_tokens)  # each [T]
+        # Under decode context parallelism, this rank holds `block_size` of a block's positions. It attends
+        # only to those, and stores a token only if it falls among them.
+        index = fields[_POSITIONS] // self._block_tokens  # [T]
+        offset = fields[_POSITIONS] % self._block_tokens - self._dcp_rank * block_size  # [T]
         for group in self._attention_groups:
-            blocks = self._block_tables[group, fields[_REQ_POOL_INDICES], index]
-            fields[_SLOT_MAPPING + group] = blocks * block_size + offset
+            fields[_SLOT_MAPPING + group] = (
+                tables[group, fields[_REQ_POOL_INDICES], index] * block_size + offset
+            )
         if self._dcp_size == 1:
             fields[_SEQ_LENS] = fields[_POSITIONS] + 1
-            return
-        # Under decode context parallelism, this rank holds `block_size` of a block's positions, from `first`
-        # on. It attends only to those, and stores a token only if it falls among them.
-        first = self._dcp_rank * block_size
-        offset -= first
-        fields[_SEQ_LENS] = index * block_size + np.clip(offset + 1, 0, block_size)
-        held_here = (offset >= 0) & (offset < block_size)
-        fields[_SLOT_MAPPING:] = np.where(held_here, fields[_SLOT_MAPPING:] - first, -1)
+        else:
+            fields[_SEQ_LENS] = index * block_size + (offset + 1).clip(0, block_size)
+            held_here = (offset >= 0) & (offset < block_size)
+            fields[_SLOT_MAPPING:] = (fields[_SLOT_MAPPING:] + 1) * held_here - 1
+        if self._open_rows > 1:
+            seq_lens = fields[_SEQ_LENS].reshape(-1, self._open_rows)
+            seq_lens[:, :-1] = seq_lens[:, -1:]
 
     def batch(self, plan: Plan, logits_indices: Tensor | None) -> ForwardBatch:
         """The inputs of `plan`, which must be the one that was filled in last."""
@@ -185,13 +224,19 @@ class InputBatch:
                 query_start_loc,
                 max_query_len,
                 max_seq_len,
+                causal=self._open_rows == 1,
             )
             for group in self._attention_groups
         }
         recurrent = None
         if self._has_recurrent:
+            replay = (
+                ReplayMetadata(req_pool_indices, fields[_POSITIONS], *fields[_REPLAY])
+                if self._replays
+                else None
+            )
             recurrent = RecurrentMetadata(
-                fields[_STATE_READS], fields[_STATE_WRITES], query_start_loc, max_query_len
+                fields[_STATE_READS], fields[_STATE_WRITES], query_start_loc, max_query_len, replay
             )
         return ForwardBatch(fields[_INPUT_IDS], fields[_POSITIONS], attention, recurrent, logits_indices)
 

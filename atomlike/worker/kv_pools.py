@@ -6,7 +6,7 @@ may hold another group's data, which can read as NaN, and no kernel may let such
 
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -60,8 +60,18 @@ class KVPools:
                     shared_path=path,
                 )
             )
+        self.records: list[Tensor] = []
         self.layouts = tuple(layouts)
         self.memory = tuple(memories)  # for each group, uint8 [blocks, bytes from one block to the next]
+
+    def add_records(
+        self, widths: Mapping[tuple[int, str], int], rings: int, length: int, like: Tensor
+    ) -> None:
+        """Adds ReplaySSM's records to `caches`. Each is [rings, length, width], of the type of `like`."""
+        for key, width in widths.items():
+            memory, _ = _allocate(rings * length * width * like.itemsize, like.device, shared=False)
+            self.records.append(memory)
+            self.caches[key] = memory.view(like.dtype).view(rings, length, width)
 
 
 def _allocate(size: int, device: torch.device, shared: bool) -> tuple[Tensor, str | None]:

@@ -10,8 +10,9 @@ from atomlike import envs, machine
 from atomlike.config import EngineConfig
 from atomlike.distributed.parallel_state import ParallelState
 from atomlike.errors import ConfigError
-from atomlike.models.loader.checkpoint import open_checkpoint
+from atomlike.models.loader.checkpoint import open_checkpoint, open_drafter
 from atomlike.models.loader.load import load_decoder
+from atomlike.models.loader.load_drafter import load_drafter
 from atomlike.models.loader.update import WeightFiles
 from atomlike.models.shard import Shard
 from atomlike.ops.calls import Linear
@@ -30,6 +31,7 @@ class LoadedModel:
         started = time.monotonic()
         self.config = config
         self.checkpoint = open_checkpoint(config)
+        stored_drafter = open_drafter(config, self.checkpoint)
         self.files = WeightFiles.of(self.checkpoint)  # a weight update replaces this
         self.spec, self.dtype = self.checkpoint.spec, self.checkpoint.dtype
         self.max_model_len = _max_model_len(config, self.spec.max_position_embeddings)
@@ -54,11 +56,18 @@ class LoadedModel:
             expert_parallel=config.enable_expert_parallel,
         )
         self.decoder = load_decoder(self.checkpoint, config, self.ops, self.shard)
+        self.cache_parts = self.decoder.cache_parts(config.block_size, self.kv_cache_dtype)
+        self.drafter, weight_bytes = None, self.decoder.weight_bytes
+        if stored_drafter:
+            self.drafter = load_drafter(stored_drafter, self.decoder, config, self.ops, self.shard)
+            self.decoder, weight_bytes = self.drafter.target, weight_bytes + self.drafter.weight_bytes
+            self.cache_parts += self.drafter.cache_parts(config.block_size, self.kv_cache_dtype)
+        # With ReplaySSM: the size of one token's records, by their keys among the caches.
+        self.record_widths = self.decoder.record_widths() if envs.ENABLE_REPLAYSSM.get() else {}
         if native:
             placed = chain.from_iterable(self.decoder.weights.values())
             tune_prefetch(native, (each for each in placed if isinstance(each, Weight)))
-        self.cache_parts = self.decoder.cache_parts(config.block_size, self.kv_cache_dtype)
-        megabytes, seconds = self.decoder.weight_bytes / 1e6, time.monotonic() - started
+        megabytes, seconds = weight_bytes / 1e6, time.monotonic() - started
         logger.info("rank %d loaded %.0f MB of weights in %.1f s", parallel.rank, megabytes, seconds)
 
 

@@ -1,7 +1,8 @@
 """Runs plans on one rank. This is what the CPU's and the GPU's model runners have in common.
 
 `launch` is one step: update the block tables, write the input tensors, run the model on mono or on the
-standard path, and sample. In the shapes below, T is the number of tokens in the step.
+standard path, sample, verify any drafts, and make new ones. In the shapes below, T is the number of tokens in
+the step.
 """
 
 import logging
@@ -16,6 +17,7 @@ from atomlike import machine
 from atomlike.config import EngineConfig
 from atomlike.distributed.parallel_state import ParallelState
 from atomlike.kv_transfer.transports.registry import TRANSPORTS
+from atomlike.models.drafter import AutoregressiveDrafter, DSpark
 from atomlike.mono.program import bucket
 from atomlike.ops.batch import ForwardBatch
 from atomlike.ops.calls import Call, LogSumExp, Sample
@@ -42,6 +44,10 @@ from atomlike.worker.sizing import (
     intermediates_held,
     size_pools,
 )
+from atomlike.worker.spec_decode.autoregressive import AutoregressiveDraftRunner
+from atomlike.worker.spec_decode.block import BlockDraftRunner
+from atomlike.worker.spec_decode.draft_runner import DraftRunner
+from atomlike.worker.spec_decode.verify import count_rejected
 
 _PROMPT_LOGPROB_CHUNK = 64  # prompt logprobs hold the logits of this many tokens at a time
 logger = logging.getLogger(__name__)
@@ -63,7 +69,7 @@ class ModelRunner(ABC):
         self.max_decode_query_len = 1 + (config.num_speculative_tokens if config.method else 0)
         self.depth = config.pipeline_parallel_size + self.plans_per_stage - 1
         self.interrupts = PlanInterrupts()
-        self.sampler = Sampler(self.ops, self.to_device)
+        self.sampler = Sampler(self.ops, self.to_device, self.max_decode_query_len - 1)
         # [tensors, max_padded_tokens, hidden_size]: this stage's input. The first stage has no such tensors.
         self.intermediate_tensors = self.ops.empty(
             self.decoder.num_intermediate_tensors, self.max_padded_tokens, spec.hidden_size
@@ -79,7 +85,8 @@ class ModelRunner(ABC):
     # Start-up.
 
     def _size_and_allocate_pools(self) -> None:
-        own = RankMemory(*self.memory_for_pools(), block_bytes(self.model.cache_parts))
+        record_bytes = sum(self.model.record_widths.values()) * self.ops.dtype.itemsize
+        own = RankMemory(*self.memory_for_pools(), block_bytes(self.model.cache_parts), record_bytes)
         by_rank = self.parallel.share(own, RankMemory)
         self.allocate(
             size_pools(
@@ -102,22 +109,38 @@ class ModelRunner(ABC):
         free = max(0, machine.free_memory() // self.parallel.ranks_on_host - needed)
         return int(free * CPU_SHARES[0]), int(free * CPU_SHARES[1])
 
-    def allocate(self, sizes: PoolSizes) -> None:
-        """Allocate the KV pools and the input tensors."""
+    def allocate(self, sizes: PoolSizes, num_rings: int | None = None) -> None:
+        """Allocate the KV pools and the input tensors. By default, every sequence has a ring of records."""
         self.sizes, transfer = sizes, self.config.kv_transfer_config
         device, dcp_group = self.parallel.device, self.parallel.dcp_group
         shared = False
         if transfer and transfer.kv_role == "kv_consumer":
             shared = TRANSPORTS[transfer.kv_connector].maps_pools
         self.pools = KVPools(sizes.groups, self.model.cache_parts, device, dcp_group, shared=shared)
+        if length := max(group.num_records for group in sizes.groups):
+            rings = num_rings or sizes.max_num_seqs
+            self.pools.add_records(self.model.record_widths, rings, length, self.intermediate_tensors)
+        lookahead = self.config.num_speculative_tokens if self.config.has_drafter else 0
         self.inputs = InputBatch(
             sizes.groups,
             max_num_seqs=sizes.max_num_seqs,
             max_num_tokens=self.max_padded_tokens,
-            max_model_len=sizes.max_model_len,
+            max_model_len=sizes.max_model_len + lookahead,
             dcp_group=dcp_group,
             device=device,
             to_device=self._copy_inputs,
+        )
+        self.draft_runner = self._make_draft_runner()
+
+    def _make_draft_runner(self) -> DraftRunner | None:
+        drafter = self.model.drafter.model if self.model.drafter else None
+        shared = self.ops, self.inputs, self.pools.caches, self.to_device
+        if isinstance(drafter, DSpark):
+            return BlockDraftRunner(drafter, *shared, self.config.num_speculative_tokens)
+        return (
+            AutoregressiveDraftRunner(drafter, *shared)
+            if isinstance(drafter, AutoregressiveDrafter)
+            else None
         )
 
     def prepare_ops(self) -> None:  # noqa: B027
@@ -148,9 +171,17 @@ class ModelRunner(ABC):
             self.parallel.send_intermediate_tensors(outputs)
             return SamplerOutput()
         if logits_indices is not None:
-            return self._sample_from_hidden_states(plan, outputs[0], logits_indices)
-        output = self.sample_after_mono(plan, outputs[0])
-        output.mono = True
+            output = self._sample_from_hidden_states(plan, outputs[0], logits_indices)
+        else:
+            output = self.sample_after_mono(plan, outputs[0])
+            output.mono = True
+        if plan.num_drafts:
+            output.num_rejected = count_rejected(
+                plan, self.inputs.input_ids, output.sampled(), self.to_device
+            )
+        if self.draft_runner:
+            mono = self.mono if allow_mono and self.mono.info.enabled else None
+            self.draft_runner.run(plan, outputs[-1], output, mono)
         return output
 
     def update_state(self, plan: Plan) -> None:
@@ -177,7 +208,7 @@ class ModelRunner(ABC):
 
     def sample_after_mono(self, plan: Plan, logits: Tensor) -> SamplerOutput:
         """`logits` is [T, vocab_size], because every token of a mono step is sampled from."""
-        return self.sampler.sample(plan, logits)
+        return self.sampler.sample(plan, logits, rewound=self.inputs.rewound)
 
     def _sample_from_hidden_states(self, plan: Plan, hidden: Tensor, indices: LogitsIndices) -> SamplerOutput:
         """`hidden` is [rows in `indices`, hidden_size]. This also scores and pools prompts."""
@@ -186,7 +217,8 @@ class ModelRunner(ABC):
             sampled = hidden  # [sum(num_samples), hidden_size]
             if len(indices.sampled) < len(hidden):
                 sampled = hidden[self.to_device(indices.locate(indices.sampled))]
-            output = self.sampler.sample(plan, self.decoder.logits(self.ops, sampled))
+            logits = self.decoder.logits(self.ops, sampled)
+            output = self.sampler.sample(plan, logits, rewound=self.inputs.rewound)
         for sequence, rows in indices.prompt_logprob_rows.items():
             extras = plan.extras[sequence]
             next_ids = self.to_device(unpack_ids(extras.prompt_logprob_ids or b"").copy())  # [len(rows)]
@@ -205,7 +237,8 @@ class ModelRunner(ABC):
     def forward(self, ops: Ops, batch: ForwardBatch) -> Sequence[Tensor]:
         """The next stage's intermediate tensors, each [T, hidden_size].
 
-        The last stage returns one tensor instead: the final hidden states of `batch.logits_indices`.
+        The last stage returns the final hidden states of `batch.logits_indices` instead, and then the
+        features for a drafter, if there is one.
         """
         inputs = self.intermediate_tensors[:, : len(batch.input_ids)].unbind()
         return self.decoder.forward(ops, batch, self.pools.caches, inputs)
@@ -213,7 +246,9 @@ class ModelRunner(ABC):
     def decode(self, ops: Ops, batch: ForwardBatch) -> Sequence[Tensor]:
         """`forward`, except that the last stage returns every token's logits: float32 [T, vocab_size]."""
         outputs = self.forward(ops, batch)
-        return [self.decoder.logits(ops, outputs[0])] if self.parallel.is_last_stage else outputs
+        return (
+            [self.decoder.logits(ops, outputs[0]), *outputs[1:]] if self.parallel.is_last_stage else outputs
+        )
 
     def padded_decode(self, ops: Ops, num_padded_tokens: int) -> Sequence[Tensor]:
         """`decode` on whatever the input tensors hold, padded to that many tokens."""

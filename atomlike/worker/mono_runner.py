@@ -5,7 +5,7 @@ A program is a recorded decode step. There is one for each bucket, which is a po
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from torch import Tensor
 
@@ -33,7 +33,7 @@ class MonoRunner:
     ) -> None:
         """`forward(ops, num_tokens)` is a decode step over inputs that are padded to that many tokens."""
         self._ops, self._parallel, self._forward = model.ops, parallel, forward
-        self._programs: dict[int, Program] = {}
+        self._programs: dict[Hashable, Program] = {}
         self.runtime = runtime_for(model.ops)
         reason = self._any_ranks_reason(
             next((reason for refused, reason in self._refusals(model) if refused), None)
@@ -60,12 +60,16 @@ class MonoRunner:
         if reason := self._any_ranks_reason(own):
             self.disable(reason)
 
-    def try_building(self, buckets: Sequence[int]) -> str | None:
-        """Build these buckets' programs. If one cannot be built, say why."""
+    def try_building(
+        self, buckets: Sequence[int], also: Callable[["MonoRunner", int], None] | None = None
+    ) -> str | None:
+        """Build these buckets' programs, and those that `also` builds for each. If one fails, say why."""
         for num_tokens in buckets:
             started = time.monotonic()
             try:
                 self.program(num_tokens)
+                if also:
+                    also(self, num_tokens)
             except Exception as error:  # whatever a compiler or a driver raises
                 logger.debug("building mono for %d rows failed", num_tokens, exc_info=True)
                 cause = str(error).strip().rpartition("\n")[2]
@@ -100,10 +104,14 @@ class MonoRunner:
     def program(self, num_tokens: int) -> Program:
         """The program of the smallest bucket that holds this many tokens. It is built on first use."""
         padded = bucket(num_tokens)
-        if padded not in self._programs:
+        return self.recorded(padded, lambda ops: self._forward(ops, padded))
+
+    def recorded(self, key: Hashable, forward: Callable[[Ops], Sequence[Tensor]]) -> Program:
+        """The program that is kept under `key`. It is built from `forward` on first use."""
+        if key not in self._programs:
             assert self.runtime is not None
-            self._programs[padded] = Program(self.runtime, self._ops, lambda ops: self._forward(ops, padded))
-        return self._programs[padded]
+            self._programs[key] = Program(self.runtime, self._ops, forward)
+        return self._programs[key]
 
     def drop_programs(self) -> None:
         self._programs.clear()

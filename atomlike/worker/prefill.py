@@ -45,4 +45,5 @@ class RecordedPrefill:
             num_rows = len(logits_indices)
             self._logits_indices[:num_rows] = logits_indices
             self._on_logits_rows(num_rows)
-        return [output[:num_rows] for output in self._outputs]
+        first, *rest = self._outputs
+        return [first[:num_rows], *(output[:num_tokens] for output in rest)]

@@ -30,18 +30,21 @@ NUM_SAMPLE_SETTINGS = 5  # how many floats `_sample_settings` returns
 
 
 class Sampler:
-    def __init__(self, ops: Ops, to_device: ToDevice) -> None:
-        self._ops, self._to_device = ops, to_device
+    def __init__(self, ops: Ops, to_device: ToDevice, max_drafts: int = 0) -> None:
+        self._ops, self._to_device, self._max_drafts = ops, to_device, max_drafts
         self._metadata: dict[int, SamplingMetadata] = {}  # by request-pool index
 
     def update_metadata(self, new: Sequence[SamplingMetadata]) -> None:
         for metadata in new:
             self._metadata[metadata.req_pool_idx] = metadata
 
-    def sample(self, plan: Plan, logits: Tensor, native: NativeSampler | None = None) -> SamplerOutput:
+    def sample(
+        self, plan: Plan, logits: Tensor, native: NativeSampler | None = None, rewound: Tensor | None = None
+    ) -> SamplerOutput:
         """`logits` is float32 [sum(num_samples), vocab_size], and is not changed.
 
-        `native` is used instead of torch if no row needs anything but the `Sample` op.
+        `native` is used instead of torch if no row needs anything but the `Sample` op. `rewound` is that of
+        `InputBatch`.
         """
         rows, output = list(self._rows(plan)), SamplerOutput()
         if native and not (
@@ -59,8 +62,10 @@ class Sampler:
             repeated = logits[self._to_device(np.repeat(last_rows, 2))]
             logits = torch.cat((logits, repeated))  # [rows, vocab_size]
         # `settings` is [rows, NUM_SAMPLE_SETTINGS], and the token ids are [rows].
-        settings = np.array([_sample_settings(row) for row in rows], np.float32)
-        output.token_ids = self._ops.sample(self._processed(logits, rows), self._to_device(settings))
+        settings = self._to_device(np.array([_sample_settings(row) for row in rows], np.float32))
+        if rewound is not None and any(row.metadata.temperature for row in rows):
+            settings[: sum(plan.num_samples), -1] = self._rewound_uniforms(plan, rewound)
+        output.token_ids = self._ops.sample(self._processed(logits, rows), settings)
         # `topk` may break ties differently for another k, so a row must not use the k of others in its batch.
         rows_by_k: dict[int, list[int]] = {}
         for index, row in enumerate(rows):
@@ -82,6 +87,22 @@ class Sampler:
     def metadata(self, plan: Plan) -> list[SamplingMetadata]:
         """That of each of the plan's sequences."""
         return [self._metadata[req_pool_idx] for req_pool_idx in plan.req_pool_indices]
+
+    def _rewound_uniforms(self, plan: Plan, rewound: Tensor) -> Tensor:
+        """Each row's random number, which the device picks among those of the positions it may have."""
+        uniforms: list[float] = []
+        planned: list[int] = []  # each row's index in `uniforms`, if it is where the plan has it
+        for sequence, metadata in enumerate(self.metadata(plan)):
+            end, count = (
+                plan.start_positions[sequence] + plan.query_lens[sequence] + 1,
+                plan.num_samples[sequence],
+            )
+            positions = range(end - count - self._max_drafts, end)
+            uniforms += [uniform(metadata.seed, metadata.choice, position) for position in positions]
+            planned += range(len(uniforms) - count, len(uniforms))
+        sequences = np.repeat(np.arange(len(rewound)), plan.num_samples)
+        indices, owners = self._to_device(np.array([planned, sequences]))
+        return self._to_device(np.array(uniforms, np.float32))[indices - rewound[owners]]
 
     def _rows(self, plan: Plan) -> Iterator[SamplingRow]:
         for sequence, req_pool_idx in enumerate(plan.req_pool_indices):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import torch
 from msgspec import Struct, structs
 from torch import Tensor
 
@@ -33,8 +34,21 @@ class SamplerOutput(Struct):
     first_token_pairs: list[int] = []  # the sequence indices that asked for a pair
     hidden_sums: dict[int, Tensor] = {}  # by sequence index: float64 [hidden_size]
     mono: bool = False  # whether the step ran on mono
+    num_rejected: Tensor | None = None  # int32 [sequences], if the plan has drafts
+    drafted: list[int] = []  # the sequence indices that have a row in the next two
+    draft_token_ids: Tensor | None = None  # int32 [len(drafted), drafts]
+    draft_confidences: Tensor | None = None  # float32, of the same shape
+
+    def sampled(self) -> Tensor:
+        """`token_ids`, which is made now if there was none."""
+        if self.token_ids is None:
+            self.token_ids = torch.tensor(self.host_token_ids, dtype=torch.int32)
+        return self.token_ids
 
     def read(self) -> ModelRunnerOutput:
+        def by_sequence(rows: Tensor | None) -> dict[int, list]:
+            return {} if rows is None else dict(zip(self.drafted, rows.tolist(), strict=True))
+
         token_ids = self.host_token_ids if self.token_ids is None else self.token_ids.tolist()
         logprobs = {
             row: entry
@@ -58,4 +72,7 @@ class SamplerOutput(Struct):
             prompt_logprobs=prompt_logprobs,
             first_token_pairs=first_token_pairs,
             hidden_sums={sequence: total.numpy().tobytes() for sequence, total in self.hidden_sums.items()},
+            num_rejected=[] if self.num_rejected is None else self.num_rejected.tolist(),
+            draft_token_ids=by_sequence(self.draft_token_ids),
+            draft_confidences=by_sequence(self.draft_confidences),
         )

@@ -28,6 +28,8 @@ _MAX_SLOTS = 1 << 31  # `slot_mapping` is int32
 _MAX_LARGE_BLOCKS_PER_PAGE = 8
 _SMALL_PADDING = 1 / 16
 _BLOCKS_PER_SNAPSHOT = 16  # the cache takes no more memory than it needs for snapshots this close together
+# A ring of ReplaySSM records holds this many full steps: two in flight, and two that wait to be folded in.
+_STEPS_PER_RING = 4
 logger = logging.getLogger(__name__)
 
 
@@ -38,6 +40,7 @@ class RankMemory:
     preferred: int  # what the pools should take; on a GPU this equals `most`
     most: int  # what they may take, if one full context or --num-kv-blocks needs it
     block_bytes: Sequence[tuple[CacheKind, int]]
+    record_bytes: int = 0  # of one token's ReplaySSM records; 0 on every rank turns ReplaySSM off
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,11 @@ def intermediates_held(received: int, sent: int) -> int:
     A received tensor is held twice: in the buffer that receives it, and as the model's input.
     """
     return 2 * received + SEND_BUFFERS * sent
+
+
+def num_records(config: EngineConfig) -> int:
+    """The length of a ring of ReplaySSM records. Without drafts there is nothing to save, so it is 0."""
+    return _STEPS_PER_RING * (1 + config.num_speculative_tokens) if config.method else 0
 
 
 def part_offsets(parts: Iterable[CachePart]) -> list[int]:
@@ -127,7 +135,7 @@ def size_pools(
     The result's `max_model_len` and `max_num_seqs` may be lower than those that were asked for.
     """
     budget = _Budget(config, ranks, max_model_len, max_num_batched_tokens, depth)
-    num_seqs = budget.num_seqs()
+    num_seqs = budget.num_seqs
     blocks = config.num_kv_blocks or budget.blocks(num_seqs)
     capacity = blocks * budget.block_tokens
     if capacity < max_model_len:
@@ -172,23 +180,32 @@ class _Budget:
         self._context_blocks = -(-max_model_len // self.block_tokens)
         self._step_blocks = depth * (max_num_batched_tokens // self.block_tokens + 1)
         drafts = config.num_speculative_tokens if config.method else 0
+        self._num_records = num_records(config) if any(rank.record_bytes for rank in ranks) else 0
         # A sequence has its committed state, a snapshot for the prefix cache, and the states being written.
-        self._states_per_seq = 2 + depth + drafts
+        # With ReplaySSM it writes one state at a time, and the committed one doubles as its snapshot.
+        self._states_per_seq = 2 if self._num_records else 2 + depth + drafts
+        self.num_seqs = self._most_seqs()
         self._has_paged = any(kind.name == "paged" for kind in self.kinds)
         self._per_page = _blocks_per_page(ranks)
         page_bytes = [max(_page_bytes(self._per_page, rank.block_bytes), 1) for rank in ranks]
         attention = [count for kind, count in self._per_page.items() if kind.name != "recurrent"]
         addressable = _MAX_SLOTS // (config.block_size * max(attention, default=1))
-        by_rank = list(zip(ranks, page_bytes, strict=True))
-        self.most_pages = min(addressable, *(rank.most // size for rank, size in by_rank))
-        self._preferred_pages = min(addressable, *(rank.preferred // size for rank, size in by_rank))
+        rings = [self.num_seqs * self._num_records * rank.record_bytes for rank in ranks]
+        by_rank = list(zip(ranks, rings, page_bytes, strict=True))
+        self.most_pages = min(
+            addressable, *(max(rank.most - used, 0) // size for rank, used, size in by_rank)
+        )
+        self._preferred_pages = min(
+            addressable, *(max(rank.preferred - used, 0) // size for rank, used, size in by_rank)
+        )
 
-    def num_seqs(self) -> int:
+    def _most_seqs(self) -> int:
         """--max-num-seqs, or fewer if their recurrent state would take over half of the preferred memory."""
 
         def too_many(count: int) -> bool:
             return any(
-                (count + 1) * self._states_per_seq * size > rank.preferred / 2
+                (count + 1) * (self._states_per_seq * size + self._num_records * rank.record_bytes)
+                > rank.preferred / 2
                 for rank in self._ranks
                 for kind, size in rank.block_bytes
                 if kind.name == "recurrent"
@@ -228,7 +245,10 @@ class _Budget:
     def groups(self, pages: int, blocks: int, limit: int) -> tuple[CacheGroup, ...]:
         """The groups in an arena of `pages`. Those that grow with the context get `limit` blocks at most."""
         if len(self.kinds) == 1:
-            return (CacheGroup(kind=self.kinds[0], blocks=pages, block_tokens=self.block_tokens),)
+            kind, block_tokens = self.kinds[0], self.block_tokens
+            return (
+                CacheGroup(kind=kind, blocks=pages, block_tokens=block_tokens, num_records=self._num_records),
+            )
         reserved = {kind: self._reserved_pages(kind, blocks) for kind in self.kinds}
         unreserved = pages - sum(reserved.values())
         most = {kind: (unreserved + reserved[kind]) * self._per_page[kind] for kind in self.kinds}
@@ -241,6 +261,7 @@ class _Budget:
                 blocks_per_page=self._per_page[kind],
                 reserved_pages=reserved[kind],
                 states_per_sequence=self._states_per_seq if kind.name == "recurrent" else 0,
+                num_records=self._num_records if kind.name == "recurrent" else 0,
             )
             for kind in self.kinds
         )

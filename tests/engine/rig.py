@@ -76,15 +76,18 @@ class Rig:
     def __init__(self, groups, caching=True, proposer=None, connector=None, **settings):
         early_t0, fresh_wait_s = settings.pop("early_t0", False), settings.pop("fresh_wait_s", 0)
         grammars, multi_step_s = settings.pop("grammars", None), settings.pop("multi_step_s", 0)
+        speculation = settings.pop("speculation", {})
         self.info = worker_info(groups, multi_step=multi_step_s > 0, **settings)
         self.worker = SimulatedWorker(self.info)
         self.worker.has_input = self.has_input
         config = make_config(
             model="toy",
+            **speculation,
             enable_prefix_caching=caching,
             block_size=groups[0].block_tokens,
             kv_transfer_config={"kv_role": connector.role} if connector else None,
         )
+        self.worker.lookahead = config.num_speculative_tokens
         self.core = EngineCore(config, self.info, SharedStats(), self.send, connector, proposer, early_t0)
         self.loop = EngineLoop(self.core, self.worker, self, grammars, fresh_wait_s, multi_step_s)
         self.answers = {}
@@ -190,7 +193,7 @@ class Rig:
             for table in sequence.blocks.tables:
                 held.update((table.pool, b) for b in [*table.blocks[table.first :], table._copy_source])
             if states := sequence.blocks.states:
-                held.update((states.pool, b) for b in [states.block, *(b for _, b in states._writes)])
+                held.update((states.pool, b) for b in [states.block, *states.blocks_in_flight()])
         for by_group in scheduler.kv_cache.pinned._blocks.values():
             for pool, blocks in zip(scheduler.kv_cache.pools, by_group, strict=True):
                 held.update((pool, block) for block in blocks)

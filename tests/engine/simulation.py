@@ -6,7 +6,7 @@ Logprobs are made from digests, so one wrong, stale or missing entry changes the
 
 import math
 from array import array
-from collections import deque
+from collections import deque, namedtuple
 
 from msgspec.structs import replace
 
@@ -28,6 +28,7 @@ VOCAB = 32
 EOS = 2
 POISON = 31  # its position, and every later one, is NaN. The model never says it
 NAN = -7
+StepEnd = namedtuple("StepEnd", "token drafts rejected state")
 
 
 def groups(kinds, blocks=64, block_tokens=4, window=6):
@@ -56,6 +57,11 @@ def shared_groups(kinds, pages, per_page=(1, 1, 1), **shape):
         )
         for group, own, count in zip(alone, reserved, per_page, strict=False)
     )
+
+
+def with_records(groups, num_records):
+    """The same groups with ReplaySSM."""
+    return tuple(replace(g, num_records=num_records) if g.kind.name == "recurrent" else g for g in groups)
 
 
 def worker_info(
@@ -173,7 +179,10 @@ class SimulatedWorker:
         self.memory = [PoolMemory(group, owners) for group in info.groups]
         self.tables = [{} for _ in info.groups]  # (req_pool_idx, entry) -> block
         self.metadata_by_index = {}
-        self.last = {}
+        self.last = {}  # req_pool_idx -> how its latest step ended
+        self.records = {}  # (req_pool_idx, place in the ring) -> (position, state before, state after)
+        self.lookahead = 0
+        self.is_drafter_right = lambda position: True
         self.queue = deque()
         self.plans = []
         self.most_in_flight = 0
@@ -222,11 +231,58 @@ class SimulatedWorker:
 
     def _step(self, plan):
         result = ModelRunnerOutput(sampled_token_ids=[], mono=plan.query_lens == plan.num_samples)
-        ids, row = array("i", plan.token_ids), 0
+        plan = replace(plan, start_positions=list(plan.start_positions), state_reads=list(plan.state_reads))
+        all_ids, row = array("i", plan.token_ids), 0
         for index, count in enumerate(plan.query_lens):
-            self._run(plan, index, ids[row : row + count], row, result)
+            ids, req_pool_idx = all_ids[row : row + count].tolist(), plan.req_pool_indices[index]
+            if ids[0] == PLACEHOLDER_TOKEN:
+                assert self.info.async_scheduling and set(ids) == {PLACEHOLDER_TOKEN}
+                last = self.last[req_pool_idx]
+                ids = [max(last.token, 0), *last.drafts][:count]
+                plan.start_positions[index] -= last.rejected
+                if last.rejected and last.state is not None:
+                    plan.state_reads[index] = last.state
+            assert len(ids) == count and PLACEHOLDER_TOKEN not in ids
+            self._run(plan, index, ids, row, result)
             row += count
+            if plan.num_samples[index]:
+                self.last[req_pool_idx] = self._verify_and_draft(plan, index, ids, row - 1, result)
+            elif plan.num_drafts:
+                result.num_rejected.append(0)
         return result
+
+    def _verify_and_draft(self, plan, index, ids, last_row, result):
+        count, sampled = plan.num_drafts.get(index, 0), result.sampled_token_ids
+        drafts, first = ids[len(ids) - count :], len(sampled) - count - 1
+        accepted = next((i for i, draft in enumerate(drafts) if draft != sampled[first + i]), count)
+        accepted = plan.num_forced.get(index, accepted)
+        sampled[first : first + accepted] = drafts[:accepted]
+        rejected, token, new = count - accepted, sampled[first + accepted], []
+        if plan.num_drafts:
+            result.num_rejected.append(rejected)
+        if index in plan.num_to_draft:
+            anchor = plan.start_positions[index] + len(ids) - rejected
+            for position in range(anchor, anchor + self.lookahead):
+                successor = 3 + ([token, *new][-1] - 2) % 5
+                new.append(successor if self.is_drafter_right(position) else POISON)
+                for g, group in enumerate(self.info.groups):  # its scratch space
+                    if group.kind.name == "paged":
+                        self.memory[g][self._slot(g, plan.req_pool_indices[index], position)] = NAN
+            result.draft_token_ids[index] = new
+            result.draft_confidences[index] = [0.01 if draft == POISON else 0.9 for draft in new]
+        return StepEnd(token, new, rejected, dict(plan.state_writes).get(last_row - rejected))
+
+    def _replayed(self, plan, index, memory, ring):
+        """The state that a sequence's first row starts from."""
+        read, replay = plan.state_reads[index], plan.state_replays.get(index)
+        state = None if read == ZERO_STATE else memory[read, 0]
+        for position in range(replay.state_len, plan.start_positions[index]) if replay else ():
+            recorded_at, before, after = self.records[plan.req_pool_indices[index], position % ring]
+            assert (recorded_at, before) == (position, state)
+            state = after
+            if position + 1 == replay.fold_len:
+                memory[replay.fold_block, 0] = state
+        return state
 
     def check(self):
         pass
@@ -250,6 +306,7 @@ class SimulatedWorker:
             for row in range(self.info.groups[copy.group].block_tokens):
                 memory[copy.target, row] = memory.get((copy.source, row))
         written = [block for _, block in plan.state_writes]
+        written += [replay.fold_block for replay in plan.state_replays.values() if replay.fold_block >= 0]
         assert len(set(written)) == len(written) and not set(written) & set(plan.state_reads)
 
     def _slot(self, group, req_pool_idx, position):
@@ -262,15 +319,15 @@ class SimulatedWorker:
             if group.kind.name != "recurrent":
                 first = max(position - group.kind.window + 1, 0) if group.kind.window else 0
                 views.append(tuple(memory[self._slot(g, req_pool_idx, at)] for at in range(first, position)))
-            elif before is not None:
-                views.append((before,))
             else:
-                read = plan.state_reads[index]
-                views.append(() if read == ZERO_STATE else (memory[read, 0],))
+                before = self._replayed(plan, index, memory, group.num_records) if before is None else before
+                views.append(() if before is None else (before,))
         value = digest(token, views)
         for g, (group, memory) in enumerate(zip(self.info.groups, self.memory, strict=True)):
             if group.kind.name != "recurrent":
                 memory[self._slot(g, req_pool_idx, position)] = value
+            elif index in plan.state_replays:
+                self.records[req_pool_idx, position % group.num_records] = position, before, value
             else:
                 memory.update({(block, 0): value for at, block in plan.state_writes if at == row})
         return value
@@ -283,9 +340,6 @@ class SimulatedWorker:
         )
         metadata, targets = self.metadata_by_index[req_pool_idx], array("i", extra.prompt_logprob_ids or b"")
         for offset, token in enumerate(ids):
-            if token == PLACEHOLDER_TOKEN:
-                assert self.info.async_scheduling
-                token = max(self.last[req_pool_idx], 0)
             position = plan.start_positions[index] + offset
             value = self._compute(plan, index, position, token, first_row + offset, value)
             if offset < len(targets):
@@ -309,6 +363,5 @@ class SimulatedWorker:
             if sampled.logprobs:
                 result.logprobs[len(result.sampled_token_ids)] = sampled.logprobs
             result.sampled_token_ids.append(sampled.token)
-            self.last[req_pool_idx] = sampled.token
             if extra.first_token_pair:
                 result.first_token_pairs[index] = (masked, allowed)

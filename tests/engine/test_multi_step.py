@@ -101,7 +101,7 @@ def test_steps_are_single_while_kv_loads_and_until_its_first_token_has_left(netw
 
 @pytest.mark.parametrize(
     ("kinds", "settings", "params"),
-    [("pr", {}, {}), ("p", {"proposer": NgramProposer()}, {}), ("p", {}, {"presence_penalty": 1})],
+    [("pr", {}, {}), ("p", {}, {"presence_penalty": 1})],
 )
 def test_what_needs_the_engine_between_tokens_keeps_single_steps(kinds, settings, params):
     rig = Rig(groups(kinds), **ON, **settings)

@@ -3,9 +3,9 @@ import random
 import pytest
 
 from atomlike.config import make_config
+from atomlike.engine.spec_decode.draft_length import best_length
 from atomlike.engine.spec_decode.draft_model import DraftModelProposer, draft_config
 from atomlike.engine.spec_decode.ngram import NgramProposer, continuation
-from atomlike.engine.spec_decode.speculator import best_length
 from atomlike.protocol import metrics
 from tests.engine.rig import Rig
 from tests.engine.simulation import SimulatedWorker, groups, pack, worker_info
@@ -34,7 +34,7 @@ def test_a_drafter_equal_to_the_target_is_always_right(kinds, params):
     rig = Rig(groups(kinds), proposer=twin(kinds))
     rig.run(PROMPT, max_tokens=60, **params)
     assert rig.metric(metrics.ACCEPTED_TOKENS) == rig.metric(metrics.DRAFT_TOKENS) > 40
-    drafter = rig.core.speculator.proposer.executor
+    drafter = rig.core.proposer.executor
     shapes = {
         shape for plan in drafter.plans for shape in zip(plan.query_lens, plan.num_samples, strict=True)
     }

@@ -13,10 +13,22 @@ from atomlike.protocol.cache_spec import ZERO_STATE
 from atomlike.protocol.executor import context_length
 from tests.engine.network import GARBAGE, Network
 from tests.engine.rig import Rig
-from tests.engine.simulation import POISON, SimulatedWorker, expected, groups, shared_groups, worker_info
+from tests.engine.simulation import (
+    POISON,
+    SimulatedWorker,
+    expected,
+    groups,
+    shared_groups,
+    with_records,
+    worker_info,
+)
 from tests.engine.test_transfers import prefill_leg
 
 KINDS = st.sampled_from(["p", "w", "r", "pw", "pr", "pwr", "wr"])
+DRAFTERS = {
+    "mtp": {"method": "mtp"},
+    "dspark": {"method": "dspark", "draft_model": "toy", "dspark_config": {"confidence_schedule": True}},
+}
 TRUNKS = {"cycle": [3 + i % 5 for i in range(24)], "mixed": [i * 7 % 29 for i in range(24)]}
 
 
@@ -33,17 +45,31 @@ class Engine(RuleBasedStateMachine):
         max_num_seqs=st.sampled_from([1, 3, 8]),
         budget=st.sampled_from([1, 5, 64]),
         caching=st.sampled_from([True, True, False]),
-        method=st.sampled_from([None, None, "ngram", "twin", "stranger"]),
+        method=st.sampled_from([None, "ngram", "twin", "stranger", "mtp", "dspark"]),
+        num_records=st.sampled_from([0, 0, 2, 7, 24]),
         draft_blocks=st.sampled_from([3, 12, 60]),
     )
     def start(self, **settings):
         self.build(**settings)
 
     def build(
-        self, kinds, blocks, per_page, block_tokens, window, flight, caching, method, draft_blocks, **limits
+        self,
+        kinds,
+        blocks,
+        per_page,
+        block_tokens,
+        window,
+        flight,
+        caching,
+        method,
+        draft_blocks,
+        num_records=0,
+        **limits,
     ):
         """With `per_page` the groups share an arena, and the audit of each step finds any overlap in it."""
-        self.proposer = NgramProposer() if method else None
+        self.proposer = NgramProposer() if method == "ngram" else None
+        if method in DRAFTERS:
+            limits["speculation"] = DRAFTERS[method]
         if method in ("twin", "stranger"):
             drafts = groups(kinds if method == "twin" else "wr", draft_blocks, block_tokens, window)
             self.proposer = DraftModelProposer(
@@ -57,7 +83,8 @@ class Engine(RuleBasedStateMachine):
         self.network = network = Network()
         self.prefill = Rig(groups(kinds, 200, window=window), connector=network.producer, budget=64)
         limits |= {"depth": flight[0], "async_scheduling": flight[1]}
-        self.rig = Rig(caches, caching, self.proposer, network.consumer, **limits)
+        self.rig = Rig(with_records(caches, num_records), caching, self.proposer, network.consumer, **limits)
+        self.rig.worker.is_drafter_right = lambda position: position % 7 > 0
         for pool in self.rig.core.scheduler.kv_cache.pools:
             pool._arena._batch = 1 + blocks[2] % 3  # large arenas move several pages at a time
 
@@ -126,6 +153,7 @@ class Engine(RuleBasedStateMachine):
                 (kv_cache.pools[c.group], b) for c in updates.block_copies for b in (c.source, c.target)
             ]
             states = [*updates.state_reads, *(block for _, block in updates.state_writes)]
+            states += [replay.fold_block for replay in updates.state_replays.values()]
             touched += [(kv_cache.state_pool, block) for block in states if block != ZERO_STATE]
             for sequence, start in zip(batch.sequences, batch.start_positions, strict=True):
                 for table in sequence.blocks.tables:
@@ -174,9 +202,10 @@ class MultiStepEngine(Engine):
         budget=st.sampled_from([5, 64]),
         caching=st.sampled_from([True, True, False]),
         end_every=st.sampled_from([2, 5, 100]),
+        method=st.sampled_from([None, None, "ngram", "twin", "mtp"]),
     )
     def start(self, end_every, **settings):
-        self.build(flight=(1, False), method=None, draft_blocks=0, multi_step_s=1e6, **settings)
+        self.build(flight=(1, False), draft_blocks=12, multi_step_s=1e6, **settings)
         self.rig.worker.has_input = cycle([False] * (end_every - 1) + [True]).__next__
 
 

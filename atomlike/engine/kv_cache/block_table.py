@@ -9,7 +9,7 @@ from msgspec import Struct
 from atomlike.engine.kv_cache.block_pool import BlockPool
 from atomlike.engine.kv_cache.tokens import SequenceTokens
 from atomlike.protocol.kv_connector import BlockSpan
-from atomlike.protocol.plan import BlockCopy, BlockTableUpdate
+from atomlike.protocol.plan import BlockCopy, BlockTableUpdate, StateReplay
 
 _OUTSIDE_WINDOW = -1
 
@@ -21,6 +21,7 @@ class CacheUpdates(Struct):
     block_copies: list[BlockCopy] = []
     state_reads: list[int] = []
     state_writes: list[tuple[int, int]] = []
+    state_replays: dict[int, StateReplay] = {}
 
 
 class BlockTable:

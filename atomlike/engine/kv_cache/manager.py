@@ -9,6 +9,7 @@ from atomlike.engine.kv_cache.arena import Arena
 from atomlike.engine.kv_cache.block_pool import BlockPool
 from atomlike.engine.kv_cache.block_table import BlockTable, CacheUpdates
 from atomlike.engine.kv_cache.pinned_blocks import PinnedBlocks
+from atomlike.engine.kv_cache.replayed_states import ReplayedStates
 from atomlike.engine.kv_cache.small_block_pool import SmallBlockPool
 from atomlike.engine.kv_cache.state_blocks import StateBlocks
 from atomlike.engine.kv_cache.tokens import SequenceTokens
@@ -38,9 +39,13 @@ class KVCacheBlocks:
         """The number of positions that have a block in every table."""
         return min([table.capacity for table in self.tables], default=sys.maxsize)
 
+    @property
+    def replayed_states(self) -> ReplayedStates | None:
+        return self.states if isinstance(self.states, ReplayedStates) else None
+
     def fork(self, num_computed_tokens: int) -> "KVCacheBlocks":
         """Share all that has been computed with another sequence."""
-        states = self.states and StateBlocks(self.states.pool, self.states.block)
+        states = self.states and _state_blocks(self.states.pool, self.states.block)
         return KVCacheBlocks(
             [table.fork(num_computed_tokens) for table in self.tables], states, self._enable_caching
         )
@@ -136,7 +141,7 @@ class KVCacheManager:
         hit, paged_hit = self._longest_hit(tokens, max_hit if self._enable_caching else 0)
         states = None
         if self.state_pool:
-            states = StateBlocks(
+            states = _state_blocks(
                 self.state_pool, self.state_pool.find(tokens.block_hash(hit)) if hit else None
             )
         blocks = KVCacheBlocks(self._cached_tables(tokens, hit, hit), states, self._enable_caching)
@@ -162,7 +167,7 @@ class KVCacheManager:
         """
         prompt_len = tokens.prompt_len
         tables = self._cached_tables(tokens, prompt_len, prompt_len - 1 if self._enable_caching else 0)
-        states = StateBlocks(self.state_pool, None) if self.state_pool else None
+        states = _state_blocks(self.state_pool, None) if self.state_pool else None
         blocks = KVCacheBlocks(tables, states, self._enable_caching)
         if not self._find_room(blocks, prompt_len, num_running, num_running + 2, ahead):
             blocks.free()
@@ -205,10 +210,10 @@ class KVCacheManager:
     def num_spare_states(self, num_needed: int, num_running: int) -> int:
         """How many state blocks drafts and async scheduling may use, once `num_needed` are set aside.
 
-        They may evict snapshots, but leave room for one for each running sequence.
+        They may evict snapshots, but leave room for one for each running sequence. ReplaySSM needs none.
         """
         pool = self.state_pool
-        if pool is None:
+        if pool is None or pool.group.num_records:
             return sys.maxsize
         return max(max(pool.num_empty, pool.num_free - num_running) - num_needed, 0)
 
@@ -303,6 +308,10 @@ def _make_pools(groups: Iterable[CacheGroup]) -> list[BlockPool]:
             arena = Arena(group.blocks)
         pools.append((SmallBlockPool if group.blocks_per_page > 1 else BlockPool)(index, group, arena))
     return pools
+
+
+def _state_blocks(pool: BlockPool, block: int | None) -> StateBlocks:
+    return (ReplayedStates if pool.group.num_records else StateBlocks)(pool, block)
 
 
 def _working_states(pool: BlockPool, num_running: int) -> int:

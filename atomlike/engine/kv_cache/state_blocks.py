@@ -56,6 +56,8 @@ class StateBlocks:
                 block, self.block = self.block, block
             if block != ZERO_STATE:
                 pool.free((block,))
+        if writes and (rejected := end - num_computed_tokens):  # the next step was planned as if none were
+            self._writes = deque((length - rejected, block) for length, block in writes)
         return (num_computed_tokens // pool.block_tokens + 1) * pool.block_tokens
 
     def _cache_snapshot(self, length: int, block: int, tokens: SequenceTokens) -> None:
@@ -71,8 +73,11 @@ class StateBlocks:
             self._output_snapshot = block_hash
             pool.cache_block(block, block_hash)
 
+    def blocks_in_flight(self) -> list[int]:
+        return [block for _, block in self._writes]
+
     def free(self) -> None:
-        self.pool.free(block for _, block in self._writes)
+        self.pool.free(self.blocks_in_flight())
         if self.block != ZERO_STATE:
             self.pool.free([self.block])
 

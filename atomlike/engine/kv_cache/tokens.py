@@ -11,9 +11,11 @@ _HASH_VERSION = b"atomlike prefix key 1"
 class SequenceTokens:
     """The prompt stays packed, and all of a request's choices share the same bytes."""
 
-    __slots__ = ("_hash_block_size", "_hashes", "output", "prompt", "prompt_len")
+    __slots__ = ("_hash_block_size", "_hashes", "_lookahead", "output", "prompt", "prompt_len")
 
-    def __init__(self, prompt: bytes, salt: str, hash_block_size: int) -> None:
+    def __init__(self, prompt: bytes, salt: str, hash_block_size: int, lookahead: int = 0) -> None:
+        """A block's hash also covers the `lookahead` tokens after it, if its cache entries depend on them."""
+        self._lookahead = lookahead
         self.prompt = prompt
         self.prompt_len = count_ids(prompt)
         self.output = array("i")
@@ -38,20 +40,20 @@ class SequenceTokens:
 
         Hashes are computed when they are first asked for, and only once.
         """
-        hashes, index = self._hashes, num_tokens // self._hash_block_size
+        hashes, index, end = self._hashes, num_tokens // self._hash_block_size, num_tokens + self._lookahead
         if index == len(hashes):  # the usual case while decoding
-            ids = self.packed(num_tokens - self._hash_block_size, num_tokens)
+            ids = self.packed(num_tokens - self._hash_block_size, end)
             hashes.append(sha256(hashes[-1] + ids).digest())
         elif index > len(hashes):
-            ids = self.packed((len(hashes) - 1) * self._hash_block_size, num_tokens)
-            size = self._hash_block_size * ID_BYTES
-            for offset in range(0, len(ids), size):
-                hashes.append(sha256(hashes[-1] + ids[offset : offset + size]).digest())
+            ids = self.packed((len(hashes) - 1) * self._hash_block_size, end)
+            size, beyond = self._hash_block_size * ID_BYTES, self._lookahead * ID_BYTES
+            for offset in range(0, (index + 1 - len(hashes)) * size, size):
+                hashes.append(sha256(hashes[-1] + ids[offset : offset + size + beyond]).digest())
         return hashes[index]
 
     def inherit_hashes(self, other: "SequenceTokens") -> None:
         """Take the hashes that another sequence has computed for the same prompt."""
-        self._hashes = other._hashes[: self.prompt_len // self._hash_block_size + 1]
+        self._hashes = other._hashes[: (self.prompt_len - self._lookahead) // self._hash_block_size + 1]
 
     def hashes_so_far(self) -> list[bytes]:
         return self._hashes[1:]

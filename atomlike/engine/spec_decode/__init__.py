@@ -1,1 +1,1 @@
-"""Speculative decoding: proposers make draft tokens, and the model verifies them."""
+"""Speculative decoding: proposers or drafters make draft tokens, and the model verifies them."""

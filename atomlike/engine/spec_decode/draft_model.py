@@ -18,7 +18,7 @@ from atomlike.engine.sequence import Sequence, mark_plan_returned
 from atomlike.models.loader.checkpoint import read_config
 from atomlike.models.registry import read_spec
 from atomlike.protocol.executor import Executor, context_length
-from atomlike.protocol.plan import FAILED_TOKEN, ModelRunnerOutput, SamplingExtras
+from atomlike.protocol.plan import FAILED_TOKEN, SamplingExtras
 
 _DEFAULT_CACHE_TOKENS = 65536
 
@@ -76,9 +76,6 @@ class DraftModelProposer:
             drafting = [copy for copy in drafting if len(copy.draft_token_ids) < wanted[copy]]
         copies = [self._copies.get(sequence) for sequence in sequences]
         return [list(copy.draft_token_ids) if copy and copy in wanted else [] for copy in copies]
-
-    def observe(self, batch: ScheduledBatch, output: ModelRunnerOutput) -> None:
-        """The sequences' tokens are all that it needs."""
 
     def remove(self, sequence: Sequence) -> None:
         if copy := self._copies.pop(sequence, None):

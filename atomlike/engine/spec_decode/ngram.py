@@ -2,9 +2,7 @@
 
 from array import array
 
-from atomlike.engine.batch import ScheduledBatch
 from atomlike.engine.sequence import Sequence
-from atomlike.protocol.plan import ModelRunnerOutput
 from atomlike.protocol.token_ids import ID_BYTES
 
 _NGRAM_SIZES = (2, 3, 5, 8)  # the longest one that is found wins
@@ -40,9 +38,6 @@ class NgramProposer:
             )
             for sequence, count in zip(sequences, counts, strict=True)
         ]
-
-    def observe(self, batch: ScheduledBatch, output: ModelRunnerOutput) -> None:
-        """The sequences' tokens are all that it needs."""
 
     def remove(self, sequence: Sequence) -> None:
         """It keeps nothing about a sequence."""

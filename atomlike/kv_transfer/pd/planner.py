@@ -51,6 +51,8 @@ def map_ranks(
     for wanted, target_offset in zip(target.parts, target.offsets, strict=True):
         head_bytes = wanted.width * ITEM_BYTES[wanted.dtype]
         head, end = wanted.first_head, wanted.first_head + wanted.heads
+        if wanted.for_drafter and all(_mismatch(h[1], wanted) for h in holders[wanted.layer, wanted.name]):
+            continue  # Prefill has another drafter, or none. That only makes decode's drafts poor.
         while head < end:
             replicas = [
                 h for h in holders[wanted.layer, wanted.name] if 0 <= head - h[1].first_head < h[1].heads
@@ -58,7 +60,8 @@ def map_ranks(
             if not replicas:
                 raise PlanError(f"prefill has no head {head} of layer {wanted.layer}'s {wanted.name} cache")
             rank, held, source_offset = replicas[receiver % len(replicas)]
-            _check_compatible(held, wanted)
+            if mismatch := _mismatch(held, wanted):
+                raise PlanError(mismatch)
             heads = min(end, held.first_head + held.heads) - head
             if rank == sender:
                 source_offset += (head - held.first_head) * head_bytes
@@ -69,13 +72,14 @@ def map_ranks(
     return RankMapping(sources[sender], target, *np.array(shared, np.int64).T) if shared else None
 
 
-def _check_compatible(held: CachePart, wanted: CachePart) -> None:
+def _mismatch(held: CachePart, wanted: CachePart) -> str | None:
     for field in ("kind", "dtype", "total_heads", "width", *(["rows"] if _is_recurrent(wanted) else [])):
         if getattr(held, field) != getattr(wanted, field):
-            raise PlanError(
+            return (
                 f"the {field} of layer {wanted.layer}'s {wanted.name} cache is {getattr(held, field)} "
                 f"on prefill and {getattr(wanted, field)} on decode"
             )
+    return None
 
 
 def _is_recurrent(holder: CachePart | PoolLayout) -> bool:

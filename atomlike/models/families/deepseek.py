@@ -25,19 +25,23 @@ def deepseek_v3(config: ConfigFields) -> ModelSpec:
     config = config.with_defaults(
         q_lora_rank=1536, n_group=8, topk_group=4, routed_scaling_factor=2.5, first_k_dense_replace=3
     )
-    mixer, settings = latent_attention(config), rope_settings(config)
-    rope, mscale = read_rope(config, mixer.qk_rope_head_dim), 1.0
-    if settings.get("rope_type|type", "default") != "default" and settings.get("mscale_all_dim"):
-        mscale = yarn_mscale(settings.number("factor"), settings.number("mscale_all_dim"))
-    mixer = replace(
-        mixer, rope=rope, scale=mixer.scale * mscale**2, rope_interleave=config.flag("rope_interleave", True)
-    )
-    return model(config, [mixer] * len(config.layers), feed_forwards(config), LATENT_MONO)
+    mixers = [rotated_latent_attention(config)] * len(config.layers)
+    return model(config, mixers, feed_forwards(config), LATENT_MONO, mtp_layout="after_layers")
 
 
 def glm4_moe(config: ConfigFields) -> ModelSpec:
     mixers = attentions(config, default_rotary_factor=0.5, qk_norm=config.flag("use_qk_norm"), o_bias=False)
-    return model(config, mixers, feed_forwards(config), MONO, default_eps=1e-5)
+    return model(config, mixers, feed_forwards(config), MONO, default_eps=1e-5, mtp_layout="after_layers")
+
+
+def rotated_latent_attention(config: ConfigFields) -> LatentAttentionSpec:
+    mixer, settings = latent_attention(config), rope_settings(config)
+    rope, mscale = read_rope(config, mixer.qk_rope_head_dim), 1.0
+    if settings.get("rope_type|type", "default") != "default" and settings.get("mscale_all_dim"):
+        mscale = yarn_mscale(settings.number("factor"), settings.number("mscale_all_dim"))
+    return replace(
+        mixer, rope=rope, scale=mixer.scale * mscale**2, rope_interleave=config.flag("rope_interleave", True)
+    )
 
 
 def latent_attention(config: ConfigFields) -> LatentAttentionSpec:

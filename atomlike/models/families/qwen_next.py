@@ -54,4 +54,4 @@ def _hybrid(
     default = [LINEAR if (layer + 1) % interval else FULL for layer in config.layers]
     kinds = config.per_layer("layer_types", default, FULL, LINEAR)
     mixers: list[MixerSpec] = [full if kind == FULL else linear for kind in kinds]
-    return model(config, mixers, feed_forwards, MONO, norm_offset=1.0)
+    return model(config, mixers, feed_forwards, MONO, norm_offset=1.0, mtp_layout="mtp")

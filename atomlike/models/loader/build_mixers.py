@@ -6,15 +6,13 @@ from torch import Tensor
 from atomlike.layers.attention import Attention, LatentAttention
 from atomlike.layers.context import Heads, Mixer
 from atomlike.layers.delta import DeltaRule, ShortConv
-from atomlike.layers.linear import LinearLayer
+from atomlike.layers.linear import LinearLayer, MergedLinearLayer
 from atomlike.models.loader.stored_matrix import Projection
 from atomlike.models.loader.weight_reader import WeightReader
 from atomlike.models.loader.weight_transforms import as_stack, dequantize
 from atomlike.models.spec import AttentionSpec, DeltaNetSpec, KDASpec, LatentAttentionSpec, MixerSpec
 from atomlike.ops.calls import Activation
 from atomlike.ops.weights import Weight
-
-_LATENT_EPS = 1e-6  # MLA's two inner norms use this, whatever rms_norm_eps is
 
 
 def build_mixer(reader: WeightReader, spec: MixerSpec, layer: int, layer_prefix: str) -> Mixer:
@@ -27,6 +25,22 @@ def build_mixer(reader: WeightReader, spec: MixerSpec, layer: int, layer_prefix:
             return _delta_net(reader, spec, layer, f"{layer_prefix}.linear_attn")
         case KDASpec():
             return _kda(reader, spec, layer, f"{layer_prefix}.self_attn")
+
+
+def build_draft_attention(
+    reader: WeightReader, spec: MixerSpec, layer: int, layer_prefix: str, in_features: int
+) -> Attention | LatentAttention:
+    """A drafter needs only the keys and values of most tokens, so its query has a matmul of its own."""
+    prefix = f"{layer_prefix}.self_attn"
+    if isinstance(spec, LatentAttentionSpec):
+        return _latent_attention(reader, spec, layer, prefix, in_features, query_apart=True)
+    assert isinstance(spec, AttentionSpec)
+    return _attention(reader, spec, layer, prefix, in_features, query_apart=True)
+
+
+def _in_proj(reader: WeightReader, query_apart: bool, q: Projection, *rest: Projection) -> MergedLinearLayer:
+    merges = [(q,), rest] if query_apart else [(q, *rest)]
+    return MergedLinearLayer(sum((reader.merged_column_parallel(*each).matmuls for each in merges), ()))
 
 
 def _open_heads(
@@ -55,7 +69,14 @@ def _head_rows(heads: Heads, head_dim: int, features: Tensor) -> Tensor:
     return (torch.arange(heads.first, heads.first + heads.count)[:, None] * head_dim + features).flatten()
 
 
-def _attention(reader: WeightReader, spec: AttentionSpec, layer: int, prefix: str) -> Attention:
+def _attention(
+    reader: WeightReader,
+    spec: AttentionSpec,
+    layer: int,
+    prefix: str,
+    in_features: int = 0,
+    query_apart: bool = False,
+) -> Attention:
     heads, kv_heads, head_dim = reader.heads(spec.num_heads), reader.heads(spec.num_kv_heads), spec.head_dim
     q_dim = 2 * head_dim if spec.output_gate else head_dim
     return Attention(
@@ -66,10 +87,12 @@ def _attention(reader: WeightReader, spec: AttentionSpec, layer: int, prefix: st
         scale=spec.scale,
         sliding_window=spec.sliding_window,
         rotary=reader.rotary(spec.rope),
-        qkv_proj=reader.merged_column_parallel(
-            _open_heads(reader, f"{prefix}.q_proj", heads, q_dim, bias=spec.qkv_bias),
-            _open_heads(reader, f"{prefix}.k_proj", kv_heads, head_dim, bias=spec.qkv_bias),
-            _open_heads(reader, f"{prefix}.v_proj", kv_heads, head_dim, bias=spec.qkv_bias),
+        qkv_proj=_in_proj(
+            reader,
+            query_apart,
+            _open_heads(reader, f"{prefix}.q_proj", heads, q_dim, in_features, spec.qkv_bias),
+            _open_heads(reader, f"{prefix}.k_proj", kv_heads, head_dim, in_features, spec.qkv_bias),
+            _open_heads(reader, f"{prefix}.v_proj", kv_heads, head_dim, in_features, spec.qkv_bias),
         ),
         output_gate=spec.output_gate,
         q_norm=reader.norm(f"{prefix}.q_norm", head_dim).weight if spec.qk_norm else None,
@@ -81,9 +104,14 @@ def _attention(reader: WeightReader, spec: AttentionSpec, layer: int, prefix: st
 
 
 def _latent_attention(
-    reader: WeightReader, spec: LatentAttentionSpec, layer: int, prefix: str
+    reader: WeightReader,
+    spec: LatentAttentionSpec,
+    layer: int,
+    prefix: str,
+    in_features: int = 0,
+    query_apart: bool = False,
 ) -> LatentAttention:
-    heads, hidden_size = reader.heads(spec.num_heads), reader.hidden_size
+    heads, in_features = reader.heads(spec.num_heads), in_features or reader.hidden_size
     q_lora_rank, kv_lora_rank, nope_dim = spec.q_lora_rank, spec.kv_lora_rank, spec.qk_nope_head_dim
     qk_head_dim = nope_dim + spec.qk_rope_head_dim
     rope_order = torch.arange(spec.qk_rope_head_dim)
@@ -92,13 +120,13 @@ def _latent_attention(
         rope_order = torch.cat((rope_order[0::2], rope_order[1::2]))
     q_rows = _head_rows(heads, qk_head_dim, torch.cat((torch.arange(nope_dim), nope_dim + rope_order)))
     q_module = f"{prefix}.q_b_proj" if q_lora_rank else f"{prefix}.q_proj"
-    q = reader.open(q_module, spec.num_heads * qk_head_dim, q_lora_rank or hidden_size).outputs(q_rows)
+    q = reader.open(q_module, spec.num_heads * qk_head_dim, q_lora_rank or in_features).outputs(q_rows)
     q_up = None
     if q_lora_rank:
-        q_up = reader.norm(f"{prefix}.q_a_layernorm", q_lora_rank, eps=_LATENT_EPS), reader.linear(q)
-        q = reader.open(f"{prefix}.q_a_proj", q_lora_rank, hidden_size, spec.bias)
+        q_up = reader.norm(f"{prefix}.q_a_layernorm", q_lora_rank, eps=spec.latent_eps), reader.linear(q)
+        q = reader.open(f"{prefix}.q_a_proj", q_lora_rank, in_features, spec.bias)
     kv = reader.open(
-        f"{prefix}.kv_a_proj_with_mqa", kv_lora_rank + spec.qk_rope_head_dim, hidden_size, spec.bias
+        f"{prefix}.kv_a_proj_with_mqa", kv_lora_rank + spec.qk_rope_head_dim, in_features, spec.bias
     )
     gate = [_open_heads(reader, f"{prefix}.g_proj", heads, spec.v_head_dim)] if spec.output_gate else []
     w_uk, w_uv = _split_kv_b_proj(reader, spec, heads, f"{prefix}.kv_b_proj")
@@ -109,11 +137,16 @@ def _latent_attention(
         qk_rope_head_dim=spec.qk_rope_head_dim,
         scale=spec.scale,
         rotary=reader.rotary(spec.rope),
-        in_proj=reader.merged_column_parallel(
-            q, kv.outputs(slice(0, kv_lora_rank)), kv.outputs(kv_lora_rank + rope_order), *gate
+        in_proj=_in_proj(
+            reader,
+            query_apart,
+            q,
+            kv.outputs(slice(0, kv_lora_rank)),
+            kv.outputs(kv_lora_rank + rope_order),
+            *gate,
         ),
         q_up=q_up,
-        kv_a_layernorm=reader.norm(f"{prefix}.kv_a_layernorm", kv_lora_rank, eps=_LATENT_EPS),
+        kv_a_layernorm=reader.norm(f"{prefix}.kv_a_layernorm", kv_lora_rank, eps=spec.latent_eps),
         w_uk=w_uk,
         w_uv=w_uv,
         dcp_group=dcp_group if dcp_group is not None and dcp_group.size > 1 else None,

@@ -10,6 +10,7 @@ from atomlike import hub
 from atomlike.compat.online_quant import OnlineQuantConfig, read_online_quant
 from atomlike.config import EngineConfig
 from atomlike.errors import ConfigError
+from atomlike.models.drafter_spec import DrafterSpec, blaming_drafter, read_drafter
 from atomlike.models.loader.fingerprint import compute_fingerprint
 from atomlike.models.loader.pooling_config import MODULES, read_pooling
 from atomlike.models.loader.safetensors_index import DTYPES, TensorEntry, list_tensors
@@ -46,6 +47,13 @@ class Checkpoint:
         )
 
 
+@dataclass(frozen=True)
+class DrafterCheckpoint:
+    spec: DrafterSpec
+    weights: Checkpoint  # its spec is that of the drafter's decoder
+    target: Checkpoint
+
+
 def read_config(config: EngineConfig) -> dict[str, Any]:
     """Returns the text model's part of config.json, with --hf-overrides applied. It fetches no weights."""
     return _overridden(hub.locate(config.model, config.revision), config)
@@ -78,6 +86,46 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint:
         eos_token_ids=tuple(token for token in dict.fromkeys(eos) if 0 <= token < spec.vocab_size),
         tensors=tensors,
     )
+
+
+def open_drafter(config: EngineConfig, target: Checkpoint) -> DrafterCheckpoint | None:
+    """The drafter that --method names, if it is one that runs in the worker."""
+    if not (config.has_drafter and config.draft_model):
+        return make_drafter(config, target, None, target.tensors)
+    with blaming_drafter(config):
+        folder = hub.locate(config.draft_model, config.draft_revision)
+        config_json = hub.read_model_config(folder)
+    read_drafter(config, target.config_json, config_json)  # This comes before the download.
+    with blaming_drafter(config):
+        tensors = None
+        if not config.load_dummy:
+            tensors = list_tensors(hub.locate(config.draft_model, folder.name, weights=True))
+    return make_drafter(config, target, config_json, tensors)
+
+
+def make_drafter(
+    config: EngineConfig,
+    target: Checkpoint,
+    config_json: Mapping[str, Any] | None,
+    tensors: Mapping[str, TensorEntry] | None,
+) -> DrafterCheckpoint | None:
+    """`config_json` is None for the target's own MTP layer, and `tensors` is None for dummy weights."""
+    spec = read_drafter(config, target.config_json, config_json)
+    if spec is None:
+        return None
+    if tensors is not None and spec.method != "mtp":  # Only the files say which of these a checkpoint has.
+        is_reduced = spec.decoder.vocab_size < target.spec.vocab_size
+        spec = replace(
+            spec,
+            has_embedding="model.embed_tokens.weight" in tensors,
+            has_head=is_reduced or any(name.startswith("lm_head.") for name in tensors),
+        )
+        if any(name.startswith("midlayer.") for name in tensors):
+            spec = replace(spec, names=replace(spec.names, layer="midlayer"))
+    # The patterns of --online-quant-config name the target's modules, and an MTP layer is among those.
+    online_quant = target.online_quant if spec.method == "mtp" else OnlineQuantConfig()
+    weights = replace(target, spec=spec.decoder, tensors=tensors, online_quant=online_quant)
+    return DrafterCheckpoint(spec, weights, target)
 
 
 def _quantization(spec: ModelSpec, config: EngineConfig) -> str | None:

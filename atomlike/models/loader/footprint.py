@@ -9,8 +9,9 @@ from torch import Tensor
 
 from atomlike.config import EngineConfig
 from atomlike.layers.attention import LatentAttention
-from atomlike.models.loader.checkpoint import dummy_checkpoint
+from atomlike.models.loader.checkpoint import dummy_checkpoint, make_drafter
 from atomlike.models.loader.load import load_decoder
+from atomlike.models.loader.load_drafter import load_drafter
 from atomlike.models.shard import Shard
 from atomlike.models.spec import MoESpec
 from atomlike.ops.ops import Ops
@@ -25,10 +26,12 @@ _DCP_COPIES = 3
 class RankFootprint:
     layers: range
     weight_bytes: int
+    drafter_bytes: int  # the part of `weight_bytes` that only a drafter needs
     dense_bytes: int  # the weights that every step reads
     expert_bytes: int  # the routed experts, which are read only when a token chooses them
     active_expert_fraction: float  # top_k / num_experts
     cache_parts: list[CachePart]
+    record_features: int  # how many values ReplaySSM would keep for a token
     num_intermediate_tensors: int  # how many [num_tokens, hidden_size] tensors come from the previous stage
     dcp_features: int  # how many values per token attention holds at its peak under DCP
 
@@ -52,7 +55,12 @@ class _ShapeOnlyGroup:
 
 
 def footprint(
-    config_json: Mapping[str, Any], config: EngineConfig, kv_dtype: str, stage: int = 0, tp_rank: int = 0
+    config_json: Mapping[str, Any],
+    config: EngineConfig,
+    kv_dtype: str,
+    stage: int = 0,
+    tp_rank: int = 0,
+    draft_config_json: Mapping[str, Any] | None = None,
 ) -> RankFootprint:
     """`kv_dtype` is a key of `cache_spec.ITEM_BYTES`. Raises ConfigError for a layout that cannot work."""
     checkpoint = dummy_checkpoint(config_json, config)
@@ -60,6 +68,11 @@ def footprint(
     shard = Shard(tp, stage, config.pipeline_parallel_size, expert_parallel=config.enable_expert_parallel)
     ops = Ops(torch.device("meta"), getattr(torch, checkpoint.dtype), {})
     decoder = load_decoder(checkpoint, config, ops, shard)
+    cache_parts, drafter_bytes = decoder.cache_parts(config.block_size, kv_dtype), 0
+    if stored := make_drafter(config, checkpoint, draft_config_json, None):
+        drafter = load_drafter(stored, decoder, config, ops, shard)
+        decoder, drafter_bytes = drafter.target, drafter.weight_bytes
+        cache_parts += drafter.cache_parts(config.block_size, kv_dtype)
     sparse = [
         layer.feed_forward for layer in checkpoint.spec.layers if isinstance(layer.feed_forward, MoESpec)
     ]
@@ -68,11 +81,13 @@ def footprint(
     dcp = config.decode_context_parallel_size
     return RankFootprint(
         layers=decoder.layer_range,
-        weight_bytes=decoder.weight_bytes,
+        weight_bytes=decoder.weight_bytes + drafter_bytes,
+        drafter_bytes=drafter_bytes,
         dense_bytes=decoder.bytes_by_use.get("dense", 0),
         expert_bytes=decoder.bytes_by_use.get("experts", 0),
         active_expert_fraction=sparse[0].top_k / sparse[0].num_experts if sparse else 0.0,
-        cache_parts=decoder.cache_parts(config.block_size, kv_dtype),
+        cache_parts=cache_parts,
+        record_features=sum(decoder.record_widths().values()),
         num_intermediate_tensors=decoder.num_intermediate_tensors,
         dcp_features=_DCP_COPIES * dcp * query_features if dcp > 1 else 0,
     )

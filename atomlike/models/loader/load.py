@@ -19,7 +19,7 @@ from atomlike.models.decoder import Decoder, DecoderLayer
 from atomlike.models.loader.build_feed_forwards import build_feed_forward
 from atomlike.models.loader.build_mixers import build_mixer
 from atomlike.models.loader.checkpoint import Checkpoint
-from atomlike.models.loader.weight_reader import WeightReader
+from atomlike.models.loader.weight_reader import WeightReader, WeightUse
 from atomlike.models.loader.weight_transforms import pad_rows
 from atomlike.models.registry import read_spec
 from atomlike.models.shard import Shard, stage_layers
@@ -67,7 +67,7 @@ def load_decoder(checkpoint: Checkpoint, config: EngineConfig, ops: Ops, shard: 
         layer_range=_layer_range(spec, shard),
         layers=list(parts.values()),
         rotaries=list(reader.rotaries.values()),
-        vocab_start=shard.rank * _local_vocab_size(spec, shard),
+        vocab_start=shard.rank * local_vocab_size(spec.vocab_size, shard),
         embed_tokens=embed_tokens,
         final_norm=final_norm,
         lm_head=lm_head,
@@ -115,16 +115,29 @@ def _layer_range(spec: ModelSpec, shard: Shard) -> range:
     return stage_layers(spec, shard.pp_size)[shard.pp_rank]
 
 
-def _local_vocab_size(spec: ModelSpec, shard: Shard) -> int:
+def local_vocab_size(vocab_size: int, shard: Shard) -> int:
     """This is rounded up to the same size on every rank, so that logits can be all-gathered."""
-    return -(-spec.vocab_size // shard.size)
+    return -(-vocab_size // shard.size)
+
+
+def load_vocabulary(
+    reader: WeightReader, module: str, vocab_size: int, use: WeightUse, *, unquantized: bool = False
+) -> Weight:
+    """Loads this rank's rows of an embedding or of an LM head."""
+    size = local_vocab_size(vocab_size, reader.shard)
+    whole, start = (
+        reader.open(module, vocab_size, reader.hidden_size, unquantized=True),
+        reader.shard.rank * size,
+    )
+    local = replace(whole, module=LM_HEAD).outputs(slice(start, start + size))
+    return reader.place(pad_rows(reader.convert(local, unquantized=unquantized).weight, size), use)
 
 
 def _ends(reader: WeightReader) -> tuple[Weight | None, Weight | None, PreNorm | None]:
     """Returns the embedding, the LM head and the final norm, or None for those that this stage lacks."""
     spec, shard = reader.spec, reader.shard
     is_first, is_last = shard.pp_rank == 0, shard.pp_rank == shard.pp_size - 1
-    embed_tokens, lm_head = _embedding_and_head(reader, _local_vocab_size(spec, shard), is_first, is_last)
+    embed_tokens, lm_head = _embedding_and_head(reader, is_first, is_last)
     if not is_last:
         return embed_tokens, None, None
     # The logits are linear in this norm's weight, so their scale is folded into it.
@@ -160,20 +173,18 @@ def _pre_norm(
 
 
 def _embedding_and_head(
-    reader: WeightReader, local_vocab_size: int, is_first: bool, is_last: bool
+    reader: WeightReader, is_first: bool, is_last: bool
 ) -> tuple[Weight | None, Weight | None]:
     """Returns this rank's rows of the embedding and of the LM head, or None on a stage that needs none."""
-    spec, source, start = reader.spec, reader.source, reader.shard.rank * local_vocab_size
+    spec, source = reader.spec, reader.source
     tied = spec.tie_word_embeddings
 
     def load(module: str, *, as_head: bool) -> Weight:
-        whole = reader.open(module, spec.vocab_size, spec.hidden_size, unquantized=True)
         # A tied embedding is quantized as the head is, on every stage, so that a pipeline computes what one
         # process does.
         unquantized = reader.is_excluded(EMBEDDING) if tied else not as_head
-        local = replace(whole, module=LM_HEAD).outputs(slice(start, start + local_vocab_size))
-        weight = reader.convert(local, unquantized=unquantized).weight
-        return reader.place(pad_rows(weight, local_vocab_size), "dense" if as_head else "lookup")
+        use: WeightUse = "dense" if as_head else "lookup"
+        return load_vocabulary(reader, module, spec.vocab_size, use, unquantized=unquantized)
 
     embedding = LM_HEAD if tied and source.has(LM_HEAD) and not source.has(EMBEDDING) else EMBEDDING
     shared = tied and is_last

@@ -30,8 +30,8 @@ def _sampling_metadata(num_seqs: int) -> list[SamplingMetadata]:
     ]
 
 
-def largest_step(sizes: PoolSizes, max_num_batched_tokens: int, vocab_size: int) -> Plan:
-    """A step with the most tokens and the most sequences. They all share block 0, so its results are junk."""
+def largest_step(sizes: PoolSizes, max_num_batched_tokens: int, vocab_size: int, num_drafts: int = 0) -> Plan:
+    """A step with the most tokens, sequences and drafts. They all share block 0, so its results are junk."""
     num_seqs = min(sizes.max_num_seqs, max_num_batched_tokens)
     shares = np.array_split(range(max_num_batched_tokens), num_seqs)
     query_lens = [min(len(rows), sizes.max_model_len) for rows in shares]
@@ -39,7 +39,8 @@ def largest_step(sizes: PoolSizes, max_num_batched_tokens: int, vocab_size: int)
         req_pool_indices=list(range(num_seqs)),
         start_positions=[0] * num_seqs,
         query_lens=query_lens,
-        num_samples=[1] * num_seqs,
+        num_samples=[min(1 + num_drafts, length) for length in query_lens],
+        num_to_draft=dict.fromkeys(range(num_seqs), num_drafts) if num_drafts else {},
         token_ids=_random_tokens(sum(query_lens), vocab_size),
         sampling_metadata=_sampling_metadata(num_seqs),
         state_reads=[ZERO_STATE] * num_seqs,

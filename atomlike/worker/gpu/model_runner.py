@@ -22,12 +22,13 @@ from atomlike.protocol.cache_spec import CacheGroup
 from atomlike.protocol.plan import ModelRunnerOutput, Plan
 from atomlike.worker.gpu import dummy_plans
 from atomlike.worker.gpu.agreement import guard_on_all_ranks
-from atomlike.worker.gpu.async_output import AsyncOutput, PreviousTokens
+from atomlike.worker.gpu.async_output import AsyncOutput
 from atomlike.worker.gpu.device import Device, device_for
 from atomlike.worker.gpu.graphs import CudaGraphs, capture_sizes
+from atomlike.worker.gpu.run_ahead import PreviousStep
 from atomlike.worker.model_runner import ModelRunner
 from atomlike.worker.sampler import NUM_SAMPLE_SETTINGS
-from atomlike.worker.sizing import GPU_STEP_TOKENS, PoolSizes
+from atomlike.worker.sizing import GPU_STEP_TOKENS, PoolSizes, num_records
 
 # Kept free for what running the largest step does not measure: graphs, mono's buffers, and the scratch
 # memory of attention over long sequences.
@@ -47,7 +48,7 @@ class GpuModelRunner(ModelRunner):
         # These come first, because the base class calls `memory_for_pools`, which runs a step.
         self.device = device or device_for(parallel.device)
         self._in_flight: deque[AsyncOutput] = deque()
-        self._previous: PreviousTokens | None = None
+        self._previous: PreviousStep | None = None
         self._graphs = self._mono_graphs = CudaGraphs(self.device, (), self._padded_forward)
         super().__init__(config, parallel, self.device.to_device)
         started = time.monotonic()
@@ -63,22 +64,28 @@ class GpuModelRunner(ModelRunner):
         config, num_tokens = self.config, self.max_num_batched_tokens
         block_tokens = config.block_size * config.decode_context_parallel_size
         kinds = sorted({part.kind for part in self.model.cache_parts})
-        groups = tuple(CacheGroup(kind=kind, blocks=1, block_tokens=block_tokens) for kind in kinds)
-        self.allocate(PoolSizes(groups, config.max_num_seqs, min(self.model.max_model_len, num_tokens)))
+        records = num_records(config) if self.model.record_widths else 0
+        groups = tuple(
+            CacheGroup(kind=kind, blocks=1, block_tokens=block_tokens, num_records=records) for kind in kinds
+        )
+        sizes = PoolSizes(groups, config.max_num_seqs, min(self.model.max_model_len, num_tokens))
+        self.allocate(sizes, num_rings=1)
         guard_on_all_ranks(self.ops, self._all_calls(), num_tokens, self.parallel)
-        plan = dummy_plans.largest_step(self.sizes, num_tokens, self.model.spec.vocab_size)
+        num_drafts = self.max_decode_query_len - 1
+        plan = dummy_plans.largest_step(sizes, num_tokens, self.model.spec.vocab_size, num_drafts)
         free = self.device.measure_free_memory(
             lambda: self.launch(plan, allow_mono=False), config.gpu_memory_utilization
         )
         return (max(0, free - _RESERVED_BYTES),) * 2
 
     def _all_calls(self) -> list[calls.Call]:
-        """A decode step's calls, and examples of those that only prefill and sampling make."""
+        """A decode step's calls, and examples of those that only prefill, sampling and drafting make."""
         empty, spec = self.ops.empty, self.model.spec
         logits, hidden = empty(1, spec.vocab_size, dtype=torch.float32), empty(1, spec.hidden_size)
         index = empty(1, dtype=torch.int32)
         return [
             *self.decode_calls(),
+            *(self.draft_runner.example_calls() if self.draft_runner else ()),
             *(calls.Take(x, index, torch.empty_like(x)) for x in (hidden, hidden.float())),
             calls.Sample(logits, empty(1, NUM_SAMPLE_SETTINGS, dtype=torch.float32), index),
             calls.LogSumExp(logits, empty(1, dtype=torch.float32)),
@@ -101,7 +108,8 @@ class GpuModelRunner(ModelRunner):
         largest = 1 if self.device.simulated else bucket(self.mono.info.max_rows)
         buckets = [1 << power for power in range(largest.bit_length())]
         if self.mono.info.enabled:
-            self.mono.disable_if_any_rank_failed(self.mono.try_building(buckets))
+            drafting = self.draft_runner.build_programs if self.draft_runner else None
+            self.mono.disable_if_any_rank_failed(self.mono.try_building(buckets, drafting))
         if self.mono.info.enabled and check_mono:
             self.mono.disable_if_any_rank_failed(self._compare_mono(buckets))
         if not (self.device.simulated or self.config.enforce_eager):
@@ -172,11 +180,10 @@ class GpuModelRunner(ModelRunner):
     # A step.
 
     def prepare_inputs(self, plan: Plan, num_padded_tokens: int = 0) -> None:
-        """Also replace the placeholder tokens, on the device, with those that the previous plan sampled."""
+        """Also complete, on the device, a plan that was made before the previous one had ended."""
         super().prepare_inputs(plan, num_padded_tokens)
-        if self._previous and (placeholders := self._previous.placeholders(plan)) is not None:
-            rows, sources = self.to_device(placeholders)
-            self.inputs.input_ids[rows] = self._previous.token_ids[sources]
+        if self._previous:
+            self._previous.complete(plan, self.inputs, self.to_device)
 
     def run_standard(self, plan: Plan, logits_indices: Tensor | None) -> Sequence[Tensor]:
         num_tokens = plan.num_tokens
@@ -222,11 +229,12 @@ class GpuModelRunner(ModelRunner):
 
     def submit(self, plan: Plan) -> None:
         output = self.launch(plan)
-        may_have_timed_out = output.mono and self.config.pipeline_parallel_size == 1
+        drafted_on_mono = bool(output.drafted) and self.mono.info.enabled
+        may_have_timed_out = (output.mono or drafted_on_mono) and self.config.pipeline_parallel_size == 1
         flag = self._timeout_flag() if may_have_timed_out else None
         self._in_flight.append(AsyncOutput(self.device, plan, self._previous, output, flag))
         if output.token_ids is not None:
-            self._previous = PreviousTokens(plan, output.token_ids)
+            self._previous = PreviousStep(plan, output)
 
     def collect(self) -> ModelRunnerOutput:
         while (output := self._in_flight[0].wait()) is None:

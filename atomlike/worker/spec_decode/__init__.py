@@ -1,0 +1,1 @@
+"""The worker's side of speculative decoding: it verifies drafts, and runs a drafter, on the device."""
