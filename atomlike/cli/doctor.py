@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 
 import torch
+from msgspec.structs import replace
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -27,6 +28,7 @@ from atomlike.ops.select import make_ops
 from atomlike.worker.sizing import cache_dtype
 
 _DEFAULT_PRESET = "qwen3-30b-a3b"  # gives the kernels' shapes when no model is named
+_DRAFTER_SETTINGS = ("method", "draft_model", "draft_revision", "dspark_config")
 _COLOURS = {"ok": "green", "note": "yellow", "problem": "red"}
 
 
@@ -34,7 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", nargs="?", metavar="MODEL", help="a folder or hub id; its weights are not read"
     )
-    shown = {*SETTINGS, "device", "revision", "trust_remote_code"}
+    shown = {*SETTINGS, *_DRAFTER_SETTINGS, "device", "revision", "trust_remote_code"}
     add_flags(parser, EngineConfig, skip=set(EngineConfig.__struct_fields__) - shown)
     parser.epilog = "The exit status is 1 if there is a problem. A note alone does not stop a server."
 
@@ -42,6 +44,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     logging.getLogger("atomlike").setLevel(logging.WARNING)
     config = make_config(**given(args, EngineConfig) | {"model": args.model or _DEFAULT_PRESET})
+    if config.method and not args.model:
+        raise ConfigError("--method needs MODEL, which the drafter is checked against")
     found = list(_examine(config, named=bool(args.model)))
     table = Table("check", "status", "finding", box=None, pad_edge=False)
     table.columns[2].overflow = "fold"
@@ -81,8 +85,10 @@ def _examine(config: EngineConfig, *, named: bool) -> Iterator[Finding]:
         return
     if named:
         yield from checkpoint_checks.check_checkpoint(config, checkpoint)
+        yield from checkpoint_checks.check_drafter(config, checkpoint)
     if wrong_build(device):
         return
+    config = replace(config, **dict.fromkeys(_DRAFTER_SETTINGS))  # The kernels are tried on the model alone.
     try:
         ops = make_ops(
             device,

@@ -20,6 +20,7 @@ from atomlike.ops.reference import REFERENCE
 from atomlike.ops.weights import Weight
 from tests.support import op_cases, processes
 from tests.support.checkpoints import tiny
+from tests.support.drafters.formats import tiny_drafter
 from tests.support.mooncake import need_mooncake
 from tests.support.sysfs import Host, eight_rails, mooncake_finds
 
@@ -139,6 +140,20 @@ def test_a_broken_checkpoint_is_named_with_a_fix(doctor, folder, damage, check, 
     status, rows = doctor(folder)
     assert status == 1 and rows[check][0] == "problem"
     assert cause in rows[check][1] and "fix: " in rows[check][1]
+
+
+def test_a_drafter_is_checked_against_its_model(doctor, tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "2000")
+    drafter = shutil.copytree(tiny_drafter("dspark_gqa", tiny("llama")), tmp_path / "drafter")
+    words = tiny("llama"), "--method", "dspark", "--draft-model", drafter
+    status, rows = doctor(*words)
+    assert status == 0 and rows["drafter"][1].startswith("complete: dspark, 2 layer"), rows
+
+    tensors = load_file(drafter / "model.safetensors")
+    del tensors["markov_head.markov_w2.weight"]
+    save_file(tensors, drafter / "model.safetensors")
+    status, rows = doctor(*words)
+    assert status == 1 and rows["drafter"][0] == "problem" and "markov_w2" in rows["drafter"][1]
 
 
 @pytest.mark.parametrize(("value", "check"), [("fastest", "switches"), ("aiter", "kernels")])
