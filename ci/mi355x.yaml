@@ -17,8 +17,11 @@ x-agentic: &agentic
 x-gates: &gates
   error-rate: 0
   baseline: {throughput-drop: 0.05, latency-rise: 0.10}
+# A broken drafter gives the same text, so only its counters show it.
+x-drafted: &drafted {figure: spec_accepted_tokens, min: 1}
 x-transferred: &transferred
   - {figure: kv_load_failures, max: 0}
+  - *drafted
 
 cells:
   - name: kimi-k3-agentic
@@ -61,6 +64,7 @@ cells:
     concurrency: [4, 16, 64, 256]
     gates:
       <<: *gates
+      bounds: [*drafted]
       gsm8k: {min: 0.94}
 
   - name: deepseek-r1-2p1d

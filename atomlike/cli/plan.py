@@ -31,11 +31,19 @@ def run(args: argparse.Namespace) -> int:
             continue
         print("", *_describe(recipe, name, fit), sep="\n")
         problems += [f"{name} does not fit: {problem}" for problem in fit.problems]
+    if _drafters_differ(recipe):
+        print("\nDecode's drafter is not prefill's, so its cache rows cannot travel with the KV.")
     for problem in problems:
         print(f"atomlike plan: {args.recipe}: {problem}", file=sys.stderr)
     if not problems:
         print("\nThe recipe fits. Working space is an estimate, and ceilings are bounds, not predictions.")
     return 1 if problems else 0
+
+
+def _drafters_differ(recipe: Recipe) -> bool:
+    configs = [recipe.engine_config(name) for name in recipe.roles]
+    named = {(config.method, config.draft_model, config.draft_revision) for config in configs}
+    return configs[-1].has_drafter and len(named) > 1
 
 
 def _describe(recipe: Recipe, name: RoleName, fit: RoleFit) -> Iterator[str]:
@@ -55,7 +63,7 @@ def _describe(recipe: Recipe, name: RoleName, fit: RoleFit) -> Iterator[str]:
         f"{fit.memory / GB:.4g} GB of {recipe.hardware.device.upper()} memory at {assumed}{speed}"
     )
     yield from _memory_table(fit)
-    facts = _limits(name, fit) if fit.sizes else {}
+    facts = _speculation(fit) | (_limits(name, fit) if fit.sizes else {})
     facts["mono"] = f"refused: {fit.mono_refusal}" if fit.mono_refusal else "admitted"
     yield from (f"  {label + ':':<17} {text}" for label, text in facts.items())
 
@@ -79,6 +87,35 @@ def _memory_table(fit: RoleFit) -> Iterator[str]:
         yield _ROW.format(_format_range(range(numbers[0], numbers[-1] + 1)), *row)
 
 
+def _speculation(fit: RoleFit) -> dict[str, str]:
+    config, facts = fit.config, {}
+    if config.method is None:
+        return {}
+    facts["drafts"] = f"up to {config.num_speculative_tokens} by {config.method}"
+    if config.has_drafter:
+        weights = max(rank.footprint.drafter_bytes for rank in fit.ranks)
+        cache = max(
+            fit.cache_bytes(rank, 1) - fit.cache_bytes(rank, 1, with_drafter=False) for rank in fit.ranks
+        )
+        facts["drafts"] += (
+            f"; on a rank, {_format_bytes(weights)} of the weights and {cache:,.0f} bytes of KV a token"
+        )
+    elif config.draft_model:
+        facts["drafts"] += "; the draft model's memory is not counted"
+    if (length := config.forced_acceptance_length) is not None:
+        facts["acceptance"] = f"forced to {length:g} tokens a step, so the text is meaningless"
+    if fit.sizes and fit.sequence_state_bytes:
+        other = fit.with_replayssm(not fit.uses_replayssm)
+        text = f"{_format_bytes(fit.sequence_state_bytes)} for each of {fit.sizes.max_num_seqs} sequences"
+        text += " with ReplaySSM" if fit.uses_replayssm else " without ReplaySSM"
+        if other.sizes:
+            ratio = other.sequence_state_bytes / fit.sequence_state_bytes
+            text += f"; {_format_bytes(other.sequence_state_bytes)} "
+            text += f"without it, {ratio:.2f} times as much" if fit.uses_replayssm else "with it"
+        facts["state"] = text
+    return facts
+
+
 def _limits(name: RoleName, fit: RoleFit) -> dict[str, str]:
     assert fit.sizes is not None
     served = fit.sizes.max_model_len
@@ -96,6 +133,7 @@ def _limits(name: RoleName, fit: RoleFit) -> dict[str, str]:
         together = f", {fit.decode_ceiling(streams, context):,.0f} over {streams}" if streams > 1 else ""
         alone = fit.decode_ceiling(1, context)
         facts["decode ceiling"] = f"{alone:,.0f} tokens/s for one stream{together}, at {context:,} tokens"
+        facts["decode ceiling"] += ", without drafts" if fit.config.method else ""
     return facts
 
 

@@ -4,6 +4,7 @@ It needs no weights and no GPU. Shapes come from the real loader, and pool sizes
 """
 
 import bisect
+import copy
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -54,15 +55,18 @@ class RoleFit:
     def __init__(self, recipe: Recipe, name: RoleName) -> None:
         self.config = config = recipe.engine_config(name)
         self._recipe, self._switches = recipe, recipe.roles[name].switches
-        model = recipe.model_config(name)
+        model, drafter = recipe.model_config(name), recipe.draft_config(name)
         self.spec = read_spec(model)
         self._dtype = resolve_dtype(self.spec, config)
         self.kv_dtype = cache_dtype(config.kv_cache_dtype, self._dtype, arch="")
         self.ranks = [
-            PlannedRank(stage, footprint(model, config, self.kv_dtype, stage, tp_rank))
+            PlannedRank(stage, footprint(model, config, self.kv_dtype, stage, tp_rank, drafter))
             for stage in range(config.pipeline_parallel_size)
             for tp_rank in range(config.tensor_parallel_size)
         ]
+        self._check()
+
+    def _check(self) -> None:
         self.problems: list[str] = []
         self.sizes: PoolSizes | None = None
         try:
@@ -102,14 +106,33 @@ class RoleFit:
             return CPU_WORKING_BYTES
         return _GPU_RUNTIME_BYTES + self._step_tokens * self.spec.hidden_size * _ACTIVATION_BYTES_PER_FEATURE
 
+    @property
+    def _activation_bytes(self) -> int:
+        return ITEM_BYTES[self._dtype if self._recipe.on_gpu else "float32"]
+
+    def _record_bytes(self, rank: PlannedRank) -> int:
+        """Returns the bytes of one token's ReplaySSM records on `rank`, or 0 if it keeps none."""
+        is_on = self.config.method is not None and self._switches.get(envs.ENABLE_REPLAYSSM.name) == "1"
+        return rank.footprint.record_features * self._activation_bytes if is_on else 0
+
+    @property
+    def uses_replayssm(self) -> bool:
+        return any(map(self._record_bytes, self.ranks))
+
+    def with_replayssm(self, is_on: bool) -> "RoleFit":
+        """Returns the same role with the switch set so, to compare with."""
+        other = copy.copy(self)
+        other._switches = self._switches | {envs.ENABLE_REPLAYSSM.name: str(int(is_on))}
+        other._check()
+        return other
+
     def exchange_bytes(self, rank: PlannedRank) -> int:
         """Returns the further working space that `rank` needs to exchange activations under PP and DCP."""
         next_stage = (other.footprint for other in self.ranks if other.stage == rank.stage + 1)
         sent = next((other.num_intermediate_tensors for other in next_stage), 0)
         received = rank.footprint.num_intermediate_tensors
         intermediates = intermediates_held(received, sent) * self.spec.hidden_size
-        item_bytes = ITEM_BYTES[self._dtype if self._recipe.on_gpu else "float32"]
-        return self._step_tokens * (intermediates + rank.footprint.dcp_features) * item_bytes
+        return self._step_tokens * (intermediates + rank.footprint.dcp_features) * self._activation_bytes
 
     def _size_pools(self) -> PoolSizes:
         config, on_gpu, model_max_len = self.config, self._recipe.on_gpu, self.spec.max_position_embeddings
@@ -128,7 +151,7 @@ class RoleFit:
             )
         preferred, most = (1, 1) if on_gpu else CPU_SHARES
         memories = [
-            RankMemory(int(left * preferred), int(left * most), rank.block_bytes)
+            RankMemory(int(left * preferred), int(left * most), rank.block_bytes, self._record_bytes(rank))
             for left, rank in zip(free, self.ranks, strict=True)
         ]
         # The number of plans in flight: one for each stage, and on a GPU one more for async scheduling.
@@ -146,7 +169,8 @@ class RoleFit:
     def pool_bytes(self, rank: PlannedRank, *, recurrent: bool) -> int:
         """Returns the bytes of the states of --max-num-seqs running sequences, or of the rest of the cache.
 
-        The two share their memory, so either can use what the other leaves idle.
+        The two share their memory, so either can use what the other leaves idle. ReplaySSM's rings of
+        records count as state, but lie beside that memory.
         """
         if self.sizes is None:
             return 0
@@ -158,7 +182,23 @@ class RoleFit:
             for group, stride in by_group
         )
         whole = max(group.addressable_blocks * stride for group, stride in by_group)
-        return states if recurrent else whole - states
+        return states + self.sizes.max_num_seqs * self._ring_bytes(rank) if recurrent else whole - states
+
+    def _ring_bytes(self, rank: PlannedRank) -> int:
+        assert self.sizes is not None
+        return max(group.num_records for group in self.sizes.groups) * self._record_bytes(rank)
+
+    @property
+    def sequence_state_bytes(self) -> int:
+        """The bytes of recurrent state that a running sequence takes, on the rank where that is most."""
+        assert self.sizes is not None
+        groups = self.sizes.groups
+
+        def on(rank: PlannedRank) -> int:
+            strides = zip(groups, block_strides(groups, rank.block_bytes), strict=True)
+            return sum(group.states_per_sequence * size for group, size in strides) + self._ring_bytes(rank)
+
+        return max(map(on, self.ranks))
 
     def concurrency(self, context: int) -> int:
         """Returns how many requests of `context` tokens fit at once, if they share no prefix."""
@@ -181,25 +221,33 @@ class RoleFit:
         assert self.sizes is not None
         return min(self.spec.max_position_embeddings, capacity(self.sizes.groups))
 
-    def cache_bytes(self, rank: PlannedRank, context: int) -> float:
+    def cache_bytes(self, rank: PlannedRank, context: int, *, with_drafter: bool = True) -> float:
         """Returns the bytes of cache that one request of `context` tokens holds on `rank`."""
         block_tokens = self.config.block_size * self.config.decode_context_parallel_size
 
         def num_blocks(kind: CacheKind) -> float:
             return 1 if kind.name == "recurrent" else min(context, kind.window or context) / block_tokens
 
-        return sum(part.nbytes * num_blocks(part.kind) for part in rank.footprint.cache_parts)
+        parts = [part for part in rank.footprint.cache_parts if with_drafter or not part.for_drafter]
+        return sum(part.nbytes * num_blocks(part.kind) for part in parts)
 
     def transfer_bytes(self, prompt: int) -> float:
         """Returns the bytes that all ranks receive for `prompt` tokens. Each copy of a cache counts."""
         return sum(self.cache_bytes(rank, prompt) for rank in self.ranks)
 
     def decode_ceiling(self, streams: int, context: int) -> float:
-        """Returns the tokens/s over all streams if reading weights and caches were the only cost."""
+        """Returns the tokens/s over all streams if reading weights and caches were the only cost.
+
+        It is for plain decoding. What drafts add to it depends on how many of them are accepted.
+        """
         stages = self.config.pipeline_parallel_size
         batch = -(-streams // stages)  # A pipeline works on one batch for each stage at once.
         bytes_read = [
-            (rank.stage, rank.footprint.decode_bytes(batch) + batch * self.cache_bytes(rank, context))
+            (
+                rank.stage,
+                rank.footprint.decode_bytes(batch)
+                + batch * self.cache_bytes(rank, context, with_drafter=False),
+            )
             for rank in self.ranks
         ]
         slowest = [max(size for at, size in bytes_read if at == stage) for stage in range(stages)]

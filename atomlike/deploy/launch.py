@@ -69,9 +69,14 @@ def _at_one_commit(recipe: Recipe) -> Recipe:
     """
     if any(variable.startswith("HF_") for role in recipe.roles.values() for variable in role.env):
         return recipe
+    draft_commits: dict[tuple[str | None, str | None], str | None] = {}
     with contextlib.suppress(ConfigError):
         for name, role in recipe.roles.items():
-            pinned = pin_revisions(recipe.engine_config(name))
+            config = recipe.engine_config(name)
+            # Prefill's draft cache is of use to decode only if both have the same drafter.
+            drafter = config.draft_model, config.draft_revision
+            pinned = pin_revisions(replace(config, draft_revision=draft_commits.get(drafter, drafter[1])))
+            draft_commits[drafter] = pinned.draft_revision
             flags = role.flags | {
                 key: getattr(pinned, key) for key in ("draft_revision", "tokenizer_revision")
             }

@@ -12,7 +12,7 @@ import yaml
 from atomlike import envs
 from atomlike.compat.table import RULES
 from atomlike.compat.translate import as_flag, is_foreign, translate
-from atomlike.config import JSON_SETTINGS, EngineConfig, KVTransferConfig
+from atomlike.config import JSON_SETTINGS, DSparkConfig, EngineConfig, KVTransferConfig
 from atomlike.deploy.document import YamlValue
 from atomlike.errors import ConfigError
 from atomlike.server.settings import ServerConfig
@@ -86,6 +86,8 @@ def _read_flag(name: str, entry: YamlValue) -> Any:
         keys = {f"{name}.{key.replace('-', '_')}": inner for key, inner in entry.entries().items()}
         has_foreign = any(key in RULES and is_foreign(key, inner.plain()) for key, inner in keys.items())
         return entry.plain() if has_foreign else entry.fields(_TransferInRecipe)
+    if name == "dspark_config":  # Flags are plain values, because they go on a command line.
+        return None if entry.empty else entry.fields(DSparkConfig)
     if name in _FIELDS:
         try:
             return entry.read(_FIELDS[name].type)

@@ -16,6 +16,7 @@ from atomlike.deploy.options import Flags, Switches, VariableName, Variables
 from atomlike.deploy.placement import Demand, Placement, place
 from atomlike.errors import ConfigError
 from atomlike.kv_transfer.transports.registry import TRANSPORTS
+from atomlike.models.drafter_spec import blaming_drafter, read_drafter
 from atomlike.models.registry import read_spec, text_config
 from atomlike.models.shard import check_layout
 from atomlike.server.router.policy import Policy
@@ -45,6 +46,7 @@ class ModelSection(Struct, frozen=True, kw_only=True):
     name: Annotated[str, Meta(pattern=r"^[^-]", description="a hub id or a folder")]
     revision: Annotated[str, Meta(min_length=1)] | None = None
     config: dict[str, Any] | None = None  # stands in for config.json, to validate, plan and rehearse
+    draft_configs: dict[str, dict[str, Any]] = {}  # the same for each drafter, by its --draft-model
 
 
 class HardwareSection(Struct, frozen=True, kw_only=True):
@@ -203,14 +205,19 @@ class Recipe(Struct, frozen=True, kw_only=True):
 
     def model_config(self, name: RoleName) -> dict[str, Any]:
         """Returns the recipe's `model.config`, or else the checkpoint's, with the role's overrides."""
-        model, stated = self.model, self.model.config
-        if not stated:
-            try:
-                folder = hub.cached(model.name, model.revision) or hub.locate(model.name, model.revision)
-            except ConfigError as error:
-                raise ConfigError(f"{error}; without it, the recipe needs `model.config`") from None
-            stated = hub.read_model_config(folder)
+        stated = self.model.config or _checkpoint_config(self.model.name, self.model.revision, "model.config")
         return text_config(stated, self.roles[name].flags.get("hf_overrides"))
+
+    def draft_config(self, name: RoleName) -> dict[str, Any] | None:
+        """The same for a role's drafter. It is None unless that has a checkpoint of its own."""
+        config = self.engine_config(name)
+        if not config.has_drafter or config.draft_model in (None, self.model.name):
+            return None
+        assert config.draft_model is not None
+        with blaming_drafter(config):
+            return self.model.draft_configs.get(config.draft_model) or _checkpoint_config(
+                config.draft_model, config.draft_revision, "model.draft_configs"
+            )
 
     def replica_ranks(self, name: RoleName) -> int:
         config = self.engine_config(name)
@@ -220,6 +227,14 @@ class Recipe(Struct, frozen=True, kw_only=True):
         """Counts the ranks in all replicas of these roles, or of every role. On GPUs, each takes one."""
         chosen = [name for name in self.roles if name in names or not names]
         return sum(self.roles[name].replicas * self.replica_ranks(name) for name in chosen)
+
+
+def _checkpoint_config(name: str, revision: str | None, recipe_key: str) -> dict[str, Any]:
+    try:
+        folder = hub.cached(name, revision) or hub.locate(name, revision)
+    except ConfigError as error:
+        raise ConfigError(f"{error}; without it, the recipe needs `{recipe_key}`") from None
+    return hub.read_model_config(folder)
 
 
 def _fields_of(settings: type[Struct], flags: dict[str, Any]) -> dict[str, Any]:
@@ -252,12 +267,21 @@ def check_recipe(recipe: Recipe, top: YamlValue) -> None:
             recipe.server_config(name)
             if spec is not None:
                 check_layout(spec, config)
+            if spec is not None and config.has_drafter and _is_drafter_known(recipe, config):
+                read_drafter(config, recipe.model_config(name), recipe.draft_config(name))
     for variable in recipe.secrets:
         if variable.startswith(envs.PREFIX) and variable not in envs.SWITCHES:
             raise top.at("secrets", variable).unknown("switch", variable, envs.SWITCHES)
     for refused, keys, reason in _refusals(recipe):
         if refused:
             raise top.at(*keys.split(".")).error(reason)
+
+
+def _is_drafter_known(recipe: Recipe, config: EngineConfig) -> bool:
+    name = config.draft_model
+    if name is None or name == recipe.model.name or recipe.model.draft_configs.get(name):
+        return True
+    return recipe.on_gpu and hub.cached(name, config.draft_revision) is not None
 
 
 def _refusals(recipe: Recipe) -> Iterator[tuple[bool, str, str]]:

@@ -2,6 +2,7 @@
 
 import json
 import string
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,10 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from atomlike import envs
-from atomlike.deploy.recipe import HardwareSection, ModelSection, Recipe, Role
-from atomlike.deploy.shrink import shrink
+from atomlike.deploy.recipe import HardwareSection, ModelSection, Recipe, Role, RoleName
+from atomlike.deploy.shrink import shrink, shrink_drafter
 from atomlike.deploy.words import WORDS
+from atomlike.models.drafter_spec import read_drafter
 
 _END = "<|end|>"
 _UNKNOWN = "<|unknown|>"
@@ -46,27 +48,51 @@ _DROPPED_SWITCHES = (envs.BACKEND.name, envs.HOST_IP.name, envs.CPU_ISA.name)
 
 def rehearsal(recipe: Recipe, folder: Path) -> Recipe:
     """Writes the tiny model into `folder`, and returns the recipe that serves it."""
-    _write_model(recipe.model_config(next(iter(recipe.roles))), folder)
-    roles = {name: _small_role(role, recipe.model.name, folder) for name, role in recipe.roles.items()}
+    small = _write_model(recipe.model_config(next(iter(recipe.roles))), folder)
+    roles = {
+        name: _small_role(role, recipe.model.name, _write_drafter(recipe, name, small, folder))
+        for name, role in recipe.roles.items()
+    }
     return replace(
         recipe, model=ModelSection(name=str(folder)), hardware=HardwareSection(device="cpu"), roles=roles
     )
 
 
-def _small_role(role: Role, model_name: str, folder: Path) -> Role:
+def _small_role(role: Role, model_name: str, draft_folder: Path) -> Role:
     flags: dict[str, Any] = {"served_model_name": model_name, "max_num_seqs": _CAPS["max_num_seqs"]}
     flags |= {name: value for name, value in role.flags.items() if name not in _DROPPED_FLAGS}
     flags |= {name: min(flags[name], cap) for name, cap in _CAPS.items() if flags.get(name)}
     flags |= {"load_dummy": True, "threads": 1}
     if flags.get("draft_model"):
-        flags["draft_model"] = str(folder)
+        flags["draft_model"] = str(draft_folder)
     if transfer := flags.get("kv_transfer_config"):
         flags["kv_transfer_config"] = transfer | {"protocol": "tcp", "ib_device": "", "handshake_port": 0}
     switches = {name: value for name, value in role.switches.items() if name not in _DROPPED_SWITCHES}
     return Role(replicas=role.replicas, flags=flags, switches=switches, env={"HF_HUB_OFFLINE": "1"})
 
 
-def _write_model(config: dict[str, Any], folder: Path) -> None:
+def _write_drafter(recipe: Recipe, name: RoleName, target: dict[str, Any], folder: Path) -> Path:
+    """Returns the folder that stands in for the role's --draft-model. Equal drafters share one."""
+    config = recipe.engine_config(name)
+    if not config.has_drafter or not config.draft_model:
+        return folder
+    if (
+        config.method == "mtp"
+    ):  # Its layer is like the target's, whose checkpoint may have been stripped of it.
+        small = target | {"num_nextn_predict_layers": 1, "mtp_num_hidden_layers": 1}
+    else:
+        stated = recipe.draft_config(name)
+        read_drafter(config, recipe.model_config(name), stated)  # Shrinking would hide a misfit.
+        assert stated is not None
+        small = shrink_drafter(stated, target)
+    text = json.dumps(small)
+    draft_folder = folder / f"drafter-{zlib.crc32(text.encode()):08x}"
+    draft_folder.mkdir(exist_ok=True)
+    (draft_folder / "config.json").write_text(text)
+    return draft_folder
+
+
+def _write_model(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     tokenizer = _tokenizer()
     small = shrink(config, tokenizer.get_vocab_size()) | {"max_position_embeddings": _CONTEXT}
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -74,6 +100,7 @@ def _write_model(config: dict[str, Any], folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(
         json.dumps({"eos_token": _END, "chat_template": _CHAT_TEMPLATE})
     )
+    return small
 
 
 def _tokenizer() -> Tokenizer:

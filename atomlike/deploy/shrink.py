@@ -6,6 +6,7 @@ from typing import Any
 from atomlike.models.registry import read_spec, text_config
 
 _LAYERS = 4  # enough for a hybrid model's whole pattern of layers
+_DRAFTER_LAYERS = 2
 # These keys are capped. Intermediate sizes span at least two MXFP4 groups, so experts stay quantized at TP 2.
 _LIMITS = {
     "hidden_size": 64,
@@ -29,6 +30,7 @@ _LIMITS = {
     "n_group": 2,
     "num_expert_group": 2,
     "topk_group": 1,
+    "markov_rank": 32,
 }
 # These keys are set instead of capped, because a smaller odd number would not divide between two ranks.
 _COUNTS = {
@@ -45,10 +47,7 @@ _COUNTS = {
 def shrink(config_json: Mapping[str, Any], vocab_size: int = 512) -> dict[str, Any]:
     """Keeps every kind of layer, the quantization and the context length, and allows TP, PP and DCP of 2."""
     original = read_spec(config_json)
-    config = text_config(config_json)
-    config |= {key: min(config[key], most) for key, most in _LIMITS.items() if config.get(key) is not None}
-    config |= {key: count for key, count in _COUNTS.items() if key in config}
-    config |= {"num_attention_heads": 4, "head_dim": 32, "vocab_size": vocab_size}
+    config = _narrowed(text_config(config_json), vocab_size)
     config["num_hidden_layers"] = min(len(original.layers), _LAYERS)
     if "mlp_layer_types" in config:
         config["mlp_layer_types"] = config["mlp_layer_types"][:1] + config["mlp_layer_types"][-1:] * (
@@ -56,4 +55,42 @@ def shrink(config_json: Mapping[str, Any], vocab_size: int = 512) -> dict[str, A
         )
     if "linear_attn_config" in config:
         config["linear_attn_config"] = {**config["linear_attn_config"], "num_heads": 4, "head_dim": 16}
+    return config
+
+
+def shrink_drafter(config_json: Mapping[str, Any], target: Mapping[str, Any]) -> dict[str, Any]:
+    """Shrinks the config.json of an EAGLE3 or DSpark drafter to fit `target`, which `shrink` has made."""
+    config, depth, vocab_size = text_config(config_json), target["num_hidden_layers"], target["vocab_size"]
+    # Trainers nest some keys, which would escape the changes below.
+    layers, eagle, dflash = (
+        config.pop(key, None) or {} for key in ("transformer_layer_config", "eagle_config", "dflash_config")
+    )
+    config = layers | {key: value for key, value in config.items() if value is not None} | eagle | dflash
+    is_reduced = (
+        config.get("draft_vocab_size", 0) != config.get("vocab_size") and "draft_vocab_size" in config
+    )
+    config = _narrowed(config, vocab_size) | {
+        "hidden_size": target["hidden_size"],
+        "num_hidden_layers": min(config.get("num_hidden_layers", 1), _DRAFTER_LAYERS),
+        "max_position_embeddings": target["max_position_embeddings"],
+    }
+    # The taps are spread over the target's layers, so that they cross the stages of a pipeline.
+    num_taps = min(len(config.get("target_layer_ids") or range(3)), depth)
+    taps = [index * depth // num_taps for index in range(num_taps)]
+    config["target_layer_ids" if "target_layer_ids" in config else "eagle_aux_hidden_state_layer_ids"] = taps
+    fitted = {
+        "target_hidden_size": target["hidden_size"],
+        "target_num_hidden_layers": depth,
+        "num_target_layers": num_taps if "kv_lora_rank" in config else depth,
+        "draft_vocab_size": vocab_size // 2 if is_reduced else vocab_size,
+        "mask_token_id": vocab_size - 1,
+        "layer_types": config.get("layer_types", [])[:_DRAFTER_LAYERS],
+    }
+    return config | {key: value for key, value in fitted.items() if key in config}
+
+
+def _narrowed(config: dict[str, Any], vocab_size: int) -> dict[str, Any]:
+    config |= {key: min(config[key], most) for key, most in _LIMITS.items() if config.get(key) is not None}
+    config |= {key: count for key, count in _COUNTS.items() if key in config}
+    config |= {"num_attention_heads": 4, "head_dim": 32, "vocab_size": vocab_size}
     return config | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}

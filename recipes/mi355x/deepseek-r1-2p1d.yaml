@@ -2,7 +2,7 @@ version: 1
 name: deepseek-r1-2p1d
 description: |
   DeepSeek-R1 FP8 for prompt-heavy traffic, on three nodes: two TP8 prefills feed one TP8 decode. The
-  router sends a conversation back to the prefill that has its prefix.
+  router sends a conversation back to the prefill that has its prefix. The model's MTP layer drafts 3 tokens a step.
 run_on_hardware: false  # It has been planned and rehearsed, but not run on an MI355X.
 
 hardware:
@@ -18,6 +18,8 @@ roles:
       kv-cache-dtype: fp8
       block-size: 128
       max-num-seqs: 256
+      method: mtp  # Prefill runs the MTP layer too, because its cache rows travel with the KV.
+      num-speculative-tokens: 3
       kv-transfer-config: {kv_connector: mooncake, protocol: rdma}
     switches: &switches
       ATOMLIKE_KV_POLL_FRESH_WAIT_MS: 5  # A longer wait gains a little more, but holds up every stream for longer.
@@ -55,6 +57,7 @@ model:
     hidden_size: 7168
     intermediate_size: 18432
     num_hidden_layers: 61
+    num_nextn_predict_layers: 1
     max_position_embeddings: 163840
     rms_norm_eps: 1.0e-6
     tie_word_embeddings: false

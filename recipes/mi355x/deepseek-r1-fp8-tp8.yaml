@@ -1,6 +1,8 @@
 version: 1
 name: deepseek-r1-fp8-tp8
-description: DeepSeek-R1 with its FP8 weights and an FP8 cache, as one TP8 server on one node.
+description: |
+  DeepSeek-R1 with its FP8 weights and an FP8 cache, as one TP8 server on one node. The model's MTP layer
+  drafts 3 tokens a step.
 run_on_hardware: false  # It has been planned and rehearsed, but not run on an MI355X.
 
 hardware:
@@ -15,6 +17,8 @@ roles:
       tensor-parallel-size: 8
       kv-cache-dtype: fp8
       max-num-seqs: 256
+      method: mtp
+      num-speculative-tokens: 3
 
 secrets:
   ATOMLIKE_API_KEY: {kubernetes_secret: atomlike, key: api-key}
@@ -36,6 +40,7 @@ model:
     hidden_size: 7168
     intermediate_size: 18432
     num_hidden_layers: 61
+    num_nextn_predict_layers: 1
     max_position_embeddings: 163840
     rms_norm_eps: 1.0e-6
     tie_word_embeddings: false

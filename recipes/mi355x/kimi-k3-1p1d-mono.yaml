@@ -1,9 +1,9 @@
 version: 1
 name: kimi-k3-1p1d-mono
 description: |
-  Kimi-K3 at concurrency 1, on two nodes, for the speed of one stream. Decode is TP8 without DCP behind
-  Mooncake, and refuses to start unless mono runs.
-  It uses no speculative decoding, so its speed does not compare with that of ATOM with its DSpark drafter.
+  Kimi-K3 at concurrency 1, on two nodes, for the speed of one stream. Prefill is TP8 with expert parallelism.
+  Decode is TP8 without DCP behind Mooncake, and refuses to start unless mono runs.
+  DSpark drafts 7 tokens a step, and ReplaySSM saves keeping a recurrent state for each of them.
 run_on_hardware: false  # It has been planned and rehearsed, but not run on an MI355X.
 
 hardware:
@@ -15,7 +15,8 @@ roles:
     replicas: 1
     nodes: 1
     flags:
-      pipeline-parallel-size: 8
+      tensor-parallel-size: 8
+      enable-expert-parallel: true
       <<: &both
         max-num-seqs: 8
         max-model-len: 1048576
@@ -23,8 +24,12 @@ roles:
         block-size: 128
         gpu-memory-utilization: 0.93
         trust-remote-code: true
+        method: dspark  # Prefill loads the drafter too, because the draft's cache rows travel with the KV.
+        draft-model: Inferact/Kimi-K3-DSpark
+        num-speculative-tokens: 7
         kv-transfer-config: {kv_connector: mooncake, protocol: rdma}
     switches: &switches
+      ATOMLIKE_ENABLE_REPLAYSSM: 1
       ATOMLIKE_KV_POLL_FRESH_WAIT_MS: 5  # A longer wait gains a little more, but holds up every stream for longer.
       ATOMLIKE_PD_EARLY_T0: 1  # Stream the first token (T0) when the KV arrives. The second is no sooner.
       ATOMLIKE_PD_PROMPT_IDS_B64: 1  # Pass prompt ids as packed int32, which matters only for long prompts.
@@ -115,3 +120,33 @@ model:
           - 're:.*mlp\.(gate|up|gate_up|down)_proj.*'
           - 're:.*block_sparse_moe\.(gate$|routed_expert_)'
           - 're:.*lm_head.*'
+  draft_configs:  # The same goes for the drafter's.
+    Inferact/Kimi-K3-DSpark:
+      architectures: [K3DSparkModel]
+      model_type: k3_dspark
+      dtype: bfloat16
+      vocab_size: 163840
+      draft_vocab_size: 163840
+      hidden_size: 7168
+      intermediate_size: 14336
+      num_hidden_layers: 5
+      rms_norm_eps: 1.0e-5
+      num_attention_heads: 64
+      q_lora_rank: 1536
+      kv_lora_rank: 512
+      qk_nope_head_dim: 128
+      qk_rope_head_dim: 64
+      v_head_dim: 128
+      mla_use_nope: false
+      mla_use_output_gate: false
+      rope_parameters: {rope_type: yarn, rope_theta: 50000, factor: 32, original_max_position_embeddings: 32768,
+                        beta_fast: 32, beta_slow: 1, mscale: 1.0, mscale_all_dim: 1.0}
+      target_hidden_size: 7168
+      target_num_hidden_layers: 93
+      target_layer_ids: [2, 23, 47, 71, 89]
+      num_target_layers: 5
+      mask_token_id: 163837
+      markov_rank: 256
+      markov_head_type: vanilla
+      enable_confidence_head: true
+      confidence_head_with_markov: true

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -13,11 +14,13 @@ def test_every_shipped_recipe_fits(path, capsys):
     assert main(["plan", str(path)]) == 0
     printed = capsys.readouterr().out
     assert all(part in printed for part in ("weights", "longest context", "decode ceiling", "mono:"))
+    assert path != MONO or re.search(r"with ReplaySSM; .* without it, 4\.\d\d times as much", printed)
+    assert "drafter is not" not in printed
 
 
 def test_kimi_k3_has_its_published_sizes():
-    fit = RoleFit(load_recipe(AGENTIC), "decode")
-    per_token, state, conv_state = 24 * 576, 414 * 2**20, 69 * 3 * 3 * 96 * 128 * 4
+    fit = RoleFit(load_recipe(AGENTIC), "decode").with_replayssm(False)
+    per_token, state, conv_state = (24 + 5) * 576, 414 * 2**20, 69 * 3 * 3 * 96 * 128 * 4
     assert fit.transfer_bytes(2048) - fit.transfer_bytes(1024) == 1024 * per_token
     assert state <= fit.transfer_bytes(0) <= state + conv_state
     assert fit.ranks[0].footprint.weight_bytes == pytest.approx(1560e9 / 8, rel=0.05)
@@ -41,7 +44,7 @@ def test_the_ceiling_is_bandwidth_over_bytes_read(tmp_path):
         (R1, "tensor-parallel-size: 8", "tensor-parallel-size: 2", "GB of its 288.0 GB"),
         (R1, "max-num-seqs: 256", "max-model-len: 200000", "more than the model's 163840"),
         (MONO, "utilization: 0.93", "utilization: 0.75", "1048576 tokens does not fit"),
-        (MONO, "tensor-parallel-size: 8", "tp: 8\n      dcp: 8", "MONO_ENABLE=require, but decode context"),
+        (MONO, "<<: *both", "<<: *both\n      dcp: 8", "MONO_ENABLE=require, but decode context"),
         (SINGLE, "device: cpu", "device: cpu\n  memory_gb: 0.5", "weights take 0.3 GB"),
     ],
 )

@@ -20,7 +20,7 @@ def test_a_shipped_recipe_says_where_it_has_run(path):
 def test_anchors_and_merges_reach_both_roles():
     recipe = load_recipe(MONO)
     prefill, decode = recipe.engine_config("prefill"), recipe.engine_config("decode")
-    assert (prefill.pipeline_parallel_size, decode.tensor_parallel_size, decode.block_size) == (8, 8, 128)
+    assert (prefill.tensor_parallel_size, decode.tensor_parallel_size, decode.block_size) == (8, 8, 128)
     assert decode.kv_transfer_config.kv_role == "kv_consumer"
     assert recipe.roles["decode"].switches == recipe.roles["prefill"].switches | {
         "ATOMLIKE_MONO_ENABLE": "require"
