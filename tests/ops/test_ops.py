@@ -1,4 +1,5 @@
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -20,3 +21,10 @@ def test_an_observer_wraps_each_call_until_it_is_removed():
     ops.observer = None
     ops.add(x, x)
     assert seen == [("add", 32)]
+
+
+def test_add_gives_the_type_that_is_asked_for():
+    ops = replace(make_ops(torch.device("cpu"), torch.float32, 1, "reference"), dtype=torch.bfloat16)
+    x, small = torch.ones(2, 8), torch.full((2, 8), 2.0**-12)
+    assert ops.add(x, small).dtype == torch.bfloat16
+    assert ops.add(x, small, dtype=torch.float32).equal(x + small)

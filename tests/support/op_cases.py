@@ -12,7 +12,7 @@ from itertools import accumulate
 import torch
 
 from atomlike.ops import calls, formats
-from atomlike.ops.batch import PREVIOUS_ROW, AttentionMetadata, RecurrentMetadata
+from atomlike.ops.batch import NO_REPLAY, PREVIOUS_ROW, AttentionMetadata, RecurrentMetadata, ReplayMetadata
 from atomlike.ops.calls import Activation, Routing
 from atomlike.ops.record import operands
 from atomlike.ops.reference import REFERENCE
@@ -43,6 +43,18 @@ PAD = (-1, 1)
 DECODE = ((36, 1), (0, 1), (150, 1), (15, 1), PAD)
 DRAFTS = ((36, 3), (0, 1), (70, 4), PAD)
 PREFILL = ((0, 37), (21, 1), (45, 70), PAD)
+# Under ReplaySSM, a sequence that replays has two more numbers: `state_len`, and `fold_len` or None.
+RING_LEN = 11
+REPLAYING = (
+    (31, 4, 24, 30),  # fills its ring, and wraps while it records
+    (13, 1, 9, 10),  # wraps while it replays, and folds less than a convolution's state
+    (5, 3, 5, None),  # has nothing to replay
+    (2, 2, 0, 2),  # starts from zeros, and folds all its records
+    (8, 2),
+    (41, 2, 40, None),
+    PAD,
+)
+REPLAYING_MIXED = ((0, 37), *REPLAYING)
 
 CASES = {}
 
@@ -118,7 +130,7 @@ class Maker:
         whole = torch.cat((gap, values.flatten(1)), dim=1).to(dtype).to(self.device)
         return whole[:, 16:].unflatten(1, values.shape[1:])
 
-    def attention_metadata(self, sequences, block_size, window=0, dcp=False):
+    def attention_metadata(self, sequences, block_size, window=0, dcp=False, causal=True):
         """The metadata, and a [blocks, block_size] mask of the cache entries that some row may read.
 
         With `dcp`, this is the view of the second of two DCP ranks, which holds every other block.
@@ -131,7 +143,7 @@ class Maker:
         for index, (cached, new) in enumerate(sequences):
             req_pool_idx = count - 1 - index
             for position in range(cached, cached + new):
-                length, stored = position + 1, position >= 0
+                length, stored = position + 1 if causal else cached + new, position >= 0
                 if dcp and stored:
                     turns, rest = divmod(length, 2 * block_size)
                     length = turns * block_size + max(rest - block_size, 0)
@@ -141,27 +153,56 @@ class Maker:
                 live.view(-1)[slots] = True
                 req_pool_indices.append(req_pool_idx)
                 seq_lens.append(length)
-                slot_mapping.append(int(slots[-1]) if stored else -1)
+                slot_mapping.append(int(slots[-1 if causal else position - length]) if stored else -1)
         counts = [new for _, new in sequences]
         tensors = map(
             self.ints, (block_table, req_pool_indices, seq_lens, slot_mapping, [0, *accumulate(counts)])
         )
-        return AttentionMetadata(*tensors, max(counts), max(seq_lens)), live
+        return AttentionMetadata(*tensors, max(counts), max(seq_lens), causal), live
 
     def recurrent_metadata(self, sequences, snapshots, *shape):
         """The metadata and its cache. A sequence saves its state at its end, and every `snapshots` tokens."""
         reads, writes, blocks = [], [], len(sequences)
-        for index, (cached, new) in enumerate(sequences):
-            reads += [index if cached > 0 else ZERO_STATE] + [PREVIOUS_ROW] * (new - 1)
+        for index, (cached, new, *replay) in enumerate(sequences):
+            reads += [index if (replay[0] if replay else cached) > 0 else ZERO_STATE] + [PREVIOUS_ROW] * (
+                new - 1
+            )
             for length in range(cached + 1, cached + new + 1):
-                saved = length > 0 and (length == cached + new or length % snapshots == 0)
+                saved = length > 0 and not replay and (length == cached + new or length % snapshots == 0)
                 writes.append(blocks if saved else -1)
                 blocks += saved
+        replay, blocks = self._replay_metadata(sequences, blocks)
         values = self.normal(blocks + 1, *shape)
         values[[block for block in range(blocks + 1) if block not in reads]] = math.nan
-        counts = [new for _, new in sequences]
+        counts = [new for _, new, *_ in sequences]
         tensors = map(self.ints, (reads, writes, [0, *accumulate(counts)]))
-        return RecurrentMetadata(*tensors, max(counts)), self.pool(values, "float32")
+        return RecurrentMetadata(*tensors, max(counts), replay), self.pool(values, "float32")
+
+    def _replay_metadata(self, sequences, blocks):
+        """The metadata if any sequence replays, and the number of blocks once each fold has a new one."""
+        if not _any_replays(sequences):
+            return None, blocks
+        rows = []
+        for index, (cached, new, *replay) in enumerate(sequences):
+            state_len, fold_len = replay or (NO_REPLAY, None)
+            fold = (fold_len, blocks) if fold_len else (cached, -1)
+            rows += [(len(sequences) - index, cached + row, state_len, *fold) for row in range(new)]
+            blocks += bool(fold_len)
+        return ReplayMetadata(*map(self.ints, zip(*rows, strict=True))), blocks
+
+    def records(self, sequences, ring_len, width):
+        """The rings if any sequence replays. All but the records to be replayed are NaN."""
+        if not _any_replays(sequences):
+            return None
+        records = torch.full((len(sequences) + 1, ring_len, width), math.nan)
+        for index, (cached, _, *replay) in enumerate(sequences):
+            for position in range(replay[0], cached) if replay else ():
+                records[len(sequences) - index, position % ring_len] = self.normal(width)
+        return records.to(self.device, self.dtype)
+
+
+def _any_replays(sequences):
+    return any(len(sequence) > 2 for sequence in sequences)
 
 
 def case(**variants):
@@ -193,9 +234,14 @@ def take(m):
     return calls.Take(m.x(9, 70), m.ints([0, 3, 8]), m.out(3, 70))
 
 
-@case()
-def add(m):
-    return calls.Add(m.x(5, 70), m.x(5, 70), 0.22, m.out(5, 70))
+@case(
+    **{"": {}},
+    float32=dict.fromkeys(("x", "residual", "out"), torch.float32),
+    float32_x={"x": torch.float32},
+    float32_residual={"residual": torch.float32},
+)
+def add(m, x=None, residual=None, out=None):
+    return calls.Add(m.x(5, 70, dtype=x), m.x(5, 70, dtype=residual), 0.22, m.out(5, 70, dtype=out))
 
 
 @case()
@@ -285,6 +331,9 @@ _ATTENTION = {
     "_latent": {"heads": 5, "kv_heads": 1, "head_dim": 40, "v_head_dim": 32, "latent": True},
     "_dcp": {"kv_heads": 1, "latent": True, "dcp": True},
 }
+_MLA = {"heads": 20, "kv_heads": 1, "head_dim": 576, "v_head_dim": 512, "latent": True}
+# Every row sees all the rows of its sequence. The first sequence's rows straddle two blocks.
+_DRAFT_BLOCKS = {"sequences": ((30, 4), (0, 4), (70, 4), PAD), "causal": False}
 
 
 @case(
@@ -293,13 +342,15 @@ _ATTENTION = {
     drafts={"sequences": DRAFTS},
     ungrouped={"sequences": DRAFTS, "heads": 2},
     long={"sequences": ((1100, 1), (3, 1)), "sinks": True},
-    mla={"sequences": DRAFTS, "heads": 20, "kv_heads": 1, "head_dim": 576, "v_head_dim": 512, "latent": True},
+    mla={"sequences": DRAFTS, **_MLA},
+    noncausal=_DRAFT_BLOCKS,
+    noncausal_mla=_DRAFT_BLOCKS | _MLA,
 )
 def attend(
     m, sequences=DECODE, heads=6, kv_heads=2, head_dim=24, v_head_dim=20, block_size=16, window=0,
-    sinks=False, cache="own", latent=False, dcp=False,
+    sinks=False, cache="own", latent=False, dcp=False, causal=True,
 ):  # fmt: skip
-    metadata, live = m.attention_metadata(sequences, block_size, window, dcp)
+    metadata, live = m.attention_metadata(sequences, block_size, window, dcp, causal)
 
     def filled(head_dim):
         values = m.normal(*live.shape, kv_heads, head_dim)
@@ -367,11 +418,12 @@ _STEPS = {
 }
 
 
-@case(**_STEPS, two_taps={"sequences": DRAFTS, "conv_kernel_size": 2})
-def conv(m, sequences, snapshots=48, conv_kernel_size=4):
+@case(**_STEPS, two_taps={"sequences": DRAFTS, "conv_kernel_size": 2}, replay={"sequences": REPLAYING})
+def conv(m, sequences, snapshots=48, conv_kernel_size=4, ring_len=RING_LEN):
     metadata, cache = m.recurrent_metadata(sequences, snapshots, conv_kernel_size - 1, 70)
     rows = len(metadata.state_reads)
-    return calls.CausalConv1d(m.x(rows, 70), m.floats(conv_kernel_size, 70), metadata, cache, m.out(rows, 70))
+    x, weight = m.x(rows, 70), m.floats(conv_kernel_size, 70)
+    return calls.CausalConv1d(x, weight, metadata, cache, m.out(rows, 70), m.records(sequences, ring_len, 70))
 
 
 @case(
@@ -380,9 +432,11 @@ def conv(m, sequences, snapshots=48, conv_kernel_size=4):
     decode_bounded={"sequences": DECODE, "keyed": True, "bound": -5.0},
     prefill_bounded={"sequences": PREFILL, "keyed": True, "bound": -5.0},
     prefill_forgetful={"sequences": PREFILL, "keyed": True, "rate": 30.0},
+    replay={"sequences": REPLAYING},
+    replay_mixed_keyed={"sequences": REPLAYING_MIXED, "keyed": True},
 )
-def delta(m, sequences, snapshots=48, keyed=False, bound=None, rate=0.1):
-    heads, key_heads, k_head_dim, v_head_dim = 2, 2 if keyed else 1, 20, 24
+def delta(m, sequences, snapshots=48, keyed=False, bound=None, rate=0.1, v_head_dim=24, ring_len=RING_LEN):
+    heads, key_heads, k_head_dim = 2, 2 if keyed else 1, 20
     metadata, cache = m.recurrent_metadata(sequences, snapshots, heads, k_head_dim, v_head_dim)
     rows, decays = len(metadata.state_reads), k_head_dim if keyed else 1
     q, k, v = m.x(rows, key_heads, k_head_dim), m.x(rows, key_heads, k_head_dim), m.x(rows, heads, v_head_dim)
@@ -390,7 +444,8 @@ def delta(m, sequences, snapshots=48, keyed=False, bound=None, rate=0.1):
     decay_bias = m.floats(heads, decays, mean=-2.0 if bound else 0.0)
     rates = m.floats(heads, spread=0.3).exp() * (1.0 if bound else rate)
     out = m.out(rows, heads, v_head_dim)
-    return calls.GatedDeltaRule(q, k, v, decay, beta, decay_bias, rates, bound, metadata, cache, out)
+    records = m.records(sequences, ring_len, sum(x[0].numel() for x in (k, v, decay, beta)))
+    return calls.GatedDeltaRule(q, k, v, decay, beta, decay_bias, rates, bound, metadata, cache, out, records)
 
 
 @case(one={"count": 1}, three={"count": 3})

@@ -110,6 +110,7 @@ DECLINED = {
     "latent prefill": partial(attend, sequences=PREFILL, latent=True),
     "latent prefill over an FP8 cache": partial(attend, sequences=PREFILL, latent=True, cache="fp8"),
     "latent drafts over an FP8 cache": partial(attend, sequences=DRAFTS, latent=True, cache="fp8"),
+    "a step that is not causal": partial(attend, sequences=DRAFTS, causal=False),
     "block size 6": partial(attend, block_size=6),
     "plain matrix": partial(linear, format="own"),
     "decode product": partial(linear, format="fp8_rows", rows=8),
