@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from atomlike.ops import calls
-from atomlike.ops.batch import PREVIOUS_ROW, AttentionMetadata, RecurrentMetadata
+from atomlike.ops.batch import NO_REPLAY, PREVIOUS_ROW, AttentionMetadata, RecurrentMetadata, ReplayMetadata
 from atomlike.ops.calls import Call
 from atomlike.ops.ops import Backend
 from atomlike.protocol.cache_spec import ZERO_STATE
 
 StepShape = Sequence[tuple[int, int]]  # for each sequence in a step: (cached tokens, new tokens)
 
-CACHES = ("k_cache", "v_cache", "cache")
+CACHES = ("k_cache", "v_cache", "cache", "records")
 _ACTIVATIONS = (
     "x", "residual", "left", "right", "gate", "up", "q", "k", "v", "angles", "parts", "lse", "logits",
     "weights", "decay", "beta", "vectors",
@@ -32,6 +32,7 @@ _DECODE, _DRAFTS, _PREFILL = ((700, 1), (0, 1), (37, 1)), ((300, 2), (0, 1)), ((
 # weights to zero. The cache is only as long as that takes, so that the probes stay cheap.
 _LONG_CACHE, _SINK_LOGIT = 2048, 8.0
 _LONG_DECODE, _LONG_PREFILL = ((_LONG_CACHE - 1, 1),), ((_LONG_CACHE - 2, 2),)
+_REPLAYING_ROWS = 16  # under ReplaySSM, a sequence with more new tokens than this is a prefill chunk
 _EXPERT_LOADS = (32, 128, 512)  # rows for each expert
 _SETTINGS = (
     (0, 0, 1, 0, 0), (1, 0, 1, 0, 0.3), (0.7, 20, 1, 0, 0.6), (1, 0, 0.8, 0, 0.4), (1.2, 40, 0.9, 0.02, 0.7),
@@ -91,7 +92,7 @@ def _has_sink(probe: calls.Attend) -> bool:
 
 
 def cache_contents(probe: Call) -> dict[str, Tensor]:
-    """Random float32 values for each of the probe's caches, with NaN past each sequence's end."""
+    """Random float32 values for each of the probe's caches, with NaN in stale entries and records."""
     generator = torch.Generator().manual_seed(0)
     contents = {name: torch.randn(x.shape, generator=generator) for name, x in caches_of(probe).items()}
     if isinstance(probe, calls.Attend):
@@ -101,7 +102,18 @@ def cache_contents(probe: Call) -> dict[str, Tensor]:
             block, row = divmod(slot, probe.k_cache.shape[1])
             for values in contents.values():
                 values[block, row + 1 :] = math.nan
+    if isinstance(probe, calls.CausalConv1d | calls.GatedDeltaRule) and probe.metadata.replay is not None:
+        _spoil_stale_records(probe.metadata.replay, probe.metadata.query_start_loc[:-1], contents["records"])
     return contents
+
+
+def _spoil_stale_records(replay: ReplayMetadata, first_rows: Tensor, records: Tensor) -> None:
+    stale = torch.ones(records.shape[:2], dtype=torch.bool)
+    columns = (x[first_rows].tolist() for x in (replay.req_pool_indices, replay.state_lens, replay.positions))
+    for ring, state_len, position in zip(*columns, strict=True):
+        if state_len != NO_REPLAY:
+            stale[ring, torch.arange(state_len, position) % records.shape[1]] = False
+    records[stale] = math.nan
 
 
 def _add_sink(probe: calls.Attend, keys: Tensor, values: Tensor) -> None:
@@ -149,16 +161,31 @@ def make_attention_metadata(
     return metadata, sum(counts)
 
 
-def make_recurrent_metadata(shape: StepShape, device: torch.device) -> tuple[RecurrentMetadata, int]:
-    """Return a step's recurrent metadata and its block count. Sequence s reads block 2s and writes 2s + 1."""
-    reads, writes, query_lens = [], [], [new for _, new in shape]
+def make_recurrent_metadata(
+    shape: StepShape, device: torch.device, ring_len: int = 0
+) -> tuple[RecurrentMetadata, int]:
+    """Return a step's recurrent metadata and its block count. Sequence s reads block 2s and writes 2s + 1.
+
+    With a `ring_len`, a sequence that is decoding has ring s, and replays as many records as that has room
+    for. The block that it writes is then a fold of the first half of them.
+    """
+    reads, writes, replay_rows = [], [], []
     for sequence, (cached, new) in enumerate(shape):
+        write = 2 * sequence + 1
         reads += [2 * sequence if cached else ZERO_STATE] + [PREVIOUS_ROW] * (new - 1)
-        writes += [-1] * (new - 1) + [2 * sequence + 1]
-    starts = _ints([0, *accumulate(query_lens)], device)
-    return RecurrentMetadata(_ints(reads, device), _ints(writes, device), starts, max(query_lens)), 2 * len(
-        shape
-    )
+        state_len, fold_len, fold_write = NO_REPLAY, 0, -1
+        if cached and new <= min(ring_len, _REPLAYING_ROWS):
+            state_len = max(cached + new - ring_len, 0)
+            fold_len = (state_len + cached + 1) // 2
+            fold_write, write = write if fold_len > state_len else -1, -1
+        writes += [-1] * (new - 1) + [write]
+        replay_rows += [(sequence, cached + row, state_len, fold_len, fold_write) for row in range(new)]
+    replay = None
+    if ring_len:
+        replay = ReplayMetadata(*(_ints(column, device) for column in zip(*replay_rows, strict=True)))
+    query_lens = [new for _, new in shape]
+    tensors = _ints(reads, device), _ints(writes, device), _ints([0, *accumulate(query_lens)], device)
+    return RecurrentMetadata(*tensors, max(query_lens), replay), 2 * len(shape)
 
 
 class _Activations:
@@ -213,10 +240,13 @@ def probe_at(call: Any, shape: StepShape) -> Call:
             }
         case calls.Attend() | calls.RopeWrite():
             changes["metadata"], blocks = make_attention_metadata(shape, call.k_cache.shape[1], device)
-            changes |= _first_blocks(call, blocks)
+            changes |= _first_blocks(call, caches_of(call), blocks)
         case calls.CausalConv1d() | calls.GatedDeltaRule():
-            changes["metadata"], blocks = make_recurrent_metadata(shape, device)
-            changes |= _first_blocks(call, blocks)
+            ring_len = 0 if call.records is None else call.records.shape[1]
+            changes["metadata"], blocks = make_recurrent_metadata(shape, device, ring_len)
+            changes |= _first_blocks(call, {"cache": call.cache}, blocks)
+            if call.records is not None:
+                changes |= _first_blocks(call, {"records": call.records}, len(shape))
     return replace(call, **changes)
 
 
@@ -224,13 +254,12 @@ def caches_of(call: Call) -> dict[str, Tensor]:
     return {name: cache for name in CACHES if (cache := getattr(call, name, None)) is not None}
 
 
-def _first_blocks(call: Call, count: int) -> dict[str, Tensor]:
-    """Caches of `count` blocks for a probe.
+def _first_blocks(call: Call, caches: dict[str, Tensor], count: int) -> dict[str, Tensor]:
+    """Stand-ins for some of the call's caches, with `count` blocks or rings, for a probe.
 
     They are views of the real pool if it is large enough, because Triton compiles a different kernel for a
     pool of over 2 GB.
     """
-    caches = caches_of(call)
     if all(len(cache) >= count for cache in caches.values()):
         return {name: cache[:count] for name, cache in caches.items()}
     fresh = {name: cache.new_zeros(count, *cache.shape[1:]) for name, cache in caches.items()}

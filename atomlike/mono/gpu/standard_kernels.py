@@ -2,6 +2,7 @@
 
 This file adds only what the schedule needs to know: which parts of which tensors each tile reads and writes.
 A cache is represented by its first block, since the blocks that a tile uses depend on the step.
+Likewise, ReplaySSM's records are represented by their first ring.
 """
 
 from collections.abc import Callable, Mapping
@@ -108,9 +109,9 @@ def _conv(args: Arguments, tiles: Ints) -> _Touched:
     accesses, first_rows = _rowwise(args, tiles)
     columns = block(tiles[:, 1], args["N"])
     rows = np.maximum(first_rows - args["CONV_KERNEL_SIZE"] + 1, 0), first_rows + args["M"]
-    accesses += reads(args["x"], rows, columns) + writes(
-        args["cache"][:1], None, None, columns, scattered=True
-    )
+    accesses += reads(args["x"], rows, columns)
+    for name in ("cache", "records"):
+        accesses += writes(_first_block(args[name]), None, None, columns, scattered=True)
     return accesses, first_rows
 
 
@@ -122,6 +123,8 @@ def _delta(args: Arguments, tiles: Ints) -> _Touched:
     accesses += reads(args["v"], None, heads, values)
     accesses += reads(args["decay"], None, heads) + reads(args["beta"], None, heads)
     accesses += writes(args["out"], None, heads, values, scattered=True)
+    # Tiles share parts of a record, such as its key, but none reads a record that this step writes.
+    accesses += writes(_first_block(args["records"]), scattered=True)
     return accesses + writes(args["cache"][:1], None, heads, None, values, scattered=True), row
 
 

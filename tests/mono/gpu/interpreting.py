@@ -12,6 +12,7 @@ from atomlike.mono.gpu.lower import lower
 from atomlike.mono.gpu.schedule import schedule
 from atomlike.mono.gpu.segment import Segment
 from atomlike.mono.gpu.target import Target
+from atomlike.ops.probes import CACHES
 
 
 def _addresses(tensor):
@@ -81,11 +82,7 @@ class StageByStage:
             stage = self.schedule.stages[task.stage]
             shared = np.any([(start <= seen) & (seen < start + size) for start, size in spans], axis=0)
             seen = np.setdiff1d(seen if writing else seen[shared], launches)
-            caches = [
-                v.data_ptr()
-                for name, v in stage.arguments.items()
-                if name.endswith("cache") and v is not None
-            ]
+            caches = [v.data_ptr() for name, v in stage.arguments.items() if name in CACHES and v is not None]
             for access in stage.accesses:
                 if access.writes or not writing:
                     low, high = (ends[task.tile % len(ends)] for ends in (access.low, access.high))

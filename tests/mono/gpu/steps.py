@@ -1,6 +1,6 @@
 """Recorded decode steps: of published models' shapes on the meta device, and of tiny checkpoints."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from itertools import groupby
 
 import numpy as np
@@ -12,6 +12,7 @@ from atomlike.models.loader.load import load_decoder
 from atomlike.models.registry import read_spec, text_config
 from atomlike.models.shard import Shard
 from atomlike.mono.gpu.lower import takes
+from atomlike.ops.batch import ReplayMetadata
 from atomlike.ops.ops import Ops
 from atomlike.ops.probes import CACHES
 from atomlike.ops.record import record
@@ -71,6 +72,16 @@ def published(name, rows, layers=None, tp=1, kv_dtype="bfloat16"):
     shard = Shard(harness.ThreadGroup.of(tp)[0])
     decoder = load_decoder(Checkpoint(spec=spec, dtype="bfloat16"), make_config(model=name), ops, shard)
     return record(ops, _decode_step(decoder, ops, rows, kv_dtype, spec.max_position_embeddings, 4)[0]).calls
+
+
+def replaying(call, rings=256, ring_len=24):
+    """A call of a published step as it is under ReplaySSM."""
+    if call.name not in ("conv", "delta"):
+        return call
+    recorded = (call.x,) if call.name == "conv" else (call.k, call.v, call.decay, call.beta)
+    records = call.out.new_empty(rings, ring_len, sum(x[0].numel() for x in recorded))
+    replay = ReplayMetadata(*(torch.empty_like(call.metadata.state_reads) for _ in fields(ReplayMetadata)))
+    return replace(call, metadata=replace(call.metadata, replay=replay), records=records)
 
 
 def segments(calls):

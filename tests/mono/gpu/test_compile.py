@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
+from atomlike.doctor.compile_kernels import sources
 from atomlike.errors import ConfigError
 from atomlike.mono.gpu import GpuRuntime, compile_ahead, dispatch
 from atomlike.mono.gpu.fences import missing_fence
@@ -16,7 +17,7 @@ from atomlike.mono.gpu.target import Target
 from atomlike.ops.ops import Ops
 from atomlike.ops.triton.cards import CARDS
 from atomlike.ops.triton.compiler import Binary
-from tests.mono.gpu.steps import published, segments
+from tests.mono.gpu.steps import published, replaying, segments
 from tests.support import op_cases
 from tests.support.targets import in_process_for
 from tests.support.tiers import EXHAUSTIVE, tiered
@@ -65,6 +66,22 @@ def _kimi_k3_layer(op):
 @pytest.mark.parametrize("op", ["delta", "experts"])
 def test_kimi_k3_layers_compile_for_mi355x(op):
     in_process_for("gfx950", _kimi_k3_layer, op)
+
+
+def _kimi_k3_replaying(rows):
+    calls = map(replaying, published("kimi-k3", rows, layers=2, tp=8))
+    *_, segment = (segment for segment in segments(calls) if "delta" in {call.name for call in segment})
+    [binary] = compile_ahead(segment, "gfx950")
+    check_binary(binary, "gfx950")
+    # The launched kernels too, which serve the steps that have a prefill chunk.
+    for use, source in sources([call for call in segment if call.name in ("conv", "delta")], "gfx950"):
+        assert source.compile().spills == 0, use
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", tiered((8, 64), (64,)))
+def test_kimi_k3_replays_without_spills(rows):
+    in_process_for("gfx950", _kimi_k3_replaying, rows)
 
 
 def _quantized_experts(format, arch):

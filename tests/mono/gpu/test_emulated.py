@@ -12,8 +12,8 @@ from atomlike.ops.select import make_ops
 from tests.mono.gpu.steps import TinyStep, poison
 from tests.support import op_cases
 from tests.support.checkpoints import FAMILIES
-from tests.support.devices import CUDA, GFX942_ONCE, cache_fp8, run_on
-from tests.support.tiers import DISTINCT_FAMILIES, tiered
+from tests.support.devices import CUDA, GFX942_ONCE, GFX950_ONCE, cache_fp8, run_on
+from tests.support.tiers import DISTINCT_FAMILIES, EXHAUSTIVE, tiered
 
 ROUNDING = 8 * torch.finfo(torch.bfloat16).eps  # of a row's length, after up to four layers
 
@@ -61,6 +61,14 @@ def _op(device, name):
 
     op_cases.check(name, resident, device, torch.bfloat16, fp8=cache_fp8(device))
     assert not runtime.failed()
+
+
+@pytest.mark.parametrize(
+    "name", ["conv-replay", "delta-replay", pytest.param("delta-replay_mixed_keyed", marks=EXHAUSTIVE)]
+)
+@pytest.mark.parametrize("device", [GFX950_ONCE, CUDA])
+def test_replay(device, name):
+    run_on(device, _op, name)
 
 
 # The families' tiny checkpoints have none of these formats.

@@ -61,7 +61,7 @@ def _staged_op(name, dtype=torch.float32):
 
 
 _HEAVY = ("attend", "delta", "experts")
-_SOME = ("attend-decode_window", "delta-drafts_keyed", "experts-shard", "experts-mxfp4")
+_SOME = ("attend-decode_window", "delta-drafts_keyed", "delta-replay", "experts-shard", "experts-mxfp4")
 
 
 @pytest.mark.parametrize("name", [name for name in RESIDENT if not name.startswith(_HEAVY) or name in _SOME])

@@ -15,6 +15,7 @@ from tests.support import op_cases
 from tests.support.devices import CUDA, GFX950, NEEDS_GPU, cache_fp8, run_on
 from tests.support.interpreter import interpreted
 from tests.support.op_cases import PAD, Maker
+from tests.support.tiers import EXHAUSTIVE
 
 # Enough compute units to be worth splitting for, so that both forms of a kernel are met.
 SPLITTING = replace(INTERPRETER, units=16, kv_span=128, logits=4096)
@@ -104,9 +105,35 @@ def as_captured(call):
     )
 
 
-@pytest.mark.parametrize("name", ["attend-drafts", "delta-drafts"])
+@pytest.mark.parametrize("name", ["attend-drafts", "delta-drafts", "delta-replay"])
 def test_loose_bounds_and_empty_sequences_change_nothing(on_device, name):
     on_device(agree, name, {}, as_captured)
+
+
+def run_once_already(call):
+    REFERENCE.kernels[type(call)](call)
+    call.out.fill_(math.nan)
+
+
+_LONGEST = {"sequences": ((75, 64, 70, 72), (3, 2, 1, None)), "ring_len": 69}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gfx950", marks=EXHAUSTIVE), CUDA])
+@pytest.mark.parametrize(
+    ("name", "keywords"),
+    [
+        ("conv-replay", _LONGEST),
+        ("conv-replay", {"sequences": op_cases.REPLAYING_MIXED, "conv_kernel_size": 2}),
+        pytest.param("delta-replay", _LONGEST, marks=EXHAUSTIVE),
+        # Several tiles share a head, and so its part of each record.
+        (
+            "delta-replay",
+            {"sequences": op_cases.REPLAYING[:2], "keyed": True, "bound": -5.0, "v_head_dim": 130},
+        ),
+    ],
+)
+def test_a_step_that_replays_can_be_redone(device, name, keywords):
+    run_on(device, agree, name, keywords, run_once_already)
 
 
 def break_the_second_sequence(call):
