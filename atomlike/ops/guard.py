@@ -143,7 +143,10 @@ def _outputs(call: Call) -> list[Tensor]:
     if isinstance(call, op.SelectExperts):  # the order of a row's choices does not matter
         ids, order = call.ids.sort()
         return [ids, call.weights.gather(1, order)]
-    return [output for name in call.writes if (output := getattr(call, name)) is not None]
+    outputs = {name: output for name in call.writes if (output := getattr(call, name)) is not None}
+    if "records" in outputs:  # they are copies of inputs, so their bytes must be equal
+        outputs["records"] = outputs["records"].view(torch.uint8)
+    return list(outputs.values())
 
 
 def _error(backend: Backend, probe: Call) -> float:

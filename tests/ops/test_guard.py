@@ -36,7 +36,10 @@ def names(ops, op):
     return [backend.name for backend in ops.choices[op]]
 
 
-@pytest.mark.parametrize("name", [*ONE_OF_EACH, "attend-decode_latent", "rope_write-fp8", "delta-prefill"])
+@pytest.mark.parametrize(
+    "name",
+    [*ONE_OF_EACH, "attend-decode_latent", "rope_write-fp8", "delta-prefill", "conv-replay", "delta-replay"],
+)
 def test_a_correct_kernel_stays_and_the_recorded_call_is_untouched(name):
     call, ops = op_cases.build(name), ops_with(CORRECT)
     [result] = guard(ops, [call], max_num_tokens=200)
@@ -69,6 +72,11 @@ def test_a_kernel_that_fails_is_replaced_for_its_op_alone(backend):
     assert (names(ops, calls.RMSNorm), names(ops, calls.Add)) == (["reference"], ["flawed", "reference"])
 
 
+def spoil_folds(call):
+    blocks = call.metadata.replay.fold_writes
+    call.cache[blocks[blocks >= 0]] = 0
+
+
 @pytest.mark.parametrize(
     ("name", "flaw"),
     [
@@ -78,6 +86,10 @@ def test_a_kernel_that_fails_is_replaced_for_its_op_alone(backend):
         ("attend-decode", lambda call: call.out.add_(0 * call.v_cache.sum())),  # reads past the end
         ("delta-decode", lambda call: call.cache[1].zero_()),
         ("rope_write-plain", lambda call: call.v_cache.mul_(1.1)),
+        ("delta-replay", lambda call: call.records[..., -1].mul_(1.001)),
+        ("delta-replay", lambda call: call.out.add_(0 * call.records.sum())),  # reads a stale record
+        ("delta-replay", lambda call: call.metadata.max_query_len > 16 and spoil_folds(call)),
+        ("conv-replay", lambda call: call.metadata.max_query_len == 1 and spoil_folds(call)),
     ],
 )
 def test_a_flaw_in_one_kind_of_step_or_in_a_cache_is_found(name, flaw):
@@ -85,6 +97,20 @@ def test_a_flaw_in_one_kind_of_step_or_in_a_cache_is_found(name, flaw):
     ops = ops_with(flawed(type(call), flaw))
     guard(ops, [call])
     assert names(ops, type(call)) == ["reference"]
+
+
+def guard_with_one_ring(name, ring_len):
+    from atomlike.ops.triton import TRITON
+
+    call = op_cases.build(name)
+    call.records = torch.zeros_like(call.records[:1, :ring_len])
+    [result] = guard(ops_with(TRITON), [call])
+    return list(result.errors), bool(call.records.any())
+
+
+@pytest.mark.parametrize(("name", "ring_len"), [("conv-replay", 1), ("delta-replay", 5)])
+def test_a_single_short_ring_is_enough_and_is_left_as_it_was(name, ring_len):
+    assert interpreted(guard_with_one_ring, name, ring_len) == (["triton"], False)
 
 
 def rounding_attention(dtype, splits=1):
