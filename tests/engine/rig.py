@@ -89,12 +89,15 @@ class Rig:
         )
         self.worker.lookahead = config.num_speculative_tokens
         self.core = EngineCore(config, self.info, SharedStats(), self.send, connector, proposer, early_t0)
-        self.loop = EngineLoop(self.core, self.worker, self, grammars, fresh_wait_s, multi_step_s)
+        self.start_loop(grammars, fresh_wait_s, multi_step_s)
+        if connector:
+            connector.worker = self.worker
+
+    def start_loop(self, *settings):
+        self.loop = EngineLoop(self.core, self.worker, self, *settings)
         self.answers = {}
         self._commands = []
         self._ids = itertools.count()
-        if connector:
-            connector.worker = self.worker
 
     def receive(self):
         commands, self._commands = self._commands, []

@@ -11,10 +11,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from atomlike import AsyncLLM, SamplingParams
 from atomlike.engine import loop
 from atomlike.engine.link import ParentLink
-from atomlike.engine.spec_decode.ngram import NgramProposer
 from atomlike.protocol import metrics
 from tests.engine.rig import Rig
 from tests.engine.simulation import SimulatedWorker, expected, groups
+from tests.engine.test_speculation import Wrong
 from tests.engine.test_transfers import PROMPT, pair, park
 from tests.support.checkpoints import tiny
 
@@ -151,3 +151,11 @@ def test_a_real_engine_gives_the_same_tokens_in_fewer_outputs(monkeypatch):
 
     monkeypatch.setenv("ATOMLIKE_MULTI_STEP_MS", "60000")
     asyncio.run(run())
+
+
+@pytest.mark.parametrize("settings", [{"proposer": Wrong(is_cheap=True)}, {"speculation": {"method": "mtp"}}])
+def test_a_server_that_speculates_runs_several_steps_once_its_drafts_fail(settings):
+    rig = Rig(groups("p"), **ON, **settings)
+    rig.worker.is_drafter_right = lambda position: False
+    rig.run(PROMPT[:5], max_tokens=100)
+    assert rig.metric(metrics.DRAFT_TOKENS) and len(rig.worker.plans) < 45

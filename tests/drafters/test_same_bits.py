@@ -1,0 +1,118 @@
+"""Drafts never change a token or a logprob, whether they are accepted or not."""
+
+import functools
+from unittest import mock
+
+import pytest
+
+from atomlike.engine.spec_decode.ngram import NgramProposer
+from atomlike.protocol import metrics
+from atomlike.protocol.plan import PLACEHOLDER_TOKEN
+from atomlike.protocol.token_ids import unpack_ids
+from tests.drafters.harness import NUM_DRAFTS, NUM_LEARNED, PROMPTS, RealRig, learned_drafter
+from tests.support.checkpoints import tiny
+from tests.worker.gpu.script import FakeGpu
+from tests.worker.gpu.test_gpu_model_runner import NoReading
+
+GREEDY = {"temperature": 0, "max_tokens": NUM_LEARNED + 8, "logprobs": 2}
+PAIRS = [("kimi_k3", "dspark_mla"), ("qwen3_next", "mtp"), ("qwen3", "eagle3")]
+
+
+@functools.cache
+def requests_and_answers(family):
+    plain = RealRig(tiny(family))
+    stop = plain.greedy(PROMPTS[1], 16)[-1]
+    requests = [
+        (PROMPTS[0], GREEDY),
+        (PROMPTS[1], GREEDY | {"temperature": 0.1, "seed": 4, "n": 2}),
+        (PROMPTS[1], GREEDY | {"stop_token_ids": [stop], "min_tokens": 15}),
+        (PROMPTS[1], GREEDY | {"stop_token_ids": [stop], "min_tokens": 16}),
+        (PROMPTS[0], GREEDY | {"frequency_penalty": 0.05}),
+        (PROMPTS[0] * 3, GREEDY | {"temperature": 1, "top_k": 5, "prompt_logprobs": 1}),
+    ]
+    return requests, plain.generate(*requests)
+
+
+def ran_ahead_of_rejected_drafts(rig):
+    return any(
+        any(output.num_rejected) and PLACEHOLDER_TOKEN in unpack_ids(following.token_ids)
+        for output, following in zip(rig.outputs, rig.plans[1:], strict=False)
+    )
+
+
+@pytest.mark.parametrize("overlapped", [False, True])
+@pytest.mark.parametrize(
+    ("family", "kind", "replay"), [*((*pair, "0") for pair in PAIRS), *((*pair, "1") for pair in PAIRS[:2])]
+)
+def test_a_drafter_changes_no_bit(family, kind, replay, overlapped):
+    (model, settings), (requests, wanted) = learned_drafter(family, kind), requests_and_answers(family)
+    env, fake_gpu = {"ATOMLIKE_ENABLE_REPLAYSSM": replay}, FakeGpu() if overlapped else None
+    rig = RealRig(model, env, fake_gpu, max_num_batched_tokens=32, **settings)
+    assert rig.generate(*requests) == wanted
+    assert [rig.generate(request)[0] for request in requests[:4]] == wanted[:4]  # now with prefix hits
+    accepted, drafted = rig.acceptance
+    assert 50 < accepted < drafted
+    assert ran_ahead_of_rejected_drafts(rig) == overlapped
+    assert any(plan.state_replays for plan in rig.plans) == (replay == "1")
+
+
+def test_preempted_sequences_draft_again_and_change_no_bit():
+    (model, settings), (requests, wanted) = learned_drafter(*PAIRS[0]), requests_and_answers(PAIRS[0][0])
+    rig = RealRig(model, {"ATOMLIKE_ENABLE_REPLAYSSM": "1"}, FakeGpu(), num_kv_blocks=26, **settings)
+    assert rig.generate(*requests) == wanted
+    assert rig.metric(metrics.PREEMPTIONS) and rig.acceptance[0] > 30
+
+
+def test_confidence_scheduling_changes_no_bit():
+    (model, settings), (requests, wanted) = learned_drafter(*PAIRS[0]), requests_and_answers(PAIRS[0][0])
+    rig = RealRig(model, fake_gpu=FakeGpu(), dspark_config={"confidence_schedule": True}, **settings)
+    assert rig.generate(*requests) == wanted and rig.acceptance[0]
+
+
+def test_replayssm_serves_a_proposer_too():
+    requests = [
+        (
+            [10 + i % 7 for i in range(45)],
+            GREEDY | {"temperature": 0.5, "logit_bias": dict.fromkeys([10, 11], 100)},
+        )
+    ]
+    env = {"ATOMLIKE_ENABLE_REPLAYSSM": "1"}
+    rig = RealRig(tiny("qwen3_next"), env, FakeGpu(), proposer=NgramProposer(), method="ngram")
+    assert rig.generate(*requests) == RealRig(tiny("qwen3_next")).generate(*requests)
+    assert 0 < rig.acceptance[0] < rig.acceptance[1] and any(plan.state_replays for plan in rig.plans)
+
+
+def test_steps_of_one_plan_keep_the_drafters_cache_up_to_date():
+    model, settings = learned_drafter("qwen3", "eagle3")
+    caches = []
+    for multi_step_s in (0, 1e6):
+        rig = RealRig(model, multi_step_s=multi_step_s, **settings)
+        with mock.patch.object(rig.core.speculator, "_limit", return_value=0):
+            rig.generate((PROMPTS[0], GREEDY | {"logprobs": None}))
+        assert any(output.num_steps > 1 for output in rig.outputs) == bool(multi_step_s)
+        caches.append(rig.runner.pools.caches[2, "k"][:14])
+    assert caches[0].equal(caches[1]) and caches[0].flatten(2).any(-1).all()
+
+
+@pytest.mark.parametrize(("family", "kind"), PAIRS[:2])
+def test_drafting_and_verifying_never_wait_for_the_device(family, kind):
+    model, settings = learned_drafter(family, kind)
+    rig = RealRig(model, fake_gpu=FakeGpu(), **settings)
+    submit = rig.runner.submit
+
+    def watched(plan):
+        with NoReading():
+            submit(plan)
+
+    rig.runner.submit = watched
+    rig.generate(*requests_and_answers(family)[0][:2])
+    assert ran_ahead_of_rejected_drafts(rig)
+
+
+@pytest.mark.parametrize("length", [1, 2.25, NUM_DRAFTS + 1])
+def test_forced_acceptance_gives_that_many_tokens_in_a_step(length):
+    model, settings = learned_drafter("qwen3", "eagle3")
+    rig = RealRig(model, spec_decode_acceptance_length=length, **settings)
+    assert len(rig.greedy(PROMPTS[0], 200)) == 200
+    assert 199 / (len(rig.plans) - 1) == pytest.approx(length, rel=0.05)
+    assert rig.acceptance[1] > 0.95 * NUM_DRAFTS * (len(rig.plans) - 2)

@@ -1,0 +1,86 @@
+"""Drafters in real servers: across ranks, behind prefill/decode pairs, under a grammar and through sleep."""
+
+import asyncio
+
+import pytest
+
+from atomlike import AsyncLLM, SamplingParams
+from tests.drafters.harness import NUM_LEARNED, PROMPTS, RealRig, learned_drafter
+from tests.support import pd
+from tests.support.checkpoints import tiny
+from tests.support.tiers import EXHAUSTIVE
+
+pytestmark = pytest.mark.slow
+# Forced acceptance is off, so the number of drafts follows the clock. These bounds hold for any number.
+ASKED = {"max_tokens": NUM_LEARNED, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+REPLAY = {"ATOMLIKE_ENABLE_REPLAYSSM": "1"}
+
+
+def flags(settings):
+    return [word for name, value in settings.items() for word in (f"--{name}", value)]
+
+
+def answers(service):
+    replies = [service.json("/v1/completions", ASKED | {"prompt": prompt}) for prompt in PROMPTS]
+    return [reply["choices"][0]["token_ids"] for reply in replies]
+
+
+def plain_answers(family):
+    rig = RealRig(tiny(family))
+    return [rig.greedy(prompt, NUM_LEARNED) for prompt in PROMPTS]
+
+
+def acceptance_rate(service):
+    return service.metric("spec_accepted_tokens_total") / service.metric("spec_draft_tokens_total")
+
+
+def test_kimi_k3_with_dspark_from_pp2_to_tp2_dcp2_over_mooncake():
+    """The drafter knows these answers only by the prompts' hidden states, so its cache has arrived."""
+    model, settings = learned_drafter("kimi_k3", "dspark_mla")
+    prefill_flags = ["-pp", 2, "--max-num-batched-tokens", 8, *flags(settings)]
+    decode_flags = ["-tp", 2, "-dcp", 2, "--block-size", 4, *flags(settings)]
+    with pd.deployment(model, "mooncake", prefill_flags, decode_flags, pd.ALL_ON | REPLAY) as servers:
+        prefill, decode, front = servers
+        assert answers(front) == plain_answers("kimi_k3")
+        pd.assert_only_decoded(decode, mono=False)
+        assert acceptance_rate(decode) > 0.4
+        assert answers(prefill) == plain_answers("kimi_k3") and acceptance_rate(prefill) > 0.4
+        pd.wait_for_idle(prefill, decode)
+
+
+@pytest.mark.parametrize("drafting", ["decode", pytest.param("prefill", marks=EXHAUSTIVE)])
+def test_a_pair_that_disagrees_on_its_drafter_still_answers(drafting):
+    model, settings = learned_drafter("qwen3_next", "mtp")
+    sides = [flags(settings) if side == drafting else [] for side in ("prefill", "decode")]
+    with pd.deployment(model, "shm", *sides, pd.ALL_ON) as (_, decode, front):
+        assert answers(front) == plain_answers("qwen3_next")
+        pd.assert_only_decoded(decode)
+        assert bool(decode.metric("spec_draft_tokens_total")) == (drafting == "decode")
+
+
+def test_a_drafter_follows_a_grammar_and_survives_sleep():
+    model, settings = learned_drafter("qwen3", "eagle3")
+    params = SamplingParams(max_tokens=NUM_LEARNED, temperature=0, ignore_eos=True, logprobs=1)
+
+    async def generate(llm, **structure):
+        deltas = [delta async for delta in llm.generate(PROMPTS[0], params, **structure)]
+        return [pair for delta in deltas for pair in zip(delta.token_ids, delta.logprobs or (), strict=True)]
+
+    async def run(**settings):
+        async with AsyncLLM(model, threads=1, **settings) as llm:
+            results = [await generate(llm, regex=regex) for regex in (r"(.|\n)*", "([ab]{3},){8}")]
+            await llm.sleep(2)
+            await llm.wake_up()
+            await llm.update_weights(str(model))
+            before = accepted(llm)
+            return [*results, await generate(llm)], accepted(llm) - before
+
+    def accepted(llm):
+        lines = llm.metrics().splitlines()
+        return sum(float(x.split()[-1]) for x in lines if x.startswith("atomlike:spec_accepted_tokens_total"))
+
+    async def both():
+        return await asyncio.gather(run(), run(**settings))
+
+    (plain, _), (drafted, accepted_after_sleep) = asyncio.run(both())
+    assert drafted == plain and accepted_after_sleep > 0
