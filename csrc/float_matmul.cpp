@@ -2,6 +2,10 @@
 #include "decoders.h"
 #include "tiling.h"
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+#include "four_rows_avx2.h"
+#endif
+
 namespace atomlike {
 namespace {
 
@@ -76,6 +80,17 @@ struct InPlace : FloatKernel<D, std::conditional_t<D::kOnlyLoads, FullShapes, Fe
 template <>
 struct InPlace<Packed12> : FloatKernel<Packed12, TileShapes<18, 6, 8>> {
   static constexpr int kRows = 16;
+};
+#elif defined(__AVX2__)
+template <>
+struct InPlace<Packed12> : FloatKernel<Packed12, FewRowShapes> {
+  static constexpr int kRows = kFewRows;
+
+  template <int kRows, int kPanels>
+  static void tile(const Product& p, int row, int panel, int spacing, const Prefetch& wanted) {
+    if (kRows == 4 && p.weight.k % kBlockColumns == 0) return four_rows_tile(p, row, panel, wanted);
+    FloatKernel::tile<kRows, kPanels>(p, row, panel, spacing, wanted);
+  }
 };
 #endif
 
