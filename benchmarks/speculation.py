@@ -1,17 +1,24 @@
 """Decode rate with speculation against without, on one stream. Fails if the tokens differ.
 
-python benchmarks/speculation.py ngram
-python benchmarks/speculation.py draft
+python -m benchmarks.speculation ngram
+python -m benchmarks.speculation draft
+python -m benchmarks.speculation eagle3
+python -m benchmarks.speculation dspark --drafts 2 --acceptance-length 3
+
+MTP, EAGLE3 and DSpark get random weights. So they have nothing to predict, unless acceptance is forced.
 """
 
 import argparse
 import asyncio
 import contextlib
+import tempfile
 import time
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 from atomlike import AsyncLLM, SamplingParams
+from benchmarks.random_drafters import settings_for
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 CODE = '''def merge(left, right):
@@ -49,41 +56,57 @@ async def decode(llm: AsyncLLM, prompt: str, params: SamplingParams) -> tuple[li
     return tokens, (len(tokens) - early) / (time.perf_counter() - began)
 
 
-async def one_round(model: str, tokens: int, swap: bool, **speculation: Any) -> dict[str, float]:
+async def one_round(
+    args: argparse.Namespace,
+    tasks: list[str],
+    common: dict[str, Any],
+    speculation: dict[str, Any],
+    swap: bool,
+) -> dict[str, float]:
     """Return each task's ratio. Each round has new engines, as one process can stay faster than another."""
     async with contextlib.AsyncExitStack() as stack:
         engines = {
             drafts: await stack.enter_async_context(
-                AsyncLLM(model, enable_prefix_caching=False, **(speculation if drafts else {}))
+                AsyncLLM(enable_prefix_caching=False, **common, **(speculation if drafts else {}))
             )
             for drafts in (swap, not swap)
         }
         ratios = {}
-        for name, (prompt, settings) in TASKS.items():
-            params = SamplingParams(max_tokens=tokens, ignore_eos=True, **settings)
+        for name in tasks:
+            prompt, settings = TASKS[name]
+            params = SamplingParams(max_tokens=args.tokens, ignore_eos=True, **settings)
             runs = {drafts: await decode(llm, prompt, params) for drafts, llm in engines.items()}
             (wanted, off), (ids, on) = runs[False], runs[True]
-            if ids != wanted:
+            if ids != wanted and not args.acceptance_length:
                 raise SystemExit(f"{name}: speculation changed the tokens")
             ratios[name] = on / off
         return ratios
 
 
-async def main(method: str, tokens: int, rounds: int) -> None:
-    model, drafter = (LARGE, SMALL) if method == "draft" else (SMALL, None)
+async def main(args: argparse.Namespace, folder: Path) -> None:
+    model, tasks = SMALL if args.method == "ngram" else LARGE, list(TASKS)
+    common: dict[str, Any] = {}
+    speculation: dict[str, Any] = {"draft_model": SMALL} if args.method == "draft" else {}
+    if args.method not in ("ngram", "draft"):
+        (common, speculation), tasks = settings_for(args.method, model, folder), ["prose"]
+    common["model"] = model
+    speculation |= {"method": args.method, "num_speculative_tokens": args.drafts}
+    speculation["spec_decode_acceptance_length"] = args.acceptance_length
     results = [
-        await one_round(model, tokens, bool(turn % 2), method=method, draft_model=drafter)
-        for turn in range(rounds)
+        await one_round(args, tasks, common, speculation, bool(turn % 2)) for turn in range(args.rounds)
     ]
-    for name in TASKS:
+    for name in tasks:
         ratios = sorted(result[name] for result in results)
-        print(f"{model}, {method}, {name}: {median(ratios):.2f}x, from {ratios[0]:.2f} to {ratios[-1]:.2f}")
+        figures = f"{median(ratios):.3f}x, from {ratios[0]:.2f} to {ratios[-1]:.2f}"
+        print(f"{model}, {args.method}, {name}: {figures}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("method", choices=["ngram", "draft"])
+    parser.add_argument("method", choices=["ngram", "draft", "mtp", "eagle3", "dspark"])
+    parser.add_argument("--drafts", type=int, default=5, help="--num-speculative-tokens")
+    parser.add_argument("--acceptance-length", type=float, help="--spec-decode-acceptance-length")
     parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument("--rounds", type=int, default=10, help="the median of this many counts")
-    args = parser.parse_args()
-    asyncio.run(main(args.method, args.tokens, args.rounds))
+    with tempfile.TemporaryDirectory() as temporary:
+        asyncio.run(main(parser.parse_args(), Path(temporary)))
