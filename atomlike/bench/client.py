@@ -63,7 +63,7 @@ class _Chunk(Struct):
     error: Any = None
 
 
-class _ServerInfo(Struct):
+class _ForcedAcceptance(Struct):
     forced_acceptance_length: float | None = None
 
 
@@ -106,7 +106,9 @@ class Client:
         timeout = aiohttp.ClientTimeout(total=_SERVER_INFO_LIMIT_S)
         try:
             async with self._session.get(self.base_url + "/server_info", timeout=timeout) as reply:
-                return msgspec.json.decode(await reply.read(), type=_ServerInfo).forced_acceptance_length
+                return msgspec.json.decode(
+                    await reply.read(), type=_ForcedAcceptance
+                ).forced_acceptance_length
         except (aiohttp.ClientError, OSError, msgspec.DecodeError, UnicodeError):
             return None
 

@@ -231,9 +231,8 @@ class EngineCore:
     ) -> None:
         """Commit the batch's sequence `i`, whose part of the sampled tokens begins at `first`."""
         sequence, num_samples = batch.sequences[i], batch.num_samples[i]
-        start = (
-            sequence.num_computed_tokens
-        )  # the plan's own start may have counted drafts that were rejected
+        # The plan's own start position may have counted on drafts that have since been rejected.
+        start = sequence.num_computed_tokens
         token_ids = output.sampled_token_ids[first : first + num_samples * output.num_steps]
         seq_group, end = sequence.seq_group, start + batch.query_lens[i] * output.num_steps
         if num_samples > 1:

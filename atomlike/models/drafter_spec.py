@@ -42,9 +42,9 @@ class DrafterSpec:
     has_embedding: bool = False
     has_head: bool = False
     normalizes_taps: bool = False  # each by itself, before the projection
-    # For EAGLE3.
-    norm_before_residual: bool = False
+    # For MTP and EAGLE3.
     norm_output: bool = True  # whether a later pass reads the one before it after its final norm
+    norm_before_residual: bool = False
     # For DSpark.
     mask_token_id: int = 0
     markov_rank: int = 0
@@ -135,7 +135,7 @@ def _mtp(fields: ConfigFields, target: ModelSpec) -> DrafterSpec:
 def _eagle3(fields: ConfigFields, target: ModelSpec) -> DrafterSpec:
     fields = _flattened(fields, "eagle_config")
     named = " ".join(fields.items("architectures", str)).lower()
-    if "dspark" in named or not ("eagle3" in named or fields.get("draft_vocab_size")):
+    if not named or "dspark" in named or not ("eagle3" in named or fields.get("draft_vocab_size")):
         fields.refuse("architectures", "an EAGLE3 drafter, such as LlamaForCausalLMEagle3")
     fields.one_of("num_hidden_layers", 1)
     for key in ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm"):

@@ -30,7 +30,7 @@ class CacheKind(Struct, frozen=True, order=True):
     window: int = 0
 
 
-class CachePart(Struct, frozen=True, kw_only=True):
+class CachePart(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """An array that one layer has in every block, such as its keys. It is a dense [rows, heads, width].
 
     P/D peers exchange this and `PoolLayout`, so their field names are part of the layout version.

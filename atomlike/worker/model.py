@@ -62,8 +62,9 @@ class LoadedModel:
             self.drafter = load_drafter(stored_drafter, self.decoder, config, self.ops, self.shard)
             self.decoder, weight_bytes = self.drafter.target, weight_bytes + self.drafter.weight_bytes
             self.cache_parts += self.drafter.cache_parts(config.block_size, self.kv_cache_dtype)
-        # With ReplaySSM: the size of one token's records, by their keys among the caches.
-        self.record_widths = self.decoder.record_widths() if envs.ENABLE_REPLAYSSM.get() else {}
+        # The model of --method draft has no draft model of its own. It keeps a state for each of its drafts.
+        replays = envs.ENABLE_REPLAYSSM.get() and (config.method != "draft" or config.draft_model)
+        self.record_widths = self.decoder.record_widths() if replays else {}
         if native:
             placed = chain.from_iterable(self.decoder.weights.values())
             tune_prefetch(native, (each for each in placed if isinstance(each, Weight)))

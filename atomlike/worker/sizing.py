@@ -28,8 +28,6 @@ _MAX_SLOTS = 1 << 31  # `slot_mapping` is int32
 _MAX_LARGE_BLOCKS_PER_PAGE = 8
 _SMALL_PADDING = 1 / 16
 _BLOCKS_PER_SNAPSHOT = 16  # the cache takes no more memory than it needs for snapshots this close together
-# A ring of ReplaySSM records holds this many full steps: two in flight, and two that wait to be folded in.
-_STEPS_PER_RING = 4
 logger = logging.getLogger(__name__)
 
 
@@ -65,9 +63,19 @@ def intermediates_held(received: int, sent: int) -> int:
     return 2 * received + SEND_BUFFERS * sent
 
 
-def num_records(config: EngineConfig) -> int:
-    """The length of a ring of ReplaySSM records. Without drafts there is nothing to save, so it is 0."""
-    return _STEPS_PER_RING * (1 + config.num_speculative_tokens) if config.method else 0
+def num_records(config: EngineConfig, depth: int) -> int:
+    """The length of a ring of ReplaySSM records. Without drafts there is nothing to save, so it is 0.
+
+    The ring holds the steps in flight, as many again that are being folded in, and two more, because a fold
+    that stops at a block boundary leaves some behind.
+    """
+    num_steps = 2 * _decodes_in_flight(config, depth) + 2
+    return num_steps * (1 + config.num_speculative_tokens) if config.method else 0
+
+
+def _decodes_in_flight(config: EngineConfig, depth: int) -> int:
+    """Of one sequence. In a pipeline, its next step waits for its token."""
+    return depth if config.pipeline_parallel_size == 1 else 1
 
 
 def part_offsets(parts: Iterable[CachePart]) -> list[int]:
@@ -180,7 +188,10 @@ class _Budget:
         self._context_blocks = -(-max_model_len // self.block_tokens)
         self._step_blocks = depth * (max_num_batched_tokens // self.block_tokens + 1)
         drafts = config.num_speculative_tokens if config.method else 0
-        self._num_records = num_records(config) if any(rank.record_bytes for rank in ranks) else 0
+        drafts *= (
+            _decodes_in_flight(config, depth) if config.has_drafter else 1
+        )  # a proposer's do not overlap
+        self._num_records = num_records(config, depth) if any(rank.record_bytes for rank in ranks) else 0
         # A sequence has its committed state, a snapshot for the prefix cache, and the states being written.
         # With ReplaySSM it writes one state at a time, and the committed one doubles as its snapshot.
         self._states_per_seq = 2 if self._num_records else 2 + depth + drafts

@@ -83,7 +83,7 @@ def test_the_plan_counts_the_drafter_and_shows_what_replayssm_saves():
     pool, larger = (each.pool_bytes(rank, recurrent=True) for each in (fit, without))
     assert larger >= 4 * pool
     # A sequence has two states, and records of a key, a decay and an update for 12 heads in 69 layers.
-    assert pool / fit.sizes.max_num_seqs >= 2 * 414 * 2**20 / 8 + 32 * 69 * 3 * 12 * 128 * 2
+    assert pool / fit.sizes.max_num_seqs >= 2 * 414 * 2**20 / 8 + 48 * 69 * 3 * 12 * 128 * 2
     for each in fit, without:  # Neither may plan more memory than there is.
         cache = sum(each.pool_bytes(rank, recurrent=recurrent) for recurrent in (False, True))
         assert cache + rank.footprint.weight_bytes + each.working_bytes <= 0.93 * each.memory

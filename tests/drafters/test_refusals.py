@@ -42,6 +42,7 @@ def altered(tmp_path, family, kind, config=None, tensors=None):
         ("qwen3", "dspark_gqa", "architectures", ["Qwen3ForCausalLM"]),
         ("llama", "eagle3", "draft_vocab_size", 32000),
         ("llama", "eagle3", "num_hidden_layers", 2),
+        ("llama", "eagle3", "architectures", []),
         ("llama", "eagle3", "norm_before_fc", True),
         ("qwen3", "eagle3_speculators", "eagle_aux_hidden_state_layer_ids", [2, 16, 29]),
     ],

@@ -5,7 +5,10 @@ from unittest import mock
 
 import pytest
 
+from atomlike.config import make_config
+from atomlike.engine.spec_decode.draft_model import draft_config
 from atomlike.engine.spec_decode.ngram import NgramProposer
+from atomlike.executor.uniproc import UniProcExecutor
 from atomlike.protocol import metrics
 from atomlike.protocol.plan import PLACEHOLDER_TOKEN
 from atomlike.protocol.token_ids import unpack_ids
@@ -116,3 +119,23 @@ def test_forced_acceptance_gives_that_many_tokens_in_a_step(length):
     assert len(rig.greedy(PROMPTS[0], 200)) == 200
     assert 199 / (len(rig.plans) - 1) == pytest.approx(length, rel=0.05)
     assert rig.acceptance[1] > 0.95 * NUM_DRAFTS * (len(rig.plans) - 2)
+
+
+@pytest.mark.parametrize("replay", ["0", "1"])
+def test_recurrent_memory_has_room_for_all_the_drafts_of_overlapped_steps(replay):
+    model, settings = learned_drafter(*PAIRS[0])
+    settings = settings | {
+        "spec_decode_acceptance_length": NUM_DRAFTS + 1,
+        "block_size": 16,
+        "num_kv_blocks": 64,
+    }
+    rig = RealRig(model, {"ATOMLIKE_ENABLE_REPLAYSSM": replay}, FakeGpu(), **settings)
+    rig.generate(*[(PROMPTS[0], {"max_tokens": 101, "seed": seed}) for seed in range(8)])
+    assert rig.acceptance == (8 * 25 * NUM_DRAFTS,) * 2
+
+
+def test_a_recurrent_draft_model_keeps_its_states_under_replayssm():
+    config = make_config(model="target", method="draft", draft_model=tiny("qwen3_next"), num_kv_blocks=16)
+    with mock.patch.dict("os.environ", ATOMLIKE_ENABLE_REPLAYSSM="1"):
+        groups = UniProcExecutor(draft_config(config)).info.groups
+    assert (groups[-1].num_records, groups[-1].states_per_sequence) == (0, 8)

@@ -68,6 +68,15 @@ def test_a_drafter_that_is_never_right_costs_little_and_is_tried_again():
     assert rig.metric(metrics.ACCEPTED_TOKENS) > 50
 
 
+def test_decodes_draft_beside_a_long_prefill():
+    rig = Rig(groups("p", 400), speculation=MTP)
+    short = rig.add(PROMPT, max_tokens=40)
+    rig.add(PROMPT * 100)
+    rig.run_until_idle()
+    rig.check(short)
+    assert sum(bool(plan.num_drafts) and 0 in plan.num_samples for plan in rig.worker.plans) > 5
+
+
 def test_confidence_leaves_out_the_drafts_that_will_fail():
     rates = []
     for schedule in (False, True):

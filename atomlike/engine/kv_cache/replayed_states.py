@@ -50,10 +50,12 @@ class ReplayedStates(StateBlocks):
 
     def commit(self, num_computed_tokens: int, end: int, tokens: SequenceTokens | None) -> int:
         # While a prompt's chunks are in flight, the step that has come back is one of those.
-        if self._replays and not self._writes and (replay := self._replays.popleft()).fold_block >= 0:
-            self._writes.append((replay.fold_len, replay.fold_block))
-            super().commit(replay.fold_len, replay.fold_len, tokens)
-            self._state_len = replay.fold_len
+        if self._replays and not self._writes:
+            replay = self._replays.popleft()
+            if replay.fold_block >= 0:
+                self._writes.append((replay.fold_len, replay.fold_block))
+                super().commit(replay.fold_len, replay.fold_len, tokens)
+                self._state_len = replay.fold_len
         return super().commit(num_computed_tokens, end, tokens)
 
     def blocks_in_flight(self) -> list[int]:

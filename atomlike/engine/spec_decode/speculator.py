@@ -28,6 +28,8 @@ class Speculator(ABC):
         self._acceptance: dict[Sequence, Acceptance] = {}
         self._timings: dict[int, StepTiming] = {}  # by the batch size's power of two
         self._last_commit_at = 0.0
+        self._is_prefilling = False  # whether the newest batch has prompt tokens
+        self._spare_states = 0  # for drafts, before the newest batch took any
         self._luck = random.Random(0)
 
     def schedule(self) -> ScheduledBatch | None:
@@ -39,10 +41,11 @@ class Speculator(ABC):
             for s in scheduler.running
             if s.prefill_end <= s.num_planned_tokens and (s.can_run_ahead or not s.num_plans_in_flight)
         ]
+        self._spare_states = scheduler.num_spare_states(len(decoding))
         waiting = {s for s in decoding if s.num_plans_in_flight and self._is_near_min_tokens(s)}
         waiting.update(self._propose(decoding) if decoding else ())
         if batch := scheduler.schedule(waiting):
-            batch.started_at = started_at
+            batch.started_at, self._is_prefilling = started_at, batch.num_prefill_tokens > 0
             self._complete(batch)
         return batch
 
@@ -89,10 +92,11 @@ class Speculator(ABC):
 
     def _limit(self, num_sequences: int, max_tokens: int) -> int:
         """The most drafts for each sequence. They take no row or state block that a sequence needs."""
-        if self._timing(num_sequences).needs_plain_step and not self._forced_length:
+        # A step with prompt tokens cannot show the time of a plain one, so it is not kept free of drafts.
+        if self._timing(num_sequences).needs_plain_step and not (self._forced_length or self._is_prefilling):
             return 0
-        spare_states = self._scheduler.num_spare_states(num_sequences)
-        return max(min(self._max_drafts, max_tokens // num_sequences - 1, spare_states // num_sequences), 0)
+        by_states = self._spare_states // num_sequences
+        return max(min(self._max_drafts, max_tokens // num_sequences - 1, by_states), 0)
 
     def _is_near_min_tokens(self, sequence: Sequence) -> bool:
         """Whether the drafts in flight decide which rows of its next step have the stop tokens masked."""

@@ -64,7 +64,7 @@ class GpuModelRunner(ModelRunner):
         config, num_tokens = self.config, self.max_num_batched_tokens
         block_tokens = config.block_size * config.decode_context_parallel_size
         kinds = sorted({part.kind for part in self.model.cache_parts})
-        records = num_records(config) if self.model.record_widths else 0
+        records = num_records(config, self.depth) if self.model.record_widths else 0
         groups = tuple(
             CacheGroup(kind=kind, blocks=1, block_tokens=block_tokens, num_records=records) for kind in kinds
         )
