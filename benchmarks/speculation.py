@@ -58,7 +58,6 @@ async def decode(llm: AsyncLLM, prompt: str, params: SamplingParams) -> tuple[li
 
 async def one_round(
     args: argparse.Namespace,
-    tasks: list[str],
     common: dict[str, Any],
     speculation: dict[str, Any],
     swap: bool,
@@ -72,8 +71,7 @@ async def one_round(
             for drafts in (swap, not swap)
         }
         ratios = {}
-        for name in tasks:
-            prompt, settings = TASKS[name]
+        for name, (prompt, settings) in TASKS.items():
             params = SamplingParams(max_tokens=args.tokens, ignore_eos=True, **settings)
             runs = {drafts: await decode(llm, prompt, params) for drafts, llm in engines.items()}
             (wanted, off), (ids, on) = runs[False], runs[True]
@@ -84,18 +82,16 @@ async def one_round(
 
 
 async def main(args: argparse.Namespace, folder: Path) -> None:
-    model, tasks = SMALL if args.method == "ngram" else LARGE, list(TASKS)
+    model = SMALL if args.method == "ngram" else LARGE
     common: dict[str, Any] = {}
     speculation: dict[str, Any] = {"draft_model": SMALL} if args.method == "draft" else {}
     if args.method not in ("ngram", "draft"):
-        (common, speculation), tasks = settings_for(args.method, model, folder), ["prose"]
+        common, speculation = settings_for(args.method, model, folder)
     common["model"] = model
     speculation |= {"method": args.method, "num_speculative_tokens": args.drafts}
     speculation["spec_decode_acceptance_length"] = args.acceptance_length
-    results = [
-        await one_round(args, tasks, common, speculation, bool(turn % 2)) for turn in range(args.rounds)
-    ]
-    for name in tasks:
+    results = [await one_round(args, common, speculation, bool(turn % 2)) for turn in range(args.rounds)]
+    for name in TASKS:
         ratios = sorted(result[name] for result in results)
         figures = f"{median(ratios):.3f}x, from {ratios[0]:.2f} to {ratios[-1]:.2f}"
         print(f"{model}, {args.method}, {name}: {figures}")

@@ -327,6 +327,7 @@ class SimulatedWorker:
             if group.kind.name != "recurrent":
                 memory[self._slot(g, req_pool_idx, position)] = value
             elif index in plan.state_replays:
+                assert position - plan.state_replays[index].state_len < group.num_records
                 self.records[req_pool_idx, position % group.num_records] = position, before, value
             else:
                 memory.update({(block, 0): value for at, block in plan.state_writes if at == row})

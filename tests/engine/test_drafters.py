@@ -53,6 +53,14 @@ def test_with_replayssm_two_state_blocks_serve_any_number_of_drafts():
     assert max(count for plan in rig.worker.plans for count in plan.num_drafts.values()) == 5
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("num_records", [2, 5, 9])
+def test_a_short_ring_shortens_the_drafts_and_is_never_overrun(num_records, depth):
+    rig = Rig(with_records(groups("pr"), num_records), depth=depth, speculation=MTP)
+    rig.run(PROMPT, max_tokens=150)
+    assert all(count < num_records for plan in rig.worker.plans for count in plan.num_drafts.values())
+
+
 def test_with_replayssm_the_next_turn_resumes_within_the_output():
     rig = Rig(with_records(groups("pr"), 24), depth=2, speculation=MTP)
     first = rig.run(PROMPT, max_tokens=60)

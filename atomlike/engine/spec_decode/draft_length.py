@@ -8,7 +8,7 @@ from operator import mul
 
 _INITIAL_RATE = 0.7
 _ACCEPTANCE_DECAY = 0.9  # the weight that a sequence's earlier results keep at each new one
-_TIMING_WEIGHT = 0.2  # the weight of each new timing
+_TIMING_WEIGHT = 0.2  # the weight of each new timing, once there have been a few
 # After a slow spell the cost may be so high that nothing is drafted, and then it is never measured again.
 # So each step without drafts moves it this share of the way back to its initial value.
 _COST_DECAY = 0.002
@@ -19,6 +19,7 @@ _MIN_COST, _MAX_COST = 0.03, 0.8
 _COST_MARGIN = 1.1  # near break-even, a noisy acceptance rate loses more than it wins
 # A sequence that has stopped drafting tries one draft after this many tokens, and then ever more rarely.
 _FIRST_RETRY_GAP, _RETRY_BACKOFF, _LONGEST_RETRY_GAP = 8, 4, 256
+_RETRY_SHARE = 0.01  # it waits longer, if a retry would take more than this share of the time
 _ACCEPTED_TO_EARN_RETRY = 4  # with this many recently accepted drafts, the gap starts again from the first
 
 
@@ -71,7 +72,7 @@ class Acceptance:
         if length := self.length(cost, limit):
             self._retry_at = 0
             return length
-        self._retry_at = self._retry_at or num_tokens + self._retry_gap
+        self._retry_at = self._retry_at or num_tokens + max(self._retry_gap, int(cost / _RETRY_SHARE))
         return int(num_tokens >= self._retry_at)
 
     def spend_retry(self, is_last: bool) -> None:
@@ -90,6 +91,7 @@ class StepTiming:
     cost: float
     plain_s: float = 0.0  # per sequence, in a step with no drafts
     steps_since_plain: int = _STEPS_PER_BASELINE
+    num_costs: int = 1  # that have been averaged, the initial one included
 
     @property
     def needs_plain_step(self) -> bool:
@@ -105,5 +107,6 @@ class StepTiming:
             self.cost += _COST_DECAY * (min(self.initial_cost, self.cost) - self.cost)
         elif self.plain_s:
             cost = min(max((seconds / self.plain_s - num_sequences) / num_drafts, _MIN_COST), _MAX_COST)
-            self.cost += _TIMING_WEIGHT * (cost - self.cost)
+            self.num_costs += 1
+            self.cost += max(_TIMING_WEIGHT, 1 / self.num_costs) * (cost - self.cost)
             self.steps_since_plain += 1

@@ -28,7 +28,7 @@ class Speculator(ABC):
         self._acceptance: dict[Sequence, Acceptance] = {}
         self._timings: dict[int, StepTiming] = {}  # by the batch size's power of two
         self._last_commit_at = 0.0
-        self._is_prefilling = False  # whether the newest batch has prompt tokens
+        self._is_prefilling = False  # whether the newest batch has prompt tokens, while others decode
         self._spare_states = 0  # for drafts, before the newest batch took any
         self._luck = random.Random(0)
 
@@ -45,7 +45,7 @@ class Speculator(ABC):
         waiting = {s for s in decoding if s.num_plans_in_flight and self._is_near_min_tokens(s)}
         waiting.update(self._propose(decoding) if decoding else ())
         if batch := scheduler.schedule(waiting):
-            batch.started_at, self._is_prefilling = started_at, batch.num_prefill_tokens > 0
+            batch.started_at, self._is_prefilling = started_at, bool(batch.num_prefill_tokens and decoding)
             self._complete(batch)
         return batch
 
