@@ -76,6 +76,15 @@ def test_a_drafter_that_is_never_right_costs_little_and_is_tried_again():
     assert rig.metric(metrics.ACCEPTED_TOKENS) > 50
 
 
+def test_new_sequences_waste_fewer_drafts_once_a_drafter_has_failed_on_others():
+    rig, wasted = Rig(groups("p", 200), speculation=MTP), []
+    rig.worker.is_drafter_right = lambda position: False
+    for seed in range(4):
+        rig.run(PROMPT, max_tokens=40, seed=seed)
+        wasted.append(rig.metric(metrics.DRAFT_TOKENS) - sum(wasted))
+    assert 0 < wasted[-1] < wasted[0] / 2
+
+
 def test_decodes_draft_beside_a_long_prefill():
     rig = Rig(groups("p", 400), speculation=MTP)
     short = rig.add(PROMPT, max_tokens=40)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
 
-_INITIAL_RATE = 0.7
+USUAL_RATE = 0.7  # of acceptance, until something is known
 _ACCEPTANCE_DECAY = 0.9  # the weight that a sequence's earlier results keep at each new one
 _TIMING_WEIGHT = 0.2  # the weight of each new timing, once there have been a few
 # After a slow spell the cost may be so high that nothing is drafted, and then it is never measured again.
@@ -48,15 +48,24 @@ def confident_lengths(confidences: Sequence[Sequence[float]], cost: float) -> li
 class Acceptance:
     """How one sequence's recent drafts have fared."""
 
-    def __init__(self, temperature: float, num_tokens: int) -> None:
+    def __init__(self, temperature: float, num_tokens: int, rate: float = USUAL_RATE) -> None:
         # These two counts decay. Above a temperature of 1, the likeliest token is soon unlikely.
-        self._drafted = 2.0
-        self._accepted = self._drafted * _INITIAL_RATE / max(temperature, 1) ** 2
+        self._initial_rate = rate / max(temperature, 1) ** 2
+        self._accepted, self._drafted = 2 * self._initial_rate, 2.0
         self._max_length = 1  # it grows with each accepted draft, so that a poor drafter wastes little
         self._retry_gap, self._retry_at = _FIRST_RETRY_GAP, 0
         self.unverified: tuple[int, int] | None = None  # (index in the output, token) of a draft not run
         # The sequence's `num_tokens` just after drafts were last verified, and last accepted.
         self.verified_at, self.accepted_at = 0, num_tokens
+
+    @property
+    def rate(self) -> float:
+        return self._accepted / self._drafted
+
+    def record_step(self, num_drafted: int, num_accepted: int) -> None:
+        """The drafts after the first rejected one say nothing, because they followed a wrong token."""
+        for accepted in [True] * num_accepted + [False] * (num_accepted < num_drafted):
+            self.record(accepted)
 
     def record(self, accepted: bool) -> None:
         self._accepted = self._accepted * _ACCEPTANCE_DECAY + accepted
@@ -66,19 +75,25 @@ class Acceptance:
             self._retry_gap = _FIRST_RETRY_GAP
 
     def length(self, cost: float, limit: int) -> int:
-        return best_length(self._accepted / self._drafted, cost * _COST_MARGIN, min(limit, self._max_length))
+        return best_length(self.rate, cost * _COST_MARGIN, min(limit, self._max_length))
 
-    def length_or_retry(self, cost: float, limit: int, num_tokens: int) -> int:
+    def length_or_retry(self, cost: float, limit: int, num_tokens: int, catches_up: bool = False) -> int:
+        """With `catches_up`, a retry must first compute all the tokens since the last draft. So it comes
+        soon, and only if a new sequence would draft."""
         if length := self.length(cost, limit):
             self._retry_at = 0
             return length
-        self._retry_at = self._retry_at or num_tokens + max(self._retry_gap, int(cost / _RETRY_SHARE))
+        if catches_up and not best_length(self._initial_rate, cost * _COST_MARGIN, 1):
+            self._retry_at = 0
+            return 0
+        gap = self._retry_gap if catches_up else max(self._retry_gap, int(cost / _RETRY_SHARE))
+        self._retry_at = self._retry_at or num_tokens + gap
         return int(num_tokens >= self._retry_at)
 
     def spend_retry(self, is_last: bool) -> None:
         """Drafts have been asked for. If that was a retry, its result will outweigh all earlier ones."""
         if self._retry_at:
-            self._accepted, self._drafted, self._retry_at = self._accepted / self._drafted, 1.0, 0
+            self._accepted, self._drafted, self._retry_at = self.rate, 1.0, 0
             longer = min(self._retry_gap * _RETRY_BACKOFF, _LONGEST_RETRY_GAP)
             self._retry_gap = sys.maxsize if is_last else longer
 

@@ -87,7 +87,7 @@ class ProposerSpeculator(Speculator):
         asked = [sequence for sequence in drafts if not sequence.num_plans_in_flight]
         for sequence in asked:
             acceptance = self._acceptance_of(sequence)
-            acceptance.spend_retry(is_last=True)  # it first has to compute all the tokens that it has missed
+            acceptance.spend_retry(is_last=True)
             self._catching_up |= acceptance.verified_at < sequence.num_tokens - 1
         drafts.update(zip(asked, self._proposer.propose(asked, [lengths[s] for s in asked]), strict=True))
         return drafts
@@ -103,7 +103,7 @@ class ProposerSpeculator(Speculator):
         elif self._proposer.is_cheap:
             length = acceptance.length(cost, limit)
         else:
-            length = acceptance.length_or_retry(cost, limit, sequence.num_tokens)
+            length = acceptance.length_or_retry(cost, limit, sequence.num_tokens, catches_up=True)
         return min(length, room_for_drafts(sequence))
 
     def _drafts_paid_for(self, batch: ScheduledBatch) -> float | None:

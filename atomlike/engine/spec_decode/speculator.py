@@ -12,7 +12,7 @@ from atomlike.config import EngineConfig
 from atomlike.engine.batch import ScheduledBatch
 from atomlike.engine.scheduler import Scheduler
 from atomlike.engine.sequence import Sequence
-from atomlike.engine.spec_decode.draft_length import Acceptance, StepTiming
+from atomlike.engine.spec_decode.draft_length import USUAL_RATE, Acceptance, StepTiming
 from atomlike.protocol.executor import WorkerInfo
 from atomlike.protocol.plan import ModelRunnerOutput
 
@@ -24,7 +24,7 @@ class Speculator(ABC):
         self._max_drafts, self._forced_length = config.num_speculative_tokens, config.forced_acceptance_length
         self._scheduler = scheduler
         self._info = info
-        self._initial_cost = _INITIAL_COST
+        self._initial_cost, self._initial_rate = _INITIAL_COST, USUAL_RATE
         self._acceptance: dict[Sequence, Acceptance] = {}
         self._timings: dict[int, StepTiming] = {}  # by the batch size's power of two
         self._last_commit_at = 0.0
@@ -61,9 +61,7 @@ class Speculator(ABC):
         acceptance.verified_at = sequence.num_tokens + num_accepted + 1
         if num_accepted:
             acceptance.accepted_at = acceptance.verified_at
-        # The drafts after the first rejected one say nothing, because they followed a wrong token.
-        for accepted in [True] * num_accepted + [False] * (num_accepted < num_drafted):
-            acceptance.record(accepted)
+        acceptance.record_step(num_drafted, num_accepted)
 
     def observe(self, batch: ScheduledBatch, output: ModelRunnerOutput) -> None:
         """Called after each step has been committed, prefill steps included."""
@@ -111,7 +109,7 @@ class Speculator(ABC):
     def _acceptance_of(self, sequence: Sequence) -> Acceptance:
         if sequence not in self._acceptance:
             temperature = sequence.seq_group.params.temperature
-            self._acceptance[sequence] = Acceptance(temperature, sequence.num_tokens)
+            self._acceptance[sequence] = Acceptance(temperature, sequence.num_tokens, self._initial_rate)
         return self._acceptance[sequence]
 
     def _timing(self, num_sequences: int) -> StepTiming:

@@ -10,7 +10,7 @@ from atomlike.config import EngineConfig
 from atomlike.engine.batch import ScheduledBatch
 from atomlike.engine.scheduler import Scheduler
 from atomlike.engine.sequence import Sequence, SequenceStatus
-from atomlike.engine.spec_decode.draft_length import confident_lengths
+from atomlike.engine.spec_decode.draft_length import USUAL_RATE, Acceptance, confident_lengths
 from atomlike.engine.spec_decode.speculator import Speculator, room_for_drafts, set_drafts
 from atomlike.protocol.executor import WorkerInfo
 from atomlike.protocol.plan import PLACEHOLDER_TOKEN, ModelRunnerOutput
@@ -31,6 +31,13 @@ class DrafterSpeculator(Speculator):
         super().__init__(config, scheduler, info)
         self._uses_confidence = config.confidence_schedule
         self._drafts: dict[Sequence, _Drafts] = {}
+        self._overall = Acceptance(temperature=0, num_tokens=0)  # of all sequences
+
+    def record_acceptance(self, sequence: Sequence, num_drafted: int, num_accepted: int) -> None:
+        """A drafter that has been failing everywhere is not tried at once on a new sequence."""
+        super().record_acceptance(sequence, num_drafted, num_accepted)
+        self._overall.record_step(num_drafted, num_accepted)
+        self._initial_rate = min(self._overall.rate, USUAL_RATE)
 
     def observe(self, batch: ScheduledBatch, output: ModelRunnerOutput) -> None:
         super().observe(batch, output)
