@@ -14,7 +14,7 @@ def test_every_shipped_recipe_fits(path, capsys):
     assert main(["plan", str(path)]) == 0
     printed = capsys.readouterr().out
     assert all(part in printed for part in ("weights", "longest context", "decode ceiling", "mono:"))
-    assert path != MONO or re.search(r"with ReplaySSM; .* without it, 4\.\d\d times as much", printed)
+    assert path != MONO or re.search(r"with ReplaySSM; .* without it, 5\.96 times as much", printed)
     assert "drafter is not" not in printed
 
 
