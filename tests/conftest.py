@@ -1,3 +1,4 @@
+import os
 import tempfile
 from pathlib import Path
 
@@ -24,3 +25,13 @@ def temporary(monkeypatch):
         monkeypatch.setattr(tempfile, "tempdir", folder)
         monkeypatch.setenv("TMPDIR", folder)
         yield Path(folder)
+
+
+@pytest.fixture
+def free_drafts(tmp_path, monkeypatch):
+    """In a test's child processes, drafts count as cheap, so their number does not follow the clock."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "from atomlike.engine.spec_decode import draft_length\n"
+        "draft_length._MAX_COST = draft_length._MIN_COST\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)

@@ -10,8 +10,7 @@ from tests.support import pd
 from tests.support.checkpoints import tiny
 from tests.support.tiers import EXHAUSTIVE
 
-pytestmark = pytest.mark.slow
-# Forced acceptance is off, so the number of drafts follows the clock. These bounds hold for any number.
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("free_drafts")]
 ASKED = {"max_tokens": NUM_LEARNED, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
 REPLAY = {"ATOMLIKE_ENABLE_REPLAYSSM": "1"}
 
@@ -83,4 +82,5 @@ def test_a_drafter_follows_a_grammar_and_survives_sleep():
         return await asyncio.gather(run(), run(**settings))
 
     (plain, _), (drafted, accepted_after_sleep) = asyncio.run(both())
-    assert drafted == plain and accepted_after_sleep > 0
+    assert drafted == plain
+    assert accepted_after_sleep > 0

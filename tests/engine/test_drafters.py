@@ -85,6 +85,17 @@ def test_new_sequences_waste_fewer_drafts_once_a_drafter_has_failed_on_others():
     assert 0 < wasted[-1] < wasted[0] / 2
 
 
+def test_requests_that_end_before_any_retry_come_to_draft_again():
+    rig = Rig(groups("p", 200), speculation=MTP)
+    rig.worker.is_drafter_right = lambda position: False
+    for seed in range(12):
+        rig.run(PROMPT, max_tokens=40, seed=seed)
+    rig.worker.is_drafter_right = lambda position: True
+    for seed in range(6):
+        rig.run(PROMPT, max_tokens=7, seed=seed)
+    assert rig.metric(metrics.ACCEPTED_TOKENS)
+
+
 def test_decodes_draft_beside_a_long_prefill():
     rig = Rig(groups("p", 400), speculation=MTP)
     short = rig.add(PROMPT, max_tokens=40)

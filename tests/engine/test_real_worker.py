@@ -11,6 +11,8 @@ from atomlike.errors import ConfigError
 from tests.support import pd
 from tests.support.checkpoints import tiny
 
+pytestmark = pytest.mark.usefixtures("free_drafts")
+
 PATH = "/v1/completions"
 PROMPT = [10 + i % 7 for i in range(45)]
 FEW = dict.fromkeys([10, 11, 12], 100)  # so that a random model repeats itself

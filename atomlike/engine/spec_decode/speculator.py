@@ -24,7 +24,7 @@ class Speculator(ABC):
         self._max_drafts, self._forced_length = config.num_speculative_tokens, config.forced_acceptance_length
         self._scheduler = scheduler
         self._info = info
-        self._initial_cost, self._initial_rate = _INITIAL_COST, USUAL_RATE
+        self._initial_cost = _INITIAL_COST
         self._acceptance: dict[Sequence, Acceptance] = {}
         self._timings: dict[int, StepTiming] = {}  # by the batch size's power of two
         self._last_commit_at = 0.0
@@ -106,10 +106,14 @@ class Speculator(ABC):
             and abs(distance) <= self._max_drafts + 1
         )
 
+    def _initial_rate(self) -> float:
+        """The acceptance rate that a new sequence starts from."""
+        return USUAL_RATE
+
     def _acceptance_of(self, sequence: Sequence) -> Acceptance:
         if sequence not in self._acceptance:
             temperature = sequence.seq_group.params.temperature
-            self._acceptance[sequence] = Acceptance(temperature, sequence.num_tokens, self._initial_rate)
+            self._acceptance[sequence] = Acceptance(temperature, sequence.num_tokens, self._initial_rate())
         return self._acceptance[sequence]
 
     def _timing(self, num_sequences: int) -> StepTiming:

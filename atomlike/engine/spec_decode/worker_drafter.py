@@ -34,10 +34,8 @@ class DrafterSpeculator(Speculator):
         self._overall = Acceptance(temperature=0, num_tokens=0)  # of all sequences
 
     def record_acceptance(self, sequence: Sequence, num_drafted: int, num_accepted: int) -> None:
-        """A drafter that has been failing everywhere is not tried at once on a new sequence."""
         super().record_acceptance(sequence, num_drafted, num_accepted)
         self._overall.record_step(num_drafted, num_accepted)
-        self._initial_rate = min(self._overall.rate, USUAL_RATE)
 
     def observe(self, batch: ScheduledBatch, output: ModelRunnerOutput) -> None:
         super().observe(batch, output)
@@ -51,8 +49,15 @@ class DrafterSpeculator(Speculator):
                 drafts.token_ids = output.draft_token_ids[index][:count]
 
     def remove(self, sequence: Sequence) -> None:
+        # A sequence may end before its first retry. Without this, short requests would never draft again.
+        if sequence.tokens.output and not self._acceptance_of(sequence).verified_at:
+            self._overall.record(accepted=True)
         super().remove(sequence)
         self._drafts.pop(sequence, None)
+
+    def _initial_rate(self) -> float:
+        """A drafter that has been failing everywhere is not tried at once on a new sequence."""
+        return min(self._overall.rate, USUAL_RATE)
 
     def _propose(self, decoding: list[Sequence]) -> list[Sequence]:
         limit, confidences = self._limit(len(decoding), self._info.max_num_batched_tokens), []
