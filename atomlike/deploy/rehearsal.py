@@ -76,9 +76,8 @@ def _write_drafter(recipe: Recipe, name: RoleName, target: dict[str, Any], folde
     config = recipe.engine_config(name)
     if not config.has_drafter or not config.draft_model:
         return folder
-    if (
-        config.method == "mtp"
-    ):  # Its layer is like the target's, whose checkpoint may have been stripped of it.
+    if config.method == "mtp":
+        # Its layer is like the target's, whose checkpoint may have been stripped of it.
         small = target | {"num_nextn_predict_layers": 1, "mtp_num_hidden_layers": 1}
     else:
         stated = recipe.draft_config(name)

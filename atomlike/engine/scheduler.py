@@ -267,7 +267,8 @@ class Scheduler:
         wanted_end = min(
             drafts_start + len(sequence.draft_token_ids), start + self._token_budget - batch.num_tokens
         )
-        if replayed := blocks.replayed_states if start >= sequence.prefill_end else None:
+        replayed = blocks.replayed_states if start >= sequence.prefill_end else None
+        if replayed:
             wanted_end = min(wanted_end, replayed.max_end(start))
         if wanted_end <= start:
             return

@@ -61,7 +61,7 @@ class InputBatch:
         self._attention_groups = [i for i, group in enumerate(groups) if group.kind.name != "recurrent"]
         self._has_recurrent = len(self._attention_groups) < len(groups)
         self._replays = any(group.num_records for group in groups)
-        self._open_rows = 1  # runs of this many rows all attend to each other
+        self._non_causal_rows = 1  # runs of this many rows all attend to each other
         self._can_fill_one = not (self._to_device or self._has_recurrent or self._dcp_size > 1)
         self._block_tokens = groups[0].block_tokens
         # [fields, 1]: a padding token. It uses a spare row of the block tables, and writes to no cache.
@@ -88,7 +88,7 @@ class InputBatch:
     def for_drafts(self, max_num_tokens: int, rows_per_sequence: int) -> Self:
         """Inputs for a drafter's passes, over these block tables. A sequence's rows all see each other."""
         inputs = copy.copy(self)
-        inputs._has_recurrent, inputs._open_rows = False, rows_per_sequence
+        inputs._has_recurrent, inputs._non_causal_rows = False, rows_per_sequence
         inputs._allocate(max_num_tokens)
         return inputs
 
@@ -189,8 +189,8 @@ class InputBatch:
             fields[_SEQ_LENS] = index * block_size + (offset + 1).clip(0, block_size)
             held_here = (offset >= 0) & (offset < block_size)
             fields[_SLOT_MAPPING:] = (fields[_SLOT_MAPPING:] + 1) * held_here - 1
-        if self._open_rows > 1:
-            seq_lens = fields[_SEQ_LENS].reshape(-1, self._open_rows)
+        if self._non_causal_rows > 1:
+            seq_lens = fields[_SEQ_LENS].reshape(-1, self._non_causal_rows)
             seq_lens[:, :-1] = seq_lens[:, -1:]
 
     def batch(self, plan: Plan, logits_indices: Tensor | None) -> ForwardBatch:
@@ -224,7 +224,7 @@ class InputBatch:
                 query_start_loc,
                 max_query_len,
                 max_seq_len,
-                causal=self._open_rows == 1,
+                causal=self._non_causal_rows == 1,
             )
             for group in self._attention_groups
         }

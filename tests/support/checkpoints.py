@@ -143,18 +143,26 @@ def tiny(family, **config_changes):
     """
     settings = {**_BASE, **CONFIGS[family], **config_changes}
     code = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("checkpoints.py", "kimi_k3.py"))
-    key = hashlib.sha256(code + json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
-    folder = Path(tempfile.gettempdir(), "atomlike-tiny", f"{family}-{key}")
+
+    def write(folder):
+        _save_model(family, json.loads(json.dumps(settings)), folder)
+        _save_tokenizer(folder)
+
+    return written_once(family, code + json.dumps(settings, sort_keys=True).encode(), write)
+
+
+def written_once(name, key, write):
+    """A folder that tests and runs share. `write(folder)` fills it, only if the bytes of `key` are new."""
+    folder = Path(tempfile.gettempdir(), "atomlike-tiny", f"{name}-{hashlib.sha256(key).hexdigest()[:12]}")
     folder.parent.mkdir(exist_ok=True)
     with folder.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
-            draft = folder.with_suffix(".draft")
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir()
-            _save_model(family, json.loads(json.dumps(settings)), draft)
-            _save_tokenizer(draft)
-            draft.rename(folder)
+            partial = folder.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            write(partial)
+            partial.rename(folder)
     return folder
 
 

@@ -49,9 +49,9 @@ class Acceptance:
     """How one sequence's recent drafts have fared."""
 
     def __init__(self, temperature: float, num_tokens: int, rate: float = USUAL_RATE) -> None:
-        # These two counts decay. Above a temperature of 1, the likeliest token is soon unlikely.
+        # Above a temperature of 1, sampling seldom picks the likeliest token, so fewer drafts match.
         self._initial_rate = rate / max(temperature, 1) ** 2
-        self._accepted, self._drafted = 2 * self._initial_rate, 2.0
+        self._accepted, self._drafted = 2 * self._initial_rate, 2.0  # both counts decay
         self._max_length = 1  # it grows with each accepted draft, so that a poor drafter wastes little
         self._retry_gap, self._retry_at = _FIRST_RETRY_GAP, 0
         self.unverified: tuple[int, int] | None = None  # (index in the output, token) of a draft not run

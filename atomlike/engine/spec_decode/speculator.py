@@ -30,7 +30,7 @@ class Speculator(ABC):
         self._last_commit_at = 0.0
         self._is_prefilling = False  # whether the newest batch has prompt tokens, while others decode
         self._spare_states = 0  # for drafts, before the newest batch took any
-        self._luck = random.Random(0)
+        self._rng = random.Random(0)
 
     def schedule(self) -> ScheduledBatch | None:
         """The scheduler's next batch, with drafts."""
@@ -42,9 +42,9 @@ class Speculator(ABC):
             if s.prefill_end <= s.num_planned_tokens and (s.can_run_ahead or not s.num_plans_in_flight)
         ]
         self._spare_states = scheduler.num_spare_states(len(decoding))
-        waiting = {s for s in decoding if s.num_plans_in_flight and self._is_near_min_tokens(s)}
-        waiting.update(self._propose(decoding) if decoding else ())
-        if batch := scheduler.schedule(waiting):
+        held = {s for s in decoding if s.num_plans_in_flight and self._is_near_min_tokens(s)}
+        held.update(self._propose(decoding) if decoding else ())
+        if batch := scheduler.schedule(held):
             batch.started_at, self._is_prefilling = started_at, bool(batch.num_prefill_tokens and decoding)
             self._complete(batch)
         return batch
@@ -86,7 +86,7 @@ class Speculator(ABC):
         """Add to a batch that has just been built."""
         if self._forced_length:
             for index, count in batch.num_drafts.items():
-                batch.num_forced[index] = min(int(self._forced_length - 1 + self._luck.random()), count)
+                batch.num_forced[index] = min(int(self._forced_length - 1 + self._rng.random()), count)
 
     def _limit(self, num_sequences: int, max_tokens: int) -> int:
         """The most drafts for each sequence. They take no row or state block that a sequence needs."""

@@ -1,13 +1,12 @@
 """Reads checkpoints, and writes them to folders that are shared between tests and runs."""
 
-import fcntl
-import hashlib
 import json
 import shutil
-import tempfile
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
+
+from tests.support.checkpoints import written_once
 
 
 def read_config(folder):
@@ -40,20 +39,13 @@ def cached(name, inputs, make, copy_of=None):
     Weights are saved as bfloat16. `copy_of` is a folder to take the other files from, such as a tokenizer.
     """
     code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    key = hashlib.sha256(code + json.dumps(inputs, sort_keys=True, default=str).encode()).hexdigest()[:12]
-    folder = Path(tempfile.gettempdir(), "atomlike-tiny", f"{name}-{key}")
-    folder.parent.mkdir(exist_ok=True)
-    with folder.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not folder.exists():
-            partial = folder.with_suffix(".partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            if copy_of:
-                shutil.copytree(copy_of, partial)
-            partial.mkdir(exist_ok=True)
-            _write(partial, *make())
-            partial.rename(folder)
-    return folder
+
+    def write(folder):
+        if copy_of:
+            shutil.copytree(copy_of, folder, dirs_exist_ok=True)
+        _write(folder, *make())
+
+    return written_once(name, code + json.dumps(inputs, sort_keys=True, default=str).encode(), write)
 
 
 def _write(folder, config, tensors):
