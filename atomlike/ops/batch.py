@@ -23,6 +23,9 @@ class AttentionMetadata:
 
     A sequence's entry e is at offset `e % block_size` of block `block_table[req_pool_idx, e // block_size]`.
     Unlike in vLLM, `req_pool_indices` and `seq_lens` have a value for each row, not for each sequence.
+
+    In a compressed cache, with r tokens to an entry, the row at position p sees (p + 1) // r entries, which
+    may be none. It has a slot only if it completes an entry, that is, if r divides p + 1.
     """
 
     block_table: Tensor  # [max_num_seqs, blocks]; entries outside a row's length or window are stale

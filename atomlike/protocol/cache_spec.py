@@ -12,22 +12,42 @@ import sys
 from collections.abc import Sequence
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 ZERO_STATE = -1  # in place of a recurrent block: the sequence starts here, from a state of zeros
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "float8_e4m3fnuz": 1}
+# A prefix hit ends at a block boundary of every group, so a compressed block spans no more tokens than this.
+_MAX_COMPRESSED_BLOCK_TOKENS = 256
 
 
-class CacheKind(Struct, frozen=True, order=True):
+class CacheKind(Struct, frozen=True, order=True, omit_defaults=True):
     """What a cache group's blocks hold, and so where a sequence can resume from the prefix cache.
 
     paged: a block holds the KV of consecutive tokens. A sequence resumes after any unbroken run of blocks.
     windowed: the same, but attention reads only the last `window` tokens, the newest one included.
     recurrent: a block holds the whole state after some token. A sequence resumes only at that token.
+
+    A paged cache is compressed if one entry stands for several tokens. Entry j then covers the positions from
+    `j * tokens_per_entry`, and is written by the last of them.
     """
 
     name: Literal["paged", "windowed", "recurrent"]
-    window: int = 0
+    window: int = field(default_factory=int)  # with a factory, even 0 is sent to P/D peers
+    tokens_per_entry: int = 1
+
+    def __str__(self) -> str:
+        if self.tokens_per_entry > 1:
+            return f"{self.name} ({self.tokens_per_entry} tokens an entry)"
+        return self.name
+
+    def block_entries(self, block_size: int) -> int:
+        """The entries that a block has on one rank under --block-size, which are its parts' `rows`."""
+        most = max(block_size, _MAX_COMPRESSED_BLOCK_TOKENS) // self.tokens_per_entry
+        return max(min(block_size, most), 1)
+
+    def block_tokens(self, block_size: int, dcp_size: int = 1) -> int:
+        """The positions that a block spans, over all the ranks that split it."""
+        return self.block_entries(block_size) * self.tokens_per_entry * dcp_size
 
 
 class CachePart(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -40,7 +60,7 @@ class CachePart(Struct, frozen=True, kw_only=True, omit_defaults=True):
     layer: int  # counted over the whole model, and not within a pipeline stage
     name: str
     dtype: str  # a key of ITEM_BYTES
-    rows: int  # the block size, or a constant for recurrent parts
+    rows: int  # `kind.block_entries`, or a constant for recurrent parts
     first_head: int  # this rank's first of `total_heads`; ranks that replicate a head have the same range
     heads: int
     total_heads: int
@@ -58,8 +78,8 @@ class PoolLayout(Struct, frozen=True, kw_only=True):
     The layout is block-major: part i of block b is at `address + b * block_bytes + offsets[i]`. A block may
     end in padding, and pools that share an arena have the same address.
 
-    Under decode context parallelism (DCP) a paged block spans `rows * context_size` positions,
-    of which this rank holds the run of `rows` that starts at `rows * context_rank`.
+    Under decode context parallelism (DCP) a paged block has `rows * context_size` entries, of which this
+    rank holds the run of `rows` that starts at `rows * context_rank`.
     """
 
     kind: CacheKind

@@ -77,28 +77,31 @@ def ints(values):
     return torch.tensor(list(values), dtype=torch.int32)
 
 
-def make_batch(parts, tokens, start, end, step, context=None, logits_indices=None):
-    """Block b of the sequence is block b of the pool; recurrent state alternates between two blocks."""
+def make_metadata(kind, tokens, start, end, context=None):
+    """Block b of the sequence is block b of the pool."""
     rank, size = (context.rank, context.size) if context else (0, 1)
-    is_local = [position // BLOCK % size == rank for position in range(end)]
-    seq_lens = list(accumulate(map(int, is_local)))
-    slot_mapping = ints(
-        seq_lens[position] - 1 if is_local[position] else -1 for position in range(start, end)
-    )
-    rows, block_table = end - start, ints(range(len(tokens) // BLOCK + 1))[None]
-    attention = AttentionMetadata(
-        block_table,
+    ratio, entries, rows = kind.tokens_per_entry, kind.block_entries(BLOCK), end - start
+    stores = [(p + 1) % ratio == 0 and p // ratio // entries % size == rank for p in range(end)]
+    seq_lens = list(accumulate(map(int, stores)))
+    return AttentionMetadata(
+        ints(range(len(tokens) // BLOCK + 1))[None],
         ints([0] * rows),
         ints(seq_lens[start:]),
-        slot_mapping,
+        ints(seq_lens[position] - 1 if stores[position] else -1 for position in range(start, end)),
         ints([0, rows]),
         rows,
-        seq_lens[-1],
+        max(seq_lens[-1], 1),
     )
+
+
+def make_batch(parts, tokens, start, end, step, context=None, logits_indices=None):
+    """Recurrent state alternates between two blocks."""
+    rows = end - start
     reads = [(step + 1) % 2 if start else ZERO_STATE] + [PREVIOUS_ROW] * (rows - 1)
     states = RecurrentMetadata(ints(reads), ints([-1] * (rows - 1) + [step % 2]), ints([0, rows]), rows)
-    kinds = {part.kind: attention for part in parts if part.kind.name != "recurrent"}
-    return ForwardBatch(ints(tokens[start:end]), ints(range(start, end)), kinds, states, logits_indices)
+    kinds = {part.kind for part in parts if part.kind.name != "recurrent"}
+    attention = {kind: make_metadata(kind, tokens, start, end, context) for kind in kinds}
+    return ForwardBatch(ints(tokens[start:end]), ints(range(start, end)), attention, states, logits_indices)
 
 
 def make_caches(parts, tokens):
