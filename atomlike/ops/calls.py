@@ -8,11 +8,16 @@ logits are float32, and indices are int32.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Protocol, get_args
+from typing import Literal, Protocol, get_args
 
 from torch import Tensor
 
 from atomlike.ops.batch import AttentionMetadata, RecurrentMetadata
+from atomlike.ops.call import Call as Call
+from atomlike.ops.sparse_calls import AttendSelected as AttendSelected
+from atomlike.ops.sparse_calls import JoinSelections as JoinSelections
+from atomlike.ops.sparse_calls import LayerNorm as LayerNorm
+from atomlike.ops.sparse_calls import SelectEntries as SelectEntries
 from atomlike.ops.weights import Weight
 
 COLLECTIVE_LIMIT_S = 900.0  # a rank that has waited this long for a living peer gives up
@@ -78,16 +83,6 @@ class ProcessGroup(Protocol):
     def all_gather(self, x: Tensor, out: Tensor) -> None: ...
 
     def all_to_all(self, x: Tensor, out: Tensor) -> None: ...
-
-
-@dataclass(eq=False)
-class Call:
-    writes: ClassVar[tuple[str, ...]] = ("out",)
-    name: ClassVar[str]
-
-    def __init_subclass__(cls, name: str = "") -> None:
-        """`name` defaults to the class's, in snake case. /server_info and traces show it, so it must stay."""
-        cls.name = name or "".join(f"_{c.lower()}" if c.isupper() else c for c in cls.__name__)[1:]
 
 
 @dataclass(eq=False)

@@ -117,6 +117,11 @@ class Ops:
         self.run(calls.RMSNorm(x, weight, eps, out))
         return out
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        out = self.empty(*x.shape)
+        self.run(calls.LayerNorm(x, weight, bias, eps, out))
+        return out
+
     def add_rms_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, scale: float = 1.0
     ) -> tuple[Tensor, Tensor]:
@@ -188,6 +193,76 @@ class Ops:
         self.run(calls.Attend(q, k_cache, v_cache, metadata, scale, window, sinks, out, None))
         return out
 
+    def select_entries(
+        self,
+        q: Tensor,
+        metadata: AttentionMetadata,
+        k_cache: Tensor,
+        top_k: int,
+        *,
+        head_weights: Tensor | None = None,
+        scale: float = 1.0,
+        span: int = 1,
+        num_local: int = 0,
+        group: ProcessGroup | None = None,
+    ) -> Tensor:
+        """Return a selection, [T, lists, top_k].
+
+        `group` has the ranks that split the cache under DCP. Each selects among its own entries, and then
+        keeps those that are among the best of all. That needs `head_weights`.
+        """
+        shape = len(q), q.shape[1] if head_weights is None else 1, top_k
+        indices = self.empty(*shape, dtype=torch.int32)
+        scores = None if group is None else self.empty(*shape, dtype=torch.float32)
+        self.run(
+            calls.SelectEntries(q, head_weights, k_cache, metadata, scale, span, num_local, indices, scores)
+        )
+        if group is None or scores is None:
+            return indices
+        all_indices, all_scores = (self.all_gather(x[:, 0], group) for x in (indices, scores))
+        out = self.empty(*shape, dtype=torch.int32)
+        self.run(calls.JoinSelections(all_indices, all_scores, group.rank, k_cache.shape[1], out))
+        return out
+
+    def attend_selected(
+        self,
+        q: Tensor,
+        metadata: AttentionMetadata,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        scale: float,
+        indices: Tensor,
+        span: int = 1,
+    ) -> Tensor:
+        out = self.empty(*q.shape[:2], v_cache.shape[-1])
+        self.run(calls.AttendSelected(q, k_cache, v_cache, metadata, indices, span, scale, out, None))
+        return out
+
+    def attend_partial(
+        self,
+        q: Tensor,
+        metadata: AttentionMetadata,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        scale: float,
+        *,
+        window: int = 0,
+        sinks: Tensor | None = None,
+        indices: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Attend to part of what a softmax covers. Return the result, and the `lse` by which parts merge.
+
+        `indices` is a selection of single entries. It cannot be combined with a window or sinks.
+        """
+        out = self.empty(*q.shape[:2], v_cache.shape[-1])
+        lse = self.empty(*q.shape[:2], dtype=torch.float32)
+        if indices is None:
+            self.run(calls.Attend(q, k_cache, v_cache, metadata, scale, window, sinks, out, lse))
+        else:
+            assert not window and sinks is None
+            self.run(calls.AttendSelected(q, k_cache, v_cache, metadata, indices, 1, scale, out, lse))
+        return out, lse
+
     def attend_across(
         self,
         q: Tensor,
@@ -196,17 +271,16 @@ class Ops:
         v_cache: Tensor,
         scale: float,
         group: ProcessGroup,
+        indices: Tensor | None = None,
     ) -> Tensor:
         """Attention under decode context parallelism (DCP), where each rank of `group` holds part of the KV.
 
         Every rank attends to its own blocks with the query heads of all ranks. The partial results then go
-        back to the ranks that own the heads, which merge them.
+        back to the ranks that own the heads, which merge them. `indices` selects among this rank's entries.
         """
         num_tokens, num_heads = q.shape[:2]
         gathered = self.all_gather(q, group).flatten(1, 2)  # [T, ranks * num_heads, head_dim]
-        part = self.empty(*gathered.shape[:2], v_cache.shape[-1])
-        lse = self.empty(*gathered.shape[:2], dtype=torch.float32)
-        self.run(calls.Attend(gathered, k_cache, v_cache, metadata, scale, 0, None, part, lse))
+        part, lse = self.attend_partial(gathered, metadata, k_cache, v_cache, scale, indices=indices)
         del gathered  # frees the memory for the exchange
         # Each rank receives the partial results for its own heads only: [T, ranks, num_heads, ...].
         parts, lses = (self.all_to_all(x.unflatten(1, (group.size, num_heads)), group) for x in (part, lse))

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from atomlike.ops import calls
+from atomlike.ops import calls, sparse_reference
 from atomlike.ops.batch import NO_REPLAY, PREVIOUS_ROW
 from atomlike.ops.ops import Backend
 from atomlike.ops.weights import Weight
@@ -296,4 +296,5 @@ def all_to_all(call: calls.AllToAll) -> None:
     call.group.all_to_all(call.x, call.out)
 
 
-REFERENCE = Backend("reference", {op: globals()[op.name] for op in calls.CALLS})
+_DEFINITIONS = vars(sparse_reference) | globals()  # each op's function has the op's name
+REFERENCE = Backend("reference", {op: _DEFINITIONS[op.name] for op in calls.CALLS})

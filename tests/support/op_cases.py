@@ -18,6 +18,7 @@ from atomlike.ops.record import operands
 from atomlike.ops.reference import REFERENCE
 from atomlike.ops.weights import Weight, quantize
 from atomlike.protocol.cache_spec import ZERO_STATE
+from tests.support import sparse_cases
 
 FP8 = torch.float8_e4m3fn
 # For each kind of INT4 weight: its group, its scales' type, and whether it has zero points and a `g_idx`.
@@ -510,6 +511,11 @@ def log_sum_exp(m, vocab_size):
     logits[1, : vocab_size - 9] = -math.inf
     return calls.LogSumExp(m.view(logits, torch.float32), m.out(4, dtype=torch.float32))
 
+
+case()(sparse_cases.layer_norm)
+case(**sparse_cases.SELECTIONS)(sparse_cases.select_entries)
+case(**sparse_cases.JOINS)(sparse_cases.join_selections)
+case(**sparse_cases.ATTENTIONS)(sparse_cases.attend_selected)
 
 # Between them these reach every GPU kernel, every way of reading a weight, and every type of cache.
 REPRESENTATIVE = (
