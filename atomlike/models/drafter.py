@@ -12,8 +12,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from atomlike.layers.attention import Attention, LatentAttention
+from atomlike.layers.attention import Attention
 from atomlike.layers.context import Caches
+from atomlike.layers.latent_attention import LatentAttention
 from atomlike.layers.linear import LinearLayer, RMSNormLayer
 from atomlike.models.decoder import Decoder
 from atomlike.models.drafter_spec import DrafterSpec

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from atomlike.layers.attention import PAGED, LatentAttention
 from atomlike.layers.context import Caches
+from atomlike.layers.latent_attention import PAGED, LatentAttention
 from atomlike.models.decoder import Decoder
 from atomlike.ops.batch import ForwardBatch
 from atomlike.ops.calls import AttendExpanded, Call, RopeWrite
