@@ -82,8 +82,7 @@ class MetaRank:
 
     def _recorded(self, batch: ForwardBatch, sampled: Tensor | None = None) -> Counted:
         decoder = self._decoder
-        shape = decoder.num_intermediate_tensors, len(batch.input_ids), decoder.spec.hidden_size
-        received = self._ops.empty(*shape).unbind()
+        received = decoder.empty_inputs(self._ops, len(batch.input_ids))
 
         def forward(ops: Ops) -> Sequence[Tensor]:
             outputs = decoder.forward(ops, batch, self._caches, received)

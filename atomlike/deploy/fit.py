@@ -150,10 +150,9 @@ class RoleFit(RoleSettings):
     def extra_working_bytes(self, rank: PlannedRank) -> int:
         """Returns the further working space that `rank` needs for PP's and DCP's exchanges, and for MLA."""
         next_stage = (other.footprint for other in self.ranks if other.stage == rank.stage + 1)
-        sent = next((other.num_intermediate_tensors for other in next_stage), 0)
-        received = rank.footprint.num_intermediate_tensors
-        intermediates = intermediates_held(received, sent) * self.spec.hidden_size
-        exchanged = self.step_tokens * (intermediates + rank.footprint.dcp_features) * self._activation_bytes
+        sent = next((other.received_bytes for other in next_stage), 0)
+        intermediates = intermediates_held(rank.footprint.received_bytes, sent)
+        exchanged = self.step_tokens * (intermediates + rank.footprint.dcp_features * self._activation_bytes)
         return exchanged + (rank.footprint.expansion_bytes(self.step_tokens) if self._recipe.on_gpu else 0)
 
     def _size_pools(self) -> PoolSizes:

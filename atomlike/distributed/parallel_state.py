@@ -42,20 +42,19 @@ class ParallelState:
         """An all-gather of objects: every rank's `value` in rank order, decoded as the type `kind`."""
         return [value]
 
-    def reserve_send_buffers(self, incoming: Tensor) -> int:
+    def reserve_send_buffers(self, incoming: Sequence[Tensor]) -> int:
         """Allocate the buffers for sending intermediate tensors. All ranks call this together.
 
-        `incoming` is this stage's own input at its largest: [tensors, max tokens, hidden_size]. The result is
-        how many tensors the next stage takes.
+        `incoming` is this stage's own input at its largest. The result is the bytes of the next stage's.
         """
         return 0
 
     def send_intermediate_tensors(self, tensors: Sequence[Tensor]) -> None:
-        """Send the next stage its intermediate tensors, each [num_tokens, hidden_size]."""
+        """Send the next stage its intermediate tensors, each of which has a row for each token."""
         raise AssertionError("a lone rank has no next stage")
 
-    def receive_intermediate_tensors(self, tensors: Tensor) -> None:
-        """Receive the previous stage's intermediate tensors into [tensors, num_tokens, hidden_size]."""
+    def receive_intermediate_tensors(self, tensors: Sequence[Tensor]) -> None:
+        """Receive the previous stage's intermediate tensors into `tensors`."""
         raise AssertionError("a lone rank has no stage before it")
 
 

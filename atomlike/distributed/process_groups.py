@@ -19,7 +19,7 @@ from atomlike.config import EngineConfig
 from atomlike.distributed.network import interface_towards
 from atomlike.distributed.parallel_state import ParallelState
 from atomlike.distributed.peer_memory import connect_peers
-from atomlike.distributed.pipeline import IntermediateSender
+from atomlike.distributed.pipeline import IntermediateSender, Packing, receive_intermediates
 from atomlike.ops.calls import COLLECTIVE_LIMIT_S, PeerMemory
 
 _RENDEZVOUS_LIMIT = timedelta(minutes=15)  # for all ranks to arrive
@@ -187,22 +187,18 @@ class DistributedParallelState(ParallelState):
     def share(self, value: Any, kind: Any) -> list[Any]:
         return _share(self._all_ranks, value, kind)
 
-    def reserve_send_buffers(self, incoming: Tensor) -> int:
-        counts, to = self.share(len(incoming), int), self.rank + self._tp
+    def reserve_send_buffers(self, incoming: Sequence[Tensor]) -> int:
+        packings, to = self.share(Packing.of(incoming), Packing), self.rank + self._tp
         if self.is_last_stage:
             return 0
-        self._sender = IntermediateSender(
-            self._pipeline, to, counts[to] * incoming.shape[1:].numel(), incoming
-        )
-        return counts[to]
+        self._sender = IntermediateSender(self._pipeline, to, packings[to], self.device)
+        return self._sender.buffer_bytes
 
     def send_intermediate_tensors(self, tensors: Sequence[Tensor]) -> None:
         self._sender.send(tensors)
 
-    def receive_intermediate_tensors(self, tensors: Tensor) -> None:
-        packed = tensors.new_empty(tensors.shape)
-        dist.recv(packed, self.upstream, self._pipeline)
-        tensors.copy_(packed)
+    def receive_intermediate_tensors(self, tensors: Sequence[Tensor]) -> None:
+        receive_intermediates(self._pipeline, self.upstream, tensors)
 
 
 def _share(group: Any, value: Any, kind: Any) -> list[Any]:

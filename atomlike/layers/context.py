@@ -1,7 +1,7 @@
 """The interface of a mixer, which is a layer's attention or linear-attention part, and what it is given."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from torch import Tensor
@@ -31,6 +31,8 @@ class ForwardContext:
     batch: ForwardBatch
     caches: Caches
     cos_sin: Mapping[RotaryEmbedding, Tensor]  # each is float32 [T, rotary_dim]
+    # What a layer leaves for later ones, by name. Its spec must declare that: see `SharesTensors`.
+    shared: dict[str, Tensor] = field(default_factory=dict)
 
     def angles(self, rotary: RotaryEmbedding | None) -> Tensor | None:
         return None if rotary is None else self.cos_sin[rotary]
@@ -38,7 +40,10 @@ class ForwardContext:
     def narrowed(self, rows: slice, kind: CacheKind, metadata: AttentionMetadata) -> "ForwardContext":
         """The context for attention over some whole sequences of the step, which have this `metadata`."""
         batch = ForwardBatch(self.batch.input_ids[rows], self.batch.positions[rows], {kind: metadata}, None)
-        return replace(self, batch=batch, cos_sin={rope: x[rows] for rope, x in self.cos_sin.items()})
+        cos_sin = {rope: x[rows] for rope, x in self.cos_sin.items()}
+        return replace(
+            self, batch=batch, cos_sin=cos_sin, shared={k: x[rows] for k, x in self.shared.items()}
+        )
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from atomlike.layers.linear import LinearLayer, RMSNormLayer
 from atomlike.layers.residual import AttentionResidualStream, PreNorm, ResidualStream
 from atomlike.models.loader.weight_reader import WeightUse
 from atomlike.models.spec import ModelSpec
+from atomlike.models.stage_tensors import StageTensor, residual_tensors, shared_tensors
 from atomlike.ops.batch import ForwardBatch
 from atomlike.ops.calls import ProcessGroup
 from atomlike.ops.ops import Ops
@@ -70,13 +72,29 @@ class Decoder:
     def weight_bytes(self) -> int:
         return sum(self.bytes_by_use.values())
 
-    @property
-    def num_intermediate_tensors(self) -> int:
-        """How many [T, hidden_size] tensors the previous stage sends: its residual stream, and features."""
-        if self.layer_range.start == 0:
-            return 0
-        block_size = self.spec.attn_res_block_size
-        return self.receives_features + (1 + -(-self.layer_range.start // block_size) if block_size else 2)
+    @cached_property
+    def stage_inputs(self) -> list[StageTensor]:
+        """What the previous stage sends: its residual stream, what layers share, and then features."""
+        spec, first = self.spec, self.layer_range.start
+        if self.embed_tokens is not None:
+            return []
+        features = [StageTensor("features", (spec.hidden_size,))] if self.receives_features else []
+        return [*residual_tensors(spec, first), *self._shared_inputs, *features]
+
+    @cached_property
+    def _shared_inputs(self) -> list[StageTensor]:
+        return shared_tensors(self.spec, self.layer_range.start)
+
+    @cached_property
+    def _shared_outputs(self) -> list[StageTensor]:
+        return shared_tensors(self.spec, self.layer_range.stop)
+
+    def empty_inputs(self, ops: Ops, num_tokens: int) -> list[Tensor]:
+        """Allocates `stage_inputs` for so many tokens."""
+        return [
+            ops.empty(num_tokens, *each.shape, dtype=getattr(torch, each.dtype) if each.dtype else None)
+            for each in self.stage_inputs
+        ]
 
     def cache_parts(self, block_size: int, kv_dtype: str) -> list[CachePart]:
         return [part for layer in self.layers for part in layer.mixer.cache_parts(block_size, kv_dtype)]
@@ -101,13 +119,14 @@ class Decoder:
         """Runs this stage on the T tokens of `batch`.
 
         The last stage returns the final hidden states of the rows in `batch.logits_indices`, which must not
-        be empty. Any other returns the next stage's `intermediate_tensors`, each of which is
-        [T, hidden_size]. Once a tap has been passed, the result ends with the features of all T tokens.
+        be empty. Any other returns the next stage's `intermediate_tensors`, which its `stage_inputs`
+        describe. Once a tap has been passed, the result ends with the features of all T tokens.
 
         `mixer_input` is given to the first layer's mixer in place of the normalized residual.
         """
         spec, tp_group, tensors = self.spec, self.tp_group, list(intermediate_tensors)
         features = tensors.pop() if self.receives_features else None
+        shared = {each.name: tensors.pop() for each in reversed(self._shared_inputs)}
         stream_type = AttentionResidualStream if spec.attn_res_block_size else ResidualStream
         if self.embed_tokens is not None:
             x = ops.embed(  # [T, hidden_size]
@@ -115,6 +134,7 @@ class Decoder:
             )
             tensors = [ops.all_reduce(x, tp_group)]
         stream, ctx = stream_type(ops, tensors, spec.residual_scale), self.context(ops, batch, caches)
+        ctx.shared.update(shared)
         for tap in self.taps.get(-1, ()):
             features = tap(ops, stream.running_sum(), features)
         last = self.layer_range[-1]
@@ -131,7 +151,7 @@ class Decoder:
             stream.add(ops.all_reduce(x, tp_group))
             for tap in self.taps.get(index, ()):
                 features = tap(ops, stream.running_sum(), features)
-        outputs = stream.tensors
+        outputs = [*stream.tensors, *(ctx.shared[each.name] for each in self._shared_outputs)]
         if self.final_norm is not None:
             x = stream.read(self.final_norm)
             for tap in self.taps.get(last + 1, ()):

@@ -71,12 +71,14 @@ class ModelRunner(ABC):
         self.depth = config.pipeline_parallel_size + self.plans_per_stage - 1
         self.interrupts = PlanInterrupts()
         self.sampler = Sampler(self.ops, self.to_device, self.max_decode_query_len - 1)
-        # [tensors, max_padded_tokens, hidden_size]: this stage's input. The first stage has no such tensors.
-        self.intermediate_tensors = self.ops.empty(
-            self.decoder.num_intermediate_tensors, self.max_padded_tokens, spec.hidden_size
+        # This stage's input, for up to `max_padded_tokens`. The first stage has no such tensors.
+        self.intermediate_tensors = [
+            x.zero_() for x in self.decoder.empty_inputs(self.ops, self.max_padded_tokens)
+        ]
+        sent_bytes = parallel.reserve_send_buffers(self.intermediate_tensors)
+        self._intermediate_bytes = intermediates_held(
+            sum(x.nbytes for x in self.intermediate_tensors), sent_bytes
         )
-        num_sent = parallel.reserve_send_buffers(self.intermediate_tensors)
-        self._num_intermediates_held = intermediates_held(len(self.intermediate_tensors), num_sent)
         self._size_and_allocate_pools()
         self.prepare_ops()
         self.mono = MonoRunner(self.model, parallel, self.padded_decode)
@@ -105,8 +107,7 @@ class ModelRunner(ABC):
 
     def host_memory_for_pools(self) -> tuple[int, int]:
         """`memory_for_pools` for pools in the host's memory, whose pages cost nothing until they are used."""
-        tensor_bytes = self.intermediate_tensors.shape[1:].numel() * self.intermediate_tensors.itemsize
-        needed = CPU_WORKING_BYTES + self._num_intermediates_held * tensor_bytes
+        needed = CPU_WORKING_BYTES + self._intermediate_bytes
         free = max(0, machine.free_memory() // self.parallel.ranks_on_host - needed)
         return int(free * CPU_SHARES[0]), int(free * CPU_SHARES[1])
 
@@ -120,7 +121,7 @@ class ModelRunner(ABC):
         self.pools = KVPools(sizes.groups, self.model.cache_parts, device, dcp_group, shared=shared)
         if length := max(group.num_records for group in sizes.groups):
             rings = num_rings or sizes.max_num_seqs
-            self.pools.add_records(self.model.record_widths, rings, length, self.intermediate_tensors)
+            self.pools.add_records(self.model.record_widths, rings, length, self.ops.empty(0))
         lookahead = self.config.num_speculative_tokens if self.config.has_drafter else 0
         self.inputs = InputBatch(
             sizes.groups,
@@ -161,8 +162,8 @@ class ModelRunner(ABC):
         self.update_state(plan)
         if not plan.req_pool_indices:
             return SamplerOutput()
-        if self.decoder.num_intermediate_tensors:
-            self.parallel.receive_intermediate_tensors(self.intermediate_tensors[:, : plan.num_tokens])
+        if self.intermediate_tensors:
+            self.parallel.receive_intermediate_tensors(self._stage_inputs(plan.num_tokens))
         outputs = self.run_mono(plan) if allow_mono and self.mono.admits(plan) else None
         logits_indices = None
         if outputs is None:
@@ -236,13 +237,15 @@ class ModelRunner(ABC):
     # The forward pass. These methods take `ops`, so that they can be recorded as well as run.
 
     def forward(self, ops: Ops, batch: ForwardBatch) -> Sequence[Tensor]:
-        """The next stage's intermediate tensors, each [T, hidden_size].
+        """The next stage's intermediate tensors.
 
         The last stage returns the final hidden states of `batch.logits_indices` instead, and then the
         features for a drafter, if there is one.
         """
-        inputs = self.intermediate_tensors[:, : len(batch.input_ids)].unbind()
-        return self.decoder.forward(ops, batch, self.pools.caches, inputs)
+        return self.decoder.forward(ops, batch, self.pools.caches, self._stage_inputs(len(batch.input_ids)))
+
+    def _stage_inputs(self, num_tokens: int) -> list[Tensor]:
+        return [tensor[:num_tokens] for tensor in self.intermediate_tensors]
 
     def decode(self, ops: Ops, batch: ForwardBatch) -> Sequence[Tensor]:
         """`forward`, except that the last stage returns every token's logits: float32 [T, vocab_size]."""

@@ -56,7 +56,7 @@ def cache_dtype(setting: str, weight_dtype: str, arch: str) -> str:
 
 
 def intermediates_held(received: int, sent: int) -> int:
-    """How many [num_tokens, hidden_size] tensors a pipeline stage holds, if it receives and sends so many.
+    """The bytes of intermediate tensors that a pipeline stage holds, if it receives and sends so many.
 
     A received tensor is held twice: in the buffer that receives it, and as the model's input.
     """

@@ -1,6 +1,7 @@
 """Compares `plan`'s working space with the bytes that the largest step really holds, at Kimi-K3's shapes."""
 
 import weakref
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from atomlike.deploy.fit import GB, RoleFit
 from atomlike.deploy.recipe import load_recipe
-from atomlike.distributed import process_groups
+from atomlike.distributed import pipeline, process_groups
 from atomlike.models.loader.checkpoint import Checkpoint
 from atomlike.models.loader.load import load_decoder
 from atomlike.models.shard import Shard
@@ -57,7 +58,8 @@ def peak_bytes(fit, stage, shape):
     )
     parallel.rank, parallel._tp, parallel._pipeline = stage, 1, None
     parallel.is_last_stage = stage == config.pipeline_parallel_size - 1
-    parallel.share = lambda *_: [rank.footprint.num_intermediate_tensors for rank in fit.ranks]
+    packings = [pipeline.Packing([], 0)] * len(fit.ranks)
+    parallel.device, parallel.share = META, lambda *_: packings
     planned = Backend(
         "planned",
         dict.fromkeys(triton.TRITON.kernels, lambda call: triton.launches_for(call, CARDS["gfx950"])),
@@ -70,6 +72,9 @@ def peak_bytes(fit, stage, shape):
     )
     shard = Shard(tp, stage, config.pipeline_parallel_size, dcp)
     decoder = load_decoder(Checkpoint(spec=fit.spec, dtype="bfloat16"), config, ops, shard)
+    if not parallel.is_last_stage:
+        following = replace(decoder, embed_tokens=None, layer_range=fit.ranks[stage + 1].footprint.layers)
+        packings[stage + 1] = pipeline.Packing.of(following.empty_inputs(ops, num_tokens))
     parts = decoder.cache_parts(config.block_size, fit.kv_dtype)
     (attention, blocks), (recurrent, _) = (
         make_attention_metadata(shape, config.block_size, META),
@@ -82,12 +87,12 @@ def peak_bytes(fit, stage, shape):
         tokens, tokens, dict.fromkeys(kinds, attention), recurrent, tokens[: config.max_num_seqs]
     )
     with LiveBytes() as memory:
-        intermediate_tensors = ops.empty(decoder.num_intermediate_tensors, num_tokens, fit.spec.hidden_size)
+        intermediate_tensors = decoder.empty_inputs(ops, num_tokens)
         parallel.reserve_send_buffers(intermediate_tensors)
         for _ in range(1 if parallel.is_last_stage else 4):
             if stage:
                 parallel.receive_intermediate_tensors(intermediate_tensors)
-            outputs = decoder.forward(ops, batch, caches, intermediate_tensors.unbind())
+            outputs = decoder.forward(ops, batch, caches, intermediate_tensors)
             decoder.logits(ops, *outputs) if parallel.is_last_stage else parallel.send_intermediate_tensors(
                 outputs
             )

@@ -22,19 +22,19 @@ from tests.support.ranks import on_ranks
 
 def _relay_to_a_late_stage(parallel):
     """Stage s takes s tensors and sends s + 1. The last stage starts once the others are blocked."""
-    incoming = torch.empty(parallel.stage, 12, 5)
+    made = [((5,), torch.bfloat16), ((1, 3), torch.int32)]  # by stage 0, and by stage 1
+    incoming = [torch.empty(12, *shape, dtype=dtype) for shape, dtype in made[: parallel.stage]]
     reserved, seen = parallel.reserve_send_buffers(incoming), []
 
     def relay():
         for rows in range(12, 0, -1):
-            tensors = incoming[:, :rows]
+            tensors = [tensor[:rows] for tensor in incoming]
             if parallel.stage:
                 parallel.receive_intermediate_tensors(tensors)
             if not parallel.is_last_stage:
-                parallel.send_intermediate_tensors(
-                    [*tensors, torch.full((rows, 5), 100.0 * parallel.stage + rows)]
-                )
-            seen.append(tensors.unique().tolist())
+                own = torch.full((rows, *made[parallel.stage][0]), 2**25 * parallel.stage + rows)
+                parallel.send_intermediate_tensors([*tensors, own])
+            seen.append([tensor.unique().item() for tensor in tensors])
 
     thread = threading.Thread(target=relay)
     if not parallel.is_last_stage:
@@ -56,8 +56,8 @@ def test_a_stage_keeps_two_sends_in_flight_and_none_is_overwritten(tmp_path):
     )
     # The middle stage has sent two steps' tensors and holds a third, and two more are on their way to it.
     assert sent_ahead == (5, 2, 0)
-    assert reserved == (1, 2, 0)
-    assert seen[2] == [[rows, 100 + rows] for rows in range(12, 0, -1)]
+    assert reserved == (128, 128 + 144, 0)
+    assert seen[2] == [[rows, 2**25 + rows] for rows in range(12, 0, -1)]
 
 
 def _tensors_kept_out_of_the_pools(parallel, free=1 << 32):

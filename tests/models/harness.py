@@ -115,7 +115,10 @@ def run(ops, stages, tokens=TOKENS, chunks=CHUNKS, context=None):
     for step, (start, end) in enumerate(pairwise([0, *accumulate(chunks)])):
         batch, outputs = make_batch(parts, tokens, start, end, step, context), ()
         for stage in stages:
-            assert len(outputs) == stage.num_intermediate_tensors
+            declared = stage.empty_inputs(ops, end - start)
+            assert [(x.shape, x.is_floating_point()) for x in outputs] == [
+                (x.shape, x.is_floating_point()) for x in declared
+            ]
             outputs = stage.forward(ops, batch, caches, outputs)
         logits.append(stages[-1].logits(ops, *outputs))
     return torch.cat(logits).log_softmax(-1)

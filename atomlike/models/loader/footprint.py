@@ -36,7 +36,7 @@ class RankFootprint:
     active_expert_fraction: float  # top_k / num_experts
     cache_parts: list[CachePart]
     record_features: int  # how many values ReplaySSM would keep for a token
-    num_intermediate_tensors: int  # how many [num_tokens, hidden_size] tensors come from the previous stage
+    received_bytes: int  # what comes from the previous stage for each token
     dcp_features: int  # how many values per token attention holds at its peak under DCP
     expansion_bytes: Callable[[int], int]  # the scratch memory of MLA prefill on a GPU, by a step's tokens
 
@@ -101,7 +101,7 @@ def footprint(
         active_expert_fraction=sparse[0].top_k / sparse[0].num_experts if sparse else 0.0,
         cache_parts=cache_parts,
         record_features=sum(decoder.record_widths().values()),
-        num_intermediate_tensors=decoder.num_intermediate_tensors,
+        received_bytes=sum(tensor.nbytes for tensor in decoder.empty_inputs(ops, 1)),
         dcp_features=_DCP_COPIES * dcp * query_features if dcp > 1 else 0,
         expansion_bytes=partial(
             expansion_bytes,

@@ -89,7 +89,12 @@ class MonoTrials:
         plans = SharedPrefixPlans(runner.sizes, max_prefix_len, runner.model.spec.vocab_size)
         if prefill := plans.prefill():
             runner.launch(prefill, allow_mono=False)
-        runner.intermediate_tensors.normal_(generator=torch.Generator(runner.parallel.device).manual_seed(0))
+        generator = torch.Generator(runner.parallel.device).manual_seed(0)
+        for tensor in runner.intermediate_tensors:
+            if tensor.is_floating_point():
+                tensor.normal_(generator=generator)
+            else:  # a list of selected entries: the first one, and then padding
+                tensor.fill_(-1)[..., 0] = 0
         for size in self._buckets:
             num_tokens = min(size, max_num_tokens)
             num_seqs = min(num_tokens, plans.max_num_seqs)

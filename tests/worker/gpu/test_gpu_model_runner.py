@@ -264,10 +264,10 @@ class ThreadParallelState(ParallelState):
         return by_rank
 
     def send_intermediate_tensors(self, tensors):
-        self._intermediates.put(torch.stack(list(tensors)))
+        self._intermediates.put([tensor.clone() for tensor in tensors])
 
     def receive_intermediate_tensors(self, tensors):
-        tensors.copy_(self._intermediates.get(timeout=60))
+        torch._foreach_copy_(tensors, self._intermediates.get(timeout=60))
 
 
 def on_two_ranks(config, work):
