@@ -8,12 +8,14 @@ logits are float32, and indices are int32.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, get_args
+from typing import Literal, NamedTuple, Protocol, get_args
 
 from torch import Tensor
 
 from atomlike.ops.batch import AttentionMetadata, RecurrentMetadata
 from atomlike.ops.call import Call as Call
+from atomlike.ops.compression_calls import Compress as Compress
+from atomlike.ops.compression_calls import Rotate as Rotate
 from atomlike.ops.sparse_calls import AttendSelected as AttendSelected
 from atomlike.ops.sparse_calls import JoinSelections as JoinSelections
 from atomlike.ops.sparse_calls import LayerNorm as LayerNorm
@@ -30,10 +32,11 @@ class Activation:
     silu: gate * sigmoid(gate) * up
     sigmoid: sigmoid(gate) * up
     clamped (GPT-OSS): g * sigmoid(a * g) * (clamp(up, -b, b) + 1), with g = min(gate, b)
+    clamped_silu (DeepSeek-V4): silu(min(gate, b)) * clamp(up, -b, b)
     situ (Kimi-K3): a * tanh(gate / a) * sigmoid(gate) * b * tanh(up / b)
     """
 
-    kind: Literal["silu", "sigmoid", "clamped", "situ"] = "silu"
+    kind: Literal["silu", "sigmoid", "clamped", "clamped_silu", "situ"] = "silu"
     a: float = 0.0
     b: float = 0.0
 
@@ -46,11 +49,21 @@ class Routing:
     """
 
     top_k: int
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     renormalize: bool = True
     scale: float = 1.0
     groups: int = 1
     top_groups: int = 1
+
+
+class HyperConnection(NamedTuple):
+    """What decides how a sublayer reads and writes the residual streams: these fields of `MixStreams`."""
+
+    projection: Tensor
+    scale: Tensor
+    base: Tensor
+    iterations: int
+    mix_eps: float
 
 
 class PeerMemory(Protocol):
@@ -191,7 +204,8 @@ class Angles(Call):
 class RopeWrite(Call):
     """Normalize q and k per head, apply RoPE, write k and v to their cache slots, and put q in `out`.
 
-    With r = angles.shape[1], feature `rotary_start + i` pairs with `rotary_start + r / 2 + i`.
+    With r = angles.shape[1], feature `rotary_start + i` pairs with `rotary_start + r / 2 + i`. If RoPE is
+    `interleaved`, pair i is instead feature `rotary_start + 2 i` and its next neighbour.
     An FP8 cache stores values unscaled, clamped to the type's range.
     """
 
@@ -208,6 +222,7 @@ class RopeWrite(Call):
     k_cache: Tensor  # [blocks, block_size, num_kv_heads, head_dim]; each block is contiguous
     v_cache: Tensor | None
     out: Tensor
+    interleaved: bool = False
 
 
 @dataclass(eq=False)
@@ -263,12 +278,16 @@ class MergeAttnStates(Call, name="merge"):
 
 @dataclass(eq=False)
 class SelectExperts(Call, name="route"):
+    """With a `table`, a row's experts are table[token id], in that order, and the scores only weigh them."""
+
     writes = ("ids", "weights")
     logits: Tensor  # float32 [T, num_experts]
     bias: Tensor | None
     routing: Routing
     ids: Tensor  # [T, top_k], best first; always valid, even if the logits are NaN
     weights: Tensor
+    table: Tensor | None = None  # int32 [vocab_size, top_k]
+    token_ids: Tensor | None = None  # [T], given exactly if `table` is; they are clamped to its rows
 
 
 @dataclass(eq=False)
@@ -340,6 +359,44 @@ class AttentionResidual(Call, name="mix"):
     weight: Tensor
     eps: float
     out: Tensor
+
+
+@dataclass(eq=False)
+class MixStreams(Call):
+    """The step between two sublayers of a model with hyper-connections, whose residual is n streams.
+
+    It first adds the earlier sublayer's output `x`, by that sublayer's `mixing`, which is `post` [n] followed
+    by C [n, n]. Without `x`, `total` is a copy of `streams`, or n copies if that is a single stream.
+
+        total[j] = post[j] * x + sum_i C[i, j] * streams[i]
+
+    It then makes the next sublayer's input from `total` as it is stored. With all streams flattened,
+    `projection` total / rms(total) has three parts, of n, n and n * n values. Each is multiplied by its
+    `scale`, and `base` is added:
+
+        pre = sigmoid(first part) + mix_eps
+        post = 2 * sigmoid(second part)
+        C = softmax(each row of the third part) + mix_eps
+        out = RMSNorm(sum_i pre[i] * total[i])
+
+    C's columns are then divided by their sums + mix_eps, and after that its rows and its columns, in turn,
+    `iterations` - 1 more times. In front of the LM head there is only the first part, and no `next_mixing`.
+    """
+
+    writes = ("out", "total", "next_mixing")
+    streams: Tensor  # [T, n * hidden_size], or without `x` perhaps [T, hidden_size]
+    x: Tensor | None  # [T, hidden_size]
+    mixing: Tensor | None  # float32 [T, n + n * n], given exactly if `x` is
+    projection: Tensor  # float32 [2 n + n * n, or n; n * hidden_size], contiguous
+    scale: Tensor  # [3, or 1]
+    base: Tensor  # [len(projection)]
+    iterations: int
+    mix_eps: float
+    weight: Tensor  # [hidden_size]: the norm's
+    eps: float  # of both root mean squares
+    out: Tensor  # [T, hidden_size]
+    total: Tensor  # [T, n * hidden_size]
+    next_mixing: Tensor | None
 
 
 @dataclass(eq=False)

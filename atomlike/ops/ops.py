@@ -15,12 +15,13 @@ from torch import Tensor
 
 from atomlike.ops import calls
 from atomlike.ops.batch import AttentionMetadata, RecurrentMetadata
-from atomlike.ops.calls import Activation, Call, ProcessGroup, Routing
+from atomlike.ops.calls import Activation, Call, HyperConnection, ProcessGroup, Routing
 from atomlike.ops.expansion import CHUNK_ENTRIES
 from atomlike.ops.rounding import InputFormat
 from atomlike.ops.weights import Weight
 
 Kernel = Callable[[Any], None]
+Attended = tuple[Tensor, Tensor | None]  # the result of attention, and its `lse` if that is needed
 
 
 @dataclass(eq=False)
@@ -170,14 +171,41 @@ class Ops:
         q_norm: Tensor | None = None,
         k_norm: Tensor | None = None,
         eps: float = 0.0,
+        interleaved: bool = False,
     ) -> Tensor:
-        out = self.empty(*q.shape)
+        out, where = self.empty(*q.shape), (metadata, k_cache, v_cache)
         self.run(
-            calls.RopeWrite(
-                q, k, v, q_norm, k_norm, eps, angles, rotary_start, metadata, k_cache, v_cache, out
-            )
+            calls.RopeWrite(q, k, v, q_norm, k_norm, eps, angles, rotary_start, *where, out, interleaved)
         )
         return out
+
+    def rotate(self, x: Tensor, angles: Tensor) -> Tensor:
+        out = self.empty(*x.shape)
+        self.run(calls.Rotate(x, angles, False, out))
+        return out
+
+    def rotate_back(self, angles: Tensor, first: Attended, second: Attended | None = None) -> Tensor:
+        """Merge the results of attention over one or two caches, and undo RoPE."""
+        (x, lse), out = first, self.empty(*first[0].shape)
+        self.run(calls.Rotate(x, angles, True, out, *((lse, *second) if second else ())))
+        return out
+
+    def compress(
+        self,
+        values: Tensor,
+        gates: Tensor,
+        tails: tuple[AttentionMetadata, Tensor],
+        entries: tuple[AttentionMetadata, Tensor],
+        *,
+        position_bias: Tensor,
+        norm: Tensor,
+        eps: float,
+        frequencies: Tensor,
+    ) -> None:
+        """`tails` and `entries` are the two caches, each after its metadata."""
+        metadata, cache = entries
+        weights = position_bias, norm, eps, frequencies
+        self.run(calls.Compress(values, gates, *weights, *tails, metadata.slot_mapping, cache))
 
     def attend(
         self,
@@ -338,12 +366,17 @@ class Ops:
         )
 
     def select_experts(
-        self, logits: Tensor, routing: Routing, bias: Tensor | None = None
+        self,
+        logits: Tensor,
+        routing: Routing,
+        bias: Tensor | None = None,
+        table: Tensor | None = None,
+        token_ids: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return the chosen experts' ids and weights, both [T, top_k]."""
         ids = self.empty(logits.shape[0], routing.top_k, dtype=torch.int32)
         weights = self.empty(logits.shape[0], routing.top_k, dtype=torch.float32)
-        self.run(calls.SelectExperts(logits, bias, routing, ids, weights))
+        self.run(calls.SelectExperts(logits, bias, routing, ids, weights, table, token_ids))
         return ids, weights
 
     def fused_moe(
@@ -403,6 +436,22 @@ class Ops:
         out = self.empty(*vectors[0].shape)
         self.run(calls.AttentionResidual(tuple(vectors), weight, eps, out))
         return out
+
+    def mix_streams(
+        self,
+        streams: Tensor,
+        added: tuple[Tensor, Tensor] | None,
+        connection: HyperConnection,
+        weight: Tensor,
+        eps: float,
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """`added` is a sublayer's output and its mixing. Return `out`, `total` and `next_mixing`."""
+        (size, width), rows = connection.projection.shape, len(streams)
+        out, total, count = self.empty(rows, len(weight)), self.empty(rows, width), width // len(weight)
+        mixing = self.empty(rows, size - count, dtype=torch.float32) if size > count else None
+        x, last_mixing = added or (None, None)
+        self.run(calls.MixStreams(streams, x, last_mixing, *connection, weight, eps, out, total, mixing))
+        return out, total, mixing
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         out = self.empty(logits.shape[0], dtype=torch.int32)

@@ -27,6 +27,8 @@ def _activated(gate: Tensor, up: Tensor, activation: calls.Activation) -> Tensor
     if activation.kind == "clamped":
         gate = gate.clamp(max=b)
         return gate * torch.sigmoid(a * gate) * (up.clamp(-b, b) + 1)
+    if activation.kind == "clamped_silu":
+        return F.silu(gate.clamp(max=b)) * up.clamp(-b, b)
     if activation.kind == "situ":
         return a * torch.tanh(gate / a) * torch.sigmoid(gate) * b * torch.tanh(up / b)
     return (F.silu(gate) if activation.kind == "silu" else torch.sigmoid(gate)) * up
@@ -83,13 +85,15 @@ def angles(call: calls.Angles) -> None:
     call.out.copy_(torch.cat((radians.cos(), radians.sin()), dim=-1) * call.scale)
 
 
-def _rotated(x: Tensor, cos_sin: Tensor | None, start: int) -> Tensor:
+def _rotated(x: Tensor, cos_sin: Tensor | None, start: int, interleaved: bool = False) -> Tensor:
     if cos_sin is None:
         return x
     cos, sin = cos_sin[:, None].chunk(2, dim=-1)
     end = start + cos_sin.shape[-1]
-    low, high = x[..., start:end].chunk(2, dim=-1)
-    return torch.cat((x[..., :start], low * cos - high * sin, high * cos + low * sin, x[..., end:]), dim=-1)
+    pair_axis, shape = (-1, (-1, 2)) if interleaved else (-2, (2, -1))
+    low, high = x[..., start:end].unflatten(-1, shape).unbind(pair_axis)
+    turned = torch.stack((low * cos - high * sin, high * cos + low * sin), pair_axis).flatten(-2)
+    return torch.cat((x[..., :start], turned, x[..., end:]), dim=-1)
 
 
 def _raw(cache: Tensor) -> Tensor:
@@ -97,16 +101,52 @@ def _raw(cache: Tensor) -> Tensor:
     return cache.view(torch.uint8) if cache.element_size() == 1 else cache
 
 
+def _store(values: Tensor, cache: Tensor, slot_mapping: Tensor) -> None:
+    stored = slot_mapping >= 0
+    slots, block_size = slot_mapping[stored].long(), cache.shape[1]
+    if cache.element_size() == 1:
+        values = values.float().clamp(-torch.finfo(cache.dtype).max, torch.finfo(cache.dtype).max)
+    _raw(cache)[slots // block_size, slots % block_size] = _raw(values[stored].to(cache.dtype))
+
+
 def rope_write(call: calls.RopeWrite) -> None:
-    call.out.copy_(_rotated(_rms(call.q, call.q_norm, call.eps), call.angles, call.rotary_start))
-    k = _rotated(_rms(call.k, call.k_norm, call.eps), call.angles, call.rotary_start)
-    stored = call.metadata.slot_mapping >= 0
-    slots, block_size = call.metadata.slot_mapping[stored].long(), call.k_cache.shape[1]
-    for values, cache in ((k, call.k_cache), (call.v, call.v_cache)):
-        if values is not None and cache is not None:
-            if cache.element_size() == 1:
-                values = values.float().clamp(-torch.finfo(cache.dtype).max, torch.finfo(cache.dtype).max)
-            _raw(cache)[slots // block_size, slots % block_size] = _raw(values[stored].to(cache.dtype))
+    rope = call.angles, call.rotary_start, call.interleaved
+    call.out.copy_(_rotated(_rms(call.q, call.q_norm, call.eps), *rope))
+    _store(_rotated(_rms(call.k, call.k_norm, call.eps), *rope), call.k_cache, call.metadata.slot_mapping)
+    if call.v is not None and call.v_cache is not None:
+        _store(call.v, call.v_cache, call.metadata.slot_mapping)
+
+
+def rotate(call: calls.Rotate) -> None:
+    x, (cos, sin) = call.x.float(), call.angles.chunk(2, dim=-1)
+    if call.other is not None:
+        assert call.lse is not None and call.other_lse is not None
+        x = x.lerp(call.other.float(), (call.other_lse - call.lse).sigmoid()[..., None])
+    cos_sin = torch.cat((cos, -sin if call.backwards else sin), dim=-1)
+    call.out.copy_(_rotated(x, cos_sin, x.shape[-1] - cos_sin.shape[-1], interleaved=True))
+
+
+def compress(call: calls.Compress) -> None:
+    metadata, block_size = call.metadata, call.tails.shape[1]
+    (ratio, width), head_dim = call.position_bias.shape, len(call.norm)
+    _store(torch.cat((call.values, call.gates), dim=-1)[:, None], call.tails, metadata.slot_mapping)
+    ends = call.slot_mapping >= 0
+    starts = metadata.seq_lens[ends].long() - ratio
+    # The tokens that each softmax covers: [groups, tokens]. Those before the sequence's start get no weight.
+    offsets = torch.arange(ratio - ratio * width // head_dim, ratio, device=starts.device)
+    positions = starts[:, None] + offsets
+    present = positions.clamp(min=0)
+    blocks = metadata.block_table[metadata.req_pool_indices[ends, None].long(), present // block_size].long()
+    values, gates = call.tails[blocks, present % block_size, 0].float().chunk(2, dim=-1)
+    gates = (gates + call.position_bias[offsets % ratio]).masked_fill(positions[..., None] < 0, -math.inf)
+    values, gates = (
+        torch.where(offsets[:, None] < 0, x[..., :head_dim], x[..., -head_dim:]) for x in (values, gates)
+    )
+    entries = _rms((values * gates.softmax(1)).sum(1, keepdim=True), call.norm, call.eps)
+    radians = starts.float()[:, None] * call.frequencies
+    cos_sin = torch.cat((radians.cos(), radians.sin()), dim=-1)
+    entries = _rotated(entries, cos_sin, head_dim - cos_sin.shape[-1], interleaved=True)
+    _store(entries, call.cache, call.slot_mapping[ends])
 
 
 def attend(call: calls.Attend) -> None:
@@ -166,7 +206,10 @@ def _best(values: Tensor, count: int) -> Tensor:
 
 def route(call: calls.SelectExperts) -> None:
     routing = call.routing
-    scores = call.logits.softmax(-1) if routing.scoring == "softmax" else call.logits.sigmoid()
+    if routing.scoring == "sqrtsoftplus":
+        scores = F.softplus(call.logits).sqrt()
+    else:
+        scores = call.logits.softmax(-1) if routing.scoring == "softmax" else call.logits.sigmoid()
     biased = scores if call.bias is None else scores + call.bias
     if routing.groups > 1:
         grouped = biased.unflatten(-1, (routing.groups, -1))
@@ -174,7 +217,10 @@ def route(call: calls.SelectExperts) -> None:
         excluded = torch.ones_like(group_scores, dtype=torch.bool)
         excluded.scatter_(-1, _best(group_scores, routing.top_groups), False)
         biased = grouped.masked_fill(excluded[..., None], -math.inf).flatten(-2)
-    ids = _best(biased, routing.top_k)
+    if call.table is None or call.token_ids is None:
+        ids = _best(biased, routing.top_k)
+    else:
+        ids = call.table[call.token_ids.long().clamp(0, len(call.table) - 1)].long()
     weights = scores.gather(-1, ids)
     if routing.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
@@ -261,6 +307,26 @@ def mix(call: calls.AttentionResidual) -> None:
     vectors = torch.stack(call.vectors, dim=1).float()
     probs = _rms(vectors, call.weight, call.eps).sum(-1).softmax(-1)
     call.out.copy_((vectors * probs[..., None]).sum(1))
+
+
+def mix_streams(call: calls.MixStreams) -> None:
+    hidden_size, eps = len(call.weight), call.mix_eps
+    n = call.total.shape[1] // hidden_size
+    streams = call.streams.float().unflatten(1, (-1, hidden_size)).expand(-1, n, -1)
+    if call.x is not None and call.mixing is not None:
+        post, matrix = call.mixing[:, :n, None], call.mixing[:, n:].unflatten(1, (n, n))
+        streams = post * call.x.float()[:, None] + matrix.mT @ streams
+    total = call.total.copy_(streams.flatten(1)).float()
+    logits = F.linear(total, call.projection) * torch.rsqrt(total.square().mean(-1, keepdim=True) + call.eps)
+    parts = (torch.arange(len(call.base), device=total.device) // n).clamp(max=2)
+    logits = logits * call.scale[parts] + call.base
+    pre = logits[:, :n, None].sigmoid() + eps
+    call.out.copy_(_rms((pre * total.unflatten(1, (n, -1))).sum(1), call.weight, call.eps))
+    if call.next_mixing is not None:
+        matrix = logits[:, 2 * n :].unflatten(1, (n, n)).softmax(-1) + eps
+        for axis in (1, *(2, 1) * (call.iterations - 1)):
+            matrix = matrix / (matrix.sum(axis, keepdim=True) + eps)
+        call.next_mixing.copy_(torch.cat((2 * logits[:, n : 2 * n].sigmoid(), matrix.flatten(1)), dim=1))
 
 
 def sample(call: calls.Sample) -> None:

@@ -37,6 +37,7 @@ ACTIVATIONS = {
     "silu": Activation(),
     "sigmoid": Activation("sigmoid"),
     "clamped": Activation("clamped", 1.702, 1.5),
+    "clamped_silu": Activation("clamped_silu", 0.0, 1.5),
     "situ": Activation("situ", 4.0, 25.0),
 }
 # Sequences, as (entries already cached, new rows). PAD is a padding row.
@@ -309,8 +310,12 @@ def angles(m):
     latent={"latent": True, "rotary": 8, "start": 16},
     bfloat16={"cache": "bfloat16"},
     fp8={"cache": "fp8", "spread": 250.0},
+    interleaved={"latent": True, "normed": True, "rotary": 8, "start": 16, "interleaved": True},
 )
-def rope_write(m, sequences=DECODE, normed=False, rotary=24, start=0, latent=False, cache="own", spread=1.0):
+def rope_write(
+    m, sequences=DECODE, normed=False, rotary=24, start=0, latent=False, cache="own", spread=1.0,
+    interleaved=False,
+):  # fmt: skip
     metadata, live = m.attention_metadata(sequences, 6)
     rows, kv_heads = len(metadata.req_pool_indices), 1 if latent else 3
     q, k = m.x(rows, 6, 24), m.x(rows, kv_heads, 24, spread=spread)
@@ -320,9 +325,46 @@ def rope_write(m, sequences=DECODE, normed=False, rotary=24, start=0, latent=Fal
     cos_sin = torch.cat((turns.cos(), turns.sin()), dim=1).to(m.device) if rotary else None
     k_cache = m.pool(m.normal(*live.shape, kv_heads, 24), cache)
     v_cache = None if latent else m.pool(m.normal(*live.shape, kv_heads, 20), cache)
-    return calls.RopeWrite(
-        q, k, v, q_norm, k_norm, 1e-2, cos_sin, start, metadata, k_cache, v_cache, m.out(rows, 6, 24)
-    )
+    where, out = (metadata, k_cache, v_cache), m.out(rows, 6, 24)
+    return calls.RopeWrite(q, k, v, q_norm, k_norm, 1e-2, cos_sin, start, *where, out, interleaved)
+
+
+@case(forwards={"backwards": False}, backwards={}, merged={"merged": True})
+def rotate(m, backwards=True, merged=False, heads=3, head_dim=40, rotary=12):
+    turns, shape = 3 * m.normal(5, rotary // 2), (5, heads, head_dim)
+    cos_sin = torch.cat((turns.cos(), turns.sin()), dim=1).to(m.device)
+    call = calls.Rotate(m.x(*shape), cos_sin, backwards, m.out(*shape))
+    if not merged:
+        return call
+    other, lse, other_lse = m.normal(*shape), 3 * m.normal(5, heads), 3 * m.normal(5, heads)
+    other[1], other_lse[1], other_lse[2] = 0, -math.inf, 200
+    lse, other_lse = m.view(lse, torch.float32), m.view(other_lse, torch.float32)
+    return replace(call, lse=lse, other=m.view(other), other_lse=other_lse)
+
+
+@case(
+    decode={"sequences": ((35, 1), (0, 1), (3, 1), (150, 1), PAD)},
+    drafts={"sequences": (*DRAFTS, (9, 4)), "cache": "bfloat16"},
+    prefill={},
+    fp8={"cache": "fp8", "gain": 250.0},
+    disjoint={"ratio": 20, "overlap": False},
+    long={"sequences": ((127, 1), (100, 170), (254, 1)), "ratio": 128, "overlap": False},
+)
+def compress(m, sequences=PREFILL, ratio=4, overlap=True, head_dim=40, rotary=12, cache="own", gain=1.0):
+    width = (1 + overlap) * head_dim
+    metadata, live = m.attention_metadata(sequences, 6, window=(1 + overlap) * ratio)
+    tail_slots, seq_lens = metadata.slot_mapping.cpu().long(), metadata.seq_lens.cpu()
+    live.view(-1)[tail_slots[tail_slots >= 0]] = False  # the step's own tokens are not there yet
+    tails = m.pool(m.normal(*live.shape, 1, 2 * width).masked_fill(~live[:, :, None, None], math.nan), "own")
+    rows = len(seq_lens)
+    slots = torch.randperm(3 * rows, generator=m.generator)[:rows]
+    slots[(seq_lens % ratio != 0) | (seq_lens == 0)] = -1
+    frequencies = (10000.0 ** -(torch.arange(rotary // 2) / (rotary // 2))).to(m.device)
+    return calls.Compress(
+        m.x(rows, width), m.x(rows, width, spread=2.0), m.floats(ratio, width),
+        gain * m.floats(head_dim, mean=1.0), 1e-2, frequencies, metadata, tails, m.ints(slots),
+        m.pool(m.normal(rows, 3, 1, head_dim), cache),
+    )  # fmt: skip
 
 
 _ATTENTION = {
@@ -404,13 +446,19 @@ def merge(m, parts=3, head_dim=20):
     raw={"routing": Routing(2, renormalize=False)},
     biased={"routing": Routing(5, "sigmoid", scale=2.5), "bias": True},
     grouped={"routing": Routing(4, "sigmoid", scale=2.5, groups=5, top_groups=2), "bias": True},
+    sqrtsoftplus={"routing": Routing(6, "sqrtsoftplus", scale=1.5), "bias": True, "spread": 12.0},
+    hashed={"routing": Routing(3, "sqrtsoftplus", scale=1.5), "hashed": True, "spread": 12.0},
 )
-def route(m, routing, bias=False):
-    logits = 2 * m.normal(7, 30)
+def route(m, routing, bias=False, hashed=False, spread=2.0):
+    logits = spread * m.normal(7, 30)
     logits[2] = 0.5  # all tied
     bias = m.floats(30, mean=-0.7, spread=0.2) if bias else None
     ids, weights = (m.out(7, routing.top_k, dtype=dtype) for dtype in (torch.int32, torch.float32))
-    return calls.SelectExperts(m.view(logits, torch.float32), bias, routing, ids, weights)
+    call = calls.SelectExperts(m.view(logits, torch.float32), bias, routing, ids, weights)
+    if hashed:
+        call.table = m.ints(m.normal(11, 30).topk(routing.top_k).indices)
+        call.token_ids = m.ints([4, 10, 0, -1, 4, 11, 7])
+    return call
 
 
 @case(
@@ -419,6 +467,7 @@ def route(m, routing, bias=False):
     ),
     mxfp4={"format": "mxfp4", "kind": "clamped", "bias": True},
     one_row={"rows": 1, "kind": "situ"},
+    clamped_silu={"format": "mxfp4", "kind": "clamped_silu"},
     shard={"first": 2, "num_local": 3, "bias": True},
     many={"rows": 83, "bias": True},
     many_shard={"rows": 83, "first": 2, "num_local": 3, "format": "mxfp4"},
@@ -480,6 +529,26 @@ def delta(m, sequences, snapshots=48, keyed=False, bound=None, rate=0.1, v_head_
 def mix(m, count):
     vectors = tuple(m.x(5, 70, spread=1.0 + index) for index in range(count))
     return calls.AttentionResidual(vectors, m.floats(70, spread=0.2), 1e-2, m.out(5, 70))
+
+
+@case(
+    between={},
+    first={"added": False, "single": True},
+    given={"added": False},
+    head={"head": True},
+    many={"rows": 83, "hidden": 300},
+)
+def mix_streams(m, rows=5, hidden=70, n=4, added=True, single=False, head=False):
+    size = n if head else 2 * n + n * n
+    x = m.x(rows, hidden) if added else None
+    mixing = m.view(m.normal(rows, n + n * n).sigmoid(), torch.float32) if added else None
+    projection = m.floats(size, n * hidden, spread=(n * hidden) ** -0.5)
+    return calls.MixStreams(
+        m.x(rows, hidden if single else n * hidden), x, mixing, projection,
+        m.floats(1 if head else 3, mean=1.0, spread=0.3), m.floats(size), 3, 1e-2,
+        m.floats(hidden, mean=1.0), 2e-2, m.out(rows, hidden), m.out(rows, n * hidden),
+        None if head else m.out(rows, n + n * n, dtype=torch.float32),
+    )  # fmt: skip
 
 
 # temperature, top_k, top_p, min_p
