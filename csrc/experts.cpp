@@ -16,16 +16,21 @@ int pop_best(float* scores, int count) {
 // ids are valid whatever the logits are.
 float selectable(float score) { return score > -kInfinity ? score : std::numeric_limits<float>::lowest(); }
 
+float sqrt_softplus(float x) { return std::sqrt(std::max(x, 0.f) + std::log1p(std::exp(-std::fabs(x)))); }
+
 struct SelectExperts : RowTask {
   explicit SelectExperts(const Call& call)
       : logits(call.floats("logits")),
         bias(call.floats("bias")),
         ids(call.ints("ids")),
         weights(call.floats("weights")),
+        table(call.ints("table")),
+        token_ids(call.ints("token_ids")),
         experts(logits.width()),
         groups(call.number("routing.groups")),
         top_groups(call.number("routing.top_groups")),
         by_softmax(call.text("routing.scoring") == "softmax"),
+        by_sigmoid(call.text("routing.scoring") == "sigmoid"),
         renormalize(call.number("routing.renormalize")),
         scale(call.number("routing.scale")) {}
 
@@ -34,16 +39,22 @@ struct SelectExperts : RowTask {
     float *scores = scratch.floats(2 * experts + groups), *biased = scores + experts;
     if (by_softmax)
       softmax(logits.at(row), scores, experts);
-    else
+    else if (by_sigmoid)
       each_vec(experts, [&](int at, int n) { store(scores + at, sigmoid(load(logits.at(row, at), n)), n); });
+    else
+      std::transform(logits.at(row), logits.at(row, experts), scores, sqrt_softplus);
     for (int i = 0; i < experts; ++i) biased[i] = selectable(scores[i] + (bias ? *bias.at(i) : 0));
     if (groups > 1) mask_unchosen_groups(biased, biased + experts);
     float total = 0;
     for (int k = 0; k < ids.width(); ++k) {
-      int expert = *ids.at<int32_t>(row, k) = pop_best(biased, experts);
+      int expert = *ids.at<int32_t>(row, k) = table ? listed_expert(row, k) : pop_best(biased, experts);
       total += *weights.at(row, k) = scores[expert];
     }
     scale_row(weights.at(row), renormalize ? scale / (total + 1e-20f) : scale, weights.at(row), ids.width());
+  }
+
+  int listed_expert(int row, int k) const {
+    return table.integer(std::clamp<int64_t>(token_ids.integer(row), 0, table.shape[0] - 1), k);
   }
 
   void mask_unchosen_groups(float* biased, float* group_scores) const {
@@ -59,9 +70,9 @@ struct SelectExperts : RowTask {
       if (group_scores[group] > -kInfinity) std::fill_n(biased + group * size, size, -kInfinity);
   }
 
-  View logits, bias, ids, weights;
+  View logits, bias, ids, weights, table, token_ids;
   int experts, groups, top_groups;
-  bool by_softmax, renormalize;
+  bool by_softmax, by_sigmoid, renormalize;
   float scale;
 };
 REGISTER_OP(route, SelectExperts);

@@ -66,4 +66,12 @@ void with_kv_type(Type type, F f) {
   }
 }
 
+inline void write_entry(const float* values, const View& cache, int slot, int head = 0) {
+  with_kv_type(cache.type, [&](auto kv) {
+    using Kv = decltype(kv);
+    auto* to = cache.at<typename Kv::Item>(slot / cache.shape[1], slot % cache.shape[1], head);
+    for (int i = 0, head_dim = cache.width(); i < head_dim; ++i) to[i] = Kv::narrow(values[i]);
+  });
+}
+
 }  // namespace atomlike

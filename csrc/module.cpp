@@ -97,9 +97,14 @@ struct Program {
   Tasks tasks;
 };
 
+// A job that is not an op, such as packing a weight, has only `writes`.
+int num_rows(py::handle call) {
+  if (py::hasattr(call, "num_rows")) return attribute(call, "num_rows").cast<int>();
+  return PythonCall(call).any(py::str(attribute(call, "writes")[py::int_(0)])).shape[0];
+}
+
 void run_one(ThreadPool& pool, py::handle call) {
-  PythonCall fields(call);
-  int num_tokens = fields.any(py::str(attribute(call, "writes")[py::int_(0)])).shape[0];
+  int num_tokens = num_rows(call);
   Program program(py::make_tuple(call));
   py::gil_scoped_release unlocked;
   pool.run(program.tasks, num_tokens, nullptr);

@@ -18,7 +18,8 @@ struct RopeWrite : RowTask {
         v_cache(call.any("v_cache")),
         out(call.floats("out")),
         eps(call.number("eps")),
-        rotary_start(call.number("rotary_start")) {}
+        rotary_start(call.number("rotary_start")),
+        interleaved(call.number("interleaved")) {}
 
   int64_t work_per_row() const override { return (q.heads() + 2 * k.heads()) * q.width(); }
   void run_row(int row, Scratch& scratch) override {
@@ -28,8 +29,8 @@ struct RopeWrite : RowTask {
     float* key = scratch.floats(k.width());
     for (int head = 0; slot >= 0 && head < k.heads(); ++head) {
       normalize_and_rotate(k, k_norm, row, head, key);
-      write(key, k_cache, slot, head);
-      if (v) write(v.at(row, head), v_cache, slot, head);
+      write_entry(key, k_cache, slot, head);
+      if (v) write_entry(v.at(row, head), v_cache, slot, head);
     }
   }
 
@@ -40,6 +41,7 @@ struct RopeWrite : RowTask {
       std::copy_n(x.at(row, head), x.width(), to);
     int half = angles ? angles.width() / 2 : 0;
     float *low = to + rotary_start, *high = low + half;
+    if (interleaved) return rotate_neighbours(low, angles.at(row), angles.at(row, half), half);
     each_vec(half, [&](int at, int n) INLINED {
       Vec cos = load(angles.at(row, at), n), sin = load(angles.at(row, half + at), n);
       Vec a = load(low + at, n), b = load(high + at, n);
@@ -48,17 +50,10 @@ struct RopeWrite : RowTask {
     });
   }
 
-  static void write(const float* values, const View& cache, int slot, int head) {
-    with_kv_type(cache.type, [&](auto kv) {
-      using Kv = decltype(kv);
-      auto* to = cache.at<typename Kv::Item>(slot / cache.shape[1], slot % cache.shape[1], head);
-      for (int i = 0, head_dim = cache.width(); i < head_dim; ++i) to[i] = Kv::narrow(values[i]);
-    });
-  }
-
   View q, k, v, q_norm, k_norm, angles, slot_mapping, k_cache, v_cache, out;
   float eps;
   int rotary_start;
+  bool interleaved;
 };
 REGISTER_OP(rope_write, RopeWrite);
 

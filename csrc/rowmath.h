@@ -55,11 +55,23 @@ inline void softmax(const float* x, float* out, int width) {
   scale_row(out, 1 / exp_row(x, row_max(x, width), 1, out, width), out, width);
 }
 
+// Turns neighbouring features by their angles, the other way if `direction` is -1.
+inline void rotate_neighbours(float* x, const float* cos, const float* sin, int pairs, float direction = 1) {
+  for (int i = 0; i < pairs; ++i) {
+    float a = x[2 * i], b = x[2 * i + 1], turn = direction * sin[i];
+    x[2 * i] = a * cos[i] - b * turn;
+    x[2 * i + 1] = b * cos[i] + a * turn;
+  }
+}
+
 class Activation {
  public:
   explicit Activation(const Call& call) : a_(call.number("activation.a")), b_(call.number("activation.b")) {
-    static const std::map<std::string, Kind> kinds = {
-        {"silu", kSilu}, {"sigmoid", kSigmoid}, {"clamped", kClamped}, {"situ", kSitu}};
+    static const std::map<std::string, Kind> kinds = {{"silu", kSilu},
+                                                      {"sigmoid", kSigmoid},
+                                                      {"clamped", kClamped},
+                                                      {"clamped_silu", kClampedSilu},
+                                                      {"situ", kSitu}};
     kind_ = kinds.at(call.text("activation.kind"));
   }
 
@@ -71,14 +83,15 @@ class Activation {
   }
 
  private:
-  enum Kind { kSilu, kSigmoid, kClamped, kSitu };
+  enum Kind { kSilu, kSigmoid, kClamped, kClampedSilu, kSitu };
 
   INLINE Vec of(Vec gate, Vec up) const {
     if (kind_ == kSilu) return gate * sigmoid(gate) * up;
     if (kind_ == kSigmoid) return sigmoid(gate) * up;
     if (kind_ == kSitu) return tanh(gate / a_) * a_ * sigmoid(gate) * (tanh(up / b_) * b_);
     gate = min(gate, splat(b_));
-    return gate * sigmoid(gate * a_) * (max(min(up, splat(b_)), splat(-b_)) + 1);
+    up = max(min(up, splat(b_)), splat(-b_));
+    return kind_ == kClampedSilu ? gate * sigmoid(gate) * up : gate * sigmoid(gate * a_) * (up + 1);
   }
 
   Kind kind_;
