@@ -13,12 +13,17 @@ _LIMITS = {
     "intermediate_size": 128,
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 64,
+    "shared_intermediate_size": 64,
+    "intermediate_size_mlp": 128,
     "routed_expert_hidden_size": 32,
     "q_lora_rank": 32,
     "kv_lora_rank": 32,
     "qk_nope_head_dim": 16,
     "qk_rope_head_dim": 16,
     "v_head_dim": 16,
+    "swa_head_dim": 32,
+    "swa_v_head_dim": 16,
+    "rotary_dim": 16,
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
     "linear_head_dim": 16,
@@ -35,6 +40,8 @@ _LIMITS = {
 # These keys are set instead of capped, because a smaller odd number would not divide between two ranks.
 _COUNTS = {
     "num_key_value_heads": 2,
+    "swa_num_attention_heads": 4,
+    "swa_num_key_value_heads": 4,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "linear_num_heads": 4,
@@ -91,6 +98,6 @@ def shrink_drafter(config_json: Mapping[str, Any], target: Mapping[str, Any]) ->
 
 def _narrowed(config: dict[str, Any], vocab_size: int) -> dict[str, Any]:
     config |= {key: min(config[key], most) for key, most in _LIMITS.items() if config.get(key) is not None}
-    config |= {key: count for key, count in _COUNTS.items() if key in config}
+    config |= {key: count for key, count in _COUNTS.items() if config.get(key, 0) != 0}
     config |= {"num_attention_heads": 4, "head_dim": 32, "vocab_size": vocab_size}
     return config | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}

@@ -71,6 +71,14 @@ class ConfigFields:
         """Returns a copy with defaults for the keys that are absent. A key that is null stays null."""
         return ConfigFields({**defaults, **self.values}, self.path, self.file)
 
+    def with_values(self, **values: Any) -> "ConfigFields":
+        return ConfigFields({**self.values, **values}, self.path, self.file)
+
+    def without(self, *keys: str) -> "ConfigFields":
+        """Returns a copy without keys that a family has read, and to which the helpers give another sense."""
+        kept = {key: value for key, value in self.values.items() if key not in keys}
+        return ConfigFields(kept, self.path, self.file)
+
     @property
     def layers(self) -> range:
         if self.size("num_hidden_layers") > _MAX_LAYERS:
@@ -83,3 +91,10 @@ class ConfigFields:
         if len(kinds) < len(self.layers) or not set(kinds) <= set(choices):
             self.refuse(key, f"one of {', '.join(choices)} for each of {len(self.layers)} layers")
         return kinds
+
+    def layer_flags(self, key: str, default: Sequence[bool]) -> list[bool]:
+        """Reads a list that has 0 or 1 for each layer."""
+        flags = (self.items(key, int) or default)[: len(self.layers)]
+        if len(flags) < len(self.layers) or not set(flags) <= {0, 1}:
+            self.refuse(key, f"0 or 1 for each of {len(self.layers)} layers")
+        return list(map(bool, flags))

@@ -98,6 +98,8 @@ class MLPSpec:
     activation: ActivationSpec = SILU
     bias: bool = False
     name: str = "mlp"  # the module's name in the checkpoint, below its layer
+    # The names of gate, up and down below it. If there are two, the first has gate's rows and then up's.
+    projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
     output_gate_name: str | None = None  # names a projection to one logit, whose sigmoid scales the result
 
     def num_params(self, hidden_size: int) -> int:

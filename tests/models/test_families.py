@@ -10,6 +10,7 @@ import torch
 from atomlike.cli import main
 from atomlike.errors import ConfigError
 from atomlike.models import registry
+from atomlike.models.config_fields import ConfigFields
 from atomlike.models.registry import read_spec, text_config
 from atomlike.ops.record import record
 from tests.models.harness import (
@@ -60,6 +61,10 @@ def test_every_family_has_a_tiny_checkpoint():
                 "use_sliding_window": True,
                 "sliding_window": 9,
             },
+        ),
+        (
+            "granitemoehybrid",
+            {"num_local_experts": 6, "num_experts_per_tok": 2, "position_embedding_type": "nope"},
         ),
         ("glm4_moe", {"use_qk_norm": False, "norm_topk_prob": False, "partial_rotary_factor": 0.25}),
         ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True}),
@@ -182,6 +187,8 @@ def test_a_recording_replays_on_other_tokens(family):
             {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8},
             "layer_types.*supported: full_attention in every layer",
         ),
+        ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}, "Mamba in 1 of its 2 layers"),
+        ("granitemoehybrid", {"layer_types": None}, "Mamba in 2 of its 2 layers"),
         ("mixtral", {"num_experts_per_tok": 7}, "num_experts_per_tok is 7"),
         ("deepseek_v3", {"scoring_func": "softmax"}, 'scoring_func is "softmax"'),
         ("deepseek_v3", {"topk_method": "greedy"}, 'topk_method is "greedy"'),
@@ -222,17 +229,12 @@ def test_the_models_command_lists_every_architecture(capsys):
     assert all(name in listed for family in registry.FAMILIES for name in family.architectures)
 
 
-def test_the_manual_lists_every_family_and_its_example_works(tmp_path, monkeypatch):
+def test_the_manual_lists_every_family_and_its_example_works():
     manual = (Path(__file__).parents[2] / "docs/models.md").read_text()
     assert all(f"| {family.name} |" in manual for family in registry.FAMILIES)
     example = {}
     exec(re.search("```python\n(.*?)```", manual, re.DOTALL)[1], example)
-    family = registry.Family("Granite", example["granite"], ("GraniteForCausalLM",))
-    monkeypatch.setitem(registry._BY_ARCHITECTURE, "GraniteForCausalLM", family)
-    keys = ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling")
-    changes = {"architectures": family.architectures, "model_type": "granite", **dict.fromkeys(keys, 0.5)}
-    folder = edited(tiny("llama"), tmp_path / "m", **changes)
-    assert_close(logprobs(folder, tp=2), oracle_logprobs(folder, TOKENS))
+    assert example["granite"](ConfigFields(config_of("granite"))) == read_spec(config_of("granite"))
 
 
 def test_reading_a_checkpoint_loads_no_torch():

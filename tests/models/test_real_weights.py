@@ -2,9 +2,12 @@ import math
 from statistics import fmean
 
 import pytest
+from tokenizers import Tokenizer
 
 from atomlike import LLM, SamplingParams, hub
-from tests.support.processes import GRANITE, SMOL, Service
+from tests.models.harness import load, make_ops, run
+from tests.support.checkpoints import oracle_logprobs
+from tests.support.processes import GRANITE, GRANITE_4, SMOL, Service
 from tests.support.word_problems import PROBLEMS
 
 pytestmark = pytest.mark.slow
@@ -22,6 +25,13 @@ def test_granite_moe_chats_on_mono():
         assert choice["finish_reason"] == "stop"
         assert server.json("/server_info")["mono"]["segments"] == 1
         assert server.metric("decode_steps_total", path="mono") >= reply["usage"]["completion_tokens"] - 1
+
+
+def test_granite_4_matches_transformers():
+    folder, ops = hub.locate(GRANITE_4, weights=True), make_ops("cpu")
+    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(PROBLEMS[0]["question"]).ids[:24]
+    ours = run(ops, [load(folder, ops=ops)], tokens, chunks=(13, 9, 1, 1))
+    assert (ours - oracle_logprobs(folder, tokens)).abs().max() < 1e-3
 
 
 def test_int8_keeps_perplexity_within_one_percent():

@@ -34,6 +34,13 @@ _BASE = {
 }
 _HEAD = {"head_dim": 24}
 _LOCAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 40}
+_GRANITE = {
+    "tie_word_embeddings": True,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
 _QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
 _GROUPED_EXPERTS = {
     "n_routed_experts": 12,
@@ -81,13 +88,16 @@ CONFIGS = {
     "mistral": {**_HEAD, "sliding_window": 24},
     "qwen2": {},
     "qwen3": _HEAD,
-    "granitemoe": {
-        **_LOCAL_EXPERTS,
-        "tie_word_embeddings": True,
-        "embedding_multiplier": 3.0,
-        "attention_multiplier": 0.2,
-        "residual_multiplier": 0.6,
-        "logits_scaling": 1.5,
+    "granite": _GRANITE,
+    "granitemoe": {**_GRANITE, **_LOCAL_EXPERTS},
+    "granitemoehybrid": {
+        **_GRANITE,
+        "layer_types": ["attention", "attention"],
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "shared_intermediate_size": 88,
+        "mamba_n_heads": 4,
     },
     "mixtral": _LOCAL_EXPERTS,
     "qwen3_moe": {**_HEAD, **_QWEN_EXPERTS, "norm_topk_prob": True},

@@ -20,12 +20,11 @@ def build_feed_forward(reader: WeightReader, spec: MLPSpec | MoESpec, layer_pref
 
 def _mlp(reader: WeightReader, spec: MLPSpec, layer_prefix: str) -> MLP:
     hidden_size, size, prefix = reader.hidden_size, spec.intermediate_size, f"{layer_prefix}.{spec.name}"
-    down = reader.open(f"{prefix}.down_proj", hidden_size, size, spec.bias)
+    *gate_up_modules, down_module = (f"{prefix}.{name}" for name in spec.projections)
+    down = reader.open(down_module, hidden_size, size, spec.bias)
     local = reader.local_inputs(down)
-    gate_up = [
-        reader.open(f"{prefix}.{name}", size, hidden_size, spec.bias).outputs(local)
-        for name in ("gate_proj", "up_proj")
-    ]
+    halves = reader.open_parts(gate_up_modules, (size, size), hidden_size, spec.bias)
+    gate_up = [half.outputs(local) for half in halves]
     if spec.output_gate_name:
         gate_up.append(
             reader.open(f"{layer_prefix}.{spec.output_gate_name}", 1, hidden_size, unquantized=True)

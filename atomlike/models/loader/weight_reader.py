@@ -9,6 +9,7 @@ import mmap
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Literal
 
 import torch
@@ -98,6 +99,15 @@ class WeightReader:
         """`unquantized` marks a module that quantized checkpoints leave alone, as dummy weights then do."""
         matrix = self.source.matrix(module, (n, k), unquantized=unquantized, has_bias=bias)
         return Projection(module, matrix, self.source.bias(module, (n,)) if bias else None)
+
+    def open_parts(
+        self, modules: Sequence[str], sizes: Sequence[int], k: int, bias: bool
+    ) -> list[Projection]:
+        """Opens projections with `sizes` outputs, from a module each, or from one that holds them in turn."""
+        if len(modules) > 1:
+            return [self.open(module, n, k, bias) for module, n in zip(modules, sizes, strict=True)]
+        fused = self.open(modules[0], sum(sizes), k, bias)
+        return [fused.outputs(slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
 
     def linear(self, opened: Projection) -> LinearLayer:
         """Loads a projection that is replicated, or whose outputs have already been sliced."""
