@@ -22,6 +22,7 @@ from atomlike.ops.triton import (
     rope,
     rowwise,
     sampling,
+    top_k,
 )
 from atomlike.ops.triton.cards import CardConfig, card_of
 from atomlike.ops.triton.execute import execute
@@ -34,6 +35,7 @@ _LAUNCH_BUILDERS: dict[type[calls.Call], Callable[[Any, CardConfig], list[Launch
     calls.Concat: rowwise.concat_launches,
     calls.RMSNorm: rowwise.norm_launches,
     calls.AddRMSNorm: rowwise.add_norm_launches,
+    calls.LayerNorm: rowwise.layer_norm_launches,
     calls.Linear: matmul.linear_launches,
     calls.HeadLinear: matmul.head_linear_launches,
     calls.Activate: rowwise.activate_launches,
@@ -41,6 +43,9 @@ _LAUNCH_BUILDERS: dict[type[calls.Call], Callable[[Any, CardConfig], list[Launch
     calls.RopeWrite: rope.rope_write_launches,
     calls.Attend: attention.attend_launches,
     calls.AttendExpanded: expanded.attend_expanded_launches,
+    calls.SelectEntries: top_k.select_launches,
+    calls.JoinSelections: top_k.join_launches,
+    calls.AttendSelected: attention.attend_selected_launches,
     calls.MergeAttnStates: merge.merge_launches,
     calls.SelectExperts: experts.route_launches,
     calls.FusedMoE: experts.experts_launches,

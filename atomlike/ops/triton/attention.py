@@ -3,6 +3,8 @@
 A tile holds queries that read the same cache entries: the heads that share a KV head, for one or more rows of
 a sequence. Where that leaves compute units idle, tiles also split the cache, and merge.py joins the results.
 A split's range comes from `seq_lens` on the device, so one captured launch serves any length.
+
+Sparse attention is the same kernel. Its tiles take one row each, and read the entries that the row lists.
 """
 
 from dataclasses import replace
@@ -11,6 +13,7 @@ from functools import lru_cache
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from atomlike.ops import calls
 from atomlike.ops.batch import AttentionMetadata
@@ -26,27 +29,34 @@ SCRATCH_BYTES = 256 << 20  # the most that the splits' partial results take
 
 
 @triton.jit
-def _tile_counts(query_start_loc, index, num_seqs, GROUP: tl.constexpr, M: tl.constexpr):
-    starts, inside = query_start_loc + index, index < num_seqs
-    return ((tl.load(starts + 1, inside, other=0) - tl.load(starts, inside, other=0)) * GROUP + M - 1) // M
+def sequence_start(query_start_loc, sequence, num_seqs, bounds=None):
+    """A sequence's first row, which is T past the last sequence. Only the rows within `bounds` count."""
+    row = tl.load(query_start_loc + tl.minimum(sequence, num_seqs))
+    return row if bounds is None else tl.minimum(tl.maximum(row, bounds[0]), bounds[1])
 
 
 @triton.jit
-def count_tiles(query_start_loc, num_seqs, GROUP: tl.constexpr, M: tl.constexpr):
+def _tile_counts(query_start_loc, index, num_seqs, GROUP: tl.constexpr, M: tl.constexpr, bounds):
+    end = sequence_start(query_start_loc, index + 1, num_seqs, bounds)
+    return ((end - sequence_start(query_start_loc, index, num_seqs, bounds)) * GROUP + M - 1) // M
+
+
+@triton.jit
+def count_tiles(query_start_loc, num_seqs, GROUP: tl.constexpr, M: tl.constexpr, bounds=None):
     """The tiles of all sequences, if a row has GROUP queries and a tile takes M queries of one sequence."""
     count = 0
     for base in range(0, num_seqs, 256):
-        count += tl.sum(_tile_counts(query_start_loc, base + tl.arange(0, 256), num_seqs, GROUP, M))
+        count += tl.sum(_tile_counts(query_start_loc, base + tl.arange(0, 256), num_seqs, GROUP, M, bounds))
     return count
 
 
 @triton.jit
-def find_tile(i, query_start_loc, num_seqs, GROUP: tl.constexpr, M: tl.constexpr):
+def find_tile(i, query_start_loc, num_seqs, GROUP: tl.constexpr, M: tl.constexpr, bounds=None):
     """Tile i's sequence, and its first query within that. Past the last tile, the sequence is `num_seqs`."""
     sequence, first_tile, passed = 0, 0, 0
     for base in range(0, num_seqs, 256):
         index = base + tl.arange(0, 256)
-        counts = _tile_counts(query_start_loc, index, num_seqs, GROUP, M)
+        counts = _tile_counts(query_start_loc, index, num_seqs, GROUP, M, bounds)
         before = (passed + tl.cumsum(counts) <= i) & (index < num_seqs)
         sequence += tl.sum(before.to(tl.int32))
         first_tile += tl.sum(tl.where(before, counts, 0))
@@ -65,6 +75,17 @@ def workgroup_index():
     index = tl.program_id(0) + width * (tl.program_id(1) + height * tl.program_id(2))
     regrouped = index // 64 * 64 + index % 8 * 8 + index // 8 % 8
     return tl.where(index < width * height * tl.num_programs(2) // 64 * 64, regrouped, index)
+
+
+@triton.jit
+def split_range(oldest, newest, split, splits, busy_splits, SPAN: tl.constexpr, N: tl.constexpr):
+    """One split's part of a range of entries. It has a multiple of N entries, and at least SPAN.
+
+    A range is cut into `busy_splits`, and only a very long one into all `splits`.
+    """
+    span = tl.minimum((newest - oldest + busy_splits - 1) // busy_splits, _LONGEST_SPLIT)
+    span = (tl.maximum(tl.maximum(span, (newest - oldest + splits - 1) // splits), SPAN) + N - 1) // N * N
+    return oldest + split * span, tl.minimum(oldest + (split + 1) * span, newest)
 
 
 @triton.jit
@@ -106,13 +127,20 @@ def _scores(q, k, total, SLICES: tl.constexpr):
     return scores
 
 
+@triton.jit
+def _count_listed(listed, TOP_K: tl.constexpr):
+    place = tl.arange(0, triton.next_power_of_2(TOP_K))
+    return tl.sum((tl.load(listed + place, place < TOP_K, other=-1) >= 0).to(tl.int32))
+
+
 @kernel
 def attend(
     at, q, q_row, q_head, k_cache, k_cache_block, k_entry, k_head, v_cache, v_cache_block, v_entry, v_head,
     block_table, block_table_row, req_pool_indices, seq_lens, query_start_loc, num_seqs, scale, sinks, out,
-    lse, parts, parts_lse, splits, busy_splits,
+    lse, parts, parts_lse, splits, busy_splits, indices, indices_row, indices_head,
     NUM_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, V_HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr, SPAN: tl.constexpr,
+    TOP_K: tl.constexpr, RUN: tl.constexpr,
     TILE_HEADS: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
     MAIN: tl.constexpr, REST: tl.constexpr, V: tl.constexpr, SLICES: tl.constexpr,
 ):  # fmt: skip
@@ -122,8 +150,9 @@ def attend(
     Otherwise j is a KV head, and i counts through the (row, head) pairs of each sequence in turn.
 
     The tile reads N cache entries at a time. Keys are read as MAIN + REST features, both powers of two. If
-    `v_cache` is None (MLA), the values are the keys' MAIN features. A sequence is cut into `busy_splits`, and
-    only a very long one into all `splits`.
+    `v_cache` is None (MLA), the values are the keys' MAIN features.
+
+    With `indices`, the row attends only to the runs of RUN entries that they list for the KV head.
     """
     if at is None:
         # A captured launch has spare tiles and splits. They come last, so that the others fill all the dies.
@@ -141,7 +170,7 @@ def attend(
     else:
         sequence, first_pair = find_tile(i, query_start_loc, num_seqs, GROUP, M)
         start_row = tl.load(query_start_loc + sequence)
-        end_row = tl.load(query_start_loc + tl.minimum(sequence + 1, num_seqs))
+        end_row = sequence_start(query_start_loc, sequence + 1, num_seqs)
     if (start_row < end_row) & (split < splits):
         kv_head, pair = j // HEAD_TILES, first_pair + tl.arange(0, M)[:, None]
         row, head = start_row + pair // GROUP, kv_head * GROUP + pair % GROUP
@@ -151,10 +180,11 @@ def attend(
         length = tl.load(seq_lens + row, live, other=0)
         newest = tl.load(seq_lens + tl.minimum(start_row + (first_pair + M - 1) // GROUP, end_row - 1))
         oldest = tl.maximum(tl.load(seq_lens + start_row + first_pair // GROUP) - WINDOW, 0) if WINDOW else 0
-        span = tl.minimum((newest - oldest + busy_splits - 1) // busy_splits, _LONGEST_SPLIT)
-        span = (tl.maximum(tl.maximum(span, (newest - oldest + splits - 1) // splits), SPAN) + N - 1) // N * N
-        begin = oldest + split * span
-        stop = tl.minimum(begin + span, newest)
+        end = newest
+        if indices is not None:  # the splits then divide the listed entries
+            listed = row_at(indices, start_row, indices_row) + kv_head * indices_head
+            end = _count_listed(listed, TOP_K) * RUN
+        begin, stop = split_range(oldest, end, split, splits, busy_splits, SPAN, N)
         blocks = row_at(block_table, tl.load(req_pool_indices + start_row), block_table_row)
         queries, wanted = row_at(q, row, q_row) + head * q_head, mask_if(begin < stop, live)
         q_main = load_features(queries, wanted, 0, MAIN, HEAD_DIM)
@@ -168,8 +198,13 @@ def attend(
         acc = tl.full((M, V), 0, tl.float32)
         for start in range(begin, stop, N):
             entry = start + tl.arange(0, N)
-            in_split = (entry < stop)[:, None]
-            block = tl.load(blocks + entry // BLOCK_SIZE, entry < stop, other=0)[:, None]
+            present = entry < stop
+            if indices is not None:
+                entry = tl.load(listed + entry // RUN, present, other=0) * RUN + entry % RUN
+                entry = tl.where(present, entry, newest)
+                present = entry < newest
+            in_split = present[:, None]
+            block = tl.load(blocks + entry // BLOCK_SIZE, present, other=0)[:, None]
             offset = (entry % BLOCK_SIZE)[:, None]
             keys = row_at(k_cache, block, k_cache_block) + (offset * k_entry + kv_head * k_head)
             k_main = load_features(keys, in_split, 0, MAIN, HEAD_DIM).to(q_main.dtype)
@@ -217,7 +252,7 @@ def _tile(call: calls.Attend, card: CardConfig, pairs: int) -> Tile:
     return tile_for_rows(tuple(fit_tile(tile, head_dim, itemsize, sized_for) for tile in tiles), pairs)
 
 
-def _count_tiles(metadata: AttentionMetadata, num_tokens: int, group: int, m: int) -> tuple[int, int]:
+def likely_tiles(metadata: AttentionMetadata, num_tokens: int, group: int, m: int) -> tuple[int, int]:
     """How many tiles of `m` pairs the step is likely to have for one KV head, and how many it may have."""
     if metadata.query_lens:
         return (sum(cdiv(rows * group, m) for rows in metadata.query_lens),) * 2
@@ -267,21 +302,23 @@ def feature_sizes(head_dim: int, v_head_dim: int) -> dict[str, int]:
     return {"MAIN": main, "REST": rest, "V": padded(v_head_dim, least=16)}
 
 
-def attend_launches(call: calls.Attend, card: CardConfig) -> list[Launchable]:
+def attend_launches(
+    call: calls.Attend, card: CardConfig, indices: Tensor | None = None, run: int = 1
+) -> list[Launchable]:
     metadata, k_cache, v_cache = call.metadata, call.k_cache, call.v_cache
     num_tokens, num_heads, head_dim = call.q.shape
     num_kv_heads, v_head_dim = v_cache.shape[2:]
     group, by_row = num_heads // num_kv_heads, metadata.max_query_len == 1
     tile = _tile(call, card, group * metadata.max_query_len)
     tile_heads = min(group, tile.m) if by_row else group
-    likely, most = (num_tokens,) * 2 if by_row else _count_tiles(metadata, num_tokens, group, tile.m)
+    likely, most = (num_tokens,) * 2 if by_row else likely_tiles(metadata, num_tokens, group, tile.m)
     head_tiles = num_kv_heads * cdiv(group, tile_heads)
     features = feature_sizes(head_dim, v_head_dim)
     main = features["MAIN"]
     in_keys = (
         v_cache.data_ptr() == k_cache.data_ptr()
         and v_cache.stride() == k_cache.stride()
-        and v_head_dim == main < head_dim
+        and v_head_dim == main <= head_dim
     )
     busy_splits, splits = _splits(call, card, tile, likely * head_tiles, in_keys)
     parts = call.out.new_empty((num_tokens, splits, num_heads, v_head_dim) if splits > 1 else 1)
@@ -294,8 +331,17 @@ def attend_launches(call: calls.Attend, card: CardConfig) -> list[Launchable]:
         seq_lens=metadata.seq_lens, query_start_loc=None if by_row else metadata.query_start_loc,
         num_seqs=len(metadata.query_start_loc) - 1, scale=float(call.scale), sinks=call.sinks, out=call.out,
         lse=call.lse, parts=parts, parts_lse=parts_lse, splits=splits, busy_splits=busy_splits,
+        indices=indices, TOP_K=0 if indices is None else indices.shape[2], RUN=run,
         NUM_HEADS=num_heads, GROUP=group, HEAD_DIM=head_dim, V_HEAD_DIM=v_head_dim,
         BLOCK_SIZE=k_cache.shape[1], WINDOW=call.window, SPAN=card.kv_span, TILE_HEADS=tile_heads, M=tile.m,
         N=tile.n, SLICES=tile.warps if main > 256 and tile.m < tile.n else 1, **features,
     )  # fmt: skip
     return [attention] if splits == 1 else [attention, merged(parts, parts_lse, call.out, call.lse, card)]
+
+
+def attend_selected_launches(call: calls.AttendSelected, card: CardConfig) -> list[Launchable]:
+    """It has the launches of a decode step whose sequences are no longer than the lists."""
+    longest = min(call.metadata.max_seq_len, call.indices.shape[2] * call.span)
+    by_row = replace(call.metadata, max_query_len=1, max_seq_len=longest)
+    dense = calls.Attend(call.q, call.k_cache, call.v_cache, by_row, call.scale, 0, None, call.out, call.lse)
+    return attend_launches(dense, card, call.indices, call.span)

@@ -37,6 +37,8 @@ class CardConfig:
     attention: tuple[Tile, ...]  # at head_dim 128; m counts (row, head) pairs
     latent: tuple[Tile, ...]  # attention with values wider than 256
     chunk: Tile  # the delta rule: m rows in a chunk, n value features in a workgroup
+    # An indexer's scores at head_dim 128; m counts (row, head) pairs.
+    scoring: tuple[Tile, ...] = (Tile(16, 128), Tile(128, 128))
     elements: int = 2048  # in a tile of an elementwise op
     logits: int = 8192  # how many logits a sampling workgroup reads at a time
     k_splits: int = 32  # the most workgroups that share one output of a narrow matrix (split-K)
@@ -56,6 +58,7 @@ PORTABLE = CardConfig(
     attention=(Tile(16, 32), Tile(64, 32, stages=1)),
     latent=(Tile(16, 16, warps=8, stages=1),),
     chunk=Tile(16, 32, warps=8, stages=1),
+    scoring=(Tile(16, 64, stages=1), Tile(64, 64, stages=1)),
     logits=4096,
 )
 CARDS = {
@@ -93,6 +96,7 @@ INTERPRETER = CardConfig(
     attention=(Tile(16, 128), Tile(256, 128)),
     latent=(Tile(64, 128),),
     chunk=Tile(32, 128),
+    scoring=(Tile(16, 512), Tile(256, 512)),
     elements=16384,
 )
 

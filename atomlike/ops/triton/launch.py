@@ -16,7 +16,8 @@ VARYING = (
     "num_tokens", "num_vectors", "num_seqs", "splits", "lse_row", "ids", "positions", "settings",
     "block_table", "block_table_row", "req_pool_indices", "seq_lens", "slot_mapping", "query_start_loc",
     "state_reads", "state_writes", "state_lens", "fold_lens", "fold_writes",
-    "busy_splits", "lse_part", "lse_head", "key_start_loc", "first_entry", "causal",
+    "busy_splits", "lse_part", "lse_head", "key_start_loc", "first_entry", "causal", "first_row", "end_row",
+    "earlier_rounds", "own_rank",
 )  # fmt: skip
 _AXES = {"row": 0, "block": 0, "head": 1}
 

@@ -120,6 +120,29 @@ def norm_launches(call: calls.RMSNorm, card: CardConfig) -> list[Launchable]:
 
 
 @kernel
+def layer_norm(
+    at, x, x_row, weight, bias, eps, out, num_tokens, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr
+):
+    i, _, _ = tile_coords(at)
+    row, column, inside = tile_indices(i, 0, num_tokens, WIDTH, M, N)
+    values = load_f32(row_at(x, row, x_row) + column, inside)
+    values = tl.where(inside, values - tl.sum(values, 1, keep_dims=True) / WIDTH, 0.0)
+    values *= inverse_rms(values, eps, WIDTH) * load_f32(weight + column, column < WIDTH)
+    store(row_at(out, row, WIDTH) + column, values + load_f32(bias + column, column < WIDTH), inside)
+
+
+def layer_norm_launches(call: calls.LayerNorm, card: CardConfig) -> list[Launchable]:
+    num_tokens, width = call.out.shape
+    tile = whole_vectors(card, width)
+    main = launch(
+        layer_norm, (cdiv(num_tokens, tile.m),), tile,
+        x=call.x, weight=call.weight, bias=call.bias, eps=float(call.eps), out=call.out,
+        num_tokens=num_tokens, WIDTH=width, M=tile.m, N=tile.n,
+    )  # fmt: skip
+    return [main]
+
+
+@kernel
 def add_norm(
     at, x, x_row, residual, residual_row, scale, weight, eps, out, total, num_tokens,
     WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
