@@ -25,10 +25,13 @@ def bytes_moved(call: Call) -> int:
             return total + weights // call.weight.n * len(call.ids)
         case calls.FusedMoE():
             return total + weights // len(call.down.data) * len(call.ids.unique())
-        case calls.Attend():
+        case calls.SelectEntries():
+            return total + call.k_cache[0, 0].nbytes * int(call.metadata.seq_lens.sum())
+        case calls.Attend() | calls.AttendSelected():
             entry = call.k_cache[0, 0].nbytes
             entry += 0 if call.v_cache.data_ptr() == call.k_cache.data_ptr() else call.v_cache[0, 0].nbytes
-            return total + entry * int(call.metadata.seq_lens.clamp(max=call.window or 2**30).sum())
+            most = call.window if isinstance(call, calls.Attend) else call.indices.shape[2] * call.span
+            return total + entry * int(call.metadata.seq_lens.clamp(max=most or 2**30).sum())
         case calls.CausalConv1d() | calls.GatedDeltaRule():
             return total + call.cache[0].nbytes * int(
                 (call.metadata.state_reads >= 0).sum() + (call.metadata.state_writes >= 0).sum()

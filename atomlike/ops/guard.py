@@ -147,6 +147,8 @@ def _outputs(call: Call) -> list[Tensor]:
     outputs = {name: output for name in call.writes if (output := getattr(call, name)) is not None}
     if "records" in outputs:  # they are copies of inputs, so their bytes must be equal
         outputs["records"] = outputs["records"].view(torch.uint8)
+    if "scores" in outputs:  # an indexer's are exact, and may be infinite. Adding zero makes -0.0 positive.
+        outputs["scores"] = (outputs["scores"] + 0.0).view(torch.int32)
     return list(outputs.values())
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atomlike.ops import calls
+from atomlike.ops import calls, sparse_probes
 from atomlike.ops.batch import NO_REPLAY, PREVIOUS_ROW, AttentionMetadata, RecurrentMetadata, ReplayMetadata
 from atomlike.ops.calls import Call
 from atomlike.ops.ops import Backend
@@ -24,7 +24,7 @@ StepShape = Sequence[tuple[int, int]]  # for each sequence in a step: (cached to
 CACHES = ("k_cache", "v_cache", "cache", "records")
 _ACTIVATIONS = (
     "x", "residual", "left", "right", "gate", "up", "q", "k", "v", "angles", "parts", "lse", "logits",
-    "weights", "decay", "beta", "vectors",
+    "weights", "decay", "beta", "vectors", "head_weights", "scores",
 )  # fmt: skip
 _DECODE, _DRAFTS, _PREFILL = ((700, 1), (0, 1), (37, 1)), ((300, 2), (0, 1)), ((41, 90), (0, 45), (300, 1))
 # These steps attend to a long cache in which one entry, an attention sink, outweighs each of the others by
@@ -70,6 +70,8 @@ def _shapes(call: Call, max_num_tokens: int) -> list[StepShape]:
         group = call.q.shape[1] // call.k_cache.shape[2]
         many_drafts = (300, max(2, _MIDDLE_TILE // group)), (0, 1)
         return [_DECODE, _DRAFTS, many_drafts, _PREFILL, _LONG_DECODE, _LONG_PREFILL]
+    if isinstance(call, calls.SelectEntries | calls.AttendSelected):
+        return sparse_probes.steps(call)
     if isinstance(call, calls.AttendExpanded):
         return [_PROMPTS, _SPLIT_TURN, _CHUNKED_TURN]
     if isinstance(call, calls.GatedDeltaRule):
@@ -107,9 +109,11 @@ def cache_contents(probe: Call) -> dict[str, Tensor]:
     """Random float32 values for each of the probe's caches, with NaN in stale entries and records."""
     generator = torch.Generator().manual_seed(0)
     contents = {name: torch.randn(x.shape, generator=generator) for name, x in caches_of(probe).items()}
-    if isinstance(probe, calls.Attend):
-        if _has_sink(probe):
-            _add_sink(probe, contents["k_cache"], contents["v_cache"])
+    if isinstance(probe, calls.Attend) and _has_sink(probe):
+        _add_sink(probe, contents["k_cache"], contents["v_cache"])
+    if isinstance(probe, calls.SelectEntries):
+        sparse_probes.small_integers(contents["k_cache"])
+    if isinstance(probe, calls.Attend | calls.SelectEntries | calls.AttendSelected):
         for slot in probe.metadata.slot_mapping[probe.metadata.query_start_loc[1:] - 1].tolist():
             block, row = divmod(slot, probe.k_cache.shape[1])
             for values in contents.values():
@@ -252,7 +256,7 @@ def probe_at(call: Any, shape: StepShape) -> Call:
                 "logits": changes["logits"].mul_(6),
                 "settings": torch.tensor(_SETTINGS[:rows]).float().to(device),
             }
-        case calls.Attend() | calls.RopeWrite():
+        case calls.Attend() | calls.RopeWrite() | calls.SelectEntries() | calls.AttendSelected():
             changes["metadata"], blocks = make_attention_metadata(shape, call.k_cache.shape[1], device)
             changes |= _first_blocks(call, caches_of(call), blocks)
         case calls.AttendExpanded():
@@ -266,7 +270,8 @@ def probe_at(call: Any, shape: StepShape) -> Call:
             changes |= _first_blocks(call, {"cache": call.cache}, blocks)
             if call.records is not None:
                 changes |= _first_blocks(call, {"records": call.records}, len(shape))
-    return replace(call, **changes)
+    seq_lens = [cached + row + 1 for cached, new in shape for row in range(new)]
+    return replace(call, **changes | sparse_probes.inputs(call, seq_lens, changes))
 
 
 def caches_of(call: Call) -> dict[str, Tensor]:
@@ -282,6 +287,9 @@ def _first_blocks(call: Call, caches: dict[str, Tensor], count: int) -> dict[str
     if all(len(cache) >= count for cache in caches.values()):
         return {name: cache[:count] for name, cache in caches.items()}
     fresh = {name: cache.new_zeros(count, *cache.shape[1:]) for name, cache in caches.items()}
-    if isinstance(call, calls.Attend) and call.v_cache.data_ptr() == call.k_cache.data_ptr():
+    if (
+        isinstance(call, calls.Attend | calls.AttendSelected)
+        and call.v_cache.data_ptr() == call.k_cache.data_ptr()
+    ):
         fresh["v_cache"] = fresh["k_cache"][..., : call.v_cache.shape[3]]
     return fresh

@@ -594,7 +594,8 @@ REPRESENTATIVE = (
     "attend-decode_fp8", "attend-prefill_window", "attend-long", "attend-mla", "merge", "route-grouped",
     "experts-own", "experts-int4", "experts-many_shard", "conv-prefill", "delta-drafts",
     "delta-prefill_keyed", "mix-three", "sample-wide", "log_sum_exp-wide", "linear-int4_compact",
-    "experts-int4_compact", "attend_expanded-chunks",
+    "experts-int4_compact", "attend_expanded-chunks", "layer_norm", "select_entries-drafts",
+    "join_selections", "attend_selected-runs_decode",
 )  # fmt: skip
 
 

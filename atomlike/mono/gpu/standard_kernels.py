@@ -13,7 +13,7 @@ from typing import Any, cast
 import numpy as np
 from torch import Tensor
 
-from atomlike.mono.gpu import row_merge
+from atomlike.mono.gpu import row_merge, selection
 from atomlike.mono.gpu.stage import Access, Ints, LiveRows, Span, Stage, Variable, block, grid, reads, writes
 from atomlike.mono.gpu.target import Target
 from atomlike.ops import calls
@@ -23,12 +23,15 @@ from atomlike.ops.triton.launch import Launch, by_head, cdiv, padded
 Arguments = Mapping[str, Any]
 _Touched = tuple[tuple[Access, ...], Ints]  # the accesses, and each tile's first row
 # Arguments whose values differ between row buckets.
-_BY_BUCKET = ("num_seqs", "splits", "busy_splits", "parts_row", "lse_row")
-_HEAVY = ("attend", "delta_recurrent")  # they read far more of a cache than its first block
+_BY_BUCKET = ("num_seqs", "splits", "busy_splits", "parts_row", "lse_row", "end_row")
+# These read far more of a cache than its first block, or search through what they have read.
+_HEAVY = ("attend", "delta_recurrent", "score_entries", "keep_best", "join")
 _BYTES_PER_CHOICE = 40 << 10  # routing takes about 170 instructions for each expert that it chooses
 # These get larger tiles, so that a few short rows are a single task, which is cheap to recompute. A long row
 # is a tile by itself, as in the reduction that it follows.
-_STREAMING = (calls.Add, calls.RMSNorm, calls.AddRMSNorm, calls.Activate, calls.Concat, calls.RopeWrite)
+_STREAMING = (
+    calls.Add, calls.RMSNorm, calls.AddRMSNorm, calls.LayerNorm, calls.Activate, calls.Concat, calls.RopeWrite,
+)  # fmt: skip
 _STREAMING_SCALE = 4
 
 
@@ -94,7 +97,7 @@ def _attend(args: Arguments, tiles: Ints) -> _Touched:
     (row, j, split), group, tile_heads = tiles.T, args["GROUP"], args["TILE_HEADS"]
     kv_head, part = np.divmod(j, cdiv(group, tile_heads))
     heads = kv_head * group + part * tile_heads, kv_head * group + np.minimum((part + 1) * tile_heads, group)
-    accesses = reads(args["q"], block(row), heads)
+    accesses = reads(args["q"], block(row), heads) + reads(args["indices"], block(row), block(kv_head))
     for name in ("k_cache", "v_cache"):
         accesses += reads(_first_block(args[name]), None, None, block(kv_head))
     if args["splits"] == 1:
@@ -143,6 +146,7 @@ _TOUCHES: dict[str, Callable[[Arguments, Ints], _Touched]] = {
     "add": partial(_rowwise, cut="x residual"),
     "concat": partial(_rowwise, whole="left right"),
     "norm": partial(_rowwise, whole="x", wide=True),
+    "layer_norm": partial(_rowwise, whole="x", wide=True),
     "add_norm": partial(_rowwise, whole="x residual", written="out total", wide=True),
     "activate": partial(_rowwise, cut="gate up"),
     "mix": partial(_rowwise, whole="sources", wide=True),
@@ -150,6 +154,9 @@ _TOUCHES: dict[str, Callable[[Arguments, Ints], _Touched]] = {
     "route": partial(_rowwise, whole="logits", written="ids weights", wide=True),
     "rope_write": _rope_write,
     "attend": _attend,
+    "score_entries": selection.score_entries,
+    "keep_best": selection.keep_best,
+    "join": selection.join,
     "merge": _merge,
     "conv": _conv,
     "delta_recurrent": _delta,
@@ -162,7 +169,8 @@ def _stage(launch: Launch) -> Stage:
         tiles = tiles[
             (tiles[:, 1] == 0) | (tiles[:, 0] * args["M"] < args["num_tokens"] * args["NUM_KV_HEADS"])
         ]
-    if name == "attend":  # the last splits are usually empty, so each split is dealt out to all workgroups
+    if name in ("attend", "score_entries", "keep_best"):
+        # The last splits are usually empty, so each split is dealt out to all workgroups.
         tiles = tiles[np.argsort(tiles[:, 2], kind="stable")]
     accesses, first_rows = _TOUCHES[name](args, tiles)
     args |= {key: Variable(args[key]) for key in _BY_BUCKET if key in args}
@@ -177,7 +185,7 @@ def _stage(launch: Launch) -> Stage:
 
 def stages(target: Target, call: calls.Call) -> list[Stage]:
     # With `max_query_len` at 1, the decode kernels are chosen. They work row by row, so they take drafts too.
-    if isinstance(call, calls.Attend | calls.GatedDeltaRule):
+    if isinstance(call, calls.Attend | calls.SelectEntries | calls.GatedDeltaRule):
         metadata: Any = call.metadata
         call = replace(call, metadata=replace(metadata, max_query_len=1))
     card = target.tiles(len(getattr(call, call.writes[0])))
@@ -185,7 +193,10 @@ def stages(target: Target, call: calls.Call) -> list[Stage]:
         width, most = padded(call.out.shape[-1]), _STREAMING_SCALE * card.elements
         card = replace(card, elements=min(width, most) if width > card.elements else most)
     launches = cast(list[Launch], launches_for(call, card))
-    if isinstance(call, calls.Attend):  # all layers pass their splits' results in the same memory
+    if isinstance(call, calls.SelectEntries):
+        launches = selection.sharing_scratch(target, launches)
+    if isinstance(call, calls.Attend | calls.AttendSelected):
+        # All layers pass their splits' results in the same memory.
         parts = {name: launches[0].args[name] for name in ("parts", "parts_lse")}
         shared = {name: target.scratch(name, each, *each.shape) for name, each in parts.items()}
         launches = [replace(launch, args=launch.args | shared) for launch in launches]

@@ -316,7 +316,8 @@ def attend_launches(
     features = feature_sizes(head_dim, v_head_dim)
     main = features["MAIN"]
     in_keys = (
-        v_cache.data_ptr() == k_cache.data_ptr()
+        v_cache.untyped_storage() is k_cache.untyped_storage()
+        and v_cache.storage_offset() == k_cache.storage_offset()
         and v_cache.stride() == k_cache.stride()
         and v_head_dim == main <= head_dim
     )
