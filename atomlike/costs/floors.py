@@ -14,6 +14,7 @@ from torch import Tensor
 from atomlike.costs.step import Step
 from atomlike.costs.work import Flops, Work, nbytes, rate_of
 from atomlike.ops import calls
+from atomlike.ops.kv_layout import entry_bytes, values_in_keys
 from atomlike.ops.weights import Weight
 
 
@@ -60,6 +61,8 @@ def _streaming(reads: str, vectors: str = "") -> Callable[[Any, Step], list[Work
 floor.register(calls.Embed, _streaming("out"))
 floor.register(calls.Add, _streaming("x residual"))
 floor.register(calls.RMSNorm, _streaming("x", "weight"))
+floor.register(calls.LayerNorm, _streaming("x", "weight bias"))
+floor.register(calls.JoinSelections, _streaming("indices scores"))
 floor.register(calls.AddRMSNorm, _streaming("x residual", "weight"))
 floor.register(calls.Activate, _streaming("gate up"))
 floor.register(calls.Angles, _streaming(""))
@@ -132,7 +135,7 @@ def paged_attention(call: calls.Attend, step: Step) -> Work:
     """Attention in the form in which the call gives it. A sequence's rows share one read of its entries."""
     (_, num_heads, head_dim), v_head_dim = call.q.shape, call.out.shape[2]
     pairs = float(np.minimum(step.seq_lens, call.window or step.context).sum())
-    entry = call.k_cache[0, 0].nbytes + (0 if _is_latent(call) else call.v_cache[0, 0].nbytes)
+    entry = entry_bytes(call.k_cache, call.v_cache)
     return Work(
         step.num_seqs * step.entries(call.window) * entry + activations(step, call.q),
         activations(step, call.out),
@@ -140,8 +143,8 @@ def paged_attention(call: calls.Attend, step: Step) -> Work:
     )
 
 
-def _is_latent(call: calls.Attend) -> bool:
-    return call.v_cache.shape[3] < call.k_cache.shape[3] and call.v_cache.stride() == call.k_cache.stride()
+def _is_latent(call: calls.Attend | calls.AttendSelected) -> bool:
+    return call.v_cache.shape[3] < call.k_cache.shape[3] and values_in_keys(call.k_cache, call.v_cache)
 
 
 @floor.register
@@ -161,6 +164,32 @@ def _attend_expanded(call: calls.AttendExpanded, step: Step) -> list[Work]:
         *(latent_projection(weight, _rows(step, call.q)) for weight in (call.w_uk, call.w_uv)),
         Work(rotated, rotated),
     ]
+
+
+@floor.register
+def _select_entries(call: calls.SelectEntries, step: Step) -> list[Work]:
+    """A row that keeps all its entries need not score them. The choice itself is taken to cost nothing."""
+    unscored = call.indices.shape[2] * call.span if call.scores is None else 0
+    scored = step.seq_lens[step.seq_lens > unscored]
+    read = step.num_seqs * scored.max(initial=0) * call.k_cache[0, 0].nbytes
+    read += activations(step, call.q, call.head_weights) * len(scored) / step.query_len
+    flops = Flops({rate_of(call.q.dtype): 2.0 * step.num_seqs * scored.sum() * call.q[0].numel()})
+    return [Work(read, activations(step, call.indices, call.scores), flops)]
+
+
+@floor.register
+def _attend_selected(call: calls.AttendSelected, step: Step) -> list[Work]:
+    """MLA may instead mask its expanded form, which takes fewer FLOPs where most entries are selected."""
+    (_, num_heads, head_dim), v_head_dim, top_k = call.q.shape, call.out.shape[2], call.indices.shape[2]
+    count = 2.0 * step.num_seqs * step.selected(top_k, call.span).sum() * num_heads * (head_dim + v_head_dim)
+    queries, out = float(activations(step, call.q)), activations(step, call.out)
+    entry = entry_bytes(call.k_cache, call.v_cache)
+    if _is_latent(call):
+        dense = latent_attention(call.k_cache, v_head_dim, num_heads, step)
+        queries, out = dense.read - step.num_seqs * step.entries() * entry, round(dense.written)
+        count = min(count, dense.flops.total)
+    read = step.num_seqs * step.selected_entries(top_k, call.span) * entry + activations(step, call.indices)
+    return [Work(read + queries, out, Flops({rate_of(call.q.dtype): count}))]
 
 
 def _states(call: calls.CausalConv1d | calls.GatedDeltaRule, step: Step) -> tuple[int, int]:

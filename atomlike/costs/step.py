@@ -53,6 +53,20 @@ class Step:
         first, last = self.seq_lens[[0, -1]].tolist()
         return last - (max(first - window, 0) if window else 0)
 
+    def selected(self, top_k: int, span: int) -> NDArray[np.int64]:
+        """[query_len]: how many entries each row attends to, if it selects `top_k` runs of `span`.
+
+        A row's last run is taken to be among them. Under DCP, each rank is taken to hold an equal share.
+        """
+        runs = -(-self.seq_lens // span)
+        return self.seq_lens - span * np.maximum(runs - top_k // self.dcp_size, 0)
+
+    def selected_entries(self, top_k: int, span: int) -> float:
+        """The expected number of distinct entries that a sequence's rows attend to, if they choose evenly."""
+        missed_by_row = 1 - self.selected(top_k, span) / np.maximum(self.seq_lens, 1)
+        missed_from_row_on = np.cumprod(missed_by_row[::-1])[::-1]
+        return float(np.diff(self.seq_lens, prepend=0) @ (1 - missed_from_row_on))
+
     def expert_tiles(self, num_tokens: int, tile_rows: int | None = None) -> float:
         """The expected number of tiles of `tile_rows` rows that one expert fills, under uniform routing.
 

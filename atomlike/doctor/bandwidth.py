@@ -8,6 +8,7 @@ import torch
 from atomlike.ops import calls
 from atomlike.ops.calls import Call
 from atomlike.ops.guard import weights_of
+from atomlike.ops.kv_layout import entry_bytes
 from atomlike.ops.ops import Ops
 from atomlike.ops.probes import CACHES, distinct, probes
 from atomlike.ops.record import operands
@@ -28,8 +29,7 @@ def bytes_moved(call: Call) -> int:
         case calls.SelectEntries():
             return total + call.k_cache[0, 0].nbytes * int(call.metadata.seq_lens.sum())
         case calls.Attend() | calls.AttendSelected():
-            entry = call.k_cache[0, 0].nbytes
-            entry += 0 if call.v_cache.data_ptr() == call.k_cache.data_ptr() else call.v_cache[0, 0].nbytes
+            entry = entry_bytes(call.k_cache, call.v_cache)
             most = call.window if isinstance(call, calls.Attend) else call.indices.shape[2] * call.span
             return total + entry * int(call.metadata.seq_lens.clamp(max=most or 2**30).sum())
         case calls.CausalConv1d() | calls.GatedDeltaRule():

@@ -16,6 +16,7 @@ from torch import Tensor
 from atomlike.ops import calls, sparse_probes
 from atomlike.ops.batch import NO_REPLAY, PREVIOUS_ROW, AttentionMetadata, RecurrentMetadata, ReplayMetadata
 from atomlike.ops.calls import Call
+from atomlike.ops.kv_layout import values_in_keys
 from atomlike.ops.ops import Backend
 from atomlike.protocol.cache_spec import ZERO_STATE
 
@@ -287,9 +288,6 @@ def _first_blocks(call: Call, caches: dict[str, Tensor], count: int) -> dict[str
     if all(len(cache) >= count for cache in caches.values()):
         return {name: cache[:count] for name, cache in caches.items()}
     fresh = {name: cache.new_zeros(count, *cache.shape[1:]) for name, cache in caches.items()}
-    if (
-        isinstance(call, calls.Attend | calls.AttendSelected)
-        and call.v_cache.data_ptr() == call.k_cache.data_ptr()
-    ):
+    if isinstance(call, calls.Attend | calls.AttendSelected) and values_in_keys(call.k_cache, call.v_cache):
         fresh["v_cache"] = fresh["k_cache"][..., : call.v_cache.shape[3]]
     return fresh

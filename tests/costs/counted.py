@@ -22,7 +22,7 @@ from atomlike.ops.triton import collectives, launches_for
 from atomlike.ops.triton.cards import CARDS
 from atomlike.ops.triton.emulation import emulated_gpu
 from atomlike.ops.triton.launch import LISTENER, Launch
-from tests.support import op_cases, rounded_cases
+from tests.support import op_cases, rounded_cases, sparse_cases
 
 CARD = CARDS["gfx950"]
 # The cost functions leave out most of a step's metadata, which is a few integers for each row.
@@ -90,11 +90,13 @@ def collective(op, x_shape, out_shape):
 _GQA = {"heads": 16, "kv_heads": 2, "head_dim": 128, "v_head_dim": 128, "cache": "fp8"}
 MLA = {"heads": 16, "kv_heads": 1, "head_dim": 576, "v_head_dim": 512, "latent": True, "cache": "fp8"}
 _EXPANDED = {"dims": (512, 128, 64, 128), "heads": 2, "format": "fp8", "cache": "fp8"}
+_INDEXER = {"heads": 32, "head_dim": 128, "top_k": 64, "cache": "fp8"}
+_RUNS = {"span": 128, "top_k": 4, "cache": "fp8"}
 _AS_THEY_ARE = (
     "take", "add", "concat", "norm-heads", "add_norm-plain", "activate-situ", "angles", "mix-three",
     "route-grouped", "sample-wide", "log_sum_exp-wide", "linear-fp8", "linear-mxfp4", "linear-deep_int4",
     "linear-many_logits", "linear-float32", "head_linear-own", "experts-own", "experts-mxfp4",
-    "experts-many_shard",
+    "experts-many_shard", "layer_norm", "join_selections",
 )  # fmt: skip
 # Each makes a call and its step from an `op_cases.Maker`. Between them they must reach every kernel.
 CASES = {
@@ -115,6 +117,17 @@ CASES = {
     "attend-latent": sequences(op_cases.attend, 2, 4, 500, **MLA),
     "attend-straddling": sequences(op_cases.attend, 2, 7, 500, **MLA | {"heads": 12}),
     "attend_expanded": sequences(op_cases.attend_expanded, 1, 130, 400, chunk_entries=260, **_EXPANDED),
+    "select-rounds": sequences(sparse_cases.select_entries, 2, 1, 4500, **_INDEXER),
+    "select-prefill": sequences(sparse_cases.select_entries, 2, 6, 600, **_INDEXER),
+    "select-runs": sequences(
+        sparse_cases.select_entries, 1, 70, 1000, heads=2, head_dim=128, weighted=False, **_RUNS
+    ),
+    "attend-selected": sequences(
+        sparse_cases.attend_selected, 2, 1, 900, heads=16, dims=(576, 512), top_k=256, cache="fp8"
+    ),
+    "attend-selected_runs": sequences(
+        sparse_cases.attend_selected, 2, 1, 1024, heads=16, dims=(128, 128), latent=False, **_RUNS
+    ),
     "aiter-attend": sequences(op_cases.attend, 3, 1, 1000, **_GQA),
     "aiter-prefill": sequences(op_cases.attend, 2, 70, 200, **_GQA),
     "conv-prefill": sequences(op_cases.conv, 1, 70, 100, snapshots=1000),

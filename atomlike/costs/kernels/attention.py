@@ -54,8 +54,10 @@ def _by_split(
     return np.maximum(stop - begin, 0), int(seen.sum())
 
 
-def _whole_tiles(span: Ints, args: dict[str, Any]) -> Ints:
-    return -(-np.maximum(span, args["SPAN"]) // args["N"]) * args["N"]
+def split_spans(length: Ints, splits: int, busy_splits: int, least: int, n: int) -> Ints:
+    """The entries in each of a range's splits, as the kernels' `split_range` has them."""
+    busy = np.minimum(-(-length // busy_splits), attention.LONGEST_SPLIT)
+    return -(-np.maximum(np.maximum(busy, -(-length // splits)), least) // n) * n
 
 
 def _iteration_flops(launch: Launch) -> Flops:
@@ -72,10 +74,21 @@ def _iteration_flops(launch: Launch) -> Flops:
     return flops
 
 
-def _in_launch_order(loads: NDArray[Any], grid: tuple[int, int, int]) -> NDArray[Any]:
+def in_launch_order(loads: NDArray[Any], grid: tuple[int, int, int]) -> NDArray[Any]:
     """Lays out [tiles, splits] in the order in which they start: heads fastest, and the last tile first."""
     ordered = np.repeat(loads[::-1].ravel("F"), grid[1])
     return np.pad(ordered, (0, math.prod(grid) - len(ordered))).reshape(grid, order="F")
+
+
+def _entries_read(args: dict[str, Any], step: Step) -> tuple[Ints, float, float]:
+    """Where each row's range ends, and how many distinct entries and blocks a sequence's rows read."""
+    if args["indices"] is None:
+        entries = step.entries(args["WINDOW"])
+        return step.seq_lens, entries, entries / args["BLOCK_SIZE"]
+    top_k, run = args["TOP_K"], args["RUN"]
+    selected = step.selected_entries(top_k, run)
+    blocks = min(selected / min(run, args["BLOCK_SIZE"]), step.entries() / args["BLOCK_SIZE"])
+    return -(-step.selected(top_k, run) // run) * run, selected, blocks
 
 
 @cost_of(attention.attend)
@@ -84,25 +97,25 @@ def _attend(launch: Launch, step: Step) -> Work:
     n, window, group = args["N"], args["WINDOW"], args["GROUP"]
 
     def spans(length: Ints) -> Ints:
-        busy = np.minimum(-(-length // args["busy_splits"]), attention.LONGEST_SPLIT)
-        return _whole_tiles(np.maximum(busy, -(-length // splits)), args)
+        return split_spans(length, splits, args["busy_splits"], args["SPAN"], n)
 
-    ends = np.repeat(step.seq_lens, group)  # for each (row, head) pair of a sequence and a KV head
+    seen, entries, blocks = _entries_read(args, step)
+    ends = np.repeat(seen, group)  # for each (row, head) pair of a sequence and a KV head
     tile_size = group if args["query_start_loc"] is None else args["M"]
     lengths, results = _by_split(np.maximum(ends - (window or ends), 0), ends, tile_size, spans, splits)
     iterations = np.tile(-(-lengths // n), (step.num_seqs, 1))  # [tiles, splits]
     if "at" in args:
         loads = np.pad(iterations, ((0, num_tiles - len(iterations)), (0, 0)))[:, None]
     else:
-        loads = _in_launch_order(iterations, launch.grid)
+        loads = in_launch_order(iterations, launch.grid)
 
     entry = sum(args[name][0, 0].nbytes for name in ("k_cache", "v_cache") if args[name] is not None)
-    entries = step.num_seqs * step.entries(window)
     written: float = nbytes(args["out"], args["lse"])
     if splits > 1:
         written = _PARTS_WRITTEN[args["parts"]] = step.num_seqs * results / group * args["parts"][0, 0].nbytes
         written += nbytes(args["parts_lse"])
-    read = entries * (entry + 4 / args["BLOCK_SIZE"]) + nbytes(args["q"], args["sinks"], args["seq_lens"])
+    read = step.num_seqs * (entries * entry + 4 * blocks)
+    read += nbytes(args["q"], args["sinks"], args["seq_lens"], args["indices"])
     return Work(read, written, _iteration_flops(launch) * (iterations.sum() * head_tiles), loads=loads)
 
 
@@ -121,7 +134,7 @@ def _flash(launch: Launch, step: Step) -> Work:
     m, n, rows, keys = args["M"], args["N"], *(len(args[name]) // args["num_seqs"] for name in "qk")
     ends = np.minimum(keys - rows * args["causal"] + np.arange(rows) + 1, keys)
     lengths, results = _by_split(
-        0 * ends, ends, m, lambda length: _whole_tiles(-(-length // splits), args), splits
+        0 * ends, ends, m, lambda length: split_spans(length, splits, splits, args["SPAN"], n), splits
     )
     iterations = np.tile(-(-lengths // n), (args["num_seqs"], 1))  # [tiles, splits]
     written = _PARTS_WRITTEN[args["out"]] = args["num_seqs"] * results * args["out"][0, 0].nbytes

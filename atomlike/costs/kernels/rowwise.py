@@ -23,7 +23,9 @@ def streaming(written: str = "out") -> KernelCost:
     return work
 
 
-cost_of(rowwise.add, rowwise.concat, rowwise.norm, rowwise.activate, rowwise.mix)(streaming())
+cost_of(rowwise.add, rowwise.concat, rowwise.norm, rowwise.layer_norm, rowwise.activate, rowwise.mix)(
+    streaming()
+)
 cost_of(rowwise.add_norm)(streaming("out total"))
 cost_of(experts.route)(streaming("ids weights"))
 cost_of(sampling.sample, sampling.log_sum_exp)(streaming())

@@ -30,7 +30,8 @@ _BYTES_PER_CHOICE = 40 << 10  # routing takes about 170 instructions for each ex
 # These get larger tiles, so that a few short rows are a single task, which is cheap to recompute. A long row
 # is a tile by itself, as in the reduction that it follows.
 _STREAMING = (
-    calls.Add, calls.RMSNorm, calls.AddRMSNorm, calls.LayerNorm, calls.Activate, calls.Concat, calls.RopeWrite,
+    calls.Add, calls.RMSNorm, calls.AddRMSNorm, calls.LayerNorm, calls.Activate, calls.Concat,
+    calls.RopeWrite,
 )  # fmt: skip
 _STREAMING_SCALE = 4
 

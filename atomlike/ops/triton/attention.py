@@ -17,6 +17,7 @@ from torch import Tensor
 
 from atomlike.ops import calls
 from atomlike.ops.batch import AttentionMetadata
+from atomlike.ops.kv_layout import values_in_keys
 from atomlike.ops.triton.cards import CardConfig, Tile, tile_for_rows
 from atomlike.ops.triton.launch import Launchable, cdiv, kernel, launch, padded
 from atomlike.ops.triton.merge import LOWEST_SCORE, merged
@@ -315,12 +316,7 @@ def attend_launches(
     head_tiles = num_kv_heads * cdiv(group, tile_heads)
     features = feature_sizes(head_dim, v_head_dim)
     main = features["MAIN"]
-    in_keys = (
-        v_cache.untyped_storage() is k_cache.untyped_storage()
-        and v_cache.storage_offset() == k_cache.storage_offset()
-        and v_cache.stride() == k_cache.stride()
-        and v_head_dim == main <= head_dim
-    )
+    in_keys = values_in_keys(k_cache, v_cache) and v_head_dim == main
     busy_splits, splits = _splits(call, card, tile, likely * head_tiles, in_keys)
     parts = call.out.new_empty((num_tokens, splits, num_heads, v_head_dim) if splits > 1 else 1)
     parts_lse = parts.new_empty((num_tokens, splits, num_heads) if splits > 1 else 1, dtype=torch.float32)
