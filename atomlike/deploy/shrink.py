@@ -17,6 +17,7 @@ _LIMITS = {
     "intermediate_size_mlp": 128,
     "routed_expert_hidden_size": 32,
     "q_lora_rank": 32,
+    "o_lora_rank": 32,
     "kv_lora_rank": 32,
     "qk_nope_head_dim": 16,
     "qk_rope_head_dim": 16,
@@ -40,6 +41,7 @@ _LIMITS = {
 # These keys are set instead of capped, because a smaller odd number would not divide between two ranks.
 _COUNTS = {
     "num_key_value_heads": 2,
+    "o_groups": 2,
     "swa_num_attention_heads": 4,
     "swa_num_key_value_heads": 4,
     "linear_num_key_heads": 2,
@@ -60,6 +62,8 @@ def shrink(config_json: Mapping[str, Any], vocab_size: int = 512) -> dict[str, A
         config["mlp_layer_types"] = config["mlp_layer_types"][:1] + config["mlp_layer_types"][-1:] * (
             _LAYERS - 1
         )
+    if ratios := config.get("compress_ratios"):  # the list goes on through the MTP layers
+        config["compress_ratios"] = ratios[: config["num_hidden_layers"]] + ratios[len(original.layers) :]
     if "linear_attn_config" in config:
         config["linear_attn_config"] = {**config["linear_attn_config"], "num_heads": 4, "head_dim": 16}
     return config

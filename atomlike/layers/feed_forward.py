@@ -5,6 +5,7 @@ intermediate sizes are this rank's share.
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -19,8 +20,9 @@ class MLP:
     gate_up_proj: MergedLinearLayer  # may also give one logit, whose sigmoid scales the result
     activation: Activation
     down_proj: LinearLayer
+    reads_token_ids: ClassVar[bool] = False
 
-    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+    def __call__(self, ops: Ops, x: Tensor, token_ids: Tensor | None = None) -> Tensor:
         """[T, hidden_size] -> [T, hidden_size]."""
         gate, up, *logit = self.gate_up_proj(ops, x)  # gate and up: [T, intermediate_size]; logit: [T, 1]
         out = self.down_proj(ops, ops.activate(gate, up, self.activation))
@@ -51,6 +53,9 @@ class MoE:
 
     router: LinearLayer
     correction_bias: Tensor | None  # [num_experts]: added to the scores only to choose the experts
+    expert_table: Tensor | None = (
+        None  # int32 [vocab_size, top_k]: each token id's experts, if they are fixed
+    )
     routing: Routing
     first_expert: int  # the id of this rank's first expert
     gate_up_proj: LinearLayer  # [num_local_experts, 2 * intermediate_size, expert_dim]
@@ -59,12 +64,18 @@ class MoE:
     latent: LatentProjections | None
     shared_experts: MLP | None
 
-    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+    @property
+    def reads_token_ids(self) -> bool:
+        return self.expert_table is not None
+
+    def __call__(self, ops: Ops, x: Tensor, token_ids: Tensor | None = None) -> Tensor:
         """[T, hidden_size] -> [T, hidden_size]."""
         topk_ids, topk_weights = ops.select_experts(  # both [T, top_k]
             self.router(ops, x, torch.float32),  # [T, num_experts]
             self.routing,
             self.correction_bias,
+            self.expert_table,
+            token_ids if self.reads_token_ids else None,
         )
         out = ops.fused_moe(  # [T, expert_dim]
             x if self.latent is None else self.latent.down_proj(ops, x),  # [T, expert_dim]

@@ -1,6 +1,6 @@
 """The residual stream of one step. A sublayer `read`s its input from it, and `add`s its output to it.
 
-Every tensor here is [T, hidden_size], where T is the step's number of tokens.
+A tensor here is [T, hidden_size] unless it says otherwise, where T is the step's number of tokens.
 """
 
 from collections.abc import Sequence
@@ -11,16 +11,18 @@ import torch
 from torch import Tensor
 
 from atomlike.layers.linear import RMSNormLayer
+from atomlike.ops.calls import HyperConnection
 from atomlike.ops.ops import Ops
 
 
 @dataclass(frozen=True)
 class PreNorm:
-    """The norm in front of a sublayer or of the LM head. The last two fields are for attention residuals."""
+    """The norm in front of a sublayer or of the LM head. The other fields are for special streams."""
 
     norm: RMSNormLayer
     attn_res_weight: Tensor | None = None  # [hidden_size]: scores each block's sum
     starts_block: bool = False  # whether this sublayer's output begins a new block's sum
+    connection: HyperConnection | None = None
 
 
 class ResidualStream:
@@ -54,7 +56,7 @@ class ResidualStream:
         return self.ops.add(residual, residual, scale=0.0)  # this only converts it
 
     def keep_rows(self, indices: Tensor | None) -> None:
-        """Reduces every tensor to [len(indices), hidden_size]. None keeps all rows."""
+        """Reduces every tensor to these rows. None keeps all rows."""
         self.tensors = [self.ops.take(tensor, indices) for tensor in self.tensors]
 
 
@@ -79,3 +81,31 @@ class AttentionResidualStream(ResidualStream):
     def running_sum(self) -> Tensor:
         """The current block's sum, without the earlier blocks."""
         return self.tensors[-1]
+
+
+class HyperConnectedStream(ResidualStream):
+    """DeepSeek-V4's hyper-connections. The residual is n streams, which begin as copies of the embedding.
+
+    `tensors` holds the streams, [T, n * hidden_size], then the weights by which the running sublayer mixes
+    them, and then its deferred output. One fused op finishes that sublayer and makes the next one's input.
+    """
+
+    dtype = None  # the activations' dtype, as in DeepSeek's own code
+
+    def read(self, pre_norm: PreNorm) -> Tensor:
+        self._last_read = pre_norm
+        x, streams, mixing = self._mix(pre_norm)
+        self.tensors = [streams] if mixing is None else [streams, mixing]
+        return x
+
+    def running_sum(self) -> Tensor:
+        """The streams as they stand. After the final norm has read them, this costs nothing."""
+        return self.tensors[0] if len(self.tensors) == 1 else self._mix(self._last_read)[1]
+
+    def _mix(self, pre_norm: PreNorm) -> tuple[Tensor, Tensor, Tensor | None]:
+        assert pre_norm.connection is not None
+        streams, *rest = self.tensors
+        added = (rest[1], rest[0]) if rest else None
+        return self.ops.mix_streams(
+            streams, added, pre_norm.connection, pre_norm.norm.weight, pre_norm.norm.eps
+        )

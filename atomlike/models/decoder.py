@@ -11,7 +11,7 @@ from atomlike.layers.context import Caches, ForwardContext, Mixer, RotaryEmbeddi
 from atomlike.layers.delta import DeltaRule
 from atomlike.layers.feed_forward import MLP, MoE
 from atomlike.layers.linear import LinearLayer, RMSNormLayer
-from atomlike.layers.residual import AttentionResidualStream, PreNorm, ResidualStream
+from atomlike.layers.residual import AttentionResidualStream, HyperConnectedStream, PreNorm, ResidualStream
 from atomlike.models.loader.weight_reader import WeightUse
 from atomlike.models.spec import ModelSpec
 from atomlike.models.stage_tensors import StageTensor, residual_tensors, shared_tensors
@@ -127,7 +127,7 @@ class Decoder:
         spec, tp_group, tensors = self.spec, self.tp_group, list(intermediate_tensors)
         features = tensors.pop() if self.receives_features else None
         shared = {each.name: tensors.pop() for each in reversed(self._shared_inputs)}
-        stream_type = AttentionResidualStream if spec.attn_res_block_size else ResidualStream
+        stream_type = _stream_type(spec)
         if self.embed_tokens is not None:
             x = ops.embed(  # [T, hidden_size]
                 batch.input_ids, self.embed_tokens, self.vocab_start, spec.embedding_scale, stream_type.dtype
@@ -140,6 +140,7 @@ class Decoder:
         last = self.layer_range[-1]
         # Rows do not interact after the last mixer, so those that nothing needs are dropped there.
         drops_early = self.final_norm is not None and not self.taps.keys() & {last, last + 1}
+        drops_early &= not self.layers[-1].feed_forward.reads_token_ids
         for index, layer in zip(self.layer_range, self.layers, strict=True):
             x = stream.read(layer.input_norm) if mixer_input is None else mixer_input
             x, mixer_input = layer.mixer(ctx, x).flatten(1), None  # [T, num_heads * v_head_dim]
@@ -147,7 +148,9 @@ class Decoder:
                 x = ops.take(x, batch.logits_indices)
                 stream.keep_rows(batch.logits_indices)
             stream.add(ops.all_reduce(layer.mixer.o_proj(ops, x), tp_group))  # [T, hidden_size]
-            x = layer.feed_forward(ops, stream.read(layer.post_mixer_norm))  # [T, hidden_size]
+            x = layer.feed_forward(
+                ops, stream.read(layer.post_mixer_norm), batch.input_ids
+            )  # [T, hidden_size]
             stream.add(ops.all_reduce(x, tp_group))
             for tap in self.taps.get(index, ()):
                 features = tap(ops, stream.running_sum(), features)
@@ -166,3 +169,9 @@ class Decoder:
         if self.lm_head.n == self.spec.vocab_size:
             return logits
         return ops.all_gather(logits, self.tp_group).flatten(1)[:, : self.spec.vocab_size]
+
+
+def _stream_type(spec: ModelSpec) -> type[ResidualStream]:
+    if spec.hyper_connections:
+        return HyperConnectedStream
+    return AttentionResidualStream if spec.attn_res_block_size else ResidualStream

@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING
 
 from atomlike.config import EngineConfig
 from atomlike.errors import ConfigError
-from atomlike.models.spec import AttentionSpec, DeltaNetSpec, LatentAttentionSpec, ModelSpec, MoESpec
+from atomlike.models.spec import (
+    AttentionSpec,
+    CompressedAttentionSpec,
+    DeltaNetSpec,
+    LatentAttentionSpec,
+    ModelSpec,
+    MoESpec,
+)
 
 if TYPE_CHECKING:
     from atomlike.ops.calls import ProcessGroup
@@ -131,6 +138,8 @@ def _tp_refusals(spec: ModelSpec, size: int, expert_parallel: bool) -> Iterator[
             num_kv_heads = mixer.num_kv_heads if isinstance(mixer, AttentionSpec) else mixer.num_k_heads
             if num_kv_heads % size and size % num_kv_heads:
                 yield f"neither divides nor is a multiple of the model's {num_kv_heads} KV heads"
+        if isinstance(mixer, CompressedAttentionSpec) and mixer.o_groups % size and size % mixer.o_groups:
+            yield f"neither divides nor is a multiple of the model's {mixer.o_groups} groups of heads"
         if isinstance(feed_forward, MoESpec) and expert_parallel:
             if size > feed_forward.num_experts:
                 yield f"is more than the model's {feed_forward.num_experts} experts"

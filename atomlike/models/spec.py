@@ -11,7 +11,7 @@ from atomlike.models.quantization import Quantization
 from atomlike.models.rope import RopeSpec
 
 # The arguments of `ops.calls.Activation`. That class cannot be imported here, because it would load torch.
-ActivationSpec = tuple[Literal["silu", "clamped", "situ"], float, float]
+ActivationSpec = tuple[Literal["silu", "clamped", "clamped_silu", "situ"], float, float]
 SILU: ActivationSpec = ("silu", 0.0, 0.0)
 
 
@@ -61,6 +61,35 @@ class LatentAttentionSpec:
         kv = self.num_heads * (self.qk_nope_head_dim + self.v_head_dim) * self.kv_lora_rank
         out = (1 + self.output_gate) * self.num_heads * self.v_head_dim
         return q + kv + hidden_size * (self.q_lora_rank + self.kv_lora_rank + self.qk_rope_head_dim + out)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompressedAttentionSpec:
+    """DeepSeek-V4's attention, over a window of recent tokens and over entries that pool groups of tokens."""
+
+    num_heads: int
+    head_dim: int
+    q_lora_rank: int
+    o_groups: int  # the output projection first takes each of so many groups of heads to `o_lora_rank`
+    o_lora_rank: int
+    scale: float
+    rope: RopeSpec
+    sliding_window: int
+    compress_ratio: int = 0  # the tokens in a group; 0 means that there is only the window
+    index_topk: int = 0  # the entries that a token attends to; 0 means all, and no indexer
+    index_n_heads: int = 0
+    index_head_dim: int = 0
+
+    @property
+    def overlap(self) -> bool:
+        """Whether an entry also pools the group before its own."""
+        return self.index_topk > 0
+
+    def num_params(self, hidden_size: int) -> int:
+        pooled = 2 * (1 + self.overlap) * (self.head_dim + self.index_head_dim) if self.compress_ratio else 0
+        heads, index_heads = self.num_heads * self.head_dim, self.index_n_heads * self.index_head_dim
+        outer = self.q_lora_rank + self.head_dim + pooled + self.o_groups * self.o_lora_rank
+        return hidden_size * outer + self.q_lora_rank * (heads + index_heads) + heads * self.o_lora_rank
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,12 +156,13 @@ class MoESpec:
     top_k: int
     intermediate_size: int  # of one expert
     activation: ActivationSpec = SILU
-    scoring_func: Literal["softmax", "sigmoid"] = "softmax"
+    scoring_func: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     renormalize: bool = True
     routed_scaling_factor: float = 1.0
     num_expert_groups: int = 1
     topk_group: int = 1
     correction_bias: bool = False  # e_score_correction_bias affects which experts run, but not their weights
+    hashed: bool = False  # whether a table gives each token id's experts, and the scores only weigh them
     bias: bool = False  # whether the router and the experts have biases
     shared_experts: MLPSpec | None = None
     latent_size: int = 0  # the size of an expert's input and output; 0 means hidden_size
@@ -146,13 +176,22 @@ class MoESpec:
 
 
 # A mixer is a layer's attention or linear-attention part.
-MixerSpec = AttentionSpec | LatentAttentionSpec | DeltaNetSpec | KDASpec
+MixerSpec = AttentionSpec | LatentAttentionSpec | CompressedAttentionSpec | DeltaNetSpec | KDASpec
 
 
 @dataclass(frozen=True)
 class LayerSpec:
     mixer: MixerSpec
     feed_forward: MLPSpec | MoESpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class HyperConnectionSpec:
+    """A residual of several streams, which each sublayer mixes by weights that depend on the token."""
+
+    num_streams: int
+    sinkhorn_iterations: int
+    eps: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,6 +222,9 @@ class ModelSpec:
     residual_scale: float = 1.0  # multiplies each sublayer's output
     logit_scale: float = 1.0
     attn_res_block_size: int = 0  # the layers in each block of attention residuals; 0 means plain residuals
+    hyper_connections: HyperConnectionSpec | None = None
+    # Parts of tensor names that a checkpoint may use, each with the part that the builders ask for.
+    tensor_aliases: tuple[tuple[str, str], ...] = ()
     # Where a checkpoint has its MTP layer: as one more of `model.layers`, or below `mtp`.
     mtp_layout: Literal["after_layers", "mtp"] | None = None
     has_vision: bool = False  # whether the checkpoint has a vision tower, which is not loaded

@@ -34,6 +34,13 @@ class SharesTensors(Protocol):
 
 def residual_tensors(spec: "ModelSpec", first_layer: int) -> list[StageTensor]:
     """The residual stream in front of that layer, in the order of the stream's `tensors`."""
+    if spec.hyper_connections:
+        count = spec.hyper_connections.num_streams
+        return [
+            StageTensor("streams", (count * spec.hidden_size,)),
+            StageTensor("mixing", (count + count * count,), "float32"),
+            StageTensor("deferred", (spec.hidden_size,)),
+        ]
     names = ["residual", "deferred"]
     if block_size := spec.attn_res_block_size:
         names = ["embedding", *(f"block_{index}" for index in range(-(-first_layer // block_size)))]

@@ -10,6 +10,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from tests.support import deepseek_v4
+
 VOCAB_SIZE = 331
 EOS = 2
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
@@ -115,6 +117,27 @@ CONFIGS = {
         "q_lora_rank": 28,
         "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 0.7},
     },
+    "deepseek_v4": {
+        "num_hidden_layers": 3,
+        "num_key_value_heads": 1,
+        "head_dim": 40,
+        "qk_rope_head_dim": 8,
+        "q_lora_rank": 28,
+        "o_groups": 2,
+        "o_lora_rank": 20,
+        "sliding_window": 12,
+        "compress_ratios": [0, 4, 128],
+        "compress_rate_hca": 8,  # in place of 128, which short tests would not reach
+        "index_n_heads": 16,  # with few heads, ReLU gives tied scores
+        "index_head_dim": 16,
+        "index_topk": 3,
+        "rope_scaling": {"type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64},
+        "n_routed_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 24,
+        "num_hash_layers": 1,
+        "swiglu_limit": 1.5,
+    },
     "qwen3_next": {**_DELTA_NET, **_SHARED_EXPERT},
     "qwen3_5": _DELTA_NET,
     "qwen3_5_moe": {**_DELTA_NET, **_SHARED_EXPERT},
@@ -152,7 +175,10 @@ def tiny(family, **config_changes):
     `config_changes` are keys of config.json, and `seed`. Weights are bfloat16 unless `dtype` is given.
     """
     settings = {**_BASE, **CONFIGS[family], **config_changes}
-    code = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("checkpoints.py", "kimi_k3.py"))
+    code = b"".join(
+        Path(__file__).with_name(name).read_bytes()
+        for name in ("checkpoints.py", "deepseek_v4.py", "kimi_k3.py")
+    )
 
     def write(folder):
         _save_model(family, json.loads(json.dumps(settings)), folder)
@@ -200,7 +226,7 @@ def _random(name, shape, generator, centre=1.0):
     noise = torch.randn(shape, generator=generator)
     if name.endswith("norm.weight"):
         return centre + 0.2 * noise
-    if "conv1d" in name or name.endswith(("A_log", "sinks")):
+    if "conv1d" in name or name.endswith(("A_log", "sinks", "position_bias")):
         return 0.6 * noise
     if name.endswith("dt_bias"):
         return noise - 2  # slow decay, so that the state remembers
@@ -226,7 +252,10 @@ def _save_model(family, settings, folder):
     for name, tensor in model.state_dict().items():
         centre = float(tensor.flatten()[0])  # a norm starts at 1, or at 0 if the model adds the 1
         tensor.copy_(_random(name, tensor.shape, generator, centre))
-    return model.save_pretrained(folder)
+    model.save_pretrained(folder)
+    if family == "deepseek_v4":
+        deepseek_v4.publish(folder, config.n_routed_experts, generator)
+    return None
 
 
 def _save_tokenizer(folder):

@@ -43,12 +43,17 @@ def _moe(reader: WeightReader, spec: MoESpec, layer_prefix: str) -> MoE:
     if spec.correction_bias:
         stored = reader.source.tensor(f"{router}.e_score_correction_bias", (spec.num_experts,))
         correction_bias = reader.place_float32(stored)
+    expert_table = None
+    if spec.hashed:
+        shape = reader.spec.vocab_size, spec.top_k
+        expert_table = reader.place_int32(reader.source.choices(f"{router}.tid2eid", shape, spec.num_experts))
     first_expert, gate_up_proj, down_proj = _local_experts(reader, spec, prefix)
     return MoE(
         router=reader.router(
             reader.open(router, spec.num_experts, reader.hidden_size, spec.bias, unquantized=True)
         ),
         correction_bias=correction_bias,
+        expert_table=expert_table,
         routing=Routing(
             spec.top_k,
             spec.scoring_func,

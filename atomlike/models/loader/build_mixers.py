@@ -7,6 +7,7 @@ from atomlike.layers.attention import Attention
 from atomlike.layers.context import Heads, Mixer
 from atomlike.layers.delta import DeltaRule, ShortConv
 from atomlike.layers.latent_attention import LatentAttention
+from atomlike.models.loader.build_compressed_attention import build_compressed_attention
 from atomlike.models.loader.build_latent_attention import build_latent_attention
 from atomlike.models.loader.head_projections import (
     input_projection,
@@ -17,7 +18,14 @@ from atomlike.models.loader.head_projections import (
 from atomlike.models.loader.kv_scales import KVScales
 from atomlike.models.loader.stored_matrix import Projection
 from atomlike.models.loader.weight_reader import WeightReader
-from atomlike.models.spec import AttentionSpec, DeltaNetSpec, KDASpec, LatentAttentionSpec, MixerSpec
+from atomlike.models.spec import (
+    AttentionSpec,
+    CompressedAttentionSpec,
+    DeltaNetSpec,
+    KDASpec,
+    LatentAttentionSpec,
+    MixerSpec,
+)
 from atomlike.ops.calls import Activation
 
 
@@ -27,6 +35,8 @@ def build_mixer(reader: WeightReader, spec: MixerSpec, layer: int, layer_prefix:
             return _attention(reader, spec, layer, f"{layer_prefix}.self_attn")
         case LatentAttentionSpec():
             return build_latent_attention(reader, spec, layer, f"{layer_prefix}.self_attn")
+        case CompressedAttentionSpec():
+            return build_compressed_attention(reader, spec, layer, f"{layer_prefix}.attn")
         case DeltaNetSpec():
             return _delta_net(reader, spec, layer, f"{layer_prefix}.linear_attn")
         case KDASpec():

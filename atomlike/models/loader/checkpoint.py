@@ -15,6 +15,7 @@ from atomlike.models.loader.fingerprint import compute_fingerprint
 from atomlike.models.loader.kv_scales import KVScales, read_kv_scales
 from atomlike.models.loader.pooling_config import MODULES, read_pooling
 from atomlike.models.loader.safetensors_index import DTYPES, TensorEntry, list_tensors
+from atomlike.models.loader.tensor_aliases import without_aliases
 from atomlike.models.registry import is_base_model, read_spec, text_config
 from atomlike.models.shard import check_layout
 from atomlike.models.spec import ModelSpec
@@ -74,7 +75,9 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint:
     spec = read_spec(config_json)
     check_layout(spec, config)  # This comes before the download, which may take hours.
     # A snapshot's folder has its commit's name, so the weights come from the same commit as config.json.
-    tensors = None if config.load_dummy else list_tensors(hub.locate(config.model, folder.name, weights=True))
+    tensors = None
+    if not config.load_dummy:
+        tensors = without_aliases(list_tensors(hub.locate(config.model, folder.name, weights=True)), spec)
     generation = folder / "generation_config.json"
     eos = _eos_ids(config_json) + (_eos_ids(hub.read_json(generation)) if generation.exists() else [])
     has_lm_head, dtype = _has_lm_head(spec, tensors, folder), resolve_dtype(spec, config, tensors)

@@ -46,6 +46,12 @@ class DummyWeights:
             return noise * 0.1 + (1.0 if "linear_attn" in name else 1.0 - self._norm_offset)
         return noise * (0.5 if "conv1d" in name else 0.1)
 
+    def choices(self, name: str, shape: Shape, count: int) -> Tensor:
+        if self._meta:
+            return torch.empty(shape, dtype=torch.int32, device="meta")
+        first = torch.randint(count, (shape[0], 1), generator=_seeded(name))
+        return (first + torch.arange(shape[1]) * (count // shape[1])) % count
+
     def bias(self, module: str, shape: Shape) -> Tensor:
         return self.tensor(f"{module}.bias", shape)
 

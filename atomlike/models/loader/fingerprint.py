@@ -13,7 +13,7 @@ from typing import Any
 
 from atomlike.models.loader.safetensors_index import TensorEntry
 from atomlike.models.registry import KEY_ALIASES
-from atomlike.models.spec import AttentionSpec, LatentAttentionSpec, ModelSpec
+from atomlike.models.spec import AttentionSpec, CompressedAttentionSpec, LatentAttentionSpec, ModelSpec
 
 _SAMPLED_TENSORS = 1024
 _SAMPLED_BYTES = 256
@@ -89,7 +89,9 @@ def _rope_values(spec: ModelSpec) -> list[list[str]]:
     """
     layers = []
     for mixer in (layer.mixer for layer in spec.layers):
-        if isinstance(mixer, AttentionSpec | LatentAttentionSpec) and (rope := mixer.rope):
+        if isinstance(mixer, AttentionSpec | LatentAttentionSpec | CompressedAttentionSpec) and (
+            rope := mixer.rope
+        ):
             pairs = len(rope.freq_factors)
             inv_freq = (rope.theta ** (-i / pairs) * factor for i, factor in enumerate(rope.freq_factors))
             layers.append([f"{value:.8e}" for value in (mixer.scale, rope.scale, *inv_freq)])

@@ -47,7 +47,7 @@ def open_fp4(tensors: MappedTensors, module: str, name: str, scale_name: str, sh
         )
     in_blocks = name.endswith("_blocks") and tensors.entry(name).shape[-1:] == (format.group // 2,)
     row = (k // format.group, format.group // 2) if in_blocks else (k // 2,)
-    data = tensors.map(name, ("U8",), (*stack, n, *row)).view(*stack, n, k // 2)
+    data = tensors.map(name, ("U8", "I8"), (*stack, n, *row)).view(*stack, n, k // 2)
     scale_dtypes = _E8M0 if format is MXFP4 else ("F8_E4M3",)
     scale = tensors.map(scale_name, scale_dtypes, (*stack, n, k // format.group), values=True)
     row_scale = None

@@ -17,6 +17,7 @@ from atomlike.config import EngineConfig
 from atomlike.layers.residual import PreNorm
 from atomlike.models.decoder import Decoder, DecoderLayer
 from atomlike.models.loader.build_feed_forwards import build_feed_forward
+from atomlike.models.loader.build_hyper_connections import with_connection
 from atomlike.models.loader.build_mixers import build_mixer
 from atomlike.models.loader.checkpoint import Checkpoint
 from atomlike.models.loader.weight_reader import WeightReader, WeightUse
@@ -144,7 +145,7 @@ def _ends(reader: WeightReader) -> tuple[Weight | None, Weight | None, PreNorm |
         return embed_tokens, None, None
     # The logits are linear in this norm's weight, so their scale is folded into it.
     final_norm = _pre_norm(reader, "model.norm", "model.output_attn_res", scale=spec.logit_scale)
-    return embed_tokens, lm_head, final_norm
+    return embed_tokens, lm_head, with_connection(reader, final_norm, "hc_head", is_head=True)
 
 
 def _layer(reader: WeightReader, index: int) -> DecoderLayer:
@@ -153,10 +154,12 @@ def _layer(reader: WeightReader, index: int) -> DecoderLayer:
     attn_res = f"{prefix}.self_attention_res" if index else None
     block_size = reader.spec.attn_res_block_size
     starts_block = block_size > 0 and index % block_size == 0
+    input_norm = _pre_norm(reader, f"{prefix}.input_layernorm", attn_res, starts_block=starts_block)
+    post_mixer_norm = _pre_norm(reader, f"{prefix}.post_attention_layernorm", f"{prefix}.mlp_res")
     return DecoderLayer(
-        _pre_norm(reader, f"{prefix}.input_layernorm", attn_res, starts_block=starts_block),
+        with_connection(reader, input_norm, f"{prefix}.hc_attn"),
         build_mixer(reader, spec.mixer, index, prefix),
-        _pre_norm(reader, f"{prefix}.post_attention_layernorm", f"{prefix}.mlp_res"),
+        with_connection(reader, post_mixer_norm, f"{prefix}.hc_ffn"),
         build_feed_forward(reader, spec.feed_forward, prefix),
     )
 

@@ -24,12 +24,16 @@ DTYPES = {
     "F16": ("float16", 2),
     "F8_E4M3": ("float8_e4m3fn", 1),
     "F8_E8M0": ("uint8", 1),
+    "I8": ("uint8", 1),  # only as packed codes
     "U8": ("uint8", 1),
     "I32": ("int32", 4),
     "I64": ("int64", 8),
 }
 # `transformers` saves a Kimi model's dense MLPs under the name of its expert blocks.
 _MISNAMED_MLP = re.compile(r"\.block_sparse_moe\.(?=(gate|up|down)_proj\.)")
+# The index of DeepSeek-V4-Flash-FP8 lists the scales of a matrix that its files hold dequantized. If a matrix
+# does need such a scale, the loader says that it is missing.
+_STALE_SCALE = ".wo_a.scale"
 # torch.compile and DistributedDataParallel put these before every name of a state dict.
 _WRAPPERS = re.compile(r"^(_orig_mod\.|module\.)+")
 # A base model, which has no head, is saved with no `model.` before its names.
@@ -59,9 +63,10 @@ def list_tensors(folder: Path) -> dict[str, TensorEntry]:
         assigned = {name: file for file, header in headers.items() for name in header}
     tensors = {}
     for name, file in assigned.items():
-        if name not in headers[file]:
+        if name in headers[file]:
+            tensors[_loaders_name(name)] = headers[file][name]
+        elif not name.endswith(_STALE_SCALE):
             raise ConfigError(f"{hub.INDEX} assigns {name} to {file}, which does not hold it")
-        tensors[_loaders_name(name)] = headers[file][name]
     return tensors
 
 

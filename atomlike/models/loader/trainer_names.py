@@ -6,6 +6,7 @@
 from collections.abc import Container, Iterator, Mapping
 
 from atomlike.models.loader.safetensors_index import TensorEntry
+from atomlike.models.loader.tensor_aliases import without_aliases
 from atomlike.models.spec import KDASpec, LayerSpec, ModelSpec, MoESpec
 
 _Named = Iterator[tuple[str, TensorEntry]]
@@ -17,7 +18,7 @@ def as_stored(
     """`stored` has the names that are served now. A name that needs no translation stays as it is."""
     layers = {str(index): layer for index, layer in enumerate(spec.layers)}
     result = {}
-    for name, entry in tensors.items():
+    for name, entry in without_aliases(tensors, spec).items():
         index, _, rest = name.removeprefix("model.layers.").partition(".")
         if name in stored or index not in layers:
             result[name] = entry

@@ -114,6 +114,8 @@ class _Overwriter(WeightReader):
         target: Tensor = next(self.targets)
         return target.copy_(self._on_device(values))
 
+    place_int32 = place_float32
+
 
 def check_same_model(served: ModelSpec, new: ModelSpec) -> None:
     for field in dataclasses.fields(ModelSpec):

@@ -230,8 +230,13 @@ class WeightReader:
 
     def place_float32(self, values: Tensor) -> Tensor:
         """Copies a small tensor, such as a bias or a norm's weight, to the device as float32."""
-        placed = self._copy_float32(values)
+        placed = self._copy_small(values)
         self._placed.append((placed, f"a {list(placed.shape)} tensor"))
+        return placed
+
+    def place_int32(self, values: Tensor) -> Tensor:
+        placed = self._copy_small(values.int(), torch.int32)
+        self._placed.append((placed, f"a {list(placed.shape)} table"))
         return placed
 
     def norm(
@@ -250,16 +255,16 @@ class WeightReader:
             # This is computed in float32, as it was in training, because the rounding shows at long range.
             pairs = len(rope.freq_factors)
             inv_freq = 1.0 / rope.theta ** (torch.arange(pairs) / pairs) * torch.tensor(rope.freq_factors)
-            self.rotaries[rope] = RotaryEmbedding(self._copy_float32(inv_freq), rope.scale)
+            self.rotaries[rope] = RotaryEmbedding(self._copy_small(inv_freq), rope.scale)
         return self.rotaries[rope]
 
     def _on_device(self, values: Tensor) -> Tensor:
         """Every weight passes through here, which also completes the copies into a `_staging_buffer`."""
         return self._uploader.upload(values) if self._uploader else values.to(self.ops.device)
 
-    def _copy_float32(self, values: Tensor) -> Tensor:
-        copy = self._on_device(values).to(torch.float32, copy=True).contiguous()
-        self.bytes_by_use["dense"] += copy.nbytes
+    def _copy_small(self, values: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        copy = self._on_device(values).to(dtype, copy=True).contiguous()
+        self.bytes_by_use["dense" if dtype.is_floating_point else "lookup"] += copy.nbytes
         return copy
 
     def _place_linear(self, linear: LinearLayer, use: WeightUse = "dense") -> LinearLayer:

@@ -45,6 +45,9 @@ class WeightSource(Protocol):
     def tensor(self, name: str, shape: Shape) -> Tensor:
         """Returns a tensor that is never quantized. The shape check ignores axes of size 1."""
 
+    def choices(self, name: str, shape: Shape, count: int) -> Tensor:
+        """Returns a table of integers below `count`, of which no row has one twice."""
+
     def bias(self, module: str, shape: Shape) -> Tensor: ...
 
     def matrix(
@@ -96,6 +99,12 @@ class SafetensorsWeights:
         check_shape(name, values.shape, shape)
         return values.reshape(shape)
 
+    def choices(self, name: str, shape: Shape, count: int) -> Tensor:
+        table = self._tensors.map(name, ("I64", "I32"), shape, values=True)
+        if table.min() < 0 or table.max() >= count or not table.sort().values.diff().all():
+            raise ConfigError(f"each row of tensor {name} must hold different numbers from 0 to {count - 1}")
+        return table
+
     def bias(self, module: str, shape: Shape) -> Tensor:
         return self.tensor(self._tensors.find(module, ".bias", "_bias") or f"{module}.bias", shape)
 
@@ -129,6 +138,8 @@ class SafetensorsWeights:
                 raise ConfigError(f"tensor {name} has a scale but is {dtype}, not quantized")
             values = self.tensor(name, (*stack, k, n)).mT if transposed else self.tensor(name, shape)
             return StoredMatrix(Weight.plain(values))
+        if dtype == "I8" and quantization and quantization.has_format("mxfp4"):
+            dtype = "U8"  # DeepSeek stores pairs of FP4 codes as signed bytes
         if dtype not in ("F8_E4M3", "U8"):
             raise ConfigError(f"tensor {name} is {dtype}; supported for it: {', '.join(FLOATS)}, F8_E4M3, U8")
         if scale_name is None:
@@ -176,6 +187,9 @@ class OverlaidWeights:
 
     def tensor(self, name: str, shape: Shape) -> Tensor:
         return (self._stored if name in self._stored else self._dummy).tensor(name, shape)
+
+    def choices(self, name: str, shape: Shape, count: int) -> Tensor:
+        return (self._stored if name in self._stored else self._dummy).choices(name, shape, count)
 
     def bias(self, module: str, shape: Shape) -> Tensor:
         return self.tensor(f"{module}_bias" if f"{module}_bias" in self._stored else f"{module}.bias", shape)
