@@ -4,19 +4,19 @@
 // gets a softmax of its own, and the spans are merged into the result in order, as in FlashAttention. A
 // query's bits therefore depend neither on the other rows in the batch, nor on the block size, nor on whether
 // several threads share its spans.
+//
+// Attention over a selection is the same computation, with the selected entries in place of the sequence's.
+// A row that has selected all its entries therefore gets the bits of dense attention, and is run as such.
 #include "in_place_attention.h"
-#include "kv.h"
+#include "kv_span.h"
 #include "matmul.h"
 #include "rowmath.h"
 
 namespace atomlike {
 namespace {
 
-constexpr int kSpanLen = 128;
 constexpr int kBlockQueries = 192;            // queries that share one unpacking of a span
 constexpr int64_t kMaxSplitFloats = 8 << 20;  // beyond this, threads do not share a query block's spans
-
-constexpr int round_up_to_lanes(int count) { return ceil_div(count, kLanes) * kLanes; }
 
 // A partial softmax is stored as the unnormalized weighted sum of values, followed by these two floats.
 enum { kMaxScore, kSumExp };
@@ -26,7 +26,8 @@ enum { kMaxScore, kSumExp };
 struct QueryBlock {
   int first_row, rows, kv_head;
   int oldest, end;  // the range of positions that any of the rows can see
-  int64_t first_result;
+  int64_t first_result = 0;
+  SelectedEntries selected = {};  // if it has `runs`, the block is one row, and positions count these entries
 
   int first_span() const { return oldest / kSpanLen; }
   int spans() const { return end > oldest ? ceil_div(end, kSpanLen) - first_span() : 0; }
@@ -42,18 +43,20 @@ struct Span {
 
 class Attend : public Task {
  public:
-  explicit Attend(const Call& call)
+  explicit Attend(const Call& call, bool is_sparse = false)
       : q_(call.floats("q")),
         keys_(call.any("k_cache")),
         values_(call.any("v_cache")),
         block_table_(call.ints("metadata.block_table")),
         req_pool_indices_(call.ints("metadata.req_pool_indices")),
         seq_lens_(call.ints("metadata.seq_lens")),
-        sinks_(call.floats("sinks")),
+        sinks_(is_sparse ? View() : call.floats("sinks")),
+        indices_(is_sparse ? call.ints("indices") : View()),
         out_(call.floats("out")),
         lse_(call.floats("lse")),
         scale_(call.number("scale")),
-        window_(call.number("window")),
+        window_(is_sparse ? 0 : call.number("window")),
+        run_len_(is_sparse ? call.number("span") : 1),
         gqa_ratio_(q_.heads() / keys_.shape[2]),
         key_floats_(round_up_to_lanes(keys_.width())),
         value_floats_(round_up_to_lanes(values_.width())),
@@ -78,10 +81,7 @@ class Attend : public Task {
     bool split = count < 4 * context.num_threads && spans > count && floats <= kMaxSplitFloats;
     split_results_ = split ? context.shared.floats(floats) : nullptr;
     split_tiles_.clear();
-    for (int first = 0; split && first < count; first += kv_heads)  // in the order of the cache's memory
-      for (int span = 0; span < query_blocks_[first].spans(); ++span)
-        for (int head = 0; head < kv_heads; ++head)
-          split_tiles_.push_back({&query_blocks_[first + head], span});
+    for (int first = 0; split && first < count; first += kv_heads) add_split_tiles(&query_blocks_[first]);
     return split_tiles_.size();
   }
 
@@ -124,17 +124,44 @@ class Attend : public Task {
     return more ? Span{span.qblock + 1, 0} : span;
   }
 
+  SelectedEntries selected(int row, int kv_head) const {
+    return {indices_.at<int32_t>(row, kv_head), run_len_};
+  }
+  int count_selected(int row, int kv_head) const {
+    return selected(row, kv_head).count(indices_.width(), seq_lens_.integer(row));
+  }
+  bool is_dense(int row) const {
+    for (int kv_head = 0; indices_ && kv_head < keys_.shape[2]; ++kv_head)
+      if (count_selected(row, kv_head) < seq_lens_.integer(row)) return false;
+    return true;
+  }
+  // The end of the positions that one query of the block can see.
+  int end_of(const QueryBlock& qblock, int query) const {
+    return qblock.selected.runs ? qblock.end : seq_lens_.integer(row(qblock, query));
+  }
+
   void make_query_blocks(int rows) {
     query_blocks_.clear();
-    int max_rows = std::max(1, kBlockQueries / gqa_ratio_);
-    for (int first = 0, end = 0; first < rows; first = end) {
-      while (end < rows && req_pool_indices_.integer(end) == req_pool_indices_.integer(first)) ++end;
-      for (int row = first; row < end; row += max_rows) {
-        int count = std::min(max_rows, end - row);
-        for (int kv_head = 0; kv_head < keys_.shape[2]; ++kv_head)
-          query_blocks_.push_back({row, count, kv_head, oldest(row), seq_lens_.integer(row + count - 1), 0});
-      }
+    const int max_rows = std::max(1, kBlockQueries / gqa_ratio_);
+    for (int row = 0, end; row < rows; row = end) {
+      const bool dense = is_dense(row);
+      for (end = row + 1; dense && end < std::min(rows, row + max_rows); ++end)
+        if (req_pool_indices_.integer(end) != req_pool_indices_.integer(row) || !is_dense(end)) break;
+      for (int kv_head = 0; kv_head < keys_.shape[2]; ++kv_head)
+        query_blocks_.push_back(
+            dense ? QueryBlock{row, end - row, kv_head, oldest(row), seq_lens_.integer(end - 1)}
+                  : QueryBlock{row, 1, kv_head, 0, count_selected(row, kv_head), 0, selected(row, kv_head)});
     }
+  }
+
+  // Adds the spans of the same rows' query blocks, one for each KV head, in the order of the cache's memory.
+  void add_split_tiles(const QueryBlock* by_head) {
+    const int kv_heads = keys_.shape[2];
+    int spans = 0;
+    for (int head = 0; head < kv_heads; ++head) spans = std::max(spans, by_head[head].spans());
+    for (int span = 0; span < spans; ++span)
+      for (int head = 0; head < kv_heads; ++head)
+        if (span < by_head[head].spans()) split_tiles_.push_back({by_head + head, span});
   }
 
   Workspace make_workspace(const QueryBlock& qblock, Scratch& scratch) const {
@@ -152,55 +179,30 @@ class Attend : public Task {
     return work;
   }
 
-  // Pointers to a span's keys or values. Entries that no row attends to may hold anything, even NaN, so their
-  // pointers are replaced by that of a visible entry.
-  template <class Item>
-  struct Entries {
-    const Item* at[kSpanLen];
-  };
-
   template <class Item>
   Entries<Item> locate(Span span, const View& cache) const {
     Entries<Item> entries;
     const QueryBlock& qblock = *span.qblock;
     const int base = span.base();
-    const int size = cache.shape[1],
-              *blocks = block_table_.at<int32_t>(req_pool_indices_.integer(qblock.first_row));
+    const PagedHead paged = {cache, block_table_.at<int32_t>(req_pool_indices_.integer(qblock.first_row)),
+                             qblock.kv_head};
     const int first = std::max(qblock.oldest, base), end = std::min(qblock.end, base + kSpanLen);
-    const int64_t stride = cache.stride[1];
-    for (int entry = first, block = first / size; entry < end; ++block) {
-      const Item* item = cache.at<Item>(blocks[block], entry - block * size, qblock.kv_head);
-      for (int stop = std::min(end, (block + 1) * size); entry < stop; ++entry, item += stride)
-        entries.at[entry - base] = item;
-    }
-    std::fill(entries.at, entries.at + first - base, entries.at[first - base]);
-    std::fill(entries.at + end - base, entries.at + kSpanLen, entries.at[first - base]);
+    if (qblock.selected.runs)
+      qblock.selected.locate(paged, first, end, entries.at + (first - base));
+    else
+      paged.locate(first, end, entries.at + (first - base));
+    entries.pad(first - base, end - base);
     return entries;
   }
 
-  // Copies a span into two packed float32 matrices for `multiply_cached`, and prefetches the span `next`. The
-  // keys have their positions across the SIMD lanes, and the values have their features across them.
+  // Copies a span into two packed float32 matrices, and prefetches the span `next`.
   template <class Kv>
   void unpack(Span span, Span next, Workspace work) const {
     using Item = typename Kv::Item;
-    const auto keys = locate<Item>(span, keys_), values = locate<Item>(span, values_);
-    const auto next_keys = locate<Item>(next, keys_), next_values = locate<Item>(next, values_);
-    const int count = std::min(kSpanLen, span.qblock->end - span.base()), key_floats = key_floats_;
-    auto starts_line = [](int feature) { return feature * sizeof(Item) % 64 == 0; };
-    each_vec(keys_.width(), [&](int at, int n) INLINED {
-      for (int first = 0; first < count; first += kLanes) {
-        if (starts_line(at)) UNROLL for (int i = 0; i < kLanes; ++i) prefetch(next_keys.at[first + i] + at);
-        transpose([&](int i) INLINED { return widen<Kv>(keys.at[first + i] + at, n); },
-                  work.keys + first * key_floats + at * kLanes);
-      }
-    });
-    each_vec(values_.width(), [&](int at, int n) INLINED {
-      float* panel = work.values + at * kSpanLen;
-      for (int64_t i = 0; i < count; ++i) {
-        if (starts_line(at)) prefetch(next_values.at[i] + at);
-        store(panel + i * kLanes, widen<Kv>(values.at[i] + at, n));
-      }
-    });
+    const int count = std::min(kSpanLen, span.qblock->end - span.base());
+    unpack_keys<Kv>(locate<Item>(span, keys_), locate<Item>(next, keys_), count, keys_.width(), work.keys);
+    unpack_values<Kv>(locate<Item>(span, values_), locate<Item>(next, values_), count, values_.width(),
+                      work.values);
   }
 
   void attend_span(Span span, Span next, const Workspace& work, float* results) const {
@@ -244,13 +246,13 @@ class Attend : public Task {
     for (int first = 0; first < queries; first += tile_size) {
       // Entries past the tile's last row would weigh exactly 0, so leaving them out changes no bits.
       int count = std::min(tile_size, queries - first);
-      int seen = in_span(seq_lens_.integer(row(qblock, first + count - 1)));
+      int seen = in_span(end_of(qblock, first + count - 1));
       float* result = results + first * result_floats_;
       if (seen) score(work.queries + first * key_floats_, count, seen);
       for (int i = 0; i < count; ++i) {
         int query_row = row(qblock, first + i);
         exponentiate(work.scores + i * kSpanLen, in_span(oldest(query_row)),
-                     in_span(seq_lens_.integer(query_row)), round_up_to_lanes(seen),
+                     in_span(end_of(qblock, first + i)), round_up_to_lanes(seen),
                      result + i * result_floats_ + value_floats_);
       }
       if (seen) sum_values(result, count, seen);
@@ -304,15 +306,20 @@ class Attend : public Task {
     }
   }
 
-  View q_, keys_, values_, block_table_, req_pool_indices_, seq_lens_, sinks_, out_, lse_;
+  View q_, keys_, values_, block_table_, req_pool_indices_, seq_lens_, sinks_, indices_, out_, lse_;
   float scale_;
-  int window_, gqa_ratio_, key_floats_, value_floats_, result_floats_;
+  int window_, run_len_, gqa_ratio_, key_floats_, value_floats_, result_floats_;
   bool can_read_in_place_;  // whether the loops of in_place_attention.h can read this cache
   std::vector<QueryBlock> query_blocks_;
   std::vector<Span> split_tiles_;
   float* split_results_ = nullptr;
 };
 REGISTER_OP(attend, Attend);
+
+struct AttendSelected : Attend {
+  explicit AttendSelected(const Call& call) : Attend(call, true) {}
+};
+REGISTER_OP(attend_selected, AttendSelected);
 
 }  // namespace
 }  // namespace atomlike

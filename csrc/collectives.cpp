@@ -56,11 +56,17 @@ View of_rank(View view, int rank) {
 }
 
 // Each piece takes two phases: one writes it, and one reads all ranks' pieces.
+// An exchange only copies, so it takes int32 as well as float32.
+View elements(const Call& call, const std::string& name) {
+  const bool copies_ints = call.text("op") != "all_reduce" && call.any(name).type == Type::kInt32;
+  return copies_ints ? call.ints(name) : call.floats(name);
+}
+
 class Collective : public Task {
  public:
   explicit Collective(const Call& call)
-      : x_(call.floats("x")),
-        out_(call.floats("out")),
+      : x_(elements(call, "x")),
+        out_(elements(call, "out")),
         mailboxes_(call.list("mailboxes.buffers")),
         files_(call.ints("mailboxes.files")),
         rank_(call.number("mailboxes.rank")),
