@@ -48,12 +48,14 @@ class DecodeLoop {
       : input_ids_(call.ints("input_ids")),
         positions_(call.ints("positions")),
         req_pool_indices_(call.ints("req_pool_indices")),
-        seq_lens_(call.ints("seq_lens")),
         settings_(call.floats("sample.settings")),
-        sampled_(call.ints("sample.out")),
-        slot_mappings_(call.list("slot_mappings")),
-        block_tables_(call.list("block_tables")),
-        block_size_(call.number("block_size")) {}
+        sampled_(call.ints("sample.out")) {
+    auto seq_lens = call.list("seq_lens"), slots = call.list("slot_mappings");
+    auto tables = call.list("block_tables");
+    View entries = call.ints("block_entries"), ratios = call.ints("tokens_per_entry");
+    for (size_t i = 0; i < tables.size(); ++i)
+      groups_.push_back({seq_lens[i], slots[i], tables[i], entries.integer(i), ratios.integer(i)});
+  }
 
   // Goes on from a step that has just sampled a token for each row, and `step` is that step's tasks.
   // `stop_ids` has each row's packed ids. `uniforms` is [max_steps - 1, rows], or empty if all rows are
@@ -87,6 +89,11 @@ class DecodeLoop {
   }
 
  private:
+  struct CacheGroup {
+    View seq_lens, slot_mapping, block_table;
+    int block_entries, tokens_per_entry;
+  };
+
   static bool contains(const std::string& packed_ids, int32_t token) {
     for (size_t at = 0; at + sizeof token <= packed_ids.size(); at += sizeof token)
       if (!std::memcmp(&packed_ids[at], &token, sizeof token)) return true;
@@ -97,16 +104,17 @@ class DecodeLoop {
   void advance(int row) {
     int position = ++*positions_.at<int32_t>(row);
     *input_ids_.at<int32_t>(row) = sampled_.integer(row);
-    *seq_lens_.at<int32_t>(row) = position + 1;
-    for (size_t group = 0; group < block_tables_.size(); ++group) {
-      int block = block_tables_[group].integer(req_pool_indices_.integer(row), position / block_size_);
-      *slot_mappings_[group].at<int32_t>(row) = block * block_size_ + position % block_size_;
+    for (const CacheGroup& group : groups_) {
+      int entry = position / group.tokens_per_entry, seq_len = (position + 1) / group.tokens_per_entry;
+      int block = group.block_table.integer(req_pool_indices_.integer(row), entry / group.block_entries);
+      int slot = block * group.block_entries + entry % group.block_entries;
+      *group.seq_lens.at<int32_t>(row) = seq_len;
+      *group.slot_mapping.at<int32_t>(row) = seq_len > entry ? slot : -1;  // an entry's last token stores it
     }
   }
 
-  View input_ids_, positions_, req_pool_indices_, seq_lens_, settings_, sampled_;
-  std::vector<View> slot_mappings_, block_tables_;
-  int block_size_;
+  View input_ids_, positions_, req_pool_indices_, settings_, sampled_;
+  std::vector<CacheGroup> groups_;
 };
 
 }  // namespace atomlike

@@ -15,10 +15,10 @@ from atomlike.ops.batch import ForwardBatch
 from atomlike.ops.calls import Call
 from atomlike.ops.ops import Ops
 from atomlike.ops.record import record
-from atomlike.protocol.cache_spec import CacheGroup
 from atomlike.protocol.plan import Plan
 from atomlike.worker.input_batch import InputBatch, LogitsIndices
 from atomlike.worker.kv_pools import KVPools
+from atomlike.worker.sizing import separate_groups
 
 Counted = list[tuple[Call, int]]  # a step's calls, each with the number of equal layers that make it
 
@@ -42,12 +42,7 @@ class MetaRank:
         self._shortened = ShortenedDecoder(whole)
         self._decoder = self._shortened.decoder
         parts = self._decoder.cache_parts(config.block_size, kv_dtype)
-        block_tokens = config.block_size * config.decode_context_parallel_size
-        blocks = -(-max_model_len // block_tokens)
-        groups = [
-            CacheGroup(kind=kind, blocks=blocks, block_tokens=block_tokens, num_records=num_records)
-            for kind in sorted({part.kind for part in parts})
-        ]
+        groups = separate_groups(config, parts, max_model_len, num_records)
         pools = KVPools(groups, parts, ops.device)
         if num_records:
             pools.add_records(self._decoder.record_widths(), config.max_num_seqs, num_records, ops.empty(0))

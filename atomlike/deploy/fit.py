@@ -222,7 +222,7 @@ class RoleFit(RoleSettings):
             if group.kind.name == "recurrent":
                 return group.states_per_sequence
             held = min(context, group.kind.window + group.block_tokens) if group.kind.window else context
-            return -(-held // group.block_tokens)
+            return group.blocks_for(held)
 
         def too_many(count: int) -> bool:
             return not fit_together(groups, [count * blocks(group) for group in groups])
@@ -236,9 +236,9 @@ class RoleFit(RoleSettings):
 
     def cache_bytes(self, rank: PlannedRank, context: int, *, with_drafter: bool = True) -> float:
         """Returns the bytes of cache that one request of `context` tokens holds on `rank`."""
-        block_tokens = self.config.block_size * self.config.decode_context_parallel_size
 
         def num_blocks(kind: CacheKind) -> float:
+            block_tokens = kind.block_tokens(self.config.block_size, self.config.decode_context_parallel_size)
             return 1 if kind.name == "recurrent" else min(context, kind.window or context) / block_tokens
 
         parts = [part for part in rank.footprint.cache_parts if with_drafter or not part.for_drafter]

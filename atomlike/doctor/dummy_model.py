@@ -14,13 +14,13 @@ from atomlike.models.expansion import expansion_calls
 from atomlike.models.loader.checkpoint import Checkpoint
 from atomlike.models.loader.load import load_decoder
 from atomlike.models.shard import Shard
-from atomlike.ops.batch import ForwardBatch
+from atomlike.ops.batch import AttentionMetadata, ForwardBatch
 from atomlike.ops.calls import Call
 from atomlike.ops.ops import Ops
 from atomlike.ops.probes import make_attention_metadata, make_recurrent_metadata
 from atomlike.ops.record import record
 from atomlike.ops.shape_only import ShapeOnlyGroup
-from atomlike.protocol.cache_spec import CacheGroup
+from atomlike.protocol.cache_spec import CacheGroup, CacheKind
 from atomlike.worker.kv_pools import KVPools
 from atomlike.worker.sizing import block_bytes
 
@@ -52,6 +52,20 @@ class _LoopbackGroup:
         out.copy_(x)
 
 
+def _decode_metadata(
+    kind: CacheKind, rows: int, block_size: int, longest: int, device: torch.device
+) -> tuple[AttentionMetadata, int]:
+    """That of a decode step after `_CACHED_TOKENS` tokens, and the number of blocks that it needs."""
+    ratio = kind.tokens_per_entry
+    shape = ((_CACHED_TOKENS // ratio, 1),) * rows
+    metadata, blocks = make_attention_metadata(shape, kind.block_entries(block_size), device)
+    if (_CACHED_TOKENS + 1) % ratio:  # The rows complete no entry.
+        no_slots = torch.full_like(metadata.slot_mapping, -1)
+        metadata = replace(metadata, seq_lens=metadata.seq_lens - 1, slot_mapping=no_slots)
+    # As in a worker's decode step, the bound on the sequence length is the model's maximum.
+    return replace(metadata, max_seq_len=max(longest // ratio, metadata.max_seq_len)), blocks
+
+
 class DummyModel:
     """On a real device it holds one layer of each kind, and on the meta device all layers."""
 
@@ -72,24 +86,22 @@ class DummyModel:
                 raise MemoryError(f"one layer of each kind takes {shapes.weight_bytes / 1e9:.1f} GB")
         self.decoder = load_decoder(checkpoint, structs.replace(config, model="a stand-in"), ops, shard)
 
-        shape, parts = ((_CACHED_TOKENS, 1),) * rows, self.decoder.cache_parts(config.block_size, kv_dtype)
-        attention, paged_blocks = make_attention_metadata(shape, config.block_size, device)
-        recurrent, recurrent_blocks = make_recurrent_metadata(shape, device)
-        groups = []
+        parts = self.decoder.cache_parts(config.block_size, kv_dtype)
+        recurrent, recurrent_blocks = make_recurrent_metadata(((_CACHED_TOKENS, 1),) * rows, device)
+        groups, attention = [], {}
         for kind, size in block_bytes(parts):
-            blocks = recurrent_blocks if kind.name == "recurrent" else paged_blocks
+            blocks = recurrent_blocks
+            if kind.name != "recurrent":
+                longest = checkpoint.spec.max_position_embeddings
+                attention[kind], blocks = _decode_metadata(kind, rows, config.block_size, longest, device)
             if device.type == "meta":  # Triton compiles other code for pools as large as a server's.
                 blocks = max(blocks, _SERVING_POOL_BYTES // size)
-            groups.append(CacheGroup(kind=kind, blocks=blocks, block_tokens=config.block_size))
+            groups.append(
+                CacheGroup(kind=kind, blocks=blocks, block_tokens=kind.block_tokens(config.block_size))
+            )
         self.caches = KVPools(groups, parts, device).caches
-        # As in a worker's decode step, the bound on the sequence length is the model's maximum.
-        attention = replace(
-            attention, max_seq_len=max(checkpoint.spec.max_position_embeddings, _CACHED_TOKENS + 1)
-        )
         tokens = torch.arange(rows, dtype=torch.int32, device=device) % checkpoint.spec.vocab_size
-        self.batch = ForwardBatch(
-            tokens, attention.seq_lens - 1, {group.kind: attention for group in groups}, recurrent
-        )
+        self.batch = ForwardBatch(tokens, torch.full_like(tokens, _CACHED_TOKENS), attention, recurrent)
 
     def decode(self, ops: Ops) -> Sequence[Tensor]:
         """Runs a decode step, and returns its logits."""

@@ -8,6 +8,8 @@ cut into pages, and a page is lent to one group at a time. Each pool is a view o
 numbers of different groups can name the same bytes.
 """
 
+import bisect
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Literal
@@ -38,7 +40,7 @@ class CacheKind(Struct, frozen=True, order=True, omit_defaults=True):
     def __str__(self) -> str:
         if self.tokens_per_entry > 1:
             return f"{self.name} ({self.tokens_per_entry} tokens an entry)"
-        return self.name
+        return f"{self.name} ({self.window} tokens)" if self.window else self.name
 
     def block_entries(self, block_size: int) -> int:
         """The entries that a block has on one rank under --block-size, which are its parts' `rows`."""
@@ -111,6 +113,9 @@ class CacheGroup(Struct, frozen=True, kw_only=True):
         """Block numbers are below this."""
         return self.shared_pages * self.blocks_per_page or self.blocks
 
+    def blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_tokens)
+
     def pages_for(self, blocks: int) -> int:
         return -(-blocks // self.blocks_per_page)
 
@@ -126,11 +131,10 @@ def fit_together(groups: Sequence[CacheGroup], blocks: Sequence[int], live_pages
     return pages <= max(group.shared_pages for group in groups)
 
 
-def disjoint_blocks(groups: Sequence[CacheGroup], attention: int, states: int) -> list[range]:
+def disjoint_blocks(groups: Sequence[CacheGroup], counts: Sequence[int]) -> list[range]:
     """For plans that no scheduler makes: that many blocks of each group, of which no two overlap."""
     ranges, page = [], 0
-    for group in groups:
-        count = states if group.kind.name == "recurrent" else attention
+    for group, count in zip(groups, counts, strict=True):
         first = page * group.blocks_per_page if group.shared_pages else 0
         ranges.append(range(first, first + count))
         page += group.pages_for(count) if group.shared_pages else 0
@@ -152,4 +156,18 @@ def capacity(groups: Sequence[CacheGroup]) -> int:
             return sys.maxsize
         return group.blocks * group.block_tokens
 
-    return min(map(longest, groups))
+    return min(paged_capacity(groups), *map(longest, groups))
+
+
+def paged_capacity(groups: Sequence[CacheGroup]) -> int:
+    """How many tokens the paged groups hold. If there are several, each token takes room in all of them."""
+    alone = [group.blocks * group.block_tokens for group in groups if group.kind.name == "paged"]
+    return _joint_capacity(tuple(groups), min(alone)) if len(alone) > 1 else min(alone, default=sys.maxsize)
+
+
+@functools.cache  # every request asks for it
+def _joint_capacity(groups: tuple[CacheGroup, ...], most: int) -> int:
+    def too_long(length: int) -> bool:
+        return not fit_together(groups, [g.blocks_for(length) * (g.kind.name == "paged") for g in groups])
+
+    return bisect.bisect_left(range(1, most + 1), True, key=too_long)

@@ -93,7 +93,7 @@ class CpuModelRunner(ModelRunner):
                 calls,
                 sample,
                 self.inputs.padded_batch(padded, 1),
-                self.sizes.groups[0].block_tokens,
+                self.config.block_size,
                 self.parallel.tp_group,
             )
         return self._decode_loops[padded]

@@ -6,6 +6,7 @@ Between two steps, even a thin Python loop takes about 0.1 ms, by which time the
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from atomlike.mono.cpu import CpuRuntime
@@ -18,15 +19,17 @@ from atomlike.worker.sampler import uniform
 
 @dataclass(frozen=True)
 class _LoopInputs:
-    """The tensors that the loop reads, and moves on by one position for each step. The first four are [T]."""
+    """The tensors that the loop reads, and moves on by one position in each step. The first three are [T]."""
 
     input_ids: Tensor
     positions: Tensor
     req_pool_indices: Tensor
-    seq_lens: Tensor
-    slot_mappings: list[Tensor]  # by cache group
-    block_tables: list[Tensor]  # by cache group
-    block_size: int
+    # These five are by cache group. The last two are int32 [groups], and are read only once.
+    seq_lens: list[Tensor]
+    slot_mappings: list[Tensor]
+    block_tables: list[Tensor]
+    block_entries: Tensor
+    tokens_per_entry: Tensor
     sample: Sample  # the last of a row's settings is its random number
 
 
@@ -48,10 +51,11 @@ class DecodeLoop:
             batch.input_ids,
             batch.positions,
             groups[0].req_pool_indices,
-            groups[0].seq_lens,
+            [group.seq_lens for group in groups],
             [group.slot_mapping for group in groups],
             [group.block_table for group in groups],
-            block_size,
+            torch.tensor([kind.block_entries(block_size) for kind in batch.attention], dtype=torch.int32),
+            torch.tensor([kind.tokens_per_entry for kind in batch.attention], dtype=torch.int32),
             sample,
         )
         self._run = runtime.build_loop(calls, inputs, tp_group)

@@ -7,8 +7,9 @@ T is the number of tokens in a step and B the number of sequences.
 import copy
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from itertools import accumulate
-from typing import Any, Self
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -36,13 +37,32 @@ _INPUT_IDS = 0  # [T]
 _POSITIONS = 1  # [T]
 _REQ_POOL_INDICES = 2  # [T]: that of the token's sequence
 _QUERY_START_LOC = 3  # [B + 1]: each sequence's first row, and then T
-_SEQ_LENS = 4  # [T]: how many of this rank's cache entries the token attends to
-_STATE_READS = 5  # [T]: the recurrent block that the token starts from, ZERO_STATE or PREVIOUS_ROW
-_STATE_WRITES = 6  # [T]: the recurrent block that gets the state after the token, or -1
-_REPLAY = slice(7, 10)  # [T] each: the three numbers of the sequence's `StateReplay`, or -1
-_SLOT_MAPPING = 10  # [T] for each cache group, at this index plus the group's: the token's slot, or -1
+_STATE_READS = 4  # [T]: the recurrent block that the token starts from, ZERO_STATE or PREVIOUS_ROW
+_STATE_WRITES = 5  # [T]: the recurrent block that gets the state after the token, or -1
+_REPLAY = slice(6, 9)  # [T] each: the three numbers of the sequence's `StateReplay`, or -1
+_SLOT_MAPPING = 9  # [T] for each cache group, at this index plus the group's: the token's slot, or -1
+# The last fields are the `seq_lens` of each `_BlockShape`.
 
 _EMPTY_PLAN = Plan(req_pool_indices=[], start_positions=[], query_lens=[], num_samples=[], token_ids=b"")
+
+
+@dataclass(frozen=True)
+class _BlockShape:
+    """The attention groups whose blocks are cut alike, so that they share their `seq_lens`."""
+
+    block_tokens: int
+    tokens_per_entry: int
+    groups: list[int]
+    seq_lens: int  # the field, [T]: how many of this rank's cache entries the token attends to
+
+
+def _block_shapes(groups: Sequence[CacheGroup]) -> list[_BlockShape]:
+    members: dict[tuple[int, int], list[int]] = {}
+    for index, group in enumerate(groups):
+        if group.kind.name != "recurrent":
+            members.setdefault((group.block_tokens, group.kind.tokens_per_entry), []).append(index)
+    first = _SLOT_MAPPING + len(groups)
+    return [_BlockShape(*key, members[key], field) for field, key in enumerate(members, first)]
 
 
 class InputBatch:
@@ -61,27 +81,31 @@ class InputBatch:
     ) -> None:
         self.max_num_seqs, self._groups, self._to_device = max_num_seqs, groups, to_device
         self._dcp_rank, self._dcp_size = (dcp_group.rank, dcp_group.size) if dcp_group else (0, 1)
-        self._attention_groups = [i for i, group in enumerate(groups) if group.kind.name != "recurrent"]
-        self._has_recurrent = len(self._attention_groups) < len(groups)
+        self._shapes = _block_shapes(groups)
+        self._has_recurrent = any(group.kind.name == "recurrent" for group in groups)
         self._replays = any(group.num_records for group in groups)
         self._non_causal_rows = 1  # runs of this many rows all attend to each other
         self._can_fill_one = not (self._to_device or self._has_recurrent or self._dcp_size > 1)
-        self._block_tokens = groups[0].block_tokens
         # [fields, 1]: a padding token. It uses a spare row of the block tables, and writes to no cache.
-        self._padding = np.zeros((_SLOT_MAPPING + len(groups), 1), np.int32)
-        self._padding[_REQ_POOL_INDICES] = max_num_seqs
-        self._padding[_STATE_READS], self._padding[_STATE_WRITES:] = ZERO_STATE, -1
-        # [groups, max_num_seqs + 1, blocks in the longest sequence]
-        max_num_blocks = -(-max_model_len // self._block_tokens)
-        self._block_tables = np.zeros((len(groups), max_num_seqs + 1, max_num_blocks), np.int32)
-        self._device_block_tables = self._mirror(self._block_tables, device)
+        self._padding = np.zeros((_SLOT_MAPPING + len(groups) + len(self._shapes), 1), np.int32)
+        self._padding[_REQ_POOL_INDICES], self._padding[_STATE_READS] = max_num_seqs, ZERO_STATE
+        self._padding[_STATE_WRITES : _SLOT_MAPPING + len(groups)] = -1
+        # A group's block table is [max_num_seqs + 1, blocks in the longest sequence]. All lie in one array.
+        self._widths = [group.blocks_for(max_model_len) for group in groups]
+        self._table_starts = list(accumulate((w * (max_num_seqs + 1) for w in self._widths), initial=0))
+        self._all_tables = np.zeros(self._table_starts[-1], np.int32)
+        self._all_device_tables = self._mirror(self._all_tables, device)
+        self._block_tables, self._device_block_tables = (
+            [tables[start:end].reshape(max_num_seqs + 1, -1) for start, end in pairwise(self._table_starts)]
+            for tables in cast(list[Any], [self._all_tables, self._all_device_tables])
+        )
         self._allocate(max_num_tokens)
 
     def _allocate(self, max_num_tokens: int) -> None:
         self._arange = np.arange(max_num_tokens + 1, dtype=np.int32)
         # [fields, width]. The width is a multiple of 16, and has space for query_start_loc's extra entry.
         self._buffer = np.zeros((len(self._padding), max_num_tokens + 16 - max_num_tokens % 16), np.int32)
-        self._device_buffer = self._mirror(self._buffer, self._device_block_tables.device)
+        self._device_buffer = self._mirror(self._buffer, self._all_device_tables.device)
         self.input_ids, self.state_reads = self._device_buffer[_INPUT_IDS], self._device_buffer[_STATE_READS]
         self.rewound: Tensor | None = None  # [B]: what `rewind` has been given since the last `fill`
 
@@ -100,17 +124,16 @@ class InputBatch:
         tables, updates = self._block_tables, plan.block_table_updates
         for update in updates:
             end = update.first + len(update.blocks)
-            tables[update.group, update.req_pool_idx, update.first : end] = update.blocks
+            tables[update.group][update.req_pool_idx, update.first : end] = update.blocks
         if self._to_device and updates:
-            _, height, width = tables.shape
-            changed = np.concatenate(  # indices into the flattened tables
+            starts, widths = self._table_starts, self._widths
+            changed = np.concatenate(
                 [
-                    np.arange(len(u.blocks)) + (u.group * height + u.req_pool_idx) * width + u.first
+                    np.arange(len(u.blocks)) + (starts[u.group] + u.req_pool_idx * widths[u.group] + u.first)
                     for u in updates
                 ]
             )
-            blocks = self._to_device(tables.ravel()[changed])
-            self._device_block_tables.view(-1)[self._to_device(changed)] = blocks
+            self._all_device_tables[self._to_device(changed)] = self._to_device(self._all_tables[changed])
 
     def fill(self, plan: Plan, num_padded_tokens: int = 0, *, mixed: bool = False) -> None:
         """Write the plan's tokens, followed by padding up to `num_padded_tokens`.
@@ -173,79 +196,92 @@ class InputBatch:
 
     def _fill_one(self, plan: Plan) -> None:
         """`fill` for one token. It avoids NumPy, whose code the last step pushed out of the CPU's caches."""
-        fields, tables = self._buffer.data, self._block_tables.data
+        fields = self._buffer.data
         [req_pool_idx], [position] = plan.req_pool_indices, plan.start_positions
-        index, offset = divmod(position, self._block_tokens)
         fields[_INPUT_IDS, 0] = memoryview(plan.token_ids).cast("i")[0]
-        fields[_REQ_POOL_INDICES, 0] = req_pool_idx
-        fields[_POSITIONS, 0], fields[_SEQ_LENS, 0] = position, position + 1
+        fields[_REQ_POOL_INDICES, 0], fields[_POSITIONS, 0] = req_pool_idx, position
         fields[_QUERY_START_LOC, 0], fields[_QUERY_START_LOC, 1] = 0, 1
-        for group in self._attention_groups:
-            fields[_SLOT_MAPPING + group, 0] = (
-                tables[group, req_pool_idx, index] * self._block_tokens + offset
-            )
+        for shape in self._shapes:
+            ratio, index = shape.tokens_per_entry, position // shape.block_tokens
+            fields[shape.seq_lens, 0] = (position + 1) // ratio
+            for group in shape.groups:
+                block = self._block_tables[group].data[req_pool_idx, index]
+                slot = (block * shape.block_tokens + position % shape.block_tokens) // ratio
+                fields[_SLOT_MAPPING + group, 0] = -1 if (position + 1) % ratio else slot
 
-    def _fill_attention(self, fields: Any, tables: Any) -> None:
+    def _fill_attention(self, fields: Any, tables: Sequence[Any]) -> None:
         """Compute the slot mappings and `seq_lens` from the positions, on the host or on the device."""
-        block_size = self._block_tokens // self._dcp_size
-        # Under decode context parallelism, this rank holds `block_size` of a block's positions. It attends
-        # only to those, and stores a token only if it falls among them.
-        index = fields[_POSITIONS] // self._block_tokens  # [T]
-        offset = fields[_POSITIONS] % self._block_tokens - self._dcp_rank * block_size  # [T]
-        for group in self._attention_groups:
-            fields[_SLOT_MAPPING + group] = (
-                tables[group, fields[_REQ_POOL_INDICES], index] * block_size + offset
-            )
-        if self._dcp_size == 1:
-            fields[_SEQ_LENS] = fields[_POSITIONS] + 1
-        else:
-            fields[_SEQ_LENS] = index * block_size + (offset + 1).clip(0, block_size)
-            held_here = (offset >= 0) & (offset < block_size)
-            fields[_SLOT_MAPPING:] = (fields[_SLOT_MAPPING:] + 1) * held_here - 1
-        if self._non_causal_rows > 1:
-            seq_lens = fields[_SEQ_LENS].reshape(-1, self._non_causal_rows)
-            seq_lens[:, :-1] = seq_lens[:, -1:]
+        positions = fields[_POSITIONS]
+        for shape in self._shapes:
+            ratio = shape.tokens_per_entry
+            block_size = shape.block_tokens // ratio // self._dcp_size  # in entries, on this rank
+            index, offset = positions // shape.block_tokens, positions % shape.block_tokens  # [T] each
+            seq_lens, stores = positions + 1, None
+            if ratio > 1:  # only the last token of an entry stores it, and sees it
+                seq_lens, offset, stores = seq_lens // ratio, offset // ratio, seq_lens % ratio == 0
+            if self._dcp_size > 1:
+                # Under decode context parallelism, this rank holds `block_size` of a block's entries. It
+                # attends only to those, and stores an entry only if it falls among them.
+                offset = offset - self._dcp_rank * block_size
+                seq_lens = index * block_size + (offset + (1 if stores is None else stores)).clip(
+                    0, block_size
+                )
+                held_here = (offset >= 0) & (offset < block_size)
+                stores = held_here if stores is None else stores & held_here
+            for group in shape.groups:
+                slots = tables[group][fields[_REQ_POOL_INDICES], index] * block_size + offset
+                fields[_SLOT_MAPPING + group] = slots if stores is None else (slots + 1) * stores - 1
+            fields[shape.seq_lens] = seq_lens
+            if self._non_causal_rows > 1:
+                by_sequence = fields[shape.seq_lens].reshape(-1, self._non_causal_rows)
+                by_sequence[:, :-1] = by_sequence[:, -1:]
 
     def batch(self, plan: Plan, logits_indices: Tensor | None) -> ForwardBatch:
         """The inputs of `plan`, which must be the one that was filled in last."""
         num_tokens, num_seqs = plan.num_tokens, len(plan.req_pool_indices)
-        max_seq_len = int(self._buffer[_SEQ_LENS, :num_tokens].max())
+        max_seq_lens = [
+            max(int(self._buffer[shape.seq_lens, :num_tokens].max()), 1) for shape in self._shapes
+        ]
         sequences = zip(plan.start_positions, plan.query_lens, plan.num_samples, strict=True)
         prefix_lens = tuple(start if rows > samples else DECODING for start, rows, samples in sequences)
-        bounds = max(plan.query_lens), max_seq_len
+        bounds = max(plan.query_lens), max_seq_lens
         return self._batch(num_tokens, num_seqs, *bounds, logits_indices, tuple(plan.query_lens), prefix_lens)
 
     def padded_batch(self, num_tokens: int, max_query_len: int) -> ForwardBatch:
         """Inputs that are valid for any plan that is filled in with padding up to `num_tokens`."""
-        return self._batch(num_tokens, num_tokens, min(num_tokens, max_query_len), self._max_seq_len, None)
+        return self._batch(num_tokens, num_tokens, min(num_tokens, max_query_len), self._max_seq_lens, None)
 
     def mixed_batch(self, num_tokens: int) -> ForwardBatch:
         """`padded_batch` for a plan whose sequences may have any number of rows."""
         num_seqs = min(num_tokens, self.max_num_seqs + 1)
-        return self._batch(num_tokens, num_seqs, num_tokens, self._max_seq_len, None)
+        return self._batch(num_tokens, num_seqs, num_tokens, self._max_seq_lens, None)
 
     @property
-    def _max_seq_len(self) -> int:
-        return self._block_tables.shape[2] * self._block_tokens // self._dcp_size
+    def _max_seq_lens(self) -> list[int]:
+        """For each block shape, the entries that a full block table has on this rank."""
+        return [
+            self._widths[shape.groups[0]] * shape.block_tokens // shape.tokens_per_entry // self._dcp_size
+            for shape in self._shapes
+        ]
 
     def _batch(
         self,
         num_tokens: int,
         num_seqs: int,
         max_query_len: int,
-        max_seq_len: int,
+        max_seq_lens: Sequence[int],
         logits_indices: Tensor | None,
         query_lens: tuple[int, ...] = (),
         prefix_lens: tuple[int, ...] = (),
     ) -> ForwardBatch:
         fields = self._device_buffer[:, :num_tokens]
         query_start_loc = self._device_buffer[_QUERY_START_LOC, : num_seqs + 1]
-        req_pool_indices, seq_lens = fields[_REQ_POOL_INDICES], fields[_SEQ_LENS]
+        req_pool_indices = fields[_REQ_POOL_INDICES]
         attention = {
             self._groups[group].kind: AttentionMetadata(
                 self._device_block_tables[group],
                 req_pool_indices,
-                seq_lens,
+                fields[shape.seq_lens],
                 fields[_SLOT_MAPPING + group],
                 query_start_loc,
                 max_query_len,
@@ -254,7 +290,8 @@ class InputBatch:
                 query_lens=query_lens,
                 prefix_lens=prefix_lens,
             )
-            for group in self._attention_groups
+            for shape, max_seq_len in zip(self._shapes, max_seq_lens, strict=True)
+            for group in shape.groups
         }
         recurrent = None
         if self._has_recurrent:

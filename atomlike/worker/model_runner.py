@@ -97,7 +97,7 @@ class ModelRunner(ABC):
             )
         )
         if self.parallel.rank == 0:
-            limits = " or ".join(f"{group.blocks} {group.kind.name}" for group in self.sizes.groups)
+            limits = " or ".join(f"{group.blocks} {group.kind}" for group in self.sizes.groups)
             size = max(layout.blocks * layout.block_bytes for layout in self.pools.layouts)
             logger.info("KV cache: %.2f GB, for up to %s blocks", size / 1e9, limits)
 

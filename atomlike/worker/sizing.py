@@ -78,6 +78,21 @@ def _decodes_in_flight(config: EngineConfig, depth: int) -> int:
     return depth if config.pipeline_parallel_size == 1 else 1
 
 
+def separate_groups(
+    config: EngineConfig, parts: Sequence[CachePart], num_tokens: int, num_records: int = 0
+) -> tuple[CacheGroup, ...]:
+    """For steps that only measure: groups that share no arena, each with room for so many tokens."""
+    sizes = {part.kind: _block_tokens(config, part.kind) for part in parts}
+    return tuple(
+        CacheGroup(kind=kind, blocks=-(-num_tokens // size), block_tokens=size, num_records=num_records)
+        for kind, size in sorted(sizes.items())
+    )
+
+
+def _block_tokens(config: EngineConfig, kind: CacheKind) -> int:
+    return kind.block_tokens(config.block_size, config.decode_context_parallel_size)
+
+
 def part_offsets(parts: Iterable[CachePart]) -> list[int]:
     """The byte offset of each part in a block, followed by the block's size."""
     return list(itertools.accumulate((part.nbytes + -part.nbytes % _ALIGNMENT for part in parts), initial=0))
@@ -120,13 +135,21 @@ def _blocks_per_page(ranks: Sequence[RankMemory]) -> dict[CacheKind, int]:
 
     def padding(per_page: dict[CacheKind, int]) -> float:
         filled = [count * shares[kind] for kind, count in per_page.items()]
-        return max(float(1 - min(filled) / max(filled)), _SMALL_PADDING)
+        # A page is rounded up until all its blocks are aligned, which counts if they have no common factor.
+        rounding = [
+            1 - max(per_page[kind] * size for kind, size in blocks) / _page_bytes(per_page, blocks)
+            for blocks in {tuple(rank.block_bytes) for rank in ranks if rank.block_bytes}
+        ]
+        return max(float(1 - min(filled) / max(filled)), *rounding, _SMALL_PADDING)
 
     # Rounding up comes first. It pads the large blocks, so the small ones stay adjacent for KV transfers.
     candidates = (
-        {kind: rounded(count * max(shares.values()) / share) for kind, share in shares.items()}
+        {
+            kind: rounded(count * max(shares.values()) / shares[kind])
+            for kind, rounded in zip(shares, ways, strict=True)
+        }
         for count in range(1, _MAX_LARGE_BLOCKS_PER_PAGE + 1)
-        for rounded in (math.ceil, math.floor)
+        for ways in itertools.product((math.ceil, math.floor), repeat=len(shares))
     )
     return min(candidates, key=padding)
 
@@ -171,7 +194,8 @@ def size_pools(
 class _Budget:
     """Finds the numbers of sequences and of pages that fit. With one cache group, a page is a block.
 
-    `blocks` is always a number of attention blocks that one sequence could fill, if it ran alone.
+    `blocks` is always a number of attention blocks that one sequence could fill, if it ran alone. They are
+    blocks of `block_tokens`, as --num-kv-blocks counts them, so a compressed group needs fewer of its own.
     """
 
     def __init__(
@@ -184,6 +208,7 @@ class _Budget:
     ) -> None:
         self.kinds = sorted({kind for rank in ranks for kind, _ in rank.block_bytes})
         self.block_tokens = config.block_size * config.decode_context_parallel_size
+        self._tokens_by_kind = {kind: _block_tokens(config, kind) for kind in self.kinds}
         self._ranks, self._max_num_seqs = ranks, config.max_num_seqs
         self._context_blocks = -(-max_model_len // self.block_tokens)
         self._step_blocks = depth * (max_num_batched_tokens // self.block_tokens + 1)
@@ -196,11 +221,15 @@ class _Budget:
         # With ReplaySSM it writes one state at a time, and the committed one doubles as its snapshot.
         self._states_per_seq = 2 if self._num_records else 2 + depth + drafts
         self.num_seqs = self._most_seqs()
-        self._has_paged = any(kind.name == "paged" for kind in self.kinds)
+        self._num_paged = sum(kind.name == "paged" for kind in self.kinds)
         self._per_page = _blocks_per_page(ranks)
         page_bytes = [max(_page_bytes(self._per_page, rank.block_bytes), 1) for rank in ranks]
-        attention = [count for kind, count in self._per_page.items() if kind.name != "recurrent"]
-        addressable = _MAX_SLOTS // (config.block_size * max(attention, default=1))
+        slots = [
+            count * kind.block_entries(config.block_size)
+            for kind, count in self._per_page.items()
+            if kind.name != "recurrent"
+        ]
+        addressable = _MAX_SLOTS // max(slots, default=config.block_size)
         rings = [self.num_seqs * self._num_records * rank.record_bytes for rank in ranks]
         by_rank = list(zip(ranks, rings, page_bytes, strict=True))
         self.most_pages = min(
@@ -256,7 +285,7 @@ class _Budget:
     def groups(self, pages: int, blocks: int, limit: int) -> tuple[CacheGroup, ...]:
         """The groups in an arena of `pages`. Those that grow with the context get `limit` blocks at most."""
         if len(self.kinds) == 1:
-            kind, block_tokens = self.kinds[0], self.block_tokens
+            [(kind, block_tokens)] = self._tokens_by_kind.items()
             return (
                 CacheGroup(kind=kind, blocks=pages, block_tokens=block_tokens, num_records=self._num_records),
             )
@@ -266,8 +295,8 @@ class _Budget:
         return tuple(
             CacheGroup(
                 kind=kind,
-                blocks=min(most[kind], limit) if self._grows(kind) else most[kind],
-                block_tokens=self.block_tokens,
+                blocks=min(most[kind], self._own_blocks(kind, limit)) if self._grows(kind) else most[kind],
+                block_tokens=self._tokens_by_kind[kind],
                 shared_pages=pages,
                 blocks_per_page=self._per_page[kind],
                 reserved_pages=reserved[kind],
@@ -279,14 +308,20 @@ class _Budget:
 
     def _grows(self, kind: CacheKind) -> bool:
         """Whether this is a group whose blocks --num-kv-blocks counts."""
-        return kind.name == ("paged" if self._has_paged else "windowed")
+        return kind.name == ("paged" if self._num_paged else "windowed")
 
     def _useful_blocks(self, num_seqs: int) -> int:
         return max(min(num_seqs * self._context_blocks, _MAX_BLOCKS), 4096)
 
+    def _own_blocks(self, kind: CacheKind, blocks: int) -> int:
+        return -(-blocks * self.block_tokens // self._tokens_by_kind[kind])
+
+    def _own_pages(self, kind: CacheKind, blocks: int) -> int:
+        return -(-self._own_blocks(kind, blocks) // self._per_page[kind])
+
     def _pages_for(self, counts: Mapping[CacheKind, int], blocks: int) -> int:
         return sum(
-            max(-(-counts.get(kind, 0) // self._per_page[kind]), self._reserved_pages(kind, blocks))
+            max(self._own_pages(kind, counts.get(kind, 0)), self._reserved_pages(kind, blocks))
             for kind in self.kinds
         )
 
@@ -294,9 +329,10 @@ class _Budget:
         """Pages for the blocks that one sequence needs, even if each of them lies in a page of its own."""
         if kind.name == "recurrent":
             return self._states_per_seq
-        if kind.name == "paged":
-            return 0
         blocks = min(blocks, self._context_blocks)
+        if kind.name == "paged":
+            # It can fill the gaps in its own pages, but another paged group's hit may hold all the rest.
+            return self._own_pages(kind, blocks) if self._num_paged > 1 else 0
         window = min(window_blocks(kind, self.block_tokens), blocks)
         with_a_full_step = min(window + self._step_blocks, blocks)
         return max(window, -(-with_a_full_step // self._per_page[kind]))

@@ -6,6 +6,7 @@ import time
 
 from atomlike.errors import RequestError
 from atomlike.protocol.kv_connector import Landed, LoadFailed, Quarantined, Released
+from tests.engine.simulation import entry_ends
 
 GARBAGE = 12345
 
@@ -93,7 +94,8 @@ class Network:
             ours, theirs = self.consumer.worker, self.producer.worker
             recurrent = ours.info.groups[index].kind.name == "recurrent"
             assert source.start <= target.start
-            for position in [0] if recurrent else range(target.start, len(prompt) // 4):
+            stored = entry_ends(ours.info.groups[index], target.start, len(prompt) // 4)
+            for position in [0] if recurrent else stored:
                 value = theirs.memory[index][_slot(theirs, index, source, position)]
                 ours.memory[index][_slot(ours, index, target, position)] = value
                 moved += 1

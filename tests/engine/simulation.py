@@ -32,20 +32,36 @@ StepEnd = namedtuple("StepEnd", "token drafts rejected state")
 
 
 def groups(kinds, blocks=64, block_tokens=4, window=6):
-    """`kinds` has a letter for each group: p, w or r. `blocks` is one number, or one per group."""
+    """`kinds` has a letter for each group: p, w, r, or c for a paged group with 3 tokens to an entry.
+
+    `blocks` is one number, or one per group. A block of the compressed group has two entries or more.
+    """
     named = {"p": CacheKind("paged"), "w": CacheKind("windowed", window), "r": CacheKind("recurrent")}
+    named["c"], sizes = CacheKind("paged", tokens_per_entry=3), {"c": 3 * max(block_tokens, 2)}
     counts = [blocks] * len(kinds) if isinstance(blocks, int) else blocks
     return tuple(
-        CacheGroup(kind=named[letter], blocks=count, block_tokens=block_tokens)
+        CacheGroup(kind=named[letter], blocks=count, block_tokens=sizes.get(letter, block_tokens))
         for letter, count in zip(kinds, counts, strict=True)
     )
 
 
-def shared_groups(kinds, pages, per_page=(1, 1, 1), **shape):
-    """`groups` in one arena, which has `pages` beside the fewest that each group must have reserved."""
+def entry_ends(group, start, end):
+    """The positions in that range that store an entry. The toy keeps each in the row of its position."""
+    ratio = group.kind.tokens_per_entry
+    return range(start + -(start + 1) % ratio, end, ratio)
+
+
+def shared_groups(kinds, pages, per_page=(1, 1, 1), context=0, **shape):
+    """`groups` in one arena, which has `pages` beside the fewest that each group must have reserved.
+
+    Each paged group has pages reserved for `context` tokens.
+    """
     alone = groups(kinds, **shape)
-    least = {"p": lambda g: 0, "r": lambda g: 2, "w": lambda g: window_blocks(g.kind, g.block_tokens)}
-    reserved = [least[letter](group) for letter, group in zip(kinds, alone, strict=True)]
+    least = {"r": lambda g: 2, "w": lambda g: window_blocks(g.kind, g.block_tokens)}
+    reserved = [
+        least[letter](group) if letter in least else -(-group.blocks_for(context) // count)
+        for letter, group, count in zip(kinds, alone, per_page, strict=False)
+    ]
     return tuple(
         replace(
             group,
@@ -144,7 +160,11 @@ def expected(groups, prompt, params, choice):
 
     def compute(token):
         reach = [1 if g.kind.name == "recurrent" else (g.kind.window or 2**30) - 1 for g in groups]
-        values.append(digest(token, [tuple(values[max(len(values) - back, 0) :]) for back in reach]))
+        seen = [
+            entry_ends(g, max(len(values) - back, 0), len(values))
+            for g, back in zip(groups, reach, strict=True)
+        ]
+        values.append(digest(token, [tuple(values[at] for at in each) for each in seen]))
 
     for token in prompt:
         compute(token)
@@ -326,14 +346,19 @@ class SimulatedWorker:
         for g, (group, memory) in enumerate(zip(self.info.groups, self.memory, strict=True)):
             if group.kind.name != "recurrent":
                 first = max(position - group.kind.window + 1, 0) if group.kind.window else 0
-                views.append(tuple(memory[self._slot(g, req_pool_idx, at)] for at in range(first, position)))
+                views.append(
+                    tuple(
+                        memory[self._slot(g, req_pool_idx, at)] for at in entry_ends(group, first, position)
+                    )
+                )
             else:
                 before = self._replayed(plan, index, memory, group.num_records) if before is None else before
                 views.append(() if before is None else (before,))
         value = digest(token, views)
         for g, (group, memory) in enumerate(zip(self.info.groups, self.memory, strict=True)):
             if group.kind.name != "recurrent":
-                memory[self._slot(g, req_pool_idx, position)] = value
+                for at in entry_ends(group, position, position + 1):
+                    memory[self._slot(g, req_pool_idx, at)] = value
             elif index in plan.state_replays:
                 assert position - plan.state_replays[index].state_len < group.num_records
                 self.records[req_pool_idx, position % group.num_records] = position, before, value

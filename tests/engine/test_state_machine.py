@@ -25,7 +25,7 @@ from tests.engine.simulation import (
 )
 from tests.engine.test_transfers import prefill_leg
 
-KINDS = st.sampled_from(["p", "w", "r", "pw", "pr", "pwr", "wr"])
+KINDS = st.sampled_from(["p", "w", "r", "pw", "pr", "pwr", "wr", "cw", "pcw", "cpw"])
 DRAFTERS = {
     "mtp": {"method": "mtp"},
     "dspark": {"method": "dspark", "draft_model": "toy", "dspark_config": {"confidence_schedule": True}},
@@ -79,7 +79,11 @@ class Engine(RuleBasedStateMachine):
             )
         caches = groups(kinds, blocks[: len(kinds)], block_tokens, window)
         if per_page:
-            caches = shared_groups(kinds, blocks[0], per_page, block_tokens=block_tokens, window=window)
+            context = 3 * blocks[2] + 2 if {"p", "c"} <= set(kinds) else 0  # as `size_pools` does
+            limits["max_model_len"] = context or 4096
+            caches = shared_groups(
+                kinds, blocks[0], per_page, context, block_tokens=block_tokens, window=window
+            )
             if kinds[0] == "p":  # as --num-kv-blocks does
                 caches = replace(caches[0], blocks=min(caches[0].blocks, 4 * blocks[1])), *caches[1:]
         self.network = network = Network()
@@ -195,9 +199,9 @@ class MultiStepEngine(Engine):
     """Plans run several steps, and end after any of them."""
 
     @initialize(
-        kinds=st.sampled_from(["p", "w", "pw"]),
+        kinds=st.sampled_from(["p", "w", "pw", "cw", "pcw"]),
         blocks=st.lists(st.sampled_from([3, 5, 8, 13, 40]), min_size=3, max_size=3),
-        per_page=st.sampled_from([None, (1, 1), (4, 1), (3, 2), (1, 3)]),
+        per_page=st.sampled_from([None, (1, 1, 1), (4, 1, 2), (3, 2, 1), (1, 3, 1)]),
         block_tokens=st.sampled_from([1, 3, 4]),
         window=st.sampled_from([2, 5, 9]),
         max_num_seqs=st.sampled_from([1, 3, 8]),

@@ -35,6 +35,10 @@ def latent(width):
 
 KIMI_K3 = [latent(576) if layer % 4 == 0 or layer == 93 else delta(96, 128) for layer in range(1, 94)]
 MIXED = [attention(), attention(WINDOWED), delta(8, 6), attention(heads=2, width=5)] * 2
+BY_4, BY_128 = (CacheKind("paged", tokens_per_entry=ratio) for ratio in (4, 128))
+COMPRESSED = [
+    [*attention(kind, heads=1), Cache(WINDOWED, "tail", "float32", 1, 6)] for kind in (BY_4, BY_128)
+] * 2
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ def _layout(model, kind, layers, rank, shape, blocks):
             layer=layer,
             name=cache.name,
             dtype=cache.dtype,
-            rows=cache.rows or shape.block_size,
+            rows=cache.rows or kind.block_entries(shape.block_size),
             first_head=rank * cache.heads // shape.tp,
             heads=max(1, cache.heads // shape.tp),
             total_heads=cache.heads,
@@ -73,7 +77,7 @@ def _layout(model, kind, layers, rank, shape, blocks):
         if cache.kind == kind
     )
     ends = np.cumsum([0] + [-(-part.nbytes // 64) * 64 for part in parts]).tolist()
-    context = shape.dcp if kind == PAGED else 1
+    context = shape.dcp if kind.name == "paged" else 1
     return PoolLayout(
         kind=kind,
         parts=parts,
@@ -91,10 +95,9 @@ def spans_for(layouts, shape, length, random, cached=0, free=None):
     """Blocks for a prompt, drawn from `free` (per group) or from the whole pool."""
     spans = []
     for group, layout in enumerate(layouts):
-        tokens = shape.block_size * layout.context_size
-        start = {PAGED: cached, WINDOWED: max(cached, length - WINDOWED.window + 1), RECURRENT: 0}[
-            layout.kind
-        ]
+        tokens = layout.kind.block_tokens(shape.block_size, layout.context_size)
+        hit = cached // tokens * tokens
+        start = {WINDOWED: max(cached, length - WINDOWED.window + 1), RECURRENT: 0}.get(layout.kind, hit)
         count = 1 if layout.kind == RECURRENT else -(-length // tokens) - start // tokens
         blocks = random.sample(sorted(free[group]) if free else range(layout.blocks), count)
         if free:
@@ -107,12 +110,16 @@ def cells(layout, span, length):
     """The (name, offset, size) of each head in each row of a rank's pool. Ranks agree on the names."""
     found = [np.zeros((3, 0), np.int64)]
     for part, offset in zip(layout.parts, layout.offsets, strict=True):
-        tokens = part.rows * layout.context_size
+        ratio = layout.kind.tokens_per_entry
+        tokens = part.rows * layout.context_size * ratio
         position = np.arange(part.rows) if layout.kind == RECURRENT else np.arange(span.start, length)
-        position = position[position % tokens // part.rows == layout.context_rank][:, None]
+        position = position[(position + 1) % ratio == 0]  # an entry is named after its last token
+        position = position[position % tokens // ratio // part.rows == layout.context_rank][:, None]
         block = np.array(span.blocks, np.int64)[position // tokens - span.start // tokens]
         head, size = np.arange(part.heads), part.width * ITEM_BYTES[part.dtype]
-        offsets = block * layout.block_bytes + offset + (position % part.rows * part.heads + head) * size
+        offsets = (
+            block * layout.block_bytes + offset + (position // ratio % part.rows * part.heads + head) * size
+        )
         which = part.layer * 256 + ord(part.name[-1])
         names = (which << 32) + (position << 8) + part.first_head + head
         found.append(np.stack([names.ravel(), offsets.ravel(), np.full(names.size, size)]))

@@ -9,7 +9,16 @@ from hypothesis import strategies as st
 from atomlike.kv_transfer.copy_list import BATCH_PIECES, DIRECT_BATCH_BYTES, CopyList
 from atomlike.kv_transfer.pd.planner import PlanError, map_ranks, plan_copies
 from atomlike.protocol.kv_connector import BlockSpan
-from tests.kv_transfer.layouts import KIMI_K3, MIXED, Shape, attention, cells, layouts_by_rank, spans_for
+from tests.kv_transfer.layouts import (
+    COMPRESSED,
+    KIMI_K3,
+    MIXED,
+    Shape,
+    attention,
+    cells,
+    layouts_by_rank,
+    spans_for,
+)
 
 
 def batches_for(sources, target, receiver, held, wanted, length):
@@ -87,6 +96,14 @@ def test_heads_windows_and_states_between_any_layouts(prefill, decode, length, h
 def test_kimi_k3_at_its_real_sizes(prefill, decode, length, hit, seed):
     tokens = decode.block_size * decode.dcp
     check_every_byte(KIMI_K3, prefill, decode, length, int(hit * length) // tokens * tokens, seed)
+
+
+@settings(max_examples=30, deadline=None, derandomize=True, database=None)
+@given(shapes(True, 4), shapes(True, 4), st.integers(1, 1500), st.floats(0, 1), st.integers())
+@example(Shape(), Shape(block_size=1), 3, 0.0, 0)  # no entry is complete
+@example(Shape(block_size=1), Shape(), 383, 0.7, 0)  # nor is any that follows the hit in one group
+def test_compressed_caches_send_only_their_complete_entries(prefill, decode, length, hit, seed):
+    check_every_byte(COMPRESSED, prefill, decode, length, int(hit * length), seed)
 
 
 def paged(model, shape, blocks=64):

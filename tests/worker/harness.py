@@ -15,7 +15,12 @@ class Driver:
     def __init__(self, folder, **settings):
         config = make_config(model=folder, device="cpu", max_model_len=512, max_num_seqs=64, **settings)
         self.runner = CpuModelRunner(config, ParallelState(config))
-        self._blocks = disjoint_blocks(self.runner.info.groups, attention=2048, states=128)
+        groups = self.runner.info.groups
+        counts = [
+            128 if group.kind.name == "recurrent" else group.blocks_for(2048 * groups[-1].block_tokens)
+            for group in groups
+        ]
+        self._blocks = disjoint_blocks(groups, counts)
         self._fresh = [iter(blocks) for blocks in self._blocks]
         self._next_index = count()
         self._computed, self._state = {}, {}

@@ -1,6 +1,8 @@
 import pytest
 
 from atomlike.config import make_config
+from atomlike.engine.kv_cache.manager import KVCacheManager
+from atomlike.engine.kv_cache.tokens import SequenceTokens
 from atomlike.errors import ConfigError
 from atomlike.protocol.cache_spec import CacheKind, capacity, fit_together
 from atomlike.worker.sizing import RankMemory, block_strides, size_pools
@@ -67,3 +69,38 @@ def test_num_kv_blocks_limits_attention_and_leaves_room_for_every_sequences_stat
     memory = RankMemory(1 << 20, 1 << 20, [(PAGED, 1024), (RECURRENT, 8192)])
     groups = sizes([memory], num_kv_blocks=100, max_num_seqs=8).groups
     assert fit_together(groups, [100, 3 * 8]) and not fit_together(groups, [101, 0])
+
+
+def compressed_blocks(by_4, by_128, item_bytes, block_size=16):
+    """The blocks of so many layers of DeepSeek-V4's two kinds, whose unfinished groups are float32."""
+    entry_bytes = {
+        CacheKind("paged", tokens_per_entry=4): by_4 * (512 + 128) * item_bytes,
+        CacheKind("paged", tokens_per_entry=128): by_128 * 512 * item_bytes,
+        CacheKind("windowed", 8): by_4 * 2 * (1024 + 256) * 4,
+        CacheKind("windowed", 128): (by_4 + by_128) * 512 * item_bytes + by_128 * 2 * 512 * 4,
+    }
+    return [(kind, size * kind.block_entries(block_size)) for kind, size in entry_bytes.items()]
+
+
+@pytest.mark.parametrize("layers", [(30, 31), (21, 20), (7, 8), (1, 1)])
+@pytest.mark.parametrize(("item_bytes", "block_size"), [(2, 16), (1, 16), (2, 64), (1, 256)])
+def test_four_groups_waste_little_and_each_paged_one_is_sure_of_a_context(layers, item_bytes, block_size):
+    block_bytes = compressed_blocks(*layers, item_bytes, block_size)
+    found = sizes([RankMemory(1 << 35, 1 << 35, block_bytes)], context=1 << 20, block_size=block_size)
+    groups = found.groups
+    assert [group.block_tokens for group in groups] == [min(4 * block_size, 256), 256, block_size, block_size]
+    for group, stride, (_, size) in zip(groups, block_strides(groups, block_bytes), block_bytes, strict=True):
+        assert size <= stride <= 1.1 * size and stride % 64 == 0
+        assert group.addressable_blocks * stride <= 1 << 35
+    assert all(g.reserved_pages * g.blocks_per_page * g.block_tokens >= 1 << 20 for g in groups[:2])
+    assert found.max_model_len == 1 << 20 <= capacity(groups)
+    full, over = ([g.blocks_for(capacity(groups) + more) for g in groups[:2]] + [0, 0] for more in (0, 1))
+    assert fit_together(groups, full) and not fit_together(groups, over)
+
+
+def test_num_kv_blocks_and_the_gauges_count_blocks_of_block_size_tokens_in_a_compressed_cache():
+    found = sizes([RankMemory(1 << 32, 1 << 32, compressed_blocks(1, 1, 2))], num_kv_blocks=64)
+    assert found.max_model_len == capacity(found.groups) == 64 * 16
+    manager = KVCacheManager(found.groups, enable_caching=True)
+    manager.allocate(SequenceTokens(bytes(4 * 512), "", manager.hash_block_size), 512, 0, 0)
+    assert (manager.num_used_blocks, manager.num_blocks) == (32, 64)

@@ -18,10 +18,11 @@ class BlockPool:
     idle if it is not live but holds something cached. In this class a page is exactly one block.
     """
 
-    def __init__(self, index: int, group: CacheGroup, arena: Arena) -> None:
+    def __init__(self, index: int, group: CacheGroup, arena: Arena, hit_alignment: int) -> None:
         self.index = index  # of the cache group
         self.group, self.kind, self.size = group, group.kind, group.blocks
         self.block_tokens, self.blocks_per_page = group.block_tokens, group.blocks_per_page
+        self.hit_alignment = hit_alignment  # a prefix hit is a multiple of this, because of all the groups
         self.num_used = 0
         self.ref_count: list[int] = []  # by block, as far as the highest page that the pool has ever had
         self.num_pages = 0
@@ -84,6 +85,11 @@ class BlockPool:
     def window_start(self, position: int) -> int:
         """The earliest position that the token at `position` attends to."""
         return max(position - self.kind.window + 1, 0) if self.kind.window else 0
+
+    def serves_a_hit(self, entry: int) -> bool:
+        """Whether a sequence could read the block at this place in a table after a prefix hit."""
+        end = (entry + 1) * self.block_tokens
+        return end % self.hit_alignment == 0 or self.window_start(end + -end % self.hit_alignment) < end
 
     # References.
 

@@ -100,10 +100,12 @@ class BlockTable:
         if num_full > self._num_cached:
             if tokens is not None:
                 for entry in range(self._num_cached, num_full):
-                    pool.cache_block(self.blocks[entry], tokens.block_hash((entry + 1) * size))
+                    if not window or pool.serves_a_hit(entry):
+                        pool.cache_block(self.blocks[entry], tokens.block_hash((entry + 1) * size))
                 if window and self._num_cached * size < tokens.prompt_len:
                     # Most hits end at a prompt's last block boundary or later, and need no earlier window.
-                    needed = pool.window_start((tokens.prompt_len - 1) // size * size) // size
+                    last = (tokens.prompt_len - 1) // pool.hit_alignment * pool.hit_alignment
+                    needed = pool.window_start(last) // size
                     pool.mark_unlikely(self.blocks[self._num_cached : min(num_full, needed)])
             self._num_cached = num_full
         next_full = (num_full + 1) * size

@@ -13,7 +13,7 @@ from atomlike.engine.kv_cache.replayed_states import ReplayedStates
 from atomlike.engine.kv_cache.small_block_pool import SmallBlockPool
 from atomlike.engine.kv_cache.state_blocks import StateBlocks
 from atomlike.engine.kv_cache.tokens import SequenceTokens
-from atomlike.protocol.cache_spec import CacheGroup, fit_together
+from atomlike.protocol.cache_spec import CacheGroup, fit_together, paged_capacity
 from atomlike.protocol.kv_connector import BlockSpan
 
 STATES_PER_SEQUENCE = 3  # one to read, one to write, and one for a snapshot or a second plan in flight
@@ -58,7 +58,7 @@ class KVCacheBlocks:
         return 0 if self.states and not self.states.pool.num_free else end
 
     def append_block(self, position: int) -> bool:
-        """Give `position`, which starts a block, one in every table. False if some pool is full."""
+        """Give `position` a block in every table in which it starts one. False if some pool is full."""
         for table in self.tables:
             pool = table.pool
             # A table may have grown earlier, in a call that another pool then stopped.
@@ -98,38 +98,41 @@ class KVCacheBlocks:
 
 class KVCacheManager:
     def __init__(self, groups: Sequence[CacheGroup], enable_caching: bool) -> None:
-        self.pools = _make_pools(groups)
+        self._hit_alignment = math.lcm(*(group.block_tokens for group in groups))
+        self.pools = _make_pools(groups, self._hit_alignment)
         self.pinned = PinnedBlocks(self.pools)
         self.state_pool = next((pool for pool in self.pools if pool.kind.name == "recurrent"), None)
         self.hash_block_size = math.gcd(*(group.block_tokens for group in groups))
         self._groups = groups
         self._enable_caching = enable_caching
-        self._hit_alignment = math.lcm(*(group.block_tokens for group in groups))
         self._table_pools = [pool for pool in self.pools if pool.kind.name != "recurrent"]
-        # The gauges count in blocks of the group that limits a sequence's length. A block of any group counts
-        # as the same share of those as it takes of the arena.
-        self._counted = (self._table_pools or self.pools)[0]
-        self.num_blocks = self._counted.size
+        # The gauges count the tokens of the groups that limit a sequence's length, in the smallest blocks. A
+        # block of any group counts as the same share of those as it takes of the arena.
+        limiting = [pool for pool in self.pools if pool.kind.name == "paged"]
+        self.num_blocks = paged_capacity(groups) // self.hash_block_size
+        if not limiting:
+            limiting = (self._table_pools or self.pools)[:1]
+            self.num_blocks = limiting[0].size
+        self._lengths = [
+            pool.block_tokens // self.hash_block_size * (pool in limiting) for pool in self.pools
+        ]
         self._weights = [self.num_blocks / group.addressable_blocks for group in groups]
 
     @property
     def num_used_blocks(self) -> int:
         """The blocks that sequences and transfers hold, quarantined ones included, out of `num_blocks`."""
         if len(self.pools) == 1:
-            return self._counted.num_used
-        return self._weigh(map(_NUM_USED, self.pools), self._counted.num_used)
+            return self.pools[0].num_used
+        return self._weigh([*map(_NUM_USED, self.pools)])
 
     @property
     def num_quarantined_blocks(self) -> int:
-        if not self.pinned.quarantined:
-            return 0
-        counts = self.pinned.counts(self.pinned.quarantined)
-        return self._weigh(counts, counts[self._counted.index])
+        return self._weigh(self.pinned.counts(self.pinned.quarantined)) if self.pinned.quarantined else 0
 
-    def _weigh(self, counts: Iterable[int], counted: int) -> int:
-        """Under --num-kv-blocks the counted group may fill up before the arena, so the fuller counts."""
+    def _weigh(self, counts: Sequence[int]) -> int:
+        """Under --num-kv-blocks a limiting group may fill up before the arena, so the fuller counts."""
         of_arena = math.ceil(sum(map(operator.mul, counts, self._weights)))
-        return min(max(of_arena, counted), self.num_blocks)
+        return min(max(of_arena, *map(operator.mul, counts, self._lengths)), self.num_blocks)
 
     def allocate(
         self, tokens: SequenceTokens, num_tokens: int, max_hit: int, num_running: int
@@ -151,8 +154,11 @@ class KVCacheManager:
         for table in blocks.tables:
             if table.pool.kind.window:
                 table.pool.unmark(table.blocks[table.first :])
-            else:  # with all its blocks now, a prompt cannot run out halfway
-                table.allocate(num_tokens)
+            # With all its blocks now, a prompt cannot run out halfway. It may fail to get them if another
+            # paged group's have been scattered over more pages than were counted.
+            elif table.allocate(num_tokens) < num_tokens:
+                blocks.free()
+                return None
         if states and self._enable_caching:
             states.pool.unmark([states.block])
             self._plan_snapshots(states, hit, paged_hit, num_tokens)
@@ -298,7 +304,7 @@ class KVCacheManager:
         states.snapshot_lengths = {n: n in (paged_hit, last) for n in lengths if n > hit}
 
 
-def _make_pools(groups: Iterable[CacheGroup]) -> list[BlockPool]:
+def _make_pools(groups: Iterable[CacheGroup], hit_alignment: int) -> list[BlockPool]:
     pools: list[BlockPool] = []
     shared = None
     for index, group in enumerate(groups):
@@ -306,7 +312,9 @@ def _make_pools(groups: Iterable[CacheGroup]) -> list[BlockPool]:
             arena = shared = shared or Arena(group.shared_pages)
         else:
             arena = Arena(group.blocks)
-        pools.append((SmallBlockPool if group.blocks_per_page > 1 else BlockPool)(index, group, arena))
+        pools.append(
+            (SmallBlockPool if group.blocks_per_page > 1 else BlockPool)(index, group, arena, hit_alignment)
+        )
     return pools
 
 

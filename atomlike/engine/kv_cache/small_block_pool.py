@@ -16,8 +16,8 @@ class SmallBlockPool(BlockPool):
     an idle page as a whole, which keeps blocks of about the same age together.
     """
 
-    def __init__(self, index: int, group: CacheGroup, arena: Arena) -> None:
-        super().__init__(index, group, arena)
+    def __init__(self, index: int, group: CacheGroup, arena: Arena, hit_alignment: int) -> None:
+        super().__init__(index, group, arena, hit_alignment)
         self._idle_pages = OrderedDict()
         self._num_used_by_page: dict[int, int] = {}  # for the live pages
         self._gaps: OrderedDict[int, list[int]] = OrderedDict()  # the empty blocks of live and idle pages

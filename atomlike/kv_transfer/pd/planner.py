@@ -1,8 +1,8 @@
 """Works out which bytes of a prefill rank's pool go where in a decode rank's, from the two layouts alone.
 
 `map_ranks` matches layers and heads, once for a pair of ranks. `plan_copies` adds one prompt's tokens. A part
-is one layer's array in a block (a `CachePart`), and a row of a part is one token's heads or, in a recurrent
-part, a slice of the state.
+is one layer's array in a block (a `CachePart`), and a row of a part is one entry's heads or, in a recurrent
+part, a slice of the state. An entry is one token, unless the cache is compressed.
 """
 
 from collections import defaultdict
@@ -106,7 +106,11 @@ def plan_copies(mapping: RankMapping, held: BlockSpan, wanted: BlockSpan, length
         return
     if not held.start <= wanted.start <= length:
         raise PlanError(f"decode wants tokens from {wanted.start}; prefill holds {held.start} to {length}")
-    starts, counts = _token_runs(mapping, wanted.start, length)
+    # From here on, everything counts entries. One that the prompt leaves unfinished does not exist yet.
+    ratio = mapping.target.kind.tokens_per_entry
+    held, wanted = (BlockSpan(span.start // ratio, span.blocks) for span in (held, wanted))
+    length //= ratio
+    starts, counts = _entry_runs(mapping, wanted.start, length)
     source_blocks, source_rows = _locate(mapping.source, held, length, starts)
     target_blocks, target_rows = _locate(mapping.target, wanted, length, starts)
     # Plan only a batch at a time, so that the arrays stay small however long the prompt is.
@@ -120,8 +124,8 @@ def plan_copies(mapping: RankMapping, held: BlockSpan, wanted: BlockSpan, length
         yield from _pieces(mapping, sources, targets, counts[runs]).batches(DIRECT_BATCH_BYTES)
 
 
-def _token_runs(mapping: RankMapping, start: int, end: int) -> tuple[Ints, Ints]:
-    """The first position and the size of each run of tokens that both ranks hold within a single block."""
+def _entry_runs(mapping: RankMapping, start: int, end: int) -> tuple[Ints, Ints]:
+    """The start and the size of each run of entries that both ranks hold within a single block."""
     sides = [(layout, layout.parts[0].rows) for layout in (mapping.source, mapping.target)]
     edges = [np.arange(start - start % rows + rows, end, rows) for _, rows in sides]
     bounds = np.unique(np.concatenate([*edges, np.array([start, end])]))
@@ -132,21 +136,21 @@ def _token_runs(mapping: RankMapping, start: int, end: int) -> tuple[Ints, Ints]
     return starts[owned], counts[owned]
 
 
-def _locate(layout: PoolLayout, span: BlockSpan, length: int, positions: Ints) -> tuple[Ints, Ints]:
-    """For each position, its block's offset in the pool and its row in the block."""
+def _locate(layout: PoolLayout, span: BlockSpan, length: int, entries: Ints) -> tuple[Ints, Ints]:
+    """For each entry, its block's offset in the pool and its row in the block."""
     rows = layout.parts[0].rows
-    tokens = rows * layout.context_size
-    first = span.start // tokens
-    offsets = _block_offsets(layout, span, -(-length // tokens) - first)
-    return offsets[positions // tokens - first], positions % rows
+    per_block = rows * layout.context_size
+    first = span.start // per_block
+    offsets = _block_offsets(layout, span, -(-length // per_block) - first)
+    return offsets[entries // per_block - first], entries % rows
 
 
 def _block_offsets(layout: PoolLayout, span: BlockSpan, needed: int) -> Ints:
     if len(span.blocks) < needed:
-        raise PlanError(f"the prompt needs {needed} {layout.kind.name} blocks, not {len(span.blocks)}")
+        raise PlanError(f"the prompt needs {needed} {layout.kind} blocks, not {len(span.blocks)}")
     blocks = span.blocks[:needed]
     if blocks and not 0 <= min(blocks) <= max(blocks) < layout.blocks:
-        raise PlanError(f"a block is outside the {layout.kind.name} pool of {layout.blocks}")
+        raise PlanError(f"a block is outside the {layout.kind} pool of {layout.blocks}")
     return np.array(blocks, np.int64) * layout.block_bytes
 
 

@@ -26,7 +26,10 @@ class Prefaulter:
     def __init__(self, layouts: Sequence[PoolLayout], pools: Sequence[Tensor]) -> None:
         self._pools = pools
         self._sizes = {
-            group: min(PREFAULT_TOKENS * layout.block_bytes // layout.parts[0].rows, MAX_PREFAULT_BYTES)
+            group: min(
+                PREFAULT_TOKENS * layout.block_bytes // (layout.parts[0].rows * layout.kind.tokens_per_entry),
+                MAX_PREFAULT_BYTES,
+            )
             for group, layout in enumerate(layouts)
             if layout.kind.name == "paged"
             and layout.parts

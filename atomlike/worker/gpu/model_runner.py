@@ -15,7 +15,6 @@ from atomlike.models.expansion import absorbed_only, expansion_bytes, expansion_
 from atomlike.mono.program import bucket
 from atomlike.ops import calls
 from atomlike.ops.probes import caches_of
-from atomlike.protocol.cache_spec import CacheGroup
 from atomlike.protocol.plan import ModelRunnerOutput, Plan
 from atomlike.worker.gpu import dummy_plans
 from atomlike.worker.gpu.agreement import guard_on_all_ranks
@@ -27,7 +26,7 @@ from atomlike.worker.gpu.run_ahead import PreviousStep
 from atomlike.worker.gpu.step_graphs import StepGraphs
 from atomlike.worker.model_runner import ModelRunner
 from atomlike.worker.sampler import NUM_SAMPLE_SETTINGS
-from atomlike.worker.sizing import GPU_STEP_TOKENS, PoolSizes, num_records
+from atomlike.worker.sizing import GPU_STEP_TOKENS, PoolSizes, num_records, separate_groups
 
 # Kept free for what running the largest step does not measure: decode graphs, mono's buffers, and the
 # scratch memory of attention over long sequences.
@@ -59,12 +58,8 @@ class GpuModelRunner(ModelRunner):
         if self.device.simulated:
             return self.host_memory_for_pools()
         config, num_tokens = self.config, self.max_num_batched_tokens
-        block_tokens = config.block_size * config.decode_context_parallel_size
-        kinds = sorted({part.kind for part in self.model.cache_parts})
         records = num_records(config, self.depth) if self.model.record_widths else 0
-        groups = tuple(
-            CacheGroup(kind=kind, blocks=1, block_tokens=block_tokens, num_records=records) for kind in kinds
-        )
+        groups = separate_groups(config, self.model.cache_parts, 1, records)
         sizes = PoolSizes(groups, config.max_num_seqs, min(self.model.max_model_len, num_tokens))
         self.allocate(sizes, num_rings=1)
         guard_on_all_ranks(self.ops, self._all_calls(), num_tokens, self.parallel)

@@ -85,7 +85,11 @@ class MonoTrials:
     def _steps(self) -> Iterator[tuple[int, Plan]]:
         """For each bucket, a decode step that fills it as far as the settings allow, with its inputs set."""
         runner, max_num_tokens = self._runner, self._runner.max_num_batched_tokens
-        max_prefix_len = runner.sizes.groups[0].block_tokens if self._device.simulated else max_num_tokens
+        max_prefix_len = (
+            min(group.block_tokens for group in runner.sizes.groups)
+            if self._device.simulated
+            else max_num_tokens
+        )
         plans = SharedPrefixPlans(runner.sizes, max_prefix_len, runner.model.spec.vocab_size)
         if prefill := plans.prefill():
             runner.launch(prefill, allow_mono=False)

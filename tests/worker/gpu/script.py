@@ -37,7 +37,8 @@ def run_steps(runner, depth, steps=STEPS, before=lambda index: None):
     for memory in runner.pools.memory:
         memory.fill_(0xFF)  # NaN, as what another cache group has left in a block may be
     groups = runner.info.groups
-    blocks = disjoint_blocks(groups, _BLOCKS * len(PROMPTS), _STATES * len(PROMPTS))
+    each = [_STATES if group.kind.name == "recurrent" else _BLOCKS for group in groups]
+    blocks = disjoint_blocks(groups, [count * len(PROMPTS) for count in each])
     states = blocks[-1] if groups[-1].kind.name == "recurrent" else range(_STATES * len(PROMPTS))
 
     def collect():
