@@ -9,7 +9,7 @@ import torch
 
 from atomlike import envs
 from atomlike.config import EngineConfig
-from atomlike.layers.attention import LatentAttention
+from atomlike.layers.latent_attention import LatentAttention
 from atomlike.models.decoder import Decoder
 from atomlike.models.expansion import expansion_bytes
 from atomlike.models.loader.checkpoint import dummy_checkpoint, make_drafter
