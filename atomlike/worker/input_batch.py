@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -95,10 +95,9 @@ class InputBatch:
         self._table_starts = list(accumulate((w * (max_num_seqs + 1) for w in self._widths), initial=0))
         self._all_tables = np.zeros(self._table_starts[-1], np.int32)
         self._all_device_tables = self._mirror(self._all_tables, device)
-        self._block_tables, self._device_block_tables = (
-            [tables[start:end].reshape(max_num_seqs + 1, -1) for start, end in pairwise(self._table_starts)]
-            for tables in cast(list[Any], [self._all_tables, self._all_device_tables])
-        )
+        bounds, shape = list(pairwise(self._table_starts)), (max_num_seqs + 1, -1)
+        self._block_tables = [self._all_tables[start:end].reshape(shape) for start, end in bounds]
+        self._device_block_tables = [self._all_device_tables[start:end].view(shape) for start, end in bounds]
         self._allocate(max_num_tokens)
 
     def _allocate(self, max_num_tokens: int) -> None:
