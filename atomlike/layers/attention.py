@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from atomlike.layers.context import ForwardContext, Heads, RotaryEmbedding
-from atomlike.layers.latent_attention import LatentAttention as LatentAttention
 from atomlike.layers.linear import LinearLayer, MergedLinearLayer
 from atomlike.ops.calls import Activation
 from atomlike.protocol.cache_spec import CacheKind, CachePart

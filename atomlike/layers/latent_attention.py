@@ -34,7 +34,7 @@ class LatentAttention:
     rotary: RotaryEmbedding | None
     # Gives the query or its low-rank form, the KV latent, the RoPE key that all heads share, and any gate.
     in_proj: MergedLinearLayer
-    q_up: tuple[RMSNormLayer, LinearLayer] | None  # q_a_layernorm and q_b_proj, if the query is low-rank
+    q_up: tuple[RMSNormLayer, MergedLinearLayer] | None  # q_a_layernorm and q_b_proj, for a low-rank query
     kv_a_layernorm: RMSNormLayer
     w_uk: Weight  # [num_heads, kv_lora_rank, qk_nope_head_dim]: the key half of kv_b_proj, transposed
     w_uv: Weight  # [num_heads, v_head_dim, kv_lora_rank]: the value half of kv_b_proj
@@ -61,7 +61,7 @@ class LatentAttention:
         """[T, hidden_size] -> [T, num_heads, v_head_dim]."""
         ops = ctx.ops
         q_input, kv_latent, k_rope, *gate = self.in_proj(ops, x)
-        q = self._query(ops, q_input)  # [T, num_heads, qk_nope_head_dim + qk_rope_head_dim]
+        q = self.heads.split(self._queries(ops, q_input)[0])  # [T, num_heads, qk_head_dim]
         if runs := ops.has_kernel(AttendExpanded) and runs_of(ctx.batch.attention[PAGED], self._expands):
             out = ops.empty(len(x), self.heads.count, self.w_uv.n)
             for run in runs:
@@ -74,7 +74,13 @@ class LatentAttention:
         return ops.activate(self.heads.split(gate[0]), out, _SIGMOID) if gate else out
 
     def _absorbed(
-        self, ctx: ForwardContext, q: Tensor, kv_latent: Tensor, k_rope: Tensor, out: Tensor | None
+        self,
+        ctx: ForwardContext,
+        q: Tensor,
+        kv_latent: Tensor,
+        k_rope: Tensor,
+        out: Tensor | None,
+        selection: Tensor | None = None,
     ) -> Tensor:
         ops, metadata = ctx.ops, ctx.batch.attention[PAGED]
         k_cache = ctx.caches[self.layer, "latent"]  # [num_blocks, block_size, 1, cache_dim]
@@ -82,10 +88,13 @@ class LatentAttention:
         q_nope, q_rope = q[..., : self.w_uk.k], q[..., self.w_uk.k :]
         q = ops.concat(ops.head_linear(q_nope, self.w_uk), q_rope)  # [T, num_heads, cache_dim]
         q = self._rope_write(ctx, q, self._cache_entry(ops, kv_latent, k_rope))
-        if self.dcp_group is None:
-            latent = ops.attend(q, metadata, k_cache, v_cache, self.scale)  # [T, num_heads, kv_lora_rank]
+        operands = q, metadata, k_cache, v_cache, self.scale
+        if self.dcp_group is not None:
+            latent = ops.attend_across(*operands, self.dcp_group, selection)
+        elif selection is not None:
+            latent = ops.attend_selected(*operands, selection)
         else:
-            latent = ops.attend_across(q, metadata, k_cache, v_cache, self.scale, self.dcp_group)
+            latent = ops.attend(*operands)  # [T, num_heads, kv_lora_rank]
         return ops.head_linear(latent, self.w_uv, out)  # [T, num_heads, v_head_dim]
 
     def _expanded(
@@ -119,12 +128,12 @@ class LatentAttention:
             rotary_start=self.kv_lora_rank,
         )
 
-    def _query(self, ops: Ops, q_input: Tensor) -> Tensor:
-        """[T, q_lora_rank], or the flat query if it is not low-rank, -> [T, num_heads, head_dim]."""
+    def _queries(self, ops: Ops, q_input: Tensor) -> list[Tensor]:
+        """[T, q_lora_rank], or the flat query if it is not low-rank, -> the flat query and any others."""
         if self.q_up is None:
-            return self.heads.split(q_input)
+            return [q_input]
         q_a_layernorm, q_b_proj = self.q_up
-        return self.heads.split(q_b_proj(ops, q_a_layernorm(ops, q_input)))
+        return q_b_proj(ops, q_a_layernorm(ops, q_input))
 
     def _cache_entry(self, ops: Ops, kv_latent: Tensor, k_rope: Tensor) -> Tensor:
         """[T, kv_lora_rank] and [T, qk_rope_head_dim] -> [T, 1, cache_dim]."""

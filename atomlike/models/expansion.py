@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from atomlike.layers.context import Caches
+from atomlike.layers.indexed_attention import IndexedAttention
 from atomlike.layers.latent_attention import PAGED, LatentAttention
 from atomlike.models.decoder import Decoder
 from atomlike.ops.batch import ForwardBatch
@@ -22,7 +23,9 @@ _GATHERED_COPIES = 3
 
 
 def _latent_mixers(decoder: Decoder) -> list[LatentAttention]:
-    return [layer.mixer for layer in decoder.layers if isinstance(layer.mixer, LatentAttention)]
+    """The mixers that may take the expanded form, which sparse attention never does."""
+    latent = [layer.mixer for layer in decoder.layers if isinstance(layer.mixer, LatentAttention)]
+    return [mixer for mixer in latent if not isinstance(mixer, IndexedAttention)]
 
 
 def expansion_calls(decoder: Decoder, ops: Ops, caches: Caches) -> list[Call]:

@@ -6,7 +6,17 @@ from typing import Any
 
 from atomlike.errors import ConfigError
 from atomlike.models.config_fields import ConfigFields
-from atomlike.models.families import deepseek, deepseek_v4, gpt_oss, granite, kimi, llama, qwen, qwen_next
+from atomlike.models.families import (
+    deepseek,
+    deepseek_v4,
+    deepseek_v32,
+    gpt_oss,
+    granite,
+    kimi,
+    llama,
+    qwen,
+    qwen_next,
+)
 from atomlike.models.spec import ModelSpec
 
 
@@ -30,6 +40,8 @@ FAMILIES = (
     Family("GLM-4-MoE", deepseek.glm4_moe, ("Glm4MoeForCausalLM",)),
     Family("GPT-OSS", gpt_oss.gpt_oss, ("GptOssForCausalLM",)),
     Family("DeepSeek-V3/R1, Kimi-K2", deepseek.deepseek_v3, ("DeepseekV3ForCausalLM",)),
+    Family("DeepSeek-V3.2", deepseek_v32.deepseek_v32, ("DeepseekV32ForCausalLM",)),
+    Family("GLM-5", deepseek_v32.glm_moe_dsa, ("GlmMoeDsaForCausalLM",)),
     Family("DeepSeek-V4", deepseek_v4.deepseek_v4, ("DeepseekV4ForCausalLM",)),
     Family("Kimi-K2.5", deepseek.deepseek_v3, ("KimiK25ForConditionalGeneration",)),
     Family("Qwen3-Next", qwen_next.qwen3_next, ("Qwen3NextForCausalLM",)),

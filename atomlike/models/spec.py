@@ -9,6 +9,7 @@ from typing import Literal
 
 from atomlike.models.quantization import Quantization
 from atomlike.models.rope import RopeSpec
+from atomlike.models.stage_tensors import StageTensor
 
 # The arguments of `ops.calls.Activation`. That class cannot be imported here, because it would load torch.
 ActivationSpec = tuple[Literal["silu", "clamped", "clamped_silu", "situ"], float, float]
@@ -61,6 +62,33 @@ class LatentAttentionSpec:
         kv = self.num_heads * (self.qk_nope_head_dim + self.v_head_dim) * self.kv_lora_rank
         out = (1 + self.output_gate) * self.num_heads * self.v_head_dim
         return q + kv + hidden_size * (self.q_lora_rank + self.kv_lora_rank + self.qk_rope_head_dim + out)
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexedAttentionSpec(LatentAttentionSpec):
+    """DeepSeek sparse attention (DSA): MLA over the `index_topk` tokens that an indexer scores highest."""
+
+    index_n_heads: int
+    index_head_dim: int
+    index_topk: int
+    index_rope_interleave: bool
+    has_indexer: bool = True  # if not, the layer uses the selection of the last layer that has one
+
+    @property
+    def selection(self) -> StageTensor:
+        return StageTensor("selection", (1, self.index_topk), "int32")
+
+    @property
+    def shared_reads(self) -> tuple[StageTensor, ...]:
+        return () if self.has_indexer else (self.selection,)
+
+    @property
+    def shared_writes(self) -> tuple[StageTensor, ...]:
+        return (self.selection,) if self.has_indexer else ()
+
+    def num_params(self, hidden_size: int) -> int:
+        indexer = self.index_head_dim * (self.index_n_heads * self.q_lora_rank + hidden_size)
+        return super().num_params(hidden_size) + self.has_indexer * indexer
 
 
 @dataclass(frozen=True, kw_only=True)

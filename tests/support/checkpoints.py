@@ -61,6 +61,16 @@ _MLA = {
     "qk_rope_head_dim": 8,
     "v_head_dim": 12,
 }
+# An index key that no head's query agrees with scores exactly 0. Many heads make such ties rare, because
+# `transformers` has no fixed rule for them.
+_DSA = {
+    **_MLA,
+    **_GROUPED_EXPERTS,
+    "q_lora_rank": 28,
+    "index_n_heads": 16,
+    "index_head_dim": 20,
+    "index_topk": 10,
+}
 _DELTA_NET = {
     **_HEAD,
     "num_hidden_layers": 3,
@@ -116,6 +126,15 @@ CONFIGS = {
         **_GROUPED_EXPERTS,
         "q_lora_rank": 28,
         "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 0.7},
+    },
+    "deepseek_v32": {**_DSA, "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 0.7}},
+    # Two pipeline stages part these layers behind the last indexer, so its selection must cross.
+    "glm_moe_dsa": {
+        **_DSA,
+        "num_hidden_layers": 4,
+        "indexer_types": ["full", "full", "shared", "shared"],
+        "n_group": 1,
+        "topk_group": 1,
     },
     "deepseek_v4": {
         "num_hidden_layers": 3,

@@ -17,12 +17,17 @@ from atomlike.models.spec import (
 )
 
 MONO = MonoConfig()
+V3_DEFAULTS = {
+    "q_lora_rank": 1536,
+    "n_group": 8,
+    "topk_group": 4,
+    "routed_scaling_factor": 2.5,
+    "first_k_dense_replace": 3,
+}
 
 
 def deepseek_v3(config: ConfigFields) -> ModelSpec:
-    config = config.with_defaults(
-        q_lora_rank=1536, n_group=8, topk_group=4, routed_scaling_factor=2.5, first_k_dense_replace=3
-    )
+    config = config.with_defaults(**V3_DEFAULTS)
     mixers = [rotated_latent_attention(config)] * len(config.layers)
     return model(config, mixers, feed_forwards(config), MONO, mtp_layout="after_layers")
 
