@@ -32,7 +32,12 @@ def test_mono_standard_chunked_cached_preempted_and_disaggregated_agree(family):
     window = {"sliding_window": 100} if family == "mistral" else {}  # a shorter one never fills the pool
     model = tiny(family, **window)
     small_pool = Service("serve", model, *small, *role("kv_producer"), env={"ATOMLIKE_MONO_ENABLE": "0"})
-    large_pool = Service("serve", model, *role("kv_consumer"), env={"ATOMLIKE_MONO_ENABLE": "require"})
+    large = (
+        ("--block-size", 8) if family == "deepseek_v4" else ()
+    )  # or else no prompt fills a compressed block
+    large_pool = Service(
+        "serve", model, *large, *role("kv_consumer"), env={"ATOMLIKE_MONO_ENABLE": "require"}
+    )
     with small_pool, large_pool:
         alone = [answer for prompt in prompts(0) for answer in answers(large_pool, prompt)]
         computed = large_pool.metric("prefill_tokens_computed_total")

@@ -5,6 +5,7 @@ import pytest
 
 from tests.support import pd
 from tests.support.checkpoints import tiny
+from tests.support.tiers import EXHAUSTIVE
 
 pytestmark = pytest.mark.slow
 
@@ -21,6 +22,7 @@ PROMPTS = [pd.ids(67), pd.ids(67) + pd.ids(90, 1), pd.ids(1, 2), pd.ids(64, 3)]
         ("qwen3_next", "shm", ["--max-num-batched-tokens", 24], ["--block-size", 8]),
         ("kimi_k3", "mooncake", [], []),
         ("kimi_linear", "shm", ["-pp", 2], ["-pp", 3]),
+        pytest.param("deepseek_v4", "shm", ["-pp", 2], ["--block-size", 8], marks=EXHAUSTIVE),
     ],
 )
 def test_windows_states_and_stages_keep_every_bit(family, connector, prefill_flags, decode_flags):
@@ -39,6 +41,7 @@ def test_windows_states_and_stages_keep_every_bit(family, connector, prefill_fla
     [
         ("kimi_k3", "mooncake", ["-pp", 2], ["-tp", 2, "-dcp", 2]),
         ("qwen3_5", "shm", ["-tp", 2], ["-pp", 2]),
+        pytest.param("deepseek_v4", "mooncake", ["-pp", 2], ["-tp", 2], marks=EXHAUSTIVE),
     ],
 )
 def test_unequal_layouts_send_the_first_token_once(family, connector, prefill_flags, decode_flags):

@@ -153,7 +153,7 @@ CONFIGS = {
         "rope_scaling": {"type": "yarn", "factor": 32.0, "original_max_position_embeddings": 64},
         "n_routed_experts": 6,
         "num_experts_per_tok": 2,
-        "moe_intermediate_size": 24,
+        "intermediate_size": 24,  # `transformers` saves it as moe_intermediate_size
         "num_hash_layers": 1,
         "swiglu_limit": 1.5,
     },

@@ -84,7 +84,9 @@ def test_tensors_may_come_in_buckets_that_cut_through_fused_weights(tmp_path, fa
     assert str(tiny(family) / "model.safetensors") not in state.files
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "mixtral", "gpt_oss", "qwen3_5_moe", "kimi_linear"])
+@pytest.mark.parametrize(
+    "family", ["granitemoe", "mixtral", "gpt_oss", "qwen3_5_moe", "kimi_linear", "deepseek_v4"]
+)
 @pytest.mark.parametrize(("bucket", "load_dummy"), [(1000, False), (1, False), (5, True)])
 def test_the_state_dict_of_transformers_is_taken_as_it_is(tmp_path, family, bucket, load_dummy):
     from transformers import AutoModelForCausalLM

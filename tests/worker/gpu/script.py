@@ -37,7 +37,8 @@ def run_steps(runner, depth, steps=STEPS, before=lambda index: None):
     for memory in runner.pools.memory:
         memory.fill_(0xFF)  # NaN, as what another cache group has left in a block may be
     groups = runner.info.groups
-    each = [_STATES if group.kind.name == "recurrent" else _BLOCKS for group in groups]
+    most = [min(_BLOCKS, -(-runner.info.max_model_len // group.block_tokens)) for group in groups]
+    each = [_STATES if group.kind.name == "recurrent" else n for group, n in zip(groups, most, strict=True)]
     blocks = disjoint_blocks(groups, [count * len(PROMPTS) for count in each])
     states = blocks[-1] if groups[-1].kind.name == "recurrent" else range(_STATES * len(PROMPTS))
 
@@ -73,10 +74,10 @@ def run_steps(runner, depth, steps=STEPS, before=lambda index: None):
                 for seq in new
             ],
             block_table_updates=[
-                BlockTableUpdate(group, seq, 0, list(blocks[group][_BLOCKS * seq : _BLOCKS * (seq + 1)]))
-                for group, each in enumerate(groups)
+                BlockTableUpdate(group, seq, 0, list(blocks[group][count * seq : count * (seq + 1)]))
+                for group, count in enumerate(each)
                 for seq in new
-                if each.kind.name != "recurrent"
+                if groups[group].kind.name != "recurrent"
             ],
             state_reads=[
                 ZERO_STATE if seq in new else _state(states, seq, steps_done[seq] - 1) for seq in seqs
