@@ -42,12 +42,13 @@ def load() -> Backend | None:
 
 def backend() -> Backend:
     """The adapters, whether or not AITER is there."""
-    from atomlike.ops.aiter import attention, flash, matmul, rowwise, shared
+    from atomlike.ops.aiter import attention, flash, hyper_connections, matmul, rowwise, shared
 
     adapters: dict[type[calls.Call], tuple[Callable[[Any], bool], Callable[[Any], None]]] = {
         calls.RMSNorm: (rowwise.takes_norm, rowwise.norm),
         calls.Activate: (rowwise.takes_activate, rowwise.activate),
         calls.AttentionResidual: (rowwise.takes_mix, rowwise.mix),
+        calls.MixStreams: (hyper_connections.takes_mix_streams, hyper_connections.mix_streams),
         calls.SelectExperts: (rowwise.takes_route, rowwise.route),
         calls.RopeWrite: (attention.takes_rope_write, attention.rope_write),
         calls.Attend: (attention.takes_attend, attention.attend),

@@ -35,11 +35,12 @@ def _counting(num_tokens: int, device: torch.device) -> Tensor:
 
 
 def takes_rope_write(call: calls.RopeWrite) -> bool:
-    """The whole head must rotate, with no QK-norm. FP8 caches are declined: AITER does not clamp to them."""
+    """The two halves of a whole head must rotate, with no QK-norm. FP8 caches are declined, because AITER
+    does not clamp to them."""
     head_dim, block_size = call.q.shape[2], call.k_cache.shape[1]
     if call.angles is None or call.v is None or call.q_norm is not None or call.k_norm is not None:
         return False
-    whole = call.angles.shape[1] == call.v.shape[2] == head_dim
+    whole = call.angles.shape[1] == call.v.shape[2] == head_dim and not call.interleaved
     return (
         whole
         and _power_of_two(head_dim)

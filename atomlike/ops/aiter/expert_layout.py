@@ -40,6 +40,10 @@ def _mxfp4(intermediate_multiple: int, *, interleaved: bool = False, **switches:
 _MXFP4_KERNELS = {
     ("silu", "mxfp8"): _mxfp4(256, interleaved=True, AITER_BF16_FP8_MOE_BOUND=0),
     ("silu", "mxfp4"): _mxfp4(256),
+    # Only the FlyDSL kernels, and others that its tables choose for these inputs, apply the limit.
+    ("clamped_silu", "mxfp8"): _mxfp4(
+        128, interleaved=True, AITER_BF16_FP8_MOE_BOUND=0, AITER_FLYDSL_FORCE=1
+    ),
     ("clamped", None): _mxfp4(256, interleaved=True, AITER_BF16_FP8_MOE_BOUND=2**31),
     ("clamped", "mxfp8"): _mxfp4(256, interleaved=True, AITER_BF16_FP8_MOE_BOUND=0),
     ("situ", None): _mxfp4(128, AITER_SITUV2_A8W4=0, AITER_SITUV2_A4W4=0),

@@ -15,7 +15,7 @@ from atomlike.ops.formats import FP8, MXFP4
 from atomlike.ops.shuffled import ShuffledWeight
 from atomlike.ops.weights import FP8_BLOCK, Weight
 
-_ACTIVATIONS = {"silu": "Silu", "clamped": "Swiglu", "situ": "Situv2"}
+_ACTIVATIONS = {"silu": "Silu", "clamped_silu": "Silu", "clamped": "Swiglu", "situ": "Situv2"}
 _OUTPUT_MULTIPLE = 64  # AITER has tuned kernels for DeepSeek's 2,112 outputs, whose last block is half full
 
 _block_scales = once_per_tensor(block_scales)
@@ -69,6 +69,8 @@ def takes_experts(call: calls.FusedMoE) -> bool:
     gate_up, down = call.gate_up, call.down
     if not (isinstance(gate_up, ShuffledWeight) and isinstance(down, ShuffledWeight)):
         return False
+    if call.activation.kind == "clamped_silu" and not find("ops.flydsl.utils.is_flydsl_available")():
+        return False  # it would choose kernels that ignore the limit
     if _is_one_block_deep(call):
         return _block_scales(down.scale) is not None
     return kernels_for(gate_up) == kernels_for(down)
@@ -127,7 +129,7 @@ def experts(call: calls.FusedMoE) -> None:
         # Under tensor parallelism only the first rank adds the second bias, but the kernels take both.
         bias = _zeros(num_local, hidden, ids.device) if call.down_bias is None else call.down_bias
         options["bias2"] = _padded_bias(bias, 1, hidden)
-    if activation.kind == "clamped":
+    if activation.kind in ("clamped", "clamped_silu"):
         options["swiglu_limit"] = activation.b
     elif activation.kind == "situ":
         options |= {"beta": activation.a, "linear_beta": activation.b}

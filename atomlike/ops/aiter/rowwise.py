@@ -1,13 +1,12 @@
 """AITER's norm, gated SiLU, attention-residual mix and routing."""
 
 import torch
-from torch import Tensor
 
 from atomlike.ops import calls
-from atomlike.ops.aiter.shared import HALVES, aligned, find, once_per_tensor
+from atomlike.ops.aiter.shared import HALVES, aligned, find, narrowed, once_per_tensor
 
 _WIDEST_NORM = 8192
-_narrowed = once_per_tensor(Tensor.to)  # AITER's norm weights have the activations' type
+_MOST_CHOICES = 32  # `topk_gating` keeps each in a lane of one wave
 _ones = once_per_tensor(torch.ones_like)
 
 
@@ -17,7 +16,7 @@ def takes_norm(call: calls.RMSNorm) -> bool:
 
 
 def norm(call: calls.RMSNorm) -> None:
-    find("rmsnorm")(call.out, call.x, _narrowed(call.weight, call.x.dtype), call.eps)
+    find("rmsnorm")(call.out, call.x, narrowed(call.weight, call.x.dtype), call.eps)
 
 
 def takes_activate(call: calls.Activate) -> bool:
@@ -27,14 +26,15 @@ def takes_activate(call: calls.Activate) -> bool:
         gate.stride() == up.stride() == (2 * intermediate_size, 1)
         and up.data_ptr() == gate.data_ptr() + intermediate_size * up.itemsize
     )
-    return call.activation.kind == "silu" and up.dtype in HALVES and joined and aligned(gate)
+    return (
+        call.activation.kind in ("silu", "clamped_silu") and up.dtype in HALVES and joined and aligned(gate)
+    )
 
 
 def activate(call: calls.Activate) -> None:
     num_tokens, intermediate_size = call.up.shape
-    find("silu_and_mul")(
-        call.out, call.gate.as_strided((num_tokens, 2 * intermediate_size), (2 * intermediate_size, 1))
-    )
+    both = call.gate.as_strided((num_tokens, 2 * intermediate_size), (2 * intermediate_size, 1))
+    find("silu_and_mul")(call.out, both, call.activation.b if call.activation.kind == "clamped_silu" else 0.0)
 
 
 def takes_mix(call: calls.AttentionResidual) -> bool:
@@ -49,6 +49,10 @@ def mix(call: calls.AttentionResidual) -> None:
 
 def takes_route(call: calls.SelectExperts) -> bool:
     routing = call.routing
+    if call.table is not None:
+        return False
+    if routing.scoring == "sqrtsoftplus":
+        return routing.groups == 1 and routing.top_k <= _MOST_CHOICES
     if routing.scoring == "softmax":
         return call.bias is None and routing.groups == 1 and routing.scale == 1
     return call.bias is not None and routing.renormalize and routing.groups in (1, 2, 4, 8)
@@ -57,7 +61,11 @@ def takes_route(call: calls.SelectExperts) -> bool:
 def route(call: calls.SelectExperts) -> None:
     # The ids must be valid even for a broken row, and AITER does not promise that.
     logits, routing = call.logits.nan_to_num(0, 0, 0).contiguous(), call.routing
-    if call.bias is None:
+    if routing.scoring == "sqrtsoftplus":
+        find("topk_gating")(
+            call.weights, call.ids, logits, call.bias, routing.renormalize, routing.scale, "sqrtsoftplus"
+        )
+    elif call.bias is None:
         find("topk_softmax")(call.weights, call.ids, torch.empty_like(call.ids), logits, routing.renormalize)
     else:
         find("biased_grouped_topk")(

@@ -40,6 +40,9 @@ def once_per_tensor(derive: Callable[..., T]) -> Callable[..., T]:
     return lookup
 
 
+narrowed = once_per_tensor(Tensor.to)  # AITER's norm weights have the activations' type
+
+
 def derive_again(changed: Sequence[Tensor]) -> None:
     """Update what was derived from these weights. Graphs hold its address, so this works in place."""
     storages = {tensor.untyped_storage().data_ptr() for tensor in changed}

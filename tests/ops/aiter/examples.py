@@ -24,13 +24,18 @@ def norm(m):
 
 def activate(m, kind="silu", swapped=False):
     halves = dense(m, 5, 128).chunk(2, 1)
-    return calls.Activate(*(halves[::-1] if swapped else halves), Activation(kind), m.out(5, 64))
+    return calls.Activate(*(halves[::-1] if swapped else halves), ACTIVATIONS[kind], m.out(5, 64))
 
 
 def mix(m):
     return calls.AttentionResidual(
         tuple(dense(m, 5, 64) for _ in range(3)), m.floats(64, spread=0.2), 1e-2, m.out(5, 64)
     )
+
+
+def mix_streams(m, hidden=1280, **keywords):
+    call = CASES["mix_streams-between"](m, hidden=hidden, **keywords)
+    return replace(call, x=call.x.contiguous(), streams=call.streams.contiguous())
 
 
 def route(m, routing, bias=False):
@@ -40,13 +45,15 @@ def route(m, routing, bias=False):
     )
 
 
-def rope_write(m, cache="bfloat16", norm=None):
+def rope_write(m, cache="bfloat16", norm=None, interleaved=False):
     metadata, live = m.attention_metadata(DRAFTS, 16)
     rows, turns = len(metadata.req_pool_indices), 3 * m.floats(len(metadata.req_pool_indices), 16)
     q, k, v = (m.x(rows, heads, 32) for heads in (4, 2, 2))
     caches = [m.pool(m.normal(*live.shape, 2, 32), cache) for _ in "kv"]
     angles = torch.cat((turns.cos(), turns.sin()), 1)
-    return calls.RopeWrite(q, k, v, norm, norm, 0.0, angles, 0, metadata, *caches, m.out(rows, 4, 32))
+    return calls.RopeWrite(
+        q, k, v, norm, norm, 0.0, angles, 0, metadata, *caches, m.out(rows, 4, 32), interleaved
+    )
 
 
 def attend(m, sequences=DECODE, latent=False, **keywords):
@@ -96,11 +103,15 @@ def experts(
 
 _GPT_OSS = {"format": "mxfp4", "kind": "swiglu", "hidden": 480, "size": 480, "biases": 2}
 _KIMI = {"format": "mxfp4", "kind": "situ", "size": 384}
+_V4 = {"format": "mxfp4", "kind": "clamped_silu", "size": 384}
 
 TAKEN = {
     "norm": norm,
     "activate": activate,
+    "activate-clamped": partial(activate, kind="clamped_silu"),
     "mix": mix,
+    "mix_streams": mix_streams,
+    "route-sqrtsoftplus": partial(route, routing=Routing(6, "sqrtsoftplus", scale=2.5), bias=True),
     "route-softmax": partial(route, routing=Routing(3)),
     "route-grouped": partial(route, routing=Routing(4, "sigmoid", True, 2.5, 4, 2), bias=True),
     "rope_write": rope_write,
@@ -126,6 +137,7 @@ TAKEN = {
     "experts-kimi_shard": partial(experts, inputs="mxfp8", first=2, num_experts=6, **_KIMI),
     "experts-kimi_unrounded": partial(experts, inputs=None, **_KIMI),
     "experts-kimi_mxfp4": partial(experts, inputs="mxfp4", **_KIMI),
+    "experts-clamped_silu": partial(experts, inputs="mxfp8", **_V4),
     "experts-mxfp8": partial(experts, format="mxfp4", inputs="mxfp8"),
     "experts-mxfp4": partial(experts, format="mxfp4", inputs="mxfp4"),
     "experts-rows": partial(experts, format="fp8_rows"),
@@ -138,6 +150,12 @@ DECLINED = {
     "another activation": partial(activate, kind="sigmoid"),
     "up before gate": partial(activate, swapped=True),
     "five groups": CASES["route-grouped"],
+    "experts from a table": CASES["route-hashed"],
+    "hyper-connections of another width": partial(mix_streams, hidden=256),
+    "hyper-connections in front of the head": partial(mix_streams, head=True),
+    "interleaved RoPE": partial(rope_write, interleaved=True),
+    "FP8 experts with a limit": partial(experts, format="fp8_blocks", kind="clamped_silu"),
+    "experts with a limit and 4-bit inputs": partial(experts, inputs="mxfp4", **_V4),
     "FP8 cache write": partial(rope_write, cache="fp8"),
     "QK-norm": partial(rope_write, norm=torch.ones(32)),
     "window": partial(attend, window=19),

@@ -75,6 +75,11 @@ def _normed(x, weight, epsilon):
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * weight.float()
 
 
+def _silu_mul(gate, up, limit):
+    limit = limit or torch.inf
+    return F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+
+
 @exported("ops/rmsnorm.py")
 def rmsnorm(out, input, weight, epsilon, gemma_norm=False):
     assert input.dim() == 2 and input.shape[1] <= 8192 and weight.dtype == input.dtype in HALVES
@@ -84,8 +89,48 @@ def rmsnorm(out, input, weight, epsilon, gemma_norm=False):
 @exported("ops/activation.py")
 def silu_and_mul(out, input, limit=0.0):
     assert input.is_contiguous()
-    gate, up = input.float().chunk(2, -1)
-    out.copy_(F.silu(gate) * up)
+    out.copy_(_silu_mul(*input.float().chunk(2, -1), limit))
+
+
+@exported("ops/mhc.py")
+def get_mhc_fused_post_pre_config(m, hidden_size):
+    return 2, 16, 32, 32
+
+
+@exported("ops/mhc.py")
+def mhc_fused_post_pre_gemm_sqrsum(
+    gemm_out_mul, gemm_out_sqrsum, next_residual, layer_input, residual_in, post_layer_mix, comb_res_mix, fn,
+    tile_m=16, tile_n=32, tile_k=32,
+):  # fmt: skip
+    rows, splits = len(layer_input), len(gemm_out_mul)
+    assert all(x.is_contiguous() for x in (next_residual, residual_in, post_layer_mix, comb_res_mix, fn))
+    assert (post_layer_mix.shape, comb_res_mix.shape) == ((rows, 4), (rows, 4, 4))
+    assert (gemm_out_mul.shape, gemm_out_sqrsum.shape) == ((splits, rows, len(fn)), (splits, rows))
+    kept = torch.einsum("tij,tih->tjh", comb_res_mix, residual_in.float())
+    next_residual.copy_(kept + post_layer_mix[..., None] * layer_input[:, None])
+    parts = next_residual.float().view(rows, splits, -1)
+    gemm_out_mul.copy_(torch.einsum("tsk,nsk->stn", parts, fn.view(len(fn), splits, -1)))
+    gemm_out_sqrsum.copy_(parts.square().sum(2).T)
+
+
+@exported("ops/mhc.py")
+def mhc_pre_big_fuse_rmsnorm(
+    post_mix, comb_mix, out, gemm_out_mul, gemm_out_sqrsum, hc_scale, hc_base, residual, norm_weight,
+    rms_eps=1e-6, hc_pre_eps=1e-6, hc_sinkhorn_eps=1e-6, norm_eps=1e-6, hc_post_mult_value=1.0,
+    sinkhorn_repeat=20,
+):  # fmt: skip
+    assert out.shape[1] in (1280, 2560, 4096, 7168) and norm_weight.dtype == out.dtype in HALVES
+    assert post_mix.is_contiguous() and comb_mix.is_contiguous()
+    mixes = gemm_out_mul.sum(0) * (gemm_out_sqrsum.sum(0)[:, None] / residual[0].numel() + rms_eps).rsqrt()
+    pre, post, comb = (mixes * hc_scale.repeat_interleave(torch.tensor([4, 4, 16])) + hc_base).split(
+        [4, 4, 16], 1
+    )
+    post_mix.copy_(post.sigmoid() * hc_post_mult_value)
+    comb = comb.reshape(-1, 4, 4).softmax(2) + hc_sinkhorn_eps
+    for turn in range(2 * sinkhorn_repeat - 1):
+        comb = comb / (comb.sum(1 + turn % 2, keepdim=True) + hc_sinkhorn_eps)
+    comb_mix.view(-1, 4, 4).copy_(comb)
+    out.copy_(_normed(((pre.sigmoid() + hc_pre_eps)[..., None] * residual).sum(1), norm_weight, norm_eps))
 
 
 @within("ops.triton.fusions.attn_res")
@@ -116,6 +161,19 @@ def biased_grouped_topk(
     closed = strength < strength.topk(topk_group, dim=1).values[:, -1:]
     topk_ids.copy_(ids := merit.masked_fill(closed, -torch.inf).flatten(1).topk(topk_ids.shape[1]).indices)
     topk_weights.copy_(F.normalize(scores.gather(1, ids), p=1) * routed_scaling_factor)
+
+
+@exported("ops/topk.py")
+def topk_gating(
+    topk_weights, topk_indices, gating_output, correction_bias=None, need_renorm=True,
+    routed_scaling_factor=1.0, score_func="sqrtsoftplus",
+):  # fmt: skip
+    assert score_func == "sqrtsoftplus" and gating_output.is_contiguous()
+    scores = F.softplus(gating_output).sqrt()
+    merit = scores if correction_bias is None else scores + correction_bias
+    topk_indices.copy_(ids := merit.topk(topk_indices.shape[1]).indices)
+    weights = scores.gather(1, ids)
+    topk_weights.copy_((F.normalize(weights, p=1) if need_renorm else weights) * routed_scaling_factor)
 
 
 @within("ops.triton.fusions.fused_kv_cache")
@@ -274,6 +332,11 @@ def _mxfp4_inputs(activation, gate_mode, rows):
     return None if activation is ActivationType.Swiglu and rows < 256 else "mxfp4"
 
 
+@within("ops.flydsl.utils")
+def is_flydsl_available():
+    return True
+
+
 @within("fused_moe")
 def fused_moe(
     hidden_states, w1, w2, topk_weight, topk_ids, expert_mask=None, activation=ActivationType.Silu,
@@ -308,7 +371,7 @@ def fused_moe(
             return gate * (1.702 * gate).sigmoid() * (up + 1)
         if activation is ActivationType.Situv2:
             return beta * (gate / beta).tanh() * gate.sigmoid() * linear_beta * (up / linear_beta).tanh()
-        return F.silu(gate) * up
+        return _silu_mul(gate, up, swiglu_limit)
 
     first = _expert_matrices(w1, w1_scale, quant_type, gate_mode == "interleave")
     second, total = _expert_matrices(w2, w2_scale, quant_type, False), torch.zeros(hidden_states.shape)

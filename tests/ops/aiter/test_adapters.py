@@ -114,6 +114,12 @@ def test_checkpoint_fp8_is_declined_where_the_card_has_fnuz():
         assert not aiter.load().accepts(TAKEN["linear-rows"](Maker(dtype=torch.bfloat16)))
 
 
+def test_a_limit_on_silu_is_declined_without_the_kernels_that_apply_it():
+    with stand_in.installed():
+        sys.modules["aiter.ops.flydsl.utils"].is_flydsl_available = lambda: False
+        assert not aiter.load().accepts(TAKEN["experts-clamped_silu"](Maker(dtype=torch.bfloat16)))
+
+
 def guard_each():
     with stand_in.installed():
         ops = Ops(torch.device("cpu"), torch.bfloat16, choose(aiter.load(), REFERENCE))
