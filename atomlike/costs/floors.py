@@ -82,6 +82,14 @@ def _mix(call: calls.AttentionResidual, step: Step) -> list[Work]:
 
 
 @floor.register
+def _mix_streams(call: calls.MixStreams, step: Step) -> list[Work]:
+    """Streams that nothing is added to are only copied, and those in front of the LM head are not kept."""
+    read = activations(step, call.streams, call.x, call.mixing) + nbytes(call.projection, call.weight)
+    total = None if call.x is None or call.next_mixing is None else call.total
+    return [Work(read, activations(step, call.out, total, call.next_mixing))]
+
+
+@floor.register
 def _linear(call: calls.Linear, step: Step) -> list[Work]:
     read = weight_bytes(call.weight) + nbytes(call.bias) + activations(step, call.x)
     return [Work(read, activations(step, call.out), product(call.weight, _rows(step, call.x)))]
@@ -115,6 +123,24 @@ def _rope_write(call: calls.RopeWrite, step: Step) -> list[Work]:
     q, entries = activations(step, call.q[..., :rotated] if call.q_norm is None else call.q), (call.k, call.v)
     stored = activations(step, *entries) / step.itemsize * call.k_cache.itemsize / step.dcp_size
     return [Work(q + activations(step, *entries), q + stored)]
+
+
+@floor.register
+def _rotate(call: calls.Rotate, step: Step) -> list[Work]:
+    """Only the rotated features count. One softmax over both caches would need no merge."""
+    rotated = activations(step, call.x[..., : call.angles.shape[1]])
+    return [Work(rotated, rotated)]
+
+
+@floor.register
+def _compress(call: calls.Compress, step: Step) -> list[Work]:
+    """Only the tails that a later step may pool need to be stored."""
+    ratio, groups = len(call.position_bias), call.values.shape[1] // len(call.norm)
+    tail, entries = call.tails[0, 0].nbytes, int(step.ends_group(ratio).sum())
+    read = step.query_len * tail + step.pooled_earlier(ratio, groups) * tail / groups
+    written = min(step.query_len, groups * ratio) * tail + entries * call.cache[0, 0].nbytes
+    weights = nbytes(call.position_bias, call.norm) if entries else 0
+    return [Work(step.num_seqs * read + weights, step.num_seqs * written)]
 
 
 def latent_attention(cache: Tensor, latent_dim: int, num_heads: int, step: Step) -> Work:

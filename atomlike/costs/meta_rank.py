@@ -9,12 +9,14 @@ from torch import Tensor
 
 from atomlike.config import EngineConfig
 from atomlike.costs.shortened import ShortenedDecoder
+from atomlike.costs.step import Step
 from atomlike.models.loader.footprint import load_shapes
 from atomlike.mono.gpu.lower import REUSE_DELAY
 from atomlike.ops.batch import ForwardBatch
 from atomlike.ops.calls import Call
 from atomlike.ops.ops import Ops
 from atomlike.ops.record import record
+from atomlike.protocol.cache_spec import CacheKind
 from atomlike.protocol.plan import Plan
 from atomlike.worker.input_batch import InputBatch, LogitsIndices
 from atomlike.worker.kv_pools import KVPools
@@ -47,6 +49,7 @@ class MetaRank:
         if num_records:
             pools.add_records(self._decoder.record_widths(), config.max_num_seqs, num_records, ops.empty(0))
         self._caches = pools.caches
+        self._kinds: dict[object, CacheKind] = {}  # by the metadata of the steps recorded so far
         self._inputs = InputBatch(
             groups,
             max_num_seqs=config.max_num_seqs,
@@ -72,11 +75,17 @@ class MetaRank:
         self._inputs.fill(plan)
         return self._recorded(self._inputs.batch(plan, LogitsIndices(plan).tensor(self._to_device)))
 
+    def seen_by(self, call: Call, step: Step) -> Step:
+        """`step` in terms of the cache that one of this rank's calls reads, which may be compressed."""
+        kind = self._kinds.get(getattr(call, "metadata", None))
+        return step.over(kind) if kind else step
+
     def _to_device(self, array: NDArray) -> Tensor:
         return torch.from_numpy(array).to(self._ops.device)
 
     def _recorded(self, batch: ForwardBatch, sampled: Tensor | None = None) -> Counted:
         decoder = self._decoder
+        self._kinds |= {metadata: kind for kind, metadata in batch.attention.items()}
         received = decoder.empty_inputs(self._ops, len(batch.input_ids))
 
         def forward(ops: Ops) -> Sequence[Tensor]:

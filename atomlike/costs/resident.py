@@ -46,10 +46,12 @@ class ResidentSegment:
             (index, list(tasks)) for index, tasks in groupby(self._schedule.tasks, attrgetter("stage"))
         ]
 
-    def charges(self, step: Step, peaks: Peaks) -> list[list[Charge]]:
-        """For each call, its stages' charges."""
+    def charges(self, steps: Sequence[Step], peaks: Peaks) -> list[list[Charge]]:
+        """For each call, its stages' charges. `steps` has the step as each call sees it."""
         charges: list[list[Charge]] = [[] for _ in range(self._num_calls)]
-        durations = (self._durations(index, tasks, step, peaks) for index, tasks in self._queued)
+        durations = (
+            self._durations(index, tasks, steps[self._owners[index]], peaks) for index, tasks in self._queued
+        )
         for index, seconds in self._played(durations, wait=0):
             charges[self._owners[index]].append(Charge(f"mono {self._schedule.stages[index].name}", seconds))
         return charges

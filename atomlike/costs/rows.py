@@ -157,13 +157,15 @@ class RoleCosts:
         kind, rows = "decode" if step.decoding else "prefill", step.num_tokens
         work = f"{kind}, {rows:,} row{'s' * (rows > 1)} at {step.context:,} tokens"
         row, ops = CostRow(self._role.name, work, self._path(step)[0]), defaultdict[str, OpCost](OpCost)
-        for calls in self._calls(step):
+        for rank, calls in zip(self._ranks, self._calls(step), strict=True):
+            steps = {call: rank.seen_by(call, step) for call, _ in calls}
             for call, times in calls:
                 ops[call.name].calls += times
-                ops[call.name].floor_ms += 1e3 * times * sum(map(self._role.peaks.seconds, floor(call, step)))
+                seconds = sum(map(self._role.peaks.seconds, floor(call, steps[call])))
+                ops[call.name].floor_ms += 1e3 * times * seconds
             for is_resident, run in groupby(calls, lambda each: row.path == "mono" and takes(each[0])):
                 counted = list(run)
-                charges = (self._resident if is_resident else self._launched)(counted, step, row)
+                charges = (self._resident if is_resident else self._launched)(counted, steps, row)
                 for (call, times), each in zip(counted, charges, strict=True):
                     _add(ops[call.name], each, times)
         row.ops = dict(sorted(ops.items(), key=lambda item: -item[1].work_ms))
@@ -171,19 +173,19 @@ class RoleCosts:
         row.work_ms = sum(op.work_ms for op in ops.values())
         return row
 
-    def _launched(self, calls: Counted, step: Step, row: CostRow) -> list[list[Charge]]:
+    def _launched(self, calls: Counted, steps: Mapping[Call, Step], row: CostRow) -> list[list[Charge]]:
         """Each call's charges. Its launches and collectives are added to `row`."""
         charges = []
         for call, times in calls:
-            if (key := (signature(call), step)) not in self._charges:
-                self._charges[key] = self._standard.charges(call, step)
+            if (key := (signature(call), steps[call])) not in self._charges:
+                self._charges[key] = self._standard.charges(call, steps[call])
             charges.append(self._charges[key])
             collectives = sum(charge.kernel == "RCCL" for charge in charges[-1])
             row.collectives += times * collectives
             row.launches += times * (len(charges[-1]) - collectives)
         return charges
 
-    def _resident(self, calls: Counted, step: Step, row: CostRow) -> list[list[Charge]]:
+    def _resident(self, calls: Counted, steps: Mapping[Call, Step], row: CostRow) -> list[list[Charge]]:
         """Each call's charges in one segment. Its launch and hand-offs are added to `row`."""
         first, launches = calls[0]
         if first not in self._segments:
@@ -191,7 +193,7 @@ class RoleCosts:
         segment = self._segments[first]
         row.launches += launches
         row.handoffs += sum(times * count for (_, times), count in zip(calls, segment.handoffs, strict=True))
-        return segment.charges(step, self._role.peaks)
+        return segment.charges([steps[call] for call, _ in calls], self._role.peaks)
 
 
 def _add(op: OpCost, charges: Sequence[Charge], count: int) -> None:

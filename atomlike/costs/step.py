@@ -1,11 +1,12 @@
 """The facts about a step that its tensors' values would give, which the meta device does not have."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from atomlike.protocol.cache_spec import CacheKind
 from atomlike.protocol.plan import Plan
 
 
@@ -24,6 +25,7 @@ class Step:
     # Under MLA, the width of a head's key without its RoPE part, and of its value, once they are expanded.
     expanded_dims: tuple[int, int] = (0, 0)
     replayed: int = 0  # under ReplaySSM, how many records a decoding sequence replays and folds in
+    tokens_per_entry: int = 1  # of the cache that a call reads; `block_size` counts that cache's entries
 
     @property
     def num_tokens(self) -> int:
@@ -41,11 +43,21 @@ class Step:
             state_reads=[0] * count,
         )
 
+    def over(self, kind: CacheKind) -> "Step":
+        """The step as a call on a cache of this kind sees it."""
+        return replace(
+            self, tokens_per_entry=kind.tokens_per_entry, block_size=kind.block_entries(self.block_size)
+        )
+
+    @property
+    def _lengths(self) -> NDArray[np.int64]:
+        """[query_len]: the position of each row of a sequence, plus one."""
+        return np.arange(self.context - self.query_len, self.context) + 1
+
     @property
     def seq_lens(self) -> NDArray[np.int64]:
         """[query_len]: how many cache entries each row of a sequence sees, on the first rank of DCP."""
-        lengths = np.arange(self.context - self.query_len, self.context) + 1
-        blocks, rest = np.divmod(lengths, self.block_size * self.dcp_size)
+        blocks, rest = np.divmod(self._lengths // self.tokens_per_entry, self.block_size * self.dcp_size)
         return blocks * self.block_size + np.minimum(rest, self.block_size)
 
     def entries(self, window: int = 0) -> int:
@@ -66,6 +78,18 @@ class Step:
         missed_by_row = 1 - self.selected(top_k, span) / np.maximum(self.seq_lens, 1)
         missed_from_row_on = np.cumprod(missed_by_row[::-1])[::-1]
         return float(np.diff(self.seq_lens, prepend=0) @ (1 - missed_from_row_on))
+
+    def ends_group(self, ratio: int) -> NDArray[np.bool_]:
+        """[query_len]: whether each row of a sequence is the last of a group of `ratio` tokens."""
+        return self._lengths % ratio == 0
+
+    def pooled_earlier(self, ratio: int, groups: int) -> int:
+        """How many tokens of earlier steps a sequence's new entries pool, if each covers so many `groups`.
+
+        A token counts once for each entry, since each takes other features of it.
+        """
+        ends, earlier = self._lengths[self.ends_group(ratio)], self.context - self.query_len
+        return int(np.maximum(earlier - np.maximum(ends - groups * ratio, 0), 0).sum())
 
     def expert_tiles(self, num_tokens: int, tile_rows: int | None = None) -> float:
         """The expected number of tiles of `tile_rows` rows that one expert fills, under uniform routing.

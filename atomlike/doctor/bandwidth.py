@@ -26,6 +26,12 @@ def bytes_moved(call: Call) -> int:
             return total + weights // call.weight.n * len(call.ids)
         case calls.FusedMoE():
             return total + weights // len(call.down.data) * len(call.ids.unique())
+        case calls.SelectExperts() if call.table is not None:
+            return total - call.table.nbytes + call.ids.nbytes
+        case calls.Compress():  # each row is stored, and one that ends a group reads the group's tails
+            tail, entry = call.tails[0, 0].nbytes, call.cache[0, 0].nbytes
+            ends = int((call.slot_mapping >= 0).sum())
+            return total + call.num_rows * tail + ends * (len(call.position_bias) * tail + entry)
         case calls.SelectEntries():
             return total + call.k_cache[0, 0].nbytes * int(call.metadata.seq_lens.sum())
         case calls.Attend() | calls.AttendSelected():

@@ -60,7 +60,7 @@ def sources(calls: Sequence[Call], arch: str) -> Iterator[tuple[str, Source]]:
             if isinstance(step, Launch) and (source := Source(step, arch)).key not in seen:
                 seen.add(source.key)
                 sizes = "".join(f" {weight.n}x{weight.k}" for weight in weights_of(probe))
-                yield f"{probe.name}{sizes}, rows={len(getattr(probe, probe.writes[0]))}", source
+                yield f"{probe.name}{sizes}, rows={probe.num_rows}", source
 
 
 def compile_all(config_json: Mapping[str, Any], config: EngineConfig, arch: str) -> Iterator[CompiledKernel]:

@@ -15,16 +15,20 @@ from dataclasses import replace
 from torch import Tensor
 
 from atomlike.mono.program import Program
-from atomlike.ops.calls import Add, AddRMSNorm, Call, SelectExperts
+from atomlike.ops.calls import Add, AddRMSNorm, Call, MixStreams, SelectExperts
 from atomlike.ops.guard import row_error
 from atomlike.ops.ops import Ops
 
 # For each of these ops, the input that is compared with mono's and then replaced by it.
-_FOLLOWED: dict[type[Call], str] = {Add: "x", AddRMSNorm: "x", SelectExperts: "logits"}
+_FOLLOWED: dict[type[Call], str] = {Add: "x", AddRMSNorm: "x", MixStreams: "x", SelectExperts: "logits"}
+
+
+def _followed_input(call: Call) -> Tensor | None:
+    return getattr(call, _FOLLOWED[type(call)]) if type(call) in _FOLLOWED else None
 
 
 def _followed(calls: Sequence[Call]) -> Iterator[Tensor]:
-    return (getattr(call, _FOLLOWED[type(call)]) for call in calls if type(call) in _FOLLOWED)
+    return (tensor for call in calls if (tensor := _followed_input(call)) is not None)
 
 
 class _Following(Ops):
@@ -34,11 +38,10 @@ class _Following(Ops):
         self.errors: list[float] = []
 
     def run(self, call: Call) -> None:
-        if name := _FOLLOWED.get(type(call)):
-            own = getattr(call, name)
+        if (own := _followed_input(call)) is not None:
             mono_tensor = next(self._mono_tensors)[: len(own)]
             self.errors.append(row_error(mono_tensor, own))
-            call = replace(call, **{name: mono_tensor})
+            call = replace(call, **{_FOLLOWED[type(call)]: mono_tensor})
         super().run(call)
 
 

@@ -85,8 +85,7 @@ def _passes(ops: Ops, call: Call, result: GuardResult, max_num_tokens: int) -> b
                 why = f"failed with {type(failure).__name__}: {last_line(failure)}"
                 return _drop(ops, backend, call, result, why)
             if error > tolerance(probe, ops.dtype):
-                rows = len(getattr(probe, probe.writes[0]))
-                return _drop(ops, backend, call, result, f"is off by {error:.2g} at {rows} rows")
+                return _drop(ops, backend, call, result, f"is off by {error:.2g} at {probe.num_rows} rows")
             result.errors[backend.name] = max(error, result.errors.get(backend.name, 0.0))
             break
     return True
@@ -108,8 +107,7 @@ def weights_of(call: Call) -> list[Weight]:
 
 def tolerance(call: Call, dtype: torch.dtype) -> float:
     """The largest `row_error` that rounding explains. Some weights have their activations rounded too."""
-    rows = len(getattr(call, call.writes[0]))
-    if any(weight.rounding(rows) for weight in weights_of(call)):
+    if any(weight.rounding(call.num_rows) for weight in weights_of(call)):
         return 0.15  # a library may round to the same format with other scales, and so to other values
     if any(isinstance(weight, PanelWeight) and weight.inputs != "float32" for weight in weights_of(call)):
         return 0.04

@@ -22,10 +22,11 @@ from atomlike.protocol.cache_spec import ZERO_STATE
 
 StepShape = Sequence[tuple[int, int]]  # for each sequence in a step: (cached tokens, new tokens)
 
-CACHES = ("k_cache", "v_cache", "cache", "records")
+CACHES = ("k_cache", "v_cache", "cache", "records", "tails")
 _ACTIVATIONS = (
     "x", "residual", "left", "right", "gate", "up", "q", "k", "v", "angles", "parts", "lse", "logits",
-    "weights", "decay", "beta", "vectors", "head_weights", "scores",
+    "weights", "decay", "beta", "vectors", "head_weights", "scores", "other", "other_lse", "values", "gates",
+    "streams", "mixing",
 )  # fmt: skip
 _DECODE, _DRAFTS, _PREFILL = ((700, 1), (0, 1), (37, 1)), ((300, 2), (0, 1)), ((41, 90), (0, 45), (300, 1))
 # These steps attend to a long cache in which one entry, an attention sink, outweighs each of the others by
@@ -79,7 +80,13 @@ def _shapes(call: Call, max_num_tokens: int) -> list[StepShape]:
         return [_DECODE, _DRAFTS, _PREFILL]
     if isinstance(call, calls.RopeWrite | calls.CausalConv1d):
         return [_DECODE, _PREFILL]
+    if isinstance(call, calls.Compress):  # some rows end a group, and it may be their sequence's first
+        ratio = len(call.position_bias)
+        ending = (3 * ratio - 1, 1), (ratio - 1, 1)
+        return [(*ending, (0, 1), (2 * ratio - 2, 3)), ((41, 90 + ratio), (0, 45), *ending)]
     rows = [len(_SETTINGS)]
+    if isinstance(call, calls.MixStreams):
+        rows += [130, _MANY_ROWS[-1]]
     if isinstance(call, calls.Linear | calls.HeadLinear | calls.FusedMoE):
         rows = [1, 48, 130]
     # A GPU leaves a large product of one type to torch, which compiles nothing.
@@ -252,6 +259,10 @@ def probe_at(call: Any, shape: StepShape) -> Call:
             changes["ids"] = (
                 call.first + activations.normal(rows, max(top_k, len(call.down.data))).topk(top_k)[1].int()
             )
+        case calls.SelectExperts() if call.table is not None:
+            changes["token_ids"] = counting * 7919 % len(call.table)
+        case calls.Compress():
+            changes |= _compressor_caches(call, shape)
         case calls.Sample():  # a few tokens hold most of the mass, so that rounding does not decide the draw
             changes |= {
                 "logits": changes["logits"].mul_(6),
@@ -273,6 +284,19 @@ def probe_at(call: Any, shape: StepShape) -> Call:
                 changes |= _first_blocks(call, {"records": call.records}, len(shape))
     seq_lens = [cached + row + 1 for cached, new in shape for row in range(new)]
     return replace(call, **changes | sparse_probes.inputs(call, seq_lens, changes))
+
+
+def _compressor_caches(call: calls.Compress, shape: StepShape) -> dict[str, Any]:
+    """The two caches may lie in one arena, so the entries take the blocks that follow the tails'."""
+    metadata, blocks = make_attention_metadata(shape, call.tails.shape[1], call.tails.device)
+    lengths = torch.tensor([cached + row + 1 for cached, new in shape for row in range(new)])
+    ends = lengths % len(call.position_bias) == 0
+    slots = torch.where(ends, ends.cumsum(0) - 1, -1)
+    caches = _first_blocks(call, caches_of(call), blocks + int(slots.max()) // call.cache.shape[1] + 1)
+    return {
+        "metadata": metadata, "slot_mapping": _ints(slots, call.tails.device),
+        "tails": caches["tails"][:blocks], "cache": caches["cache"][blocks:],
+    }  # fmt: skip
 
 
 def caches_of(call: Call) -> dict[str, Tensor]:

@@ -47,7 +47,7 @@ def rowwise(build):
 
     def case(m):
         call = (op_cases.CASES[build] if isinstance(build, str) else build)(m)
-        rows = len(getattr(call, call.writes[0]))
+        rows = call.num_rows
         if not isinstance(call, calls.FusedMoE):
             return call, Step(rows, 1, 1)
         loads = call.ids.flatten().bincount(minlength=call.num_experts)[call.first :][: len(call.down.data)]
@@ -96,7 +96,7 @@ _AS_THEY_ARE = (
     "take", "add", "concat", "norm-heads", "add_norm-plain", "activate-situ", "angles", "mix-three",
     "route-grouped", "sample-wide", "log_sum_exp-wide", "linear-fp8", "linear-mxfp4", "linear-deep_int4",
     "linear-many_logits", "linear-float32", "head_linear-own", "experts-own", "experts-mxfp4",
-    "experts-many_shard", "layer_norm", "join_selections",
+    "experts-many_shard", "layer_norm", "join_selections", "rotate-merged", "route-hashed",
 )  # fmt: skip
 # Each makes a call and its step from an `op_cases.Maker`. Between them they must reach every kernel.
 CASES = {
@@ -105,6 +105,9 @@ CASES = {
         f"rounded-{name}": rowwise(rounded_cases.CASES[name])
         for name in ("linear-deep", "linear-mxfp4", "experts-shard", "experts-mxfp8")
     },
+    "mix_streams": rowwise(partial(op_cases.mix_streams, rows=5, hidden=300)),
+    "compress-drafts": sequences(op_cases.compress, 3, 4, 41, head_dim=128, cache="fp8"),
+    "compress-prefill": sequences(op_cases.compress, 1, 170, 270, ratio=128, overlap=False),
     "embed": rowwise(_embed),
     "all_reduce-one_shot": collective(calls.AllReduce, (8, 7168), (8, 7168)),
     "all_reduce-two_shot": collective(calls.AllReduce, (32, 7168), (32, 7168)),

@@ -78,6 +78,7 @@ def _alone(case, m):
     return [call], step
 
 
+_STANDARD = ("attend-decode", "attend-latent", "compress-drafts", "mix_streams")
 SEGMENTS = {
     "dense": partial(_dense, format="own", rows=8),
     "dense-fp8": partial(_dense, format="fp8", rows=32),
@@ -88,7 +89,7 @@ SEGMENTS = {
     "all_gather": partial(_collective, op=calls.AllGather, rows=2),
     "all_to_all": partial(_collective, op=calls.AllToAll, rows=2),
     # These are the standard path's kernels, with mono's tiles and its eight waves.
-    **{name: partial(_alone, counted.CASES[name]) for name in ("attend-decode", "attend-latent")},
+    **{name: partial(_alone, counted.CASES[name]) for name in _STANDARD},
     "attend-one_row": partial(_alone, counted.sequences(op_cases.attend, 1, 1, 2048, **counted.MLA)),
 }
 
@@ -123,7 +124,9 @@ def test_a_narrow_stage_idles_the_card_unless_another_runs_beside_it():
     m, peaks = op_cases.Maker("meta", torch.bfloat16), Peaks(4, 1e3, 1, {"bf16": 1e15})
 
     def seconds(*segment):
-        charges = ResidentSegment(segment, Target(counted.CARD, 4)).charges(Step(1, 1, 1), peaks)
+        charges = ResidentSegment(segment, Target(counted.CARD, 4)).charges(
+            [Step(1, 1, 1)] * len(segment), peaks
+        )
         return sum(charge.seconds for each in charges for charge in each)
 
     norms = [calls.RMSNorm(m.x(1, 4096), m.floats(4096), 0.1, m.out(1, 4096)) for _ in range(5)]

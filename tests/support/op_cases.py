@@ -595,7 +595,7 @@ REPRESENTATIVE = (
     "experts-own", "experts-int4", "experts-many_shard", "conv-prefill", "delta-drafts",
     "delta-prefill_keyed", "mix-three", "sample-wide", "log_sum_exp-wide", "linear-int4_compact",
     "experts-int4_compact", "attend_expanded-chunks", "layer_norm", "select_entries-drafts",
-    "join_selections", "attend_selected-runs_decode",
+    "join_selections", "attend_selected-runs_decode", "rotate-merged", "compress-fp8", "mix_streams-between",
 )  # fmt: skip
 
 

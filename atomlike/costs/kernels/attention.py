@@ -26,7 +26,7 @@ Ints = NDArray[np.int64]
 # The bytes of each tensor of partial results that were written. The merge that follows reads only those.
 _PARTS_WRITTEN = WeakIdKeyDictionary()
 
-cost_of(rope.angles, rope.rotate)(streaming())
+cost_of(rope.angles, rope.rotate, rope.rotate_tail)(streaming())
 
 
 @cost_of(rope.rope_write)

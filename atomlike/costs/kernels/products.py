@@ -134,6 +134,11 @@ def _no_tuned_gemm(call: calls.Call, step: Step, *key: Any) -> tuple[Work, Any]:
     return Work(), None
 
 
+@stands_in_for("ops.flydsl.utils.is_flydsl_available")
+def _has_flydsl(call: calls.Call, step: Step) -> tuple[Work, bool]:
+    return Work(), True
+
+
 @stands_in_for("fused_moe.fused_moe")
 def _fused_moe(call: calls.FusedMoE, step: Step, x: Tensor, *args: Any, **options: Any) -> tuple[Work, Any]:
     """The floor's work, at the rate of the instruction that the inputs' format allows."""

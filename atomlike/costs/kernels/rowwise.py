@@ -27,8 +27,15 @@ cost_of(rowwise.add, rowwise.concat, rowwise.norm, rowwise.layer_norm, rowwise.a
     streaming()
 )
 cost_of(rowwise.add_norm)(streaming("out total"))
-cost_of(experts.route)(streaming("ids weights"))
 cost_of(sampling.sample, sampling.log_sum_exp)(streaming())
+
+
+@cost_of(experts.route)
+def _route(launch: Launch, step: Step) -> Work:
+    """Of a table, it reads each token's row."""
+    args = launch.args
+    looked_up = 0 if args["table"] is None else nbytes(args["token_ids"], args["ids"])
+    return Work(nbytes(args["logits"], args["bias"]) + looked_up, nbytes(args["ids"], args["weights"]))
 
 
 @cost_of(rowwise.take)
@@ -40,6 +47,7 @@ def _take(launch: Launch, step: Step) -> Work:
     "rmsnorm",
     "silu_and_mul",
     "topk_softmax",
+    "topk_gating",
     "biased_grouped_topk",
     "ops.triton.fusions.attn_res.attn_res_fwd",
 )

@@ -15,10 +15,7 @@ REUSE_DELAY = 64
 
 def takes(call: calls.Call) -> bool:
     """Whether a call can be resident."""
-    if (
-        isinstance(call, calls.Sample | calls.LogSumExp | calls.AttendExpanded)
-        or len(getattr(call, call.writes[0])) > MAX_ROWS
-    ):
+    if isinstance(call, calls.Sample | calls.LogSumExp | calls.AttendExpanded) or call.num_rows > MAX_ROWS:
         return False
     return not isinstance(call, calls.Collective) or collectives.takes(call)
 

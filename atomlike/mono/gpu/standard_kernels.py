@@ -13,7 +13,7 @@ from typing import Any, cast
 import numpy as np
 from torch import Tensor
 
-from atomlike.mono.gpu import row_merge, selection
+from atomlike.mono.gpu import compression, row_merge, selection
 from atomlike.mono.gpu.stage import Access, Ints, LiveRows, Span, Stage, Variable, block, grid, reads, writes
 from atomlike.mono.gpu.target import Target
 from atomlike.ops import calls
@@ -24,16 +24,18 @@ Arguments = Mapping[str, Any]
 _Touched = tuple[tuple[Access, ...], Ints]  # the accesses, and each tile's first row
 # Arguments whose values differ between row buckets.
 _BY_BUCKET = ("num_seqs", "splits", "busy_splits", "parts_row", "lse_row", "end_row")
-# These read far more of a cache than its first block, or search through what they have read.
-_HEAVY = ("attend", "delta_recurrent", "score_entries", "keep_best", "join")
+# These read far more than their accesses show, such as a cache or a matrix, or search what they have read.
+_HEAVY = ("attend", "delta_recurrent", "score_entries", "keep_best", "join", "pool_groups", "update_streams")
 _BYTES_PER_CHOICE = 40 << 10  # routing takes about 170 instructions for each expert that it chooses
 # These get larger tiles, so that a few short rows are a single task, which is cheap to recompute. A long row
 # is a tile by itself, as in the reduction that it follows.
 _STREAMING = (
     calls.Add, calls.RMSNorm, calls.AddRMSNorm, calls.LayerNorm, calls.Activate, calls.Concat,
-    calls.RopeWrite,
+    calls.RopeWrite, calls.Rotate,
 )  # fmt: skip
 _STREAMING_SCALE = 4
+# The arguments through which an op's stages pass results. All layers use the same memory for them.
+_SCRATCH = ("parts", "parts_lse", "sums", "pooled")
 
 
 def _vectors(i: Ints, count: int, heads: int) -> tuple[Span, Span]:
@@ -92,6 +94,14 @@ def _rope_write(args: Arguments, tiles: Ints) -> _Touched:
         accesses += reads(args[name], only(kv_rows, keys), kv_heads)
         accesses += writes(_first_block(args[f"{name}_cache"]), only((0, 1), keys), scattered=True)
     return accesses, i * count // np.where(keys, args["NUM_KV_HEADS"], args["NUM_HEADS"])
+
+
+def _rotate_tail(args: Arguments, tiles: Ints) -> _Touched:
+    accesses, first_rows = _rowwise(args, tiles, wide=True)
+    rows, heads = _vectors(tiles[:, 0], args["M"], args["NUM_HEADS"])
+    for name in ("x", "lse", "other", "other_lse"):
+        accesses += reads(args[name], rows, heads)
+    return accesses + reads(args["cos_sin"], rows), first_rows
 
 
 def _attend(args: Arguments, tiles: Ints) -> _Touched:
@@ -154,6 +164,11 @@ _TOUCHES: dict[str, Callable[[Arguments, Ints], _Touched]] = {
     "angles": partial(_rowwise, wide=True),
     "route": partial(_rowwise, whole="logits", written="ids weights", wide=True),
     "rope_write": _rope_write,
+    "rotate_tail": _rotate_tail,
+    "pool_groups": compression.pool_groups,
+    "write_entries": compression.write_entries,
+    "update_streams": compression.update_streams,
+    "read_streams": compression.read_streams,
     "attend": _attend,
     "score_entries": selection.score_entries,
     "keep_best": selection.keep_best,
@@ -189,18 +204,18 @@ def stages(target: Target, call: calls.Call) -> list[Stage]:
     if isinstance(call, calls.Attend | calls.SelectEntries | calls.GatedDeltaRule):
         metadata: Any = call.metadata
         call = replace(call, metadata=replace(metadata, max_query_len=1))
-    card = target.tiles(len(getattr(call, call.writes[0])))
+    card = target.tiles(call.num_rows)
     if isinstance(call, _STREAMING):
         width, most = padded(call.out.shape[-1]), _STREAMING_SCALE * card.elements
         card = replace(card, elements=min(width, most) if width > card.elements else most)
     launches = cast(list[Launch], launches_for(call, card))
     if isinstance(call, calls.SelectEntries):
         launches = selection.sharing_scratch(target, launches)
-    if isinstance(call, calls.Attend | calls.AttendSelected):
-        # All layers pass their splits' results in the same memory.
-        parts = {name: launches[0].args[name] for name in ("parts", "parts_lse")}
-        shared = {name: target.scratch(name, each, *each.shape) for name, each in parts.items()}
+    if isinstance(call, calls.Attend | calls.AttendSelected | calls.MixStreams | calls.Compress):
+        own = {name: each for name, each in launches[0].args.items() if name in _SCRATCH}
+        shared = {name: target.scratch(name, each, *each.shape) for name, each in own.items()}
         launches = [replace(launch, args=launch.args | shared) for launch in launches]
-        if len(call.out) == 1 and len(launches) == 2 and call.lse is None:
-            return [_stage(launches[0]), row_merge.stage(out=call.out, **shared)]
+    is_split = isinstance(call, calls.Attend | calls.AttendSelected) and len(launches) == 2
+    if is_split and call.num_rows == 1 and (merging := launches[1].args)["lse"] is None:
+        return [_stage(launches[0]), row_merge.stage(merging["parts"], merging["parts_lse"], merging["out"])]
     return [_stage(launch) for launch in launches]

@@ -13,10 +13,12 @@ from atomlike.ops.ops import Backend
 from atomlike.ops.triton import (
     attention,
     collectives,
+    compression,
     conv,
     delta,
     expanded,
     experts,
+    hyper_connections,
     matmul,
     merge,
     rope,
@@ -41,6 +43,8 @@ _LAUNCH_BUILDERS: dict[type[calls.Call], Callable[[Any, CardConfig], list[Launch
     calls.Activate: rowwise.activate_launches,
     calls.Angles: rope.angles_launches,
     calls.RopeWrite: rope.rope_write_launches,
+    calls.Rotate: rope.rotate_launches,
+    calls.Compress: compression.compress_launches,
     calls.Attend: attention.attend_launches,
     calls.AttendExpanded: expanded.attend_expanded_launches,
     calls.SelectEntries: top_k.select_launches,
@@ -52,6 +56,7 @@ _LAUNCH_BUILDERS: dict[type[calls.Call], Callable[[Any, CardConfig], list[Launch
     calls.CausalConv1d: conv.conv_launches,
     calls.GatedDeltaRule: delta.delta_launches,
     calls.AttentionResidual: rowwise.mix_launches,
+    calls.MixStreams: hyper_connections.mix_streams_launches,
     calls.Sample: sampling.sample_launches,
     calls.LogSumExp: sampling.log_sum_exp_launches,
     **dict.fromkeys(calls.COLLECTIVES, collectives.collective_launches),
@@ -60,7 +65,7 @@ _LAUNCH_BUILDERS: dict[type[calls.Call], Callable[[Any, CardConfig], list[Launch
 
 def launches_for(call: calls.Call, card: CardConfig) -> list[Launchable]:
     """The launches that compute `call`, in order. They own their scratch memory. Outputs must be dense."""
-    return _LAUNCH_BUILDERS[type(call)](call, card) if len(getattr(call, call.writes[0])) else []
+    return _LAUNCH_BUILDERS[type(call)](call, card) if call.num_rows else []
 
 
 def run(call: calls.Call, card: CardConfig | None = None) -> None:

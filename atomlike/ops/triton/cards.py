@@ -39,6 +39,8 @@ class CardConfig:
     chunk: Tile  # the delta rule: m rows in a chunk, n value features in a workgroup
     # An indexer's scores at head_dim 128; m counts (row, head) pairs.
     scoring: tuple[Tile, ...] = (Tile(16, 128), Tile(128, 128))
+    # The update of hyper-connections' streams, for few rows and for many: m rows by n columns of each.
+    streams: tuple[Tile, Tile] = (Tile(16, 32, stages=1), Tile(32, 32, stages=1))
     elements: int = 2048  # in a tile of an elementwise op
     logits: int = 8192  # how many logits a sampling workgroup reads at a time
     k_splits: int = 32  # the most workgroups that share one output of a narrow matrix (split-K)
@@ -71,6 +73,7 @@ CARDS = {
         # With 64 queries and 32 entries, Triton would compute every score on two of the four waves.
         latent=(Tile(16, 32), Tile(64, 16, stages=3)),
         chunk=Tile(32, 32, stages=1),
+        streams=(Tile(16, 32, stages=1), Tile(32, 64, stages=1)),
         scaled_dot=True,
         split_dot=True,
         xcds=8,
@@ -97,6 +100,7 @@ INTERPRETER = CardConfig(
     latent=(Tile(64, 128),),
     chunk=Tile(32, 128),
     scoring=(Tile(16, 512), Tile(256, 512)),
+    streams=(Tile(16, 128), Tile(64, 128)),
     elements=16384,
 )
 

@@ -24,7 +24,7 @@ from atomlike.ops import calls
 from atomlike.ops.triton.cards import CardConfig
 from atomlike.ops.triton.launch import Launchable, cdiv, kernel, launch, padded
 from atomlike.ops.triton.recurrent import NO_REPLAY, PREVIOUS_ROW, record_at, replay_arguments
-from atomlike.ops.triton.tiles import INF, dot, load_f32, mask_if, row_at, store, tile_coords
+from atomlike.ops.triton.tiles import INF, dot, load_f32, mask_if, row_at, softplus, store, tile_coords
 
 RECURRENT_ROWS = 16  # sequences up to this long go row by row
 _LEAST_FEATURES = 16  # the narrowest matrix instruction
@@ -37,13 +37,7 @@ def _l2_normalize(x, AXIS: tl.constexpr):
 
 @triton.jit
 def _log_decay(z, rate, BOUND: tl.constexpr):
-    if BOUND is None:
-        # log(1 + e) loses a small e to rounding, and its series does not.
-        e = tl.exp(-tl.abs(z))
-        g = -rate * (tl.where(z < 0, 0.0, z) + tl.where(e < 0.01, e * (1 - e * (0.5 - e / 3)), tl.log(1 + e)))
-    else:
-        g = BOUND * tl.sigmoid(rate * z)
-    return g
+    return -rate * softplus(z) if BOUND is None else BOUND * tl.sigmoid(rate * z)
 
 
 @triton.jit

@@ -26,7 +26,16 @@ from atomlike.ops.triton.launch import (
 from atomlike.ops.triton.matmul import product, product_args
 from atomlike.ops.triton.product_tiles import expert_products, tile_of
 from atomlike.ops.triton.rounding import room_for, rounded, store_rounded
-from atomlike.ops.triton.tiles import INF, activated, load_f32, row_at, store, tile_coords, tile_indices
+from atomlike.ops.triton.tiles import (
+    INF,
+    activated,
+    load_f32,
+    row_at,
+    softplus,
+    store,
+    tile_coords,
+    tile_indices,
+)
 from atomlike.ops.weights import FEW_ROWS, Weight
 
 _NO_INDEX = tl.constexpr(1 << 30)
@@ -56,12 +65,15 @@ def _best_groups_only(biased, real, TOP_GROUPS, SIZE, M, G, N):
 
 @kernel
 def route(
-    at, logits, logits_row, bias, scale, ids, weights, num_tokens,
+    at, logits, logits_row, bias, table, table_row, vocab_size, token_ids, scale, ids, weights, num_tokens,
     GROUPS: tl.constexpr, SIZE: tl.constexpr, TOP_GROUPS: tl.constexpr, TOP_K: tl.constexpr,
-    SOFTMAX: tl.constexpr, RENORMALIZE: tl.constexpr, M: tl.constexpr, G: tl.constexpr, N: tl.constexpr,
+    SCORING: tl.constexpr, RENORMALIZE: tl.constexpr, M: tl.constexpr, G: tl.constexpr, N: tl.constexpr,
     TOP_K_PADDED: tl.constexpr,
 ):  # fmt: skip
-    """Choose each row's experts. The GROUPS groups of SIZE experts are padded to G groups of N."""
+    """Choose each row's experts. The GROUPS groups of SIZE experts are padded to G groups of N.
+
+    With a `table`, the row's token has chosen already, and the scores give only the weights.
+    """
     i, _, _ = tile_coords(at)
     row, k_idx, inside = tile_indices(i, 0, num_tokens, TOP_K, M, TOP_K_PADDED)
     column = tl.arange(0, G * N)[None, :]
@@ -69,11 +81,13 @@ def route(
     scores = tl.load(logits + tl.minimum(row, num_tokens - 1) * logits_row + expert, real, other=-INF).to(
         tl.float32
     )
-    if SOFTMAX:
+    if SCORING == "softmax":
         scores = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
         scores /= tl.sum(scores, 1, keep_dims=True)
-    else:
+    elif SCORING == "sigmoid":
         scores = tl.sigmoid(scores)
+    else:
+        scores = tl.sqrt(softplus(scores))
     biased = scores if bias is None else scores + load_f32(bias + expert, real)
     biased = tl.where(biased == biased, biased, -INF)
     if GROUPS > 1:
@@ -81,9 +95,15 @@ def route(
 
     available = tl.broadcast_to(real, (M, G * N))
     chosen, topk_weights = tl.full((M, TOP_K_PADDED), 0, tl.int32), tl.full((M, TOP_K_PADDED), 0, tl.float32)
+    if table is not None:
+        token = tl.minimum(tl.maximum(tl.load(token_ids + row, row < num_tokens, other=0), 0), vocab_size - 1)
+        chosen = tl.load(table + token * table_row + k_idx, inside, other=0)
     for nth in range(TOP_K):
-        winner = _first_best(biased, expert, available)[1]
-        score = tl.sum(tl.where(available & (expert == winner), scores, 0.0), 1, keep_dims=True)
+        if table is None:
+            winner = _first_best(biased, expert, available)[1]
+        else:
+            winner = tl.sum(tl.where(k_idx == nth, chosen, 0), 1, keep_dims=True)
+        score = tl.sum(tl.where(real & (expert == winner), scores, 0.0), 1, keep_dims=True)
         chosen, topk_weights = (
             tl.where(k_idx == nth, winner, chosen),
             tl.where(k_idx == nth, score, topk_weights),
@@ -102,8 +122,9 @@ def route_launches(call: calls.SelectExperts, card: CardConfig) -> list[Launchab
     main = launch(
         route, (cdiv(num_tokens, tile.m),), tile,
         logits=call.logits, bias=call.bias, scale=float(routing.scale), ids=call.ids, weights=call.weights,
+        table=call.table, vocab_size=0 if call.table is None else len(call.table), token_ids=call.token_ids,
         num_tokens=num_tokens, GROUPS=routing.groups, SIZE=size, TOP_GROUPS=routing.top_groups,
-        TOP_K=routing.top_k, SOFTMAX=routing.scoring == "softmax", RENORMALIZE=routing.renormalize,
+        TOP_K=routing.top_k, SCORING=routing.scoring, RENORMALIZE=routing.renormalize,
         M=tile.m, G=padded(routing.groups), N=padded(size), TOP_K_PADDED=padded(routing.top_k),
     )  # fmt: skip
     return [main]

@@ -17,7 +17,7 @@ VARYING = (
     "block_table", "block_table_row", "req_pool_indices", "seq_lens", "slot_mapping", "query_start_loc",
     "state_reads", "state_writes", "state_lens", "fold_lens", "fold_writes",
     "busy_splits", "lse_part", "lse_head", "key_start_loc", "first_entry", "causal", "first_row", "end_row",
-    "earlier_rounds", "own_rank",
+    "earlier_rounds", "own_rank", "entry_slots", "token_ids",
 )  # fmt: skip
 _AXES = {"row": 0, "block": 0, "head": 1}
 

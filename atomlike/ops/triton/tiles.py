@@ -83,11 +83,21 @@ def _tanh(x):
 
 
 @triton.jit
+def softplus(x):
+    # log(1 + e) loses a small e to rounding, and its series does not.
+    e = tl.exp(-tl.abs(x))
+    return tl.where(x < 0, 0.0, x) + tl.where(e < 0.01, e * (1 - e * (0.5 - e / 3)), tl.log(1 + e))
+
+
+@triton.jit
 def activated(gate, up, KIND: tl.constexpr, A: tl.constexpr, B: tl.constexpr):
     """`calls.Activation`, on float32."""
     if KIND == "clamped":
         gate = tl.minimum(gate, B, propagate_nan=tl.PropagateNan.ALL)
         out = gate * tl.sigmoid(A * gate) * (tl.clamp(up, -B, B, propagate_nan=tl.PropagateNan.ALL) + 1)
+    elif KIND == "clamped_silu":
+        gate = tl.minimum(gate, B, propagate_nan=tl.PropagateNan.ALL)
+        out = gate * tl.sigmoid(gate) * tl.clamp(up, -B, B, propagate_nan=tl.PropagateNan.ALL)
     elif KIND == "situ":
         out = A * _tanh(gate / A) * tl.sigmoid(gate) * B * _tanh(up / B)
     elif KIND == "silu":

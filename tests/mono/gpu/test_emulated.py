@@ -57,7 +57,7 @@ def _op(device, name):
     runtime = GpuRuntime(make_ops(torch.device(device), torch.bfloat16, 1, "triton"))
 
     def resident(call):
-        runtime.build([call])(len(getattr(call, call.writes[0])))
+        runtime.build([call])(call.num_rows)
 
     op_cases.check(name, resident, device, torch.bfloat16, fp8=cache_fp8(device))
     assert not runtime.failed()

@@ -29,10 +29,6 @@ RESIDENT = [name for name in op_cases.CASES if takes(op_cases.build(name))]
 SMALL_TILES = replace(CARDS["gfx950"], elements=64)
 
 
-def rows_of(call):
-    return len(getattr(call, call.writes[0]))
-
-
 def same(ours, theirs):
     for mine, expected in zip(ours, theirs, strict=True):
         torch.testing.assert_close(mine, expected, rtol=1e-4, atol=1e-4)
@@ -49,7 +45,7 @@ def joined(step, build):
 def _each_op(device):
     runtime = GpuRuntime(Ops(torch.device(device), torch.float32, {}))
     for name in RESIDENT:
-        op_cases.check(name, lambda call: runtime.build([call])(rows_of(call)), device)
+        op_cases.check(name, lambda call: runtime.build([call])(call.num_rows), device)
     assert not runtime.failed()
 
 
@@ -60,7 +56,7 @@ def test_each_op_alone(device):
 
 
 def _staged_op(name, dtype=torch.float32):
-    op_cases.check(name, lambda call: StageByStage([call], SMALL_TILES, 5)(rows_of(call)), dtype=dtype)
+    op_cases.check(name, lambda call: StageByStage([call], SMALL_TILES, 5)(call.num_rows), dtype=dtype)
 
 
 _HEAVY = ("attend", "delta", "experts")

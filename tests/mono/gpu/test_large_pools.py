@@ -28,7 +28,7 @@ def _check(device, name, resident):
     def in_a_large_pool(call):
         large = replace(call, **{field: _spread(cache) for field, cache in caches_of(call).items()})
         if resident:
-            GpuRuntime(Ops(torch.device(device), torch.bfloat16, {})).build([large])(len(call.out))
+            GpuRuntime(Ops(torch.device(device), torch.bfloat16, {})).build([large])(call.num_rows)
         else:
             run(large)
         for field in caches_of(call):
@@ -42,7 +42,8 @@ def _check(device, name, resident):
 @pytest.mark.parametrize("device", [GFX950_ONCE, CUDA])
 @pytest.mark.parametrize("resident", [False, True], ids=["launched", "mono"])
 @pytest.mark.parametrize(
-    "name", ["rope_write-plain", "attend-decode", "attend-drafts", "conv-drafts", "delta-drafts"]
+    "name",
+    ["rope_write-plain", "attend-decode", "attend-drafts", "conv-drafts", "delta-drafts", "compress-drafts"],
 )
 def test_a_pool_beyond_4_gb(device, name, resident):
     run_on(device, _check, name, resident)
