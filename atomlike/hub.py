@@ -21,14 +21,15 @@ INDEX = "model.safetensors.index.json"
 # ModelOpt may describe its quantization in a file of its own, which `read_model_config` puts under this key.
 QUANT_FILE, QUANT_FILE_KEY = "hf_quant_config.json", "_hf_quant_config"
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py", "*.tiktoken"]
-# Subfolders hold other copies of the model, except that one has further chat templates, and that those of
-# sentence-transformers, such as 1_Pooling, say how to embed. Only the latter have names that begin so.
+# Subfolders hold other copies of the model, except that one has further chat templates, that DeepSeek's
+# encoding/ has the wording of its prompts, and that those of sentence-transformers, such as 1_Pooling, say
+# how to embed. Only the last have names that begin so.
 _IN_SUBFOLDERS = [
     f"{folder}/{pattern}"
     for folder in ("[!0-9]*", "?", "?[!_]*")
     for pattern in _SMALL_FILES
-    if pattern != "*.jinja"
-]
+    if pattern not in ("*.jinja", "*.py")
+] + ["[!e]*/*.py"]
 # If the repository has one of these and the cache does not, the model would load but answer differently.
 _ESSENTIAL_FILES = [
     "config.json",

@@ -176,7 +176,13 @@ def test_a_tokenizer_has_its_own_revision_and_needs_no_config(hub, python):
     assert found.split() == [model, model, tokenizer]
 
 
-def test_the_pooling_settings_are_fetched_but_no_other_subfolder(hub, python):
-    wanted = FILES | dict.fromkeys(["modules.json", "1_Pooling/config.json"], b"{}")
-    hub.commit("main", wanted | dict.fromkeys(["onnx/config.json", "4bit/config.json", "1/a.json"], b"{}"))
+def test_the_pooling_settings_and_the_encoder_are_fetched_but_no_other_subfolder(hub, python):
+    wanted = FILES | dict.fromkeys(
+        ["modules.json", "1_Pooling/config.json", "encoding/encoding_dsv4.py"], b"{}"
+    )
+    hub.commit(
+        "main",
+        wanted
+        | dict.fromkeys(["onnx/config.json", "4bit/config.json", "1/a.json", "inference/model.py"], b"{}"),
+    )
     assert names_in(python("print(locate('a/b', weights=True))")) == wanted.keys()

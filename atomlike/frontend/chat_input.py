@@ -66,7 +66,12 @@ def strict_tools(conversation: ChatInput) -> set[str]:
     return {function["name"] for function in functions if function.get("strict") is True}
 
 
-def types_for_parser(tools: Mapping[str, Any], strict: Container[str] = ()) -> dict[str, ToolTypes]:
+def types_for_parser(
+    tools: Mapping[str, Any], strict: Container[str] = (), *, nested: bool = False
+) -> dict[str, ToolTypes]:
     """Return what the parser needs to know about each of the chosen tools."""
     flattener = Flattener()
-    return {name: tool_types(schema, flattener, strict=name in strict) for name, schema in tools.items()}
+    return {
+        name: tool_types(schema, flattener, strict=name in strict, nested=nested)
+        for name, schema in tools.items()
+    }

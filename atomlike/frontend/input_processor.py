@@ -30,7 +30,7 @@ from atomlike.protocol.executor import WorkerInfo, context_length
 from atomlike.protocol.sampling import SamplingParams
 from atomlike.protocol.token_ids import count_ids, unpack_ids
 from atomlike.protocol.token_masks import TokenMasks
-from atomlike.text.formats import REASONING_TAGS
+from atomlike.text.formats import REASONING_TAGS, TOOL_FORMATS
 from atomlike.text.frames import FRAMED_FORMATS
 from atomlike.text.grammar import Constraint, ConstraintKind, build_grammar, only_constraint
 from atomlike.text.parser import OutputSyntax, first_thinking_state
@@ -336,10 +336,11 @@ class InputProcessor:
         is_parsed = bundle.tool_format == frame if bundle.tool_format in FRAMED_FORMATS else not frame
         is_free = bundle.tool_format and is_parsed and not forced and not constraint
         strict = strict_tools(conversation) if is_free else set()
+        is_nested = bundle.tool_format is not None and TOOL_FORMATS[bundle.tool_format].is_nested
         syntax = replace(
             syntax,
             tool_format=bundle.tool_format,
-            tools=types_for_parser(tools, strict),
+            tools=types_for_parser(tools, strict, nested=is_nested),
             bare_calls=by_grammar,
             one_call=named or untrained or not conversation.parallel_tool_calls,
             earlier_calls=sum(len(made) for made in calls if isinstance(made, list)),

@@ -120,6 +120,16 @@ def listed_calls(out: OutputScanner, opener: str) -> Read[None]:
     yield from json_calls(out)
 
 
+def bare_json_calls(out: OutputScanner) -> Read[None]:
+    yield from json_calls(out, known_only=True)
+
+
+def phi_calls(out: OutputScanner, opener: str) -> Read[None]:
+    """The opener is the model's own token, or else `functools[`, for which vLLM's template asks."""
+    yield from json_calls(out)
+    yield from out.accept("]" if opener.endswith("[") else "<|/tool_call|>")
+
+
 def mistral_calls(out: OutputScanner, opener: str) -> Read[None]:
     """Older models write a JSON list. Newer ones write name [ARGS] {...}, perhaps with [CALL_ID] id."""
     head, marker = yield from out.look_for("[ARGS]", "{")

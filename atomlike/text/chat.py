@@ -5,6 +5,7 @@ as plain text, so that such text cannot forge a turn of the conversation.
 """
 
 import contextlib
+import json
 import logging
 import re
 import secrets
@@ -16,6 +17,8 @@ import jinja2
 
 from atomlike import hub
 from atomlike.errors import ConfigError, RequestError
+from atomlike.text.encoders import template_for_encoder
+from atomlike.text.formats import TOOL_FORMATS, choose_tool_format
 from atomlike.text.history import fit_history
 from atomlike.text.sandbox import OutOfTime, compile_template, time_limit
 from atomlike.text.template_probe import EFFORTS, ChatMessage, TemplateCapabilities, text_parts
@@ -44,13 +47,14 @@ class ChatTemplate:
         """`tools_source` is a second template that some checkpoints have for requests with tools."""
         self.source = source + (tools_source or "")
         self._tokenizer = tokenizer
-        self.shows_tools = self._mentions("tools")
         self._knows_developer = re.search("['\"]developer['\"]", self.source) is not None
         self._warned = self._is_too_slow_to_probe = False
         self._plain = _compile(source) if source else tokenizer.own_chat_renderer
         self._with_tools = _compile(tools_source) if tools_source else self._plain
         # A template may treat a conversation differently if there are tools.
         self._capabilities = [TemplateCapabilities(self._probe, with_tools=flag) for flag in (False, True)]
+        self._tools_prompt = self._find_tools_prompt()
+        self.shows_tools = self._mentions("tools") or bool(self._tools_prompt)
         markers = [
             text
             for text, token in tokenizer.added.items()
@@ -77,7 +81,7 @@ class ChatTemplate:
             self._warned = True
             logger.warning("the chat template does not show tools to the model; see --chat-template")
         can = self._capabilities[bool(tools)]
-        variables = _with_effort(variables or {}, can)
+        variables = _with_thinking_mode(_with_effort(variables or {}, can), can)
         variables["add_generation_prompt"] = add_generation_prompt and not continue_final_message
         refusals = []
         with time_limit(cpu_seconds):
@@ -105,6 +109,11 @@ class ChatTemplate:
             ids += self._tokenizer.encode_tail(piece)
         return ids
 
+    def _find_tools_prompt(self) -> str:
+        """The text that tells the model of the tools, if its format has one and the template does not."""
+        prompt = TOOL_FORMATS[choose_tool_format("auto", self.source) or "hermes"].tools_prompt
+        return prompt if prompt and not self._capabilities[True].tools_are_shown else ""
+
     def _forms(
         self, messages: Any, tools: Tools | None, can: TemplateCapabilities
     ) -> Iterator[tuple[list[Turn], Tools | None]]:
@@ -112,7 +121,7 @@ class ChatTemplate:
 
         Samples foretell how a template treats a conversation's shape, but not how it treats each text.
         """
-        turns = self._read(messages, can)
+        turns = self._read(messages, tools, can)
         if can.shows("user"):  # Otherwise it needs more than the samples have, such as a certain variable.
             turns = fit_history(turns, can, self._knows_developer)
         if not tools:
@@ -124,9 +133,9 @@ class ChatTemplate:
             tools = next((form for form in simpler_tools(tools) if self._takes(form, can)), tools)
             yield turns, tools
         yield _without_markup(turns), tools
-        yield _without_markup(fit_history(self._read(messages, can), _PLAINEST, False)), tools
+        yield _without_markup(fit_history(self._read(messages, tools, can), _PLAINEST, False)), tools
 
-    def _read(self, messages: Any, can: TemplateCapabilities) -> list[Turn]:
+    def _read(self, messages: Any, tools: Tools | None, can: TemplateCapabilities) -> list[Turn]:
         """Check the messages, and defuse the markers in those that are not trusted."""
         turns = read_turns(messages)
         for turn in turns:
@@ -138,6 +147,8 @@ class ChatTemplate:
                 turn.reasoning = self._escape_markers(turn.reasoning)
             elif turn.reasoning and "</think>" in turn.text and not can.end_of_thinking_in_answer:
                 turn.texts = [text.replace("</think>", f"</{_CUT}think>") for text in turn.texts]
+        if tools and self._tools_prompt:
+            _add_tools_prompt(turns, self._tools_prompt, tools)
         return turns
 
     def _messages(
@@ -204,6 +215,13 @@ class ChatTemplate:
         return value
 
 
+def _add_tools_prompt(turns: list[Turn], prompt: str, tools: Tools) -> None:
+    if turns[0].role not in SYSTEM_ROLES:
+        turns.insert(0, Turn("system", ["You are a helpful assistant."]))
+    functions = json.dumps([tool["function"] for tool in tools], ensure_ascii=False, default=str)
+    turns[0].texts, turns[0].as_parts = [turns[0].text + prompt.replace("$tools", functions)], False
+
+
 def _content(turn: Turn, can: TemplateCapabilities, ending: str) -> str | list[dict[str, str]] | None:
     texts = turn.texts
     if turn.role == "assistant" and not (ending or any(texts)):
@@ -253,6 +271,16 @@ def _with_effort(variables: Mapping[str, Any], can: TemplateCapabilities) -> dic
     return fitted
 
 
+def _with_thinking_mode(variables: dict[str, Any], can: TemplateCapabilities) -> dict[str, Any]:
+    is_on = variables.get("enable_thinking", variables.get("thinking"))
+    if isinstance(is_on, bool) and can.reads_thinking_mode:
+        # A request that asks for adaptive thinking and also turns thinking off gets none.
+        return (
+            {"thinking_mode": "enabled", **variables} if is_on else {**variables, "thinking_mode": "disabled"}
+        )
+    return variables
+
+
 def _compile(source: str) -> Callable[..., str]:
     try:
         return compile_template(source)
@@ -277,7 +305,10 @@ def load_template(folder: Path, tokenizer: Tokenizer, override: str | None = Non
         return ChatTemplate(
             tokenizer, by_name.get("default") or found[0]["template"], by_name.get("tool_use")
         )
-    return ChatTemplate(tokenizer, found or "") if found or tokenizer.own_chat_renderer else None
+    if found or tokenizer.own_chat_renderer:
+        return ChatTemplate(tokenizer, found or "")
+    supplied = template_for_encoder(folder, tokenizer.added)
+    return ChatTemplate(tokenizer, supplied) if supplied else None
 
 
 def _read(path: Path) -> str:

@@ -6,9 +6,9 @@ Other formats write the answer as plain text and mark only reasoning and tool ca
 import html
 import re
 
+from atomlike.text.arguments import ArgumentsWriter
 from atomlike.text.output_scanner import OutputScanner, drop
 from atomlike.text.scanner import Read
-from atomlike.text.tagged import ArgumentsWriter
 
 OPEN, CLOSE, SEPARATOR = "<|open|>", "<|close|>", "<|sep|>"
 _MESSAGE_ENDS = ("<|end|>", "<|call|>", "<|return|>")
@@ -61,13 +61,12 @@ def kimi_k3(out: OutputScanner, thinking: bool) -> Read[None]:
             call = None
         elif tag == "argument" and call:
             kind = attributes.get("type")
-            yield from call.begin_value(attributes.get("key", ""), None if kind is None else kind == "string")
-            if not (yield from out.up_to([CLOSE, f"{OPEN}argument "], call.write)):
-                if not out.finished:
-                    call.cut_value()
-                    return
-                call.write(out.take(len(out.text)))
-            call.end_value()
+            is_string = None if kind is None else kind == "string"
+            value = yield from call.begin_value(attributes.get("key", ""), is_string)
+            if (yield from out.up_to([CLOSE, f"{OPEN}argument "], value.write)):
+                value.end()
+            elif not value.end_with_output():
+                return
         marker = yield from out.until([OPEN, CLOSE], sink)
     if call and out.finished:
         call.close()

@@ -101,10 +101,10 @@ def _thinking_then_answer(
         rules["thought"] = f"ANY {marker(tokenizer, end)}"
     else:
         rules["thought[lazy]"] = f"ANY {literal(end)}"
-    opening = (
-        "thought SPACE?" if syntax.thinking == "open" else f"({marker(tokenizer, begin)} thought SPACE?)?"
-    )
-    return rules | {"start": f"{opening} reply"}
+    if syntax.thinking == "open":
+        return rules | {"start": "thought SPACE? reply"}
+    unthought = f" | {marker(tokenizer, end)}" if syntax.tags.lone_end else ""
+    return rules | {"start": f"({marker(tokenizer, begin)} thought SPACE?{unthought})? reply"}
 
 
 def _gpt_oss(tokenizer: Tokenizer, syntax: OutputSyntax, answer: bool, names: list[str]) -> dict[str, str]:

@@ -1,10 +1,13 @@
 """The scanner that the parsers of a model's output read from, and the pieces that they find."""
 
+import contextlib
+import json
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from atomlike.text.parameters import ToolTypes
+from atomlike.text.parameters import NestedType, ToolTypes
 from atomlike.text.scanner import LOOKAHEAD, Read, Scanner, Sink
+from atomlike.text.schema import Flattener
 
 
 class OutputPiece(NamedTuple):
@@ -28,6 +31,19 @@ class OutputScanner(Scanner):
         self.finished = False  # whether the model ended its output itself, and no limit cut it short
         self.held: list[OutputPiece] | None = None  # If set, pieces go here, as they may yet be taken back.
         self._max_calls = 1 if one_call else float("inf")
+        self._nested_types: dict[str, NestedType] = {}
+        self._flattener = Flattener()
+
+    def nested_type(self, name: str) -> NestedType:
+        """The type of a tool's arguments. All the calls of an output share it, and one limit on the work."""
+        if name not in self._nested_types:
+            schema = {}
+            with contextlib.suppress(
+                KeyError, RecursionError
+            ):  # The model may call a tool that is not there.
+                schema = json.loads(self.tools[name].schema)
+            self._nested_types[name] = NestedType([schema], schema, self._flattener)
+        return self._nested_types[name]
 
     def is_cut_before(self, *words: str) -> Read[bool]:
         """Whether a limit has ended the text here, or in the middle of one of `words`."""

@@ -5,6 +5,7 @@ or nothing. Only the schema can tell. In a JSON call, the names tell a misplaced
 """
 
 import ast
+import contextlib
 import json
 import warnings
 from collections.abc import Mapping
@@ -25,7 +26,7 @@ _KINDS = {
 }
 _EVERY_KIND = frozenset(_KINDS.values())
 _OPENING_BRACKETS = {"array": "[", "object": "{"}
-_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _MAX_SCALAR = 64  # characters
 _MAX_PYTHON_LITERAL = 16 << 10
 
@@ -59,7 +60,7 @@ class ParameterType(Struct, frozen=True):
         takes_string = "string" in self.kinds and not self.is_json
         spelt = text.strip()
         if python or not takes_string or self.kinds == _EVERY_KIND:
-            spelt = _PYTHON_CONSTANTS.get(spelt, spelt)
+            spelt = PYTHON_CONSTANTS.get(spelt, spelt)
         try:
             if takes_string:
                 value = _checked(json.loads(spelt))
@@ -84,6 +85,44 @@ class ToolTypes(Struct, frozen=True):
 
     parameters: dict[str, ParameterType] = {}
     strict: bool = False  # whether a grammar holds the tool's calls to its schema, in the model's own format
+    schema: str = "{}"  # the whole schema as JSON, if the format needs the types inside lists and objects
+
+
+class NestedType:
+    """The type of a value at any depth of a tool's arguments.
+
+    A schema may refer to itself, so the types inside a value are worked out when the output reaches them.
+    """
+
+    def __init__(self, schemas: list[Any], root: Any, flattener: Flattener) -> None:
+        self._root, self._flattener = root, flattener
+        self._options = [option for schema in schemas for option in flattener.options(schema, root, depth=1)]
+        self._properties: dict[str, list[Any]] = {}
+        for option in self._options:
+            properties = option.get("properties")
+            for key, schema in properties.items() if isinstance(properties, Mapping) else ():
+                self._properties.setdefault(key, []).append(schema)
+        self._inner: dict[tuple[str, str], NestedType] = {}
+        self.type = _parameter_type(self._options, strict=False)
+
+    def item(self) -> "NestedType":
+        return self._inside("items")
+
+    def member(self, key: str) -> "NestedType":
+        return (
+            self._inside("properties", key)
+            if key in self._properties
+            else self._inside("additionalProperties")
+        )
+
+    def _inside(self, keyword: str, key: str = "") -> "NestedType":
+        if (keyword, key) not in self._inner:
+            if keyword == "properties":
+                schemas = self._properties[key]
+            else:
+                schemas = [option[keyword] for option in self._options if keyword in option]
+            self._inner[keyword, key] = NestedType(schemas, self._root, self._flattener)
+        return self._inner[keyword, key]
 
 
 def _checked(value: Any) -> Any:
@@ -122,13 +161,19 @@ def kinds_of(option: Mapping[str, Any]) -> frozenset[str]:
     return (kinds or _EVERY_KIND) | ({"null"} if option.get("nullable") is True else set())
 
 
-def tool_types(parameters: Mapping[str, Any], flattener: Flattener, *, strict: bool = False) -> ToolTypes:
+def tool_types(
+    parameters: Mapping[str, Any], flattener: Flattener, *, strict: bool = False, nested: bool = False
+) -> ToolTypes:
     options: dict[str, list[Mapping[str, Any]]] = {}
     for shape in flattener.options(parameters, parameters):
         properties = shape.get("properties")
         for name, schema in properties.items() if isinstance(properties, Mapping) else ():
             options.setdefault(name, []).extend(flattener.options(schema, parameters))
-    return ToolTypes({name: _parameter_type(found, strict) for name, found in options.items()}, strict)
+    types = {name: _parameter_type(found, strict) for name, found in options.items()}
+    with contextlib.suppress(ValueError, TypeError, RecursionError):  # Inner values then have any type.
+        if nested:
+            return ToolTypes(types, strict, json.dumps(parameters))
+    return ToolTypes(types, strict)
 
 
 def _parameter_type(options: list[Mapping[str, Any]], strict: bool) -> ParameterType:

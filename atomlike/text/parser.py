@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from atomlike.text.calls import json_calls
+from atomlike.text.calls import bare_json_calls
 from atomlike.text.formats import REASONING_TAGS, TOOL_FORMATS, ReasoningTags, ToolFormat
 from atomlike.text.frames import FRAMED_FORMATS, OPEN, SEPARATOR
 from atomlike.text.output_scanner import OutputPiece, OutputScanner
@@ -91,12 +91,17 @@ def _read(out: OutputScanner, syntax: OutputSyntax) -> Read[None]:
         if tags.answer and (yield from out.accept(tags.answer[0])):
             ends = tags.answer[1:]
             yield from out.skip_space()
-    if syntax.bare_calls or (tool_format and tool_format.bare and not ends):
-        yield from _try_calls(out, json_calls(out, known_only=True))
+    elif syntax.thinking == "optional" and tags.lone_end and (yield from out.accept(tags.end)):
+        yield from out.skip_space()
+    if syntax.bare_calls:
+        yield from _try_calls(out, bare_json_calls(out))
+    elif tool_format and tool_format.bare and not ends:
+        yield from _try_calls(out, tool_format.bare(out))
     markers = (*(tool_format.openers if tool_format else ()), *ends)
     while marker := (yield from out.until(markers, out.content, trim=bool(markers))):
         if tool_format and marker not in ends:
-            yield from _try_calls(out, tool_format.read(out, marker), out.trimmed + marker)
+            opening = out.trimmed if tool_format.hides_openers else out.trimmed + marker
+            yield from _try_calls(out, tool_format.read(out, marker), opening)
 
 
 def _reasoning(out: OutputScanner, end: str, tool_format: ToolFormat | None) -> Read[None]:

@@ -79,11 +79,11 @@ class Scanner:
             self.text, self.ended = "", False
         return ""
 
-    def peek(self) -> Read[str]:
-        """Return the next character without consuming it, or "" at the end of the text."""
-        while not self.text and not self.ended:
+    def peek(self, count: int = 1) -> Read[str]:
+        """Return the next `count` characters without consuming them, or fewer at the end of the text."""
+        while len(self.text) < count and not self.ended:
             yield
-        return self.text[:1]
+        return self.text[:count]
 
     def skip_space(self) -> Read[str]:
         space = ""

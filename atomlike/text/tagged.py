@@ -1,68 +1,17 @@
 """Readers of tool calls that put each argument between tags, and turn those arguments into JSON."""
 
-import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from atomlike.text.arguments import ArgumentsWriter
 from atomlike.text.calls import hermes_calls, is_tool_name
 from atomlike.text.output_scanner import OutputScanner
-from atomlike.text.parameters import ParameterType, ToolTypes
 from atomlike.text.scanner import LOOKAHEAD, Read
 
 _ATTRIBUTES = re.compile(r"""(["'])(.*?)\1(?:\s+string="(true|false)")?""")
 
 
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-class ArgumentsWriter:
-    """Begins a call, and writes its arguments. A string goes out as it arrives, and any other value whole."""
-
-    def __init__(self, out: OutputScanner, name: str, *, python: bool = False) -> None:
-        out.call(name)
-        self._out, self._python = out, python
-        self.tool = out.tools.get(name) or ToolTypes()
-        self.keys: set[str] = set()
-
-    def begin_value(self, key: str, is_string: bool | None) -> Read[None]:
-        self._head = f"{', ' if self.keys else '{'}{_json(key)}: "
-        self.keys.add(key)
-        known = self.tool.parameters.get(key, ParameterType())
-        self._type = known if self.tool.strict else known.declared(is_string)
-        self._held: list[str] | None = []  # the text so far, until it is known to be a string
-        self._start = ""
-        if self._type.is_json:  # Any tag inside its strings is text.
-            yield from self._out.json_value(self.write)
-
-    def write(self, text: str) -> None:
-        if self._held is None:
-            self._out.arguments(_json(text)[1:-1])
-        elif text:
-            self._held.append(text)
-            self._start += text[: LOOKAHEAD - len(self._start)]
-            if self._type.is_surely_string(self._start):
-                self._out.arguments(self._head + _json("".join(self._held))[:-1])
-                self._held = None
-
-    def end_value(self) -> None:
-        if self._held is None:
-            self._out.arguments('"')
-        else:
-            value = self._type.value_of("".join(self._held), python=self._python)
-            self._out.arguments(self._head + _json(value))
-
-    def cut_value(self) -> None:
-        """Write as much of a value as there was before a limit ended the text, and leave it open."""
-        if text := "".join(self._held or ()):
-            is_string = self._type.is_likely_string(text)
-            self._out.arguments(self._head + (_json(text)[:-1] if is_string else text))
-
-    def close(self) -> None:
-        self._out.arguments("}" if self.keys else "{}")
-
-
-def _read_head(head: str) -> tuple[str, bool | None]:
+def read_head(head: str) -> tuple[str, bool | None]:
     """Return the name that a tag gives, and whether it says that its value is a string, if it says."""
     if quoted := _ATTRIBUTES.fullmatch(head.strip()):
         return quoted[2], None if quoted[3] is None else quoted[3] == "true"
@@ -84,7 +33,8 @@ class TaggedCall:
     next_section: tuple[str, ...] = ()  # how a further call begins, if each has a section of its own
     quote: str = ""  # what stands around a name or a key
     declares_strings: bool = False  # whether a key is followed by string="true" or string="false"
-    own_lines: bool = False  # whether a value has lines of its own, and is written as Python prints it
+    own_lines: bool = False  # whether a value has lines of its own
+    python: bool = False  # whether True, False and None are written as Python prints them
 
     @property
     def _tags(self) -> tuple[str, ...]:
@@ -95,7 +45,7 @@ class TaggedCall:
         name = yield from self._name(out, known_only)
         if name is None:
             return False
-        call = ArgumentsWriter(out, name, python=self.own_lines)
+        call = ArgumentsWriter(out, name, python=self.python)
         if (yield from out.accept("{", keep=True)):  # A model may give all of the arguments as JSON.
             yield from out.json_value(out.arguments)
             yield from out.accept(self.end)
@@ -118,7 +68,7 @@ class TaggedCall:
         """Read the tool's name. If the text only mentions the tag, consume nothing and return None."""
         follows = (*self._tags, "{")
         head, marker = yield from out.look_for(*([self.name_end] if self.name_end else follows))
-        name = _read_head(head)[0]
+        name = read_head(head)[0]
         if not self.name_end:  # This may be a sentence, such as "between <tool_call> and </tool_call>".
             known_only |= head.startswith(" ") or marker not in (self.key_begin, self.end)
         is_last = out.finished and len(head) < LOOKAHEAD and name in out.tools
@@ -150,24 +100,18 @@ class TaggedCall:
         if head is None:
             out.take(len(out.text))
             return out.finished
-        yield from call.begin_value(*_read_head(head))
+        value = yield from call.begin_value(*read_head(head))
         # A grammar sees to it that the value of a strict tool is closed, and holds no other closing tag.
         tags = [self.value_end] + ([] if call.tool.strict else [self.key_begin, self.end, *self.closers])
         # A newline before a tag is no part of the value, unless the value ends properly on its own last line.
         tags += [f"\n{tag}" for tag in tags if self.own_lines or tag != self.value_end]
-        while tag := (yield from out.up_to(tags, call.write)):
+        while tag := (yield from out.up_to(tags, value.write)):
             if (yield from self._ends_value(out, call, tag)):
                 out.take(len(tag) if tag.endswith(self.value_end) else 0)
-                break
-            call.write(out.take(len(tag)))
-        else:
-            rest = out.take(len(out.text))
-            if not out.finished:
-                call.cut_value()
-                return False
-            call.write(rest.removeprefix("\n"))
-        call.end_value()
-        return True
+                value.end()
+                return True
+            value.write(out.take(len(tag)))
+        return value.end_with_output()
 
     def _ends_value(self, out: OutputScanner, call: ArgumentsWriter, tag: str) -> Read[bool]:
         """Whether the `tag` that is next belongs to the call. A value may be code or XML with such tags."""
@@ -178,7 +122,7 @@ class TaggedCall:
             return (yield from out.is_followed_by(tag, self._tags))
         if bare == self.key_begin:
             head, marker = yield from out.look_for(self.key_end, start=len(tag))
-            key, known = _read_head(head)[0], call.tool.parameters
+            key, known = read_head(head)[0], call.tool.parameters
             return marker is not None and key not in call.keys and (key in known or not known)
         closers = self.closers if bare == self.end else ()
         return (yield from out.is_followed_by(tag, (self.begin, *self.next_section, *closers)))
@@ -207,7 +151,9 @@ QWEN_CALL = TaggedCall(
     closers=("</tool_call>",),
     next_section=("<tool_call>\n<function=",),
     own_lines=True,
+    python=True,
 )
+MIMO_CALL = replace(QWEN_CALL, own_lines=False)
 GLM_CALL = TaggedCall(
     begin="<tool_call>",
     name_end="",

@@ -23,9 +23,12 @@ def text_parts(texts: list[str]) -> list[dict[str, str]]:
     return [{"type": "text", "text": text} for text in texts]
 
 
-def thinking_switch(on: bool) -> dict[str, Any]:
-    """Qwen's and GLM's templates read the first variable, and DeepSeek's and Kimi's read the second."""
-    return {"enable_thinking": on, "thinking": on}
+def thinking_switch(on: bool, kind: str | None = None) -> dict[str, Any]:
+    """Qwen's and GLM's templates read the first variable, and DeepSeek's and Kimi's read the second.
+
+    `kind` is the type in a request's `thinking`. Only MiniMax-M3's template can leave it to the model.
+    """
+    return {"enable_thinking": on, "thinking": on} | ({"thinking_mode": kind} if kind == "adaptive" else {})
 
 
 class TemplateCapabilities:
@@ -210,6 +213,21 @@ class TemplateCapabilities:
             for kind in ({"type": "function"}, {})
         )
         return untyped or not typed
+
+    @cached_property
+    def tools_are_shown(self) -> bool:
+        return "PROBE0" in self._text(
+            [self._say("user")], tools=[{"type": "function", "function": _FUNCTION}]
+        )
+
+    @cached_property
+    def reads_thinking_mode(self) -> bool:
+        """Whether `thinking_mode` turns thinking on and off, as it does in MiniMax-M3's template."""
+        on, off = (
+            self._text([self._say("user")], thinking_mode=mode, add_generation_prompt=True)
+            for mode in ("enabled", "disabled")
+        )
+        return bool(on and off) and on != off
 
     def _efforts(self, variable: str) -> list[str]:
         """The levels of effort that the template takes in this variable. There are none if it ignores it."""

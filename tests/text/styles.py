@@ -13,14 +13,16 @@ from pathlib import Path
 from atomlike.frontend.input_processor import InputProcessor
 from atomlike.frontend.tokenizer_bundle import TokenizerBundle
 from atomlike.text.chat import ChatTemplate
-from atomlike.text.formats import choose_reasoning_format, choose_tool_format
+from atomlike.text.encoders import supplied_template
+from atomlike.text.formats import REASONING_TAGS, choose_reasoning_format, choose_tool_format
 from tests.server.tools import worker_info
 from tests.text import vocabularies
 
 _FOLDERS = [Path(__file__).with_name("templates"), *map(Path, filter(None, [os.getenv("CHAT_TEMPLATES")]))]
-SOURCES = {path.stem: path for folder in _FOLDERS for path in sorted(folder.glob("*.jinja"))}
+SOURCES = {path.stem: path.read_text() for folder in _FOLDERS for path in sorted(folder.glob("*.jinja"))}
+SOURCES |= {name: supplied_template(name) for name in ("encoding_dsv32", "encoding_dsv4")}
 NUM_EXAMPLES = int(os.getenv("CHAT_EXAMPLES", "25"))
-_MARKER = re.compile(r"<[|｜][\w▁]+[|｜]>|\[/?[A-Z_]{4,}\]")
+_MARKER = re.compile(r"<[|｜]/?[\w▁]+[|｜]>|\]<\]minimax\[>\[|\[/?[A-Z_]{4,}\]")
 
 
 def call(name, arguments, call_id="call12345"):
@@ -54,15 +56,18 @@ class Style:
             return _channels(reasoning, text, calls), reasoning, text
         if self.tool_format == "kimi_k3":
             return _elements(reasoning, text, calls), reasoning, text
-        opener, closer = ("[THINK]", "[/THINK]") if "[THINK]" in self.source else ("<think>", "</think>")
+        tags = REASONING_TAGS[self.reasoning_format or "think"]
+        opener, closer = tags.begin, tags.end
         if prompt.rstrip().endswith(opener):
             thought = reasoning + closer
         elif reasoning and closer in self.source and not prompt.rstrip().endswith(closer):
             thought = opener + reasoning + closer
         else:
-            thought = reasoning = ""
+            thought, reasoning = closer * (tags.lone_end and not prompt.endswith(closer)), ""
         written = self._write_calls(calls) if calls else ""
-        if text and written.startswith("{"):  # A bare call after text needs Llama's marker.
+        if text and written.startswith(
+            ("{", "[{", *(f"[{name}(" for name, _ in calls))
+        ):  # A bare call after text needs Llama's marker.
             written = "<|python_tag|>" + written
         return thought + text + written, reasoning, text
 
@@ -72,6 +77,10 @@ class Style:
         if "tool_calls" not in self.source:
             if self.tool_format == "granite":
                 return "<|tool_call|>" + json.dumps(listed)
+            if self.tool_format == "phi4_mini_json":
+                return f"<|tool_call|>{json.dumps(listed)}<|/tool_call|>"
+            if self.tool_format == "pythonic":
+                return "\n".join(map(json.dumps, listed))
             return "".join(f"<tool_call>{json.dumps(one)}</tool_call>" for one in listed)
         if self.tool_format == "llama3_json" and len(calls) > 1:
             return "; ".join(self._write_calls([one]) for one in calls)
@@ -110,4 +119,4 @@ def _elements(reasoning, text, calls):
 
 @functools.cache
 def style(name):
-    return Style(SOURCES[name].read_text())
+    return Style(SOURCES[name])

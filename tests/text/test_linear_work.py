@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from atomlike.text.nested import NAMESPACE
 from atomlike.text.parameters import ToolTypes
 from atomlike.text.parser import OutputSyntax, Parser
 from atomlike.text.scanner import Scanner
@@ -53,6 +54,8 @@ HARD_TEXTS = [
     ("qwen3_coder", "<think>", "<function=f><parameter=a>1</parameter></function>so"),
     ("qwen3_coder", "<think>", "<function=g><parameter=a>"),
     ("deepseek_v32", "", "<｜DSML｜tool_calls>"),
+    ("minimax_m3", f'{NAMESPACE}<invoke name="f">', f"{NAMESPACE}<item>"),
+    ("pythonic", "[f(name=", "[('a', "),
 ]
 
 

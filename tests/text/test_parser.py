@@ -8,13 +8,18 @@ from atomlike.errors import ConfigError
 from atomlike.frontend.outputs import Update, fold
 from atomlike.text.formats import TOOL_FORMATS, choose_reasoning_format, choose_tool_format
 from atomlike.text.frames import FRAMED_FORMATS
+from atomlike.text.nested import NAMESPACE
 from atomlike.text.parameters import ToolTypes, tool_types
 from atomlike.text.parser import OutputSyntax, Parser, first_thinking_state
 from atomlike.text.schema import Flattener
 
 
 def types_of(properties, **others):
-    return tool_types({"properties": properties, **others}, Flattener())
+    return tool_types({"properties": properties, **others}, Flattener(), nested=True)
+
+
+def namespaced(text):
+    return text.replace("§", NAMESPACE)
 
 
 TOOLS = {"weather": types_of({"city": {"type": "string"}, "days": {"type": "array"}}), "now": ToolTypes()}
@@ -47,6 +52,26 @@ SAMPLES = [
         f'<parameter name="days">{DAYS}</parameter>\n</invoke>\n<invoke name="now">\n</invoke>\n'
         "</minimax:tool_call>",
     ),
+    (
+        "minimax_m3",
+        "Let me see."
+        + namespaced(
+            '§<tool_call>\n§<invoke name="weather">§<city>12§</city>§<days>§<item>1§</item>'
+            '§<item>§<a>}"<b>§</a>§</item>§</days>§</invoke>\n§<invoke name="now">§</invoke>\n§</tool_call>'
+        ),
+    ),
+    (
+        "mimo",
+        "Let me see.<tool_call>\n<function=weather>\n<parameter=city>12</parameter>\n"
+        f"<parameter=days>{DAYS}</parameter>\n</function>\n</tool_call>"
+        "<tool_call>\n<function=now>\n</function>\n</tool_call>",
+    ),
+    ("phi4_mini_json", f"Let me see.<|tool_call|>[{FIRST}, {SECOND}]<|/tool_call|>"),
+    ("phi4_mini_json", f"Let me see. functools[{FIRST}, {SECOND}]"),
+    ("pythonic", f'[weather(city="12", days={DAYS}), now()]'),
+    ("pythonic", f'Let me see.<|python_start|>[weather(city="12", days={DAYS}), now()]<|python_end|>'),
+    ("pythonic", f"<|python_start|><|python_end|>{FIRST}, {SECOND}"),
+    ("pythonic", f'```json\n{FIRST}\n{{"name": "now"}}\n```'),
     ("llama3_json", f'{{"type": "function", "name": "weather", "parameters": {ARGS}}}; {{"name": "now"}}'),
     ("llama3_json", f'<|python_tag|>{{"name": "weather", "parameters": {json.dumps(ARGS)}}}; {SECOND}'),
     (
@@ -134,7 +159,9 @@ FRAGMENTS = [
         "null",
     ),
     *("<parameter=days>", '<parameter name="city">', "</｜DSML｜invoke>", "</invoke>", " " * 300, "y" * 300),
-    *'{}[]"\\,;: \n<>x',
+    *(f"{NAMESPACE}<{tag}>" for tag in ("item", "/item", "days", "/days", "/invoke")),
+    *("<mm:think>", "</mm:think>", "now(", "city=", "'''", "\\u00e", "True"),
+    *"{}[]()=\"'\\,;: \n<>x",
 ]
 
 
@@ -208,7 +235,7 @@ def test_harmony_channels():
 
 def test_formats_are_chosen_from_the_model_unless_named():
     for name, text in SAMPLES:
-        if name not in ("llama3_json", "granite"):
+        if name not in ("llama3_json", "granite", "mimo", "phi4_mini_json", "pythonic"):
             assert choose_tool_format("auto", text) == name
     assert choose_tool_format("auto", "<|start_header_id|>ipython") == "llama3_json"
     assert choose_tool_format("auto", "", "<|tool_call|>") == "granite"

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import jsonschema_rs
 import pytest
@@ -12,8 +13,9 @@ from atomlike.errors import RequestError
 from atomlike.frontend.chat_input import types_for_parser
 from atomlike.text.formats import TOOL_FORMATS
 from atomlike.text.grammar import build_grammar, grammar_tokenizer
+from atomlike.text.nested import NAMESPACE
 from tests.text import vocabularies
-from tests.text.test_parser import ARGS, SAMPLES, WEATHER, parse, syntax_for
+from tests.text.test_parser import ARGS, DAYS, SAMPLES, WEATHER, parse, syntax_for
 
 
 def closed(properties, optional=(), **others):
@@ -49,8 +51,11 @@ HARD = closed(
     },
 )
 MARKERS = {marker for it in TOOL_FORMATS.values() for marker in (*it.openers, *it.markers)}
-# As in real vocabularies, only whole tags are tokens, and of DSML's tags only the word in them.
-TOKENS = sorted(it for it in MARKERS if it == "｜DSML｜" or (it[-1] in ">]" and "DSML" not in it))
+# As in real vocabularies, only whole tags are tokens, and of DSML's and MiniMax's only the word in them.
+_WORDS = ("｜DSML｜", NAMESPACE)
+TOKENS = sorted(
+    it for it in MARKERS if it in _WORDS or (it[-1] in ">]" and not any(word in it for word in _WORDS))
+)
 
 
 class Rig:
@@ -86,7 +91,14 @@ class Rig:
         """Go on from `text` as a model might that often tries to close what is open."""
         matcher, ids = self.after(text), []
         closers = [f"{end}\n" for end in ("</parameter>", "</arg_value>", "</｜DSML｜parameter>", '"', "]")]
-        closers += ["<|close|>argument<|sep|>", "</function>", "</tool_call>", "<parameter=flag>", "null"]
+        closers += [
+            "<|close|>argument<|sep|>",
+            "</function>",
+            "</tool_call>",
+            "<parameter=flag>",
+            "null",
+            NAMESPACE,
+        ]
         planned = []
         while not matcher.is_accepting():
             allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
@@ -121,6 +133,8 @@ def test_a_model_keeps_its_own_format_and_only_strict_tools_are_held_to_their_sc
 ):
     rig.start(name, SCHEMAS, strict)
     text = tidy(text)
+    if "weather" in strict:  # A strict tool's lists and objects are JSON in every format.
+        text = re.sub(r"(?<=<days>).*</item>", DAYS, text)
     assert rig.accepts(text)
     tool, arguments = parse(rig.syntax, [text], finished=True)[2][0]
     assert (tool, json.loads(arguments)) == ("weather", WEATHER)
@@ -149,6 +163,7 @@ def test_whatever_the_grammar_allows_is_parsed_into_a_call_that_fits(rig, name, 
     start = (
         start if rig.after(start) and start.endswith('"') else text[: text.index("weather") + len("weather")]
     )
+    start += "(" * text.startswith(start + "(")  # With no opener, it is the bracket that makes it a call.
     for _ in range(4):
         written = rig.finish_at_random(start, generator)
         calls = parse(rig.syntax, [written], finished=True)[2]

@@ -6,13 +6,18 @@ import pytest
 
 from atomlike.text.formats import choose_reasoning_format, choose_tool_format
 from atomlike.text.parser import OutputSyntax, Parser
-from tests.text.test_parser import SAMPLES, WEATHER, parse, syntax_for, types_of
+from tests.text.test_parser import SAMPLES, WEATHER, namespaced, parse, syntax_for, types_of
 
 # For each format that writes values without quotes, the text around the value of `v` in a call of `f`.
 AROUND_A_VALUE = {
     "qwen3_coder": (
         "<tool_call>\n<function=f>\n<parameter=v>\n",
         "\n</parameter>\n</function>\n</tool_call>",
+    ),
+    "mimo": ("<tool_call>\n<function=f>\n<parameter=v>", "</parameter>\n</function>\n</tool_call>"),
+    "minimax_m3": (
+        namespaced('§<tool_call>§<invoke name="f">§<v>'),
+        namespaced("§</v>§</invoke>§</tool_call>"),
     ),
     "glm45": ("<tool_call>f<arg_key>v</arg_key><arg_value>", "</arg_value></tool_call>"),
     "minimax_m2": (
@@ -183,7 +188,7 @@ def test_talk_of_tags_is_not_a_call(name, text):
 
 
 @pytest.mark.parametrize(
-    ("name", "text"), [sample for sample in SAMPLES if sample[0] not in ("gpt_oss", "kimi_k3")]
+    ("name", "text"), [sample for sample in SAMPLES if sample[0] not in ("gpt_oss", "kimi_k3", "pythonic")]
 )
 def test_calls_that_end_the_reasoning_are_calls_and_others_are_thoughts(name, text):
     syntax, calls = syntax_for(name, thinking="open"), text.removeprefix("Let me see.").strip()

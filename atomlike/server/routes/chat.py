@@ -64,7 +64,7 @@ class ChatRequest(ChoicesRequest, kw_only=True):
             settings = given if isinstance(given, ThinkingSettings) else ThinkingSettings(enabled=given)
             effort = settings.effort or effort
             if (is_on := settings.type != "disabled" if settings.type else settings.enabled) is not None:
-                variables |= thinking_switch(is_on)
+                variables |= thinking_switch(is_on, settings.type)
         if effort == "none":
             variables |= thinking_switch(False)
         elif effort:

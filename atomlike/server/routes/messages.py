@@ -151,7 +151,8 @@ def _conversation(request: MessagesRequest) -> ChatInput:
     )
     choice = request.tool_choice or ToolChoice("auto")
     named = {"type": "function", "function": {"name": choice.name}}
-    variables = thinking_switch(request.thinking.type != "disabled") if request.thinking else {}
+    kind = request.thinking.type if request.thinking else None
+    variables = thinking_switch(kind != "disabled", kind) if kind else {}
     if request.output_config and request.output_config.effort:
         variables["reasoning_effort"] = request.output_config.effort
     return ChatInput(
