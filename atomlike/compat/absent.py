@@ -19,7 +19,9 @@ TRANSPORTS = Absent("MoRI-IO, NIXL and other KV transports", "Use the connector 
 WEIGHT_OFFLOAD = Absent("weight offload")
 LOADERS = Absent("checkpoint formats other than Hugging Face safetensors")
 TOKENIZER_MODES = Absent("built-in chat encoders", "Give a Jinja template with `--chat-template`.")
-SPARSE_ATTENTION = Absent("sparse attention and its index cache")
+INDEX_CACHE_TYPE = Absent(
+    "a separate type for sparse attention's index keys", "Drop it, and they follow `--kv-cache-dtype`."
+)
 DP_ATTENTION = Absent(
     "data-parallel attention over several replicas",
     "Give `-tp` the number of GPUs instead, and split an MLA cache among them with `-dcp`.",

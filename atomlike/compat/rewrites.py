@@ -64,6 +64,11 @@ def cache_tokens(value: Any, settings: Settings) -> Effect:
     return Sets({"block_size": block_size, "num_kv_blocks": read_count(value) // max(block_size, 1)})
 
 
+def index_cache_dtype(value: Any, settings: Settings) -> Effect:
+    is_fp8 = settings.get("kv_cache_dtype") == "fp8"
+    return Sets({}) if value == ("fp8" if is_fp8 else "bf16") else absent.INDEX_CACHE_TYPE
+
+
 def expert_ranks(value: Any, _: Settings) -> Effect:
     is_on = value if isinstance(value, bool) else read_count(value) > 1  # vLLM's -ep is a switch.
     return Sets({"enable_expert_parallel": True} if is_on else {})

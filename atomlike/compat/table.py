@@ -78,6 +78,14 @@ _TRANSLATED = [
         },
     ),
     Rule(
+        "index-cache-dtype=",
+        Rewrite(
+            "nothing if it is the KV cache's type, and refused otherwise",
+            rewrites.index_cache_dtype,
+            (absent.INDEX_CACHE_TYPE,),
+        ),
+    ),
+    Rule(
         "kv-cache-dtype=",
         Keep(),
         {
@@ -365,7 +373,6 @@ _REFUSED = [
     Rule("config-format=", absent.LOADERS, {"auto hf": _USUAL}),
     Rule("hf-config-path:", absent.LOADERS),
     Rule("tokenizer-mode=", absent.TOKENIZER_MODES, {"auto hf": _USUAL, "slow": _LOADING}),
-    Rule("index-cache-dtype=", absent.SPARSE_ATTENTION),
     Rule("prefill-context-parallel-size= pcp= attn-cp-size=", absent.PREFILL_CP, {"1": _USUAL}),
     Rule("nnodes=", absent.NODES, {"1": _USUAL}),
     Rule("node-rank=", absent.NODES, {"0": _USUAL}),

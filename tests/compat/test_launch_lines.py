@@ -78,6 +78,8 @@ def read(line):
             MTP,
         ),
         ("m --speculative-draft-model-path d --speculative-algo EAGLE3", "m --method eagle3 --draft-model d"),
+        ("m --index-cache-dtype fp8 --kv_cache_dtype fp8_e4m3", "m --kv-cache-dtype fp8"),
+        ("m --index_cache_dtype bf16", "m"),
         ("m -sc.model a/EAGLE3-8B", "m --method eagle3 --draft-model a/EAGLE3-8B"),
         ("m -sc.model eagle3/small", "m --method draft --draft-model eagle3/small"),
         ("m --speculative-algo DSPARK --speculative-draft-model d --speculative-dspark-block-size 7", DSPARK),
@@ -185,6 +187,8 @@ def test_a_tuning_flag_changes_nothing_and_gets_one_line_on_either_side_of_the_m
         ),
         ("--speculative-accept-threshold-acc 0.5", "threshold-acc 0.5", absent.LOSSY_ACCEPTANCE),
         ("--quantization bitsandbytes", "--quantization bitsandbytes", absent.FORMATS),
+        ("--index-cache-dtype fp8", "--index-cache-dtype", absent.INDEX_CACHE_TYPE),
+        ("--kv-cache-dtype fp8 --index-cache-dtype fp4", "--index-cache-dtype", absent.INDEX_CACHE_TYPE),
         ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype fp8_e5m2", absent.FORMATS),
         (
             """--kv-transfer-config '{"kv_connector": "moriio"}'""",
