@@ -14,6 +14,7 @@ import pytest
 
 from tests.support.checkpoints import tiny
 from tests.support.processes import Service, command, environment, free_port, run, wait_until
+from tests.support.tiers import EXHAUSTIVE
 
 PROMPTS = [[(7 * i + 3 * j * j) % 320 + 5 for j in range(size)] for i, size in enumerate((70, 33, 2))]
 BODY = {
@@ -66,6 +67,7 @@ def test_pipelines_and_replicas_give_the_same_bits(family, layout):
         pytest.param("qwen3_moe", "-tp 2 --enable-expert-parallel", marks=slow),
         pytest.param("deepseek_v3", "-tp 2 -dcp 2 --enable-expert-parallel", marks=slow),
         pytest.param("qwen3_next", "-tp 2", marks=slow),
+        pytest.param("glm_moe_dsa", "-tp 2 -dcp 2 -pp 2", marks=EXHAUSTIVE),
     ],
 )
 def test_split_layers_stay_close(family, layout):

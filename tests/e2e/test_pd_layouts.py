@@ -41,6 +41,7 @@ def test_windows_states_and_stages_keep_every_bit(family, connector, prefill_fla
     [
         ("kimi_k3", "mooncake", ["-pp", 2], ["-tp", 2, "-dcp", 2]),
         ("qwen3_5", "shm", ["-tp", 2], ["-pp", 2]),
+        pytest.param("glm_moe_dsa", "shm", ["-pp", 2], ["-tp", 2, "-dcp", 2], marks=EXHAUSTIVE),
         pytest.param("deepseek_v4", "mooncake", ["-pp", 2], ["-tp", 2], marks=EXHAUSTIVE),
     ],
 )

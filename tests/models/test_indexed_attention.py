@@ -46,13 +46,14 @@ def test_ranks_that_split_the_cache_break_ties_as_one_rank_does(tmp_path, backen
     assert_close(logprobs(folder, backend=backend, tp=tp, dcp=dcp, pp=2), logprobs(folder))
 
 
-def test_an_fp8_checkpoint_has_every_projection_quantized_but_the_head_weights(tmp_path):
+@pytest.mark.parametrize("family", ["deepseek_v32", GLM])
+def test_an_fp8_checkpoint_has_every_projection_quantized_but_the_head_weights(tmp_path, family):
     def encode(name, values):
         codes, scale, dequantized = fp8(values, 128, 128)
         return {name: codes, f"{name}_scale_inv": scale}, dequantized
 
     pattern = r".*((?<!weights)_proj|_mqa|indexer\.(wq_b|wk))\.weight"
-    check(tmp_path, tiny(GLM), BLOCKS, pattern, encode, [{"tp": 2}])
+    check(tmp_path, tiny(family), BLOCKS, pattern, encode, [{"tp": 2}])
 
 
 def test_a_key_in_config_json_says_how_the_indexer_pairs_rotated_features(tmp_path):
