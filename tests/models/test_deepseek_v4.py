@@ -138,6 +138,7 @@ def test_a_copy_without_routed_scaling_factor_takes_that_of_flash_or_pro(hidden_
         {"compress_ratios": [0, 4, 16], "layer_types": None},
         {"compress_ratios": [0, 4], "layer_types": None},
         {"o_groups": 3},
+        {"scoring_func": "softmax"},  # `transformers` would renormalize it, and DeepSeek's code would not
         {"index_head_dim": 4},
         {"use_index_cache": True},
         {"n_shared_experts": 2},

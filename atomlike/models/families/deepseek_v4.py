@@ -142,7 +142,7 @@ def _feed_forwards(config: ConfigFields) -> list[MoESpec]:
     scored = moe(
         config,
         activation=activation,
-        scoring_func=config.one_of("scoring_func", "sqrtsoftplus", "softmax", "sigmoid"),
+        scoring_func=config.one_of("scoring_func", "sqrtsoftplus", "sigmoid"),
         routed_scaling_factor=config.number("routed_scaling_factor", default_scale),
         correction_bias=True,
         shared_experts=MLPSpec(
