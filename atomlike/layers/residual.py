@@ -55,6 +55,10 @@ class ResidualStream:
             return self.ops.add(deferred[0], residual, self.residual_scale)
         return self.ops.add(residual, residual, scale=0.0)  # this only converts it
 
+    def final_state(self, normalized: Tensor) -> Tensor:
+        """What an MTP layer reads, once the final norm has given `normalized`."""
+        return normalized
+
     def keep_rows(self, indices: Tensor | None) -> None:
         """Reduces every tensor to these rows. None keeps all rows."""
         self.tensors = [self.ops.take(tensor, indices) for tensor in self.tensors]
@@ -101,6 +105,9 @@ class HyperConnectedStream(ResidualStream):
     def running_sum(self) -> Tensor:
         """The streams as they stand. After the final norm has read them, this costs nothing."""
         return self.tensors[0] if len(self.tensors) == 1 else self._mix(self._last_read)[1]
+
+    def final_state(self, normalized: Tensor) -> Tensor:
+        return self.running_sum()
 
     def _mix(self, pre_norm: PreNorm) -> tuple[Tensor, Tensor, Tensor | None]:
         assert pre_norm.connection is not None

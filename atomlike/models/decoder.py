@@ -1,7 +1,7 @@
 """The one decoder, which runs every model: one rank's share of one pipeline stage's layers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -64,7 +64,7 @@ class Decoder:
     weight_formats: Mapping[str, Sequence[str]]  # of each of those, before a back end packed it
     bytes_by_use: Mapping[WeightUse, int]
     # This stage's taps, by the layer whose output they read. -1 stands for the embedding, and the index
-    # after the last layer's for the final norm.
+    # after the last layer's for the stream's `final_state`.
     taps: Mapping[int, Sequence[Tap]] = field(default_factory=dict)
     receives_features: bool = False  # whether an earlier stage has taps
 
@@ -91,10 +91,7 @@ class Decoder:
 
     def empty_inputs(self, ops: Ops, num_tokens: int) -> list[Tensor]:
         """Allocates `stage_inputs` for so many tokens."""
-        return [
-            ops.empty(num_tokens, *each.shape, dtype=getattr(torch, each.dtype) if each.dtype else None)
-            for each in self.stage_inputs
-        ]
+        return empty_tensors(ops, self.stage_inputs, num_tokens)
 
     def cache_parts(self, block_size: int, kv_dtype: str) -> list[CachePart]:
         return [part for layer in self.layers for part in layer.mixer.cache_parts(block_size, kv_dtype)]
@@ -115,6 +112,7 @@ class Decoder:
         caches: Caches,
         intermediate_tensors: Sequence[Tensor] = (),
         mixer_input: Tensor | None = None,
+        shared: dict[str, Tensor] | None = None,
     ) -> Sequence[Tensor]:
         """Runs this stage on the T tokens of `batch`.
 
@@ -122,19 +120,21 @@ class Decoder:
         be empty. Any other returns the next stage's `intermediate_tensors`, which its `stage_inputs`
         describe. Once a tap has been passed, the result ends with the features of all T tokens.
 
-        `mixer_input` is given to the first layer's mixer in place of the normalized residual.
+        `mixer_input` is given to the first layer's mixer in place of the normalized residual. `shared`
+        serves as `ForwardContext.shared`, so that a drafter can pass what is in it from one pass to the next.
         """
         spec, tp_group, tensors = self.spec, self.tp_group, list(intermediate_tensors)
         features = tensors.pop() if self.receives_features else None
-        shared = {each.name: tensors.pop() for each in reversed(self._shared_inputs)}
+        shared = {} if shared is None else shared
+        shared |= {each.name: tensors.pop() for each in reversed(self._shared_inputs)}
         stream_type = _stream_type(spec)
         if self.embed_tokens is not None:
             x = ops.embed(  # [T, hidden_size]
                 batch.input_ids, self.embed_tokens, self.vocab_start, spec.embedding_scale, stream_type.dtype
             )
             tensors = [ops.all_reduce(x, tp_group)]
-        stream, ctx = stream_type(ops, tensors, spec.residual_scale), self.context(ops, batch, caches)
-        ctx.shared.update(shared)
+        stream = stream_type(ops, tensors, spec.residual_scale)
+        ctx = replace(self.context(ops, batch, caches), shared=shared)
         for tap in self.taps.get(-1, ()):
             features = tap(ops, stream.running_sum(), features)
         last = self.layer_range[-1]
@@ -158,7 +158,7 @@ class Decoder:
         if self.final_norm is not None:
             x = stream.read(self.final_norm)
             for tap in self.taps.get(last + 1, ()):
-                features = tap(ops, x, features)
+                features = tap(ops, stream.final_state(x), features)
             outputs = [x if drops_early else ops.take(x, batch.logits_indices)]
         return outputs if features is None else [*outputs, features]
 
@@ -175,3 +175,10 @@ def _stream_type(spec: ModelSpec) -> type[ResidualStream]:
     if spec.hyper_connections:
         return HyperConnectedStream
     return AttentionResidualStream if spec.attn_res_block_size else ResidualStream
+
+
+def empty_tensors(ops: Ops, described: Sequence[StageTensor], num_tokens: int) -> list[Tensor]:
+    return [
+        ops.empty(num_tokens, *each.shape, dtype=getattr(torch, each.dtype) if each.dtype else None)
+        for each in described
+    ]

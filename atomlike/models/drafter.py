@@ -2,20 +2,25 @@
 
 The target's taps give `features` for each token. `write_context` turns them into the drafter's cache entry
 at that token's position, which takes no attention and no MLP. Only the rows that draft run whole layers.
-Unless a shape is given, a tensor is [T, hidden_size], where T is the number of rows.
+Unless a shape is given, a tensor is [T, hidden_size], where T is the number of rows. Features have the
+width `DrafterSpec.feature_size`.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from atomlike.layers.attention import Attention
+from atomlike.layers.compressed_attention import CompressedAttention
 from atomlike.layers.context import Caches
+from atomlike.layers.indexed_attention import IndexedAttention
 from atomlike.layers.latent_attention import LatentAttention
 from atomlike.layers.linear import LinearLayer, RMSNormLayer
+from atomlike.layers.residual import HyperConnectedStream
 from atomlike.models.decoder import Decoder
 from atomlike.models.drafter_spec import DrafterSpec
 from atomlike.ops.batch import ForwardBatch
@@ -42,7 +47,7 @@ class Drafter(ABC):
         """Stores the cache entries of the target's rows. `next_ids` is [T]: the token after each row."""
         ctx, x = self.decoder.context(ops, batch, caches), self._context_input(ops, features, next_ids)
         for layer in self.decoder.layers:
-            assert isinstance(layer.mixer, Attention | LatentAttention)
+            assert isinstance(layer.mixer, Attention | LatentAttention | CompressedAttention)
             layer.mixer.write_cache(ctx, x)
 
     @abstractmethod
@@ -57,18 +62,32 @@ class Drafter(ABC):
 class AutoregressiveDrafter(Drafter):
     """It has one layer, whose row reads a token's features and the token after it, and drafts the next."""
 
-    def draft(self, ops: Ops, batch: ForwardBatch, caches: Caches, features: Tensor) -> Sequence[Tensor]:
-        """Returns float32 logits, [T, draft vocabulary], and the features for the next pass."""
-        x, residual = self._layer_inputs(ops, features, batch.input_ids)
-        hidden, features = self.decoder.forward(ops, batch, caches, [residual], mixer_input=x)
-        return self.decoder.logits(ops, hidden), features
+    def draft(
+        self, ops: Ops, batch: ForwardBatch, caches: Caches, features: Tensor, reused: Sequence[Tensor] = ()
+    ) -> Sequence[Tensor]:
+        """Returns float32 logits, [T, draft vocabulary], and the features for the next pass.
+
+        A first pass then also returns the tensors of `spec.reused`, which later ones are given as `reused`.
+        """
+        x, *residual = self._layer_inputs(ops, features, batch.input_ids)
+        shared = {each.name: tensor for each, tensor in zip(self.spec.reused, reused, strict=False)}
+        decoder = self._without_indexer if reused else self.decoder
+        hidden, features = decoder.forward(ops, batch, caches, residual, mixer_input=x, shared=shared)
+        made = [] if reused else [shared[each.name] for each in self.spec.reused]
+        return decoder.logits(ops, hidden), features, *made
+
+    @cached_property
+    def _without_indexer(self) -> Decoder:
+        [layer] = self.decoder.layers
+        assert isinstance(layer.mixer, IndexedAttention)
+        return replace(self.decoder, layers=[replace(layer, mixer=replace(layer.mixer, indexer=None))])
 
     def _context_input(self, ops: Ops, features: Tensor, next_ids: Tensor) -> Tensor:
         return self._layer_inputs(ops, features, next_ids)[0]
 
     @abstractmethod
-    def _layer_inputs(self, ops: Ops, features: Tensor, next_ids: Tensor) -> tuple[Tensor, Tensor]:
-        """The input of the layer's attention, and the residual that its output is added to."""
+    def _layer_inputs(self, ops: Ops, features: Tensor, next_ids: Tensor) -> Sequence[Tensor]:
+        """The input of the layer's attention, followed by the tensors of the residual stream."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,15 +95,34 @@ class MTP(AutoregressiveDrafter):
     embedding_norm: RMSNormLayer
     projection: LinearLayer  # 2 * hidden_size -> hidden_size
 
-    def _layer_inputs(self, ops: Ops, features: Tensor, next_ids: Tensor) -> tuple[Tensor, Tensor]:
+    def _layer_inputs(self, ops: Ops, features: Tensor, next_ids: Tensor) -> Sequence[Tensor]:
         embedded = self.embedding_norm(ops, self._embed(ops, next_ids))
         x = self.projection(ops, _side_by_side(ops, embedded, self.hidden_norm(ops, features)))
         return self.decoder.layers[0].input_norm.norm(ops, x), x
 
 
 @dataclass(frozen=True, kw_only=True)
+class MultiStreamMTP(AutoregressiveDrafter):
+    """DeepSeek-V4's. Its features are the residual streams, and it adds the embedding to each of them."""
+
+    embedding_norm: RMSNormLayer
+    embedding_projection: LinearLayer
+    stream_projection: LinearLayer
+
+    def _layer_inputs(self, ops: Ops, features: Tensor, next_ids: Tensor) -> Sequence[Tensor]:
+        embedded = self.embedding_projection(ops, self.embedding_norm(ops, self._embed(ops, next_ids)))
+        size, total = embedded.shape[1], ops.empty(*features.shape)
+        normalized = self.hidden_norm(ops, features.unflatten(1, (-1, size)))  # [T, streams, hidden_size]
+        # The streams are not stacked into one matmul, because a recorded call has one row for each token.
+        for x, out in zip(normalized.unbind(1), total.split(size, 1), strict=True):
+            ops.add(self.stream_projection(ops, x), embedded, out=out)
+        stream = HyperConnectedStream(ops, [total], residual_scale=1.0)
+        return stream.read(self.decoder.layers[0].input_norm), *stream.tensors
+
+
+@dataclass(frozen=True, kw_only=True)
 class Eagle3(AutoregressiveDrafter):
-    def _layer_inputs(self, ops: Ops, features: Tensor, next_ids: Tensor) -> tuple[Tensor, Tensor]:
+    def _layer_inputs(self, ops: Ops, features: Tensor, next_ids: Tensor) -> Sequence[Tensor]:
         embedded = self.decoder.layers[0].input_norm.norm(ops, self._embed(ops, next_ids))
         normalized = self.hidden_norm(ops, features)
         x = _side_by_side(ops, embedded, normalized)  # [T, 2 * hidden_size]

@@ -18,7 +18,8 @@ from atomlike.models.families.common import attentions, mlp, model
 from atomlike.models.families.deepseek import rotated_latent_attention
 from atomlike.models.registry import read_spec, text_config
 from atomlike.models.shard import check_layout
-from atomlike.models.spec import AttentionSpec, LatentAttentionSpec, MixerSpec, ModelSpec
+from atomlike.models.spec import AttentionSpec, LatentAttentionSpec, LayerSpec, MixerSpec, ModelSpec
+from atomlike.models.stage_tensors import SharesTensors, StageTensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,8 @@ class DrafterNames:
 
     layer: str = "model.layers.{}"  # with a place for its index within the drafter
     projection: str = "fc"  # of the taps or, in MTP, of the embedding and the hidden state
+    embedding_projection: str = ""  # if the embedding has one of its own
+    post_mixer_norm: str = "post_attention_layernorm"  # below the layer
     hidden_norm: str = "hidden_norm"
     embedding_norm: str = ""
     final_norm: str = "model.norm"
@@ -45,11 +48,17 @@ class DrafterSpec:
     # For MTP and EAGLE3.
     norm_output: bool = True  # whether a later pass reads the one before it after its final norm
     norm_before_residual: bool = False
+    reused: tuple[StageTensor, ...] = ()  # what later passes take from the first, instead of computing it
     # For DSpark.
     mask_token_id: int = 0
     markov_rank: int = 0
     has_confidence_head: bool = False  # and whether it is wanted
     confidence_with_markov: bool = False
+
+    @property
+    def feature_size(self) -> int:
+        streams = self.decoder.hyper_connections
+        return self.decoder.hidden_size * (streams.num_streams if streams else 1)
 
 
 def read_drafter(
@@ -63,6 +72,10 @@ def read_drafter(
         fields = ConfigFields(text_config(target_json if draft_json is None else draft_json))
         if config.method == "mtp":
             drafter = _mtp(fields, target)
+        elif target.hyper_connections:
+            raise ConfigError(
+                f"{target.architecture} has several residual streams, which only its MTP layer reads"
+            )
         elif config.method == "eagle3":
             drafter = _eagle3(fields, target)
         else:
@@ -101,35 +114,62 @@ def _mtp(fields: ConfigFields, target: ModelSpec) -> DrafterSpec:
     spec = read_spec(fields.values)
     _check_sizes(fields, target)
     if spec.mtp_layout is None:
-        fields.refuse(
-            "architectures", "DeepSeek-V3, GLM-4-MoE, Qwen3-Next and Qwen3.5, which have MTP layers"
-        )
+        families = "DeepSeek-V3 to V4, GLM-4-MoE, GLM-5, MiMo-V2, Qwen3-Next and Qwen3.5"
+        fields.refuse("architectures", f"{families}, whose published checkpoints have MTP layers")
+    if spec.hyper_connections != target.hyper_connections:
+        fields.refuse("architectures|hc_mult", "a model that has the target's residual streams")
     fields.size("num_nextn_predict_layers|mtp_num_hidden_layers", 1)
     fields.one_of("mtp_use_dedicated_embeddings", False)
-    prefix = f"model.layers.{len(spec.layers)}"
-    names = {
-        "after_layers": DrafterNames(
-            layer=prefix,
-            projection=f"{prefix}.eh_proj",
-            hidden_norm=f"{prefix}.hnorm",
-            embedding_norm=f"{prefix}.enorm",
-            final_norm=f"{prefix}.shared_head.norm",
-        ),
-        "mtp": DrafterNames(
-            layer="mtp.layers.0",
-            projection="mtp.fc",
-            hidden_norm="mtp.pre_fc_norm_hidden",
-            embedding_norm="mtp.pre_fc_norm_embedding",
-            final_norm="mtp.norm",
-        ),
-    }[spec.mtp_layout]
+    layer, depth = spec.mtp_layer or _like_the_last_layer(fields, spec), len(target.layers)
+    reused: tuple[StageTensor, ...] = ()
+    if isinstance(layer.mixer, SharesTensors) and fields.flag("index_share_for_mtp_iteration"):
+        reused = layer.mixer.shared_writes
+    # Xiaomi's own code in SGLang gives MiMo's layer the residual before the final norm.
+    after_norm = spec.mtp_layout != "model.mtp"
+    return DrafterSpec(
+        method="mtp",
+        decoder=replace(spec, layers=(layer,)),
+        taps=(depth if after_norm else depth - 1,),
+        names=_mtp_names(spec),
+        norm_output=after_norm,
+        reused=reused,
+    )
+
+
+def _like_the_last_layer(fields: ConfigFields, spec: ModelSpec) -> LayerSpec:
     mixers = [
         each.mixer for each in spec.layers if isinstance(each.mixer, AttentionSpec | LatentAttentionSpec)
     ]
     if not mixers:
         fields.refuse("layer_types", "at least one layer of full attention, which the MTP layer is like")
-    decoder = replace(spec, layers=(replace(spec.layers[-1], mixer=mixers[-1]),))
-    return DrafterSpec(method="mtp", decoder=decoder, taps=(len(target.layers),), names=names)
+    return replace(spec.layers[-1], mixer=mixers[-1])
+
+
+def _mtp_names(spec: ModelSpec) -> DrafterNames:
+    def below(layer: str, projection: str, final_norm: str) -> DrafterNames:
+        return DrafterNames(
+            layer=layer,
+            projection=f"{layer}.{projection}",
+            hidden_norm=f"{layer}.hnorm",
+            embedding_norm=f"{layer}.enorm",
+            final_norm=f"{layer}.{final_norm}",
+        )
+
+    match spec.mtp_layout:
+        case "after_layers":
+            return below(f"model.layers.{len(spec.layers)}", "eh_proj", "shared_head.norm")
+        case "mtp.0":
+            return replace(below("mtp.0", "h_proj", "norm"), embedding_projection="mtp.0.e_proj")
+        case "model.mtp":
+            names = below("model.mtp.layers.0", "eh_proj", "final_layernorm")
+            return replace(names, post_mixer_norm="pre_mlp_layernorm")
+    return DrafterNames(
+        layer="mtp.layers.0",
+        projection="mtp.fc",
+        hidden_norm="mtp.pre_fc_norm_hidden",
+        embedding_norm="mtp.pre_fc_norm_embedding",
+        final_norm="mtp.norm",
+    )
 
 
 def _eagle3(fields: ConfigFields, target: ModelSpec) -> DrafterSpec:

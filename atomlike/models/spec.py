@@ -253,6 +253,7 @@ class ModelSpec:
     hyper_connections: HyperConnectionSpec | None = None
     # Parts of tensor names that a checkpoint may use, each with the part that the builders ask for.
     tensor_aliases: tuple[tuple[str, str], ...] = ()
-    # Where a checkpoint has its MTP layer: as one more of `model.layers`, or below `mtp`.
-    mtp_layout: Literal["after_layers", "mtp"] | None = None
+    # Where a checkpoint has its MTP layer: as one more of `model.layers`, or below the module of that name.
+    mtp_layout: Literal["after_layers", "mtp", "mtp.0", "model.mtp"] | None = None
+    mtp_layer: LayerSpec | None = None  # None: it is like the last layer, with the last attention
     has_vision: bool = False  # whether the checkpoint has a vision tower, which is not loaded

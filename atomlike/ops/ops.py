@@ -102,9 +102,14 @@ class Ops:
         return out
 
     def add(
-        self, x: Tensor, residual: Tensor, scale: float = 1.0, dtype: torch.dtype | None = None
+        self,
+        x: Tensor,
+        residual: Tensor,
+        scale: float = 1.0,
+        dtype: torch.dtype | None = None,
+        out: Tensor | None = None,
     ) -> Tensor:
-        out = self.empty(*x.shape, dtype=dtype)
+        out = self.empty(*x.shape, dtype=dtype) if out is None else out
         self.run(calls.Add(x, residual, scale, out))
         return out
 

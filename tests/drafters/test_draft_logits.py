@@ -58,6 +58,12 @@ def test_draft_logits_match_the_oracle_after_chunks_and_rejections(family, kind,
     assert len(drafting) >= 2 and all(each.segments == 1 and not each.launched for each in drafting)
 
 
+def test_later_passes_reuse_a_selection_that_is_not_full():
+    model, settings = random_drafter("glm_moe_dsa", "mtp")
+    rig = RealRig(model, STANDARD_PATH, **settings, **FORCED)
+    assert check_drafts(rig, model, settings, PROMPTS[0][:5], 4, within=2e-4)
+
+
 @pytest.mark.parametrize(
     ("family", "kind"), [("glm4_moe", "mtp"), ("llama", "eagle3"), ("qwen3", "dspark_gqa")]
 )
@@ -96,6 +102,8 @@ def _on_device(device, family, kind):
         pytest.param("llama", "eagle3", marks=EXHAUSTIVE),
         pytest.param("qwen3_next", "mtp", marks=EXHAUSTIVE),
         pytest.param("deepseek_v3", "mtp", marks=EXHAUSTIVE),
+        pytest.param("deepseek_v4", "mtp", marks=EXHAUSTIVE),
+        pytest.param("glm_moe_dsa", "mtp", marks=EXHAUSTIVE),
         pytest.param("qwen3", "dspark_gqa", marks=EXHAUSTIVE),
     ],
 )

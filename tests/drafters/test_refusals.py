@@ -94,6 +94,14 @@ def test_mtp_needs_a_checkpoint_that_has_the_layer(family, overrides, message):
         RealRig(tiny(family), method="mtp", hf_overrides=overrides)
 
 
+def test_only_its_mtp_layer_can_draft_for_a_model_with_several_residual_streams():
+    drafter = tiny_drafter("eagle3", tiny("llama"))
+    with pytest.raises(
+        ConfigError, match=r"^--draft-model: DeepseekV4ForCausalLM has several residual streams"
+    ):
+        RealRig(tiny("deepseek_v4"), method="eagle3", draft_model=drafter)
+
+
 def test_confidence_scheduling_needs_the_head(tmp_path):
     model, settings = altered(tmp_path, "qwen3", "dspark_gqa", {"enable_confidence_head": False})
     with pytest.raises(ConfigError, match="enable_confidence_head is false"):

@@ -19,6 +19,7 @@ from tests.worker.gpu.test_gpu_model_runner import NoReading
 
 GREEDY = {"temperature": 0, "max_tokens": NUM_LEARNED + 8, "logprobs": 2}
 PAIRS = [("kimi_k3", "dspark_mla"), ("qwen3_next", "mtp"), ("qwen3", "eagle3")]
+COMPRESSED = "deepseek_v4", "mtp"
 
 
 @functools.cache
@@ -64,6 +65,38 @@ def test_preempted_sequences_draft_again_and_change_no_bit():
     rig = RealRig(model, {"ATOMLIKE_ENABLE_REPLAYSSM": "1"}, FakeGpu(), num_kv_blocks=26, **settings)
     assert rig.generate(*requests) == wanted
     assert rig.metric(metrics.PREEMPTIONS) and rig.acceptance[0] > 30
+
+
+@pytest.mark.parametrize("overlapped", [False, True])
+def test_unfinished_groups_of_a_compressed_cache_survive_rejections_hits_and_preemption(overlapped):
+    (model, settings), (requests, wanted) = learned_drafter(*COMPRESSED), requests_and_answers(COMPRESSED[0])
+    fake_gpu, limits = FakeGpu() if overlapped else None, {"num_kv_blocks": 48, "max_num_batched_tokens": 13}
+    rig = RealRig(model, fake_gpu=fake_gpu, **limits, **settings)
+    assert rig.generate(*requests) == wanted
+    assert rig.metric(metrics.PREEMPTIONS) and rig.acceptance[0] > 30
+    assert ran_ahead_of_rejected_drafts(rig) == overlapped
+    if not overlapped:  # the positions in a plan are then the real ones
+        rejected = {
+            start + count - back
+            for plan, output in zip(rig.plans, rig.outputs, strict=True)
+            for start, count, lost in zip(
+                plan.start_positions, plan.query_lens, output.num_rejected, strict=False
+            )
+            for back in range(1, lost + 1)
+        }
+        assert {position % 8 for position in rejected} == set(range(8))  # at every place in a group
+    # The next turn of a conversation resumes from blocks that rejected drafts had written to.
+    rig.generate(requests[0])
+    turn = PROMPTS[0] + wanted[0][0][0], GREEDY
+    assert rig.generate(turn) == RealRig(tiny(COMPRESSED[0])).generate(turn)
+    assert rig.answers[max(rig.answers)].cached == 32
+
+
+def test_the_native_loop_keeps_compressed_caches_as_single_steps_do():
+    rigs = [RealRig(tiny(COMPRESSED[0]), multi_step_s=seconds) for seconds in (0, 1e6)]
+    requests = [(prompt, GREEDY | {"logprobs": None}) for prompt in (PROMPTS[0], PROMPTS[1][:2])]
+    assert rigs[0].generate(*requests) == rigs[1].generate(*requests)
+    assert max(output.num_steps for output in rigs[1].outputs) > 8
 
 
 def test_confidence_scheduling_changes_no_bit():

@@ -47,6 +47,19 @@ def test_kimi_k3_with_dspark_from_pp2_to_tp2_dcp2_over_mooncake():
         pd.wait_for_idle(prefill, decode)
 
 
+def test_deepseek_v4_with_mtp_from_pp2_to_tp2_with_other_blocks():
+    """The prompts end inside a group of each compressor, so decode finishes entries from prefill's tails."""
+    model, settings = learned_drafter("deepseek_v4", "mtp")
+    prefill_flags = ["-pp", 2, "--max-num-batched-tokens", 7, *flags(settings)]
+    decode_flags = ["-tp", 2, "--block-size", 2, *flags(settings)]
+    with pd.deployment(model, "shm", prefill_flags, decode_flags, pd.ALL_ON) as (prefill, decode, front):
+        for _ in range(2):  # the second time, decode has some of the entries in its prefix cache
+            assert answers(front) == plain_answers("deepseek_v4")
+        pd.assert_only_decoded(decode)
+        assert acceptance_rate(decode) > 0.4
+        pd.wait_for_idle(prefill, decode)
+
+
 @pytest.mark.parametrize("drafting", ["decode", pytest.param("prefill", marks=EXHAUSTIVE)])
 def test_a_pair_that_disagrees_on_its_drafter_still_answers(drafting):
     model, settings = learned_drafter("qwen3_next", "mtp")

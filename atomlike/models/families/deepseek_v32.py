@@ -35,7 +35,8 @@ def _indexed_model(config: ConfigFields) -> ModelSpec:
     if not mixers[0].has_indexer:
         keys = "indexer_types|index_topk_pattern|index_skip_topk_offset"
         config.refuse(keys, "a first layer that has an indexer of its own")
-    return model(config, mixers, feed_forwards(config), MONO, mtp_layout="after_layers")
+    spec = model(config, mixers, feed_forwards(config), MONO, mtp_layout="after_layers")
+    return replace(spec, mtp_layer=replace(spec.layers[-1], mixer=mixer))  # It has an indexer of its own.
 
 
 def _indexer_types(config: ConfigFields) -> Sequence[str]:

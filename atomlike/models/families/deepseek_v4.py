@@ -11,6 +11,7 @@ from atomlike.models.spec import (
     CompressedAttentionSpec,
     ExpertNames,
     HyperConnectionSpec,
+    LayerSpec,
     MLPSpec,
     ModelSpec,
     MoESpec,
@@ -62,13 +63,16 @@ def deepseek_v4(config: ConfigFields) -> ModelSpec:
         sinkhorn_iterations=config.size("hc_sinkhorn_iters", 20),
         eps=config.number("hc_eps", 1e-6),
     )
+    scored, feed_forwards = _feed_forwards(config)
     spec = model(
         config,
         [compressed_attention(config, layer_type) for layer_type in _layer_types(config)],
-        _feed_forwards(config),
+        feed_forwards,
         MonoConfig(),
         hyper_connections=streams,
         tensor_aliases=tuple(_TENSOR_ALIASES.items()),
+        mtp_layout="mtp.0",
+        mtp_layer=LayerSpec(compressed_attention(config), scored),
     )
     return replace(spec, quantization=_with_expert_dtype(config, spec.quantization))
 
@@ -132,7 +136,8 @@ def _rope(config: ConfigFields, head_dim: int, use: str) -> RopeSpec:
     return rope
 
 
-def _feed_forwards(config: ConfigFields) -> list[MoESpec]:
+def _feed_forwards(config: ConfigFields) -> tuple[MoESpec, list[MoESpec]]:
+    """Returns the experts that scores choose, which the MTP layer has, and each layer's experts."""
     config.one_of("topk_method", "noaux_tc")
     config.one_of("norm_topk_prob", True)
     config.one_of("n_shared_experts", 1)
@@ -157,7 +162,7 @@ def _feed_forwards(config: ConfigFields) -> list[MoESpec]:
     num_hashed = config.size("num_hash_layers", 3, minimum=0)
     default = ["hash_moe" if layer < num_hashed else "moe" for layer in config.layers]
     kinds = config.per_layer("mlp_layer_types", default, "hash_moe", "moe")
-    return [hashed if kind == "hash_moe" else scored for kind in kinds]
+    return scored, [hashed if kind == "hash_moe" else scored for kind in kinds]
 
 
 def _with_expert_dtype(config: ConfigFields, stated: Quantization | None) -> Quantization | None:

@@ -6,7 +6,6 @@ from torch import Tensor
 from atomlike.layers.attention import Attention
 from atomlike.layers.context import Heads, Mixer
 from atomlike.layers.delta import DeltaRule, ShortConv
-from atomlike.layers.latent_attention import LatentAttention
 from atomlike.models.loader.build_compressed_attention import build_compressed_attention
 from atomlike.models.loader.build_latent_attention import build_latent_attention
 from atomlike.models.loader.head_projections import (
@@ -45,9 +44,11 @@ def build_mixer(reader: WeightReader, spec: MixerSpec, layer: int, layer_prefix:
 
 def build_draft_attention(
     reader: WeightReader, spec: MixerSpec, layer: int, layer_prefix: str, in_features: int
-) -> Attention | LatentAttention:
+) -> Mixer:
     """A drafter needs only the keys and values of most tokens, so its query has a matmul of its own."""
     prefix = f"{layer_prefix}.self_attn"
+    if isinstance(spec, CompressedAttentionSpec):
+        return build_compressed_attention(reader, spec, layer, f"{layer_prefix}.attn", query_apart=True)
     if isinstance(spec, LatentAttentionSpec):
         return build_latent_attention(reader, spec, layer, prefix, in_features, query_apart=True)
     assert isinstance(spec, AttentionSpec)

@@ -122,6 +122,8 @@ def make_drafter(
     spec = read_drafter(config, target.config_json, config_json)
     if spec is None:
         return None
+    if tensors is not None and config_json is not None:
+        tensors = without_aliases(tensors, spec.decoder)
     if tensors is not None and spec.method != "mtp":  # Only the files say which of these a checkpoint has.
         is_reduced = spec.decoder.vocab_size < target.spec.vocab_size
         spec = replace(

@@ -13,9 +13,10 @@ from atomlike.config import EngineConfig
 from atomlike.errors import ConfigError
 from atomlike.layers.residual import PreNorm
 from atomlike.models.decoder import Decoder, DecoderLayer, Tap
-from atomlike.models.drafter import MTP, Drafter, DSpark, Eagle3
+from atomlike.models.drafter import MTP, Drafter, DSpark, Eagle3, MultiStreamMTP
 from atomlike.models.drafter_spec import DrafterSpec, blaming_drafter
 from atomlike.models.loader.build_feed_forwards import build_feed_forward
+from atomlike.models.loader.build_hyper_connections import with_connection
 from atomlike.models.loader.build_mixers import build_draft_attention
 from atomlike.models.loader.checkpoint import Checkpoint, DrafterCheckpoint
 from atomlike.models.loader.load import EMBEDDING, LM_HEAD, load_vocabulary, local_vocab_size
@@ -89,6 +90,13 @@ def _drafter(
     }
     if spec.method == "eagle3":
         return Eagle3(**common)
+    if spec.decoder.hyper_connections:
+        return MultiStreamMTP(
+            **common,
+            embedding_norm=reader.norm(names.embedding_norm, size),
+            embedding_projection=reader.linear(reader.open(names.embedding_projection, size, size)),
+            stream_projection=reader.linear(reader.open(names.projection, size, size)),
+        )
     if spec.method == "mtp":
         return MTP(
             **common,
@@ -122,15 +130,18 @@ def _decoder(reader: WeightReader, spec: DrafterSpec, target: Decoder) -> Decode
     layers = []
     for index, layer in enumerate(own.layers):
         prefix, in_features = spec.names.layer.format(index), 2 * size if spec.method == "eagle3" else size
+        input_norm = PreNorm(reader.norm(f"{prefix}.input_layernorm", size))
+        post_mixer_norm = PreNorm(reader.norm(f"{prefix}.{spec.names.post_mixer_norm}", size))
         layers.append(
             DecoderLayer(
-                PreNorm(reader.norm(f"{prefix}.input_layernorm", size)),
+                with_connection(reader, input_norm, f"{prefix}.hc_attn"),
                 build_draft_attention(reader, layer.mixer, depth + index, prefix, in_features),
-                PreNorm(reader.norm(f"{prefix}.post_attention_layernorm", size)),
+                with_connection(reader, post_mixer_norm, f"{prefix}.hc_ffn"),
                 build_feed_forward(reader, layer.feed_forward, prefix),
             )
         )
     lm_head = load_vocabulary(reader, LM_HEAD, own.vocab_size, "dense") if spec.has_head else target.lm_head
+    final_norm = PreNorm(reader.norm(spec.names.final_norm, size))
     return Decoder(
         spec=own,
         tp_group=target.tp_group,
@@ -139,7 +150,7 @@ def _decoder(reader: WeightReader, spec: DrafterSpec, target: Decoder) -> Decode
         rotaries=list(reader.rotaries.values()),
         vocab_start=reader.shard.rank * local_vocab_size(own.vocab_size, reader.shard),
         embed_tokens=None,
-        final_norm=PreNorm(reader.norm(spec.names.final_norm, size)),
+        final_norm=with_connection(reader, final_norm, f"{spec.names.layer}.hc_head", is_head=True),
         lm_head=lm_head,
         weights={},
         weight_formats={},

@@ -14,6 +14,7 @@ from atomlike.worker.gpu.device import Device
 from atomlike.worker.gpu.graphs import CudaGraphs, capture_sizes
 from atomlike.worker.gpu.mixed_graphs import mixed_sizes
 from atomlike.worker.model_runner import ModelRunner
+from atomlike.worker.spec_decode.draft_runner import PaddedPass
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ class StepGraphs:
                 outputs.append(self._mixed_forward(runner.ops, size))
             if drafts := runner.draft_runner:
                 drafts.fill_padding(drafts.graph_sizes[-1])
-                drafts.padded_pass(drafts.graph_sizes[-1], runner.ops)
+                outputs.extend(each(drafts.graph_sizes[-1], runner.ops) for each in drafts.padded_passes)
 
         if runner.config.enforce_eager:
             return 0
@@ -73,12 +74,16 @@ class StepGraphs:
         runner, drafts, needed = self._runner, self._runner.draft_runner, []
         if drafts:
             for size in (1, drafts.graph_sizes[-1]):
-                needed += record(runner.ops, partial(drafts.padded_pass, size)).calls
+                needed += drafts.pass_calls(size)
         # Every rank of a pipeline takes part in this check, although only the last stage has the drafter.
         if runner.config.has_drafter and self._can_capture(needed, "graphs for drafts") and drafts:
             needed.clear()  # These calls hold activations.
-            forward = partial(drafts.padded_pass, ops=runner.ops)
-            drafts.replay = CudaGraphs(self._device, drafts.graph_sizes, forward, drafts.fill_padding).replay
+
+            def captured(padded_pass: PaddedPass) -> CudaGraphs:
+                sizes, pad = drafts.graph_sizes, drafts.fill_padding
+                return CudaGraphs(self._device, sizes, lambda size: padded_pass(size, runner.ops), pad)
+
+            drafts.replays = [captured(each).replay for each in drafts.padded_passes]
 
     def _can_capture(self, needed: Sequence[calls.Call], what: str) -> bool:
         """All ranks call this together, and get the same answer."""
@@ -111,4 +116,4 @@ class StepGraphs:
     def drop(self) -> None:
         self.decode = self.mixed = self._mono = self._none
         if self._runner.draft_runner:
-            self._runner.draft_runner.replay = None
+            self._runner.draft_runner.replays = []

@@ -16,7 +16,7 @@ from atomlike.mono.program import Program, bucket
 from atomlike.ops.ops import Ops
 from atomlike.worker.input_batch import InputBatch, ToDevice
 from atomlike.worker.mono_runner import MonoRunner
-from atomlike.worker.spec_decode.draft_runner import Anchors, DraftRunner
+from atomlike.worker.spec_decode.draft_runner import Anchors, DraftRunner, PaddedPass
 
 
 class BlockDraftRunner(DraftRunner):
@@ -38,7 +38,7 @@ class BlockDraftRunner(DraftRunner):
         self, anchors: Anchors, features: Tensor, count: int, mono: MonoRunner | None
     ) -> tuple[Tensor, Tensor | None]:
         num_seqs, width = len(anchors.positions), self._rows_per_sequence
-        batch = self._fill_pass(anchors, 1, padded=bool(mono or self.replay))
+        batch = self._fill_pass(anchors, 1, padded=bool(mono or self.replays))
         input_ids = self._inputs.input_ids[: num_seqs * width].view(num_seqs, width)
         input_ids.fill_(self._drafter.spec.mask_token_id)
         input_ids[:, 0] = self._anchor_ids[:num_seqs] = anchors.token_ids
@@ -46,8 +46,8 @@ class BlockDraftRunner(DraftRunner):
             block, pick = self._draft_programs(mono, bucket(num_seqs))
             block.run(num_seqs * width)
             picked: Sequence[Tensor] = pick.run(num_seqs)
-        elif self.replay:
-            picked = self.replay(bucket(num_seqs), num_seqs)
+        elif self.replays:
+            picked = self.replays[0](bucket(num_seqs), num_seqs)
         else:
             picked = self._pick(num_seqs, self._drafter.block(self._ops, batch(), self._caches), self._ops)
         confidences = torch.cat(tuple(picked[width:]), dim=1).sigmoid() if picked[width:] else None
@@ -57,7 +57,11 @@ class BlockDraftRunner(DraftRunner):
         block = mono.recorded(("block", num_seqs), partial(self._padded_block, num_seqs))
         return block, mono.recorded(("pick", num_seqs), partial(self._pick, num_seqs, block.outputs))
 
-    def padded_pass(self, num_seqs: int, ops: Ops) -> Sequence[Tensor]:
+    @property
+    def padded_passes(self) -> Sequence[PaddedPass]:
+        return [self._padded_pass]
+
+    def _padded_pass(self, num_seqs: int, ops: Ops) -> Sequence[Tensor]:
         return self._pick(num_seqs, self._padded_block(num_seqs, ops), ops)
 
     def _padded_block(self, num_seqs: int, ops: Ops) -> Sequence[Tensor]:

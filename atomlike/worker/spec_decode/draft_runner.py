@@ -28,6 +28,10 @@ from atomlike.worker.mono_runner import MonoRunner
 from atomlike.worker.sampler import NUM_SAMPLE_SETTINGS
 from atomlike.worker.sampler_output import SamplerOutput
 
+# Runs every op of one pass for so many sequences, on whatever the inputs hold.
+# Each result has a row for each sequence.
+PaddedPass = Callable[[int, Ops], Sequence[Tensor]]
+
 
 @dataclass(frozen=True)
 class Anchors:
@@ -59,11 +63,12 @@ class DraftRunner(ABC):
         # The settings of greedy sampling. A draft is the drafter's likeliest token, at any temperature.
         self._greedy = torch.zeros(self._max_num_seqs, NUM_SAMPLE_SETTINGS, device=ops.device)
         self.graph_sizes = [1 << power for power in range(self._max_num_seqs.bit_length())]
-        # If `padded_pass` has been captured, this replays it for a bucket and returns that many first rows.
-        self.replay: Callable[[int, int], Sequence[Tensor]] | None = None
+        # If `padded_passes` have been captured, each of these replays one for a bucket, and returns that
+        # many first rows.
+        self.replays: list[Callable[[int, int], Sequence[Tensor]]] = []
 
     def run(self, plan: Plan, features: Tensor, output: SamplerOutput, mono: MonoRunner | None) -> None:
-        """`features` is [T, hidden_size], from the step that gave `output`. The drafts are added to that."""
+        """`features` is [T, feature_size], from the step that gave `output`. The drafts are added to that."""
         num_tokens = plan.num_tokens
         self._fill_next_ids(plan, output)
         if mono and output.mono:
@@ -89,19 +94,22 @@ class DraftRunner(ABC):
 
     def example_calls(self) -> list[Call]:
         """The calls of a step in which one sequence drafts. None of them is run."""
-        features = self._ops.empty(1, self._drafter.decoder.spec.hidden_size)
-        return (
-            self.context_calls(features, self._next_ids[:1])
-            + record(self._ops, partial(self.padded_pass, 1)).calls
-        )
+        features = self._ops.empty(1, self._drafter.spec.feature_size)
+        return self.context_calls(features, self._next_ids[:1]) + self.pass_calls(1)
+
+    def pass_calls(self, num_seqs: int) -> list[Call]:
+        return [
+            call for each in self.padded_passes for call in record(self._ops, partial(each, num_seqs)).calls
+        ]
 
     def fill_padding(self, num_seqs: int) -> None:
-        """Writes inputs for `padded_pass` with which it changes no cache."""
+        """Writes inputs for `padded_passes` with which they change no cache."""
         self._inputs.fill_padding(self._padded_rows(num_seqs))
 
+    @property
     @abstractmethod
-    def padded_pass(self, num_seqs: int, ops: Ops) -> Sequence[Tensor]:
-        """Every op of one pass, on whatever the inputs hold. Each result has a row for each sequence."""
+    def padded_passes(self) -> Sequence[PaddedPass]:
+        """One for each kind of pass."""
 
     @abstractmethod
     def _draft(

@@ -9,7 +9,7 @@ class Eagle3(Drafter):
     def features(self, states):
         return self.project("fc", self.joined_taps(states))
 
-    def run(self, token_ids, features, positions, visible):
+    def run(self, token_ids, features, positions, visible, anchor=None):
         """Each row's logits, and the features that it gives to the next pass."""
         assert self.c["num_hidden_layers"] == 1
         layer = "midlayer" if "midlayer.hidden_norm.weight" in self.tensors else "layers.0"

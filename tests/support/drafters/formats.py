@@ -18,7 +18,16 @@ KINDS = (
     "dspark_gqa",
     "dspark_sglang",
 )
-MTP_FAMILIES = ("deepseek_v3", "glm4_moe", "qwen3_next", "qwen3_5", "qwen3_5_moe")
+MTP_FAMILIES = (
+    "deepseek_v3",
+    "deepseek_v32",
+    "deepseek_v4",
+    "glm4_moe",
+    "glm_moe_dsa",
+    "qwen3_next",
+    "qwen3_5",
+    "qwen3_5_moe",
+)
 DRAFT_VOCAB_SIZE = 203
 
 _LAYER = {
@@ -279,28 +288,36 @@ def _mla_shapes(c, width):
 
 def _with_mtp(target):
     config, tensors = store.read_config(target), store.read_tensors(target)
-    hidden, depth = config["hidden_size"], config["num_hidden_layers"]
+    hidden, depth, family = config["hidden_size"], config["num_hidden_layers"], config["model_type"]
     vector, projection = (hidden,), (hidden, 2 * hidden)
-    qwen = config["model_type"].startswith("qwen")
+    qwen, source = family.startswith("qwen"), f"model.layers.{depth - 1}."
     if qwen:
-        prefix, like = "mtp.layers.0.", config["layer_types"].index("full_attention")
+        prefix, source = "mtp.layers.0.", f"model.layers.{config['layer_types'].index('full_attention')}."
         shapes = _weights(
             "mtp.", pre_fc_norm_embedding=vector, pre_fc_norm_hidden=vector, fc=projection, norm=vector
         )
-        if config["model_type"] != "qwen3_next":  # whose config does not mention its MTP layer
+        if family != "qwen3_next":  # whose config does not mention its MTP layer
             config |= {"mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": False}
+    elif family == "deepseek_v4":
+        prefix, source, square = "mtp.0.", f"layers.{depth - 1}.", (hidden, hidden)
+        shapes = _weights(prefix, enorm=vector, hnorm=vector, e_proj=square, h_proj=square, norm=vector)
+        shapes |= {prefix + name: each.shape for name, each in tensors.items() if name.startswith("hc_head")}
     else:
-        prefix, like = f"model.layers.{depth}.", depth - 1
+        prefix = f"model.layers.{depth}."
         shapes = _weights(prefix, enorm=vector, hnorm=vector, eh_proj=projection)
         shapes |= _weights(f"{prefix}shared_head.", norm=vector)
         embedding, head = store.embedding_and_head(tensors)
         tensors |= {f"{prefix}embed_tokens.weight": embedding, f"{prefix}shared_head.head.weight": head}
         config["num_nextn_predict_layers"] = 1
-    source, generator = f"model.layers.{like}.", torch.Generator().manual_seed(1)
+    if family == "glm_moe_dsa":  # as in GLM-5.2, whose last layer has no indexer
+        source, config["index_share_for_mtp_iteration"] = "model.layers.1.", True
     for name in sorted(tensors):
-        if name.startswith(source):
+        if name.startswith(source) and "compressor" not in name:
             shapes[prefix + name.removeprefix(source)] = tensors[name].shape
-    centre = 0.0 if qwen else 1.0  # Qwen's norms add the 1 themselves
+    centre, generator = (
+        0.0 if qwen else 1.0,
+        torch.Generator().manual_seed(1),
+    )  # Qwen's norms add the 1 themselves
     return config, tensors | {name: _random(name, shape, generator, centre) for name, shape in shapes.items()}
 
 

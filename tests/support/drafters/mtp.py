@@ -21,7 +21,7 @@ _OUTSIDE_THE_BLOCK = {
 
 def mtp_tensors(config, tensors):
     """Those of a checkpoint's tensors that only its MTP layer has."""
-    own = ("mtp.", f"model.layers.{config['num_hidden_layers']}.")
+    own = ("mtp.", "model.mtp.", f"model.layers.{config['num_hidden_layers']}.")
     copies = ("embed_tokens.weight", "shared_head.head.weight")
     return {
         name: each for name, each in tensors.items() if name.startswith(own) and not name.endswith(copies)
@@ -46,7 +46,7 @@ class Mtp:
     def features(self, states):
         return states.final
 
-    def run(self, token_ids, features, positions, visible):
+    def run(self, token_ids, features, positions, visible, anchor=None):
         """Each row's logits, and the features that it gives to the next pass."""
         tokens = self.model.embed_tokens(token_ids[None])
         inputs = {
@@ -67,11 +67,14 @@ class Mtp:
             name = re.sub(r"^(mtp\.|model\.)(layers\.\d+\.)?", "", published)
             outside = _OUTSIDE_THE_BLOCK.get(name.removesuffix(".weight"))
             named[f"{outside}.weight" if outside else f"mtp_block.{name}"] = tensor
-        experts = "mtp_block.mlp.experts"
-        if count := sum(name.startswith(f"{experts}.") for name in named) // 3:
-            gate, up, down = (
-                torch.stack([named.pop(f"{experts}.{expert}.{part}_proj.weight") for expert in range(count)])
-                for part in ("gate", "up", "down")
-            )
-            named |= {f"{experts}.gate_up_proj": torch.cat((gate, up), 1), f"{experts}.down_proj": down}
-        return named
+        return with_stacked_experts(named, "mtp_block.mlp.experts")
+
+
+def with_stacked_experts(named, experts):
+    if count := sum(name.startswith(f"{experts}.") for name in named) // 3:
+        gate, up, down = (
+            torch.stack([named.pop(f"{experts}.{expert}.{part}_proj.weight") for expert in range(count)])
+            for part in ("gate", "up", "down")
+        )
+        named |= {f"{experts}.gate_up_proj": torch.cat((gate, up), 1), f"{experts}.down_proj": down}
+    return named

@@ -9,9 +9,15 @@ from tests.support.drafters import store
 from tests.support.drafters.dspark import DSpark
 from tests.support.drafters.eagle3 import Eagle3
 from tests.support.drafters.mtp import Mtp
+from tests.support.drafters.mtp_by_formula import BY_MODEL_TYPE
 from tests.support.drafters.target import target_states
 
-METHODS = {"mtp": Mtp, "eagle3": Eagle3, "dspark": DSpark}
+
+def _mtp(target, config, tensors):
+    return BY_MODEL_TYPE.get(config["model_type"], Mtp)(target, config, tensors)
+
+
+METHODS = {"mtp": _mtp, "eagle3": Eagle3, "dspark": DSpark}
 
 
 class Drafts(NamedTuple):
@@ -35,11 +41,11 @@ def _model(method, target, folder):
 
 def _chain(model, token_ids, features, num_drafts):
     """The row at position t has token t and the features of t - 1, so position 0 has none."""
-    rows, drafts = [], []
+    rows, drafts, anchor = [], [], len(features) - 1
     for _ in range(num_drafts):
         positions = torch.arange(1, len(features) + 1)
         causal = positions <= positions[:, None]
-        logits, outputs = model.run(torch.tensor(token_ids[1:] + drafts), features, positions, causal)
+        logits, outputs = model.run(torch.tensor(token_ids[1:] + drafts), features, positions, causal, anchor)
         features = torch.cat((features, outputs[-1:]))
         rows.append(logits[-1])
         drafts.append(int(model.vocabulary[logits[-1].argmax()]))

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import written_once
@@ -36,7 +37,7 @@ def embedding_and_head(tensors):
 def cached(name, inputs, make, copy_of=None):
     """The folder for `make() -> (config, tensors)`, which runs only if `inputs` or this package is new.
 
-    Weights are saved as bfloat16. `copy_of` is a folder to take the other files from, such as a tokenizer.
+    New weights are saved as bfloat16. `copy_of` is a folder to take the rest from, such as a tokenizer.
     """
     code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 
@@ -49,8 +50,10 @@ def cached(name, inputs, make, copy_of=None):
 
 
 def _write(folder, config, tensors):
+    copied = folder / "model.safetensors"
+    dtypes = {name: each.dtype for name, each in load_file(copied).items()} if copied.exists() else {}
     stored = {
-        name: tensor.detach().bfloat16() if tensor.is_floating_point() else tensor
+        name: tensor.detach().to(dtypes.get(name, torch.bfloat16)) if tensor.is_floating_point() else tensor
         for name, tensor in tensors.items()
     }
     save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})

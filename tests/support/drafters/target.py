@@ -10,7 +10,7 @@ from tests.support.drafters import store
 
 
 class States(NamedTuple):
-    """All are float32 [tokens, hidden]."""
+    """All are float32 [tokens, hidden], except that DeepSeek-V4's residuals are [tokens, streams, hidden]."""
 
     residuals: list  # entering each layer, and then leaving the last
     mixes: list  # what is read at those places, which differs only under attention residuals
@@ -36,7 +36,7 @@ def target_states(folder, token_ids):
     decoder, residuals = hf_model(folder).get_decoder(), []
     hooks = [
         module.register_forward_pre_hook(lambda _, inputs: residuals.append(inputs[0][0]))
-        for module in (*decoder.layers, decoder.norm)
+        for module in (*decoder.layers, getattr(decoder, "hc_head", decoder.norm))
     ]
     try:
         final = decoder(torch.tensor([token_ids]), use_cache=False).last_hidden_state[0]
