@@ -8,11 +8,21 @@ import json
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from atomlike.errors import ConfigError
+from atomlike.other_formats import (
+    ADAPTER_CONFIG,
+    GGUF,
+    OtherFormatError,
+    gguf_base_model,
+    gguf_repository,
+    is_gguf,
+    refuse_other_formats,
+)
 
 if TYPE_CHECKING:
     from huggingface_hub import ModelInfo
@@ -40,17 +50,21 @@ _ESSENTIAL_FILES = [
 ]
 _ANSWER_LIMIT_S = 10
 
+# What a model's files will be used for. Files of another format are refused only if this is missing.
+Needs = Literal["tokenizer", "config", "weights"]
+
 logger = logging.getLogger(__name__)
 
 
-def resolve(model: str, revision: str | None = None) -> str | None:
+def resolve(model: str, revision: str | None = None, needs: Needs = "config") -> str | None:
     """Returns the commit that `revision` names now, or None for a folder. The default is the main branch.
 
     This also completes the cached copy of the commit's small files. Without the hub, it goes by the cache.
     """
     if _folder(model) is None:
         with _explained(model, revision):
-            return _current_snapshot(model, revision or "main").name
+            return _current_snapshot(model, revision or "main", needs).name
+    check_folder(model, needs)
     if revision is not None:
         raise ConfigError(f"a revision needs a hub id, but {model!r} is a folder")
     return None
@@ -67,12 +81,36 @@ def locate(model: str, revision: str | None = None, *, weights: bool = False) ->
 
         folder = cached(model, revision) if _is_commit(revision) else None
         with _explained(model, revision):
-            folder = folder or _current_snapshot(model, revision or "main")
+            folder = folder or _current_snapshot(
+                model, revision or "main", "weights" if weights else "config"
+            )
             if weights and not all((folder / name).exists() for name in weight_files(folder)):
                 snapshot_download(model, revision=folder.name, allow_patterns=weight_files(folder))
     if not (folder / "config.json").is_file():
+        check_folder(model, "config")
         raise ConfigError(f"model {model!r} has no config.json")
     return folder
+
+
+def check_folder(model: str, needs: Needs) -> None:
+    """Refuses a folder that holds another format. The cache of a hub id is passed over: it may be partial."""
+    if needs == "tokenizer" or (folder := _folder(model)) is None:
+        return
+    gguf_files = sorted([*folder.glob("*.gguf"), *folder.glob("*/*.gguf")])
+
+    def base_model() -> str | None:
+        if (folder / ADAPTER_CONFIG).is_file():
+            return _adapters_base(folder / ADAPTER_CONFIG)
+        return next(filter(None, map(gguf_base_model, gguf_files)), None)
+
+    names = {path.name for path in (*folder.glob("*"), *gguf_files)}
+    refuse_other_formats(model, names, base_model, needs_weights=needs == "weights")
+
+
+def _adapters_base(config: Path) -> str | None:
+    with suppress(ConfigError):
+        return read_json(config).get("base_model_name_or_path")
+    return None
 
 
 def locate_tokenizer(name: str, revision: str | None = None) -> Path:
@@ -80,7 +118,7 @@ def locate_tokenizer(name: str, revision: str | None = None) -> Path:
     if folder := _folder(name) or (cached(name, revision) if _is_commit(revision) else None):
         return folder
     with _explained(name, revision):
-        return _current_snapshot(name, revision or "main")
+        return _current_snapshot(name, revision or "main", "tokenizer")
 
 
 def _is_commit(revision: str | None) -> bool:
@@ -131,21 +169,34 @@ def _folder(model: str) -> Path | None:
     folder = Path(model).expanduser()
     if folder.is_dir():
         return folder
+    if folder.is_file():
+        if is_gguf(folder):
+            raise GGUF.error(model, gguf_base_model(folder))
+        raise ConfigError(f"model {model!r} is not a folder; name the folder that holds it")
     if model.startswith(("/", ".", "~")) or folder.exists():
         raise ConfigError(f"model {model!r} is not a folder")
     return None
 
 
-def _current_snapshot(model: str, revision: str) -> Path:
+def _current_snapshot(model: str, revision: str, needs: Needs) -> Path:
     """The folder of the commit that `revision` names now, or else, if the hub fails, the cached one."""
     from huggingface_hub import model_info, snapshot_download
     from huggingface_hub.errors import OfflineModeIsEnabled
 
+    if repository := gguf_repository(model):
+        base = None
+        with suppress(Exception):  # The name alone shows what it is.
+            base = _base_on_hub(model_info(repository, revision=revision, timeout=_ANSWER_LIMIT_S))
+        raise GGUF.error(model, base)
     folder, info = cached(model, revision), None
     patterns: dict[str, Any] = {"allow_patterns": _SMALL_FILES, "ignore_patterns": _IN_SUBFOLDERS}
     essentials: dict[str, Any] = {"allow_patterns": _ESSENTIAL_FILES, "ignore_patterns": ["*/*"]}
     try:
         info = model_info(model, revision=revision, timeout=_ANSWER_LIMIT_S)
+        if needs != "tokenizer":
+            refuse_other_formats(
+                model, _listed(info), partial(_base_on_hub, info), needs_weights=needs == "weights"
+            )
         if folder and folder.name == info.sha and _has_files(folder, info, patterns):
             return folder
         if folder and folder.name != info.sha:
@@ -153,6 +204,8 @@ def _current_snapshot(model: str, revision: str) -> Path:
             snapshot_download(model, revision=info.sha, **patterns)
         # Downloading by name records the name in the cache, for a later start without the hub.
         return Path(snapshot_download(model, revision=revision, **patterns))
+    except OtherFormatError:
+        raise
     except Exception as error:  # The hub client raises its own types and its HTTP library's.
         if folder is None or (info and folder.name == info.sha and not _has_files(folder, info, essentials)):
             raise
@@ -163,11 +216,27 @@ def _current_snapshot(model: str, revision: str) -> Path:
         return folder
 
 
+def _listed(info: "ModelInfo") -> list[str]:
+    return [file.rfilename for file in info.siblings or ()]
+
+
+def _base_on_hub(info: "ModelInfo") -> str | None:
+    """The model that a repository's card names as its base, or else that its adapter's config does."""
+    from huggingface_hub import hf_hub_download
+
+    if named := info.card_data and info.card_data.get("base_model"):
+        return str(named[0] if isinstance(named, list) else named)
+    if ADAPTER_CONFIG in _listed(info):
+        with suppress(Exception):  # The refusal is of use without the name.
+            return _adapters_base(Path(hf_hub_download(info.id, ADAPTER_CONFIG, revision=info.sha)))
+    return None
+
+
 def _has_files(folder: Path, info: "ModelInfo", patterns: dict[str, Any]) -> bool:
     """Whether the hub has listed the commit's files, and `folder` has all those that match."""
     from huggingface_hub.utils import filter_repo_objects
 
-    listed = [file.rfilename for file in info.siblings or ()]
+    listed = _listed(info)
     return bool(listed) and all((folder / name).exists() for name in filter_repo_objects(listed, **patterns))
 
 

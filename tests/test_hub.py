@@ -166,6 +166,29 @@ def test_a_gpu_recipe_reads_config_json_from_a_cached_checkpoint(hub, python, tm
     assert hub.requests == []
 
 
+def test_a_repository_of_another_format_is_refused_before_its_files_are_fetched(hub, python):
+    def refusals(*names):
+        lines = [
+            f"for name in {names}:",
+            "    try: resolve(*name, 'weights')",
+            "    except ValueError as error: print(error)",
+        ]
+        return python(*lines, "resolve('a/b', 'lora', 'tokenizer')" * ("lora" in str(names))).splitlines()
+
+    hub.commit("main", {"config.json": b"{}", "Q4_K_M/m.gguf": b"large"})
+    hub.commit("bin", {"config.json": b"{}", "pytorch_model.bin": b"large"})
+    hub.card = {"base_model": ["the/base"]}
+    *in_gguf, in_bin = refusals(("a/b", None), ("a/b:Q4_K_M", None), ("a/b/m.gguf", None), ("a/b", "bin"))
+    assert ["GGUF" in message and "the/base" in message for message in in_gguf] == [True] * 3
+    assert ".bin files" in in_bin and not any("/resolve/" in path for path in hub.requests)
+    hub.card = None
+    hub.commit(
+        "lora", {"adapter_config.json": b'{"base_model_name_or_path": "c/d"}', "tokenizer.json": b"{}"}
+    )
+    [message] = refusals(("a/b", "lora"))  # Its tokenizer may still be used.
+    assert "Merge it into its base model, c/d," in message
+
+
 def test_a_tokenizer_has_its_own_revision_and_needs_no_config(hub, python):
     model, tokenizer = hub.commit("main", FILES), hub.commit("v2", {"tokenizer.json": b"{}"})
     found = python(

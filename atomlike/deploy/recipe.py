@@ -9,7 +9,7 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from atomlike import envs, hub
-from atomlike.config import EngineConfig, make_config
+from atomlike.config import EngineConfig, files_needed, make_config
 from atomlike.deploy.document import YamlValue, open_document
 from atomlike.deploy.hardware import Device
 from atomlike.deploy.options import Flags, Switches, VariableName, Variables
@@ -19,6 +19,7 @@ from atomlike.kv_transfer.transports.registry import TRANSPORTS
 from atomlike.models.drafter_spec import blaming_drafter, read_drafter
 from atomlike.models.registry import read_spec, text_config
 from atomlike.models.shard import check_layout
+from atomlike.other_formats import OtherFormatError
 from atomlike.server.router.policy import Policy
 from atomlike.server.settings import ServerConfig, make_server_config
 
@@ -205,7 +206,10 @@ class Recipe(Struct, frozen=True, kw_only=True):
 
     def model_config(self, name: RoleName) -> dict[str, Any]:
         """Returns the recipe's `model.config`, or else the checkpoint's, with the role's overrides."""
-        stated = self.model.config or _checkpoint_config(self.model.name, self.model.revision, "model.config")
+        needs: hub.Needs = "config" if self.roles[name].flags.get("load_dummy") else "weights"
+        stated = self.model.config or _checkpoint_config(
+            self.model.name, self.model.revision, "model.config", needs
+        )
         return text_config(stated, self.roles[name].flags.get("hf_overrides"))
 
     def draft_config(self, name: RoleName) -> dict[str, Any] | None:
@@ -216,7 +220,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
         assert config.draft_model is not None
         with blaming_drafter(config):
             return self.model.draft_configs.get(config.draft_model) or _checkpoint_config(
-                config.draft_model, config.draft_revision, "model.draft_configs"
+                config.draft_model, config.draft_revision, "model.draft_configs", files_needed(config)
             )
 
     def replica_ranks(self, name: RoleName) -> int:
@@ -229,9 +233,12 @@ class Recipe(Struct, frozen=True, kw_only=True):
         return sum(self.roles[name].replicas * self.replica_ranks(name) for name in chosen)
 
 
-def _checkpoint_config(name: str, revision: str | None, recipe_key: str) -> dict[str, Any]:
+def _checkpoint_config(name: str, revision: str | None, recipe_key: str, needs: hub.Needs) -> dict[str, Any]:
     try:
-        folder = hub.cached(name, revision) or hub.locate(name, revision)
+        hub.check_folder(name, needs)
+        folder = hub.cached(name, revision) or hub.locate(name, hub.resolve(name, revision, needs))
+    except OtherFormatError:
+        raise
     except ConfigError as error:
         raise ConfigError(f"{error}; without it, the recipe needs `{recipe_key}`") from None
     return hub.read_model_config(folder)

@@ -18,6 +18,7 @@ from atomlike.models.families import (
     qwen_next,
 )
 from atomlike.models.spec import ModelSpec
+from atomlike.models.unsupported import explain_architecture, refuse_other_quantization
 
 
 @dataclass(frozen=True)
@@ -74,10 +75,8 @@ def read_spec(config_json: Mapping[str, Any]) -> ModelSpec:
         raise ConfigError(f"{key} in config.json asks for bidirectional attention; only causal is supported")
     family = (_BY_ARCHITECTURE | _BASE_MODELS).get(named[0]) if named else None
     if family is None:
-        found = (
-            f"architecture {named[0]} is not supported" if named else "config.json names no `architectures`"
-        )
-        raise ConfigError(f"{found}; supported: {', '.join(_BY_ARCHITECTURE)}")
+        raise ConfigError(explain_architecture(config, _BY_ARCHITECTURE))
+    refuse_other_quantization(config)
     return family.read(config)
 
 

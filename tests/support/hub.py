@@ -13,6 +13,7 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.commits, self.refs, self.requests = {}, {}, []
+        self.card = None  # This is the metadata at the top of every model card.
         self.refuses_downloads = False  # With this, every repository is gated.
         self.refs_after_a_download = {}  # These move as soon as any file has been fetched.
 
@@ -53,7 +54,8 @@ class _Handler(BaseHTTPRequestHandler):
         if (files := hub.commits.get(sha)) is None:
             return self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
         if action == "revision":
-            return self.answer(200, {"id": repo, "sha": sha, "siblings": [{"rfilename": n} for n in files]})
+            siblings = [{"rfilename": name} for name in files]
+            return self.answer(200, {"id": repo, "sha": sha, "siblings": siblings, "cardData": hub.card})
         oids = {path: hashlib.sha1(data).hexdigest() for path, data in files.items()}
         if action == "tree":
             tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": oids[n]} for n in files]
