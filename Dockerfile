@@ -14,6 +14,7 @@ ARG AITER_ARCHS="gfx942;gfx950"
 ARG AITER_MODULES="module_aiter_core module_rmsnorm_quant module_activation module_moe_asm module_quant \
     module_gemm_common module_gemm_a8w8 module_gemm_a8w8_blockscale module_gemm_a8w8_blockscale_cktile \
     module_fmha_v3_varlen_fwd module_moe_sorting_opus module_moe_fmoe_asm module_moe_topk module_mhc \
+    module_top_k_per_row \
     module_moe_ck2stages_b16_b16_preshuffle_on_b16_silu_no_mulWeightStage2 \
     module_moe_ck2stages_f8_f8_preshuffle_on_b16_silu_per_token_mulWeightStage2 \
     module_moe_ck2stages_f8_f8_preshuffle_on_b16_silu_per_1x128_mulWeightStage2"

@@ -1,6 +1,7 @@
 """How much scratch memory a GPU takes for `SelectEntries`. Plans need that where Triton is not installed."""
 
 SCORE_BYTES = 1 << 30  # the most that the scores of the rows of one pass take
+SHRINK = 8  # a round of the top-k keeps one in so many of its candidates
 ALIGNMENT = 16  # Triton compiles a kernel again for a size or an address that is no multiple of this
 
 
@@ -14,9 +15,9 @@ def rows_per_pass(num_lists: int, num_runs: int) -> int:
 
 
 def scratch_bytes(num_tokens: int, num_lists: int, num_runs: int) -> int:
-    """The float32 scores, and a third as much for the candidates of the top-k's later rounds.
+    """The float32 scores of a pass, and a score and an index for each candidate of the top-k's later rounds.
 
-    Each round keeps an eighth of its candidates, with an index and a score for each.
+    The rounds' candidates would add up to 1 / (SHRINK - 1) of the runs, but for their last chunks.
     """
-    rows = min(num_tokens, rows_per_pass(num_lists, num_runs))
-    return rows * num_lists * aligned(num_runs) * 4 * 4 // 3
+    scores = min(num_tokens, rows_per_pass(num_lists, num_runs)) * num_lists * aligned(num_runs)
+    return 4 * scores + 8 * scores // (SHRINK - 2)

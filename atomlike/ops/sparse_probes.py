@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from atomlike.ops import calls
+from atomlike.ops.selection_scratch import SHRINK
 
 _EXACT_SCALE = 0.125
-_SEVERAL_CHUNKS = 9  # times the top-k: so many candidates take a second round in ops/triton/top_k.py
+_PREFILL_ROWS = 70  # enough for the largest tile, and for AITER
 
 
 def steps(call: calls.SelectEntries | calls.AttendSelected) -> list[Sequence[tuple[int, int]]]:
@@ -24,8 +25,8 @@ def steps(call: calls.SelectEntries | calls.AttendSelected) -> list[Sequence[tup
     decode = (full + 300, 1), (0, 1), (37, 1)
     if isinstance(call, calls.AttendSelected):  # its tiles take one row each, whatever the step
         return [decode, ((full + 300, 1),), ((0, 20),)]
-    long_decode = ((max(_SEVERAL_CHUNKS * top_k, 2 * full), 1),)
-    return [decode, long_decode, ((full + 300, 2), (0, 1)), ((max(full - 8, 0), 20), (0, 3))]
+    long_decode = ((max((SHRINK + 1) * top_k, 2 * full), 1),)  # a large top-k then takes a second round
+    return [decode, long_decode, ((full + 300, 2), (0, 1)), ((max(full - 8, 0), _PREFILL_ROWS), (0, 3))]
 
 
 def small_integers(normal: Tensor) -> Tensor:

@@ -1,12 +1,16 @@
 """An indexer's scores, and the top-k that chooses from them."""
 
+from typing import Any
+
 import numpy as np
+from torch import Tensor
 
 from atomlike.costs.kernels.attention import Ints, in_launch_order, split_spans
 from atomlike.costs.kernels.rowwise import streaming
-from atomlike.costs.registry import cost_of
+from atomlike.costs.registry import cost_of, stands_in_for
 from atomlike.costs.step import Step
 from atomlike.costs.work import Work, dot, nbytes, rate_of
+from atomlike.ops import calls
 from atomlike.ops.triton import index_scores, top_k
 from atomlike.ops.triton.launch import Launch
 
@@ -57,3 +61,13 @@ def _keep_best(launch: Launch, step: Step) -> Work:
     share = -(-np.maximum(chunks - np.arange(splits), 0) // splits) / chunks
     loads = share * (read + written)[:, None, None]
     return Work(num_lists * read.sum(), num_lists * written.sum(), loads=loads)
+
+
+@stands_in_for("top_k_per_row_decode")
+def _aiter_top_k(
+    call: calls.SelectEntries, step: Step, scores: Tensor, next_n: int, seq_lens: Tensor, indices: Tensor,
+    *args: Any, **options: Any,
+) -> tuple[Work, None]:  # fmt: skip
+    first_row = int(indices.storage_offset() - call.indices.storage_offset()) // indices.shape[1]
+    lengths = _lengths(step, first_row, first_row + len(indices))
+    return Work(scores.itemsize * lengths[lengths > indices.shape[1]].sum(), nbytes(indices)), None

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from atomlike.mono.gpu.stage import Access, Ints, block, reads, storage, writes
+from atomlike.mono.gpu.stage import Access, Ints, block, reads, writes
 from atomlike.mono.gpu.target import MAX_ROWS, Target
 from atomlike.ops.triton.launch import Launch
 
@@ -43,8 +43,7 @@ def sharing_scratch(target: Target, launches: list[Launch]) -> list[Launch]:
     scratch = [launch.args[name] for launch in launches[1:] for name in ("scores", "ids")]
     shared: dict[int, Tensor] = {}  # by the id of the tensor that it replaces
     for index, x in enumerate(scratch):
-        # The first round's `ids` are only a stand-in, and lie in its scores.
-        name = f"candidates {0 if storage(x) == storage(scratch[0]) else index}"
+        name = f"candidates {max(index, 1)}"  # the first round's scores stand in for its ids
         shared[id(x)] = target.scratch(name, scratch[0], MAX_ROWS, *x.shape[1:])[: len(x)].view(x.dtype)
     return [
         replace(launch, args={name: shared.get(id(value), value) for name, value in launch.args.items()})

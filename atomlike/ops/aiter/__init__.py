@@ -42,7 +42,7 @@ def load() -> Backend | None:
 
 def backend() -> Backend:
     """The adapters, whether or not AITER is there."""
-    from atomlike.ops.aiter import attention, flash, hyper_connections, matmul, rowwise, shared
+    from atomlike.ops.aiter import attention, flash, hyper_connections, matmul, rowwise, shared, top_k
 
     adapters: dict[type[calls.Call], tuple[Callable[[Any], bool], Callable[[Any], None]]] = {
         calls.RMSNorm: (rowwise.takes_norm, rowwise.norm),
@@ -53,6 +53,7 @@ def backend() -> Backend:
         calls.RopeWrite: (attention.takes_rope_write, attention.rope_write),
         calls.Attend: (attention.takes_attend, attention.attend),
         calls.AttendExpanded: (flash.takes_expanded, flash.attend_expanded),
+        calls.SelectEntries: (top_k.takes_select, top_k.select),
         calls.Linear: (matmul.takes_linear, matmul.linear),
         calls.FusedMoE: (matmul.takes_experts, matmul.experts),
     }

@@ -5,21 +5,23 @@ and writes those that it keeps in their order. A list of several chunks is sprea
 chunks keep is the next round's candidates. The round that has a single chunk writes the result.
 """
 
+from collections.abc import Callable, Iterator
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from atomlike.ops import calls
-from atomlike.ops.selection_scratch import aligned, rows_per_pass
+from atomlike.ops.selection_scratch import SHRINK, aligned, rows_per_pass
 from atomlike.ops.triton.cards import CardConfig, Tile
 from atomlike.ops.triton.index_scores import scored
 from atomlike.ops.triton.launch import Launch, Launchable, cdiv, kernel, launch, padded
 from atomlike.ops.triton.tiles import INF, row_at, tile_coords
 
 _ABSENT = tl.constexpr(-(2**31))  # a key that is lower than that of any score
-_SHRINK = 8  # a round keeps one in so many of its candidates, or fewer
 _MOST_CANDIDATES = 32768  # in a chunk, so that two counts of them fit in an int32
+_Candidates = list[tuple[Tensor, Tensor]]  # for each round, their scores and ids: [rows, lists, count]
 
 
 @triton.jit
@@ -93,43 +95,54 @@ def _tile(candidates: int) -> Tile:
     return Tile(1, candidates, warps=4 if candidates <= 4096 else 8, stages=1)
 
 
-def _rounds(call: calls.SelectEntries, scores: Tensor, card: CardConfig) -> list[list[Launch]]:
-    """For each pass, its launch of each round. All passes use the same scratch memory in turn."""
-    (num_tokens, num_lists, top_k), pass_rows = call.indices.shape, len(scores)
-    tile = _tile(max(card.elements, min(_SHRINK * padded(top_k), _MOST_CANDIDATES)))
-    assert top_k < tile.n, f"a top-k of {top_k} is too large"
-    candidates = [(scores, scores.view(torch.int32))]
-    while (count := candidates[-1][0].shape[2]) > tile.n:
-        kept = aligned(count // tile.n * top_k + min(count % tile.n, top_k))
-        both = scores.new_empty(2, pass_rows, num_lists, kept)
-        candidates.append((both[0], both[1].view(torch.int32)))
+def _round_tile(card: CardConfig, top_k: int) -> Tile:
+    assert 2 * top_k <= _MOST_CANDIDATES, f"a top-k of {top_k} is too large"
+    return _tile(max(card.elements, min(SHRINK * padded(top_k), _MOST_CANDIDATES)))
 
-    def one_round(first_row: int, index: int) -> Launch:
-        (values, ids), rows = candidates[index], min(pass_rows, num_tokens - first_row)
-        kept_values, kept_ids = candidates[min(index + 1, len(candidates) - 1)]  # the last round keeps none
-        splits = min(cdiv(values.shape[2], tile.n), cdiv(card.units, rows * num_lists))
-        return launch(
-            keep_best, (rows, num_lists, splits), tile,
-            seq_lens=call.metadata.seq_lens, first_row=first_row, earlier_rounds=index, scores=values,
-            ids=ids, pitch=values.shape[2], kept_scores=kept_values, kept_ids=kept_ids,
+
+def _candidates(scores: Tensor, top_k: int, card: CardConfig) -> _Candidates:
+    """Room for each round's candidates. The first round reads no ids, so its scores stand in for them."""
+    candidates, chunk = [(scores, scores.view(torch.int32))], _round_tile(card, top_k).n
+    while (count := candidates[-1][0].shape[2]) > chunk:
+        shape = *scores.shape[:2], aligned(count // chunk * top_k + min(count % chunk, top_k))
+        candidates.append((scores.new_empty(shape), scores.new_empty(shape, dtype=torch.int32)))
+    return candidates
+
+
+def _rounds(
+    call: calls.SelectEntries, rows: range, candidates: _Candidates, card: CardConfig
+) -> Iterator[Launch]:
+    _, num_lists, top_k = call.indices.shape
+    tile = _round_tile(card, top_k)
+    for index, (scores, ids) in enumerate(candidates):
+        kept_scores, kept_ids = candidates[min(index + 1, len(candidates) - 1)]  # the last round keeps none
+        splits = min(cdiv(scores.shape[2], tile.n), cdiv(card.units, len(rows) * num_lists))
+        yield launch(
+            keep_best, (len(rows), num_lists, splits), tile,
+            seq_lens=call.metadata.seq_lens, first_row=rows.start, earlier_rounds=index, scores=scores,
+            ids=ids, pitch=scores.shape[2], kept_scores=kept_scores, kept_ids=kept_ids,
             kept_pitch=kept_ids.shape[2], out=call.indices, out_scores=call.scores, splits=splits,
             LISTS=num_lists, RUN=call.span, TOP_K=top_k, N=tile.n,
         )  # fmt: skip
 
-    return [
-        [one_round(first_row, index) for index in range(len(candidates))]
-        for first_row in range(0, num_tokens, pass_rows)
-    ]
 
+def select_launches(
+    call: calls.SelectEntries, card: CardConfig, library: Callable[[range, Tensor], Launchable] | None = None
+) -> list[Launchable]:
+    """The rows go in passes, which use the same scratch memory in turn.
 
-def select_launches(call: calls.SelectEntries, card: CardConfig) -> list[Launchable]:
-    (num_tokens, num_lists, _), num_runs = call.indices.shape, cdiv(call.metadata.max_seq_len, call.span)
-    pass_rows = min(num_tokens, rows_per_pass(num_lists, max(num_runs, 1)))
-    scores = call.q.new_empty(pass_rows, num_lists, aligned(max(num_runs, 1)), dtype=torch.float32)
+    `library` replaces the top-k, and is given a pass's rows and their scores.
+    """
+    num_tokens, num_lists, top_k = call.indices.shape
+    num_runs = max(cdiv(call.metadata.max_seq_len, call.span), 1)
+    pass_rows = min(num_tokens, rows_per_pass(num_lists, num_runs))
+    scores = call.q.new_empty(pass_rows, num_lists, aligned(num_runs), dtype=torch.float32)
+    candidates = [] if library else _candidates(scores, top_k, card)
     launches: list[Launchable] = []
-    for index, rounds in enumerate(_rounds(call, scores, card)):
-        rows = range(num_tokens)[index * pass_rows :][:pass_rows]
-        launches += [scored(call, rows, scores, card), *rounds]
+    for first_row in range(0, num_tokens, pass_rows):
+        rows = range(first_row, min(first_row + pass_rows, num_tokens))
+        launches.append(scored(call, rows, scores, card))
+        launches += [library(rows, scores)] if library else _rounds(call, rows, candidates, card)
     return launches
 
 

@@ -70,6 +70,11 @@ def expanded(m, sequences=((0, 9), (5, 20), (150, 37)), dims=(32, 128, 64, 128))
     return CASES["attend_expanded-chunks"](m, sequences=sequences, dims=dims, heads=2)
 
 
+def select(m, sequences=((0, 20), (90, 50), (-1, 1)), **keywords):
+    call = CASES["select_entries-decode"](m, sequences=sequences, heads=2, **keywords)
+    return replace(call, q=call.q.to(torch.float16))  # the interpreter cannot multiply bfloat16
+
+
 def weight(m, format, *shape, inputs="fp8"):
     made = m.weight(format.removesuffix("_blocks"), *shape)
     if format.endswith("_blocks"):
@@ -124,6 +129,7 @@ TAKEN = {
     "attend_expanded": expanded,
     "attend-latent": partial(attend, latent=True),
     "attend-latent_fp8": partial(attend, latent=True, cache="fp8"),
+    "select_entries": select,
     "linear-rows": partial(linear, format="fp8_rows", bias=True),
     "linear-blocks": partial(linear, format="fp8_blocks"),
     "linear-ragged_blocks": partial(linear, format="fp8_blocks", n=192),
@@ -166,6 +172,9 @@ DECLINED = {
     "a step that is not causal": partial(attend, sequences=DRAFTS, causal=False),
     "expanded heads of another size": partial(expanded, dims=(32, 64, 64, 128)),
     "a short turn behind a long prefix": partial(expanded, sequences=((2000, 20), (0, 100))),
+    "a few rows' selections": partial(select, sequences=DRAFTS),
+    "a selection with its scores": partial(select, dcp=True),
+    "a selection of runs": partial(select, weighted=False, span=8),
     "block size 6": partial(attend, block_size=6),
     "plain matrix": partial(linear, format="own"),
     "decode product": partial(linear, format="fp8_rows", rows=8),

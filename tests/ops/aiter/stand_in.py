@@ -176,6 +176,17 @@ def topk_gating(
     topk_weights.copy_((F.normalize(weights, p=1) if need_renorm else weights) * routed_scaling_factor)
 
 
+@exported("ops/topk.py")
+def top_k_per_row_decode(logits, next_n, seqLens, indices, numRows, stride0, stride1, k=2048, stable=False):
+    """It compares the scores' bits, so -0.0 is below 0.0. Unless it is `stable`, it keeps no order."""
+    assert logits.dtype == torch.float32 and logits.stride() == (stride0, stride1) and stride1 == 1
+    assert indices.is_contiguous() and indices.shape == (numRows, k) and stable
+    for row in range(numRows):
+        bits = logits[row, : seqLens[row // next_n] - next_n + row % next_n + 1].view(torch.int32)
+        best = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits).argsort(descending=True, stable=True)[:k]
+        indices[row] = F.pad(best.sort().values, (0, k - len(best)), value=-1)
+
+
 @within("ops.triton.fusions.fused_kv_cache")
 def fused_qk_rope_reshape_and_cache(
     q, k, v, key_cache, value_cache, slot_mapping, pos, cos, sin, k_scale, v_scale, is_neox, flash_layout,
