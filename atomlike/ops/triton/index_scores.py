@@ -113,7 +113,8 @@ def scored(call: calls.SelectEntries, rows: range, out: Tensor, card: CardConfig
     metadata, k_cache, (_, num_heads, head_dim) = call.metadata, call.k_cache, call.q.shape
     heads, run, by_row = padded(num_heads), padded(call.span), metadata.max_query_len == 1
     tiles = (fit_tile(tile, head_dim, max(call.q.itemsize, k_cache.itemsize), 128) for tile in card.scoring)
-    tile = tile_for_rows(tuple(tiles), heads * metadata.max_query_len)
+    tile = tile_for_rows(tuple(tiles), 1 if by_row else heads * metadata.max_query_len)
+    # A tile grows to hold at least one row and one run.
     tile_rows, tile_runs = max(1, tile.m // heads), max(1, tile.n // run)
     likely, most = (
         (len(rows),) * 2 if by_row else likely_tiles(_bounds_within(metadata, rows), len(rows), 1, tile_rows)

@@ -20,7 +20,7 @@ from atomlike.ops.triton.launch import Launch, Launchable, cdiv, kernel, launch,
 from atomlike.ops.triton.tiles import INF, row_at, tile_coords
 
 _ABSENT = tl.constexpr(-(2**31))  # a key that is lower than that of any score
-_MOST_CANDIDATES = 32768  # in a chunk, so that two counts of them fit in an int32
+_WRITTEN_AT_ONCE = 4096  # candidates: the addresses of a whole chunk would not fit the registers
 _Candidates = list[tuple[Tensor, Tensor]]  # for each round, their scores and ids: [rows, lists, count]
 
 
@@ -35,7 +35,7 @@ def _keys(scores, present):
 def _cut(keys, count, wanted):
     """Of `count` keys, the `wanted` largest are those above a threshold and some of those that equal it.
 
-    Returns a mask of each kind, and how many of the second kind are wanted.
+    Returns the threshold, and how many of those that equal it are wanted.
     """
     threshold, bit = tl.full((), _ABSENT, tl.int32), tl.full((), 31, tl.int32)
     while (count > wanted) & (bit >= 0):
@@ -44,8 +44,7 @@ def _cut(keys, count, wanted):
         threshold = tl.where(reached >= wanted, trial, threshold)
         count = tl.where(reached >= wanted, reached, count)
         bit -= 1
-    above = keys > threshold
-    return above, (keys == threshold) & (keys != _ABSENT), wanted - tl.sum(above.to(tl.int32))
+    return threshold, wanted - tl.sum((keys > threshold).to(tl.int32))
 
 
 @triton.jit
@@ -54,10 +53,39 @@ def _pad(values, count, padding, TOP_K: tl.constexpr):
     tl.store(values + place, padding, (place >= count) & (place < TOP_K))
 
 
+@triton.jit
+def _read(values, index, end):
+    """It reads whole vectors, which is possible because a list's room is a multiple of their size."""
+    return tl.load(values + index, index < (end + 3) // 4 * 4, other=0)
+
+
+@triton.jit
+def _write_kept(scores, ids, has_ids, begin, end, threshold, ties, to_scores, to_ids, M: tl.constexpr):
+    """Copy the candidates that are above the threshold, and the first `ties` that equal it, M at a time."""
+    written = 0
+    for start in range(begin, end, M):
+        index = tl.multiple_of(start, M) + tl.arange(0, M)
+        values = _read(scores, index, end)
+        keys = _keys(values, index < end)
+        above, tied = keys > threshold, (keys == threshold) & (index < end)
+        both = above.to(tl.int32) + (tied.to(tl.int32) << 16)  # one scan counts the two kinds
+        counts, totals = tl.cumsum(both, 0), tl.sum(both)
+        kept = above | (tied & (counts >> 16 <= ties))
+        place = written + (counts & 0xFFFF) + tl.minimum(counts >> 16, ties) - 1
+        if has_ids:
+            index = _read(ids, index, end)
+        tl.store(to_ids + place, index, kept)
+        if to_scores is not None:
+            tl.store(to_scores + place, values, kept)
+        taken = tl.minimum(totals >> 16, ties)
+        written, ties = written + (totals & 0xFFFF) + taken, ties - taken
+
+
 @kernel
 def keep_best(
     at, seq_lens, first_row, earlier_rounds, scores, ids, pitch, kept_scores, kept_ids, kept_pitch, out,
-    out_scores, splits, LISTS: tl.constexpr, RUN: tl.constexpr, TOP_K: tl.constexpr, N: tl.constexpr,
+    out_scores, splits, LISTS: tl.constexpr, RUN: tl.constexpr, TOP_K: tl.constexpr, M: tl.constexpr,
+    N: tl.constexpr,
 ):  # fmt: skip
     """Tile (row, list, split) takes every `splits`-th chunk of N candidates. Rows count from `first_row`.
 
@@ -71,33 +99,29 @@ def keep_best(
     scores, ids = row_at(scores, row * LISTS + j, pitch), row_at(ids, row * LISTS + j, pitch)
     result, is_last = ((first_row + row) * LISTS + j) * TOP_K, count <= N
     for chunk in range(split, tl.where(count == 0, 1, (count + N - 1) // N), splits):
-        index = chunk * N + tl.arange(0, N)
-        # Whole vectors are read, which is possible because `pitch` is a multiple of their size.
-        values = tl.load(scores + index, index < (count + 3) // 4 * 4, other=0.0)
-        above, tied, wanted = _cut(_keys(values, index < count), tl.minimum(count - chunk * N, N), TOP_K)
-        counts = tl.cumsum(above.to(tl.uint32) + (tied.to(tl.uint32) << 16), 0)
-        num_above, num_tied = (counts & 0xFFFF).to(tl.int32), (counts >> 16).to(tl.int32)
-        kept, place = above | (tied & (num_tied <= wanted)), num_above + tl.minimum(num_tied, wanted) - 1
-        if earlier_rounds > 0:
-            index = tl.load(ids + index, index < (count + 3) // 4 * 4, other=0)
+        index, end = chunk * N + tl.arange(0, N), tl.minimum(chunk * N + N, count)
+        threshold, ties = _cut(_keys(_read(scores, index, count), index < count), end - chunk * N, TOP_K)
         if is_last:
-            tl.store(out + result + place, index, kept)
-            _pad(out + result, count, -1, TOP_K)
+            to_ids = out + result
+            to_scores = None if out_scores is None else out_scores + result
+            _write_kept(scores, ids, earlier_rounds > 0, 0, end, threshold, ties, to_scores, to_ids, M)
+            _pad(to_ids, count, -1, TOP_K)
             if out_scores is not None:
-                tl.store(out_scores + result + place, values, kept)
-                _pad(out_scores + result, count, -INF, TOP_K)
+                _pad(to_scores, count, -INF, TOP_K)
         else:
-            tl.store(row_at(kept_ids, row * LISTS + j, kept_pitch) + chunk * TOP_K + place, index, kept)
-            tl.store(row_at(kept_scores, row * LISTS + j, kept_pitch) + chunk * TOP_K + place, values, kept)
+            kept = (row * LISTS + j).to(tl.int64) * kept_pitch + chunk * TOP_K
+            _write_kept(
+                scores, ids, earlier_rounds > 0, chunk * N, end, threshold, ties, kept_scores + kept,
+                kept_ids + kept, M,
+            )  # fmt: skip
 
 
 def _tile(candidates: int) -> Tile:
-    return Tile(1, candidates, warps=4 if candidates <= 4096 else 8, stages=1)
+    return Tile(min(candidates, _WRITTEN_AT_ONCE), candidates, warps=4 if candidates <= 2048 else 8, stages=1)
 
 
 def _round_tile(card: CardConfig, top_k: int) -> Tile:
-    assert 2 * top_k <= _MOST_CANDIDATES, f"a top-k of {top_k} is too large"
-    return _tile(max(card.elements, min(SHRINK * padded(top_k), _MOST_CANDIDATES)))
+    return _tile(max(card.elements, SHRINK * padded(top_k)))
 
 
 def _candidates(scores: Tensor, top_k: int, card: CardConfig) -> _Candidates:
@@ -122,7 +146,7 @@ def _rounds(
             seq_lens=call.metadata.seq_lens, first_row=rows.start, earlier_rounds=index, scores=scores,
             ids=ids, pitch=scores.shape[2], kept_scores=kept_scores, kept_ids=kept_ids,
             kept_pitch=kept_ids.shape[2], out=call.indices, out_scores=call.scores, splits=splits,
-            LISTS=num_lists, RUN=call.span, TOP_K=top_k, N=tile.n,
+            LISTS=num_lists, RUN=call.span, TOP_K=top_k, M=tile.m, N=tile.n,
         )  # fmt: skip
 
 
@@ -146,6 +170,14 @@ def select_launches(
     return launches
 
 
+@triton.jit
+def _offered(indices, scores, rank, inside, RANKS: tl.constexpr, BLOCK_SIZE: tl.constexpr):
+    """The entries at these pointers, their keys, and keys that are higher for a lower position."""
+    entry = tl.load(indices, inside, other=-1)
+    position = (entry // BLOCK_SIZE * RANKS + rank) * BLOCK_SIZE + entry % BLOCK_SIZE
+    return entry, _keys(tl.load(scores, inside, other=0.0), entry >= 0), -position
+
+
 @kernel
 def join(
     at, indices, indices_row, indices_head, scores, scores_row, scores_head, out, own_rank,
@@ -153,17 +185,25 @@ def join(
 ):  # fmt: skip
     """A tile is a row. K is TOP_K, padded, and N holds that many candidates of each rank."""
     row, _, _ = tile_coords(at)
+    indices, scores = row_at(indices, row, indices_row), row_at(scores, row, scores_row)
     rank, place = tl.arange(0, N) // K, tl.arange(0, N) % K
-    inside = (rank < RANKS) & (place < TOP_K)
-    entry = tl.load(row_at(indices, row, indices_row) + rank * indices_head + place, inside, other=-1)
-    values = tl.load(row_at(scores, row, scores_row) + rank * scores_head + place, inside, other=0.0)
-    above, tied, wanted = _cut(_keys(values, entry >= 0), tl.sum((entry >= 0).to(tl.int32)), TOP_K)
+    _, keys, earliness = _offered(
+        indices + (rank * indices_head + place), scores + (rank * scores_head + place), rank,
+        (rank < RANKS) & (place < TOP_K), RANKS, BLOCK_SIZE,
+    )  # fmt: skip
+    threshold, ties = _cut(keys, tl.sum((keys != _ABSENT).to(tl.int32)), TOP_K)
     # The candidates are not in order of position, so the ties take a search of their own.
-    position = (entry // BLOCK_SIZE * RANKS + rank) * BLOCK_SIZE + entry % BLOCK_SIZE
-    earlier, last, _ = _cut(tl.where(tied, -position, _ABSENT), tl.sum(tied.to(tl.int32)), wanted)
-    own = ((above | earlier | last) & (rank == own_rank)).to(tl.int32)
-    tl.store(out + row * TOP_K + tl.cumsum(own, 0) - 1, entry, own != 0)
-    _pad(out + row * TOP_K, tl.sum(own), -1, TOP_K)
+    earliness = tl.where((keys == threshold) & (keys != _ABSENT), earliness, _ABSENT)
+    latest, _ = _cut(earliness, tl.sum((earliness != _ABSENT).to(tl.int32)), ties)
+
+    own = tl.arange(0, K)
+    entry, own_keys, own_earliness = _offered(
+        indices + own_rank * indices_head + own, scores + own_rank * scores_head + own, own_rank, own < TOP_K,
+        RANKS, BLOCK_SIZE,
+    )  # fmt: skip
+    kept = (own_keys > threshold) | ((own_keys == threshold) & (own_earliness >= latest) & (entry >= 0))
+    tl.store(out + row * TOP_K + tl.cumsum(kept.to(tl.int32), 0) - 1, entry, kept)
+    _pad(out + row * TOP_K, tl.sum(kept.to(tl.int32)), -1, TOP_K)
 
 
 def join_launches(call: calls.JoinSelections, card: CardConfig) -> list[Launchable]:
