@@ -16,6 +16,7 @@ from atomlike.models.loader.checkpoint import resolve_dtype
 from atomlike.models.loader.footprint import RankFootprint, footprint
 from atomlike.models.registry import read_spec
 from atomlike.mono.admission import mono_refusals
+from atomlike.ops import selection_scratch
 from atomlike.protocol.cache_spec import ITEM_BYTES, CacheGroup, CacheKind, capacity, fit_together
 from atomlike.worker.gpu.mixed_graphs import mixed_sizes
 from atomlike.worker.sizing import (
@@ -148,12 +149,18 @@ class RoleFit(RoleSettings):
         return other
 
     def extra_working_bytes(self, rank: PlannedRank) -> int:
-        """Returns the further working space that `rank` needs for PP's and DCP's exchanges, and for MLA."""
+        """Returns the further working space that `rank` needs for exchanges, for MLA and for an indexer."""
         next_stage = (other.footprint for other in self.ranks if other.stage == rank.stage + 1)
         sent = next((other.received_bytes for other in next_stage), 0)
         intermediates = intermediates_held(rank.footprint.received_bytes, sent)
         exchanged = self.step_tokens * (intermediates + rank.footprint.dcp_features * self._activation_bytes)
-        return exchanged + (rank.footprint.expansion_bytes(self.step_tokens) if self._recipe.on_gpu else 0)
+        if not self._recipe.on_gpu:
+            return exchanged
+        longest = self.config.max_model_len or self.spec.max_position_embeddings
+        selecting = selection_scratch.reserved_bytes(
+            rank.footprint.cache_parts, self.step_tokens, self.spec.mono.max_rows, longest
+        )
+        return exchanged + rank.footprint.expansion_bytes(self.step_tokens) + selecting
 
     def _size_pools(self) -> PoolSizes:
         config, on_gpu, model_max_len = self.config, self._recipe.on_gpu, self.spec.max_position_embeddings

@@ -12,7 +12,7 @@ from atomlike.layers.context import ForwardContext, Heads, RotaryEmbedding
 from atomlike.layers.latent_attention import PAGED, LatentAttention
 from atomlike.layers.linear import LinearLayer
 from atomlike.ops.calls import ProcessGroup
-from atomlike.protocol.cache_spec import CachePart
+from atomlike.protocol.cache_spec import INDEX_KEY, CachePart
 
 _KEY_NORM_EPS = 1e-6  # whatever the model's rms_norm_eps is
 
@@ -30,7 +30,7 @@ class Indexer:
     dcp_group: ProcessGroup | None
 
     def cache_part(self, block_size: int, kv_dtype: str) -> CachePart:
-        return Heads(0, 1, 1).cache_part(PAGED, self.layer, "index_key", kv_dtype, block_size, self.head_dim)
+        return Heads(0, 1, 1).cache_part(PAGED, self.layer, INDEX_KEY, kv_dtype, block_size, self.head_dim)
 
     def __call__(self, ctx: ForwardContext, x: Tensor, q_flat: Tensor, k: Tensor) -> Tensor:
         """Takes [T, hidden_size], [T, heads * head_dim] and [T, head_dim], and returns [T, 1, top_k]."""
@@ -38,7 +38,7 @@ class Indexer:
         return ctx.ops.select_entries(
             q,
             ctx.batch.attention[PAGED],
-            ctx.caches[self.layer, "index_key"],
+            ctx.caches[self.layer, INDEX_KEY],
             self.top_k,
             head_weights=self.weights_proj(ctx.ops, x),
             scale=(q.shape[1] * self.head_dim) ** -0.5,
@@ -48,7 +48,7 @@ class Indexer:
     def write_cache(self, ctx: ForwardContext, k: Tensor, q: Tensor | None = None) -> Tensor:
         """One op rotates q and the keys, writes the keys to the cache, and returns q."""
         k = ctx.ops.layer_norm(k, *self.k_norm, _KEY_NORM_EPS).unsqueeze(1)  # [T, 1, head_dim]
-        where = ctx.batch.attention[PAGED], ctx.caches[self.layer, "index_key"], None
+        where = ctx.batch.attention[PAGED], ctx.caches[self.layer, INDEX_KEY], None
         return ctx.ops.rope_write(k if q is None else q, k, None, *where, angles=ctx.angles(self.rotary))
 
 

@@ -17,6 +17,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 ZERO_STATE = -1  # in place of a recurrent block: the sequence starts here, from a state of zeros
+INDEX_KEY = "index_key"  # the name of every part that an indexer scores, which takes scratch memory on a GPU
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "float8_e4m3fnuz": 1}
 # A prefix hit ends at a block boundary of every group, so a compressed block spans no more tokens than this.
 _MAX_COMPRESSED_BLOCK_TOKENS = 256

@@ -11,6 +11,9 @@ from atomlike.mono.gpu import kernel as mono_kernel
 from atomlike.ops.triton.launch import Launch
 from tests.costs import counted
 from tests.support.targets import emulated
+from tests.support.tiers import tiered
+
+_REPEATING = {"select-prefill", "select-runs", "attend-selected"}  # other cases have their kernels too
 
 
 def _check(name):
@@ -18,7 +21,7 @@ def _check(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", counted.CASES)
+@pytest.mark.parametrize("name", tiered(counted.CASES, {*counted.CASES} - _REPEATING))
 def test_bytes_and_matrix_instructions_are_the_emulators(name):
     emulated("gfx950", _check, name)
 

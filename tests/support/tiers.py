@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support import op_cases
 from tests.support.checkpoints import FAMILIES
 
 EXHAUSTIVE = (pytest.mark.slow, pytest.mark.exhaustive)
@@ -18,3 +19,15 @@ def tiered(values, in_ci, compiled=()):
     assert {*compiled} <= {*in_ci} <= {*values}
     marks = dict.fromkeys(in_ci, ()) | dict.fromkeys(compiled, pytest.mark.compiled)
     return [pytest.param(each, marks=marks.get(each, EXHAUSTIVE)) for each in values]
+
+
+# The other cases of these ops reach no kernel that these do not.
+_SPARSE_OPS = ("select_entries", "join_selections", "attend_selected")
+_SPARSE_IN_CI = (*op_cases.REPRESENTATIVE, "select_entries-runs_decode", "attend_selected-dcp")
+
+
+def tiered_cases(names):
+    """Parameters for a test of these op cases on a GPU back end."""
+    return tiered(
+        names, [name for name in names if not name.startswith(_SPARSE_OPS) or name in _SPARSE_IN_CI]
+    )

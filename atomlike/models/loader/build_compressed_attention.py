@@ -10,6 +10,7 @@ from atomlike.models.loader.weight_reader import WeightReader
 from atomlike.models.loader.weight_transforms import as_stack
 from atomlike.models.spec import CompressedAttentionSpec
 from atomlike.ops.weights import Weight
+from atomlike.protocol.cache_spec import INDEX_KEY
 
 
 def build_compressed_attention(
@@ -45,7 +46,7 @@ def build_compressed_attention(
     indexer = None
     if spec.index_topk:
         module, index_dim = f"{prefix}.indexer", spec.index_head_dim
-        keys = compressor_of(f"{module}.compressor", "index_keys", index_dim)
+        keys = compressor_of(f"{module}.compressor", INDEX_KEY, index_dim)
         indexer = CompressedIndexer(compressor=keys, top_k=spec.index_topk)
         of_input.append(_unquantized(reader, f"{module}.weights_proj", spec.index_n_heads))
         of_query.append(reader.open(f"{module}.wq_b", spec.index_n_heads * index_dim, q_lora_rank))

@@ -13,7 +13,7 @@ from atomlike.config import EngineConfig
 from atomlike.distributed.parallel_state import ParallelState
 from atomlike.models.expansion import absorbed_only, expansion_bytes, expansion_calls
 from atomlike.mono.program import bucket
-from atomlike.ops import calls
+from atomlike.ops import calls, selection_scratch
 from atomlike.ops.probes import caches_of
 from atomlike.protocol.plan import ModelRunnerOutput, Plan
 from atomlike.worker.gpu import dummy_plans
@@ -75,6 +75,9 @@ class GpuModelRunner(ModelRunner):
             self.model.max_model_len,
             self.ops.dtype.itemsize,
             self.model.kv_cache_dtype,
+        )
+        free -= selection_scratch.reserved_bytes(
+            self.model.cache_parts, num_tokens, self.model.spec.mono.max_rows, self.model.max_model_len
         )
         reserved = _RESERVED_BYTES + (_RESERVED_TP_BYTES if self.parallel.tp_group else 0)
         return (max(0, free - self._graphs.measure_bytes() - reserved),) * 2

@@ -24,6 +24,7 @@ from tests.support import op_cases
 from tests.support.checkpoints import FAMILIES
 from tests.support.devices import CUDA, GFX950, NEEDS_GPU, run_on
 from tests.support.interpreter import interpreted
+from tests.support.tiers import tiered_cases
 
 RESIDENT = [name for name in op_cases.CASES if takes(op_cases.build(name))]
 SMALL_TILES = replace(CARDS["gfx950"], elements=64)
@@ -60,10 +61,19 @@ def _staged_op(name, dtype=torch.float32):
 
 
 _HEAVY = ("attend", "delta", "experts")
-_SOME = ("attend-decode_window", "delta-drafts_keyed", "delta-replay", "experts-shard", "experts-mxfp4")
+_SOME = (
+    "attend_selected-runs_decode",
+    "attend-decode_window",
+    "delta-drafts_keyed",
+    "delta-replay",
+    "experts-shard",
+    "experts-mxfp4",
+)
 
 
-@pytest.mark.parametrize("name", [name for name in RESIDENT if not name.startswith(_HEAVY) or name in _SOME])
+@pytest.mark.parametrize(
+    "name", tiered_cases([name for name in RESIDENT if not name.startswith(_HEAVY) or name in _SOME])
+)
 def test_each_op_on_many_workgroups(name):
     interpreted(_staged_op, name)
 

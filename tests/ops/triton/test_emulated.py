@@ -11,7 +11,7 @@ from atomlike.ops.triton.launch import Launch
 from tests.support import op_cases
 from tests.support.devices import GFX950, cache_fp8, run_on
 from tests.support.targets import emulated
-from tests.support.tiers import tiered
+from tests.support.tiers import tiered, tiered_cases
 
 
 def check(device, name, dtype):
@@ -21,7 +21,7 @@ def check(device, name, dtype):
     assert (gpu.counts.instructions == before) == (name == "linear-many_own")  # that one is torch's GEMM
 
 
-@pytest.mark.parametrize("name", op_cases.CASES)
+@pytest.mark.parametrize("name", tiered_cases(op_cases.CASES))
 @pytest.mark.parametrize("device", [GFX950])
 def test_in_bfloat16(device, name):
     run_on(device, check, name, torch.bfloat16)

@@ -15,7 +15,7 @@ from tests.support import op_cases
 from tests.support.devices import CUDA, GFX950, NEEDS_GPU, cache_fp8, run_on
 from tests.support.interpreter import interpreted
 from tests.support.op_cases import PAD, Maker
-from tests.support.tiers import EXHAUSTIVE
+from tests.support.tiers import EXHAUSTIVE, tiered_cases
 
 # Enough compute units to be worth splitting for, so that both forms of a kernel are met.
 SPLITTING = replace(INTERPRETER, units=16, kv_span=128, logits=4096)
@@ -36,13 +36,13 @@ def test_every_op_has_a_kernel():
     assert set(TRITON.kernels) == set(calls.CALLS)
 
 
-@pytest.mark.parametrize("name", op_cases.CASES)
+@pytest.mark.parametrize("name", tiered_cases(op_cases.CASES))
 def test_interpreted(name):
     interpreted(check, "cpu", name, torch.float32, SPLITTING)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", op_cases.CASES)
+@pytest.mark.parametrize("name", tiered_cases(op_cases.CASES))
 def test_interpreted_in_float16_with_the_tiles_of_mi355x(name):
     interpreted(check, "cpu", name, torch.float16, CARDS["gfx950"])
 
