@@ -75,6 +75,16 @@ cells:
       <<: *gates
       bounds: *transferred
 
+  - name: glm-5-tp4
+    description: Prompts of four times the indexer's top-k, so that attention is sparse.
+    recipe: ../recipes/mi355x/glm-5-fp8-tp4.yaml
+    workload: *long
+    concurrency: [4, 16, 64]
+    gates:
+      <<: *gates
+      bounds: [*drafted]
+      gsm8k: {min: 0.92}
+
   - name: gpt-oss-120b
     recipe: ../recipes/mi355x/gpt-oss-120b.yaml
     workload: *short

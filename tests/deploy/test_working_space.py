@@ -22,7 +22,7 @@ from atomlike.ops.reference import REFERENCE
 from atomlike.protocol.cache_spec import CacheGroup
 from atomlike.worker.kv_pools import KVPools
 from atomlike.worker.sizing import GPU_STEP_TOKENS
-from tests.deploy.recipes import AGENTIC
+from tests.deploy.recipes import AGENTIC, ROOT
 
 META = torch.device("meta")
 RUNTIME = 2 * GB  # the part of the working space that is the driver's and RCCL's, and holds no tensors
@@ -109,11 +109,25 @@ class Unconnected:
         return lambda *args, **kwargs: mock.Mock()
 
 
-@pytest.mark.parametrize(("role", "stage"), [("decode", 0), ("prefill", 0), ("prefill", 6), ("prefill", 7)])
-def test_the_largest_step_stays_within_the_planned_working_space(monkeypatch, role, stage):
+@pytest.fixture(autouse=True)
+def unconnected(monkeypatch):
     for module in "process_groups", "pipeline":
         monkeypatch.setattr(f"atomlike.distributed.{module}.dist", Unconnected())
     monkeypatch.setattr(process_groups, "_all_gather_into_tensor", Unconnected().all_gather)
+
+
+@pytest.mark.slow
+def test_an_indexers_scores_of_a_million_tokens_are_planned():
+    fit = RoleFit(load_recipe(ROOT / "recipes/mi355x/glm-5-fp8-tp4.yaml"), "unified")
+    fit.spec = replace(fit.spec, layers=fit.spec.layers[:2])
+    shapes = ((0, 64),) * (GPU_STEP_TOKENS // 64), ((2**20 - GPU_STEP_TOKENS, GPU_STEP_TOKENS),)
+    short, long = (peak_bytes(fit, 0, shape) for shape in shapes)
+    # A launched step is one of the three users of such memory, beside the graphs and mono.
+    assert 0 < long - short < fit.extra_working_bytes(fit.ranks[0]) / 2
+
+
+@pytest.mark.parametrize(("role", "stage"), [("decode", 0), ("prefill", 0), ("prefill", 6), ("prefill", 7)])
+def test_the_largest_step_stays_within_the_planned_working_space(role, stage):
     fit = RoleFit(load_recipe(AGENTIC), role)
     planned = fit.working_bytes + fit.extra_working_bytes(fit.ranks[stage]) - RUNTIME
     # MLA stays absorbed for short sequences, and is expanded a chunk at a time for a long one.

@@ -78,6 +78,21 @@ def test_a_forward_at_tp8_is_one_kernel_without_spills(model, rows, layers):
     in_process_for("gfx950", _at_tp8, model, rows, layers)
 
 
+def _sparse_at_tp4(model, rows):
+    segment = published(model, rows, kv_dtype="float8_e4m3fn", shard=Shard(MetaGroup.of(4)[0]))
+    [binary] = compile_ahead(segment, "gfx950")
+    check_binary(binary, "gfx950")
+    sparse = [call for call in segment if call.name in ("select_entries", "attend_selected")]
+    for use, source in sources(sparse, "gfx950"):
+        assert source.compile().spills == 0, use
+
+
+@pytest.mark.parametrize("rows", [pytest.param(2**power, marks=EXHAUSTIVE) for power in range(7)])
+@pytest.mark.parametrize("model", ["glm-5"])
+def test_a_sparse_forward_at_tp4_is_one_kernel_without_spills(model, rows):
+    in_process_for("gfx950", _sparse_at_tp4, model, rows)
+
+
 def _kimi_k3_replaying(rows):
     segment = list(map(replaying, published("kimi-k3", rows, layers=1, tp=8)))
     [binary] = compile_ahead(segment, "gfx950")
