@@ -56,6 +56,7 @@ class Attend : public Task {
         lse_(call.floats("lse")),
         scale_(call.number("scale")),
         window_(is_sparse ? 0 : call.number("window")),
+        chunked_(is_sparse ? 0 : call.number("chunked")),
         run_len_(is_sparse ? call.number("span") : 1),
         gqa_ratio_(q_.heads() / keys_.shape[2]),
         key_floats_(round_up_to_lanes(keys_.width())),
@@ -111,7 +112,11 @@ class Attend : public Task {
     float *queries, *keys, *values, *scores, *results, *totals;
   };
 
-  int oldest(int row) const { return window_ ? std::max(0, seq_lens_.integer(row) - window_) : 0; }
+  int oldest(int row) const {
+    int length = seq_lens_.integer(row);
+    if (chunked_) return std::max(0, length - 1) / window_ * window_;
+    return window_ ? std::max(0, length - window_) : 0;
+  }
   int head(const QueryBlock& qblock, int query) const {
     return qblock.kv_head * gqa_ratio_ + query % gqa_ratio_;
   }
@@ -308,7 +313,7 @@ class Attend : public Task {
 
   View q_, keys_, values_, block_table_, req_pool_indices_, seq_lens_, sinks_, indices_, out_, lse_;
   float scale_;
-  int window_, run_len_, gqa_ratio_, key_floats_, value_floats_, result_floats_;
+  int window_, chunked_, run_len_, gqa_ratio_, key_floats_, value_floats_, result_floats_;
   bool can_read_in_place_;  // whether the loops of in_place_attention.h can read this cache
   std::vector<QueryBlock> query_blocks_;
   std::vector<Span> split_tiles_;

@@ -27,10 +27,14 @@ inline float inverse_rms(const float* x, int width, float eps) {
   return 1 / std::sqrt(dot(x, x, width) / width + eps);
 }
 
-inline void rms_norm(const float* x, const float* weight, float eps, float* out, int width) {
-  float scale = inverse_rms(x, width, eps);
+// out = x * scale * weight.
+inline void weigh_row(const float* x, float scale, const float* weight, float* out, int width) {
   each_vec(width, [&](int at, int n)
                       INLINED { store(out + at, load(x + at, n) * scale * load(weight + at, n), n); });
+}
+
+inline void rms_norm(const float* x, const float* weight, float eps, float* out, int width) {
+  weigh_row(x, inverse_rms(x, width, eps), weight, out, width);
 }
 
 // Ignores NaN.
@@ -67,11 +71,9 @@ inline void rotate_neighbours(float* x, const float* cos, const float* sin, int 
 class Activation {
  public:
   explicit Activation(const Call& call) : a_(call.number("activation.a")), b_(call.number("activation.b")) {
-    static const std::map<std::string, Kind> kinds = {{"silu", kSilu},
-                                                      {"sigmoid", kSigmoid},
-                                                      {"clamped", kClamped},
-                                                      {"clamped_silu", kClampedSilu},
-                                                      {"situ", kSitu}};
+    static const std::map<std::string, Kind> kinds = {
+        {"silu", kSilu},       {"sigmoid", kSigmoid},          {"gelu", kGelu}, {"product", kProduct},
+        {"clamped", kClamped}, {"clamped_silu", kClampedSilu}, {"situ", kSitu}};
     kind_ = kinds.at(call.text("activation.kind"));
   }
 
@@ -83,11 +85,14 @@ class Activation {
   }
 
  private:
-  enum Kind { kSilu, kSigmoid, kClamped, kClampedSilu, kSitu };
+  enum Kind { kSilu, kSigmoid, kGelu, kProduct, kClamped, kClampedSilu, kSitu };
 
   INLINE Vec of(Vec gate, Vec up) const {
     if (kind_ == kSilu) return gate * sigmoid(gate) * up;
     if (kind_ == kSigmoid) return sigmoid(gate) * up;
+    // (1 + tanh(x)) / 2 is sigmoid(2 x), so these constants are twice those of GELU's definition.
+    if (kind_ == kGelu) return gate * sigmoid(gate * (gate * gate * 0.0713548163f + 1.5957691216f)) * up;
+    if (kind_ == kProduct) return gate * up;
     if (kind_ == kSitu) return tanh(gate / a_) * a_ * sigmoid(gate) * (tanh(up / b_) * b_);
     gate = min(gate, splat(b_));
     up = max(min(up, splat(b_)), splat(-b_));

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import singledispatch
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from atomlike.costs.step import Step
@@ -65,6 +64,7 @@ floor.register(calls.LayerNorm, _streaming("x", "weight bias"))
 floor.register(calls.JoinSelections, _streaming("indices scores"))
 floor.register(calls.AddRMSNorm, _streaming("x residual", "weight"))
 floor.register(calls.Activate, _streaming("gate up"))
+floor.register(calls.NormAllHeads, _streaming("q k", "q_weight k_weight"))
 floor.register(calls.Angles, _streaming(""))
 floor.register(calls.SelectExperts, _streaming("logits", "bias"))
 floor.register(calls.Sample, _streaming("logits"))
@@ -73,6 +73,12 @@ floor.register(calls.LogSumExp, _streaming("logits"))
 
 @floor.register
 def _moves_data(call: calls.Take | calls.Concat | calls.MergeAttnStates, step: Step) -> list[Work]:
+    return []
+
+
+@floor.register
+def _fusable(call: calls.MeanSquares | calls.ScaleByPosition, step: Step) -> list[Work]:
+    """These could be done by an op that has the same rows in hand already."""
     return []
 
 
@@ -160,10 +166,10 @@ def latent_attention(cache: Tensor, latent_dim: int, num_heads: int, step: Step)
 def paged_attention(call: calls.Attend, step: Step) -> Work:
     """Attention in the form in which the call gives it. A sequence's rows share one read of its entries."""
     (_, num_heads, head_dim), v_head_dim = call.q.shape, call.out.shape[2]
-    pairs = float(np.minimum(step.seq_lens, call.window or step.context).sum())
+    pairs = float((step.seq_lens - step.oldest_entries(call.window, call.chunked)).sum())
     entry = entry_bytes(call.k_cache, call.v_cache)
     return Work(
-        step.num_seqs * step.entries(call.window) * entry + activations(step, call.q),
+        step.num_seqs * step.entries(call.window, call.chunked) * entry + activations(step, call.q),
         activations(step, call.out),
         Flops({rate_of(call.q.dtype): 2 * step.num_seqs * pairs * num_heads * (head_dim + v_head_dim)}),
     )

@@ -60,10 +60,14 @@ class Step:
         blocks, rest = np.divmod(self._lengths // self.tokens_per_entry, self.block_size * self.dcp_size)
         return blocks * self.block_size + np.minimum(rest, self.block_size)
 
-    def entries(self, window: int = 0) -> int:
+    def oldest_entries(self, window: int = 0, chunked: bool = False) -> NDArray[np.int64]:
+        """[query_len]: the first cache entry that each row of a sequence sees."""
+        lengths = self.seq_lens
+        return (lengths - 1) // window * window if chunked else np.maximum(lengths - (window or lengths), 0)
+
+    def entries(self, window: int = 0, chunked: bool = False) -> int:
         """How many distinct cache entries the rows of one sequence attend to."""
-        first, last = self.seq_lens[[0, -1]].tolist()
-        return last - (max(first - window, 0) if window else 0)
+        return int(self.seq_lens[-1] - self.oldest_entries(window, chunked)[0])
 
     def selected(self, top_k: int, span: int) -> NDArray[np.int64]:
         """[query_len]: how many entries each row attends to, if it selects `top_k` runs of `span`.

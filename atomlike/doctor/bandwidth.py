@@ -34,10 +34,12 @@ def bytes_moved(call: Call) -> int:
             return total + call.num_rows * tail + ends * (len(call.position_bias) * tail + entry)
         case calls.SelectEntries():
             return total + call.k_cache[0, 0].nbytes * int(call.metadata.seq_lens.sum())
-        case calls.Attend() | calls.AttendSelected():
-            entry = entry_bytes(call.k_cache, call.v_cache)
-            most = call.window if isinstance(call, calls.Attend) else call.indices.shape[2] * call.span
-            return total + entry * int(call.metadata.seq_lens.clamp(max=most or 2**30).sum())
+        case calls.Attend():
+            seen = call.metadata.seq_lens - call.oldest_entries(call.metadata.seq_lens)
+            return total + entry_bytes(call.k_cache, call.v_cache) * int(seen.sum())
+        case calls.AttendSelected():
+            seen = call.metadata.seq_lens.clamp(max=call.indices.shape[2] * call.span)
+            return total + entry_bytes(call.k_cache, call.v_cache) * int(seen.sum())
         case calls.CausalConv1d() | calls.GatedDeltaRule():
             return total + call.cache[0].nbytes * int(
                 (call.metadata.state_reads >= 0).sum() + (call.metadata.state_writes >= 0).sum()

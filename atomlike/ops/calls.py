@@ -16,6 +16,9 @@ from atomlike.ops.batch import AttentionMetadata, RecurrentMetadata
 from atomlike.ops.call import Call as Call
 from atomlike.ops.compression_calls import Compress as Compress
 from atomlike.ops.compression_calls import Rotate as Rotate
+from atomlike.ops.scaling_calls import MeanSquares as MeanSquares
+from atomlike.ops.scaling_calls import NormAllHeads as NormAllHeads
+from atomlike.ops.scaling_calls import ScaleByPosition as ScaleByPosition
 from atomlike.ops.sparse_calls import AttendSelected as AttendSelected
 from atomlike.ops.sparse_calls import JoinSelections as JoinSelections
 from atomlike.ops.sparse_calls import LayerNorm as LayerNorm
@@ -31,12 +34,14 @@ class Activation:
 
     silu: gate * sigmoid(gate) * up
     sigmoid: sigmoid(gate) * up
+    gelu (Gemma): gate * (1 + tanh(sqrt(2 / pi) * (gate + 0.044715 * gate^3))) / 2 * up
+    product: gate * up
     clamped (GPT-OSS): g * sigmoid(a * g) * (clamp(up, -b, b) + 1), with g = min(gate, b)
     clamped_silu (DeepSeek-V4): silu(min(gate, b)) * clamp(up, -b, b)
     situ (Kimi-K3): a * tanh(gate / a) * sigmoid(gate) * b * tanh(up / b)
     """
 
-    kind: Literal["silu", "sigmoid", "clamped", "clamped_silu", "situ"] = "silu"
+    kind: Literal["silu", "sigmoid", "gelu", "product", "clamped", "clamped_silu", "situ"] = "silu"
     a: float = 0.0
     b: float = 0.0
 
@@ -182,7 +187,10 @@ class HeadLinear(Call):
 
 @dataclass(eq=False)
 class Activate(Call):
-    """out = activation(gate, up), on [T, width] or [T, heads, width]. A gate of width 1 is broadcast."""
+    """out = activation(gate, up), on [T, width] or [T, heads, width]. A gate of width 1 is broadcast.
+
+    `gate` may be float32.
+    """
 
     gate: Tensor
     up: Tensor
@@ -228,7 +236,8 @@ class RopeWrite(Call):
 @dataclass(eq=False)
 class Attend(Call):
     """Paged attention. A row attends to its sequence's first `seq_lens[row]` entries, or to only the last
-    `window` of those if that is not 0.
+    `window` of those if that is not 0. If `chunked`, windows do not slide: they begin at the multiples of
+    `window`, and a row sees the one that its last entry is in.
 
     A sink is one more logit per head, with no value. A row with no entries gives zeros, and -inf in `lse`.
     """
@@ -243,6 +252,13 @@ class Attend(Call):
     sinks: Tensor | None
     out: Tensor  # [T, num_heads, v_head_dim]
     lse: Tensor | None  # float32 [T, num_heads]: the log-sum-exp of each head's scores
+    chunked: bool = False
+
+    def oldest_entries(self, seq_lens: Tensor) -> Tensor:
+        """The first entry that rows of these lengths see."""
+        if self.chunked:
+            return (seq_lens - 1).clamp(min=0) // self.window * self.window
+        return (seq_lens - self.window).clamp(min=0) if self.window else seq_lens * 0
 
 
 @dataclass(eq=False)

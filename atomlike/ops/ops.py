@@ -157,6 +157,25 @@ class Ops:
         self.run(calls.Activate(gate, up, activation, out))
         return out
 
+    def mean_squares(self, q: Tensor, k: Tensor, q_count: int, k_count: int) -> Tensor:
+        out = self.empty(q.shape[0], 2, dtype=torch.float32)
+        self.run(calls.MeanSquares(q, k, q_count, k_count, out))
+        return out
+
+    def norm_all_heads(
+        self, q: Tensor, k: Tensor, mean_squares: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float
+    ) -> Tensor:
+        out = self.empty(q.shape[0], q.shape[1] + k.shape[1])
+        self.run(calls.NormAllHeads(q, k, mean_squares, q_weight, k_weight, eps, out))
+        return out
+
+    def scale_by_position(
+        self, x: Tensor, positions: Tensor, growth: float, period: int, offset: int
+    ) -> Tensor:
+        out = self.empty(*x.shape)
+        self.run(calls.ScaleByPosition(x, positions, growth, period, offset, out))
+        return out
+
     def angles(self, positions: Tensor, frequencies: Tensor, scale: float = 1.0) -> Tensor:
         out = self.empty(positions.shape[0], 2 * frequencies.shape[0], dtype=torch.float32)
         self.run(calls.Angles(positions, frequencies, scale, out))
@@ -221,9 +240,10 @@ class Ops:
         scale: float,
         window: int = 0,
         sinks: Tensor | None = None,
+        chunked: bool = False,
     ) -> Tensor:
         out = self.empty(*q.shape[:2], v_cache.shape[-1])
-        self.run(calls.Attend(q, k_cache, v_cache, metadata, scale, window, sinks, out, None))
+        self.run(calls.Attend(q, k_cache, v_cache, metadata, scale, window, sinks, out, None, chunked))
         return out
 
     def select_entries(

@@ -26,7 +26,7 @@ CACHES = ("k_cache", "v_cache", "cache", "records", "tails")
 _ACTIVATIONS = (
     "x", "residual", "left", "right", "gate", "up", "q", "k", "v", "angles", "parts", "lse", "logits",
     "weights", "decay", "beta", "vectors", "head_weights", "scores", "other", "other_lse", "values", "gates",
-    "streams", "mixing",
+    "streams", "mixing", "mean_squares",
 )  # fmt: skip
 _DECODE, _DRAFTS, _PREFILL = ((700, 1), (0, 1), (37, 1)), ((300, 2), (0, 1)), ((41, 90), (0, 45), (300, 1))
 # These steps attend to a long cache in which one entry, an attention sink, outweighs each of the others by
@@ -143,7 +143,7 @@ def _spoil_stale_records(replay: ReplayMetadata, first_rows: Tensor, records: Te
 def _add_sink(probe: calls.Attend, keys: Tensor, values: Tensor) -> None:
     """The sink is the oldest entry that every row sees. Its value is zero and the other values have a mean of
     one, so the output shrinks by the share of their weight that a kernel loses."""
-    block, row = divmod(max(_LONG_CACHE - probe.window, 0) if probe.window else 0, keys.shape[1])
+    block, row = divmod(int(probe.oldest_entries(torch.tensor(_LONG_CACHE))), keys.shape[1])
     sink = int(probe.metadata.block_table[0, block]), row
     values += 1
     keys[..., -1] = keys[sink] = values[sink] = 0
@@ -252,7 +252,9 @@ def probe_at(call: Any, shape: StepShape) -> Call:
             changes["ids"] = call.first + counting * 7919 % call.weight.n
         case calls.Take():
             changes["rows"] = counting.flip(0)
-        case calls.Angles():
+        case calls.NormAllHeads():
+            changes["mean_squares"].abs_().add_(0.5)
+        case calls.Angles() | calls.ScaleByPosition():
             changes["positions"] = counting * 20011
         case calls.FusedMoE():
             top_k = call.ids.shape[1]

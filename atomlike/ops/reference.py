@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from atomlike.ops import calls, sparse_reference
+from atomlike.ops import calls, scaling_reference, sparse_reference
 from atomlike.ops.batch import NO_REPLAY, PREVIOUS_ROW
 from atomlike.ops.ops import Backend
 from atomlike.ops.weights import Weight
@@ -31,6 +31,10 @@ def _activated(gate: Tensor, up: Tensor, activation: calls.Activation) -> Tensor
         return F.silu(gate.clamp(max=b)) * up.clamp(-b, b)
     if activation.kind == "situ":
         return a * torch.tanh(gate / a) * torch.sigmoid(gate) * b * torch.tanh(up / b)
+    if activation.kind == "gelu":
+        return F.gelu(gate, approximate="tanh") * up
+    if activation.kind == "product":
+        return gate * up
     return (F.silu(gate) if activation.kind == "silu" else torch.sigmoid(gate)) * up
 
 
@@ -160,7 +164,7 @@ def attend(call: calls.Attend) -> None:
 
 def _attend_rows(call: calls.Attend, req_pool_idx: int, rows: slice) -> None:
     seq_lens = call.metadata.seq_lens[rows, None]
-    oldest = (seq_lens - call.window).clamp(min=0) if call.window else torch.zeros_like(seq_lens)
+    oldest = call.oldest_entries(seq_lens)
     entries = torch.arange(int(oldest.min()), int(seq_lens.max()), device=seq_lens.device)
     block_size, num_kv_heads = call.k_cache.shape[1:3]
     where = call.metadata.block_table[req_pool_idx, entries // block_size].long(), entries % block_size
@@ -362,5 +366,7 @@ def all_to_all(call: calls.AllToAll) -> None:
     call.group.all_to_all(call.x, call.out)
 
 
-_DEFINITIONS = vars(sparse_reference) | globals()  # each op's function has the op's name
+_DEFINITIONS = (
+    vars(scaling_reference) | vars(sparse_reference) | globals()
+)  # each op's function has the op's name
 REFERENCE = Backend("reference", {op: _DEFINITIONS[op.name] for op in calls.CALLS})

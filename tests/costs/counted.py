@@ -96,6 +96,7 @@ _AS_THEY_ARE = (
     "take", "add", "concat", "norm-heads", "add_norm-plain", "activate-situ", "angles", "mix-three",
     "route-grouped", "sample-wide", "log_sum_exp-wide", "linear-fp8", "linear-mxfp4", "linear-deep_int4",
     "linear-many_logits", "linear-float32", "head_linear-own", "experts-own", "experts-mxfp4",
+    "mean_squares", "norm_all_heads", "scale_by_position",
     "experts-many_shard", "layer_norm", "join_selections", "rotate-merged", "route-hashed",
 )  # fmt: skip
 # Each makes a call and its step from an `op_cases.Maker`. Between them they must reach every kernel.
@@ -116,6 +117,7 @@ CASES = {
     "rope_write": sequences(op_cases.rope_write, 3, 4, 40, normed=True, cache="fp8"),
     "attend-decode": sequences(op_cases.attend, 2, 1, 1000, **_GQA),
     "attend-window": sequences(op_cases.attend, 2, 1, 300, window=128, **_GQA),
+    "attend-chunked": sequences(op_cases.attend, 1, 20, 266, window=128, chunked=True, **_GQA),
     "attend-prefill": sequences(op_cases.attend, 1, 70, 200, **_GQA),
     "attend-latent": sequences(op_cases.attend, 2, 4, 500, **MLA),
     "attend-straddling": sequences(op_cases.attend, 2, 7, 500, **MLA | {"heads": 12}),

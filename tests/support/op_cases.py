@@ -36,6 +36,8 @@ FORMATS = (
 ACTIVATIONS = {
     "silu": Activation(),
     "sigmoid": Activation("sigmoid"),
+    "gelu": Activation("gelu"),
+    "product": Activation("product"),
     "clamped": Activation("clamped", 1.702, 1.5),
     "clamped_silu": Activation("clamped_silu", 0.0, 1.5),
     "situ": Activation("situ", 4.0, 25.0),
@@ -289,11 +291,32 @@ def head_linear(m, format="own", rows=5):
     **{kind: {"kind": kind} for kind in ACTIVATIONS},
     heads={"shape": (5, 3, 20)},
     broadcast={"kind": "sigmoid", "gate_width": 1},
+    routing_weight={"kind": "product", "gate_width": 1, "gate_dtype": torch.float32},
     extreme={"kind": "situ", "spread": 300.0},
+    extreme_gelu={"kind": "gelu", "spread": 50.0},
 )
-def activate(m, kind="silu", shape=(5, 70), gate_width=None, spread=2.0):
-    gate = m.x(*shape[:-1], gate_width or shape[-1], spread=spread)
+def activate(m, kind="silu", shape=(5, 70), gate_width=None, spread=2.0, gate_dtype=None):
+    gate = m.x(*shape[:-1], gate_width or shape[-1], spread=spread, dtype=gate_dtype)
     return calls.Activate(gate, m.x(*shape, spread=spread), ACTIVATIONS[kind], m.out(*shape))
+
+
+@case(**{"": {}}, wide={"q_width": 6144, "k_width": 1024})
+def mean_squares(m, q_width=70, k_width=20):
+    q, k = m.x(5, q_width), m.x(5, k_width, spread=2.0)
+    return calls.MeanSquares(q, k, 2 * q_width, 4 * k_width, m.out(5, 2, dtype=torch.float32))
+
+
+@case(**{"": {}}, wide={"q_width": 6144, "k_width": 1024})
+def norm_all_heads(m, q_width=70, k_width=20):
+    squares = m.view(m.normal(5, 2).square(), torch.float32)
+    weights = m.floats(q_width, mean=1.0), m.floats(k_width, mean=1.0)
+    out = m.out(5, q_width + k_width)
+    return calls.NormAllHeads(m.x(5, q_width), m.x(5, k_width), squares, *weights, 1e-2, out)
+
+
+@case()
+def scale_by_position(m):
+    return calls.ScaleByPosition(m.x(5, 70), m.ints([0, 10, 11, 23, 600001]), 0.3, 12, 1, m.out(5, 70))
 
 
 @case()
@@ -370,6 +393,7 @@ def compress(m, sequences=PREFILL, ratio=4, overlap=True, head_dim=40, rotary=12
 _ATTENTION = {
     "": {},
     "_window": {"window": 19, "sinks": True, "block_size": 6},
+    "_chunked": {"window": 18, "chunked": True, "block_size": 6},
     "_bfloat16": {"cache": "bfloat16"},
     "_fp8": {"cache": "fp8"},
     "_latent": {"heads": 5, "kv_heads": 1, "head_dim": 40, "v_head_dim": 32, "latent": True},
@@ -392,7 +416,7 @@ _DRAFT_BLOCKS = {"sequences": ((30, 4), (0, 4), (70, 4), PAD), "causal": False}
 )
 def attend(
     m, sequences=DECODE, heads=6, kv_heads=2, head_dim=24, v_head_dim=20, block_size=16, window=0,
-    sinks=False, cache="own", latent=False, dcp=False, causal=True,
+    sinks=False, cache="own", latent=False, dcp=False, causal=True, chunked=False,
 ):  # fmt: skip
     metadata, live = m.attention_metadata(sequences, block_size, window, dcp, causal)
 
@@ -405,7 +429,7 @@ def attend(
     q, sinks = m.x(rows, heads, head_dim, spread=2.0), m.floats(heads, mean=2.0) if sinks else None
     lse = m.out(rows, heads, dtype=torch.float32) if dcp else None
     out = m.out(rows, heads, v_head_dim)
-    return calls.Attend(q, k_cache, v_cache, metadata, head_dim**-0.5, window, sinks, out, lse)
+    return calls.Attend(q, k_cache, v_cache, metadata, head_dim**-0.5, window, sinks, out, lse, chunked)
 
 
 @case(
@@ -596,6 +620,7 @@ REPRESENTATIVE = (
     "delta-prefill_keyed", "mix-three", "sample-wide", "log_sum_exp-wide", "linear-int4_compact",
     "experts-int4_compact", "attend_expanded-chunks", "layer_norm", "select_entries-drafts",
     "join_selections", "attend_selected-runs_decode", "rotate-merged", "compress-fp8", "mix_streams-between",
+    "mean_squares", "norm_all_heads", "scale_by_position",
 )  # fmt: skip
 
 

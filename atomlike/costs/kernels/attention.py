@@ -83,7 +83,7 @@ def in_launch_order(loads: NDArray[Any], grid: tuple[int, int, int]) -> NDArray[
 def _entries_read(args: dict[str, Any], step: Step) -> tuple[Ints, float, float]:
     """Where each row's range ends, and how many distinct entries and blocks a sequence's rows read."""
     if args["indices"] is None:
-        entries = step.entries(args["WINDOW"])
+        entries = step.entries(args["WINDOW"], args["CHUNKED"])
         return step.seq_lens, entries, entries / args["BLOCK_SIZE"]
     top_k, run = args["TOP_K"], args["RUN"]
     selected = step.selected_entries(top_k, run)
@@ -94,7 +94,7 @@ def _entries_read(args: dict[str, Any], step: Step) -> tuple[Ints, float, float]
 @cost_of(attention.attend)
 def _attend(launch: Launch, step: Step) -> Work:
     args, (num_tiles, head_tiles, splits) = launch.args, launch.grid
-    n, window, group = args["N"], args["WINDOW"], args["GROUP"]
+    n, group = args["N"], args["GROUP"]
 
     def spans(length: Ints) -> Ints:
         return split_spans(length, splits, args["busy_splits"], args["SPAN"], n)
@@ -102,7 +102,8 @@ def _attend(launch: Launch, step: Step) -> Work:
     seen, entries, blocks = _entries_read(args, step)
     ends = np.repeat(seen, group)  # for each (row, head) pair of a sequence and a KV head
     tile_size = group if args["query_start_loc"] is None else args["M"]
-    lengths, results = _by_split(np.maximum(ends - (window or ends), 0), ends, tile_size, spans, splits)
+    starts = np.repeat(step.oldest_entries(args["WINDOW"], args["CHUNKED"]), group)
+    lengths, results = _by_split(starts, ends, tile_size, spans, splits)
     iterations = np.tile(-(-lengths // n), (step.num_seqs, 1))  # [tiles, splits]
     if "at" in args:
         loads = np.pad(iterations, ((0, num_tiles - len(iterations)), (0, 0)))[:, None]

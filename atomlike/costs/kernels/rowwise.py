@@ -9,7 +9,7 @@ from atomlike.costs.step import Step
 from atomlike.costs.work import Work, nbytes
 from atomlike.ops.calls import Call
 from atomlike.ops.record import operands
-from atomlike.ops.triton import experts, rowwise, sampling
+from atomlike.ops.triton import experts, rowwise, sampling, scaling
 from atomlike.ops.triton.launch import Launch
 
 
@@ -28,6 +28,7 @@ cost_of(rowwise.add, rowwise.concat, rowwise.norm, rowwise.layer_norm, rowwise.a
 )
 cost_of(rowwise.add_norm)(streaming("out total"))
 cost_of(sampling.sample, sampling.log_sum_exp)(streaming())
+cost_of(scaling.mean_squares, scaling.norm_all_heads, scaling.scale_by_position)(streaming())
 
 
 @cost_of(experts.route)

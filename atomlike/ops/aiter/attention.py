@@ -17,6 +17,7 @@ from atomlike.ops.aiter.flash import GroupedPrefill, attend_grouped
 from atomlike.ops.aiter.shared import HALVES, find
 from atomlike.ops.batch import AttentionMetadata
 from atomlike.ops.expansion import runs_of
+from atomlike.ops.kv_layout import values_in_keys
 from atomlike.ops.triton.cards import Tile
 from atomlike.ops.triton.execute import execute
 from atomlike.ops.triton.launch import cdiv, kernel, launch, padded
@@ -62,9 +63,7 @@ def rope_write(call: calls.RopeWrite) -> None:
 
 
 def _latent(call: calls.Attend) -> bool:
-    return (
-        call.v_cache.data_ptr() == call.k_cache.data_ptr() and call.v_cache.shape[3] < call.k_cache.shape[3]
-    )
+    return values_in_keys(call.k_cache, call.v_cache) and call.v_cache.shape[3] < call.k_cache.shape[3]
 
 
 def takes_attend(call: calls.Attend) -> bool:

@@ -24,6 +24,7 @@ from atomlike.ops.triton import (
     rope,
     rowwise,
     sampling,
+    scaling,
     top_k,
 )
 from atomlike.ops.triton.cards import CardConfig, card_of
@@ -41,6 +42,9 @@ _LAUNCH_BUILDERS: dict[type[calls.Call], Callable[[Any, CardConfig], list[Launch
     calls.Linear: matmul.linear_launches,
     calls.HeadLinear: matmul.head_linear_launches,
     calls.Activate: rowwise.activate_launches,
+    calls.MeanSquares: scaling.mean_squares_launches,
+    calls.NormAllHeads: scaling.norm_all_heads_launches,
+    calls.ScaleByPosition: scaling.scale_by_position_launches,
     calls.Angles: rope.angles_launches,
     calls.RopeWrite: rope.rope_write_launches,
     calls.Rotate: rope.rotate_launches,

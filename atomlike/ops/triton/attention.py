@@ -134,13 +134,19 @@ def _count_listed(listed, TOP_K: tl.constexpr):
     return tl.sum((tl.load(listed + place, place < TOP_K, other=-1) >= 0).to(tl.int32))
 
 
+@triton.jit
+def _window_start(length, WINDOW: tl.constexpr, CHUNKED: tl.constexpr):
+    """The first entry that a row of this length sees. It is negative if a sliding window is not yet full."""
+    return (length - 1) // WINDOW * WINDOW if CHUNKED else length - WINDOW
+
+
 @kernel
 def attend(
     at, q, q_row, q_head, k_cache, k_cache_block, k_entry, k_head, v_cache, v_cache_block, v_entry, v_head,
     block_table, block_table_row, req_pool_indices, seq_lens, query_start_loc, num_seqs, scale, sinks, out,
     lse, parts, parts_lse, splits, busy_splits, indices, indices_row, indices_head,
     NUM_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, V_HEAD_DIM: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr, SPAN: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, WINDOW: tl.constexpr, CHUNKED: tl.constexpr, SPAN: tl.constexpr,
     TOP_K: tl.constexpr, RUN: tl.constexpr,
     TILE_HEADS: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
     MAIN: tl.constexpr, REST: tl.constexpr, V: tl.constexpr, SLICES: tl.constexpr,
@@ -180,7 +186,10 @@ def attend(
         # Entries outside [oldest, newest) may hold anything, NaN included, and are never loaded.
         length = tl.load(seq_lens + row, live, other=0)
         newest = tl.load(seq_lens + tl.minimum(start_row + (first_pair + M - 1) // GROUP, end_row - 1))
-        oldest = tl.maximum(tl.load(seq_lens + start_row + first_pair // GROUP) - WINDOW, 0) if WINDOW else 0
+        oldest = 0
+        if WINDOW:
+            first_length = tl.load(seq_lens + start_row + first_pair // GROUP)
+            oldest = tl.maximum(_window_start(first_length, WINDOW, CHUNKED), 0)
         end = newest
         if indices is not None:  # the splits then divide the listed entries
             listed = row_at(indices, start_row, indices_row) + kv_head * indices_head
@@ -215,7 +224,7 @@ def attend(
                 scores = _scores(q_rest, k_rest, scores, 1)
             seen = entry[None, :] < length
             if WINDOW:
-                seen &= entry[None, :] >= length - WINDOW
+                seen &= entry[None, :] >= _window_start(length, WINDOW, CHUNKED)
             scores = tl.where(seen, scores * (scale * LOG2_E), -INF)
             probs, rescale, max_score, exp_sum = softmax_step(scores, max_score, exp_sum)
             if v_cache is None:
@@ -330,8 +339,9 @@ def attend_launches(
         lse=call.lse, parts=parts, parts_lse=parts_lse, splits=splits, busy_splits=busy_splits,
         indices=indices, TOP_K=0 if indices is None else indices.shape[2], RUN=run,
         NUM_HEADS=num_heads, GROUP=group, HEAD_DIM=head_dim, V_HEAD_DIM=v_head_dim,
-        BLOCK_SIZE=k_cache.shape[1], WINDOW=call.window, SPAN=card.kv_span, TILE_HEADS=tile_heads, M=tile.m,
-        N=tile.n, SLICES=tile.warps if main > 256 and tile.m < tile.n else 1, **features,
+        BLOCK_SIZE=k_cache.shape[1], WINDOW=call.window, CHUNKED=call.chunked, SPAN=card.kv_span,
+        TILE_HEADS=tile_heads, M=tile.m, N=tile.n, SLICES=tile.warps if main > 256 and tile.m < tile.n else 1,
+        **features,
     )  # fmt: skip
     return [attention] if splits == 1 else [attention, merged(parts, parts_lse, call.out, call.lse, card)]
 

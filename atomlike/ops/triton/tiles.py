@@ -100,6 +100,10 @@ def activated(gate, up, KIND: tl.constexpr, A: tl.constexpr, B: tl.constexpr):
         out = gate * tl.sigmoid(gate) * tl.clamp(up, -B, B, propagate_nan=tl.PropagateNan.ALL)
     elif KIND == "situ":
         out = A * _tanh(gate / A) * tl.sigmoid(gate) * B * _tanh(up / B)
+    elif KIND == "gelu":  # (1 + tanh(x)) / 2 is sigmoid(2 x), so the constants are twice the definition's
+        out = gate * tl.sigmoid(gate * (1.5957691216 + 0.0713548163 * gate * gate)) * up
+    elif KIND == "product":
+        out = gate * up
     elif KIND == "silu":
         out = gate * tl.sigmoid(gate) * up
     else:
