@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from atomlike.models.families.common import FULL, SLIDING
 from atomlike.models.registry import read_spec, text_config
+from atomlike.models.spec import AttentionSpec
 
 _LAYERS = 4  # enough for a hybrid model's whole pattern of layers
 _DRAFTER_LAYERS = 2
@@ -67,9 +69,24 @@ def shrink(config_json: Mapping[str, Any], vocab_size: int = 512) -> dict[str, A
         )
     if ratios := config.get("compress_ratios"):  # the list goes on through the MTP layers
         config["compress_ratios"] = ratios[: config["num_hidden_layers"]] + ratios[len(original.layers) :]
+    if attentions := [layer.mixer for layer in original.layers if isinstance(layer.mixer, AttentionSpec)]:
+        config |= _attention_keys(config, attentions)
     if "linear_attn_config" in config:
         config["linear_attn_config"] = {**config["linear_attn_config"], "num_heads": 4, "head_dim": 16}
     return config
+
+
+def _attention_keys(config: Mapping[str, Any], original: list[AttentionSpec]) -> dict[str, Any]:
+    """The keys of a narrowed `config` that must follow its fewer layers and its smaller heads."""
+    changes: dict[str, Any] = {}
+    windows = [each.sliding_window for each in original]
+    if all(windows[:_LAYERS]) and not all(windows):  # The first full layer would be cut off.
+        changes["layer_types"] = [SLIDING] * (_LAYERS - 1) + [FULL]
+    for key in ("rope_scaling", "rope_parameters"):
+        if factors := (config.get(key) or {}).get("long_factor"):  # LongRoPE lists one for each rotated pair.
+            count = len(factors) * config["head_dim"] // original[0].head_dim
+            changes[key] = config[key] | dict.fromkeys(("short_factor", "long_factor"), [1.0] * count)
+    return changes
 
 
 def shrink_drafter(config_json: Mapping[str, Any], target: Mapping[str, Any]) -> dict[str, Any]:

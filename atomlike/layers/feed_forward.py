@@ -14,6 +14,8 @@ from atomlike.layers.linear import LinearLayer, MergedLinearLayer, RMSNormLayer
 from atomlike.ops.calls import Activation, ProcessGroup, Routing
 from atomlike.ops.ops import Ops
 
+_BEST_SIGMOID = Routing(top_k=1, scoring="sigmoid", renormalize=False)
+
 
 @dataclass(frozen=True)
 class MLP:
@@ -57,6 +59,7 @@ class MoE:
         None  # int32 [vocab_size, top_k]: each token id's experts, if they are fixed
     )
     routing: Routing
+    scales_input: bool  # with one expert a token: whether the sigmoid of its logit scales that expert's input
     first_expert: int  # the id of this rank's first expert
     gate_up_proj: LinearLayer  # [num_local_experts, 2 * intermediate_size, expert_dim]
     down_proj: LinearLayer  # [num_local_experts, expert_dim, intermediate_size]
@@ -70,15 +73,20 @@ class MoE:
 
     def __call__(self, ops: Ops, x: Tensor, token_ids: Tensor | None = None) -> Tensor:
         """[T, hidden_size] -> [T, hidden_size]."""
+        logits = self.router(ops, x, torch.float32)  # [T, num_experts]
         topk_ids, topk_weights = ops.select_experts(  # both [T, top_k]
-            self.router(ops, x, torch.float32),  # [T, num_experts]
+            logits,
             self.routing,
             self.correction_bias,
             self.expert_table,
             token_ids if self.reads_token_ids else None,
         )
+        expert_input = x if self.latent is None else self.latent.down_proj(ops, x)  # [T, expert_dim]
+        if self.scales_input:  # `routing` has given the only expert's output a weight of 1
+            _, score = ops.select_experts(logits, _BEST_SIGMOID)  # [T, 1]
+            expert_input = ops.activate(score, expert_input, Activation("product"))
         out = ops.fused_moe(  # [T, expert_dim]
-            x if self.latent is None else self.latent.down_proj(ops, x),  # [T, expert_dim]
+            expert_input,
             topk_ids,
             topk_weights,
             self.gate_up_proj.weight,

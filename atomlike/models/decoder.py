@@ -28,6 +28,8 @@ class DecoderLayer:
     mixer: Mixer  # attention or linear attention
     post_mixer_norm: PreNorm
     feed_forward: MLP | MoE
+    mixer_output_norm: RMSNormLayer | None = None
+    feed_forward_output_norm: RMSNormLayer | None = None
 
 
 @dataclass(frozen=True)
@@ -147,11 +149,13 @@ class Decoder:
             if drops_early and index == last:  # from here on, T is len(logits_indices)
                 x = ops.take(x, batch.logits_indices)
                 stream.keep_rows(batch.logits_indices)
-            stream.add(ops.all_reduce(layer.mixer.o_proj(ops, x), tp_group))  # [T, hidden_size]
+            stream.add(
+                self._output(ops, layer.mixer.o_proj(ops, x), layer.mixer_output_norm)
+            )  # [T, hidden_size]
             x = layer.feed_forward(
                 ops, stream.read(layer.post_mixer_norm), batch.input_ids
             )  # [T, hidden_size]
-            stream.add(ops.all_reduce(x, tp_group))
+            stream.add(self._output(ops, x, layer.feed_forward_output_norm))
             for tap in self.taps.get(index, ()):
                 features = tap(ops, stream.running_sum(), features)
         outputs = [*stream.tensors, *(ctx.shared[each.name] for each in self._shared_outputs)]
@@ -161,6 +165,11 @@ class Decoder:
                 features = tap(ops, stream.final_state(x), features)
             outputs = [x if drops_early else ops.take(x, batch.logits_indices)]
         return outputs if features is None else [*outputs, features]
+
+    def _output(self, ops: Ops, partial_sum: Tensor, norm: RMSNormLayer | None) -> Tensor:
+        """A sublayer's output, from this rank's part of it. Both are [T, hidden_size]."""
+        x = ops.all_reduce(partial_sum, self.tp_group)
+        return x if norm is None else norm(ops, x)
 
     def logits(self, ops: Ops, hidden_states: Tensor) -> Tensor:
         """[T, hidden_size] -> float32 [T, vocab_size] on every rank. Under TP it may not be contiguous."""

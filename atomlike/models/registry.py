@@ -10,13 +10,19 @@ from atomlike.models.families import (
     deepseek,
     deepseek_v4,
     deepseek_v32,
+    gemma,
     gpt_oss,
     granite,
     kimi,
     llama,
+    llama4,
+    mimo,
+    minimax,
+    phi,
     qwen,
     qwen_next,
 )
+from atomlike.models.rope import MAX_MODEL_LEN
 from atomlike.models.spec import ModelSpec
 from atomlike.models.unsupported import explain_architecture, refuse_other_quantization
 
@@ -31,6 +37,10 @@ class Family:
 FAMILIES = (
     Family("Llama", llama.llama, ("LlamaForCausalLM",)),
     Family("Mistral", llama.mistral, ("MistralForCausalLM",)),
+    Family("Ministral3", llama.ministral3, ("Ministral3ForCausalLM",)),
+    Family("Mistral3", llama.mistral3, ("Mistral3ForConditionalGeneration",)),
+    Family("Gemma-3", gemma.gemma3, ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")),
+    Family("Phi-3", phi.phi3, ("Phi3ForCausalLM",)),
     Family("Qwen2", qwen.qwen2, ("Qwen2ForCausalLM",)),
     Family("Qwen3", qwen.qwen3, ("Qwen3ForCausalLM",)),
     Family("Granite", granite.granite, ("GraniteForCausalLM",)),
@@ -40,6 +50,9 @@ FAMILIES = (
     Family("Qwen3-MoE", qwen.qwen3_moe, ("Qwen3MoeForCausalLM",)),
     Family("GLM-4-MoE", deepseek.glm4_moe, ("Glm4MoeForCausalLM",)),
     Family("GPT-OSS", gpt_oss.gpt_oss, ("GptOssForCausalLM",)),
+    Family("Llama-4", llama4.llama4, ("Llama4ForCausalLM", "Llama4ForConditionalGeneration")),
+    Family("MiMo-V2-Flash", mimo.mimo_v2_flash, ("MiMoV2FlashForCausalLM",)),
+    Family("MiniMax-M2", minimax.minimax_m2, ("MiniMaxM2ForCausalLM",)),
     Family("DeepSeek-V3/R1, Kimi-K2", deepseek.deepseek_v3, ("DeepseekV3ForCausalLM",)),
     Family("DeepSeek-V3.2", deepseek_v32.deepseek_v32, ("DeepseekV32ForCausalLM",)),
     Family("GLM-5", deepseek_v32.glm_moe_dsa, ("GlmMoeDsaForCausalLM",)),
@@ -67,8 +80,9 @@ def is_base_model(architecture: str) -> bool:
     return architecture in _BASE_MODELS
 
 
-def read_spec(config_json: Mapping[str, Any]) -> ModelSpec:
-    config = ConfigFields(text_config(config_json))
+def read_spec(config_json: Mapping[str, Any], max_model_len: int | None = None) -> ModelSpec:
+    """`max_model_len` is the value of that flag, by which LongRoPE chooses its frequencies."""
+    config = ConfigFields(text_config(config_json) | {MAX_MODEL_LEN: max_model_len})
     named = config.items("architectures", str)
     if config.get("is_causal") is False or config.get("use_bidirectional_attention"):
         key = "is_causal" if config.get("is_causal") is False else "use_bidirectional_attention"

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from atomlike.models.config_fields import ConfigFields
 
+MAX_MODEL_LEN = "--max-model-len"  # the key under which that flag's value is put beside those of config.json
+
 
 @dataclass(frozen=True)
 class RopeSpec:
@@ -47,10 +49,15 @@ def read_rope(
     *,
     default_theta: float = 10000.0,
     default_rotary_factor: float | None = None,
+    scales_queries: bool = False,
 ) -> RopeSpec:
-    """A family without a `default_rotary_factor` rotates whole heads, and refuses any other factor."""
+    """A family without a `default_rotary_factor` rotates whole heads, and refuses any other factor.
+
+    `scales_queries` says that the family applies `llama_4_scaling_beta`, which is otherwise refused.
+    """
     settings = rope_settings(config, layer_type)
-    settings.one_of("llama_4_scaling_beta", None, 0)
+    if not scales_queries:
+        settings.one_of("llama_4_scaling_beta", None, 0)
     if default_rotary_factor is None:
         settings.one_of("partial_rotary_factor", 1.0)
     rotary_dim = int(head_dim * settings.number("partial_rotary_factor", default_rotary_factor or 1.0))
@@ -61,6 +68,10 @@ def read_rope(
     if settings.get("rope_type|type") is None and settings.get("factor") is not None:
         settings.refuse("rope_type", ", ".join(_ROPE_TYPES))
     kind = _ROPE_TYPES[settings.one_of("rope_type|type", *_ROPE_TYPES)]
+    longest = config.get("max_position_embeddings")
+    settings = settings.with_values(
+        max_position_embeddings=longest, **{MAX_MODEL_LEN: config.get(MAX_MODEL_LEN)}
+    )
     return kind(settings, settings.number("rope_theta", default_theta, above=1), rotary_dim // 2)
 
 
@@ -88,10 +99,13 @@ def _llama3(settings: ConfigFields, theta: float, pairs: int) -> RopeSpec:
     Pairs that rotate more than `high` times are left alone, and those in between are interpolated.
     """
     factor, low = settings.number("factor"), settings.number("low_freq_factor")
-    high = settings.number("high_freq_factor", above=low)
+    high = settings.number("high_freq_factor")
+    if high < low:
+        settings.refuse("high_freq_factor", f"a number, {low:g} or more")
     original_len = settings.size("original_max_position_embeddings")
     rotations = (original_len * theta ** (-pair / pairs) / math.tau for pair in range(pairs))
-    return RopeSpec(theta, tuple(_interpolate(factor, (high - count) / (high - low)) for count in rotations))
+    ramps = ((high - count) / (high - low) if high > low else count < low for count in rotations)
+    return RopeSpec(theta, tuple(_interpolate(factor, ramp) for ramp in ramps))
 
 
 def _yarn(settings: ConfigFields, theta: float, pairs: int) -> RopeSpec:
@@ -114,9 +128,27 @@ def _yarn(settings: ConfigFields, theta: float, pairs: int) -> RopeSpec:
     return RopeSpec(theta, freq_factors, settings.number("attention_factor", mscale))
 
 
+def _longrope(settings: ConfigFields, theta: float, pairs: int) -> RopeSpec:
+    """Divides the frequencies by one of two lists, which is chosen by the longest context that is served.
+
+    `transformers` changes lists when a sequence outgrows the original context, which spoils its cached keys.
+    """
+    original_len = settings.size("original_max_position_embeddings", minimum=2)
+    trained_len = settings.size("max_position_embeddings")
+    key = "long_factor" if settings.size(MAX_MODEL_LEN, trained_len) > original_len else "short_factor"
+    divisors = settings.get(key)
+    is_list = isinstance(divisors, list) and len(divisors) == pairs
+    if not is_list or not all(type(each) in (int, float) and 0 < each < math.inf for each in divisors):
+        settings.refuse(key, f"a list of {pairs} numbers above 0")
+    factor = max(settings.number("factor", trained_len / original_len), 1.0)
+    gain = math.sqrt(1 + math.log(factor, original_len))
+    return RopeSpec(theta, tuple(1 / each for each in divisors), settings.number("attention_factor", gain))
+
+
 _ROPE_TYPES: dict[str, Callable[[ConfigFields, float, int], RopeSpec]] = {
     "default": _default,
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
 }

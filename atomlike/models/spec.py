@@ -5,15 +5,23 @@ balance pipeline stages.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from atomlike.models.quantization import Quantization
 from atomlike.models.rope import RopeSpec
 from atomlike.models.stage_tensors import StageTensor
 
 # The arguments of `ops.calls.Activation`. That class cannot be imported here, because it would load torch.
-ActivationSpec = tuple[Literal["silu", "clamped", "clamped_silu", "situ"], float, float]
+ActivationSpec = tuple[Literal["silu", "gelu", "clamped", "clamped_silu", "situ"], float, float]
 SILU: ActivationSpec = ("silu", 0.0, 0.0)
+
+
+class QueryScaling(NamedTuple):
+    """Multiplies the queries at position t by 1 + growth * ln(1 + (t + offset) // period)."""
+
+    growth: float
+    period: int
+    offset: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,18 +30,29 @@ class AttentionSpec:
 
     num_heads: int
     num_kv_heads: int
-    head_dim: int
+    head_dim: int  # of queries and keys
+    v_head_dim: int
     scale: float  # multiplies the scores before the softmax
+    query_scaling: QueryScaling | None = None
     rope: RopeSpec | None
+    rope_interleave: bool = False  # whether RoPE pairs neighbouring features instead of the two halves
     sliding_window: int = 0  # 0 means full attention
+    chunked: bool = False  # whether windows begin at the multiples of their size, instead of sliding
+    fused_qkv: bool = False  # whether the checkpoint has one qkv_proj
     qkv_bias: bool = False
     o_bias: bool = False
     qk_norm: bool = False
+    # That norm takes each head alone, with or without a weight, or else all the heads together.
+    qk_norm_form: Literal["per_head", "weightless", "all_heads"] = "per_head"
     output_gate: bool = False  # whether q_proj also gives a sigmoid gate for each head's output
     sinks: bool = False
+    sinks_name: str = "sinks"
 
     def num_params(self, hidden_size: int) -> int:
-        return hidden_size * self.head_dim * ((2 + self.output_gate) * self.num_heads + 2 * self.num_kv_heads)
+        gates = self.output_gate * self.num_heads * self.v_head_dim
+        return hidden_size * (
+            (self.num_heads + self.num_kv_heads) * (self.head_dim + self.v_head_dim) + gates
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,6 +191,7 @@ class ExpertNames:
 
     block: str = "mlp"  # the module that holds the router and the experts
     router: str = "gate"
+    correction_bias: str = "gate.e_score_correction_bias"
     per_expert: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # below experts.N
     stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
     interleaved: bool = False  # whether gate and up rows alternate
@@ -192,6 +212,8 @@ class MoESpec:
     correction_bias: bool = False  # e_score_correction_bias affects which experts run, but not their weights
     hashed: bool = False  # whether a table gives each token id's experts, and the scores only weigh them
     bias: bool = False  # whether the router and the experts have biases
+    # With one expert a token: whether the sigmoid of its logit scales that expert's input.
+    scales_input: bool = False
     shared_experts: MLPSpec | None = None
     latent_size: int = 0  # the size of an expert's input and output; 0 means hidden_size
     latent_norm: bool = False
@@ -211,6 +233,7 @@ MixerSpec = AttentionSpec | LatentAttentionSpec | CompressedAttentionSpec | Delt
 class LayerSpec:
     mixer: MixerSpec
     feed_forward: MLPSpec | MoESpec
+    mixer_input_scale: float = 1.0  # is folded into the weight of the mixer's norm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -246,7 +269,9 @@ class ModelSpec:
     tie_word_embeddings: bool
     mono: MonoConfig
     norm_offset: float = 0.0  # is added to the stored weights of norms
+    output_norms: bool = False  # whether each sublayer's output is normalized too
     embedding_scale: float = 1.0
+    rounds_embedding_scale: bool = False  # whether that is first rounded to the weights' dtype
     residual_scale: float = 1.0  # multiplies each sublayer's output
     logit_scale: float = 1.0
     attn_res_block_size: int = 0  # the layers in each block of attention residuals; 0 means plain residuals

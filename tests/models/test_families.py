@@ -29,7 +29,13 @@ from tests.models.harness import (
 from tests.support import kimi_k3
 from tests.support.checkpoints import FAMILIES, oracle_logprobs, tiny
 
-WRAPPERS = {"KimiK3ForConditionalGeneration": "kimi_linear", "KimiK25ForConditionalGeneration": "deepseek_v3"}
+WRAPPERS = {
+    "KimiK3ForConditionalGeneration": "kimi_linear",
+    "KimiK25ForConditionalGeneration": "deepseek_v3",
+    "Mistral3ForConditionalGeneration": "ministral3",
+    "Gemma3ForConditionalGeneration": "gemma3_text",
+    "Llama4ForConditionalGeneration": "llama4_text",
+}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -66,6 +72,11 @@ def test_every_family_has_a_tiny_checkpoint():
             "granitemoehybrid",
             {"num_local_experts": 6, "num_experts_per_tok": 2, "position_embedding_type": "nope"},
         ),
+        ("phi3", {"sliding_window": 9, "rope_parameters": {"rope_type": "default"}}),
+        (
+            "llama4_text",
+            {"use_qk_norm": False, "attention_bias": True, "moe_layers": [0]},
+        ),  # no norm in Maverick
         ("glm4_moe", {"use_qk_norm": False, "norm_topk_prob": False, "partial_rotary_factor": 0.25}),
         ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True}),
         ("deepseek_v3", {"n_group": 1, "topk_group": 1, "n_shared_experts": 1}),  # as in Kimi-K2
@@ -100,7 +111,7 @@ def test_the_slow_kimi_k3_with_its_additions_off_is_kimi_linear(tmp_path):
 
 
 @pytest.mark.parametrize(("architecture", "family"), WRAPPERS.items())
-def test_a_multimodal_kimi_with_no_additions_is_its_text_model(tmp_path, caplog, architecture, family):
+def test_a_multimodal_checkpoint_with_no_additions_is_its_text_model(tmp_path, caplog, architecture, family):
     def nest(tensors):
         for name in list(tensors):
             tensors[f"language_model.{name}"] = tensors.pop(name)
@@ -189,6 +200,10 @@ def test_a_recording_replays_on_other_tokens(family):
         ),
         ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}, "Mamba in 1 of its 2 layers"),
         ("granitemoehybrid", {"layer_types": None}, "Mamba in 2 of its 2 layers"),
+        ("gemma3_text", {"hidden_activation": "gelu"}, 'hidden_activation is "gelu"'),
+        ("llama4_text", {"num_experts_per_tok": 2}, "num_experts_per_tok is 2; supported: 1"),
+        ("minimax_m2", {"attn_type_list": [0, 1]}, "attn_type_list"),
+        ("mimo_v2_flash", {"moe_layer_freq": [0]}, "moe_layer_freq.*0 or 1 for each of 2 layers"),
         ("mixtral", {"num_experts_per_tok": 7}, "num_experts_per_tok is 7"),
         ("deepseek_v3", {"scoring_func": "softmax"}, 'scoring_func is "softmax"'),
         ("deepseek_v3", {"topk_method": "greedy"}, 'topk_method is "greedy"'),

@@ -10,6 +10,7 @@ KINDS = [
     {"rope_type": "default"},
     {"rope_type": "linear", "factor": 3.0},
     {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL},
+    {"rope_type": "llama3", "factor": 16.0, "low_freq_factor": 1.0, "high_freq_factor": 1.0, **ORIGINAL},
     {"rope_type": "yarn", "factor": 4.0},
     {"rope_type": "yarn", "factor": 4.0, "beta_fast": 4, "attention_factor": 1.3, **ORIGINAL},
     {"rope_type": "yarn", "factor": 4.0, "mscale": 0.5, "mscale_all_dim": 1.0, "truncate": False, **ORIGINAL},
@@ -63,7 +64,11 @@ def test_an_override_beats_the_other_spelling():
     ("settings", "message"),
     [
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, 'rope_scaling.type is "dynamic".*"yarn"'),
-        ({"rope_parameters": {"rope_type": "longrope"}}, 'rope_parameters.rope_type is "longrope"'),
+        (
+            {"rope_parameters": {"rope_type": "longrope", **ORIGINAL}},
+            "rope_parameters.long_factor is missing",
+        ),
+        ({"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta is 0.1"),
         ({"rope_parameters": {"full_attention": {"rope_type": "ntk"}}}, 'full_attention.rope_type is "ntk"'),
         ({"rope_parameters": {"sliding_attention": {}}}, "full_attention is missing"),
         ({"rope_scaling": {"rope_type": "linear"}}, "factor is missing"),

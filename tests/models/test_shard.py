@@ -13,7 +13,7 @@ from tests.models.harness import ThreadGroup, assert_close, config_of, load, log
 from tests.models.real_configs import DEEPSEEK_V3, KIMI_K3
 from tests.support.checkpoints import FAMILIES, tiny
 
-MOE = ("granitemoe", "gpt_oss", "deepseek_v3", "qwen3_next", "kimi_k3")
+MOE = ("granitemoe", "gpt_oss", "deepseek_v3", "qwen3_next", "kimi_k3", "llama4_text")
 
 
 def layout(tp=1, pp=1, dcp=1, ep=False):
@@ -34,7 +34,7 @@ def test_tensor_and_pipeline_parallel_match_one_rank(family):
     assert torch.equal(logprobs(tiny(family), pp=2), alone)
 
 
-@pytest.mark.parametrize(("family", "tp"), [("llama", 2), ("gpt_oss", 2), ("llama", 3)])
+@pytest.mark.parametrize(("family", "tp"), [("llama", 2), ("gpt_oss", 2), ("llama", 3), ("minimax_m2", 2)])
 def test_kv_heads_need_not_divide_among_the_ranks(family, tp):
     folder = tiny(family, num_attention_heads=10, num_key_value_heads=5, head_dim=16, hidden_size=160)
     assert_close(logprobs(folder, tp=tp, backend="cpu"), logprobs(folder))

@@ -98,6 +98,28 @@ _YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 32.0, "original_m
 CONFIGS = {
     "llama": {"tie_word_embeddings": True},
     "mistral": {**_HEAD, "sliding_window": 24},
+    "ministral3": {
+        **_HEAD,
+        "rope_parameters": {**_YARN, "original_max_position_embeddings": 12, "llama_4_scaling_beta": 0.3},
+    },
+    "gemma3_text": {
+        **_HEAD,
+        "hidden_size": 64,  # a square, so that the embedding's scale is the same in every dtype
+        "sliding_window": 24,
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 30,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "phi3": {
+        "hidden_size": 96,
+        "original_max_position_embeddings": 16,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "partial_rotary_factor": 0.5,
+            # The lists are equal here, because `transformers` chooses by the length of each sequence.
+            **dict.fromkeys(("short_factor", "long_factor"), (1.0, 1.5, 2.0, 4.0, 8.0, 16.0)),
+        },
+    },
     "qwen2": {},
     "qwen3": _HEAD,
     "granite": _GRANITE,
@@ -121,6 +143,26 @@ CONFIGS = {
         "swiglu_limit": 1.5,
         "rope_parameters": {**_YARN, "truncate": False},
     },
+    "llama4_text": {
+        **_HEAD,
+        **_LOCAL_EXPERTS,
+        "num_experts_per_tok": 1,
+        "intermediate_size_mlp": 104,
+        "interleave_moe_layer_step": 2,
+        "no_rope_layer_interval": 2,
+        "attention_chunk_size": 14,
+        "floor_scale": 10,
+        "attn_scale": 0.3,
+    },
+    "mimo_v2_flash": {
+        **_HEAD,
+        "v_head_dim": 16,
+        "sliding_window": 24,
+        "n_routed_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 40,
+    },
+    "minimax_m2": {**_HEAD, **_LOCAL_EXPERTS, "rotary_dim": 12},
     "deepseek_v3": {
         **_MLA,
         **_GROUPED_EXPERTS,

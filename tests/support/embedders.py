@@ -45,7 +45,7 @@ def _base_model(family):
     from transformers import AutoModelForCausalLM
 
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return AutoModelForCausalLM.from_pretrained(tiny(family), dtype=torch.float32, **eager).base_model
+    return AutoModelForCausalLM.from_pretrained(tiny(family), dtype=torch.float32, **eager).model
 
 
 def oracle_embedding(family, token_ids, method, *, normalize=True, dimensions=None):

@@ -9,7 +9,7 @@ EXHAUSTIVE = (pytest.mark.slow, pytest.mark.exhaustive)
 # Each kind of layer that these families have is in one of the others too.
 _REPEATING = (
     "mistral", "qwen2", "qwen3", "granitemoe", "mixtral", "qwen3_moe", "qwen3_5", "qwen3_5_moe",
-    "kimi_linear", "deepseek_v32", "granite", "granitemoehybrid",
+    "kimi_linear", "deepseek_v32", "granite", "granitemoehybrid", "ministral3", "phi3",
 )  # fmt: skip
 DISTINCT_FAMILIES = [family for family in FAMILIES if family not in _REPEATING]
 

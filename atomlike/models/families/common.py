@@ -75,6 +75,7 @@ def attention(
         num_heads=num_heads,
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
+        v_head_dim=head_dim,
         scale=head_dim**-0.5,
         rope=read_rope(
             config,
@@ -82,6 +83,7 @@ def attention(
             layer_type,
             default_theta=default_theta,
             default_rotary_factor=default_rotary_factor,
+            scales_queries="query_scaling" in changes,
         ),
         sliding_window=config.size("sliding_window") if layer_type == SLIDING else 0,
         qkv_bias=config.flag("attention_bias"),

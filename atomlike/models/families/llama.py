@@ -1,10 +1,12 @@
-"""Llama, Mistral and Mixtral."""
+"""Llama, and Mistral's models."""
 
+import math
 from itertools import repeat
 
 from atomlike.models.config_fields import ConfigFields
 from atomlike.models.families.common import attentions, mlp, model, moe
-from atomlike.models.spec import ExpertNames, ModelSpec, MonoConfig
+from atomlike.models.rope import rope_settings
+from atomlike.models.spec import ExpertNames, ModelSpec, MonoConfig, QueryScaling
 
 MONO = MonoConfig()
 
@@ -19,6 +21,22 @@ def mistral(config: ConfigFields) -> ModelSpec:
     return model(
         config, attentions(config, sliding=config.layers, use_layer_types=True), repeat(mlp(config)), MONO
     )
+
+
+def ministral3(config: ConfigFields) -> ModelSpec:
+    """Mistral whose queries grow with their position, once that is past the original context."""
+    config = config.with_defaults(head_dim=128)
+    settings = rope_settings(config)
+    beta = settings.number("llama_4_scaling_beta", above=-math.inf)
+    scaling = QueryScaling(beta, settings.size("original_max_position_embeddings")) if beta else None
+    mixers = attentions(config, sliding=config.layers, query_scaling=scaling)
+    return model(config, mixers, repeat(mlp(config)), MONO, default_eps=1e-5)
+
+
+def mistral3(config: ConfigFields) -> ModelSpec:
+    """A vision tower beside either of two text models. One that names no type of its own is Mistral."""
+    is_ministral = config.one_of("model_type", "mistral", "ministral3", "mistral3") == "ministral3"
+    return ministral3(config) if is_ministral else mistral(config)
 
 
 def mixtral(config: ConfigFields) -> ModelSpec:

@@ -41,7 +41,7 @@ def _moe(reader: WeightReader, spec: MoESpec, layer_prefix: str) -> MoE:
     router = f"{prefix}.{spec.names.router}"
     correction_bias = None
     if spec.correction_bias:
-        stored = reader.source.tensor(f"{router}.e_score_correction_bias", (spec.num_experts,))
+        stored = reader.source.tensor(f"{prefix}.{spec.names.correction_bias}", (spec.num_experts,))
         correction_bias = reader.place_float32(stored)
     expert_table = None
     if spec.hashed:
@@ -62,6 +62,7 @@ def _moe(reader: WeightReader, spec: MoESpec, layer_prefix: str) -> MoE:
             spec.num_expert_groups,
             spec.topk_group,
         ),
+        scales_input=spec.scales_input,
         first_expert=first_expert,
         gate_up_proj=gate_up_proj,
         down_proj=down_proj,

@@ -3,18 +3,16 @@
 import torch
 from torch import Tensor
 
-from atomlike.layers.attention import Attention
 from atomlike.layers.context import Heads, Mixer
 from atomlike.layers.delta import DeltaRule, ShortConv
+from atomlike.models.loader.build_attention import build_attention
 from atomlike.models.loader.build_compressed_attention import build_compressed_attention
 from atomlike.models.loader.build_latent_attention import build_latent_attention
 from atomlike.models.loader.head_projections import (
-    input_projection,
     open_heads,
     output_projection,
     per_head,
 )
-from atomlike.models.loader.kv_scales import KVScales
 from atomlike.models.loader.stored_matrix import Projection
 from atomlike.models.loader.weight_reader import WeightReader
 from atomlike.models.spec import (
@@ -31,7 +29,7 @@ from atomlike.ops.calls import Activation
 def build_mixer(reader: WeightReader, spec: MixerSpec, layer: int, layer_prefix: str) -> Mixer:
     match spec:
         case AttentionSpec():
-            return _attention(reader, spec, layer, f"{layer_prefix}.self_attn")
+            return build_attention(reader, spec, layer, f"{layer_prefix}.self_attn")
         case LatentAttentionSpec():
             return build_latent_attention(reader, spec, layer, f"{layer_prefix}.self_attn")
         case CompressedAttentionSpec():
@@ -52,56 +50,7 @@ def build_draft_attention(
     if isinstance(spec, LatentAttentionSpec):
         return build_latent_attention(reader, spec, layer, prefix, in_features, query_apart=True)
     assert isinstance(spec, AttentionSpec)
-    return _attention(reader, spec, layer, prefix, in_features, query_apart=True)
-
-
-def _grouped_heads(reader: WeightReader, spec: AttentionSpec, layer: int) -> tuple[Heads, Heads]:
-    """Returns this rank's query heads and KV heads. A KV head's queries stay with it where they can."""
-    if spec.num_kv_heads < reader.shard.size:
-        return reader.heads(spec.num_heads), reader.heads(spec.num_kv_heads)
-    kv_heads = Heads(*reader.shard.kv_heads(spec.num_kv_heads, layer))
-    group = spec.num_heads // spec.num_kv_heads
-    return Heads(kv_heads.first * group, kv_heads.count * group, spec.num_heads), kv_heads
-
-
-def _attention(
-    reader: WeightReader,
-    spec: AttentionSpec,
-    layer: int,
-    prefix: str,
-    in_features: int = 0,
-    query_apart: bool = False,
-) -> Attention:
-    (heads, kv_heads), head_dim = _grouped_heads(reader, spec, layer), spec.head_dim
-    q_dim = 2 * head_dim if spec.output_gate else head_dim
-    # The cache holds keys and values divided by their scales. The softmax's scale and o_proj undo that.
-    cached = reader.kv_scales.get(prefix, KVScales())
-    k_proj, v_proj = (
-        open_heads(reader, f"{prefix}.{name}_proj", kv_heads, head_dim, in_features, spec.qkv_bias)
-        for name in "kv"
-    )
-    return Attention(
-        layer=layer,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        scale=spec.scale * cached.k,
-        sliding_window=spec.sliding_window,
-        rotary=reader.rotary(spec.rope),
-        qkv_proj=input_projection(
-            reader,
-            query_apart,
-            open_heads(reader, f"{prefix}.q_proj", heads, q_dim, in_features, spec.qkv_bias),
-            k_proj if spec.qk_norm else k_proj.scaled(1 / cached.k),
-            v_proj.scaled(1 / cached.v),
-        ),
-        output_gate=spec.output_gate,
-        q_norm=reader.norm(f"{prefix}.q_norm", head_dim).weight if spec.qk_norm else None,
-        k_norm=reader.norm(f"{prefix}.k_norm", head_dim, scale=1 / cached.k).weight if spec.qk_norm else None,
-        rms_norm_eps=reader.spec.rms_norm_eps,
-        sinks=reader.place_float32(per_head(reader, f"{prefix}.sinks", heads)[:, 0]) if spec.sinks else None,
-        o_proj=output_projection(reader, f"{prefix}.o_proj", heads, head_dim, spec.o_bias, cached.v),
-    )
+    return build_attention(reader, spec, layer, prefix, in_features, query_apart=True)
 
 
 def _delta_net(reader: WeightReader, spec: DeltaNetSpec, layer: int, prefix: str) -> DeltaRule:

@@ -72,7 +72,7 @@ def _overridden(folder: Path, config: EngineConfig) -> dict[str, Any]:
 def open_checkpoint(config: EngineConfig) -> Checkpoint:
     folder = hub.locate(config.model, config.revision)
     config_json = _overridden(folder, config)
-    spec = read_spec(config_json)
+    spec = read_spec(config_json, config.max_model_len)
     check_layout(spec, config)  # This comes before the download, which may take hours.
     # A snapshot's folder has its commit's name, so the weights come from the same commit as config.json.
     tensors = None
@@ -176,7 +176,7 @@ def _pooling(folder: Path, *, required: bool) -> PoolingParams | str:
 def dummy_checkpoint(config_json: Mapping[str, Any], config: EngineConfig) -> Checkpoint:
     """Returns a checkpoint with dummy weights, for a config.json that need not be in any file."""
     config_json = text_config(config_json, config.hf_overrides)
-    spec = read_spec(config_json)
+    spec = read_spec(config_json, config.max_model_len)
     check_layout(spec, config)
     return Checkpoint(
         spec=spec,

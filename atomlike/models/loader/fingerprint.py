@@ -82,7 +82,7 @@ def _canonical_value(value: Any) -> Any:
 
 
 def _rope_values(spec: ModelSpec) -> list[list[str]]:
-    """For each layer with RoPE: the softmax scale, the scale of cos and sin, and the inverse frequencies.
+    """For each layer with RoPE: its softmax scale, scale of cos and sin, frequencies and any query scaling.
 
     config.json has many ways to spell one RoPE, and only some kinds of scaling depend on the context length,
     so these numbers are its canonical form. They are rounded because math libraries differ in the last bit.
@@ -94,7 +94,8 @@ def _rope_values(spec: ModelSpec) -> list[list[str]]:
         ):
             pairs = len(rope.freq_factors)
             inv_freq = (rope.theta ** (-i / pairs) * factor for i, factor in enumerate(rope.freq_factors))
-            layers.append([f"{value:.8e}" for value in (mixer.scale, rope.scale, *inv_freq)])
+            scaling = (isinstance(mixer, AttentionSpec) and mixer.query_scaling) or ()
+            layers.append([f"{value:.8e}" for value in (mixer.scale, rope.scale, *inv_freq, *scaling)])
     return layers
 
 

@@ -32,7 +32,7 @@ EMBEDDING, LM_HEAD = "model.embed_tokens", "lm_head"
 _ENDS = "the embedding and head"  # the part that has every weight outside the layers
 # Models have these tensors, and the decoder does without them.
 _SKIPPED = re.compile(
-    r"(model\.)?(visual|vision_\w+|mm_projector|mtp)\..*"
+    r"(model\.)?(visual|vision_\w+|mm_projector|multi_modal_projector|mtp)\..*"
     r"|model\.layers\.0\.self_attention_res_.*"
     r"|.*\.(inv_freq|input_scale|input_global_scale|k_scale|v_scale)"
 )
@@ -62,6 +62,8 @@ def load_decoder(checkpoint: Checkpoint, config: EngineConfig, ops: Ops, shard: 
         parts[name] = loaders[name](reader)
         placed[name] = reader.take_placed()
     embed_tokens, lm_head, final_norm = parts.pop(_ENDS)
+    if spec.rounds_embedding_scale:
+        spec = replace(spec, embedding_scale=torch.tensor(spec.embedding_scale).to(reader.dtype).item())
     return Decoder(
         spec=spec,
         tp_group=shard.tp_group,
@@ -154,13 +156,19 @@ def _layer(reader: WeightReader, index: int) -> DecoderLayer:
     attn_res = f"{prefix}.self_attention_res" if index else None
     block_size = reader.spec.attn_res_block_size
     starts_block = block_size > 0 and index % block_size == 0
-    input_norm = _pre_norm(reader, f"{prefix}.input_layernorm", attn_res, starts_block=starts_block)
-    post_mixer_norm = _pre_norm(reader, f"{prefix}.post_attention_layernorm", f"{prefix}.mlp_res")
+    # A model with output norms has post_attention_layernorm as the first of those.
+    second_norm = "pre_feedforward" if reader.spec.output_norms else "post_attention"
+    output_norms = ("post_attention", "post_feedforward") if reader.spec.output_norms else ()
+    input_norm = _pre_norm(
+        reader, f"{prefix}.input_layernorm", attn_res, starts_block=starts_block, scale=spec.mixer_input_scale
+    )
+    post_mixer_norm = _pre_norm(reader, f"{prefix}.{second_norm}_layernorm", f"{prefix}.mlp_res")
     return DecoderLayer(
         with_connection(reader, input_norm, f"{prefix}.hc_attn"),
         build_mixer(reader, spec.mixer, index, prefix),
         with_connection(reader, post_mixer_norm, f"{prefix}.hc_ffn"),
         build_feed_forward(reader, spec.feed_forward, prefix),
+        *(reader.norm(f"{prefix}.{name}_layernorm", reader.hidden_size) for name in output_norms),
     )
 
 

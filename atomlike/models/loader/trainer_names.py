@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator, Mapping
 
 from atomlike.models.loader.safetensors_index import TensorEntry
 from atomlike.models.loader.tensor_aliases import without_aliases
-from atomlike.models.spec import KDASpec, LayerSpec, ModelSpec, MoESpec
+from atomlike.models.spec import AttentionSpec, KDASpec, LayerSpec, ModelSpec, MoESpec
 
 _Named = Iterator[tuple[str, TensorEntry]]
 
@@ -34,6 +34,8 @@ def _in_layer(prefix: str, name: str, entry: TensorEntry, layer: LayerSpec, stor
         yield from _in_moe(f"{prefix}.{moe.names.block}", rest, entry, moe, stored)
     elif isinstance(layer.mixer, KDASpec) and name == "self_attn.conv1d.weight":
         yield from _cut(entry, [f"{prefix}.self_attn.{each}_conv1d.weight" for each in "qkv"])
+    elif isinstance(layer.mixer, AttentionSpec) and name == "self_attn.sinks":
+        yield f"{prefix}.self_attn.{layer.mixer.sinks_name}", entry
     else:
         yield f"{prefix}.{name.replace('.forget_gate.', '.')}", entry
 
