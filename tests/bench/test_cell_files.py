@@ -85,7 +85,7 @@ def test_cells_without_their_hardware_are_not_run(tmp_path):
     words = ["cells", "run", str(CI / "mi355x.yaml"), "--out", str(tmp_path)]
     assert main(words) == 0
     results = [json.loads(path.read_text()) for path in tmp_path.glob("*.json")]
-    assert len(results) == 6
+    assert len(results) == len(list((ROOT / "recipes/mi355x").iterdir()))
     assert all(r["status"] == "not run" and "MI355X" in r["reason"] and not r["gates"] for r in results)
     assert main([*words, "--only", "gpt-oss-120b", "--require-hardware"]) == 1
 

@@ -36,6 +36,7 @@ def shards(size, dcp=False, **settings):
     [
         pytest.param("kimi-k3", 1, {}, marks=pytest.mark.slow),
         pytest.param("deepseek-r1", 4, {"dcp": True}, marks=EXHAUSTIVE),
+        pytest.param("glm-5", 2, {"dcp": True}, marks=EXHAUSTIVE),
         pytest.param("qwen3-235b", 32, {"expert_parallel": True}, marks=EXHAUSTIVE),
     ],
 )

@@ -73,7 +73,12 @@ def _decode(folder, dtype, rows, parallel):
 
 @pytest.mark.parametrize(
     ("family", "dcp", "rows"),
-    [("kimi_k3", 1, 1), ("deepseek_v3", 2, 3), pytest.param("qwen3_moe", 1, 20, marks=EXHAUSTIVE)],
+    [
+        ("kimi_k3", 1, 1),
+        ("deepseek_v3", 2, 3),
+        pytest.param("qwen3_moe", 1, 20, marks=EXHAUSTIVE),
+        pytest.param("glm_moe_dsa", 2, 3, marks=EXHAUSTIVE),
+    ],
 )
 def test_two_ranks_are_one_segment_each_and_match_one_rank(tmp_path, family, dcp, rows):
     work = partial(_decode, tiny(family), torch.float32, rows)
