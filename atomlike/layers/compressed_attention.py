@@ -134,12 +134,13 @@ class CompressedAttention:
             out = ops.attend(q, metadata, window, window, self.scale, self.sliding_window, self.sinks)
             recent, pooled = (out, None), None
         else:
+            of_entries, entries = self.compressor(ctx, *rows[:2])
+            indices = self.indexer(ctx, *index_q, *rows[2:]) if self.indexer else None
+            # The window comes after the indexer, so that mono can attend to it during the indexer's choice.
             recent = ops.attend_partial(
                 q, metadata, window, window, self.scale, window=self.sliding_window, sinks=self.sinks
             )
-            metadata, entries = self.compressor(ctx, *rows[:2])
-            indices = self.indexer(ctx, *index_q, *rows[2:]) if self.indexer else None
-            pooled = ops.attend_partial(q, metadata, entries, entries, self.scale, indices=indices)
+            pooled = ops.attend_partial(q, of_entries, entries, entries, self.scale, indices=indices)
         # The values were rotated as keys. Turning the result back leaves only their relative positions in it.
         out = ops.rotate_back(ctx.cos_sin[self.rotary], recent, pooled)  # [T, num_heads, head_dim]
         return ops.head_linear(out.flatten(1).unflatten(1, (-1, self.wo_a.k)), self.wo_a)

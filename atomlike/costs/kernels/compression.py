@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from atomlike.costs.kernels.rowwise import streaming
 from atomlike.costs.registry import cost_of, stands_in_for
 from atomlike.costs.step import Step
 from atomlike.costs.work import Work, dot, nbytes
@@ -30,7 +31,7 @@ def _pool_groups(launch: Launch, step: Step) -> Work:
     stored = np.clip(step.num_tokens - np.arange(len(ends)) * args["M"], 0, args["M"])
     return Work(
         step.num_tokens * tail + earlier + bias,
-        step.num_tokens * tail + ends.sum() * head_dim * args["pooled"].itemsize,
+        step.num_tokens * tail + int(ends.sum()) * head_dim * args["pooled"].itemsize,
         loads=(stored + ends * ratio)[:, None, None],
     )
 
@@ -40,8 +41,8 @@ def _write_entries(launch: Launch, step: Step) -> Work:
     args, ends = launch.args, _ends_by_tile(launch, step)
     weights = nbytes(args["norm"], args["frequencies"]) if ends.any() else 0
     return Work(
-        ends.sum() * args["pooled"][0].nbytes + weights + nbytes(args["entry_slots"]),
-        ends.sum() * args["cache"][0, 0].nbytes,
+        int(ends.sum()) * args["pooled"][0].nbytes + weights + nbytes(args["entry_slots"]),
+        int(ends.sum()) * args["cache"][0, 0].nbytes,
         loads=(ends if ends.any() else ends + 1)[:, None, None],
     )
 
@@ -60,17 +61,8 @@ def _update_streams(launch: Launch, step: Step) -> Work:
     )
 
 
-@cost_of(hyper_connections.read_streams)
-def _read_streams(launch: Launch, step: Step) -> Work:
-    args, (tiles, kinds, _) = launch.args, launch.grid
-    by_row = args["total"][0].nbytes + args["out"][0].nbytes, args["sums"][0].nbytes
-    sizes = np.array([args["M"], args["R"]])
-    rows = np.clip(args["num_tokens"] - np.arange(tiles)[:, None] * sizes, 0, sizes)
-    return Work(
-        nbytes(*(args[name] for name in ("total", "sums", "scale", "base", "weight"))),
-        nbytes(args["out"], args["next_mixing"]),
-        loads=(rows * by_row)[:, :kinds, None],
-    )
+cost_of(hyper_connections.read_streams)(streaming("out logits"))
+cost_of(hyper_connections.sinkhorn)(streaming())
 
 
 @stands_in_for("get_mhc_fused_post_pre_config")

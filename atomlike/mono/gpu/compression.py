@@ -43,11 +43,6 @@ def update_streams(args: Mapping[str, Any], tiles: Ints) -> _Touched:
 
 
 def read_streams(args: Mapping[str, Any], tiles: Ints) -> _Touched:
-    mixes = tiles[:, 1] == 1
-    count = np.where(mixes, args["R"], args["M"])
-    first, end = tiles[:, 0] * count, (tiles[:, 0] + 1) * count
-    inputs, mixings = ((first * kind, end * kind) for kind in (~mixes, mixes))
-    accesses = reads(args["sums"], (first, end)) + reads(
-        args["total"].unflatten(1, (-1, args["WIDTH"])), inputs
-    )
-    return accesses + writes(args["out"], inputs) + writes(args["next_mixing"], mixings), first
+    rows = block(tiles[:, 0], args["M"])
+    accesses = reads(args["sums"], rows) + reads(args["total"].unflatten(1, (-1, args["WIDTH"])), rows)
+    return accesses + writes(args["out"], rows) + writes(args["logits"], rows), tiles[:, 0] * args["M"]

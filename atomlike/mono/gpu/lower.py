@@ -3,10 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from torch import Tensor
+
 from atomlike.mono.gpu import collectives, columns, experts, matmuls, standard_kernels
 from atomlike.mono.gpu.stage import PeerExchange, Stage, storage
 from atomlike.mono.gpu.target import MAX_ROWS, Target
 from atomlike.ops import calls
+from atomlike.ops.record import operands
 
 # A buffer that is reused sooner makes its new writer wait for its old readers, which would undo the fusion
 # and reordering of stages. This many calls are about two layers of the model with the most.
@@ -24,8 +27,23 @@ def lower(segment: Sequence[calls.Call], target: Target) -> list[Stage]:
     return [stage for stages in stages_by_call(segment, target) for stage in stages]
 
 
-def stages_by_call(segment: Sequence[calls.Call], target: Target) -> Iterator[list[Stage]]:
+def stages_by_call(segment: Sequence[calls.Call], target: Target) -> list[list[Stage]]:
     """A call that is done in the stage of the call before it has none."""
+    by_call = list(_own_stages(segment, target))
+    for index, call in enumerate(segment):
+        if isinstance(call, calls.MixStreams) and call.next_mixing is not None:
+            # The mixing is made last among the stages of its level, while its workgroup would otherwise wait.
+            later = (i for i in range(index + 1, len(segment)) if _touches(segment[i], call.next_mixing))
+            if (user := next(later, None)) is not None:
+                by_call[user].insert(0, by_call[index].pop())
+    return by_call
+
+
+def _touches(call: calls.Call, tensor: Tensor) -> bool:
+    return any(storage(operand) == storage(tensor) for operand, _ in operands(call))
+
+
+def _own_stages(segment: Sequence[calls.Call], target: Target) -> Iterator[list[Stage]]:
     exchanges: dict[int, list[PeerExchange]] = defaultdict(list)  # by the group's id
     pending, product = list(reversed(segment)), None
     while pending:

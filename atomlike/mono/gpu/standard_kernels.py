@@ -18,6 +18,7 @@ from atomlike.mono.gpu.stage import Access, Ints, LiveRows, Span, Stage, Variabl
 from atomlike.mono.gpu.target import Target
 from atomlike.ops import calls
 from atomlike.ops.triton import launches_for
+from atomlike.ops.triton.cards import CardConfig
 from atomlike.ops.triton.launch import Launch, by_head, cdiv, padded
 
 Arguments = Mapping[str, Any]
@@ -169,6 +170,7 @@ _TOUCHES: dict[str, Callable[[Arguments, Ints], _Touched]] = {
     "write_entries": compression.write_entries,
     "update_streams": compression.update_streams,
     "read_streams": compression.read_streams,
+    "sinkhorn": partial(_rowwise, whole="logits", wide=True),
     "attend": _attend,
     "score_entries": selection.score_entries,
     "keep_best": selection.keep_best,
@@ -199,22 +201,33 @@ def _stage(launch: Launch) -> Stage:
     return Stage(name, launch.kernel, args, tiles, accesses, first_rows, name not in _HEAVY, arithmetic)
 
 
+def _sharing_scratch(target: Target, launch: Launch) -> Launch:
+    shared = {name: target.scratch(name, x, *x.shape) for name, x in launch.args.items() if name in _SCRATCH}
+    return replace(launch, args=launch.args | shared)
+
+
+def _settings(target: Target, call: calls.Call) -> CardConfig:
+    card = target.tiles(call.num_rows)
+    if isinstance(call, _STREAMING):
+        width, most = padded(call.out.shape[-1]), _STREAMING_SCALE * card.elements
+        return replace(card, elements=min(width, most) if width > card.elements else most)
+    if isinstance(call, calls.Attend | calls.AttendSelected) and call.lse is not None:
+        # No workgroup recomputes the merge of its splits, so each split may be as short as one iteration.
+        tiles = card.latent if call.q.shape[2] > 256 else card.attention
+        return replace(card, kv_span=min(card.kv_span, tiles[0].n))
+    return card
+
+
 def stages(target: Target, call: calls.Call) -> list[Stage]:
     # With `max_query_len` at 1, the decode kernels are chosen. They work row by row, so they take drafts too.
     if isinstance(call, calls.Attend | calls.SelectEntries | calls.GatedDeltaRule):
         metadata: Any = call.metadata
         call = replace(call, metadata=replace(metadata, max_query_len=1))
-    card = target.tiles(call.num_rows)
-    if isinstance(call, _STREAMING):
-        width, most = padded(call.out.shape[-1]), _STREAMING_SCALE * card.elements
-        card = replace(card, elements=min(width, most) if width > card.elements else most)
-    launches = cast(list[Launch], launches_for(call, card))
+    launches = cast(list[Launch], launches_for(call, _settings(target, call)))
     if isinstance(call, calls.SelectEntries):
         launches = selection.sharing_scratch(target, launches)
     if isinstance(call, calls.Attend | calls.AttendSelected | calls.MixStreams | calls.Compress):
-        own = {name: each for name, each in launches[0].args.items() if name in _SCRATCH}
-        shared = {name: target.scratch(name, each, *each.shape) for name, each in own.items()}
-        launches = [replace(launch, args=launch.args | shared) for launch in launches]
+        launches = [_sharing_scratch(target, launch) for launch in launches]
     is_split = isinstance(call, calls.Attend | calls.AttendSelected) and len(launches) == 2
     if is_split and call.num_rows == 1 and (merging := launches[1].args)["lse"] is None:
         return [_stage(launches[0]), row_merge.stage(merging["parts"], merging["parts_lse"], merging["out"])]

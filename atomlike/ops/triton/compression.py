@@ -16,7 +16,6 @@ from atomlike.ops.triton.tiles import INF, inverse_rms, load_f32, row_at, store,
 from atomlike.ops.weights import FEW_ROWS
 
 _LEAST_FEATURES = 16  # in a pooling tile
-_ROWS = 16  # the fewest in a pooling tile, in a step of many rows
 
 
 @triton.jit
@@ -113,9 +112,11 @@ def compress_launches(call: calls.Compress, card: CardConfig) -> list[Launchable
         "seq_lens": metadata.seq_lens, "entry_slots": call.slot_mapping, "num_tokens": num_tokens,
         "RATIO": ratio, "HEAD_DIM": head_dim,
     }  # fmt: skip
-    features = min(padded(head_dim), max(2 * card.elements // tokens, _LEAST_FEATURES))
-    # A tile pools its groups one after another, so it gets few rows unless most rows end no group.
-    rows = max(tokens // 32, 1) if num_tokens <= FEW_ROWS else max(tokens, _ROWS)
+    # A few rows need small tiles to reach many compute units.
+    size = 1 if num_tokens <= FEW_ROWS else 4
+    features = min(padded(head_dim), max(size * card.elements // (2 * tokens), _LEAST_FEATURES))
+    # A tile pools its groups one after another, so it gets several rows only if few rows end a group.
+    rows = max(size * tokens // 32, 1)
     pool = launch(
         pool_groups, (cdiv(num_tokens, rows), cdiv(head_dim, features)), Tile(rows, features, stages=1),
         values=call.values, gates=call.gates, position_bias=call.position_bias,

@@ -1,8 +1,9 @@
-"""The step between two sublayers of a model with hyper-connections, as two launches.
+"""The step between two sublayers of a model with hyper-connections, as three launches.
 
 The first adds the earlier sublayer's output to the streams, and projects them while they are in registers.
 The projection has only a few outputs, so workgroups split its inputs and leave partial sums. The second
-launch adds those up in a fixed order, and makes the next sublayer's input and its mixing from them.
+launch adds those up in a fixed order, and makes the next sublayer's input. The third makes that sublayer's
+mixing, which is a long chain of small steps, but is not needed until the sublayer has ended.
 """
 
 import torch
@@ -10,7 +11,7 @@ import triton
 import triton.language as tl
 
 from atomlike.ops import calls
-from atomlike.ops.triton.cards import CardConfig
+from atomlike.ops.triton.cards import CardConfig, Tile
 from atomlike.ops.triton.launch import Launch, Launchable, cdiv, kernel, launch, padded, whole_vectors
 from atomlike.ops.triton.tiles import (
     INF,
@@ -26,7 +27,7 @@ from atomlike.ops.weights import FEW_ROWS
 
 _TILES_PER_UNIT = 4  # in a step of many rows, so that the last tiles leave little of the card idle
 _FEW_SPLITS = 16  # how many splits a step of many rows adds up at a time
-_MIXED_ROWS = 8  # in a tile that computes the mixing, in a step of many rows
+_MIXINGS = Tile(16, 0, stages=1)  # with four streams, each thread has one element of a matrix
 
 
 @triton.jit
@@ -81,95 +82,66 @@ def update_streams(
 
 
 @triton.jit
-def _summed(sums, splits, row, index, mask, OUTPUTS, SPLITS):
-    """Elements `index` [1, K] of the rows [M, 1] of `sums`, added up over the splits, SPLITS at a time."""
-    total = tl.full((SPLITS, row.shape[0], index.shape[1]), 0, tl.float32)
-    for first in range(0, splits, SPLITS):
-        split = first + tl.arange(0, SPLITS)[:, None, None]
-        place = row_at(sums, row[None] * splits + split, OUTPUTS + 1) + index[None]
-        total += load_f32(place, mask[None] & (split < splits))
-    return tl.sum(total, 0)
-
-
-@triton.jit
 def _pick(values, index, wanted):
     """The column [M, 1] of `values` at which `index` [1, K] is `wanted`."""
     return tl.sum(tl.where(index == wanted, values, 0.0), 1, keep_dims=True)
 
 
-@triton.jit
-def _logits(sums, splits, scale, base, eps, row, index, mask, COUNT, WIDTH, OUTPUTS, SPLITS):
-    """Outputs `index` [1, K] of the normalized projection, scaled and shifted."""
-    last = tl.full((1, 1), OUTPUTS, tl.int32)
-    squares = _summed(
-        sums, splits, row, last, tl.max(mask.to(tl.int32), 1, keep_dims=True) > 0, OUTPUTS, SPLITS
-    )
-    projected = _summed(sums, splits, row, index, mask, OUTPUTS, SPLITS)
-    projected *= tl.rsqrt(squares / (COUNT * WIDTH) + eps)
-    gain = load_f32(scale + tl.minimum(index // COUNT, 2), index < OUTPUTS)
-    return projected * gain + load_f32(base + index, index < OUTPUTS)
+@kernel
+def read_streams(
+    at, total, sums, splits, scale, base, mix_eps, weight, eps, out, logits, num_tokens,
+    COUNT: tl.constexpr, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr,
+    SPLITS: tl.constexpr, M: tl.constexpr, N: tl.constexpr, P: tl.constexpr,
+):  # fmt: skip
+    """Add up `sums`, SPLITS at a time, and make the sublayer's input. P is OUTPUTS + 1, padded.
+
+    The first COUNT outputs weigh the streams. The others go to `logits`, for the mixing.
+    """
+    i, _, _ = tile_coords(at)
+    row, output, real = tile_indices(i, 0, num_tokens, OUTPUTS + 1, M, P)
+    summed = tl.full((SPLITS, M, P), 0, tl.float32)
+    for first in range(0, splits, SPLITS):
+        split = first + tl.arange(0, SPLITS)[:, None, None]
+        place = row_at(sums, row[None] * splits + split, OUTPUTS + 1) + output[None]
+        summed += load_f32(place, real[None] & (split < splits))
+    projected = tl.sum(summed, 0)
+    projected *= tl.rsqrt(_pick(projected, output, OUTPUTS) / (COUNT * WIDTH) + eps)
+    projected *= load_f32(scale + tl.minimum(output // COUNT, 2), output < OUTPUTS)
+    projected += load_f32(base + output, output < OUTPUTS)
+    if logits is not None:
+        for_mixing = real & (output >= COUNT) & (output < OUTPUTS)
+        tl.store(row_at(logits, row, OUTPUTS - COUNT) + output - COUNT, projected, for_mixing)
+
+    row, column, inside = tile_indices(i, 0, num_tokens, WIDTH, M, N)
+    pre, values = tl.sigmoid(projected) + mix_eps, tl.full((M, N), 0, tl.float32)
+    for source in tl.static_range(COUNT):
+        stream = row_at(total, row, COUNT * WIDTH) + source * WIDTH + column
+        values += _pick(pre, output, source) * load_f32(stream, inside)
+    values *= inverse_rms(values, eps, WIDTH)
+    store(row_at(out, row, WIDTH) + column, values * load_f32(weight + column, column < WIDTH), inside)
 
 
-@triton.jit
-def _sinkhorn(logits, real, mix_eps, ITERATIONS: tl.constexpr):
-    """Make the `real` part of each matrix [M, S, S] nearly doubly stochastic."""
-    logits = tl.where(real, logits, -INF)
-    matrix = tl.exp(logits - tl.max(logits, 2, keep_dims=True))
+@kernel
+def sinkhorn(
+    at, logits, mix_eps, out, num_tokens,
+    COUNT: tl.constexpr, ITERATIONS: tl.constexpr, S: tl.constexpr, M: tl.constexpr,
+):  # fmt: skip
+    """Turn M rows of `logits` into the mixing: `post`, and a matrix that is nearly doubly stochastic."""
+    i, _, _ = tile_coords(at)
+    row, stream, inside = tile_indices(i, 0, num_tokens, COUNT, M, S)
+    post = row * (COUNT + COUNT * COUNT) + stream
+    tl.store(out + post, 2 * tl.sigmoid(load_f32(logits + post, inside)), inside)
+
+    source = tl.arange(0, S)[None, :, None]
+    cell, real = post[:, None, :] + (1 + source) * COUNT, inside[:, None, :] & (source < COUNT)
+    matrix = tl.load(logits + cell, real, other=-INF)
+    matrix = tl.exp(matrix - tl.max(matrix, 2, keep_dims=True))
     matrix = tl.where(real, matrix / tl.sum(matrix, 2, keep_dims=True) + mix_eps, 0.0)
     matrix /= tl.sum(matrix, 1, keep_dims=True) + mix_eps
     for _ in range(ITERATIONS - 1):
         matrix /= tl.sum(matrix, 2, keep_dims=True) + mix_eps
         matrix /= tl.sum(matrix, 1, keep_dims=True) + mix_eps
-    return matrix
-
-
-@kernel
-def read_streams(
-    at, total, sums, splits, scale, base, mix_eps, weight, eps, out, next_mixing, num_tokens,
-    COUNT: tl.constexpr, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, ITERATIONS: tl.constexpr,
-    S: tl.constexpr, SPLITS: tl.constexpr, M: tl.constexpr, N: tl.constexpr, R: tl.constexpr,
-):  # fmt: skip
-    """Tiles (i, 0) make M rows of the next sublayer's input. Tiles (i, 1) make R rows of its mixing, which
-    is not needed until that sublayer has ended."""
-    i, mixes, _ = tile_coords(at)
-    stream = tl.arange(0, S)[None, :]
-    if mixes == 0:
-        row, column, inside = tile_indices(i, 0, num_tokens, WIDTH, M, N)
-        real = (row < num_tokens) & (stream < COUNT)
-        logits = _logits(sums, splits, scale, base, eps, row, stream, real, COUNT, WIDTH, OUTPUTS, SPLITS)
-        pre, values = tl.sigmoid(logits) + mix_eps, tl.full((M, N), 0, tl.float32)
-        for source in tl.static_range(COUNT):
-            place = row_at(total, row, COUNT * WIDTH) + source * WIDTH + column
-            values += _pick(pre, stream, source) * load_f32(place, inside)
-        values *= inverse_rms(values, eps, WIDTH)
-        store(row_at(out, row, WIDTH) + column, values * load_f32(weight + column, column < WIDTH), inside)
-    elif next_mixing is not None:  # noqa: SIM102 (this test is made at compile time)
-        if i * R < num_tokens:
-            _write_mixing(
-                i * R + tl.arange(0, R)[:, None], sums, splits, scale, base, mix_eps, eps, next_mixing,
-                num_tokens, COUNT, WIDTH, OUTPUTS, ITERATIONS, S, SPLITS,
-            )  # fmt: skip
-
-
-@triton.jit
-def _write_mixing(
-    row, sums, splits, scale, base, mix_eps, eps, out, num_tokens,
-    COUNT: tl.constexpr, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr, ITERATIONS: tl.constexpr,
-    S: tl.constexpr, SPLITS: tl.constexpr,
-):  # fmt: skip
-    R: tl.constexpr = row.shape[0]
-    out = row_at(out, row, OUTPUTS - COUNT)
-    stream = tl.arange(0, S)[None, :]
-    real = (row < num_tokens) & (stream < COUNT)
-    post = _logits(sums, splits, scale, base, eps, row, COUNT + stream, real, COUNT, WIDTH, OUTPUTS, SPLITS)
-    tl.store(out + stream, 2 * tl.sigmoid(post), real)
-
-    padded_cell = tl.arange(0, S * S)[None, :]
-    cell = COUNT + padded_cell // S * COUNT + padded_cell % S
-    cells = (row < num_tokens) & (padded_cell // S < COUNT) & (padded_cell % S < COUNT)
-    logits = _logits(sums, splits, scale, base, eps, row, COUNT + cell, cells, COUNT, WIDTH, OUTPUTS, SPLITS)
-    matrix = _sinkhorn(logits.reshape(R, S, S), cells.reshape(R, S, S), mix_eps, ITERATIONS)
-    tl.store(out + cell, matrix.reshape(R, S * S), cells)
+    tl.store(out + cell, matrix, real)
 
 
 def _update(call: calls.MixStreams, card: CardConfig) -> Launch:
@@ -189,15 +161,21 @@ def _update(call: calls.MixStreams, card: CardConfig) -> Launch:
 
 
 def mix_streams_launches(call: calls.MixStreams, card: CardConfig) -> list[Launchable]:
-    (num_tokens, width), update = call.out.shape, _update(call, card)
-    tile, few = whole_vectors(card, width), num_tokens <= FEW_ROWS
-    shared = ("total", "sums", "splits", "num_tokens", "COUNT", "WIDTH", "OUTPUTS", "S")
+    (num_tokens, width), update, mixing = call.out.shape, _update(call, card), call.next_mixing
+    tile, logits = whole_vectors(card, width), None if mixing is None else torch.empty_like(mixing)
+    most_splits = min(card.units, cdiv(width, update.args["N"])) if num_tokens <= FEW_ROWS else _FEW_SPLITS
     read = launch(
-        read_streams, (cdiv(num_tokens, tile.m), 1 if call.next_mixing is None else 2), tile,
+        read_streams, (cdiv(num_tokens, tile.m),), tile,
         scale=call.scale, base=call.base, mix_eps=float(call.mix_eps), weight=call.weight,
-        eps=float(call.eps), out=call.out, next_mixing=call.next_mixing, ITERATIONS=call.iterations,
-        SPLITS=min(padded(card.units), padded(cdiv(width, update.args["N"]))) if few else _FEW_SPLITS,
-        M=tile.m, N=tile.n, R=tile.m if few else max(tile.m, _MIXED_ROWS),
-        **{name: update.args[name] for name in shared},
+        eps=float(call.eps), out=call.out, logits=logits, SPLITS=padded(most_splits), M=tile.m, N=tile.n,
+        P=padded(len(call.projection) + 1), num_tokens=num_tokens,
+        **{name: update.args[name] for name in ("total", "sums", "splits", "COUNT", "WIDTH", "OUTPUTS")},
     )  # fmt: skip
-    return [update, read]
+    if mixing is None:
+        return [update, read]
+    balance = launch(
+        sinkhorn, (cdiv(num_tokens, _MIXINGS.m),), _MIXINGS,
+        logits=logits, mix_eps=float(call.mix_eps), out=mixing, num_tokens=num_tokens,
+        COUNT=update.args["COUNT"], ITERATIONS=call.iterations, S=update.args["S"], M=_MIXINGS.m,
+    )  # fmt: skip
+    return [update, read, balance]

@@ -10,7 +10,7 @@ from atomlike.ops.triton.tiles import INF, load_f32, row_at, store, tile_coords,
 
 LOWEST_SCORE = tl.constexpr(-1e30)  # a running maximum starts here, so that it never meets -inf minus -inf
 _FEW_PARTS = 8  # a tile of whole vectors reads this many parts at a time
-_MANY_PARTS = 32  # above this, that takes too many turns
+_MANY_PARTS = 32  # from here on, that takes too many turns
 _NARROW = 32  # the features of a tile that reads many parts at a time: 64 bytes of each
 
 
@@ -61,7 +61,7 @@ def merged(
     num_vectors = num_tokens * num_heads
     tile = whole_vectors(card, at_a_time * head_dim)
     width = padded(head_dim)
-    if at_a_time > 1 and splits > _MANY_PARTS and cdiv(num_vectors, tile.m) < card.units:
+    if at_a_time > 1 and splits >= _MANY_PARTS and cdiv(num_vectors, tile.m) < card.units:
         # A few vectors with many parts each: narrow tiles spread them over the card.
         width = min(width, _NARROW)
         tile, at_a_time = Tile(1, width, stages=1), min(card.elements // width, padded(card.units))
