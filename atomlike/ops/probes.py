@@ -289,15 +289,17 @@ def probe_at(call: Any, shape: StepShape) -> Call:
 
 
 def _compressor_caches(call: calls.Compress, shape: StepShape) -> dict[str, Any]:
-    """The two caches may lie in one arena, so the entries take the blocks that follow the tails'."""
+    """The two caches may lie in one arena, so the entries' blocks begin where the tails' bytes end."""
     metadata, blocks = make_attention_metadata(shape, call.tails.shape[1], call.tails.device)
     lengths = torch.tensor([cached + row + 1 for cached, new in shape for row in range(new)])
     ends = lengths % len(call.position_bias) == 0
     slots = torch.where(ends, ends.cumsum(0) - 1, -1)
-    caches = _first_blocks(call, caches_of(call), blocks + int(slots.max()) // call.cache.shape[1] + 1)
+    tails_bytes, entries_bytes = (x.stride(0) * x.itemsize for x in (call.tails, call.cache))
+    first = -(-blocks * tails_bytes // entries_bytes)
+    entries = _first_blocks(call, {"cache": call.cache}, first + int(slots.max()) // call.cache.shape[1] + 1)
     return {
         "metadata": metadata, "slot_mapping": _ints(slots, call.tails.device),
-        "tails": caches["tails"][:blocks], "cache": caches["cache"][blocks:],
+        "cache": entries["cache"][first:], **_first_blocks(call, {"tails": call.tails}, blocks),
     }  # fmt: skip
 
 
