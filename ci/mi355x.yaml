@@ -75,6 +75,16 @@ cells:
       <<: *gates
       bounds: *transferred
 
+  - name: deepseek-v4-pro-tp8
+    description: Prompts with twice as many compressed entries as the indexer keeps.
+    recipe: ../recipes/mi355x/deepseek-v4-pro-tp8.yaml
+    workload: *long
+    concurrency: [4, 16, 64, 256]
+    gates:
+      <<: *gates
+      bounds: [*drafted]
+      gsm8k: {min: 0.94}
+
   - name: glm-5-tp4
     description: Prompts of four times the indexer's top-k, so that attention is sparse.
     recipe: ../recipes/mi355x/glm-5-fp8-tp4.yaml

@@ -50,6 +50,7 @@ PUBLISHED = {
     "kimi-k3": KIMI_K3,
     "deepseek-r1": _config_in("deepseek-r1-fp8-tp8"),
     "qwen3-235b": _config_in("qwen3-235b-ep8"),
+    "deepseek-v4": _config_in("deepseek-v4-pro-tp8"),
     "glm-5": _config_in("glm-5-fp8-tp4"),
 }  # fmt: skip
 

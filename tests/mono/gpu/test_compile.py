@@ -69,7 +69,7 @@ def _at_tp8(model, rows, layers):
         pytest.param("kimi-k3", 1, 4, marks=pytest.mark.compiled),  # these layers are one of each kind
         *(
             pytest.param(model, rows, None, marks=EXHAUSTIVE)
-            for model in ("kimi-k3", "deepseek-r1", "qwen3-235b")
+            for model in ("kimi-k3", "deepseek-r1", "deepseek-v4", "qwen3-235b")
             for rows in (1, 2, 4, 8, 16, 32, 64)
         ),
     ],

@@ -20,6 +20,7 @@ from atomlike.ops.triton.cards import CARDS
 from tests.mono.gpu.schedule_checker import Checker, ScheduleError, check
 from tests.mono.gpu.steps import MetaGroup, TinyStep, published, segments
 from tests.support.checkpoints import FAMILIES
+from tests.support.tiers import EXHAUSTIVE
 
 CARD = CARDS["gfx950"]
 published = cache(published)
@@ -64,6 +65,21 @@ def test_kimi_k3_is_one_race_free_segment(workgroups, tp, rows):
     assert segment == calls
     assert {"conv", "delta", "mix", "route", "experts", "attend"} <= {call.name for call in calls}
     check(scheduled(segment, workgroups))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [1, pytest.param(32, marks=EXHAUSTIVE)])
+def test_deepseek_v4_is_one_race_free_segment_in_which_no_product_waits_for_sinkhorn(rows):
+    [segment] = segments(calls := published("deepseek-v4", rows, layers=4, tp=8))
+    assert segment == calls
+    check(sched := scheduled(segment, 256))
+    for index, stage in enumerate(sched.stages):
+        if stage.name == "sinkhorn":
+            later = zip(sched.stages[index:], sched.levels[index:], strict=True)
+            assert not [
+                each for each, level in later if level <= sched.levels[index] and "linear" in each.name
+            ]
+    assert sum(stage.name == "sinkhorn" for stage in sched.stages) == 8
 
 
 # Release 0.1.0 ran a one-row forward of these as this many stages, in 304, 185 and 190 segments.
