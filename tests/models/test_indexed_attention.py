@@ -9,6 +9,7 @@ from atomlike.models.shard import Shard
 from tests.models.harness import TOKENS, assert_close, config_of, edited, load, logprobs
 from tests.models.test_quantized import BLOCKS, check, fp8
 from tests.support.checkpoints import CONFIGS, oracle_logprobs, tiny
+from tests.support.tiers import EXHAUSTIVE
 
 GLM = "glm_moe_dsa"
 
@@ -34,7 +35,9 @@ def test_only_layers_with_an_indexer_cache_index_keys():
     assert [part.layer for part in parts if part.name == "index_key"] == [0, 1]
 
 
-@pytest.mark.parametrize(("backend", "tp", "dcp"), [("reference", 4, 2), ("cpu", 4, 4)])
+@pytest.mark.parametrize(
+    ("backend", "tp", "dcp"), [("cpu", 4, 4), pytest.param("reference", 4, 2, marks=EXHAUSTIVE)]
+)
 def test_ranks_that_split_the_cache_break_ties_as_one_rank_does(tmp_path, backend, tp, dcp):
     def one_head(tensors):
         """Half of all keys then score exactly 0, and a row whose weight is negative chooses among them."""
@@ -46,7 +49,7 @@ def test_ranks_that_split_the_cache_break_ties_as_one_rank_does(tmp_path, backen
     assert_close(logprobs(folder, backend=backend, tp=tp, dcp=dcp, pp=2), logprobs(folder))
 
 
-@pytest.mark.parametrize("family", ["deepseek_v32", GLM])
+@pytest.mark.parametrize("family", [GLM, pytest.param("deepseek_v32", marks=EXHAUSTIVE)])
 def test_an_fp8_checkpoint_has_every_projection_quantized_but_the_head_weights(tmp_path, family):
     def encode(name, values):
         codes, scale, dequantized = fp8(values, 128, 128)
