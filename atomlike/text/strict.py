@@ -18,7 +18,7 @@ from atomlike.text.parameters import ParameterType
 from atomlike.text.parser import OutputSyntax
 from atomlike.text.pythonic import FENCES
 from atomlike.text.rules import literal
-from atomlike.text.strict_builder import Argument, StrictBuilder, TagRules, any_of
+from atomlike.text.strict_builder import StrictBuilder, StrictParameter, TagRules, any_of
 from atomlike.text.tagged import GLM_CALL, TaggedCall
 from atomlike.text.tokenizer import Tokenizer
 
@@ -137,7 +137,7 @@ def _python_arguments(builder: StrictBuilder, name: str) -> str:
     return builder.define(f'{any_of(shapes)} ")"')
 
 
-def _between_commas(builder: StrictBuilder, arguments: list[Argument]) -> str:
+def _between_commas(builder: StrictBuilder, arguments: list[StrictParameter]) -> str:
     first = later = '""'  # These are the rules for the remaining arguments, if none or some came before.
     for argument in reversed(arguments):
         pair = builder.define(f"{literal(argument.key + '=')} {builder.json_value(argument, python=True)}")

@@ -17,7 +17,7 @@ _TAGS = ("<function=", "</function>", "<parameter=", "</parameter>", "</invoke>"
 
 
 @dataclass(frozen=True)
-class Argument:
+class StrictParameter:
     """A parameter of a strict tool."""
 
     key: str
@@ -100,12 +100,12 @@ class StrictBuilder:
         strict = self.syntax.tools[name].strict
         return self.define(arguments_rule(self.schemas[name] if strict else {"type": "object"}))
 
-    def shapes(self, name: str) -> list[list[Argument] | None]:
+    def shapes(self, name: str) -> list[list[StrictParameter] | None]:
         """The arguments of each alternative of a tool's schema, in its order. None allows any arguments."""
         tool, root = self.syntax.tools[name], self.schemas[name]
         if not tool.strict:
             return [None]
-        shapes: list[list[Argument] | None] = []
+        shapes: list[list[StrictParameter] | None] = []
         for shape in self._flattener.options(root, root) if root else ():
             properties, required = shape.get("properties"), shape.get("required")
             if not isinstance(properties, Mapping):
@@ -114,7 +114,7 @@ class StrictBuilder:
             needed = set(map(str, required)) if isinstance(required, list) else set()
             shapes.append(
                 [
-                    Argument(
+                    StrictParameter(
                         key, tool.parameters.get(key, ParameterType()), key in needed, schema, root, options
                     )
                     for key, schema in properties.items()
@@ -133,7 +133,7 @@ class StrictBuilder:
         )
         return self.define(" | ".join(shapes))
 
-    def _tagged(self, argument: Argument, tags: TagRules) -> str:
+    def _tagged(self, argument: StrictParameter, tags: TagRules) -> str:
         if argument.kind.is_json:
             value = f'{self.json_value(argument, python=tags.python)} "\\n"? {self.spell(tags.end)}'
         else:
@@ -141,7 +141,7 @@ class StrictBuilder:
         whole = f"({tags.head(argument.key, argument.kind)} {value} {tags.after(argument.key)})"
         return whole if argument.is_required else f"{whole}?"
 
-    def json_value(self, argument: Argument, *, python: bool) -> str:
+    def json_value(self, argument: StrictParameter, *, python: bool) -> str:
         """`python` also allows True, False and None, where the schema allows what they stand for."""
         usable = argument.schema if isinstance(argument.schema, Mapping) else {}
         value = self.define(json_rule(usable, "tools", root=argument.root, lenient=True))

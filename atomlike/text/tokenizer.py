@@ -234,6 +234,11 @@ def _serialized(step: Any) -> bytes:
 
 def _load_through_transformers(folder: Path, trust_remote_code: bool) -> Tokenizer:
     if not any((folder / name).is_file() for name in _OTHER_FORMATS):
+        if (folder / "tekken.json").is_file():
+            raise ConfigError(
+                f"{folder} has its tokenizer only in Mistral's tekken.json, which is not read; "
+                "pass --tokenizer with a copy of the model that has tokenizer.json and a chat template"
+            )
         raise ConfigError(f"{folder} has no tokenizer; pass --skip-tokenizer-init to serve token ids only")
     if "AutoTokenizer" in json.dumps(tokenizer_settings(folder).get("auto_map")) and not trust_remote_code:
         raise ConfigError(

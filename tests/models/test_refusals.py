@@ -10,6 +10,7 @@ from atomlike import LLM, hub
 from atomlike.cli import main
 from atomlike.errors import ConfigError
 from atomlike.models.registry import read_spec
+from atomlike.text.tokenizer import load_tokenizer
 from tests.support.checkpoints import tiny
 
 
@@ -109,6 +110,11 @@ def folder_with(folder, files):
 def test_llm_says_what_the_files_are(tmp_path, files, path, words):
     with pytest.raises(ConfigError, match=words):
         LLM(folder_with(tmp_path, files) / path)
+
+
+def test_a_tokenizer_in_mistrals_format_is_named(tmp_path):
+    with pytest.raises(ConfigError, match=r"tekken\.json.*--tokenizer"):
+        load_tokenizer(folder_with(tmp_path, {"tekken.json": b"{}"}))
 
 
 def test_other_files_do_no_harm_beside_what_is_needed(tmp_path):

@@ -10,17 +10,20 @@ from atomlike.models.spec import SILU, ActivationSpec, ExpertNames, KDASpec, Mix
 
 MONO = MonoConfig()
 _NAMES = ExpertNames(block="block_sparse_moe", per_expert=("w1", "w3", "w2"))
+# With this bound, b * tanh(x / b) is x to the last bit, as the back ends take tanh's series near zero.
+_UNBOUNDED = 2.0**40
 
 
 def kimi_linear(config: ConfigFields) -> ModelSpec:
-    config = config.with_defaults(routed_scaling_factor=2.446)
+    is_k3 = config.get("hidden_act") == "situ"
+    config = _as_moonshot_reads_it(config) if is_k3 else config.with_defaults(routed_scaling_factor=2.446)
     config.one_of("mla_use_nope", True)
     activation: ActivationSpec = SILU
-    if config.get("hidden_act") == "situ":
+    if is_k3:
         activation = (
             "situ",
-            config.number("activation_situ_beta"),
-            config.number("activation_situ_linear_beta"),
+            config.number("activation_situ_beta", 1.0),
+            config.number("activation_situ_linear_beta", _UNBOUNDED),
         )
     layers = feed_forwards(
         config,
@@ -35,17 +38,27 @@ def kimi_linear(config: ConfigFields) -> ModelSpec:
         _mixers(config),
         layers,
         MONO,
-        default_eps=1e-5,
+        default_eps=1e-6 if is_k3 else 1e-5,
         activations=("silu", "situ"),
         attn_res_block_size=block,
     )
     # Kimi-K3 was trained with MXFP8 inputs to its MXFP4 experts, which its config.json does not say.
-    is_k3 = activation[0] == "situ"
     return (
         replace(spec, quantization=spec.quantization.with_mxfp8_inputs())
         if is_k3 and spec.quantization
         else spec
     )
+
+
+def _as_moonshot_reads_it(config: ConfigFields) -> ConfigFields:
+    """Only Moonshot's code runs Kimi-K3. Its defaults are not those of Kimi-Linear in `transformers`."""
+    config = config.with_values(
+        num_shared_experts=config.get("num_shared_experts", 0),
+        first_k_dense_replace=config.get("first_k_dense_replace", 0),
+    )
+    if config.get("num_experts_per_tok|num_experts_per_token") == 1:  # A lone expert keeps its score.
+        return config.with_values(norm_topk_prob=False)
+    return config
 
 
 def _mixers(config: ConfigFields) -> list[MixerSpec]:

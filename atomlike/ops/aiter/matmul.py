@@ -16,6 +16,8 @@ from atomlike.ops.shuffled import ShuffledWeight
 from atomlike.ops.weights import FP8_BLOCK, Weight
 
 _ACTIVATIONS = {"silu": "Silu", "clamped_silu": "Silu", "clamped": "Swiglu", "situ": "Situv2"}
+# A larger bound stands for none, and needs a tanh that is exact near zero, which AITER does not promise.
+_LARGEST_SITU_BOUND = 2.0**20
 _OUTPUT_MULTIPLE = 64  # AITER has tuned kernels for DeepSeek's 2,112 outputs, whose last block is half full
 
 _block_scales = once_per_tensor(block_scales)
@@ -71,6 +73,8 @@ def takes_experts(call: calls.FusedMoE) -> bool:
         return False
     if call.activation.kind == "clamped_silu" and not find("ops.flydsl.utils.is_flydsl_available")():
         return False  # it would choose kernels that ignore the limit
+    if call.activation.kind == "situ" and call.activation.b > _LARGEST_SITU_BOUND:
+        return False
     if _is_one_block_deep(call):
         return _block_scales(down.scale) is not None
     return kernels_for(gate_up) == kernels_for(down)

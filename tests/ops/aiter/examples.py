@@ -160,6 +160,9 @@ DECLINED = {
     "hyper-connections of another width": partial(mix_streams, hidden=256),
     "hyper-connections in front of the head": partial(mix_streams, head=True),
     "interleaved RoPE": partial(rope_write, interleaved=True),
+    "SiTU with no bound": lambda m: replace(
+        experts(m, **_KIMI), activation=calls.Activation("situ", 4.0, 2.0**40)
+    ),
     "FP8 experts with a limit": partial(experts, format="fp8_blocks", kind="clamped_silu"),
     "experts with a limit and 4-bit inputs": partial(experts, inputs="mxfp4", **_V4),
     "FP8 cache write": partial(rope_write, cache="fp8"),
