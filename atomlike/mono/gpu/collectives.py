@@ -61,19 +61,23 @@ def send(
 def receive(at, slot, outs, out_row, PARTS: tl.constexpr, WIDTH: tl.constexpr, N: tl.constexpr):
     """Sum one row of [T, PARTS, WIDTH] over its parts, into each of `outs`."""
     row, column = at[0], at[1] * N + tl.arange(0, N)
-    total = tl.full((N,), 0, tl.float32)
-    for part in tl.static_range(PARTS):
-        total += load_f32(slot + (row * PARTS + part) * WIDTH + column, column < WIDTH)
-    for index in tl.static_range(len(outs)):
-        store(outs[index] + row * out_row + column, total, column < WIDTH)
+    if slot.dtype.element_ty.is_int():  # an indexer's selections, which are only ever copied
+        values = tl.load(slot + row * WIDTH + column, column < WIDTH)
+        tl.store(outs[0] + row * out_row + column, values, column < WIDTH)
+    else:
+        total = tl.full((N,), 0, tl.float32)
+        for part in tl.static_range(PARTS):
+            total += load_f32(slot + (row * PARTS + part) * WIDTH + column, column < WIDTH)
+        for index in tl.static_range(len(outs)):
+            store(outs[index] + row * out_row + column, total, column < WIDTH)
 
 
 def takes(call: calls.Collective) -> bool:
     group = call.group
     slot_bytes = call.out.nbytes * (group.size if isinstance(call, calls.AllReduce) else 1)
-    dense_rows = call.x[0].is_contiguous() and call.x.is_floating_point()
+    typed = call.x.is_floating_point() or not isinstance(call, calls.AllReduce)
     fits = group.size <= mailbox.MAX_RANKS and slot_bytes <= mailbox.SLOT_BYTES
-    return group.peers is not None and dense_rows and fits
+    return group.peers is not None and call.x[0].is_contiguous() and typed and fits
 
 
 @dataclass(frozen=True)

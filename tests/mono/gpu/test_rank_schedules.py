@@ -44,6 +44,12 @@ def test_eight_ranks_of_a_published_model_are_race_free(model, rows, layout):
     check(*scheduled([published(model, rows, layers=4, shard=each) for each in shards(8, **layout)], 24))
 
 
+def test_selecting_across_ranks_does_not_cut_a_segment():
+    step = TinyStep("glm_moe_dsa", "meta", shard=shards(2, dcp=True)[0]).calls
+    assert "join_selections" in {call.name for call in step}
+    assert all(map(takes, step))
+
+
 @pytest.mark.parametrize(("family", "dcp"), [("kimi_k3", False), ("deepseek_v3", True)])
 def test_removing_any_one_wait_for_peers_is_caught(family, dcp):
     steps = [TinyStep(family, "meta", shard=each).calls for each in shards(2, dcp)]
