@@ -130,7 +130,7 @@ def _valid_patterns(section: ConfigFields, key: str, patterns: list[str]) -> tup
 
 
 def _fp8(section: ConfigFields) -> Quantization:
-    section.one_of("fmt", "e4m3")
+    section.one_of("fmt", "e4m3", "float8_e4m3fn")
     return Quantization("fp8", _block(section, "weight_block_size"), _skipped(section), inputs="fp8")
 
 

@@ -47,6 +47,11 @@ def test_xiaomis_config_means_what_the_one_of_transformers_does():
     assert (first.feed_forward.num_experts, second.mixer.sinks, second.mixer.rope.theta) == (6, False, 5e6)
 
 
+def test_minimaxs_name_for_fp8_is_read():
+    scheme = {"quant_method": "fp8", "fmt": "float8_e4m3fn", "weight_block_size": [128, 128]}
+    assert read_spec(config_of("minimax_m2", quantization_config=scheme)).quantization.block == (128, 128)
+
+
 def test_gemmas_first_spelling_scales_only_the_full_layers(tmp_path):
     old = {
         "rope_theta": 500.0,

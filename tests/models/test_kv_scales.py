@@ -64,7 +64,9 @@ def test_a_damaged_scale_is_named_only_if_it_would_be_used(tmp_path, value, caus
     assert checkpoint_of(folder, "auto").kv_scales == {}
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3", "gpt_oss", "qwen3_next", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "family", ["qwen2", "qwen3", "gpt_oss", "qwen3_next", "deepseek_v3", "minimax_m2", "llama4_text"]
+)
 def test_folding_changes_no_result(tmp_path, family):
     """The harness's caches are float32, whatever the setting. These models have biases, norms and sinks."""
     folder = with_scales(family, tmp_path / "m", {"k_scale": 0.01, "v_scale": 5.0})

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 
 from atomlike.errors import ConfigError
 from atomlike.models.registry import read_spec
@@ -16,6 +17,7 @@ from tests.support.checkpoints import oracle_logprobs, tiny
 
 FP8 = torch.float8_e4m3fn
 WIDE = {"hidden_size": 160, "intermediate_size": 288}  # more than one block, and a ragged last one
+CHANGES = {"phi3": {"rope_parameters": {"rope_type": "default"}}}  # LongRoPE's lists fit one head size
 MX_SIZES = {"hidden_size": 96, "intermediate_size": 96, "moe_intermediate_size": 96}
 PROJECTION = r".*(_proj|_mqa|_qkvz|\.w[123])\.weight"
 
@@ -108,6 +110,7 @@ def check(tmp_path, folder, scheme, pattern, encode, layouts=({}, {"tp": 2}, {"t
         ),
         ("mixtral", {"quant_method": "fp8"}, 0, 0, "_scale", ()),
         ("mixtral", BLOCKS, 128, 128, "_scale_inv", None),
+        ("phi3", BLOCKS, 128, 128, "_scale_inv", None),  # q, k and v part within a block
         ("deepseek_v3", BLOCKS, 128, 128, "_scale_inv", None),
         ("deepseek_v3", CHANNELS, 1, 0, "_scale", None),
         ("qwen3_next", BLOCKS, 128, 128, "_scale_inv", None),  # in_proj_ba stays in 16 bits
@@ -118,7 +121,21 @@ def test_fp8_checkpoints(tmp_path, family, scheme, rows, columns, suffix, shape)
         codes, scale, dequantized = fp8(values, rows, columns)
         return {name: codes, name + suffix: scale if shape is None else scale.view(shape)}, dequantized
 
-    check(tmp_path, tiny(family, **WIDE), scheme, PROJECTION, encode)
+    check(tmp_path, tiny(family, **WIDE | CHANGES.get(family, {})), scheme, PROJECTION, encode)
+
+
+def test_fp8_blocks_that_span_a_heads_keys_and_values(tmp_path):
+    """Xiaomi quantized the fused projections of each of four ranks, which hold one head of a full layer."""
+    folder, parts = tiny("mimo_v2_flash"), {}
+    names = [f"model.layers.0.self_attn.{each}_proj.weight" for each in "kv"]
+    stored = load_file(folder / "model.safetensors")
+    heads = torch.cat([stored[name].unflatten(0, (2, -1)) for name in names], dim=1)  # [2, 24 + 16, 72]
+    codes, scales, values = map(torch.stack, zip(*(fp8(head, 16, 32) for head in heads), strict=True))
+    for name, rows, blocks in zip(names, (slice(24), slice(24, 40)), (slice(2), slice(2, 3)), strict=True):
+        tensors = {name: codes[:, rows].flatten(0, 1), f"{name}_scale_inv": scales[:, blocks].flatten(0, 1)}
+        parts[name] = tensors, values[:, rows].flatten(0, 1)
+    scheme = BLOCKS | {"weight_block_size": [16, 32]}
+    check(tmp_path, folder, scheme, "|".join(names), lambda name, _: parts[name])
 
 
 @pytest.mark.parametrize("per_channel", [False, True])

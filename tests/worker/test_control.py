@@ -18,6 +18,7 @@ from atomlike.worker.control import RankControl
 from atomlike.worker.cpu_model_runner import CpuModelRunner
 from atomlike.worker.releasable import ReleasableMemory
 from tests.support.checkpoints import FAMILIES, tiny
+from tests.support.tiers import EXHAUSTIVE
 from tests.worker.gpu.script import agree, run_steps, settings
 
 WAKE = WakeUp(weights=True, kv_cache=True)
@@ -85,7 +86,17 @@ def test_tensors_may_come_in_buckets_that_cut_through_fused_weights(tmp_path, fa
 
 
 @pytest.mark.parametrize(
-    "family", ["granitemoe", "mixtral", "gpt_oss", "qwen3_5_moe", "kimi_linear", "deepseek_v4"]
+    "family",
+    [
+        "granitemoe",
+        "mixtral",
+        "gpt_oss",
+        "qwen3_5_moe",
+        "kimi_linear",
+        "deepseek_v4",
+        "mimo_v2_flash",
+        *(pytest.param(each, marks=EXHAUSTIVE) for each in ("minimax_m2", "llama4_text", "phi3")),
+    ],
 )
 @pytest.mark.parametrize(("bucket", "load_dummy"), [(1000, False), (1, False), (5, True)])
 def test_the_state_dict_of_transformers_is_taken_as_it_is(tmp_path, family, bucket, load_dummy):

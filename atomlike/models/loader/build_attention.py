@@ -8,6 +8,7 @@ from atomlike.layers.attention import Attention
 from atomlike.layers.context import Heads
 from atomlike.models.loader.head_projections import input_projection, output_projection, per_head
 from atomlike.models.loader.kv_scales import KVScales
+from atomlike.models.loader.stored_matrix import Projection
 from atomlike.models.loader.weight_reader import WeightReader
 from atomlike.models.spec import AttentionSpec
 
@@ -27,14 +28,9 @@ def build_attention(
         # Such keys always fit FP8, and their scale may have been measured before the norm.
         cached = KVScales(v=cached.v)
     q_dim = 2 * spec.head_dim if spec.output_gate else spec.head_dim
-    parts = (heads, q_dim), (kv_heads, spec.head_dim), (kv_heads, spec.v_head_dim)
-    whole = reader.open_parts(
-        [f"{prefix}.{name}_proj" for name in (["qkv"] if spec.fused_qkv else "qkv")],
-        [each.total * size for each, size in parts],
-        in_features or reader.hidden_size,
-        spec.qkv_bias,
-    )
-    q, k, v = (part.outputs(each.features(size)) for part, (each, size) in zip(whole, parts, strict=True))
+    q, k, v = _open_qkv(reader, spec, prefix, q_dim, in_features or reader.hidden_size)
+    q = q.outputs(heads.features(q_dim))
+    k, v = k.outputs(kv_heads.features(spec.head_dim)), v.outputs(kv_heads.features(spec.v_head_dim))
     k, v = k if spec.qk_norm else k.scaled(1 / cached.k), v.scaled(1 / cached.v)
     return Attention(
         layer=layer,
@@ -66,6 +62,19 @@ def _grouped_heads(reader: WeightReader, spec: AttentionSpec, layer: int) -> tup
     kv_heads = Heads(*reader.shard.kv_heads(spec.num_kv_heads, layer))
     group = spec.num_heads // spec.num_kv_heads
     return Heads(kv_heads.first * group, kv_heads.count * group, spec.num_heads), kv_heads
+
+
+def _open_qkv(
+    reader: WeightReader, spec: AttentionSpec, prefix: str, q_dim: int, in_features: int
+) -> list[Projection]:
+    """Opens the projections of all heads."""
+    kv_dims, modules = (spec.head_dim, spec.v_head_dim), [f"{prefix}.{name}_proj" for name in "qkv"]
+    sizes = [spec.num_heads * q_dim, *(spec.num_kv_heads * dim for dim in kv_dims)]
+    if not spec.qkv_bias and (kv := reader.source.joint_kv(prefix, spec.num_kv_heads, kv_dims, in_features)):
+        return [reader.open(modules[0], sizes[0], in_features), *map(Projection, modules[1:], kv)]
+    return reader.open_parts(
+        [f"{prefix}.qkv_proj"] if spec.fused_qkv else modules, sizes, in_features, spec.qkv_bias
+    )
 
 
 def _head_norm(reader: WeightReader, spec: AttentionSpec, module: str, scale: float = 1.0) -> Tensor | None:

@@ -38,6 +38,9 @@ class DummyWeights:
     def are_equal(self, module: str, other: str) -> bool:
         return False
 
+    def joint_kv(self, prefix: str, num_heads: int, dims: tuple[int, int], k: int) -> None:
+        return None
+
     def tensor(self, name: str, shape: Shape) -> Tensor:
         if self._meta:
             return torch.empty(shape, device="meta")

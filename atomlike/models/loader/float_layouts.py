@@ -17,10 +17,7 @@ def open_fp8(
 ) -> StoredMatrix:
     """Expands scales per tensor, channel or block to [..., n, groups]."""
     *stack, n, k = shape
-    data = tensors.map(name, ("F8_E4M3",), shape)
-    stored = tensors.map(scale_name, (*FLOATS, *_E8M0, "F8_E4M3"), values=True)
-    scale = decode_scales(stored)
-    check_finite(scale_name, scale)
+    data, scale = tensors.map(name, ("F8_E4M3",), shape), _fp8_scales(tensors, scale_name)
     if scale.numel() == 1:
         scale = scale.reshape(()).expand(stack)
     for rows, columns in ((n, k), (1, k), block):
@@ -29,9 +26,44 @@ def open_fp8(
             scale = scale.reshape(grid)[..., torch.arange(n) // rows, :]
             return StoredMatrix(Weight(FP8, data, n, k, scale, min(columns, k)))
     raise ConfigError(
-        f"tensor {scale_name} has shape {list(stored.shape)}; supported for a {list(shape)} weight: "
-        f"a scale per tensor, per channel, or per {block[0]}x{block[1]} block"
+        f"tensor {scale_name} has shape {list(tensors.entry(scale_name).shape)}; supported for a "
+        f"{list(shape)} weight: a scale per tensor, per channel, or per {block[0]}x{block[1]} block"
     )
+
+
+def open_joint_kv(
+    tensors: MappedTensors, prefix: str, num_heads: int, dims: tuple[int, int], k: int, block: tuple[int, int]
+) -> list[StoredMatrix] | None:
+    """Opens k_proj and v_proj if each head's rows of the two were quantized as one matrix, as in MiMo-V2.
+
+    `dims` has a head's rows in each. The block that has a head's last key rows then has its first value rows
+    too, and that block's scales are stored with the keys. So k_proj has more scales than its size needs.
+    """
+    (key_dim, value_dim), (rows, columns) = dims, block
+    names = [f"{prefix}.{each}_proj.weight" for each in "kv"]
+    key_blocks, groups = -(-key_dim // rows), -(-k // columns)
+    stored = tensors.entries.get(f"{names[0]}_scale_inv")
+    has_spare_scales = num_heads * key_blocks > -(-num_heads * key_dim // rows)
+    if stored is None or stored.shape != (num_heads * key_blocks, groups) or not has_spare_scales:
+        return None
+    counts = key_blocks, -(-(key_dim + value_dim) // rows) - key_blocks
+    by_head = [
+        _fp8_scales(tensors, f"{name}_scale_inv", (num_heads * count, groups)).view(num_heads, count, groups)
+        for name, count in zip(names, counts, strict=True)
+    ]
+    by_row = torch.cat(by_head, dim=1)[:, torch.arange(key_dim + value_dim) // rows]
+    matrices = []
+    for name, scale in zip(names, by_row.split(list(dims), dim=1), strict=True):
+        n = num_heads * scale.shape[1]
+        data = tensors.map(name, ("F8_E4M3",), (n, k))
+        matrices.append(StoredMatrix(Weight(FP8, data, n, k, scale.flatten(0, 1), min(columns, k))))
+    return matrices
+
+
+def _fp8_scales(tensors: MappedTensors, name: str, shape: Shape | None = None) -> Tensor:
+    scale = decode_scales(tensors.map(name, (*FLOATS, *_E8M0, "F8_E4M3"), shape, values=True))
+    check_finite(name, scale)
+    return scale
 
 
 def open_fp4(tensors: MappedTensors, module: str, name: str, scale_name: str, shape: Shape) -> StoredMatrix:

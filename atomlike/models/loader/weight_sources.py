@@ -12,7 +12,7 @@ from torch import Tensor
 
 from atomlike.errors import ConfigError
 from atomlike.models.loader.dummy_weights import DummyWeights
-from atomlike.models.loader.float_layouts import open_fp4, open_fp8
+from atomlike.models.loader.float_layouts import open_fp4, open_fp8, open_joint_kv
 from atomlike.models.loader.int4_layouts import open_int4
 from atomlike.models.loader.mapped_tensors import FLOATS, MappedTensors, Shape, check_shape
 from atomlike.models.loader.safetensors_index import TensorEntry
@@ -66,6 +66,11 @@ class WeightSource(Protocol):
         `has_bias` says that the caller reads the module's bias too.
         """
 
+    def joint_kv(
+        self, prefix: str, num_heads: int, dims: tuple[int, int], k: int
+    ) -> list[StoredMatrix] | None:
+        """Returns an attention module's k_proj and v_proj if they share scales, as `open_joint_kv` tells."""
+
     def are_equal(self, module: str, other: str) -> bool:
         """Returns whether two modules that it has store the same unquantized values. This reads them."""
 
@@ -78,6 +83,7 @@ class SafetensorsWeights:
     ) -> None:
         self._tensors, self._quantization = MappedTensors(tensors, meta), quantization
         self.names_read = self._tensors.names_read
+        self._fp8_block = (quantization and quantization.block) or (128, 128)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors.entries
@@ -147,8 +153,12 @@ class SafetensorsWeights:
             raise ConfigError(f"{name} is quantized, but the checkpoint has no {usual} or {usual}_inv")
         if dtype == "U8":
             return self._complete(open_fp4(tensors, module, name, scale_name, shape), module, has_bias)
-        block = (quantization and quantization.block) or (128, 128)
-        return self._complete(open_fp8(tensors, name, scale_name, shape, block), module, has_bias)
+        return self._complete(open_fp8(tensors, name, scale_name, shape, self._fp8_block), module, has_bias)
+
+    def joint_kv(
+        self, prefix: str, num_heads: int, dims: tuple[int, int], k: int
+    ) -> list[StoredMatrix] | None:
+        return open_joint_kv(self._tensors, prefix, num_heads, dims, k, self._fp8_block)
 
     def _complete(self, matrix: StoredMatrix, module: str, has_bias: bool) -> StoredMatrix:
         """Returns `matrix`, unless the module has a tensor that was not read and may change its results.
@@ -183,7 +193,7 @@ class OverlaidWeights:
 
     def __init__(self, stored: SafetensorsWeights, dummy: DummyWeights) -> None:
         self._stored, self._dummy = stored, dummy
-        self.has, self.are_equal = stored.has, stored.are_equal
+        self.has, self.are_equal, self.joint_kv = stored.has, stored.are_equal, stored.joint_kv
 
     def tensor(self, name: str, shape: Shape) -> Tensor:
         return (self._stored if name in self._stored else self._dummy).tensor(name, shape)
