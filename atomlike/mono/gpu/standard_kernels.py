@@ -32,7 +32,7 @@ _BYTES_PER_CHOICE = 40 << 10  # routing takes about 170 instructions for each ex
 # is a tile by itself, as in the reduction that it follows.
 _STREAMING = (
     calls.Add, calls.RMSNorm, calls.AddRMSNorm, calls.LayerNorm, calls.Activate, calls.Concat,
-    calls.RopeWrite, calls.Rotate,
+    calls.RopeWrite, calls.NormAllHeads, calls.ScaleByPosition, calls.Rotate,
 )  # fmt: skip
 _STREAMING_SCALE = 4
 # The arguments through which an op's stages pass results. All layers use the same memory for them.
@@ -162,6 +162,9 @@ _TOUCHES: dict[str, Callable[[Arguments, Ints], _Touched]] = {
     "add_norm": partial(_rowwise, whole="x residual", written="out total", wide=True),
     "activate": partial(_rowwise, cut="gate up"),
     "mix": partial(_rowwise, whole="sources", wide=True),
+    "mean_squares": partial(_rowwise, whole="q k", wide=True),
+    "norm_all_heads": partial(_rowwise, whole="q k mean_squares"),
+    "scale_by_position": partial(_rowwise, cut="x"),
     "angles": partial(_rowwise, wide=True),
     "route": partial(_rowwise, whole="logits", written="ids weights", wide=True),
     "rope_write": _rope_write,
