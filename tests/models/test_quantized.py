@@ -206,7 +206,7 @@ def test_a_missing_or_misshapen_scale_is_named(tmp_path, scale, message):
     ("scheme", "message"),
     [
         ({"quant_method": "hqq", "bits": 4}, 'quant_method is "hqq"; supported: "fp8".*"quark"'),
-        ({"load_in_4bit": True}, "quant_method is missing"),
+        ({"bits": 4}, "quant_method is missing"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, 'fmt is "e5m2"'),
         (compressed_tensors("marlin-24", type="int", num_bits=4), 'format is "marlin-24"'),
         (compressed_tensors("nvfp4-pack-quantized", num_bits=4, group_size=32), "group_size is 32"),
