@@ -75,6 +75,7 @@ def test_unfinished_groups_of_a_compressed_cache_survive_rejections_hits_and_pre
     assert rig.generate(*requests) == wanted
     assert rig.metric(metrics.PREEMPTIONS) and rig.acceptance[0] > 30
     assert ran_ahead_of_rejected_drafts(rig) == overlapped
+    assert "reference" not in rig.info.ops.values()  # the guard's probes did not overlap in the arena
     if not overlapped:  # the positions in a plan are then the real ones
         rejected = {
             start + count - back
