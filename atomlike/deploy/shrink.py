@@ -17,6 +17,7 @@ _LIMITS = {
     "shared_expert_intermediate_size": 64,
     "shared_intermediate_size": 64,
     "intermediate_size_mlp": 128,
+    "dense_intermediate_size": 128,
     "routed_expert_hidden_size": 32,
     "q_lora_rank": 32,
     "o_lora_rank": 32,
@@ -82,6 +83,11 @@ def _attention_keys(config: Mapping[str, Any], original: list[AttentionSpec]) ->
     windows = [each.sliding_window for each in original]
     if all(windows[:_LAYERS]) and not all(windows):  # The first full layer would be cut off.
         changes["layer_types"] = [SLIDING] * (_LAYERS - 1) + [FULL]
+    if any(each.block_selection for each in original):
+        changes["sparse_attention_config"] = (config.get("sparse_attention_config") or {}) | {
+            "sparse_num_index_heads": config["num_key_value_heads"],
+            "sparse_index_dim": config["head_dim"],
+        }
     for key in ("rope_scaling", "rope_parameters"):
         if factors := (config.get(key) or {}).get("long_factor"):  # LongRoPE lists one for each rotated pair.
             count = len(factors) * config["head_dim"] // original[0].head_dim

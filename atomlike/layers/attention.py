@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from atomlike.layers.all_heads_norm import AllHeadsNorm
+from atomlike.layers.block_selection import BlockSelection
 from atomlike.layers.context import ForwardContext, Heads, RotaryEmbedding
 from atomlike.layers.linear import LinearLayer, MergedLinearLayer
 from atomlike.ops.calls import Activation
@@ -37,6 +38,7 @@ class Attention:
     all_heads_norm: AllHeadsNorm | None
     rms_norm_eps: float
     sinks: Tensor | None  # [num_heads]: the logits of the attention sinks
+    block_selection: BlockSelection | None  # `qkv_proj` ends with the queries and the key of its indexer
     o_proj: LinearLayer
 
     @property
@@ -44,15 +46,18 @@ class Attention:
         return CacheKind("windowed", self.sliding_window) if self.sliding_window else PAGED
 
     def cache_parts(self, block_size: int, kv_dtype: str) -> list[CachePart]:
-        return [
+        parts = [
             self.kv_heads.cache_part(self.cache_kind, self.layer, name, kv_dtype, block_size, width)
             for name, width in (("k", self.head_dim), ("v", self.v_head_dim))
         ]
+        return parts + (
+            self.block_selection.cache_parts(block_size, kv_dtype) if self.block_selection else []
+        )
 
     def __call__(self, ctx: ForwardContext, x: Tensor) -> Tensor:
         """[T, hidden_size] -> [T, num_heads, v_head_dim]."""
         ops, metadata = ctx.ops, ctx.batch.attention[self.cache_kind]
-        q_flat, k_flat, v_flat = self.qkv_proj(ops, x)
+        q_flat, k_flat, v_flat, *for_indexer = self.qkv_proj(ops, x)
         if self.all_heads_norm is not None:
             q_flat, k_flat = self.all_heads_norm(ops, q_flat, k_flat)
         q_and_gate = self.heads.split(q_flat)  # [T, num_heads, head_dim], or 2 * head_dim with a gate
@@ -62,9 +67,13 @@ class Attention:
             q = self.heads.split(
                 ops.scale_by_position(q.flatten(1), ctx.batch.positions, *self.query_scaling)
             )
-        out = ops.attend(
-            q, metadata, *self._caches(ctx), self.scale, self.sliding_window, self.sinks, self.chunked
-        )
+        if (selection := self.block_selection) is None:
+            out = ops.attend(
+                q, metadata, *self._caches(ctx), self.scale, self.sliding_window, self.sinks, self.chunked
+            )
+        else:
+            runs = selection(ctx, *for_indexer)  # [T, num_kv_heads, top_k]
+            out = ops.attend_selected(q, metadata, *self._caches(ctx), self.scale, runs, selection.span)
         return ops.activate(q_and_gate[..., self.head_dim :], out, _SIGMOID) if self.output_gate else out
 
     def write_cache(self, ctx: ForwardContext, x: Tensor) -> None:

@@ -93,8 +93,8 @@ class ConfigFields:
         return kinds
 
     def layer_flags(self, key: str, default: Sequence[bool]) -> list[bool]:
-        """Reads a list that has 0 or 1 for each layer."""
-        flags = (self.items(key, int) or default)[: len(self.layers)]
-        if len(flags) < len(self.layers) or not set(flags) <= {0, 1}:
-            self.refuse(key, f"0 or 1 for each of {len(self.layers)} layers")
+        """Reads a list that has 0 or 1 for each layer, as `default` has."""
+        flags = (self.items(key, int) or default)[: len(default)]
+        if len(flags) < len(default) or not set(flags) <= {0, 1}:
+            self.refuse(key, f"0 or 1 for each of {len(default)} layers")
         return list(map(bool, flags))

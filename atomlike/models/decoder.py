@@ -85,7 +85,8 @@ class Decoder:
 
     @cached_property
     def _shared_inputs(self) -> list[StageTensor]:
-        return shared_tensors(self.spec, self.layer_range.start)
+        tp_size = self.tp_group.size if self.tp_group else 1
+        return [each.on_rank(tp_size) for each in shared_tensors(self.spec, self.layer_range.start)]
 
     @cached_property
     def _shared_outputs(self) -> list[StageTensor]:

@@ -131,7 +131,10 @@ def check_layout(spec: ModelSpec, config: EngineConfig) -> None:
 def _tp_refusals(spec: ModelSpec, size: int, expert_parallel: bool) -> Iterator[str]:
     for layer in dict.fromkeys(spec.layers):
         mixer, feed_forward = layer.mixer, layer.feed_forward
-        by_kv_heads = isinstance(mixer, AttentionSpec) and mixer.num_kv_heads >= size  # see `Shard.kv_heads`
+        # See `Shard.kv_heads`. A layer that reuses another's selection must have that layer's heads.
+        by_kv_heads = (
+            isinstance(mixer, AttentionSpec) and mixer.num_kv_heads >= size and not mixer.shared_reads
+        )
         if mixer.num_heads % size and not by_kv_heads:
             yield f"does not divide the model's {mixer.num_heads} attention heads"
         if isinstance(mixer, AttentionSpec | DeltaNetSpec) and not by_kv_heads:

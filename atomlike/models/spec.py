@@ -25,6 +25,20 @@ class QueryScaling(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
+class BlockSelectionSpec:
+    """Each KV head attends only to the `top_k` runs of `span` tokens that its index query scores highest."""
+
+    head_dim: int  # of the index queries and keys
+    span: int
+    top_k: int
+    num_local: int  # so many of the latest runs are always among them
+    has_indexer: bool = True  # if not, the layer uses the selection of the last layer that has one
+
+    def tensor(self, num_kv_heads: int) -> StageTensor:
+        return StageTensor("block_selection", (num_kv_heads, self.top_k), "int32", by_head=True)
+
+
+@dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
     """Grouped-query attention."""
 
@@ -47,6 +61,17 @@ class AttentionSpec:
     output_gate: bool = False  # whether q_proj also gives a sigmoid gate for each head's output
     sinks: bool = False
     sinks_name: str = "sinks"
+    block_selection: BlockSelectionSpec | None = None
+
+    @property
+    def shared_reads(self) -> tuple[StageTensor, ...]:
+        selection = self.block_selection
+        return (selection.tensor(self.num_kv_heads),) if selection and not selection.has_indexer else ()
+
+    @property
+    def shared_writes(self) -> tuple[StageTensor, ...]:
+        selection = self.block_selection
+        return (selection.tensor(self.num_kv_heads),) if selection and selection.has_indexer else ()
 
     def num_params(self, hidden_size: int) -> int:
         gates = self.output_gate * self.num_heads * self.v_head_dim

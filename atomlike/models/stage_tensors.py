@@ -3,7 +3,7 @@
 This module loads no torch, so that specs can declare such tensors.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
@@ -17,6 +17,12 @@ class StageTensor:
     name: str
     shape: tuple[int, ...]
     dtype: str | None = None  # torch's name for it; None stands for the activations' dtype
+    by_head: bool = False  # whether the first axis of `shape` is heads, of which a TP rank has only its own
+
+    def on_rank(self, tp_size: int) -> "StageTensor":
+        if not self.by_head:
+            return self
+        return replace(self, shape=(max(self.shape[0] // tp_size, 1), *self.shape[1:]), by_head=False)
 
 
 @runtime_checkable

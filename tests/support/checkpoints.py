@@ -93,6 +93,15 @@ _KIMI = {
     "first_k_dense_replace": 1,
 }
 _YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 32.0, "original_max_position_embeddings": 64}
+_VISION_TOWER = {
+    "vision_config": {
+        "hidden_size": 12,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    },
+    "projector_hidden_size": 8,
+}
 
 # By `model_type`.
 CONFIGS = {
@@ -163,6 +172,25 @@ CONFIGS = {
         "moe_intermediate_size": 40,
     },
     "minimax_m2": {**_HEAD, **_LOCAL_EXPERTS, "rotary_dim": 12},
+    # It is saved with a vision tower, because only then does `transformers` write the published names.
+    "minimax_m3_vl": {
+        **_HEAD,
+        **_LOCAL_EXPERTS,
+        "dense_intermediate_size": 104,
+        "shared_intermediate_size": 56,
+        "moe_layer_freq": [0, 1],
+        "partial_rotary_factor": 0.5,
+        "hidden_act": "swigluoai",
+        "swiglu_limit": 1.5,
+        "sparse_attention_config": {
+            "sparse_attention_freq": [0, 1],
+            "sparse_num_index_heads": 2,
+            "sparse_index_dim": 20,
+            "sparse_block_size": 4,
+            "sparse_topk_blocks": 3,
+            "sparse_local_block": 1,
+        },
+    },
     "deepseek_v3": {
         **_MLA,
         **_GROUPED_EXPERTS,
@@ -272,9 +300,11 @@ def oracle_logprobs(folder, token_ids):
         from tests.support import kimi_k3
 
         return kimi_k3.logprobs(folder, token_ids)
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    model = AutoModelForCausalLM.from_pretrained(
+    model = (
+        AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
+    ).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
     with torch.no_grad():
@@ -305,11 +335,14 @@ def _save_model(family, settings, folder):
         from tests.support import kimi_k3
 
         return kimi_k3.save(folder, settings, lambda name, shape: _random(name, shape, generator).to(dtype))
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+    model_class = AutoModelForCausalLM
+    if family == "minimax_m3_vl":
+        model_class, settings = AutoModelForImageTextToText, {"text_config": settings, **_VISION_TOWER}
     config = AutoConfig.for_model(f"{family}_text" if family.startswith("qwen3_5") else family, **settings)
     with torch.random.fork_rng():
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model = model_class.from_config(config, dtype=dtype)
     for name, tensor in model.state_dict().items():
         centre = float(tensor.flatten()[0])  # a norm starts at 1, or at 0 if the model adds the 1
         tensor.copy_(_random(name, tensor.shape, generator, centre))

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from atomlike.layers.all_heads_norm import AllHeadsNorm
 from atomlike.layers.attention import Attention
+from atomlike.layers.block_selection import BlockIndexer, BlockSelection
 from atomlike.layers.context import Heads
-from atomlike.models.loader.head_projections import input_projection, output_projection, per_head
+from atomlike.models.loader.head_projections import input_projection, open_heads, output_projection, per_head
 from atomlike.models.loader.kv_scales import KVScales
 from atomlike.models.loader.stored_matrix import Projection
 from atomlike.models.loader.weight_reader import WeightReader
@@ -32,6 +33,7 @@ def build_attention(
     q = q.outputs(heads.features(q_dim))
     k, v = k.outputs(kv_heads.features(spec.head_dim)), v.outputs(kv_heads.features(spec.v_head_dim))
     k, v = k if spec.qk_norm else k.scaled(1 / cached.k), v.scaled(1 / cached.v)
+    block_selection, for_indexer = _block_selection(reader, spec, layer, prefix, kv_heads)
     return Attention(
         layer=layer,
         heads=heads,
@@ -44,13 +46,14 @@ def build_attention(
         chunked=spec.chunked,
         rotary=reader.rotary(spec.rope),
         rope_interleave=spec.rope_interleave,
-        qkv_proj=input_projection(reader, query_apart, q, k, v),
+        qkv_proj=input_projection(reader, query_apart, q, k, v, *for_indexer),
         output_gate=spec.output_gate,
         q_norm=_head_norm(reader, spec, f"{prefix}.q_norm"),
         k_norm=_head_norm(reader, spec, f"{prefix}.k_norm", 1 / cached.k),
         all_heads_norm=_all_heads_norm(reader, spec, prefix, heads, kv_heads, 1 / cached.k),
         rms_norm_eps=reader.spec.rms_norm_eps,
         sinks=_sinks(reader, spec, prefix, heads),
+        block_selection=block_selection,
         o_proj=output_projection(reader, f"{prefix}.o_proj", heads, spec.v_head_dim, spec.o_bias, cached.v),
     )
 
@@ -109,3 +112,27 @@ def _sinks(reader: WeightReader, spec: AttentionSpec, prefix: str, heads: Heads)
     if not spec.sinks:
         return None
     return reader.place_float32(per_head(reader, f"{prefix}.{spec.sinks_name}", heads)[:, 0])
+
+
+def _block_selection(
+    reader: WeightReader, attention: AttentionSpec, layer: int, prefix: str, kv_heads: Heads
+) -> tuple[BlockSelection | None, list[Projection]]:
+    """Also returns the projections to the indexer's queries and key, if the layer has an indexer."""
+    if (spec := attention.block_selection) is None:
+        return None, []
+    indexer, projections = None, []
+    if spec.has_indexer:
+        projections = [
+            open_heads(reader, f"{prefix}.index_q_proj", kv_heads, spec.head_dim),
+            reader.open(f"{prefix}.index_k_proj", spec.head_dim, reader.hidden_size),
+        ]
+        indexer = BlockIndexer(
+            layer=layer,
+            top_k=spec.top_k,
+            num_local=spec.num_local,
+            rotary=reader.rotary(attention.rope),
+            q_norm=reader.norm(f"{prefix}.index_q_norm", spec.head_dim).weight,
+            k_norm=reader.norm(f"{prefix}.index_k_norm", spec.head_dim).weight,
+            rms_norm_eps=reader.spec.rms_norm_eps,
+        )
+    return BlockSelection(span=spec.span, indexer=indexer, name=spec.tensor(kv_heads.total).name), projections

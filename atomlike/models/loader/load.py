@@ -32,7 +32,7 @@ EMBEDDING, LM_HEAD = "model.embed_tokens", "lm_head"
 _ENDS = "the embedding and head"  # the part that has every weight outside the layers
 # Models have these tensors, and the decoder does without them.
 _SKIPPED = re.compile(
-    r"(model\.)?(visual|vision_\w+|mm_projector|multi_modal_projector|mtp)\..*"
+    r"(model\.)?(visual|vision_\w+|mm_projector|multi_modal_projector|patch_merge_mlp|mtp)\..*"
     r"|model\.layers\.0\.self_attention_res_.*"
     r"|.*\.(inv_freq|input_scale|input_global_scale|k_scale|v_scale)"
 )
