@@ -1,4 +1,4 @@
-"""MiniMax-M3, beyond the zoo-wide tests: its two spellings, its real sizes, and selections that are shared."""
+"""MiniMax-M3, beyond the zoo-wide tests: its two spellings, other sizes, and shared selections."""
 
 import pytest
 import torch
@@ -41,7 +41,9 @@ def test_the_selection_changes_the_result_only_past_its_runs():
     assert errors[kept:].min() > 1e-3
 
 
-@pytest.mark.parametrize(("span", "top_k", "num_local", "length"), [(128, 2, 1, 420), (5, 4, 2, 50), (3, 2, 0, 50)])
+@pytest.mark.parametrize(
+    ("span", "top_k", "num_local", "length"), [(128, 2, 1, 420), (5, 4, 2, 50), (3, 2, 0, 50)]
+)
 def test_other_runs_match_the_oracle(span, top_k, num_local, length):
     sizes = {"sparse_block_size": span, "sparse_topk_blocks": top_k, "sparse_local_block": num_local}
     folder = tiny(FAMILY, sparse_attention_config=SPARSE | sizes)
@@ -84,7 +86,10 @@ def test_atoms_overrides_count_only_the_sparse_layers(keys, expected):
 
 def test_layers_that_share_a_selection_need_the_same_heads_on_a_rank():
     sizes = {"num_attention_heads": 12, "num_key_value_heads": 3, "index_topk_freq": 2, **FOUR_SPARSE_LAYERS}
-    config, layout = published({"sparse_num_index_heads": 3}, **sizes), make_config(model="m", tensor_parallel_size=2)
+    config, layout = (
+        published({"sparse_num_index_heads": 3}, **sizes),
+        make_config(model="m", tensor_parallel_size=2),
+    )
     check_layout(read_spec(config), layout)
     with pytest.raises(ConfigError, match="neither divides nor is a multiple of the model's 3 KV heads"):
         check_layout(read_spec(config | {"use_index_cache": True}), layout)

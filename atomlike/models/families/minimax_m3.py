@@ -49,7 +49,9 @@ def _mixers(config: ConfigFields, dense: AttentionSpec) -> list[AttentionSpec]:
         return [dense] * len(layer_types)
     no_values = sparse.layer_flags("sparse_disable_index_value", [True] * len(layer_types))
     if any(kind == _INDEXED and not flag for kind, flag in zip(layer_types, no_values, strict=True)):
-        sparse.refuse("sparse_disable_index_value", "1 for each sparse layer, whose indexer then only selects")
+        sparse.refuse(
+            "sparse_disable_index_value", "1 for each sparse layer, whose indexer then only selects"
+        )
     selection = _block_selection(config, dense)
     has_indexer = iter(_has_indexer(config, layer_types.count(_INDEXED)))
     return [
