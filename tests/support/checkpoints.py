@@ -291,6 +291,17 @@ def written_once(name, key, write):
     return folder
 
 
+def oracle_model(folder):
+    """The checkpoint as `transformers` runs it, in float32."""
+    import torch
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    has_vision = "vision_config" in json.loads((Path(folder) / "config.json").read_text())
+    return (AutoModelForImageTextToText if has_vision else AutoModelForCausalLM).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+
+
 def oracle_logprobs(folder, token_ids):
     """float32 [tokens, vocabulary], from `transformers` or, for Kimi-K3, from the slow forward."""
     import torch
@@ -300,15 +311,8 @@ def oracle_logprobs(folder, token_ids):
         from tests.support import kimi_k3
 
         return kimi_k3.logprobs(folder, token_ids)
-    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
-
-    model = (
-        AutoModelForImageTextToText if "vision_config" in config else AutoModelForCausalLM
-    ).from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
-    )
     with torch.no_grad():
-        return model(torch.tensor([token_ids]), use_cache=False).logits[0].log_softmax(-1)
+        return oracle_model(folder)(torch.tensor([token_ids]), use_cache=False).logits[0].log_softmax(-1)
 
 
 def _random(name, shape, generator, centre=1.0):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import tiny
+from tests.support.checkpoints import oracle_model, tiny
 
 _FLAGS = {"last": "pooling_mode_lasttoken", "mean": "pooling_mode_mean_tokens"}
 
@@ -42,10 +42,7 @@ def embedder(folder, family, method, *, normalize=True, headless=False):
 
 @cache
 def _base_model(family):
-    from transformers import AutoModelForCausalLM
-
-    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return AutoModelForCausalLM.from_pretrained(tiny(family), dtype=torch.float32, **eager).model
+    return oracle_model(tiny(family)).model
 
 
 def oracle_embedding(family, token_ids, method, *, normalize=True, dimensions=None):
