@@ -9,7 +9,7 @@ width `DrafterSpec.feature_size`.
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial, reduce
 
 import torch
 from torch import Tensor
@@ -111,12 +111,10 @@ class MultiStreamMTP(AutoregressiveDrafter):
 
     def _layer_inputs(self, ops: Ops, features: Tensor, next_ids: Tensor) -> Sequence[Tensor]:
         embedded = self.embedding_projection(ops, self.embedding_norm(ops, self._embed(ops, next_ids)))
-        size, total = embedded.shape[1], ops.empty(*features.shape)
-        normalized = self.hidden_norm(ops, features.unflatten(1, (-1, size)))  # [T, streams, hidden_size]
+        normalized = self.hidden_norm(ops, features.unflatten(1, (-1, embedded.shape[1])))
         # The streams are not stacked into one matmul, because a recorded call has one row for each token.
-        for x, out in zip(normalized.unbind(1), total.split(size, 1), strict=True):
-            ops.add(self.stream_projection(ops, x), embedded, out=out)
-        stream = HyperConnectedStream(ops, [total], residual_scale=1.0)
+        sums = [ops.add(self.stream_projection(ops, x), embedded) for x in normalized.unbind(1)]
+        stream = HyperConnectedStream(ops, [reduce(partial(_side_by_side, ops), sums)], residual_scale=1.0)
         return stream.read(self.decoder.layers[0].input_norm), *stream.tensors
 
 

@@ -102,14 +102,9 @@ class Ops:
         return out
 
     def add(
-        self,
-        x: Tensor,
-        residual: Tensor,
-        scale: float = 1.0,
-        dtype: torch.dtype | None = None,
-        out: Tensor | None = None,
+        self, x: Tensor, residual: Tensor, scale: float = 1.0, dtype: torch.dtype | None = None
     ) -> Tensor:
-        out = self.empty(*x.shape, dtype=dtype) if out is None else out
+        out = self.empty(*x.shape, dtype=dtype)
         self.run(calls.Add(x, residual, scale, out))
         return out
 

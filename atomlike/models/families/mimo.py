@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from atomlike.models.config_fields import ConfigFields
 from atomlike.models.families import deepseek
-from atomlike.models.families.common import FULL, SLIDING, attention, model
-from atomlike.models.spec import AttentionSpec, ModelSpec, MonoConfig
+from atomlike.models.families.common import FULL, SLIDING, attention, mlp, model
+from atomlike.models.spec import AttentionSpec, LayerSpec, ModelSpec, MonoConfig
 
 MONO = MonoConfig()
 _HEAD_KEYS = ("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim")
@@ -27,7 +27,8 @@ def mimo_v2_flash(config: ConfigFields) -> ModelSpec:
     )
     value_scale = config.number("attention_value_scale", 1.0)
     mixers = [_attention(config, kind, value_scale) for kind in kinds]
-    spec = model(config, mixers, deepseek.feed_forwards(config), MONO)
+    mtp = LayerSpec(_attention(config, SLIDING, value_scale), mlp(config), mixer_input_scale=value_scale)
+    spec = model(config, mixers, deepseek.feed_forwards(config), MONO, mtp_layout="model.mtp", mtp_layer=mtp)
     return replace(spec, layers=tuple(replace(layer, mixer_input_scale=value_scale) for layer in spec.layers))
 
 

@@ -130,7 +130,7 @@ def _decoder(reader: WeightReader, spec: DrafterSpec, target: Decoder) -> Decode
     layers = []
     for index, layer in enumerate(own.layers):
         prefix, in_features = spec.names.layer.format(index), 2 * size if spec.method == "eagle3" else size
-        input_norm = PreNorm(reader.norm(f"{prefix}.input_layernorm", size))
+        input_norm = PreNorm(reader.norm(f"{prefix}.input_layernorm", size, scale=layer.mixer_input_scale))
         post_mixer_norm = PreNorm(reader.norm(f"{prefix}.{spec.names.post_mixer_norm}", size))
         layers.append(
             DecoderLayer(

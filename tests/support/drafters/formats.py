@@ -24,6 +24,7 @@ MTP_FAMILIES = (
     "deepseek_v4",
     "glm4_moe",
     "glm_moe_dsa",
+    "mimo_v2_flash",
     "qwen3_next",
     "qwen3_5",
     "qwen3_5_moe",
@@ -302,6 +303,13 @@ def _with_mtp(target):
         prefix, source, square = "mtp.0.", f"layers.{depth - 1}.", (hidden, hidden)
         shapes = _weights(prefix, enorm=vector, hnorm=vector, e_proj=square, h_proj=square, norm=vector)
         shapes |= {prefix + name: each.shape for name, each in tensors.items() if name.startswith("hc_head")}
+    elif family == "mimo_v2_flash":
+        prefix, source = "model.mtp.layers.0.", f"{source}self_attn."
+        norms = ("enorm", "hnorm", "input_layernorm", "pre_mlp_layernorm", "final_layernorm")
+        shapes = _weights(prefix, eh_proj=projection, **dict.fromkeys(norms, vector))
+        dense = {name: each.shape for name, each in tensors.items() if name.startswith("model.layers.0.mlp.")}
+        shapes |= {name.replace("model.layers.0.", prefix): shape for name, shape in dense.items()}
+        prefix += "self_attn."
     else:
         prefix = f"model.layers.{depth}."
         shapes = _weights(prefix, enorm=vector, hnorm=vector, eh_proj=projection)

@@ -116,4 +116,32 @@ class MultiStreamMtp(_AroundALayer):
         return self.main.lm_head(self.norm("norm", self.call(self.decoder.hc_head, streams)[0])), streams[0]
 
 
-BY_MODEL_TYPE = {"deepseek_v32": IndexedMtp, "glm_moe_dsa": IndexedMtp, "deepseek_v4": MultiStreamMtp}
+class WindowedMtp(_AroundALayer):
+    """MiMo-V2's: the last layer's attention, which has a window, and the first layer's dense MLP."""
+
+    RENAMES = (("pre_mlp_layernorm", "post_attention_layernorm"), ("attention_sink_bias", "sinks"))
+
+    def __init__(self, target, config, tensors):
+        super().__init__(target, config, tensors, "model.mtp.layers.0.", like=-1)
+        self.layer.mlp = copy.deepcopy(self.decoder.layers[0].mlp)
+
+    def features(self, states):
+        return states.residuals[-1]
+
+    def run(self, token_ids, features, positions, visible, anchor=None):
+        x = self.joined(token_ids, features)
+        [y] = self.call(
+            self.layer,
+            x,
+            attention_mask=self.window_mask(positions, visible),
+            position_embeddings=self.decoder.rotary_emb(x, positions[None], "sliding_attention"),
+        )
+        return self.main.lm_head(self.norm("final_layernorm", y)), y
+
+
+BY_MODEL_TYPE = {
+    "deepseek_v32": IndexedMtp,
+    "deepseek_v4": MultiStreamMtp,
+    "glm_moe_dsa": IndexedMtp,
+    "mimo_v2_flash": WindowedMtp,
+}
