@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -75,12 +76,10 @@ def explain_architecture(config: ConfigFields, supported: Collection[str]) -> st
             f"{found}. The model needs what atomlike lacks: {'; '.join(needed.values())}. "
             f"{advice}`atomlike models` lists what runs."
         )
-    stems = {_stem(one): one for one in reversed(list(supported))}
-    if near := difflib.get_close_matches(_stem(name or model_type), stems, n=1, cutoff=_NEAR_ENOUGH):
-        override = json.dumps({"architectures": [stems[near[0]]]})
+    if near := _same_model_respelt(name or model_type, supported):
+        override = json.dumps({"architectures": [near]})
         found += (
-            f". The nearest name is {stems[near[0]]}: only if this model has exactly that one's math, "
-            f"pass --hf-overrides '{override}'"
+            f". The nearest name is {near}: only if the math is the same, pass --hf-overrides '{override}'"
         )
     return f"{found}. docs/models.md says how to add a family; supported: {', '.join(supported)}"
 
@@ -92,6 +91,14 @@ def _sign_of(feature: MissingFeature, config: ConfigFields, architecture: str, m
     if model_type in feature.model_types.split():
         return f"model_type is {model_type}"
     return next((f"it is {end}" for end in feature.endings.split() if architecture.endswith(end)), None)
+
+
+def _same_model_respelt(name: str, supported: Collection[str]) -> str | None:
+    """A name with other digits is another version of a model, whose math is seldom the same."""
+    digits = re.findall(r"\d", name)
+    stems = {_stem(one): one for one in reversed(list(supported)) if re.findall(r"\d", one) == digits}
+    near = difflib.get_close_matches(_stem(name), stems, n=1, cutoff=_NEAR_ENOUGH)
+    return stems[near[0]] if near else None
 
 
 def _stem(name: str) -> str:

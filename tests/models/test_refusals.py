@@ -54,7 +54,7 @@ def test_an_architecture_is_told_what_it_needs(model_type, architecture, lacks):
             """--hf-overrides '{"architectures": ["LlamaForCausalLM"]}'""",
         ),
         ({"architectures": None, "model_type": "qwen3_moe"}, "nearest name is Qwen3MoeForCausalLM"),
-        ({"architectures": ["UnheardForCausalLM"]}, "is not supported. docs/models.md says how to add"),
+        ({"architectures": ["Qwen9MoeForCausalLM"]}, "is not supported. docs/models.md says how to add"),
         ({"quantization_config": {"load_in_4bit": True}, "_name_or_path": "a/b"}, "bitsandbytes"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}, "_name_or_path": "a/b"}, "Serve a/b,"),
         ({"quantization": {"bits": 4, "group_size": 64}}, "quantized by MLX"),
