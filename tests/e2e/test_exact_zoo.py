@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from tests.support.checkpoints import FAMILIES, tiny
+from tests.support.checkpoints import tiny
 from tests.support.processes import Service
+from tests.support.tiers import SERVED_ZOO
 
 pytestmark = pytest.mark.slow
 BODY = {"max_tokens": 40, "seed": 5, "logprobs": 2, "ignore_eos": True, "return_token_ids": True}
@@ -26,7 +27,7 @@ def role(name):
     return "--kv-transfer-config", json.dumps({"kv_role": name})
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SERVED_ZOO)
 def test_mono_standard_chunked_cached_preempted_and_disaggregated_agree(family):
     small = "--max-num-batched-tokens", 13, "--block-size", 4, "--num-kv-blocks", 40, "--threads", 1
     window = {"sliding_window": 100} if family == "mistral" else {}  # a shorter one never fills the pool

@@ -13,7 +13,8 @@ from atomlike.models.registry import read_spec
 from atomlike.mono.admission import mono_refusals
 from atomlike.ops.ops import Ops
 from tests.models.harness import TOKENS, assert_close, config_of, edited, load, logprobs
-from tests.support.checkpoints import FAMILIES, oracle_logprobs, tiny
+from tests.support.checkpoints import oracle_logprobs, tiny
+from tests.support.tiers import ZOO
 
 EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 
@@ -123,7 +124,7 @@ def test_a_tied_head_that_differs_is_used_with_a_warning(tmp_path, caplog):
     assert_close(logprobs(folder, tp=2, pp=2), expected)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ZOO)
 def test_no_file_stays_mapped(tmp_path, family):
     decoder = load(edited(tiny(family), tmp_path / "m"))
     assert decoder.layers
@@ -150,7 +151,7 @@ def test_the_fingerprint_does_not_depend_on_files_or_on_the_parallel_layout(shar
     assert opened(sharded, tensor_parallel_size=2).fingerprint == opened(tiny("qwen2")).fingerprint
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ZOO)
 def test_dummy_weights_need_no_files_and_are_well_scaled(tmp_path, family):
     (tmp_path / "config.json").write_text(json.dumps(config_of(family)))
     alone = logprobs(tmp_path, load_dummy=True)

@@ -28,6 +28,7 @@ from tests.models.harness import (
 )
 from tests.support import kimi_k3
 from tests.support.checkpoints import FAMILIES, oracle_logprobs, tiny
+from tests.support.tiers import ZOO
 
 WRAPPERS = {
     "KimiK3ForConditionalGeneration": "kimi_linear",
@@ -152,7 +153,7 @@ def test_qwen3_5_with_a_vision_tower_serves_text(tmp_path, family, stacked_exper
     assert torch.equal(logprobs(tmp_path), logprobs(tiny(family)))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ZOO)
 def test_a_recording_replays_on_other_tokens(family):
     """Any torch arithmetic or copy in a layer would be missing from the recorded calls."""
     ops, decoder = make_ops(), load(tiny(family))

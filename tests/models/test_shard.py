@@ -12,6 +12,7 @@ from atomlike.models.shard import Shard, check_layout, stage_layers
 from tests.models.harness import ThreadGroup, assert_close, config_of, load, logprobs, make_ops
 from tests.models.real_configs import DEEPSEEK_V3, KIMI_K3
 from tests.support.checkpoints import FAMILIES, tiny
+from tests.support.tiers import ZOO
 
 MOE = ("granitemoe", "gpt_oss", "deepseek_v3", "qwen3_next", "kimi_k3", "llama4_text")
 
@@ -26,7 +27,7 @@ def layout(tp=1, pp=1, dcp=1, ep=False):
     )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ZOO)
 def test_tensor_and_pipeline_parallel_match_one_rank(family):
     alone = logprobs(tiny(family))
     assert_close(logprobs(tiny(family), tp=2), alone)

@@ -1,4 +1,4 @@
-"""Which combinations of a slow GPU test CI runs. Compiling kernels takes too long to run them all."""
+"""Which combinations of a test CI runs. Compiling kernels and starting servers take too long for all."""
 
 import pytest
 
@@ -9,9 +9,13 @@ EXHAUSTIVE = (pytest.mark.slow, pytest.mark.exhaustive)
 # Each kind of layer that these families have is in one of the others too.
 _REPEATING = (
     "mistral", "qwen2", "qwen3", "granitemoe", "mixtral", "qwen3_moe", "qwen3_5", "qwen3_5_moe",
-    "kimi_linear", "deepseek_v32", "granite", "granitemoehybrid", "ministral3", "phi3",
+    "kimi_linear", "deepseek_v32",
 )  # fmt: skip
-DISTINCT_FAMILIES = [family for family in FAMILIES if family not in _REPEATING]
+# These add only options of GQA and small ops. CI compiles those as op cases, and interprets the whole models.
+_GQA_OPTIONS = ("gemma3_text", "llama4_text", "mimo_v2_flash", "minimax_m2")
+# These are Llama with other tensor names, constants or frequencies.
+_LLAMA_VARIANTS = ("granite", "granitemoehybrid", "ministral3", "phi3")
+DISTINCT_FAMILIES = [each for each in FAMILIES if each not in (*_REPEATING, *_GQA_OPTIONS, *_LLAMA_VARIANTS)]
 
 
 def tiered(values, in_ci, compiled=()):
@@ -21,13 +25,20 @@ def tiered(values, in_ci, compiled=()):
     return [pytest.param(each, marks=marks.get(each, EXHAUSTIVE)) for each in values]
 
 
+# Parameters for the tests of every family: those within one process, and those that start servers.
+ZOO = tiered(FAMILIES, {*FAMILIES} - {*_LLAMA_VARIANTS})
+SERVED_ZOO = tiered(FAMILIES, {*FAMILIES} - {*_LLAMA_VARIANTS, *_GQA_OPTIONS} | {"llama4_text"})
+
 # The other cases of these ops reach no kernel that these do not.
 _SPARSE_OPS = ("select_entries", "join_selections", "attend_selected")
 _SPARSE_IN_CI = (*op_cases.REPRESENTATIVE, "select_entries-runs_decode", "attend_selected-dcp")
+_REPEATING_CASES = {
+    "mean_squares-wide", "norm_all_heads-wide", "activate-product", "activate-extreme_gelu",
+    "attend-decode_chunked",
+}  # fmt: skip
 
 
 def tiered_cases(names):
     """Parameters for a test of these op cases on a GPU back end."""
-    return tiered(
-        names, [name for name in names if not name.startswith(_SPARSE_OPS) or name in _SPARSE_IN_CI]
-    )
+    in_ci = (name for name in names if not name.startswith(_SPARSE_OPS) or name in _SPARSE_IN_CI)
+    return tiered(names, {*in_ci} - _REPEATING_CASES)

@@ -14,7 +14,8 @@ from atomlike.errors import ConfigError
 from atomlike.ops.cpu import supported_isas
 from atomlike.protocol.executor import PlanInterrupts
 from atomlike.protocol.plan import FAILED_TOKEN
-from tests.support.checkpoints import FAMILIES, tiny
+from tests.support.checkpoints import tiny
+from tests.support.tiers import ZOO
 from tests.worker.harness import Driver
 
 TOKENS = random.Random(0).choices(range(3, 331), k=300)  # longer than two of the CPU attention kernel's spans
@@ -35,7 +36,7 @@ def logprobs_in_chunks(driver, chunks, num_others=0):
     return found, paths
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ZOO)
 def test_bits_depend_on_neither_chunks_batch_threads_blocks_nor_path(family, monkeypatch):
     whole, paths = logprobs_in_chunks(Driver(tiny(family), threads=1), [300])
     assert paths == {False}
@@ -52,7 +53,7 @@ def test_bits_depend_on_neither_chunks_batch_threads_blocks_nor_path(family, mon
     )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ZOO)
 def test_a_recorded_prompt_step_has_the_bits_of_one_too_long_to_record(family):
     driver, answers = Driver(tiny(family), max_num_batched_tokens=4096), []
     timings = driver.runner.mono.runtime.timings = []

@@ -19,8 +19,7 @@ from atomlike.mono.gpu.target import Target
 from atomlike.ops.triton.cards import CARDS
 from tests.mono.gpu.schedule_checker import Checker, ScheduleError, check
 from tests.mono.gpu.steps import MetaGroup, TinyStep, published, segments
-from tests.support.checkpoints import FAMILIES
-from tests.support.tiers import EXHAUSTIVE
+from tests.support.tiers import EXHAUSTIVE, ZOO
 
 CARD = CARDS["gfx950"]
 published = cache(published)
@@ -110,7 +109,7 @@ def test_handoffs_are_the_waits_on_the_longest_chain_and_none_is_within_a_level(
 
 
 @pytest.mark.parametrize("reuse_delay", [0, REUSE_DELAY])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ZOO)
 def test_every_family_is_race_free(family, reuse_delay):
     for segment in segments(TinyStep(family, reuse_delay=reuse_delay).calls):
         for workgroups in (3, 256):
