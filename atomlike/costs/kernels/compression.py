@@ -51,12 +51,14 @@ def _write_entries(launch: Launch, step: Step) -> Work:
 def _update_streams(launch: Launch, step: Step) -> Work:
     args, (row_tiles, splits, _) = launch.args, launch.grid
     steps, in_halves = cdiv(args["WIDTH"], args["N"]), args["total"].dtype == torch.bfloat16
-    one_stream = dot(args["M"], args["P"], args["N"], "bf16" if in_halves else "fp32", warps=1)
+    # The product is so narrow that the waves divide only its rows.
+    rate = "bf16" if in_halves else "fp32"
+    one_stream = dot(args["M"], args["P"], args["N"], rate, launch.warps, feeds_dot=True)
     span = cdiv(steps, splits)
     return Work(
         nbytes(*(args[name] for name in ("streams", "x", "mixing", "projection"))),
         nbytes(args["total"], args["sums"]),
-        one_stream * ((1 + in_halves) * max(args["S"], launch.warps) * steps * row_tiles),
+        one_stream * ((1 + in_halves) * args["COUNT"] * steps * row_tiles),
         loads=np.minimum(steps - np.arange(splits) * span, span)[None, :, None],
     )
 

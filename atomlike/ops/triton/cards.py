@@ -73,7 +73,7 @@ CARDS = {
         # With 64 queries and 32 entries, Triton would compute every score on two of the four waves.
         latent=(Tile(16, 32), Tile(64, 16, stages=3)),
         chunk=Tile(32, 32, stages=1),
-        streams=(Tile(16, 32, stages=1), Tile(32, 64, stages=1)),
+        streams=(Tile(16, 32, stages=1), Tile(64, 32, warps=2, stages=1)),
         scaled_dot=True,
         split_dot=True,
         xcds=8,
@@ -86,6 +86,7 @@ CARDS = {
         attention=(Tile(16, 32, warps=2), Tile(64, 32, warps=2), Tile(128, 32)),
         latent=(Tile(16, 16), Tile(32, 16, stages=1)),
         chunk=Tile(32, 32, stages=1),
+        streams=(Tile(16, 32, stages=1), Tile(64, 32, warps=2, stages=1)),
         xcds=8,
     ),
     "gfx1201": replace(PORTABLE, lds=64 << 10),

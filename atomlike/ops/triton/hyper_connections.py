@@ -26,7 +26,7 @@ from atomlike.ops.triton.tiles import (
 from atomlike.ops.weights import FEW_ROWS
 
 _TILES_PER_UNIT = 4  # in a step of many rows, so that the last tiles leave little of the card idle
-_FEW_SPLITS = 16  # how many splits a step of many rows adds up at a time
+_FEW_SPLITS = 32  # how many splits a step of many rows adds up at a time
 _MIXINGS = Tile(16, 0, stages=1)  # with four streams, each thread has one element of a matrix
 
 
@@ -41,44 +41,55 @@ def _project(values, weights, total):
     return total
 
 
+@triton.jit
+def _load_each(pointers, mask, COUNT: tl.constexpr, STEP: tl.constexpr):
+    """A tuple of COUNT tensors, which lie STEP elements apart."""
+    loaded = ()
+    for index in tl.static_range(COUNT):
+        loaded += (load_f32(pointers + index * STEP, mask),)
+    return loaded
+
+
 @kernel
 def update_streams(
     at, streams, streams_row, x, x_row, mixing, mixing_row, projection, total, sums, splits, num_tokens,
     COUNT: tl.constexpr, GIVEN: tl.constexpr, WIDTH: tl.constexpr, OUTPUTS: tl.constexpr,
-    S: tl.constexpr, M: tl.constexpr, N: tl.constexpr, P: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
     """A tile is M rows of one split of the columns, in all COUNT streams, of which `streams` has GIVEN.
 
-    `sums` is [T, splits, OUTPUTS + 1]: the projection, and then the sum of squares. S and P are COUNT and
-    OUTPUTS, padded.
+    `sums` is [T, splits, OUTPUTS + 1]: the projection, and then the sum of squares. P is OUTPUTS, padded.
     """
     i, split, _ = tile_coords(at)
-    stream, row = tl.arange(0, S)[:, None, None], i * M + tl.arange(0, M)[None, :, None]
-    output, live = tl.arange(0, P)[None, None, :], row < num_tokens
-    span = ((WIDTH + N - 1) // N + splits - 1) // splits * N
-    projected, squares = tl.full((S, M, P), 0, tl.float32), tl.full((S, M, N), 0, tl.float32)
+    row, output, has_output = tile_indices(i, 0, num_tokens, OUTPUTS, M, P)
+    live, span = row < num_tokens, ((WIDTH + N - 1) // N + splits - 1) // splits * N
+    if x is not None:
+        shares = _load_each(row_at(mixing, row, mixing_row), live, COUNT + COUNT * COUNT, 1)
+    projected, squares = tl.full((M, P), 0, tl.float32), tl.full((M, N), 0, tl.float32)
     for start in range(split * span, tl.minimum((split + 1) * span, WIDTH), N):
-        column = tl.multiple_of(start, N) + tl.arange(0, N)[None, None, :]
-        inside, old = live & (column < WIDTH), row_at(streams, row, streams_row) + column
-        if x is None:
-            values = load_f32(old + stream % GIVEN * WIDTH, inside & (stream < COUNT))
-        else:
-            shares, real = row_at(mixing, row, mixing_row) + stream, live & (stream < COUNT)
-            values = load_f32(shares, real) * load_f32(row_at(x, row, x_row) + column, inside)
-            for source in tl.static_range(COUNT):
-                values += load_f32(shares + (1 + source) * COUNT, real) * load_f32(
-                    old + source * WIDTH, inside
-                )
-        store(row_at(total, row, COUNT * WIDTH) + stream * WIDTH + column, values, inside & (stream < COUNT))
-        values = values.to(total.dtype.element_ty)
-        squares += values.to(tl.float32) * values.to(tl.float32)
-        feature = tl.multiple_of(start, N) + tl.arange(0, N)[None, :, None]
-        present = (stream < COUNT) & (feature < WIDTH) & (output < OUTPUTS)
-        weights = load_f32(projection + (output * COUNT + stream) * WIDTH + feature, present)
-        projected = _project(values, weights, projected)
+        feature = tl.multiple_of(start, N) + tl.arange(0, N)
+        column, inside = feature[None, :], live & (feature < WIDTH)[None, :]
+        old = _load_each(row_at(streams, row, streams_row) + column, inside, GIVEN, WIDTH)
+        matrix = projection + output * (COUNT * WIDTH) + feature[:, None]
+        weights = _load_each(matrix, (feature < WIDTH)[:, None] & (output < OUTPUTS), COUNT, WIDTH)
+        if x is not None:
+            added = load_f32(row_at(x, row, x_row) + column, inside)
+        for stream in tl.static_range(COUNT):
+            if x is None:
+                values = old[stream % GIVEN]
+            else:
+                kept = shares[COUNT + stream] * old[0]
+                for source in tl.static_range(1, COUNT):
+                    kept += shares[(1 + source) * COUNT + stream] * old[source]
+                # After a plain addition, Triton would compute all of this again in the product's layout.
+                values = tl.sum(tl.join(kept, shares[stream] * added), 2)
+            store(row_at(total, row, COUNT * WIDTH) + stream * WIDTH + column, values, inside)
+            stored = values.to(total.dtype.element_ty)
+            squares += stored.to(tl.float32) * stored.to(tl.float32)
+            projected = _project(stored, weights[stream], projected)
     place = row_at(sums, row * splits + split, OUTPUTS + 1)
-    tl.store(place + output, tl.sum(projected, 0, keep_dims=True), live & (output < OUTPUTS))
-    tl.store(place + OUTPUTS, tl.sum(tl.sum(squares, 2, keep_dims=True), 0, keep_dims=True), live)
+    tl.store(place + output, projected, has_output)
+    tl.store(place + OUTPUTS, tl.sum(squares, 1, keep_dims=True), live)
 
 
 @triton.jit
@@ -156,7 +167,7 @@ def _update(call: calls.MixStreams, card: CardConfig) -> Launch:
         streams=call.streams, x=call.x, mixing=call.mixing, projection=call.projection, total=call.total,
         sums=call.out.new_empty(num_tokens, splits, outputs + 1, dtype=torch.float32), splits=splits,
         num_tokens=num_tokens, COUNT=count, GIVEN=call.streams.shape[1] // width, WIDTH=width,
-        OUTPUTS=outputs, S=padded(count), M=tile.m, N=tile.n, P=padded(outputs, 16),
+        OUTPUTS=outputs, M=tile.m, N=tile.n, P=padded(outputs, 16),
     )  # fmt: skip
 
 
@@ -173,9 +184,10 @@ def mix_streams_launches(call: calls.MixStreams, card: CardConfig) -> list[Launc
     )  # fmt: skip
     if mixing is None:
         return [update, read]
+    count = update.args["COUNT"]
     balance = launch(
         sinkhorn, (cdiv(num_tokens, _MIXINGS.m),), _MIXINGS,
         logits=logits, mix_eps=float(call.mix_eps), out=mixing, num_tokens=num_tokens,
-        COUNT=update.args["COUNT"], ITERATIONS=call.iterations, S=update.args["S"], M=_MIXINGS.m,
+        COUNT=count, ITERATIONS=call.iterations, S=padded(count), M=_MIXINGS.m,
     )  # fmt: skip
     return [update, read, balance]
