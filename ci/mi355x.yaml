@@ -103,6 +103,12 @@ cells:
       <<: *gates
       mono: true
 
+  - name: minimax-m3-tp4
+    recipe: ../recipes/mi355x/minimax-m3-tp4.yaml
+    workload: *long
+    concurrency: [4, 16, 64]
+    gates: *gates
+
   - name: qwen3-235b-ep8
     recipe: ../recipes/mi355x/qwen3-235b-ep8.yaml
     workload: *long

@@ -66,6 +66,7 @@ jobs:
           - {cell: deepseek-r1-2p1d, nodes: 3}
           - {cell: glm-5-tp4, nodes: 1}
           - {cell: gpt-oss-120b, nodes: 1}
+          - {cell: minimax-m3-tp4, nodes: 1}
           - {cell: qwen3-235b-ep8, nodes: 1}
     steps:
       - uses: actions/checkout@v5

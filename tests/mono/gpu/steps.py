@@ -52,6 +52,7 @@ PUBLISHED = {
     "qwen3-235b": _config_in("qwen3-235b-ep8"),
     "deepseek-v4": _config_in("deepseek-v4-pro-tp8"),
     "glm-5": _config_in("glm-5-fp8-tp4"),
+    "minimax-m3": _config_in("minimax-m3-tp4"),
 }  # fmt: skip
 
 

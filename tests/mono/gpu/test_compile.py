@@ -88,7 +88,7 @@ def _sparse_at_tp4(model, rows):
 
 
 @pytest.mark.parametrize("rows", [pytest.param(2**power, marks=EXHAUSTIVE) for power in range(7)])
-@pytest.mark.parametrize("model", ["glm-5"])
+@pytest.mark.parametrize("model", ["glm-5", "minimax-m3"])
 def test_a_sparse_forward_at_tp4_is_one_kernel_without_spills(model, rows):
     in_process_for("gfx950", _sparse_at_tp4, model, rows)
 
