@@ -64,6 +64,7 @@ jobs:
           - {cell: kimi-k3-mono, nodes: 2}
           - {cell: deepseek-r1-tp8, nodes: 1}
           - {cell: deepseek-r1-2p1d, nodes: 3}
+          - {cell: deepseek-v4-pro-tp8, nodes: 1}
           - {cell: glm-5-tp4, nodes: 1}
           - {cell: gpt-oss-120b, nodes: 1}
           - {cell: minimax-m3-tp4, nodes: 1}
