@@ -16,7 +16,7 @@ namespace atomlike {
 namespace {
 
 constexpr int kBlockQueries = 192;            // queries that share one unpacking of a span
-constexpr int64_t kMaxSplitFloats = 8 << 20;  // beyond this, threads do not share a query block's spans
+constexpr int64_t kMaxSplitFloats = 8 << 20;  // the partial results that a round of split-KV may store
 
 // A partial softmax is stored as the unnormalized weighted sum of values, followed by these two floats.
 enum { kMaxScore, kSumExp };
@@ -25,9 +25,9 @@ enum { kMaxScore, kSumExp };
 // i / gqa_ratio, and head i % gqa_ratio among those heads.
 struct QueryBlock {
   int first_row, rows, kv_head;
-  int oldest, end;  // the range of positions that any of the rows can see
-  int64_t first_result = 0;
+  int oldest, end;                // the range of positions that any of the rows can see
   SelectedEntries selected = {};  // if it has `runs`, the block is one row, and positions count these entries
+  float *totals = nullptr, *results = nullptr;  // in split-KV: the spans merged so far, and this round's
 
   int first_span() const { return oldest / kSpanLen; }
   int spans() const { return end > oldest ? ceil_div(end, kSpanLen) - first_span() : 0; }
@@ -65,52 +65,106 @@ class Attend : public Task {
         can_read_in_place_(keys_.type == Type::kBFloat16 && keys_.width() % kPairedFeatures == 0 &&
                            values_.width() % kPairedFeatures == 0) {}
 
-  int phases() const override { return 2; }
+  int phases() const override { return 2 * std::max<int>(1, round_ends_.size()); }
 
-  // If there are enough query blocks to keep all threads busy, phase 1 does everything. Otherwise phase 0
-  // computes each span as a tile of its own (split-KV), and phase 1 only merges the results.
+  // If there are enough query blocks to keep all threads busy, phase 1 does everything. Otherwise the work is
+  // split-KV, in rounds of two phases. The first computes each span as a tile of its own, and the second
+  // merges the results. There is more than one round only if the results would not fit in kMaxSplitFloats.
   int prepare(int phase, RunContext& context) override {
-    if (phase == 1) return query_blocks_.size();
-    make_query_blocks(context.num_tokens);
-    int count = query_blocks_.size(), kv_heads = keys_.shape[2], spans = 0;
-    int64_t floats = 0;
-    for (QueryBlock& qblock : query_blocks_) {
-      qblock.first_result = floats;
-      spans += qblock.spans();
-      floats += int64_t(qblock.spans()) * qblock.rows * gqa_ratio_ * result_floats_;
+    if (phase % 2) return query_blocks_.size();
+    if (phase == 0) {
+      make_query_blocks(context.num_tokens);
+      round_ends_.clear();
+      if (should_split(context.num_threads)) plan_rounds(context.shared);
     }
-    bool split = count < 4 * context.num_threads && spans > count && floats <= kMaxSplitFloats;
-    split_results_ = split ? context.shared.floats(floats) : nullptr;
-    split_tiles_.clear();
-    for (int first = 0; split && first < count; first += kv_heads) add_split_tiles(&query_blocks_[first]);
-    return split_tiles_.size();
+    return round_ends_.empty() ? 0 : begin_round(phase / 2);
   }
 
   void run(int phase, int tile, Scratch& scratch) override {
-    const QueryBlock& qblock = phase ? query_blocks_[tile] : *split_tiles_[tile].qblock;
-    int queries = qblock.rows * gqa_ratio_;
-    Workspace work = make_workspace(qblock, scratch);
-    auto stored = [&](int64_t span) {
-      return split_results_ + qblock.first_result + span * queries * result_floats_;
-    };
-    if (phase == 0) {
-      Span span = split_tiles_[tile], next = split_tiles_[std::min<int>(tile + 1, split_tiles_.size() - 1)];
-      return attend_span(span, next, work, stored(span.index));
-    }
-    start(qblock, work.totals);
-    for (int span = 0; span < qblock.spans(); ++span) {
-      float* results = split_results_ ? stored(span) : work.results;
-      if (!split_results_) attend_span({&qblock, span}, after({&qblock, span}), work, results);
-      for (int i = 0; i < queries; ++i)
-        accumulate(results + i * result_floats_, work.totals + i * result_floats_);
-    }
-    finish(qblock, work.totals);
+    if (round_ends_.empty()) return attend_block(query_blocks_[tile], scratch);
+    if (phase % 2) return merge_round(query_blocks_[tile]);
+    Span span = split_tiles_[tile], next = split_tiles_[std::min<int>(tile + 1, split_tiles_.size() - 1)];
+    attend_span(span, next, make_workspace(*span.qblock, scratch), stored(span));
   }
 
  private:
   struct Workspace {
     float *queries, *keys, *values, *scores, *results, *totals;
   };
+
+  void attend_block(const QueryBlock& qblock, Scratch& scratch) const {
+    const Workspace work = make_workspace(qblock, scratch);
+    start(qblock, work.totals);
+    for (int span = 0; span < qblock.spans(); ++span) {
+      attend_span({&qblock, span}, after({&qblock, span}), work, work.results);
+      merge(qblock, work.results, work.totals);
+    }
+    finish(qblock, work.totals);
+  }
+
+  // The size of the partial results of one of the block's spans.
+  int64_t span_floats(const QueryBlock& qblock) const {
+    return int64_t(qblock.rows) * gqa_ratio_ * result_floats_;
+  }
+
+  // Several rounds pay only if one block is well over a thread's share of the work.
+  bool should_split(int threads) const {
+    int64_t count = query_blocks_.size(), spans = 0, floats = 0, largest = 0;
+    for (const QueryBlock& qblock : query_blocks_) {
+      spans += qblock.spans();
+      floats += qblock.spans() * span_floats(qblock);
+      largest = std::max(largest, qblock.spans() * span_floats(qblock));
+    }
+    const bool is_uneven = 2 * largest * threads > 3 * floats;
+    return count < 4 * threads && spans > count && (floats <= kMaxSplitFloats || is_uneven);
+  }
+
+  // A round takes the same range of spans from every query block that has them.
+  void plan_rounds(Scratch& shared) {
+    int64_t in_round = 0, largest_round = 0, totals = 0;
+    for (int span = 0;; ++span) {
+      int64_t floats = 0;
+      for (const QueryBlock& qblock : query_blocks_)
+        floats += span < qblock.spans() ? span_floats(qblock) : 0;
+      if (in_round && (!floats || in_round + floats > kMaxSplitFloats)) {
+        round_ends_.push_back(span);
+        in_round = 0;
+      }
+      if (!floats) break;
+      largest_round = std::max(largest_round, in_round += floats);
+    }
+    for (const QueryBlock& qblock : query_blocks_) totals += span_floats(qblock);
+    round_results_ = shared.floats(totals + largest_round);
+    for (QueryBlock& qblock : query_blocks_) {
+      qblock.totals = round_results_;
+      round_results_ += span_floats(qblock);
+    }
+  }
+
+  int begin_round(int round) {
+    round_first_ = round ? round_ends_[round - 1] : 0;
+    round_end_ = round_ends_[round];
+    float* results = round_results_;
+    for (QueryBlock& qblock : query_blocks_) {
+      qblock.results = results;
+      results += (std::clamp(qblock.spans(), round_first_, round_end_) - round_first_) * span_floats(qblock);
+    }
+    split_tiles_.clear();
+    for (size_t first = 0; first < query_blocks_.size(); first += keys_.shape[2])
+      add_split_tiles(&query_blocks_[first]);
+    return split_tiles_.size();
+  }
+
+  float* stored(Span span) const {
+    return span.qblock->results + (span.index - round_first_) * span_floats(*span.qblock);
+  }
+
+  void merge_round(const QueryBlock& qblock) const {
+    if (round_first_ == 0) start(qblock, qblock.totals);
+    for (int span = round_first_; span < std::min(round_end_, qblock.spans()); ++span)
+      merge(qblock, stored({&qblock, span}), qblock.totals);
+    if (round_end_ == round_ends_.back()) finish(qblock, qblock.totals);
+  }
 
   int oldest(int row) const {
     int length = seq_lens_.integer(row);
@@ -155,16 +209,17 @@ class Attend : public Task {
       for (int kv_head = 0; kv_head < keys_.shape[2]; ++kv_head)
         query_blocks_.push_back(
             dense ? QueryBlock{row, end - row, kv_head, oldest(row), seq_lens_.integer(end - 1)}
-                  : QueryBlock{row, 1, kv_head, 0, count_selected(row, kv_head), 0, selected(row, kv_head)});
+                  : QueryBlock{row, 1, kv_head, 0, count_selected(row, kv_head), selected(row, kv_head)});
     }
   }
 
-  // Adds the spans of the same rows' query blocks, one for each KV head, in the order of the cache's memory.
+  // Adds this round's spans of the same rows' query blocks, one for each KV head, in the order of the cache's
+  // memory.
   void add_split_tiles(const QueryBlock* by_head) {
     const int kv_heads = keys_.shape[2];
     int spans = 0;
     for (int head = 0; head < kv_heads; ++head) spans = std::max(spans, by_head[head].spans());
-    for (int span = 0; span < spans; ++span)
+    for (int span = round_first_; span < std::min(round_end_, spans); ++span)
       for (int head = 0; head < kv_heads; ++head)
         if (span < by_head[head].spans()) split_tiles_.push_back({by_head + head, span});
   }
@@ -288,6 +343,11 @@ class Attend : public Task {
     }
   }
 
+  void merge(const QueryBlock& qblock, const float* results, float* totals) const {
+    for (int64_t at = 0; at < span_floats(qblock); at += result_floats_)
+      accumulate(results + at, totals + at);
+  }
+
   void accumulate(const float* span, float* total) const {
     const float* added = span + value_floats_;
     float* summary = total + value_floats_;
@@ -317,7 +377,9 @@ class Attend : public Task {
   bool can_read_in_place_;  // whether the loops of in_place_attention.h can read this cache
   std::vector<QueryBlock> query_blocks_;
   std::vector<Span> split_tiles_;
-  float* split_results_ = nullptr;
+  std::vector<int> round_ends_;  // the span at which each round of split-KV ends; empty if there is no split
+  int round_first_ = 0, round_end_ = 0;  // the spans of the current round
+  float* round_results_ = nullptr;
 };
 REGISTER_OP(attend, Attend);
 

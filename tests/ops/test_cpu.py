@@ -67,3 +67,12 @@ def test_attention_read_in_place_has_the_bits_of_a_long_chunk(ops, group, window
             metadata, req_pool_indices=metadata.req_pool_indices[some], seq_lens=metadata.seq_lens[some]
         )
         assert ops.attend(q[some], part, keys, values, 0.1, window).equal(whole[some]), some
+
+
+def test_threads_that_share_a_long_row_in_rounds_give_the_bits_of_one_thread():
+    """The partial results take 42 MB, which is two rounds. The short row ends in the first."""
+    make, window = op_cases.Maker(), 18000
+    metadata, live = make.attention_metadata([(300, 1), (20000, 1)], 16)
+    keys, values = (make.normal(*live.shape, 1, width).bfloat16() for width in (8, 128))
+    operands = make.x(2, 512, 8), metadata, keys, values, 0.3, window, make.normal(512)
+    assert cpu_ops(3).attend(*operands).equal(cpu_ops(1).attend(*operands))
