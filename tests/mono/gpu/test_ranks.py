@@ -78,6 +78,7 @@ def _decode(folder, dtype, rows, parallel):
         ("deepseek_v3", 2, 3),
         pytest.param("qwen3_moe", 1, 20, marks=EXHAUSTIVE),
         pytest.param("glm_moe_dsa", 2, 3, marks=EXHAUSTIVE),
+        pytest.param("minimax_m2", 1, 3, marks=EXHAUSTIVE),  # it also all-reduces two floats for each row
     ],
 )
 def test_two_ranks_are_one_segment_each_and_match_one_rank(tmp_path, family, dcp, rows):
