@@ -17,7 +17,7 @@ from atomlike.protocol.worker_control import LoadCheckpoint, Sleep, WakeUp
 from atomlike.worker.control import RankControl
 from atomlike.worker.cpu_model_runner import CpuModelRunner
 from atomlike.worker.releasable import ReleasableMemory
-from tests.support.checkpoints import FAMILIES, tiny
+from tests.support.checkpoints import FAMILIES, oracle_model, tiny
 from tests.support.tiers import EXHAUSTIVE
 from tests.worker.gpu.script import agree, run_steps, settings
 
@@ -95,15 +95,17 @@ def test_tensors_may_come_in_buckets_that_cut_through_fused_weights(tmp_path, fa
         "kimi_linear",
         "deepseek_v4",
         "mimo_v2_flash",
-        *(pytest.param(each, marks=EXHAUSTIVE) for each in ("minimax_m2", "llama4_text", "phi3")),
+        "minimax_m3_vl",
+        *(
+            pytest.param(each, marks=EXHAUSTIVE)
+            for each in ("minimax_m2", "llama4_text", "phi3", "glm_moe_dsa")
+        ),
     ],
 )
 @pytest.mark.parametrize(("bucket", "load_dummy"), [(1000, False), (1, False), (5, True)])
 def test_the_state_dict_of_transformers_is_taken_as_it_is(tmp_path, family, bucket, load_dummy):
-    from transformers import AutoModelForCausalLM
-
     rank = Rank(tiny(family), load_dummy=load_dummy)
-    new = list(AutoModelForCausalLM.from_pretrained(tiny(family, seed=1)).state_dict().items())
+    new = list(oracle_model(tiny(family, seed=1)).state_dict().items())
     for start in range(0, len(new), bucket):
         assert rank.run(stage_tensors(new[start : start + bucket], tmp_path / str(start))).error is None
     assert rank.outputs() == Rank(tiny(family, seed=1)).outputs()

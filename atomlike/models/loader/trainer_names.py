@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator, Mapping
 
 from atomlike.models.loader.safetensors_index import TensorEntry
 from atomlike.models.loader.tensor_aliases import without_aliases
-from atomlike.models.spec import AttentionSpec, KDASpec, LayerSpec, ModelSpec, MoESpec
+from atomlike.models.spec import AttentionSpec, KDASpec, LayerSpec, MLPSpec, ModelSpec, MoESpec
 
 _Named = Iterator[tuple[str, TensorEntry]]
 
@@ -32,18 +32,33 @@ def _in_layer(prefix: str, name: str, entry: TensorEntry, layer: LayerSpec, stor
     moe = layer.feed_forward
     if isinstance(moe, MoESpec) and module in ("mlp", moe.names.block):
         yield from _in_moe(f"{prefix}.{moe.names.block}", rest, entry, moe, stored)
+    elif isinstance(moe, MLPSpec) and module == moe.name:
+        yield from _in_mlp(f"{prefix}.{module}", rest, entry, moe)
     elif isinstance(layer.mixer, KDASpec) and name == "self_attn.conv1d.weight":
         yield from _cut(entry, [f"{prefix}.self_attn.{each}_conv1d.weight" for each in "qkv"])
     elif isinstance(layer.mixer, AttentionSpec) and name == "self_attn.sinks":
         yield f"{prefix}.self_attn.{layer.mixer.sinks_name}", entry
+    elif isinstance(layer.mixer, AttentionSpec) and name.startswith("self_attn.indexer."):
+        yield f"{prefix}.{name.replace('.indexer.', '.index_')}", entry
     else:
         yield f"{prefix}.{name.replace('.forget_gate.', '.')}", entry
+
+
+def _in_mlp(prefix: str, name: str, entry: TensorEntry, mlp: MLPSpec) -> _Named:
+    if name == "gate_up_proj.weight" and len(mlp.projections) == 3:
+        yield from _cut(entry, [f"{prefix}.{projection}.weight" for projection in mlp.projections[:2]])
+    else:
+        yield f"{prefix}.{name}", entry
 
 
 def _in_moe(prefix: str, name: str, entry: TensorEntry, moe: MoESpec, stored: Container[str]) -> _Named:
     names, stacks = moe.names, ("experts.gate_up_proj", "experts.down_proj")
     if name == "router.weight":
         yield f"{prefix}.{names.router}.weight", entry
+    elif name == "gate.e_score_correction_bias":
+        yield f"{prefix}.{names.correction_bias}", entry
+    elif moe.shared_experts and name.startswith(shared := "shared_experts."):
+        yield from _in_mlp(f"{prefix}.shared_experts", name.removeprefix(shared), entry, moe.shared_experts)
     elif name not in stacks:
         yield f"{prefix}.{name}", entry
     elif f"{prefix}.experts.0.{names.per_expert[0]}.weight" in stored and not names.transposed:
