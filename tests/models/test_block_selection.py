@@ -30,6 +30,8 @@ def published(sparse=None, **changes):
 
 def test_minimaxs_config_means_what_the_one_of_transformers_does():
     assert read_spec(published()) == read_spec(config_of(FAMILY))
+    earlier = text_config(config_of(FAMILY), {"layer_types": ["full_attention", "minimax_m3_sparse"]})
+    assert read_spec(earlier) == read_spec(published())
     assert [bool(layer.mixer.block_selection) for layer in read_spec(published()).layers] == [False, True]
 
 

@@ -20,7 +20,7 @@ from atomlike.models.spec import (
 )
 
 MONO = MonoConfig()
-_INDEXED = "indexed_attention"
+_SPARSE = ("indexed_attention", "minimax_m3_sparse")  # Earlier releases of `transformers` save the second.
 
 
 def minimax_m3(config: ConfigFields) -> ModelSpec:
@@ -44,21 +44,20 @@ def minimax_m3(config: ConfigFields) -> ModelSpec:
 def _mixers(config: ConfigFields, dense: AttentionSpec) -> list[AttentionSpec]:
     sparse = config.section("sparse_attention_config")
     flags = sparse.layer_flags("sparse_attention_freq", [False] * len(config.layers))
-    layer_types = config.per_layer("layer_types", [_INDEXED if on else FULL for on in flags], FULL, _INDEXED)
-    if _INDEXED not in layer_types:
-        return [dense] * len(layer_types)
-    no_values = sparse.layer_flags("sparse_disable_index_value", [True] * len(layer_types))
-    if any(kind == _INDEXED and not flag for kind, flag in zip(layer_types, no_values, strict=True)):
+    default = [_SPARSE[0] if on else FULL for on in flags]
+    is_sparse = [kind in _SPARSE for kind in config.per_layer("layer_types", default, FULL, *_SPARSE)]
+    if not any(is_sparse):
+        return [dense] * len(is_sparse)
+    no_values = sparse.layer_flags("sparse_disable_index_value", [True] * len(is_sparse))
+    if any(on and not flag for on, flag in zip(is_sparse, no_values, strict=True)):
         sparse.refuse(
             "sparse_disable_index_value", "1 for each sparse layer, whose indexer then only selects"
         )
     selection = _block_selection(config, dense)
-    has_indexer = iter(_has_indexer(config, layer_types.count(_INDEXED)))
+    has_indexer = iter(_has_indexer(config, sum(is_sparse)))
     return [
-        replace(dense, block_selection=replace(selection, has_indexer=next(has_indexer)))
-        if layer_type == _INDEXED
-        else dense
-        for layer_type in layer_types
+        replace(dense, block_selection=replace(selection, has_indexer=next(has_indexer))) if on else dense
+        for on in is_sparse
     ]
 
 
