@@ -134,6 +134,12 @@ def _fp8(section: ConfigFields) -> Quantization:
     return Quantization("fp8", _block(section, "weight_block_size"), _skipped(section), inputs="fp8")
 
 
+def _mxfp8(section: ConfigFields) -> Quantization:
+    """MXFP8 is FP8 with an E8M0 scale for every 32 inputs of a row. Its inputs are not rounded."""
+    section.one_of("weight_block_size", [1, 32])
+    return Quantization("fp8", (1, 32), _skipped(section))
+
+
 def _mxfp4(section: ConfigFields) -> Quantization:
     """This method says nothing of activations. AITER rounds gpt-oss's in large steps, to 8 bits or to 4."""
     return Quantization("mxfp4", None, (*_skipped(section), "self_attn"), inputs="mxfp8")
@@ -326,6 +332,7 @@ _COMPRESSED_FORMATS: dict[str, Literal["fp8", "mxfp4", "nvfp4", "int4"]] = {
 _METHODS: dict[str, Callable[[ConfigFields], Quantization | None]] = {
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
+    "mxfp8": _mxfp8,
     "mxfp4": _mxfp4,
     "compressed-tensors": _compressed_tensors,
     "quark": _quark,

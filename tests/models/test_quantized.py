@@ -124,6 +124,19 @@ def test_fp8_checkpoints(tmp_path, family, scheme, rows, columns, suffix, shape)
     check(tmp_path, tiny(family, **WIDE | CHANGES.get(family, {})), scheme, PROJECTION, encode)
 
 
+def test_minimaxs_mxfp8_checkpoint(tmp_path):
+    def encode(name, values):
+        scale = fp8(values, 1, 32)[1].log2().ceil()
+        spread = scale.exp2().repeat_interleave(32, dim=1)
+        codes = (values / spread).to(FP8)
+        return {name: codes, f"{name}_scale_inv": (scale + 127).to(torch.uint8)}, codes.float() * spread
+
+    sizes = dict.fromkeys(("hidden_size", "intermediate_size", "dense_intermediate_size"), 96)
+    folder = tiny("minimax_m3_vl", **sizes, shared_intermediate_size=64)
+    scheme = {"quant_method": "mxfp8", "activation_scheme": "dynamic", "weight_block_size": [1, 32]}
+    check(tmp_path, folder, scheme, f"language_model{PROJECTION}", encode, layouts=({"tp": 2},))
+
+
 def test_fp8_blocks_that_span_a_heads_keys_and_values(tmp_path):
     """Xiaomi quantized the fused projections of each of four ranks, which hold one head of a full layer."""
     folder, parts = tiny("mimo_v2_flash"), {}
