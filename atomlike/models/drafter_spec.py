@@ -74,7 +74,7 @@ def read_drafter(
             drafter = _mtp(fields, target)
         elif target.hyper_connections:
             raise ConfigError(
-                f"{target.architecture} has several residual streams, which only its MTP layer reads"
+                f"{target.architecture} has several residual streams; supported for it: --method mtp or ngram"
             )
         elif config.method == "eagle3":
             drafter = _eagle3(fields, target)
@@ -118,6 +118,11 @@ def _mtp(fields: ConfigFields, target: ModelSpec) -> DrafterSpec:
         fields.refuse("architectures", f"{families}, whose published checkpoints have MTP layers")
     if spec.hyper_connections != target.hyper_connections:
         fields.refuse("architectures|hc_mult", "a model that has the target's residual streams")
+    if spec.hyper_connections and fields.get("dspark_block_size"):  # Such configs still count one MTP layer.
+        raise ConfigError(
+            "this checkpoint has dspark_block_size, so it holds a DSpark drafter in place of an MTP layer. "
+            f"DSpark is not supported for {spec.architecture}; leave --method out, or use --method ngram"
+        )
     fields.size("num_nextn_predict_layers|mtp_num_hidden_layers", 1)
     fields.one_of("mtp_use_dedicated_embeddings", False)
     layer, depth = spec.mtp_layer or _like_the_last_layer(fields, spec), len(target.layers)

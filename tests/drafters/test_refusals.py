@@ -102,6 +102,11 @@ def test_only_its_mtp_layer_can_draft_for_a_model_with_several_residual_streams(
         RealRig(tiny("deepseek_v4"), method="eagle3", draft_model=drafter)
 
 
+def test_mtp_is_refused_where_deepseek_v4_has_a_dspark_drafter_in_its_place():
+    with pytest.raises(ConfigError, match=r"^--method mtp: this checkpoint has dspark_block_size"):
+        RealRig(tiny("deepseek_v4"), method="mtp", hf_overrides={"dspark_block_size": 5})
+
+
 def test_confidence_scheduling_needs_the_head(tmp_path):
     model, settings = altered(tmp_path, "qwen3", "dspark_gqa", {"enable_confidence_head": False})
     with pytest.raises(ConfigError, match="enable_confidence_head is false"):
