@@ -47,14 +47,14 @@ struct SelectExperts : RowTask {
     if (groups > 1) mask_unchosen_groups(biased, biased + experts);
     float total = 0;
     for (int k = 0; k < ids.width(); ++k) {
-      int expert = *ids.at<int32_t>(row, k) = table ? listed_expert(row, k) : pop_best(biased, experts);
-      total += *weights.at(row, k) = scores[expert];
+      int expert = *ids.at<int32_t>(row, k) = table ? listed(row, k) : pop_best(biased, experts);
+      total += *weights.at(row, k) = scores[expert] * (table ? listed(row, ids.width() + k) : 1);
     }
     scale_row(weights.at(row), renormalize ? scale / (total + 1e-20f) : scale, weights.at(row), ids.width());
   }
 
-  int listed_expert(int row, int k) const {
-    return table.integer(std::clamp<int64_t>(token_ids.integer(row), 0, table.shape[0] - 1), k);
+  int listed(int row, int column) const {
+    return table.integer(std::clamp<int64_t>(token_ids.integer(row), 0, table.shape[0] - 1), column);
   }
 
   void mask_unchosen_groups(float* biased, float* group_scores) const {

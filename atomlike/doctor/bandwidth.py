@@ -27,7 +27,7 @@ def bytes_moved(call: Call) -> int:
         case calls.FusedMoE():
             return total + weights // len(call.down.data) * len(call.ids.unique())
         case calls.SelectExperts() if call.table is not None:
-            return total - call.table.nbytes + call.ids.nbytes
+            return total - call.table.nbytes + 2 * call.ids.nbytes
         case calls.Compress():  # each row is stored, and one that ends a group reads the group's tails
             tail, entry = call.tails[0, 0].nbytes, call.cache[0, 0].nbytes
             ends = int((call.slot_mapping >= 0).sum())

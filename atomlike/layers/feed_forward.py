@@ -55,9 +55,7 @@ class MoE:
 
     router: LinearLayer
     correction_bias: Tensor | None  # [num_experts]: added to the scores only to choose the experts
-    expert_table: Tensor | None = (
-        None  # int32 [vocab_size, top_k]: each token id's experts, if they are fixed
-    )
+    expert_table: Tensor | None = None  # a `SelectExperts.table`, if each token id has fixed experts
     routing: Routing
     scales_input: bool  # with one expert a token: whether the sigmoid of its logit scales that expert's input
     first_expert: int  # the id of this rank's first expert

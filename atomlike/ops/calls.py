@@ -294,7 +294,7 @@ class MergeAttnStates(Call, name="merge"):
 
 @dataclass(eq=False)
 class SelectExperts(Call, name="route"):
-    """With a `table`, a row's experts are table[token id], in that order, and the scores only weigh them."""
+    """With a `table`, a row's experts are those of its token id, and the scores only weigh them."""
 
     writes = ("ids", "weights")
     logits: Tensor  # float32 [T, num_experts]
@@ -302,7 +302,8 @@ class SelectExperts(Call, name="route"):
     routing: Routing
     ids: Tensor  # [T, top_k], best first; always valid, even if the logits are NaN
     weights: Tensor
-    table: Tensor | None = None  # int32 [vocab_size, top_k]
+    # int32 [vocab_size, 2 * top_k]: different experts, and then how many times the score of each counts
+    table: Tensor | None = None
     token_ids: Tensor | None = None  # [T], given exactly if `table` is; they are clamped to its rows
 
 

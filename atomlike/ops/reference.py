@@ -223,9 +223,10 @@ def route(call: calls.SelectExperts) -> None:
         biased = grouped.masked_fill(excluded[..., None], -math.inf).flatten(-2)
     if call.table is None or call.token_ids is None:
         ids = _best(biased, routing.top_k)
+        weights = scores.gather(-1, ids)
     else:
-        ids = call.table[call.token_ids.long().clamp(0, len(call.table) - 1)].long()
-    weights = scores.gather(-1, ids)
+        ids, counts = call.table[call.token_ids.long().clamp(0, len(call.table) - 1)].long().chunk(2, -1)
+        weights = scores.gather(-1, ids) * counts
     if routing.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
     call.ids.copy_(ids)

@@ -117,12 +117,23 @@ def test_a_last_layer_that_routes_by_token_id_gives_the_wanted_rows():
     assert_close(logits.log_softmax(-1), oracle_logprobs(folder, TOKENS[:9])[[2, 8]])
 
 
-@pytest.mark.parametrize("row", [[1, 1], [0, 6], [-1, 2]])
-def test_a_table_with_a_repeated_or_unknown_expert_is_refused(tmp_path, row):
+def test_an_expert_that_a_table_repeats_counts_each_time_and_runs_once(tmp_path):
+    def prune(tensors):
+        generator = torch.Generator().manual_seed(0)
+        tensors["layers.0.ffn.gate.tid2eid"].random_(3, generator=generator).mul_(2).add_(1)
+
+    folder = edited(tiny(V4, num_experts_per_tok=5), tmp_path / "m", prune)
+    assert_close(logprobs(folder, backend="cpu"), oracle_logprobs(folder, TOKENS))
+    experts, _ = load(folder).layers[0].feed_forward.expert_table.chunk(2, 1)
+    assert experts.sort().values.diff().all()
+
+
+@pytest.mark.parametrize("row", [[0, 6], [-1, 2]])
+def test_a_table_with_an_unknown_expert_is_refused(tmp_path, row):
     def damage(tensors):
         tensors["layers.0.ffn.gate.tid2eid"][77] = torch.tensor(row)
 
-    with pytest.raises(ConfigError, match="tid2eid must hold different numbers from 0 to 5"):
+    with pytest.raises(ConfigError, match="tid2eid must hold numbers from 0 to 5"):
         load(edited(tiny(V4), tmp_path / "m", damage))
 
 

@@ -480,7 +480,8 @@ def route(m, routing, bias=False, hashed=False, spread=2.0):
     ids, weights = (m.out(7, routing.top_k, dtype=dtype) for dtype in (torch.int32, torch.float32))
     call = calls.SelectExperts(m.view(logits, torch.float32), bias, routing, ids, weights)
     if hashed:
-        call.table = m.ints(m.normal(11, 30).topk(routing.top_k).indices)
+        experts = m.normal(11, 30).topk(routing.top_k).indices
+        call.table = m.ints(torch.cat((experts, torch.arange(experts.numel()).view_as(experts) % 4), 1))
         call.token_ids = m.ints([4, 10, 0, -1, 4, 11, 7])
     return call
 

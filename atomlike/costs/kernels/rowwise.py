@@ -35,7 +35,7 @@ cost_of(scaling.mean_squares, scaling.norm_all_heads, scaling.scale_by_position)
 def _route(launch: Launch, step: Step) -> Work:
     """Of a table, it reads each token's row."""
     args = launch.args
-    looked_up = 0 if args["table"] is None else nbytes(args["token_ids"], args["ids"])
+    looked_up = 0 if args["table"] is None else nbytes(args["token_ids"]) + 2 * nbytes(args["ids"])
     return Work(nbytes(args["logits"], args["bias"]) + looked_up, nbytes(args["ids"], args["weights"]))
 
 

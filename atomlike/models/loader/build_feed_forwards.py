@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
+from torch import Tensor
+
 from atomlike.layers.feed_forward import MLP, LatentProjections, MoE
 from atomlike.layers.linear import LinearLayer
 from atomlike.models.loader.stored_matrix import Projection
@@ -46,7 +49,8 @@ def _moe(reader: WeightReader, spec: MoESpec, layer_prefix: str) -> MoE:
     expert_table = None
     if spec.hashed:
         shape = reader.spec.vocab_size, spec.top_k
-        expert_table = reader.place_int32(reader.source.choices(f"{router}.tid2eid", shape, spec.num_experts))
+        listed = reader.source.choices(f"{router}.tid2eid", shape, spec.num_experts)
+        expert_table = reader.place_int32(_expert_table(listed, spec.num_experts))
     first_expert, gate_up_proj, down_proj = _local_experts(reader, spec, prefix)
     return MoE(
         router=reader.router(
@@ -84,6 +88,25 @@ def _latent_projections(reader: WeightReader, spec: MoESpec, prefix: str) -> Lat
         features=local,
         tp_group=reader.shard.tp_group,
     )
+
+
+def _expert_table(listed: Tensor, num_experts: int) -> Tensor:
+    """Turns each token's experts, [vocab_size, top_k], into a `SelectExperts.table`.
+
+    A copy whose experts have been pruned may list one twice for a token, which GPU kernels cannot take. Its
+    first place then counts twice, and the second goes to another expert, which does not count.
+    """
+    vocab_size, top_k = listed.shape
+    if listed.is_meta:
+        return listed.new_empty(vocab_size, 2 * top_k)
+    same = listed[:, :, None] == listed[:, None, :]  # [vocab_size, top_k, top_k]
+    is_repeat = same.tril(-1).any(2)
+    # Among any top_k experts, a row lacks at least as many as it has repeats. Those are sorted to the front.
+    candidates = (listed[:, :1] + torch.arange(top_k)) % num_experts
+    is_listed = (candidates[:, :, None] == listed[:, None, :]).any(2)
+    spares = candidates.gather(1, is_listed.argsort(dim=1, stable=True))
+    substitutes = spares.gather(1, (is_repeat.cumsum(1) - 1).clamp(min=0))
+    return torch.cat((torch.where(is_repeat, substitutes, listed), same.sum(2) * ~is_repeat), 1)
 
 
 def _local_experts(reader: WeightReader, spec: MoESpec, prefix: str) -> tuple[int, LinearLayer, LinearLayer]:

@@ -46,7 +46,7 @@ class WeightSource(Protocol):
         """Returns a tensor that is never quantized. The shape check ignores axes of size 1."""
 
     def choices(self, name: str, shape: Shape, count: int) -> Tensor:
-        """Returns a table of integers below `count`, of which no row has one twice."""
+        """Returns a table of integers below `count`."""
 
     def bias(self, module: str, shape: Shape) -> Tensor: ...
 
@@ -107,8 +107,8 @@ class SafetensorsWeights:
 
     def choices(self, name: str, shape: Shape, count: int) -> Tensor:
         table = self._tensors.map(name, ("I64", "I32"), shape, values=True)
-        if table.min() < 0 or table.max() >= count or not table.sort().values.diff().all():
-            raise ConfigError(f"each row of tensor {name} must hold different numbers from 0 to {count - 1}")
+        if table.min() < 0 or table.max() >= count:
+            raise ConfigError(f"tensor {name} must hold numbers from 0 to {count - 1}")
         return table
 
     def bias(self, module: str, shape: Shape) -> Tensor:

@@ -98,6 +98,7 @@ def route(
     if table is not None:
         token = tl.minimum(tl.maximum(tl.load(token_ids + row, row < num_tokens, other=0), 0), vocab_size - 1)
         chosen = tl.load(table + token * table_row + k_idx, inside, other=0)
+        counts = tl.load(table + token * table_row + TOP_K + k_idx, inside, other=0)
     for nth in range(TOP_K):
         if table is None:
             winner = _first_best(biased, expert, available)[1]
@@ -109,6 +110,8 @@ def route(
             tl.where(k_idx == nth, score, topk_weights),
         )
         available &= expert != winner
+    if table is not None:
+        topk_weights *= counts.to(tl.float32)
     if RENORMALIZE:
         topk_weights /= tl.sum(topk_weights, 1, keep_dims=True) + 1e-20
     tl.store(ids + row * TOP_K + k_idx, chosen, inside)
