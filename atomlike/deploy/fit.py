@@ -17,7 +17,7 @@ from atomlike.models.loader.footprint import RankFootprint, footprint
 from atomlike.models.registry import read_spec
 from atomlike.mono.admission import mono_refusals
 from atomlike.ops import selection_scratch
-from atomlike.protocol.cache_spec import ITEM_BYTES, CacheGroup, CacheKind, capacity, fit_together
+from atomlike.protocol.cache_spec import ITEM_BYTES, CacheGroup, CacheKind, CachePart, capacity, fit_together
 from atomlike.worker.gpu.mixed_graphs import mixed_sizes
 from atomlike.worker.sizing import (
     CPU_SHARES,
@@ -243,13 +243,19 @@ class RoleFit(RoleSettings):
 
     def cache_bytes(self, rank: PlannedRank, context: int, *, with_drafter: bool = True) -> float:
         """Returns the bytes of cache that one request of `context` tokens holds on `rank`."""
-
-        def num_blocks(kind: CacheKind) -> float:
-            block_tokens = kind.block_tokens(self.config.block_size, self.config.decode_context_parallel_size)
-            return 1 if kind.name == "recurrent" else min(context, kind.window or context) / block_tokens
-
         parts = [part for part in rank.footprint.cache_parts if with_drafter or not part.for_drafter]
-        return sum(part.nbytes * num_blocks(part.kind) for part in parts)
+        return sum(self._part_bytes(part, context) for part in parts)
+
+    def cache_bytes_read(self, rank: PlannedRank, context: int) -> float:
+        """Returns the bytes of cache that a step without drafts reads on `rank` for one such request."""
+        limits = rank.footprint.tokens_read.items()
+        return sum(self._part_bytes(part, min(context, limit)) for part, limit in limits)
+
+    def _part_bytes(self, part: CachePart, num_tokens: int) -> float:
+        if (kind := part.kind).name == "recurrent":
+            return part.nbytes
+        block_tokens = kind.block_tokens(self.config.block_size, self.config.decode_context_parallel_size)
+        return part.nbytes * min(num_tokens, kind.window or num_tokens) / block_tokens
 
     def transfer_bytes(self, prompt: int) -> float:
         """Returns the bytes that all ranks receive for `prompt` tokens. Each copy of a cache counts."""
@@ -263,11 +269,7 @@ class RoleFit(RoleSettings):
         stages = self.config.pipeline_parallel_size
         batch = -(-streams // stages)  # A pipeline works on one batch for each stage at once.
         bytes_read = [
-            (
-                rank.stage,
-                rank.footprint.decode_bytes(batch)
-                + batch * self.cache_bytes(rank, context, with_drafter=False),
-            )
+            (rank.stage, rank.footprint.decode_bytes(batch) + batch * self.cache_bytes_read(rank, context))
             for rank in self.ranks
         ]
         slowest = [max(size for at, size in bytes_read if at == stage) for stage in range(stages)]

@@ -15,6 +15,7 @@ from atomlike.ops.ops import Attended
 from atomlike.ops.weights import Weight
 from atomlike.protocol.cache_spec import CacheKind, CachePart
 
+TAILS = "_tails"  # follows the name of a cache of entries in the name of its tails
 _ONE_HEAD = Heads(0, 1, 1)
 
 
@@ -50,7 +51,7 @@ class Compressor:
         return [
             _ONE_HEAD.cache_part(self.entry_kind, self.layer, self.name, kv_dtype, entries, self.head_dim),
             _ONE_HEAD.cache_part(
-                self.tail_kind, self.layer, f"{self.name}_tails", self.tail_dtype, block_size, tail_width
+                self.tail_kind, self.layer, self.name + TAILS, self.tail_dtype, block_size, tail_width
             ),
         ]
 
@@ -62,7 +63,7 @@ class Compressor:
         ctx.ops.compress(
             values,
             gates,
-            (ctx.batch.attention[self.tail_kind], ctx.caches[self.layer, f"{self.name}_tails"]),
+            (ctx.batch.attention[self.tail_kind], ctx.caches[self.layer, self.name + TAILS]),
             entries,
             position_bias=self.position_bias,
             norm=self.norm.weight,

@@ -8,6 +8,7 @@ from atomlike.cli import main
 from atomlike.deploy.fit import RoleFit
 from atomlike.deploy.recipe import load_recipe
 from tests.deploy.recipes import AGENTIC, ALL, MONO, R1, SINGLE, edited
+from tests.support.tiers import EXHAUSTIVE
 
 
 @pytest.mark.parametrize("path", ALL, ids=lambda path: path.stem)
@@ -43,6 +44,24 @@ def test_the_ceiling_is_bandwidth_over_bytes_read(tmp_path):
     weights, cache = 134.5e6 * 2, 1000 * 30 * 2 * 3 * 64 * 2
     assert fit.decode_ceiling(1, 1000) == pytest.approx(100e9 / (weights + cache), rel=0.01)
     assert fit.decode_ceiling(8, 1000) == pytest.approx(8 * 100e9 / (weights + 8 * cache), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "fixed", "per_token"),
+    [
+        # The windows, the selected entries and one token's tails; then index keys and entries at ratio 128.
+        (
+            "deepseek-v4-pro-tp8",
+            61 * 128 * 512 + 30 * 1024 * 512 + (30 * 2560 + 31 * 1024) * 2,
+            30 * 128 // 4 + 31 * 512 // 128,
+        ),
+        pytest.param("minimax-m3-tp4", 57 * 2048 * 256, 57 * 128 + 3 * 256, marks=EXHAUSTIVE),
+    ],
+)
+def test_the_ceiling_counts_only_what_sparse_layers_read(recipe, fixed, per_token):
+    fit = RoleFit(load_recipe(R1.with_stem(recipe)), "unified")
+    read = fit.ranks[0].footprint.decode_bytes() + fixed + 2**17 * per_token
+    assert fit.decode_ceiling(1, 2**17) == pytest.approx(fit.bandwidth / read)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Works out a rank's memory from config.json alone, by running the real loader on the meta device."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +10,7 @@ import torch
 
 from atomlike import envs
 from atomlike.config import EngineConfig
+from atomlike.layers.compressed_attention import TAILS
 from atomlike.layers.latent_attention import LatentAttention
 from atomlike.models.decoder import Decoder
 from atomlike.models.expansion import expansion_bytes
@@ -16,10 +18,16 @@ from atomlike.models.loader.checkpoint import dummy_checkpoint, make_drafter
 from atomlike.models.loader.load import load_decoder
 from atomlike.models.loader.load_drafter import LoadedDrafter, load_drafter
 from atomlike.models.shard import Shard
-from atomlike.models.spec import MoESpec
+from atomlike.models.spec import (
+    AttentionSpec,
+    CompressedAttentionSpec,
+    IndexedAttentionSpec,
+    MixerSpec,
+    MoESpec,
+)
 from atomlike.ops.ops import Ops
 from atomlike.ops.shape_only import ShapeOnlyGroup
-from atomlike.protocol.cache_spec import CachePart
+from atomlike.protocol.cache_spec import INDEX_KEY, CachePart
 
 # Under DCP a rank attends for the heads of all ranks. It holds their partial results, which are no wider than
 # their queries, three times during the all-to-all: as computed, as sent and as received.
@@ -35,6 +43,8 @@ class RankFootprint:
     expert_bytes: int  # the routed experts, which are read only when a token chooses them
     active_expert_fraction: float  # top_k / num_experts
     cache_parts: list[CachePart]
+    # For the target model's parts: the most tokens whose share of the part a decode step reads.
+    tokens_read: Mapping[CachePart, int]
     record_features: int  # how many values ReplaySSM would keep for a token
     received_bytes: int  # what comes from the previous stage for each token
     dcp_features: int  # how many values per token attention holds at its peak under DCP
@@ -84,6 +94,7 @@ def footprint(
     ops = Ops(torch.device("meta"), getattr(torch, checkpoint.dtype), {})
     decoder, drafter, _ = load_shapes(config_json, config, ops, stage, tp_rank, draft_config_json)
     cache_parts = decoder.cache_parts(config.block_size, kv_dtype)
+    tokens_read = {part: _tokens_read(part, checkpoint.spec.layers[part.layer].mixer) for part in cache_parts}
     cache_parts += drafter.cache_parts(config.block_size, kv_dtype) if drafter else []
     drafter_bytes = drafter.weight_bytes if drafter else 0
     sparse = [
@@ -100,6 +111,7 @@ def footprint(
         expert_bytes=decoder.bytes_by_use.get("experts", 0),
         active_expert_fraction=sparse[0].top_k / sparse[0].num_experts if sparse else 0.0,
         cache_parts=cache_parts,
+        tokens_read=tokens_read,
         record_features=sum(decoder.record_widths().values()),
         received_bytes=sum(tensor.nbytes for tensor in decoder.empty_inputs(ops, 1)),
         dcp_features=_DCP_COPIES * dcp * query_features if dcp > 1 else 0,
@@ -111,3 +123,15 @@ def footprint(
             kv_dtype=kv_dtype,
         ),
     )
+
+
+def _tokens_read(part: CachePart, mixer: MixerSpec) -> int:
+    """A sparse layer reads all its index keys, and only what they select of its other paged caches."""
+    if part.name.endswith(TAILS):
+        return 1  # on average, because each token's values and gates are pooled once
+    if part.kind.name == "paged" and part.name != INDEX_KEY:
+        if isinstance(mixer, IndexedAttentionSpec | CompressedAttentionSpec) and mixer.index_topk:
+            return mixer.index_topk * part.kind.tokens_per_entry
+        if isinstance(mixer, AttentionSpec) and (selection := mixer.block_selection):
+            return selection.top_k * selection.span
+    return sys.maxsize
