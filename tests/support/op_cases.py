@@ -408,6 +408,8 @@ _DRAFT_BLOCKS = {"sequences": ((30, 4), (0, 4), (70, 4), PAD), "causal": False}
     **{f"decode{name}": keywords for name, keywords in _ATTENTION.items()},
     **{f"prefill{name}": {"sequences": PREFILL, **keywords} for name, keywords in _ATTENTION.items()},
     drafts={"sequences": DRAFTS},
+    gemma={"sequences": PREFILL, "head_dim": 256, "v_head_dim": 256, "window": 19},
+    mimo={"sequences": DRAFTS, "head_dim": 192, "v_head_dim": 128, "window": 19, "sinks": True},
     ungrouped={"sequences": DRAFTS, "heads": 2},
     long={"sequences": ((1100, 1), (3, 1)), "sinks": True},
     mla={"sequences": DRAFTS, **_MLA},
