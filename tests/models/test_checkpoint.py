@@ -141,6 +141,16 @@ def test_eos_ids_come_from_both_configs(tmp_path):
         opened(folder)
 
 
+@pytest.mark.parametrize("named", ["<|im_end|>", {"__type": "AddedToken", "content": "<|im_end|>"}])
+def test_the_tokenizer_gives_the_eos_id_that_the_configs_lack(tmp_path, named):
+    folder = edited(tiny("llama"), tmp_path / "m", eos_token_id=...)
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": named}))
+    assert opened(folder).eos_token_ids == (2,)
+    (folder / "tokenizer.json").unlink()
+    assert opened(folder).eos_token_ids == ()
+
+
 def test_weights_have_the_checkpoints_type_unless_told(tmp_path):
     assert load(tiny("llama")).lm_head.data.dtype == torch.bfloat16
     assert load(tiny("llama"), dtype="float16").lm_head.data.dtype == torch.float16

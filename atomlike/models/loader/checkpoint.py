@@ -80,6 +80,8 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint:
         tensors = without_aliases(list_tensors(hub.locate(config.model, folder.name, weights=True)), spec)
     generation = folder / "generation_config.json"
     eos = _eos_ids(config_json) + (_eos_ids(hub.read_json(generation)) if generation.exists() else [])
+    if not eos and "eos_token_id" not in config_json:
+        eos = _tokenizers_eos_ids(folder)
     has_lm_head, dtype = _has_lm_head(spec, tensors, folder), resolve_dtype(spec, config, tensors)
     return Checkpoint(
         # Start-up records and checks a decode step. Without a head, the embedding takes its place there.
@@ -206,3 +208,14 @@ def _eos_ids(settings: Mapping[str, Any]) -> list[int]:
     if not all(type(token) is int for token in ids):
         raise ConfigError(f"eos_token_id is {value!r}; supported: a token id, or a list of them")
     return ids
+
+
+def _tokenizers_eos_ids(folder: Path) -> list[int]:
+    """The id of the tokenizer's `eos_token`, if tokenizer.json has it among its added tokens."""
+    settings, vocabulary = folder / "tokenizer_config.json", folder / "tokenizer.json"
+    if not (settings.exists() and vocabulary.exists()):
+        return []
+    token = hub.read_json(settings).get("eos_token")
+    text = token.get("content") if isinstance(token, dict) else token
+    added = hub.read_json(vocabulary).get("added_tokens") or []
+    return [each["id"] for each in added if each["content"] == text]
