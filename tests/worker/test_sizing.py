@@ -98,9 +98,11 @@ def test_four_groups_waste_little_and_each_paged_one_is_sure_of_a_context(layers
     assert fit_together(groups, full) and not fit_together(groups, over)
 
 
-def test_num_kv_blocks_and_the_gauges_count_blocks_of_block_size_tokens_in_a_compressed_cache():
-    found = sizes([RankMemory(1 << 32, 1 << 32, compressed_blocks(1, 1, 2))], num_kv_blocks=64)
-    assert found.max_model_len == capacity(found.groups) == 64 * 16
+@pytest.mark.parametrize("size", [16, 24])
+def test_num_kv_blocks_and_the_gauges_count_blocks_of_block_size_tokens_in_a_compressed_cache(size):
+    memory = RankMemory(1 << 32, 1 << 32, compressed_blocks(1, 1, 2, size))
+    found = sizes([memory], num_kv_blocks=64, block_size=size)
+    assert found.max_model_len == capacity(found.groups) == 64 * size
     manager = KVCacheManager(found.groups, enable_caching=True)
-    manager.allocate(SequenceTokens(bytes(4 * 512), "", manager.hash_block_size), 512, 0, 0)
+    manager.allocate(SequenceTokens(bytes(4 * 32 * size), "", manager.hash_block_size), 32 * size, 0, 0)
     assert (manager.num_used_blocks, manager.num_blocks) == (32, 64)

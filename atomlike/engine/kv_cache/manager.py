@@ -109,13 +109,12 @@ class KVCacheManager:
         # The gauges count the tokens of the groups that limit a sequence's length, in the smallest blocks. A
         # block of any group counts as the same share of those as it takes of the arena.
         limiting = [pool for pool in self.pools if pool.kind.name == "paged"]
-        self.num_blocks = paged_capacity(groups) // self.hash_block_size
+        smallest = min(group.block_tokens for group in groups)
+        self.num_blocks = paged_capacity(groups) // smallest
         if not limiting:
             limiting = (self._table_pools or self.pools)[:1]
             self.num_blocks = limiting[0].size
-        self._lengths = [
-            pool.block_tokens // self.hash_block_size * (pool in limiting) for pool in self.pools
-        ]
+        self._lengths = [pool.block_tokens / smallest * (pool in limiting) for pool in self.pools]
         self._weights = [self.num_blocks / group.addressable_blocks for group in groups]
 
     @property
@@ -131,8 +130,8 @@ class KVCacheManager:
 
     def _weigh(self, counts: Sequence[int]) -> int:
         """Under --num-kv-blocks a limiting group may fill up before the arena, so the fuller counts."""
-        of_arena = math.ceil(sum(map(operator.mul, counts, self._weights)))
-        return min(max(of_arena, *map(operator.mul, counts, self._lengths)), self.num_blocks)
+        of_arena = sum(map(operator.mul, counts, self._weights))
+        return min(math.ceil(max(of_arena, *map(operator.mul, counts, self._lengths))), self.num_blocks)
 
     def allocate(
         self, tokens: SequenceTokens, num_tokens: int, max_hit: int, num_running: int
