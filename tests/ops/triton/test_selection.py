@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from atomlike.mono.gpu import GpuRuntime
+from atomlike.mono.gpu.lower import lower
+from atomlike.mono.gpu.target import Target
 from atomlike.ops import calls, selection_scratch
 from atomlike.ops.guard import guard
 from atomlike.ops.ops import Ops, choose
@@ -78,6 +80,25 @@ def test_each_row_takes_the_rounds_that_its_length_needs(resident):
     interpreted(_in_rounds, resident)
 
 
+def _all_tied():
+    def tied(m):
+        call = sparse_cases.select_entries(m, sequences=((40, 1),))
+        call.head_weights.zero_()
+        return call
+
+    with mock.patch.object(top_k, "_WRITTEN_AT_ONCE", 8):
+        agree(tied, run)
+
+
+def test_ties_are_counted_across_the_parts_of_a_chunk():
+    interpreted(_all_tied)
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_the_last_tie_that_is_joined_may_be_any_ranks(rank):
+    interpreted(agree, partial(sparse_cases.join_selections, rank=rank), run)
+
+
 def _with_nan():
     call = sparse_cases.select_entries(Maker(), sequences=((40, 2),), weighted=False, heads=1)
     call.q[0], call.k_cache[:, ::2] = math.nan, -math.nan
@@ -106,6 +127,13 @@ def test_the_scratch_memory_is_within_what_is_planned(lists, span, wanted, rows,
     assert 0.7 * planned < sum(each.nbytes() for each in storages) <= planned < 1.4 * 2**30
 
 
+def test_monos_programs_for_all_numbers_of_rows_share_their_scores():
+    target = Target(CARDS["gfx950"], 256)
+    steps = (sparse_cases.select_entries(Maker(), sequences=((90, 1),) * rows) for rows in (1, 8))
+    one, eight = (lower([call], target)[0].arguments["out"] for call in steps)
+    assert one.untyped_storage() is eight.untyped_storage()
+
+
 _LONG = (19000, 3), (2047, 2), (9, 1), PAD
 _INDEXER = {"sequences": _LONG, "head_dim": 128, "cache": "fp8"}
 _ATTENTION = {"sequences": _LONG, "heads": 16, "cache": "fp8"}
@@ -126,7 +154,7 @@ REAL_SIZES = {
 def _at_real_size(device, name, resident):
     def in_mono(call):
         runtime = GpuRuntime(Ops(torch.device(device), torch.bfloat16, {}))
-        runtime.build([call])(len(getattr(call, call.writes[0])))
+        runtime.build([call])(call.num_rows)
         assert not runtime.failed()
 
     agree(REAL_SIZES[name], in_mono if resident else run, device, torch.bfloat16)
