@@ -1,9 +1,9 @@
 """The ops. Each is a dataclass that describes one call, and reference.py defines what it computes.
 
 A call writes the fields named in `writes` and reads every other tensor. The first axis of an activation is
-the step's rows (T, one for each token). The last axis is contiguous, and the others may have any stride.
-Activations and their records have the type `Ops.dtype`. Weight vectors, biases, angles, routing weights and
-logits are float32, and indices are int32.
+the step's rows (T, one for each token). The last axis is contiguous, and the others may have any stride,
+except in an activation that the call writes, which is dense. Activations and their records have the type
+`Ops.dtype`. Weight vectors, biases, angles, routing weights and logits are float32, and indices are int32.
 """
 
 from collections.abc import Sequence

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from atomlike import AsyncLLM, SamplingParams
-from tests.drafters.harness import NUM_LEARNED, PROMPTS, RealRig, learned_drafter
+from tests.drafters.harness import NUM_LEARNED, PROMPTS, RealRig, learned_drafter, random_drafter
 from tests.support import pd
 from tests.support.checkpoints import tiny
 from tests.support.tiers import EXHAUSTIVE
@@ -58,6 +58,25 @@ def test_deepseek_v4_with_mtp_from_pp2_to_tp2_with_other_blocks():
         pd.assert_only_decoded(decode)
         assert acceptance_rate(decode) > 0.4
         pd.wait_for_idle(prefill, decode)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "layout",
+    [{"tensor_parallel_size": 2, "decode_context_parallel_size": 2}, {"pipeline_parallel_size": 2}],
+    ids=str,
+)
+def test_a_drafter_that_reuses_its_selection_drafts_alike_on_several_ranks(layout):
+    """Drafts that are kept by force become the text, so it shows any that differs."""
+    model, settings = random_drafter("glm_moe_dsa", "mtp")
+    settings |= {"num_speculative_tokens": 3, "spec_decode_acceptance_length": 4, "block_size": 4}
+    params = SamplingParams(max_tokens=17, temperature=0, ignore_eos=True)
+
+    async def tokens(**more):
+        async with AsyncLLM(model, threads=1, dtype="float32", **settings, **more) as llm:
+            return [token async for delta in llm.generate(PROMPTS[0], params) for token in delta.token_ids]
+
+    assert asyncio.run(tokens(**layout)) == asyncio.run(tokens())
 
 
 @pytest.mark.parametrize("drafting", ["decode", pytest.param("prefill", marks=EXHAUSTIVE)])

@@ -172,3 +172,14 @@ def test_a_load_gets_all_of_its_blocks_or_none_however_the_empty_ones_are_scatte
             else:
                 assert num_loads and kv_cache.num_used_blocks == used
         audit_pages(kv_cache.pools)
+
+
+def test_only_the_windows_in_front_of_a_possible_hit_are_cached():
+    """Compressed blocks span 12 tokens, and a window of 4 reaches one block of 4 back from their ends."""
+    rig, prompt = Rig(groups("cw", window=4), budget=64), [3 + i % 7 for i in range(30)]
+    for _ in range(2):
+        answer = rig.add(prompt, max_tokens=1)
+        rig.run_until_idle()
+        rig.check(answer)
+    assert answer.cached == 24
+    assert [len(pool._block_by_hash) for pool in rig.core.scheduler.kv_cache.pools] == [2, 2]
