@@ -7,7 +7,6 @@ from tests.drafters.harness import NUM_DRAFTS, PROMPTS, RealRig, random_drafter
 from tests.support.devices import CUDA, GFX950_ONCE, run_on
 from tests.support.drafters import MTP_FAMILIES, oracle_drafts
 from tests.support.tiers import EXHAUSTIVE
-from tests.worker.gpu.script import FakeGpu
 
 STANDARD_PATH = {"ATOMLIKE_MONO_ENABLE": "0"}
 # Every step then drafts, and one draft in two steps or so is kept, so the cache has rejected rows to replace.
@@ -63,19 +62,6 @@ def test_later_passes_reuse_a_selection_that_is_not_full():
     model, settings = random_drafter("glm_moe_dsa", "mtp")
     rig = RealRig(model, STANDARD_PATH, **settings, **FORCED)
     assert check_drafts(rig, model, settings, PROMPTS[0][:5], 4, within=2e-4)
-
-
-def test_each_kind_of_pass_has_graphs_of_its_own():
-    model, settings = random_drafter("glm_moe_dsa", "mtp")
-    drafts = []
-    for eager in (True, False):
-        rig = RealRig(model, STANDARD_PATH, FakeGpu(), enforce_eager=eager, **settings, **FORCED)
-        rig.generate(
-            *[(prompt, {"temperature": 0, "max_tokens": 8}) for prompt in (*PROMPTS, PROMPTS[0][:4])]
-        )
-        assert len(rig.runner.draft_runner.replays) == (0 if eager else 2)
-        drafts.append([output.draft_token_ids for output in rig.outputs if output.draft_token_ids])
-    assert drafts[0] and drafts[0] == drafts[1]
 
 
 @pytest.mark.parametrize(

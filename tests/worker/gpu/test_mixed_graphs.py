@@ -64,21 +64,22 @@ def test_the_pools_leave_room_for_what_the_graphs_hold():
     assert (pool_mib(enforce_eager=True), pool_mib()) == (2, 1)
 
 
-@pytest.mark.parametrize(("family", "kind"), [("deepseek_v3", "mtp"), ("qwen3", "dspark_gqa")])
+@pytest.mark.parametrize(("family", "kind"), [("glm_moe_dsa", "mtp"), ("qwen3", "dspark_gqa")])
 def test_a_drafters_graphs_give_the_drafts_of_its_launches(family, kind):
     model, drafter = random_drafter(family, kind)
     requests = [(prompt, {"max_tokens": 6}) for prompt in (*PROMPTS, PROMPTS[0][:9])]
     drafts = []
     for eager in (True, False):
         changes = {"enforce_eager": eager, "num_speculative_tokens": 3, "max_num_batched_tokens": 64}
+        changes["spec_decode_acceptance_length"] = 1.5  # so that every step makes all its drafts
         rig = RealRig(model, {"ATOMLIKE_MONO_ENABLE": "0"}, FakeGpu(), **changes, **drafter)
         runner = rig.runner.draft_runner
-        if not eager:
-            runner.replay = mock.Mock(wraps=runner.replay)
+        runner.replays = [mock.Mock(wraps=replay) for replay in runner.replays]
         rig.generate(*requests)
         drafts.append([output.draft_token_ids for output in rig.outputs])
     assert drafts[0] == drafts[1] and any(drafts[0])
-    assert mock.call(4, 3) in runner.replay.mock_calls
+    assert len(runner.replays) == (2 if kind == "mtp" else 1)  # GLM's later passes reuse a selection
+    assert all(mock.call(4, 3) in replay.mock_calls for replay in runner.replays)
 
 
 def _on_triton(device, family):
