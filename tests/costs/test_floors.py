@@ -10,7 +10,7 @@ from atomlike.deploy.costs import role_setup
 from atomlike.deploy.recipe import load_recipe
 from atomlike.layers.linear import LinearLayer
 from atomlike.ops.calls import CALLS, Call
-from tests.deploy.recipes import R1, edited
+from tests.deploy.recipes import R1, V4, edited
 
 BANDWIDTH, LINK, BF16, FP8 = 8e9, 76.8e6, 2.5e12, 5e12  # of an MI355X, for a millisecond
 FOUR_LAYERS = ("num_hidden_layers: 61", "num_hidden_layers: 4")  # three dense layers, and one with experts
@@ -43,6 +43,20 @@ def test_a_decode_step_reads_each_cache_and_each_chosen_expert_once(role):
     assert row.ops["experts"].floor_ms == pytest.approx(chosen * 3 * 7168 * 256 / BANDWIDTH, rel=0.01)
     with_drafts = row_of(role, 1024, 131072)  # four rows for each of 256 sequences
     assert floor_of_attention(with_drafts) == pytest.approx(4 * 256 * 131072 * 576 / BANDWIDTH, rel=0.01)
+
+
+@pytest.mark.slow
+def test_compressed_caches_count_by_their_entries():
+    """DeepSeek-V4-Pro has 31 layers with an entry for 128 tokens, and 30 that keep 1,024 entries for 4."""
+    rows, context = 32, 131072
+    role = replace(role_setup(load_recipe(V4), "unified"), mono=False, aiter=False)
+    floors = {name: op.floor_ms * BANDWIDTH / rows for name, op in row_of(role, rows, context).ops.items()}
+    queries_and_results = 2 * 16 * 512 * 2
+    assert floors["attend"] == pytest.approx((61 * 128 + 31 * context / 128) * 512 + 92 * queries_and_results)
+    assert floors["attend_selected"] == pytest.approx(30 * (1024 * 512 + queries_and_results), rel=0.01)
+    assert floors["select_entries"] == pytest.approx(30 * context / 4 * 128, rel=0.01)
+    pooled = (31 * 128 * 512 + 30 * 8 * (512 + 128)) * 2 * 2  # values and gates
+    assert pooled < floors["compress"] < 1.15 * pooled
 
 
 def test_a_prefill_takes_the_causal_part_of_the_expanded_form_and_fp8s_rate(role):

@@ -9,6 +9,7 @@ AGENTIC = ROOT / "recipes/mi355x/kimi-k3-1p1d-agentic.yaml"
 MONO = ROOT / "recipes/mi355x/kimi-k3-1p1d-mono.yaml"
 TRIO = ROOT / "recipes/mi355x/deepseek-r1-2p1d.yaml"
 R1 = ROOT / "recipes/mi355x/deepseek-r1-fp8-tp8.yaml"
+V4 = ROOT / "recipes/mi355x/deepseek-v4-pro-tp8.yaml"
 
 
 def edited(recipe, folder, *changes):

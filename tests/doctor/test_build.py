@@ -23,6 +23,7 @@ from atomlike.ops.triton.cards import CARDS, PORTABLE
 from atomlike.ops.triton.compiler import Binary, Source
 from atomlike.ops.triton.launch import Launch
 from tests.models.real_configs import DEEPSEEK_V3, KIMI_K3
+from tests.mono.gpu.steps import PUBLISHED
 from tests.support import op_cases, processes
 from tests.support.targets import in_process_for
 from tests.support.tiers import EXHAUSTIVE
@@ -153,7 +154,11 @@ def test_a_card_that_is_not_in_the_table_gets_portable_kernels():
     in_process_for("gfx1100", _portable_kernels)
 
 
-@pytest.mark.parametrize("model", [PRESETS["qwen3-30b-a3b"], KIMI_K3], ids=["qwen3", "kimi_k3"])
+@pytest.mark.parametrize(
+    "model",
+    [PRESETS["qwen3-30b-a3b"], KIMI_K3, pytest.param(PUBLISHED["deepseek-v4"], marks=EXHAUSTIVE)],
+    ids=["qwen3", "kimi_k3", "deepseek_v4"],
+)
 def test_no_step_needs_a_kernel_that_the_probes_did_not_compile(model):
     recording = distinct(recorded(model, "gfx950", tensor_parallel_size=4))
     warm = {source.key for _, source in sources(recording, "gfx950")}

@@ -40,7 +40,7 @@ class CardConfig:
     # An indexer's scores at head_dim 128; m counts (row, head) pairs.
     scoring: tuple[Tile, ...] = (Tile(16, 128), Tile(128, 128))
     # The update of hyper-connections' streams, for few rows and for many: m rows by n columns of each.
-    streams: tuple[Tile, Tile] = (Tile(16, 32, stages=1), Tile(32, 32, stages=1))
+    streams: tuple[Tile, Tile] = (Tile(16, 32, stages=1), Tile(32, 16, stages=1))
     elements: int = 2048  # in a tile of an elementwise op
     logits: int = 8192  # how many logits a sampling workgroup reads at a time
     k_splits: int = 32  # the most workgroups that share one output of a narrow matrix (split-K)

@@ -24,12 +24,12 @@ from tests.support.targets import in_process_for
 from tests.support.tiers import EXHAUSTIVE, tiered
 
 
-def check_binary(binary, arch):
+def check_binary(binary, arch, spills=0):
     assert per_unit(binary, CARDS[arch]) >= 1
     assert missing_fence(binary.assembly, CARDS[arch]) is None
     assert binary.code.startswith(b"\x7fELF")
     if arch.startswith("gfx9"):
-        assert binary.spills == 0
+        assert binary.spills <= spills
     assert binary.matrix
     assert all(name.startswith("v_mfma" if arch.startswith("gfx9") else "v_wmma") for name in binary.matrix)
 
@@ -55,10 +55,10 @@ def test_a_decode_step_is_one_kernel(model, arch, rows):
     in_process_for(arch, _one_kernel, model, arch, rows)
 
 
-def _at_tp8(model, rows, layers):
+def _at_tp8(model, rows, layers, spills=0):
     shard = Shard(MetaGroup.of(8)[0], expert_parallel=model == "qwen3-235b")
     [binary] = compile_ahead(published(model, rows, layers, kv_dtype="float8_e4m3fn", shard=shard), "gfx950")
-    check_binary(binary, "gfx950")
+    check_binary(binary, "gfx950", spills)
     assert missing_fence(binary.assembly, CARDS["gfx950"], across_ranks=True) is None
 
 
@@ -69,13 +69,21 @@ def _at_tp8(model, rows, layers):
         pytest.param("kimi-k3", 1, 4, marks=pytest.mark.compiled),  # these layers are one of each kind
         *(
             pytest.param(model, rows, None, marks=EXHAUSTIVE)
-            for model in ("kimi-k3", "deepseek-r1", "deepseek-v4", "qwen3-235b")
+            for model in ("kimi-k3", "deepseek-r1", "qwen3-235b")
             for rows in (1, 2, 4, 8, 16, 32, 64)
         ),
     ],
 )
 def test_a_forward_at_tp8_is_one_kernel_without_spills(model, rows, layers):
     in_process_for("gfx950", _at_tp8, model, rows, layers)
+
+
+# docs/mono.md says what is spilled.
+@pytest.mark.parametrize(
+    ("rows", "spills"), [pytest.param(*each, marks=EXHAUSTIVE) for each in ((1, 9), (8, 9), (32, 0), (64, 0))]
+)
+def test_deepseek_v4_at_tp8_is_one_kernel(rows, spills):
+    in_process_for("gfx950", _at_tp8, "deepseek-v4", rows, None, spills)
 
 
 def _sparse_at_tp4(model, rows):

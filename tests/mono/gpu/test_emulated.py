@@ -35,8 +35,12 @@ def _step(device, family):
     assert not runtime.failed()
 
 
+# DeepSeek-V4's kernel takes a minute to compile, so CI runs only its own ops here.
+_IN_CI = [family for family in DISTINCT_FAMILIES if family != "deepseek_v4"]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("family", tiered(FAMILIES, DISTINCT_FAMILIES, compiled=("llama", "qwen3_next")))
+@pytest.mark.parametrize("family", tiered(FAMILIES, _IN_CI, compiled=("llama", "qwen3_next")))
 def test_every_family_as_gfx950(family):
     run_on("gfx950", _step, family)
 
@@ -69,6 +73,11 @@ def _op(device, name):
 @pytest.mark.parametrize("device", [GFX950_ONCE, CUDA])
 def test_replay(device, name):
     run_on(device, _op, name)
+
+
+@pytest.mark.parametrize("device", [GFX950_ONCE, CUDA])
+def test_hyper_connections(device):
+    run_on(device, _op, "mix_streams-between")
 
 
 # The families' tiny checkpoints have none of these formats.
