@@ -46,6 +46,16 @@ def test_conversations_keep_their_prefixes_when_only_what_they_need_fits(other):
     assert converse(make_rig(other, blocks=440), count=20, length=38) == [36] * 20
 
 
+def test_the_windows_of_long_answers_do_not_crowd_out_a_compressed_cache():
+    """As in DeepSeek-V4, one window takes more memory than all of a conversation's entries."""
+    blocks = [(CacheKind("paged", tokens_per_entry=4), 64), (CacheKind("windowed", 6), 512)]
+    config = make_config(model="toy", block_size=4, max_num_seqs=1)
+    rig = Rig(size_pools(config, [RankMemory(512 * 48, 512 * 48, blocks)], 128, 16, 1).groups, budget=16)
+    firsts = [rig.run(text(seed, 18), max_tokens=100) for seed in range(5)]
+    assert [rig.run([*first.prompt, *first.tokens(), 3]).cached for first in firsts] == [112] * 5
+    assert rig.run([*firsts[0].prompt, 3, 4]).cached == 16
+
+
 @each_model
 def test_a_long_context_takes_the_memory_of_idle_caches_and_they_take_it_back(other):
     rig = make_rig(other, blocks=200)

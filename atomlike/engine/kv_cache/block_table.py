@@ -107,6 +107,8 @@ class BlockTable:
                     last = (tokens.prompt_len - 1) // pool.hit_alignment * pool.hit_alignment
                     needed = pool.window_start(last) // size
                     pool.mark_unlikely(self.blocks[self._num_cached : min(num_full, needed)])
+                if window and size < pool.hit_alignment:
+                    self._mark_passed_windows(num_full * size, tokens)
             self._num_cached = num_full
         next_full = (num_full + 1) * size
         if not window:
@@ -117,6 +119,19 @@ class BlockTable:
             self.first = first
         next_free = (self.first + 1) * size + window - 1
         return next_free if next_free < next_full else next_full
+
+    def _mark_passed_windows(self, end: int, tokens: SequenceTokens) -> None:
+        """Among generated tokens, only the window at the latest place where a hit can end is likely to serve.
+
+        This matters beside a compressed cache, whose entries take far less memory than those windows.
+        """
+        pool, size, step = self.pool, self.pool.block_tokens, self.pool.hit_alignment
+        for latest in range((self._num_cached * size // step + 1) * step, end + 1, step):
+            if (passed := latest - step) >= tokens.prompt_len:
+                entries = range(pool.window_start(passed) // size, pool.window_start(latest) // size)
+                # These may have left the table, so they are found by their hashes.
+                found = (pool.find(tokens.block_hash((entry + 1) * size)) for entry in entries)
+                pool.mark_unlikely(block for block in found if block is not None)
 
     def allocate_for_load(self, prompt_len: int) -> BlockSpan:
         """Allocate the blocks that a KV transfer must fill: those after the prefix hit, within the window."""
