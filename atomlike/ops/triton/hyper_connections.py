@@ -46,7 +46,7 @@ def _load_each(pointers, mask, COUNT: tl.constexpr, STEP: tl.constexpr):
     """A tuple of COUNT tensors, which lie STEP elements apart."""
     loaded = ()
     for index in tl.static_range(COUNT):
-        loaded += (load_f32(pointers + index * STEP, mask),)
+        loaded += (load_f32(pointers + index * STEP, mask),)  # type: ignore[assignment]
     return loaded
 
 
