@@ -150,12 +150,9 @@ class Decoder:
             if drops_early and index == last:  # from here on, T is len(logits_indices)
                 x = ops.take(x, batch.logits_indices)
                 stream.keep_rows(batch.logits_indices)
-            stream.add(
-                self._output(ops, layer.mixer.o_proj(ops, x), layer.mixer_output_norm)
-            )  # [T, hidden_size]
-            x = layer.feed_forward(
-                ops, stream.read(layer.post_mixer_norm), batch.input_ids
-            )  # [T, hidden_size]
+            x = layer.mixer.o_proj(ops, x)  # [T, hidden_size]
+            stream.add(self._output(ops, x, layer.mixer_output_norm))
+            x = layer.feed_forward(ops, stream.read(layer.post_mixer_norm), batch.input_ids)
             stream.add(self._output(ops, x, layer.feed_forward_output_norm))
             for tap in self.taps.get(index, ()):
                 features = tap(ops, stream.running_sum(), features)
