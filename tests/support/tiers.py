@@ -34,7 +34,8 @@ _SPARSE_OPS = ("select_entries", "join_selections", "attend_selected")
 _SPARSE_IN_CI = (*op_cases.REPRESENTATIVE, "select_entries-runs_decode", "attend_selected-dcp")
 _REPEATING_CASES = {
     "mean_squares-wide", "norm_all_heads-wide", "activate-product", "activate-extreme_gelu",
-    "attend-decode_chunked", "attend-gemma", "attend-mimo", "compress-decode", "compress-prefill", "compress-disjoint", "rotate-forwards",
+    "attend-decode_chunked", "attend-gemma", "attend-mimo", "compress-decode", "compress-prefill",
+    "compress-disjoint", "rotate-forwards",
     "rotate-backwards", "mix_streams-given", "experts-clamped_silu",
 }  # fmt: skip
 
