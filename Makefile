@@ -6,6 +6,9 @@ ROCM_INDEX ?= https://download.pytorch.org/whl/rocm7.2
 IMAGE_TRITON := 3.6.0
 AITER_TRITON := 3.7.1
 
+# The tests start hundreds of processes, and each would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
