@@ -19,7 +19,7 @@ from atomlike.costs.step import Step
 from atomlike.costs.work import Flops, Peaks, Work, nbytes, rate_of
 from atomlike.ops import aiter, calls, triton
 from atomlike.ops.aiter.shared import STAND_IN
-from atomlike.ops.ops import Backend
+from atomlike.ops.backend import Backend
 from atomlike.ops.select import gpu_ops
 from atomlike.ops.triton.cards import CARDS, PLANNED_CARD
 from atomlike.ops.triton.launch import LISTENER, Launch

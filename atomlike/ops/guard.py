@@ -15,9 +15,10 @@ from torch import Tensor
 
 from atomlike.errors import last_line
 from atomlike.ops import calls as op
+from atomlike.ops.backend import Backend
 from atomlike.ops.calls import Call
 from atomlike.ops.cpu.layout import PanelWeight
-from atomlike.ops.ops import Backend, Ops
+from atomlike.ops.ops import Ops
 from atomlike.ops.probes import cache_contents, caches_of, distinct, probes
 from atomlike.ops.reference import REFERENCE
 from atomlike.ops.weights import Weight

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from atomlike.ops import calls, sparse_probes
+from atomlike.ops.backend import Backend
 from atomlike.ops.batch import NO_REPLAY, PREVIOUS_ROW, AttentionMetadata, RecurrentMetadata, ReplayMetadata
 from atomlike.ops.calls import Call
 from atomlike.ops.kv_layout import values_in_keys
-from atomlike.ops.ops import Backend
 from atomlike.protocol.cache_spec import ZERO_STATE
 
 StepShape = Sequence[tuple[int, int]]  # for each sequence in a step: (cached tokens, new tokens)

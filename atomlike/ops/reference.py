@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from atomlike.ops import calls, scaling_reference, sparse_reference
+from atomlike.ops.backend import Backend
 from atomlike.ops.batch import NO_REPLAY, PREVIOUS_ROW
-from atomlike.ops.ops import Backend
 from atomlike.ops.weights import Weight
 from atomlike.protocol.cache_spec import ZERO_STATE
 

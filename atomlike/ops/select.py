@@ -10,11 +10,12 @@ from atomlike import envs, machine
 from atomlike.errors import ConfigError
 from atomlike.ops import aiter
 from atomlike.ops.aiter import expert_layout
+from atomlike.ops.backend import Backend, choose
 from atomlike.ops.cpu import CpuBackend, quantize
 from atomlike.ops.cpu.layout import Packer
 from atomlike.ops.cpu.numa import NumaPlacement, nodes_of_threads
 from atomlike.ops.device import acting_as, architecture, emulated_arch, wrong_build
-from atomlike.ops.ops import Backend, Ops, choose
+from atomlike.ops.ops import Ops
 from atomlike.ops.reference import REFERENCE
 
 logger = logging.getLogger(__name__)

@@ -15,8 +15,9 @@ from atomlike.distributed import pipeline, process_groups
 from atomlike.models.loader.checkpoint import Checkpoint
 from atomlike.models.loader.load import load_decoder
 from atomlike.models.shard import Shard
+from atomlike.ops.backend import Backend, choose
 from atomlike.ops.batch import ForwardBatch
-from atomlike.ops.ops import Backend, Ops, choose
+from atomlike.ops.ops import Ops
 from atomlike.ops.probes import make_attention_metadata, make_recurrent_metadata
 from atomlike.ops.reference import REFERENCE
 from atomlike.protocol.cache_spec import CacheGroup

@@ -12,10 +12,11 @@ from atomlike.doctor import bandwidth, machine_checks
 from atomlike.doctor.layout_check import LayoutCheck
 from atomlike.mono.program import Program
 from atomlike.ops import calls, select
+from atomlike.ops.backend import choose
 from atomlike.ops.cpu import CpuBackend
 from atomlike.ops.cpu.layout import Packer
 from atomlike.ops.formats import INT4
-from atomlike.ops.ops import Ops, choose
+from atomlike.ops.ops import Ops
 from atomlike.ops.reference import REFERENCE
 from atomlike.ops.weights import Weight
 from tests.support import op_cases, processes

@@ -9,7 +9,8 @@ import torch
 
 from atomlike import cli
 from atomlike.doctor.tune import time_on_card, tune
-from atomlike.ops.ops import Ops, choose
+from atomlike.ops.backend import choose
+from atomlike.ops.ops import Ops
 from atomlike.ops.reference import REFERENCE
 from atomlike.ops.triton import TRITON, cards, launches_for, tuned_tiles
 from atomlike.ops.triton.cards import CARDS, Tile, card_of

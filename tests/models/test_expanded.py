@@ -8,9 +8,10 @@ import torch
 
 from atomlike.models.shard import Shard
 from atomlike.ops import calls
+from atomlike.ops.backend import Backend, choose
 from atomlike.ops.batch import DECODING
 from atomlike.ops.expansion import BreakEven, CacheChunk, chunks_of
-from atomlike.ops.ops import Backend, Ops, choose
+from atomlike.ops.ops import Ops
 from atomlike.ops.reference import REFERENCE
 from atomlike.protocol.cache_spec import ZERO_STATE, CacheGroup
 from atomlike.protocol.plan import BlockTableUpdate, Plan

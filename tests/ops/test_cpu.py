@@ -7,9 +7,10 @@ import torch
 
 from atomlike.errors import ConfigError
 from atomlike.ops import calls
+from atomlike.ops.backend import choose
 from atomlike.ops.cpu import CpuBackend, supported_isas
 from atomlike.ops.cpu.layout import Packer
-from atomlike.ops.ops import Ops, choose
+from atomlike.ops.ops import Ops
 from atomlike.ops.reference import REFERENCE
 from tests.support import op_cases
 

@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from atomlike.errors import ConfigError
 from atomlike.models.loader.weight_transforms import as_stack, take_columns
 from atomlike.ops import calls
+from atomlike.ops.backend import choose
 from atomlike.ops.cpu import CpuBackend, supported_isas
 from atomlike.ops.cpu.layout import Packer
 from atomlike.ops.cpu.quantize import quantize_searched
 from atomlike.ops.formats import INT4, INT4_COMPACT, INT8
-from atomlike.ops.ops import Ops, choose
+from atomlike.ops.ops import Ops
 from atomlike.ops.weights import Weight
 
 

@@ -7,9 +7,10 @@ import torch
 
 from atomlike.ops import calls
 from atomlike.ops import guard as guard_module
+from atomlike.ops.backend import Backend, choose
 from atomlike.ops.device import wrong_build
 from atomlike.ops.guard import guard
-from atomlike.ops.ops import Backend, Ops, choose
+from atomlike.ops.ops import Ops
 from atomlike.ops.probes import distinct, probes
 from atomlike.ops.record import operands
 from atomlike.ops.reference import REFERENCE

@@ -8,7 +8,7 @@ from typing import Any
 
 from atomlike.ops import calls
 from atomlike.ops.aiter import build_lock, prebuilt
-from atomlike.ops.ops import Backend
+from atomlike.ops.backend import Backend
 
 COMMIT = "e4048607a535ace3a2b51ded31b1c8c2d45c0879"  # whose source the adapters follow
 INSTALL = "build it from github.com/ROCm/aiter, as the Dockerfile does"

@@ -6,9 +6,9 @@ from types import ModuleType
 from typing import Any
 
 from atomlike.errors import ConfigError
+from atomlike.ops.backend import Backend
 from atomlike.ops.calls import CALLS, COLLECTIVES, Call, Collective, ProcessGroup
 from atomlike.ops.cpu.collectives import Mailboxes, NativeCollective
-from atomlike.ops.ops import Backend
 
 
 def _module(isa: str) -> ModuleType:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from atomlike.ops import calls
-from atomlike.ops.ops import Backend
+from atomlike.ops.backend import Backend
 from atomlike.ops.triton import (
     attention,
     collectives,

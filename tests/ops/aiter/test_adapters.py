@@ -10,9 +10,10 @@ import torch
 
 from atomlike.ops import aiter, calls
 from atomlike.ops.aiter.flash import GroupedPrefill
+from atomlike.ops.backend import choose
 from atomlike.ops.expansion import runs_of
 from atomlike.ops.guard import guard, row_error, weights_of
-from atomlike.ops.ops import Ops, choose
+from atomlike.ops.ops import Ops
 from atomlike.ops.reference import REFERENCE
 from atomlike.ops.triton.execute import execute
 from tests.ops.aiter import stand_in

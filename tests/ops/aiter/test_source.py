@@ -19,9 +19,10 @@ import triton
 
 from atomlike.ops import aiter
 from atomlike.ops.aiter.build_lock import BuildLock
+from atomlike.ops.backend import choose
 from atomlike.ops.formats import MXFP4
 from atomlike.ops.guard import guard
-from atomlike.ops.ops import Ops, choose
+from atomlike.ops.ops import Ops
 from atomlike.ops.reference import REFERENCE
 from tests.ops.aiter import signatures, stand_in
 from tests.ops.aiter.examples import TAKEN, attend, compare

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from atomlike.ops import calls
+from atomlike.ops.backend import Backend, choose
 from atomlike.ops.formats import MXFP4, decode_scales
 from atomlike.ops.guard import guard, row_error
-from atomlike.ops.ops import Backend, Ops, choose
+from atomlike.ops.ops import Ops
 from atomlike.ops.reference import REFERENCE
 from atomlike.ops.rounding import Rounding
 from atomlike.ops.triton import TRITON, launches_for, product_tiles, run

@@ -12,8 +12,9 @@ from atomlike.mono.gpu import GpuRuntime
 from atomlike.mono.gpu.lower import lower
 from atomlike.mono.gpu.target import Target
 from atomlike.ops import calls, selection_scratch
+from atomlike.ops.backend import choose
 from atomlike.ops.guard import guard
-from atomlike.ops.ops import Ops, choose
+from atomlike.ops.ops import Ops
 from atomlike.ops.probes import make_attention_metadata
 from atomlike.ops.reference import REFERENCE
 from atomlike.ops.triton import TRITON, launches_for, run, top_k

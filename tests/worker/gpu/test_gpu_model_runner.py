@@ -17,7 +17,7 @@ from atomlike.mono.cpu import CpuRuntime
 from atomlike.mono.gpu import kernel
 from atomlike.mono.gpu.segment import Segment
 from atomlike.ops import calls
-from atomlike.ops.ops import Backend
+from atomlike.ops.backend import Backend
 from atomlike.ops.select import make_ops
 from atomlike.worker.gpu import GpuModelRunner
 from atomlike.worker.gpu.graphs import capture_sizes
