@@ -224,17 +224,14 @@ def _check_names(value: Any, kind: inspect.Type, path: str = "") -> None:
                 _check_names(inner, fields[name], inner_path)
 
 
-def files_needed(config: EngineConfig) -> hub.Needs:
-    return "config" if config.load_dummy else "weights"
-
-
 def pin_revisions(config: EngineConfig) -> EngineConfig:
     """Replaces each revision with the commit that it names now, so that all processes load the same files."""
-    commit = draft_commit = hub.resolve(config.model, config.revision, files_needed(config))
+    needs: hub.Needs = "config" if config.load_dummy else "weights"
+    commit = draft_commit = hub.resolve(config.model, config.revision, needs)
     if not config.draft_model:
         draft_commit = None
     elif config.draft_model != config.model or config.draft_revision not in (None, config.revision):
-        draft_commit = hub.resolve(config.draft_model, config.draft_revision, files_needed(config))
+        draft_commit = hub.resolve(config.draft_model, config.draft_revision, needs)
     pinned = msgspec.structs.replace(config, revision=commit, draft_revision=draft_commit)
     if config.tokenizer_source == (config.model, config.revision) or config.skip_tokenizer_init:
         return msgspec.structs.replace(pinned, tokenizer=None, tokenizer_revision=None)

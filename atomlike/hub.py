@@ -64,7 +64,7 @@ def resolve(model: str, revision: str | None = None, needs: Needs = "config") ->
     if _folder(model) is None:
         with _explained(model, revision):
             return _current_snapshot(model, revision or "main", needs).name
-    check_folder(model, needs)
+    _check_folder(model, needs)
     if revision is not None:
         raise ConfigError(f"a revision needs a hub id, but {model!r} is a folder")
     return None
@@ -87,12 +87,12 @@ def locate(model: str, revision: str | None = None, *, weights: bool = False) ->
             if weights and not all((folder / name).exists() for name in weight_files(folder)):
                 snapshot_download(model, revision=folder.name, allow_patterns=weight_files(folder))
     if not (folder / "config.json").is_file():
-        check_folder(model, "config")
+        _check_folder(model, "config")
         raise ConfigError(f"model {model!r} has no config.json")
     return folder
 
 
-def check_folder(model: str, needs: Needs) -> None:
+def _check_folder(model: str, needs: Needs) -> None:
     """Refuses a folder that holds another format. The cache of a hub id is passed over: it may be partial."""
     if needs == "tokenizer" or (folder := _folder(model)) is None:
         return

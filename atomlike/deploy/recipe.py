@@ -9,7 +9,7 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from atomlike import envs, hub
-from atomlike.config import EngineConfig, files_needed, make_config
+from atomlike.config import EngineConfig, make_config
 from atomlike.deploy.document import YamlValue, open_document
 from atomlike.deploy.hardware import Device
 from atomlike.deploy.options import Flags, Switches, VariableName, Variables
@@ -206,10 +206,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
 
     def model_config(self, name: RoleName) -> dict[str, Any]:
         """Returns the recipe's `model.config`, or else the checkpoint's, with the role's overrides."""
-        needs: hub.Needs = "config" if self.roles[name].flags.get("load_dummy") else "weights"
-        stated = self.model.config or _checkpoint_config(
-            self.model.name, self.model.revision, "model.config", needs
-        )
+        stated = self.model.config or _checkpoint_config(self.model.name, self.model.revision, "model.config")
         return text_config(stated, self.roles[name].flags.get("hf_overrides"))
 
     def draft_config(self, name: RoleName) -> dict[str, Any] | None:
@@ -220,7 +217,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
         assert config.draft_model is not None
         with blaming_drafter(config):
             return self.model.draft_configs.get(config.draft_model) or _checkpoint_config(
-                config.draft_model, config.draft_revision, "model.draft_configs", files_needed(config)
+                config.draft_model, config.draft_revision, "model.draft_configs"
             )
 
     def replica_ranks(self, name: RoleName) -> int:
@@ -233,10 +230,9 @@ class Recipe(Struct, frozen=True, kw_only=True):
         return sum(self.roles[name].replicas * self.replica_ranks(name) for name in chosen)
 
 
-def _checkpoint_config(name: str, revision: str | None, recipe_key: str, needs: hub.Needs) -> dict[str, Any]:
+def _checkpoint_config(name: str, revision: str | None, recipe_key: str) -> dict[str, Any]:
     try:
-        hub.check_folder(name, needs)
-        folder = hub.cached(name, revision) or hub.locate(name, hub.resolve(name, revision, needs))
+        folder = hub.cached(name, revision) or hub.locate(name, revision)
     except OtherFormatError:
         raise
     except ConfigError as error:

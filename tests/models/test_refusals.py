@@ -124,13 +124,23 @@ def test_other_files_do_no_harm_beside_what_is_needed(tmp_path):
     assert hub.resolve(str(folder), needs="weights") is None
 
 
+def recipe_for(model):
+    recipe = {"model": {"name": str(model)}, "hardware": {"device": "mi355x"}, "roles": {"unified": {}}}
+    (path := model.with_name("recipe.yaml")).write_text(json.dumps({"version": 1} | recipe))
+    return path
+
+
 @pytest.mark.parametrize("command", ["serve", "plan", "doctor"])
-@pytest.mark.parametrize(("files", "words"), [({"m.gguf": GGUF} | CONFIG, "GGUF"), (ADAPTER, "LoRA")])
+@pytest.mark.parametrize(("files", "words"), [({"m.gguf": GGUF}, "GGUF"), (ADAPTER, "LoRA")])
 def test_every_command_says_the_same(tmp_path, capsys, command, files, words):
-    model = target = folder_with(tmp_path / "model", files)
-    if command == "plan":
-        recipe = {"model": {"name": str(model)}, "hardware": {"device": "mi355x"}, "roles": {"unified": {}}}
-        (target := tmp_path / "recipe.yaml").write_text(json.dumps({"version": 1} | recipe))
+    model = folder_with(tmp_path / "model", files)
+    target = recipe_for(model) if command == "plan" else model
     assert main([command, str(target), *["--port", "0"] * (command == "serve")]) != 0
     said = " ".join("".join(capsys.readouterr()).split())
     assert words in said and "the/base" in said and "the recipe needs" not in said
+
+
+def test_a_plan_needs_only_the_config(tmp_path, capsys):
+    files = {"config.json": (tiny("llama") / "config.json").read_bytes(), "pytorch_model.bin": b""}
+    assert main(["plan", str(recipe_for(folder_with(tmp_path / "model", files)))]) == 0
+    assert "The recipe fits" in capsys.readouterr().out
