@@ -293,6 +293,7 @@ class ModelSpec:
     rms_norm_eps: float
     tie_word_embeddings: bool
     mono: MonoConfig
+    ties_absent_head: bool = False  # whether a checkpoint with no `lm_head` is tied all the same
     norm_offset: float = 0.0  # is added to the stored weights of norms
     output_norms: bool = False  # whether each sublayer's output is normalized too
     embedding_scale: float = 1.0

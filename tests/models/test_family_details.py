@@ -33,6 +33,19 @@ def test_the_zoo_has_the_published_tensor_names(family, names):
     assert {f"model.layers.1.{name}" for name in names} <= stored.keys()
 
 
+@pytest.mark.parametrize("has_head", [False, True])
+def test_a_mistral3_that_does_not_say_ties_its_head_only_if_it_stores_none(tmp_path, caplog, has_head):
+    def store_head(tensors):
+        embedding = tensors["model.embed_tokens.weight"]
+        tensors.pop("lm_head.weight", None)
+        tensors.update({"lm_head.weight": embedding.flip(0)} if has_head else {})
+
+    stated = edited(tiny("ministral3"), tmp_path / "stated", store_head, tie_word_embeddings=not has_head)
+    wrapper = {"architectures": ["Mistral3ForConditionalGeneration"], "tie_word_embeddings": ...}
+    assert torch.equal(logprobs(edited(stated, tmp_path / "silent", **wrapper)), logprobs(stated))
+    assert "lm_head differs" not in caplog.text
+
+
 def test_xiaomis_config_means_what_the_one_of_transformers_does():
     published = respelled(
         "mimo_v2_flash", "layer_types", "mlp_layer_types", "rope_parameters", "rms_norm_eps",

@@ -1,6 +1,7 @@
 """Llama, and Mistral's models."""
 
 import math
+from dataclasses import replace
 from itertools import repeat
 
 from atomlike.models.config_fields import ConfigFields
@@ -36,7 +37,9 @@ def ministral3(config: ConfigFields) -> ModelSpec:
 def mistral3(config: ConfigFields) -> ModelSpec:
     """A vision tower beside either of two text models. One that names no type of its own is Mistral."""
     is_ministral = config.one_of("model_type", "mistral", "ministral3", "mistral3") == "ministral3"
-    return ministral3(config) if is_ministral else mistral(config)
+    spec = ministral3(config) if is_ministral else mistral(config)
+    # `transformers` ties these models by default, but one whose config says nothing may store its own head.
+    return replace(spec, ties_absent_head=config.get("tie_word_embeddings") is None)
 
 
 def mixtral(config: ConfigFields) -> ModelSpec:

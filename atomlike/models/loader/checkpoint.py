@@ -78,6 +78,8 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint:
     tensors = None
     if not config.load_dummy:
         tensors = without_aliases(list_tensors(hub.locate(config.model, folder.name, weights=True)), spec)
+        if spec.ties_absent_head and not _stores_head(tensors):
+            spec = replace(spec, tie_word_embeddings=True)
     generation = folder / "generation_config.json"
     eos = _eos_ids(config_json) + (_eos_ids(hub.read_json(generation)) if generation.exists() else [])
     if not eos and "eos_token_id" not in config_json:
@@ -131,7 +133,7 @@ def make_drafter(
         spec = replace(
             spec,
             has_embedding="model.embed_tokens.weight" in tensors,
-            has_head=is_reduced or any(name.startswith("lm_head.") for name in tensors),
+            has_head=is_reduced or _stores_head(tensors),
         )
         if any(name.startswith("midlayer.") for name in tensors):
             spec = replace(spec, names=replace(spec.names, layer="midlayer"))
@@ -158,9 +160,13 @@ def _quantization(spec: ModelSpec, config: EngineConfig) -> str | None:
     return config.quantization
 
 
+def _stores_head(tensors: Mapping[str, TensorEntry]) -> bool:
+    return any(name.startswith("lm_head.") for name in tensors)
+
+
 def _has_lm_head(spec: ModelSpec, tensors: Mapping[str, TensorEntry] | None, folder: Path) -> bool:
     """Only a checkpoint that is meant for embeddings may lack one. Any other then fails to load."""
-    if tensors is None or spec.tie_word_embeddings or any(name.startswith("lm_head.") for name in tensors):
+    if tensors is None or spec.tie_word_embeddings or _stores_head(tensors):
         return True
     return not (is_base_model(spec.architecture) or (folder / MODULES).exists())
 
