@@ -36,7 +36,7 @@ def load_bundle(
         read_spec(read_config(config))
         source = hub.locate_tokenizer(*config.tokenizer_source)
         tokenizer = load_tokenizer(source, trust_remote_code=config.trust_remote_code)
-        template = load_template(source, tokenizer, config.chat_template)
+        template = load_template(source, tokenizer, config.chat_template, tool_call_parser)
     if template and config.default_chat_template_kwargs:
         _check_variables(template, config)
     # "auto" recognizes a format by its markers in the template and among the added tokens.

@@ -43,7 +43,13 @@ logger = logging.getLogger(__name__)
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, source: str, tools_source: str | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        source: str,
+        tools_source: str | None = None,
+        tool_call_parser: str = "auto",
+    ) -> None:
         """`tools_source` is a second template that some checkpoints have for requests with tools."""
         self.source = source + (tools_source or "")
         self._tokenizer = tokenizer
@@ -53,7 +59,7 @@ class ChatTemplate:
         self._with_tools = _compile(tools_source) if tools_source else self._plain
         # A template may treat a conversation differently if there are tools.
         self._capabilities = [TemplateCapabilities(self._probe, with_tools=flag) for flag in (False, True)]
-        self._tools_prompt = self._find_tools_prompt()
+        self._tools_prompt = self._find_tools_prompt(tool_call_parser)
         self.shows_tools = self._mentions("tools") or bool(self._tools_prompt)
         markers = [
             text
@@ -109,9 +115,9 @@ class ChatTemplate:
             ids += self._tokenizer.encode_tail(piece)
         return ids
 
-    def _find_tools_prompt(self) -> str:
+    def _find_tools_prompt(self, tool_call_parser: str) -> str:
         """The text that tells the model of the tools, if its format has one and the template does not."""
-        prompt = TOOL_FORMATS[choose_tool_format("auto", self.source) or "hermes"].tools_prompt
+        prompt = TOOL_FORMATS[choose_tool_format(tool_call_parser, self.source) or "hermes"].tools_prompt
         return prompt if prompt and not self._capabilities[True].tools_are_shown else ""
 
     def _forms(
@@ -288,27 +294,31 @@ def _compile(source: str) -> Callable[..., str]:
         raise ConfigError(f"the chat template is not valid Jinja: line {error.lineno}: {error}") from None
 
 
-def load_template(folder: Path, tokenizer: Tokenizer, override: str | None = None) -> ChatTemplate | None:
+def load_template(
+    folder: Path, tokenizer: Tokenizer, override: str | None = None, tool_call_parser: str = "auto"
+) -> ChatTemplate | None:
     """`override` is a template, or a file that holds one. None if the checkpoint has no template."""
+    source, tools_source = _find_sources(folder, tokenizer, override)
+    return None if source is None else ChatTemplate(tokenizer, source, tools_source, tool_call_parser)
+
+
+def _find_sources(folder: Path, tokenizer: Tokenizer, override: str | None) -> tuple[str | None, str | None]:
+    """The template, which is "" if the tokenizer renders chats itself, and any second one for tools."""
     if override is not None:
         is_text = "{{" in override or "{%" in override
-        return ChatTemplate(tokenizer, override if is_text else _read(Path(override).expanduser()))
+        return override if is_text else _read(Path(override).expanduser()), None
     if (folder / "chat_template.jinja").is_file():
         for_tools = folder / "additional_chat_templates" / "tool_use.jinja"
-        source = _read(folder / "chat_template.jinja")
-        return ChatTemplate(tokenizer, source, _read(for_tools) if for_tools.is_file() else None)
+        return _read(folder / "chat_template.jinja"), _read(for_tools) if for_tools.is_file() else None
     found = tokenizer_settings(folder).get("chat_template")
     if not found and (folder / "chat_template.json").is_file():
         found = hub.read_json(folder / "chat_template.json").get("chat_template")
     if isinstance(found, list) and found:
         by_name = {entry.get("name"): entry.get("template", "") for entry in found}
-        return ChatTemplate(
-            tokenizer, by_name.get("default") or found[0]["template"], by_name.get("tool_use")
-        )
+        return by_name.get("default") or found[0]["template"], by_name.get("tool_use")
     if found or tokenizer.own_chat_renderer:
-        return ChatTemplate(tokenizer, found or "")
-    supplied = template_for_encoder(folder, tokenizer.added)
-    return ChatTemplate(tokenizer, supplied) if supplied else None
+        return found or "", None
+    return template_for_encoder(folder, tokenizer.added), None
 
 
 def _read(path: Path) -> str:

@@ -56,6 +56,7 @@ _DSML_SECTIONS = {f"<{DSML}{name}>": f"</{DSML}{name}>" for name in ("function_c
 _MINIMAX_SECTION = {"<minimax:tool_call>": "</minimax:tool_call>"}
 _TOOL_CALL_TAGS = {"<tool_call>": "</tool_call>"}
 _NESTED_SECTION = {f"{NAMESPACE}<tool_call>": f"{NAMESPACE}</tool_call>"}
+_PYTHONIC_TURN_MARKERS = ("<|header_start|>", "<start_of_turn>", "<|end|>")  # Llama 4's, Gemma's and Phi-3's
 _JSON_CALLS_PROMPT = (
     "\n\nYou can call the functions that are listed below. To do so, answer with nothing but one line of "
     'JSON for each call: {"name": the name of the function, "arguments": an object with its arguments}. '
@@ -104,7 +105,7 @@ TOOL_FORMATS = {
     "mistral": ToolFormat("[TOOL_CALLS]", ("[TOOL_CALLS]",), mistral_calls, ("[ARGS]", "[CALL_ID]")),
     "llama3_json": ToolFormat("<|start_header_id|>", ("<|python_tag|>",), bare=bare_json_calls),
     "pythonic": ToolFormat(
-        ("<|header_start|>", "<start_of_turn>", "<|end|>"),  # These are Llama 4's, Gemma's and Phi-3's.
+        _PYTHONIC_TURN_MARKERS,
         # Llama 4 puts its calls between the first two, and its template puts them after the second.
         ("<|python_start|>", "<|python_end|>", "<|python_tag|>"),
         pythonic.opened_calls,
@@ -188,6 +189,8 @@ def choose_tool_format(given: str, template: str = "", added_tokens: str = "") -
     signatures = {name: tool_format.signature for name, tool_format in TOOL_FORMATS.items()}
     if given == "qwen" and _has(template, signatures["qwen3_coder"]):
         return "qwen3_coder"  # ATOM means this format by that name, and SGLang means Hermes.
+    for marker in _PYTHONIC_TURN_MARKERS:  # A fine-tune keeps these tokens when it takes another template.
+        added_tokens = added_tokens.replace(marker, "")
     return _choose(
         "--tool-call-parser", given, signatures, _TOOL_ALIASES, (template, added_tokens, "<tool_call>")
     )

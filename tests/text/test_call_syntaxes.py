@@ -180,6 +180,10 @@ def test_a_template_tells_its_formats(template, formats):
     assert (choose_tool_format("auto", template), choose_reasoning_format("auto", template)) == formats
 
 
+def test_a_fine_tune_with_another_template_does_not_get_its_base_models_format():
+    assert choose_tool_format("auto", "<|im_start|>", "<|end|> <start_of_turn> <|im_start|>") == "hermes"
+
+
 def test_other_servers_names_for_the_parsers_are_known():
     tools = ["llama4_pythonic", "llama4_json", "minimax", "minimax-m3", "minimax-m2", "gpt-oss"]
     expected = ["pythonic", "pythonic", "minimax_m3", "minimax_m3", "minimax_m2", "gpt_oss"]

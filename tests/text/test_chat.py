@@ -178,6 +178,15 @@ def test_a_template_cannot_run_for_ever(tokenizer, source):
         rendered(tokenizer, source, [user("")], cpu_seconds=0.01)
 
 
+@pytest.mark.parametrize(
+    ("parser", "is_told"), [("auto", True), ("pythonic", True), ("hermes", False), ("none", False)]
+)
+def test_a_model_is_asked_only_for_calls_that_its_parser_reads(tmp_path, tokenizer, parser, is_told):
+    source = "{% for m in messages %}<start_of_turn>{{ m.content }}{% endfor %}"
+    template = load_template(tmp_path, tokenizer, source, parser)
+    assert ("<é>" in template.render([user("?")], tools=TOOLS)) == template.shows_tools == is_told
+
+
 def test_templates_are_found_wherever_checkpoints_keep_them(tmp_path):
     def render(override=None, **options):
         return load_template(tmp_path, tokenizer, override).render([user("")], **options)
