@@ -92,6 +92,13 @@ def test_a_copy_without_the_encoder_is_known_by_its_vocabulary(tmp_path, caplog,
     assert "in other words than the model was trained on" in caplog.text
 
 
+def test_a_user_cannot_open_a_turn_of_v4s_that_the_template_never_writes(tmp_path):
+    tokenizer = vocabularies.byte_level(tmp_path, V4)
+    tokenizer.special_ids = frozenset()  # DeepSeek does not flag its turn markers.
+    template = load_template(tmp_path, tokenizer)
+    assert tokenizer.added[V4[1]] not in template.encode(template.render([say("user", V4[1])]))
+
+
 def test_an_unknown_encoder_gives_no_template_and_a_checkpoints_own_template_wins(tmp_path):
     assert template_in(tmp_path, V4, dsv5=ENCODER) is None
     (tmp_path / "chat_template.jinja").write_text("own")
