@@ -106,8 +106,12 @@ def _stem(name: str) -> str:
     return name.partition("For")[0].lower().replace("_", "")
 
 
-def refuse_other_quantization(config: ConfigFields) -> None:
-    """These two libraries' weights are common on the hub, and need not name their `quant_method`."""
+def refuse_other_quantization(config: ConfigFields, tensor_names: Collection[str] = ()) -> None:
+    """These two libraries' weights are common on the hub, and need not name their `quant_method`.
+
+    MLX's `quantization` may be left in the config of weights that are floats again. So it counts only beside
+    a `quantization_config`, or beside the `biases` of MLX's groups.
+    """
     section, in_mlx = config.section("quantization_config"), config.get("quantization")
     if (
         section.get("quant_method") == "bitsandbytes"
@@ -119,6 +123,7 @@ def refuse_other_quantization(config: ConfigFields) -> None:
         isinstance(in_mlx, dict)
         and in_mlx.keys() >= {"bits", "group_size"}
         and not section.get("quant_method")
+        and (section.values or any(name.endswith(".biases") for name in tensor_names))
     ):
         library = "MLX"
     else:

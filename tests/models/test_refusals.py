@@ -11,7 +11,10 @@ from atomlike.cli import main
 from atomlike.errors import ConfigError
 from atomlike.models.registry import read_spec
 from atomlike.text.tokenizer import load_tokenizer
+from tests.models.harness import edited, load
 from tests.support.checkpoints import tiny
+
+MLX = {"bits": 4, "group_size": 64}
 
 
 def refusal(config):
@@ -57,7 +60,7 @@ def test_an_architecture_is_told_what_it_needs(model_type, architecture, lacks):
         ({"architectures": ["Qwen9MoeForCausalLM"]}, "is not supported. docs/models.md says how to add"),
         ({"quantization_config": {"load_in_4bit": True}, "_name_or_path": "a/b"}, "bitsandbytes"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}, "_name_or_path": "a/b"}, "Serve a/b,"),
-        ({"quantization": {"bits": 4, "group_size": 64}}, "quantized by MLX"),
+        ({"quantization": MLX, "quantization_config": MLX}, "quantized by MLX"),
     ],
 )
 def test_a_config_is_judged_by_its_keys_and_its_spelling(changes, words):
@@ -144,3 +147,12 @@ def test_a_plan_needs_only_the_config(tmp_path, capsys):
     files = {"config.json": (tiny("llama") / "config.json").read_bytes(), "pytorch_model.bin": b""}
     assert main(["plan", str(recipe_for(folder_with(tmp_path / "model", files)))]) == 0
     assert "The recipe fits" in capsys.readouterr().out
+
+
+def test_mlxs_key_alone_is_refused_only_with_mlxs_tensors(tmp_path):
+    def add_biases(tensors):
+        tensors["model.embed_tokens.biases"] = tensors["model.norm.weight"].clone()
+
+    assert load(edited(tiny("llama"), tmp_path / "floats", quantization=MLX)).spec.quantization is None
+    with pytest.raises(ConfigError, match="quantized by MLX"):
+        load(edited(tiny("llama"), tmp_path / "packed", add_biases, quantization=MLX))

@@ -10,6 +10,7 @@ from atomlike import hub
 from atomlike.compat.online_quant import OnlineQuantConfig, read_online_quant
 from atomlike.config import EngineConfig
 from atomlike.errors import ConfigError
+from atomlike.models.config_fields import ConfigFields
 from atomlike.models.drafter_spec import DrafterSpec, blaming_drafter, read_drafter
 from atomlike.models.loader.fingerprint import compute_fingerprint
 from atomlike.models.loader.kv_scales import KVScales, read_kv_scales
@@ -19,6 +20,7 @@ from atomlike.models.loader.tensor_aliases import without_aliases
 from atomlike.models.registry import is_base_model, read_spec, text_config
 from atomlike.models.shard import check_layout
 from atomlike.models.spec import ModelSpec
+from atomlike.models.unsupported import refuse_other_quantization
 from atomlike.protocol.pooling import PoolingParams
 
 
@@ -78,6 +80,7 @@ def open_checkpoint(config: EngineConfig) -> Checkpoint:
     tensors = None
     if not config.load_dummy:
         tensors = without_aliases(list_tensors(hub.locate(config.model, folder.name, weights=True)), spec)
+        refuse_other_quantization(ConfigFields(config_json), tensors)
         if spec.ties_absent_head and not _stores_head(tensors):
             spec = replace(spec, tie_word_embeddings=True)
     generation = folder / "generation_config.json"
