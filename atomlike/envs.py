@@ -202,6 +202,14 @@ def offer(name: str, value: str) -> None:
     os.environ.setdefault(name, value)
 
 
+def impose(name: str, value: str) -> None:
+    """Like `offer`, but it replaces the user's value, because any other would give wrong results."""
+    if (before := os.environ.get(name)) != value:
+        if before is not None:
+            logger.info("%s is changed from %s to %s, which this model needs", name, before, value)
+        os.environ[name] = value
+
+
 def for_child(changes: Mapping[str, str | None] | None = None) -> dict[str, str]:
     """This process's environment with `changes` applied; None removes a variable."""
     merged = {**os.environ, **(changes or {})}

@@ -106,6 +106,10 @@ def probes(call: Call, max_num_tokens: int) -> Iterator[Call]:
             # An entry's logit is now its key's last feature, plus noise with a deviation of about 0.25.
             probe.q.mul_(0.25 / (probe.scale * math.sqrt(probe.q.shape[2])))
             probe.q[..., -1] = 1 / probe.scale
+        if isinstance(probe, calls.Activate | calls.FusedMoE) and probe.activation.kind == "clamped_silu":
+            # Inputs of unit size would stay below the limit, so a kernel that ignores it would pass.
+            for x in (probe.gate, probe.up) if isinstance(probe, calls.Activate) else (probe.x,):
+                x.mul_(max(probe.activation.b, 1))
         yield probe
 
 

@@ -118,7 +118,7 @@ def experts(call: calls.FusedMoE) -> None:
     gate_up, down, activation, kernels = call.gate_up, call.down, call.activation, kernels_for(call.gate_up)
     assert kernels is not None
     for name, value in kernels.switches.items():
-        envs.offer(name, value)
+        envs.impose(name, value)
     num_local, hidden, size = len(down.data), down.data.shape[1], gate_up.data.shape[1] // 2
     ids, weights, options = call.ids.contiguous(), call.weights.contiguous(), dict[str, Any]()
     if num_local < call.num_experts:

@@ -382,7 +382,9 @@ def fused_moe(
             return gate * (1.702 * gate).sigmoid() * (up + 1)
         if activation is ActivationType.Situv2:
             return beta * (gate / beta).tanh() * gate.sigmoid() * linear_beta * (up / linear_beta).tanh()
-        return _silu_mul(gate, up, swiglu_limit)
+        by_flydsl = os.environ.get("AITER_FLYDSL_FORCE", "1") == "1"  # the other kernels ignore the limit
+        by_flydsl &= _mxfp4_inputs(activation, gate_mode, len(gate)) is not None
+        return _silu_mul(gate, up, swiglu_limit if by_flydsl else None)
 
     first = _expert_matrices(w1, w1_scale, quant_type, gate_mode == "interleave")
     second, total = _expert_matrices(w2, w2_scale, quant_type, False), torch.zeros(hidden_states.shape)

@@ -2,11 +2,13 @@
 
 import os
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from atomlike.ops import aiter, calls
 from atomlike.ops.aiter.flash import GroupedPrefill
@@ -119,6 +121,35 @@ def test_a_limit_on_silu_is_declined_without_the_kernels_that_apply_it():
     with stand_in.installed():
         sys.modules["aiter.ops.flydsl.utils"].is_flydsl_available = lambda: False
         assert not aiter.load().accepts(TAKEN["experts-clamped_silu"](Maker(dtype=torch.bfloat16)))
+
+
+def _limited_experts_with(name, value):
+    with mock.patch.dict(os.environ, {name: value}):
+        compare_with_stand_in("experts-clamped_silu")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("AITER_FLYDSL_FORCE", "0"), ("AITER_BF16_FP8_MOE_BOUND", "256")]
+)
+def test_the_environment_cannot_turn_off_a_limit_on_silu(name, value):
+    interpreted(_limited_experts_with, name, value)
+
+
+def _guard_high_limits(ignored):
+    """Returns the ops that AITER loses, if a limit lies far above what inputs of unit size give."""
+    limit = calls.Activation("clamped_silu", b=10.0)
+    names = "activate-clamped", "experts-clamped_silu"
+    unlimited = mock.patch.object(stand_in, "_silu_mul", lambda gate, up, limit: F.silu(gate) * up)
+    with stand_in.installed(), unlimited if ignored else nullcontext():
+        ops = Ops(torch.device("cpu"), torch.bfloat16, choose(aiter.load(), REFERENCE))
+        limited = [replace(TAKEN[name](Maker(dtype=torch.bfloat16)), activation=limit) for name in names]
+        results = guard(ops, limited, max_num_tokens=8)
+    return [result.op for result in results if "off by" in result.dropped.get("aiter", "")]
+
+
+def test_the_guard_finds_kernels_that_ignore_a_limit_on_silu():
+    assert interpreted(_guard_high_limits, ignored=True) == ["activate", "experts"]
+    assert interpreted(_guard_high_limits, ignored=False) == []
 
 
 def guard_each():
