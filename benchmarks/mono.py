@@ -33,8 +33,12 @@ BLOCK = 16
 
 def plans(runner: ModelRunner, rows: int, context: int, steps: int) -> Iterator[Plan]:
     """Each sequence's prompt, then `steps` decode steps. Tokens are random, so that experts vary."""
-    info, random, blocks = runner.info, np.random.default_rng(0), -(-(context + steps) // BLOCK)
-    ids = disjoint_blocks(info.groups, rows * blocks, 3 * rows)
+    info, random = runner.info, np.random.default_rng(0)
+    blocks = [  # of each group, for one sequence
+        3 if group.kind.name == "recurrent" else -(-(context + steps) // group.block_tokens)
+        for group in info.groups
+    ]
+    ids = disjoint_blocks(info.groups, [rows * count for count in blocks])
     tables = {index: ids[index] for index, group in enumerate(info.groups) if group.kind.name != "recurrent"}
     states = next((each for index, each in enumerate(ids) if index not in tables), range(3 * rows))
 
@@ -48,7 +52,7 @@ def plans(runner: ModelRunner, rows: int, context: int, steps: int) -> Iterator[
             token_ids=random.integers(info.vocab_size, size=count * len(seqs), dtype=np.int32).tobytes(),
             sampling_metadata=[SamplingMetadata(req_pool_idx=seq, prompt_len=context) for seq in first],
             block_table_updates=[
-                BlockTableUpdate(group, seq, 0, list(table[seq * blocks : (seq + 1) * blocks]))
+                BlockTableUpdate(group, seq, 0, list(table[seq * blocks[group] :][: blocks[group]]))
                 for group, table in tables.items()
                 for seq in first
             ],

@@ -124,7 +124,7 @@ def test_dspark_config_reaches_the_command_line_as_json(tmp_path, value):
 
 def test_up_gives_both_roles_one_commit_of_a_drafter_whose_branch_moves(monkeypatch):
     commits = (str(number) * 40 for number in range(9))
-    monkeypatch.setattr(hub, "resolve", lambda name, revision: revision or next(commits))
+    monkeypatch.setattr(hub, "resolve", lambda name, revision, *_: revision or next(commits))
     recipe = launch._at_one_commit(load_recipe(AGENTIC))
     assert {recipe.engine_config(name).draft_revision for name in recipe.roles} == {"1" * 40}
 
