@@ -11,6 +11,7 @@ from tests.deploy.recipes import AGENTIC, ALL, MONO, R1, SINGLE, edited
 from tests.support.tiers import EXHAUSTIVE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ALL, ids=lambda path: path.stem)
 def test_every_shipped_recipe_fits(path, capsys):
     assert main(["plan", str(path)]) == 0
@@ -64,6 +65,7 @@ def test_the_ceiling_counts_only_what_sparse_layers_read(recipe, fixed, per_toke
     assert fit.decode_ceiling(1, 2**17) == pytest.approx(fit.bandwidth / read)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "old", "new", "cause"),
     [

@@ -109,6 +109,7 @@ def _limits(parallel):
     return starting
 
 
+@pytest.mark.slow
 def test_collectives_have_a_time_limit_only_after_start_up(tmp_path):
     assert min(on_ranks(_limits, tmp_path, tensor_parallel_size=2)) > timedelta(days=365)
 

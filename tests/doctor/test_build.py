@@ -69,11 +69,11 @@ def _published_shapes(model, arch):
 @pytest.mark.parametrize(
     ("model", "arch"),
     [
-        ("llama-3-8b", "gfx950"),
+        pytest.param("llama-3-8b", "gfx950", marks=EXHAUSTIVE),
         pytest.param("llama-3-8b", "gfx942", marks=EXHAUSTIVE),
         pytest.param("qwen3-30b-a3b", "gfx950", marks=pytest.mark.compiled),
         ("qwen3-30b-a3b", "gfx942"),
-        ("qwen3-30b-a3b", "gfx1201"),
+        pytest.param("qwen3-30b-a3b", "gfx1201", marks=EXHAUSTIVE),
     ],
 )
 def test_published_shapes_compile_without_spills_and_with_matrix_instructions(model, arch):
@@ -201,6 +201,7 @@ def test_the_command_needs_only_a_config(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_command_compiles_fp8_for_two_amd_targets(tmp_path):
     write_small_config(tmp_path)
     flags = "--model", tmp_path, "--kv-cache-dtype", "fp8", "--out", tmp_path

@@ -27,6 +27,7 @@ def assert_near_transformers(model, prompt, tokens, logprobs):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_real_weights_answer_a_chat_request_on_mono():
     # A high temperature draws unlikely tokens, whose logprobs show an error more than those near zero do.
     request = {

@@ -103,6 +103,7 @@ def gone(process):
         return True
 
 
+@pytest.mark.slow
 def test_each_rank_is_traced_and_a_dead_one_ends_everything(tmp_path):
     with Service("serve", tiny("llama"), "-pp", 2, "--torch-profiler-dir", tmp_path) as server:
         server.json("/start_profile", {})
@@ -125,6 +126,7 @@ def test_each_rank_is_traced_and_a_dead_one_ends_everything(tmp_path):
         wait_until(lambda: all(map(gone, family)), "every child to end")
 
 
+@pytest.mark.slow
 def test_a_signal_to_every_launched_process_lets_running_work_finish(tmp_path):
     temporary = tmp_path / ("too-long-for-a-socket" * 5)
     temporary.mkdir()

@@ -8,6 +8,7 @@ from tests.release.subject import Subject
 
 RECORDS = sorted(path for path in SNAPSHOTS.glob("*/*.txt") if path.stem != "amended")
 assert RECORDS, f"{SNAPSHOTS} holds no release"
+_SLOW = ("cells", "metrics", "recipes")
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +17,11 @@ def subject(tmp_path_factory):
         yield subject
 
 
-@pytest.mark.parametrize("record", RECORDS, ids=lambda path: f"{path.parent.name}-{path.stem}")
+@pytest.mark.parametrize(
+    "record",
+    [pytest.param(path, marks=[pytest.mark.slow] * (path.stem in _SLOW)) for path in RECORDS],
+    ids=lambda path: f"{path.parent.name}-{path.stem}",
+)
 def test_what_was_released_still_holds(subject, record):
     released = facts.read(record)
     assert released

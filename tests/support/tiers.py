@@ -9,7 +9,7 @@ EXHAUSTIVE = (pytest.mark.slow, pytest.mark.exhaustive)
 # Each kind of layer that these families have is in one of the others too.
 _REPEATING = (
     "mistral", "qwen2", "qwen3", "granitemoe", "mixtral", "qwen3_moe", "qwen3_5", "qwen3_5_moe",
-    "kimi_linear", "deepseek_v32",
+    "kimi_linear", "glm4_moe", "deepseek_v3", "deepseek_v32",
 )  # fmt: skip
 # These add only options of GQA and small ops. CI compiles those as op cases, and interprets the whole models.
 _GQA_OPTIONS = ("gemma3_text", "llama4_text", "mimo_v2_flash", "minimax_m2")
@@ -27,7 +27,8 @@ def tiered(values, in_ci, compiled=()):
 
 # Parameters for the tests of every family: those within one process, and those that start servers.
 ZOO = tiered(FAMILIES, {*FAMILIES} - {*_LLAMA_VARIANTS})
-SERVED_ZOO = tiered(FAMILIES, {*FAMILIES} - {*_LLAMA_VARIANTS, *_GQA_OPTIONS} | {"llama4_text"})
+# Of these three, one has only windows, one has chunks, and one has dense MLA alone.
+SERVED_ZOO = tiered(FAMILIES, {*DISTINCT_FAMILIES, "mistral", "llama4_text", "deepseek_v3"})
 
 # The other cases of these ops reach no kernel that these do not.
 _SPARSE_OPS = ("select_entries", "join_selections", "attend_selected")
@@ -40,7 +41,7 @@ _REPEATING_CASES = {
 }  # fmt: skip
 
 
-def tiered_cases(names):
+def tiered_cases(names, compiled=()):
     """Parameters for a test of these op cases on a GPU back end."""
     in_ci = (name for name in names if not name.startswith(_SPARSE_OPS) or name in _SPARSE_IN_CI)
-    return tiered(names, {*in_ci} - _REPEATING_CASES)
+    return tiered(names, {*in_ci} - _REPEATING_CASES, compiled)

@@ -85,6 +85,7 @@ def test_tensors_may_come_in_buckets_that_cut_through_fused_weights(tmp_path, fa
     assert str(tiny(family) / "model.safetensors") not in state.files
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family",
     [

@@ -44,7 +44,7 @@ def _one_kernel(model, arch, rows):
     ("model", "arch", "rows"),
     [
         ("llama-3-8b", "gfx950", 1),
-        ("llama-3-8b", "gfx942", 64),
+        pytest.param("llama-3-8b", "gfx942", 64, marks=EXHAUSTIVE),
         pytest.param("llama-3-8b", "gfx1201", 1, marks=EXHAUSTIVE),
         pytest.param("qwen3-30b-a3b", "gfx950", 64, marks=pytest.mark.compiled),
         ("qwen3-30b-a3b", "gfx942", 1),
@@ -111,7 +111,8 @@ def _kimi_k3_replaying(rows):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rows", tiered((8, 64), (64,)))
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("rows", [8, 64])
 def test_kimi_k3_replays_without_spills(rows):
     in_process_for("gfx950", _kimi_k3_replaying, rows)
 

@@ -51,7 +51,7 @@ def test_every_family(device, family):
     run_on(device, _step, family)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", tiered(["llama", "qwen3_5_moe"], ["llama"]))
 @pytest.mark.parametrize("device", [GFX942_ONCE])
 def test_on_mi300x(device, family):
     run_on(device, _step, family)
@@ -96,7 +96,7 @@ def test_quantized_weights_and_caches(device, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", tiered(QUANTIZED, QUANTIZED, compiled=REPRESENTATIVE))
+@pytest.mark.parametrize("name", tiered(QUANTIZED, REPRESENTATIVE, compiled=REPRESENTATIVE))
 def test_quantized_weights_and_caches_as_gfx950(name):
     run_on("gfx950", _op, name)
 

@@ -71,6 +71,7 @@ _SOME = (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", tiered_cases([name for name in RESIDENT if not name.startswith(_HEAVY) or name in _SOME])
 )

@@ -9,7 +9,7 @@ from atomlike.ops.triton.cards import CARDS
 from atomlike.ops.triton.emulation import emulated_gpu
 from atomlike.ops.triton.launch import Launch
 from tests.support import op_cases
-from tests.support.devices import GFX950, cache_fp8, run_on
+from tests.support.devices import GFX950_ONCE, cache_fp8, run_on
 from tests.support.targets import emulated
 from tests.support.tiers import tiered, tiered_cases
 
@@ -21,8 +21,8 @@ def check(device, name, dtype):
     assert (gpu.counts.instructions == before) == (name == "linear-many_own")  # that one is torch's GEMM
 
 
-@pytest.mark.parametrize("name", tiered_cases(op_cases.CASES))
-@pytest.mark.parametrize("device", [GFX950])
+@pytest.mark.parametrize("name", tiered_cases(op_cases.CASES, compiled=op_cases.REPRESENTATIVE))
+@pytest.mark.parametrize("device", [GFX950_ONCE])
 def test_in_bfloat16(device, name):
     run_on(device, check, name, torch.bfloat16)
 

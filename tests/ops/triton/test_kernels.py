@@ -15,7 +15,7 @@ from tests.support import op_cases
 from tests.support.devices import CUDA, GFX950, NEEDS_GPU, cache_fp8, run_on
 from tests.support.interpreter import interpreted
 from tests.support.op_cases import PAD, Maker
-from tests.support.tiers import EXHAUSTIVE, tiered_cases
+from tests.support.tiers import EXHAUSTIVE, tiered, tiered_cases
 
 # Enough compute units to be worth splitting for, so that both forms of a kernel are met.
 SPLITTING = replace(INTERPRETER, units=16, kv_span=128, logits=4096)
@@ -42,7 +42,7 @@ def test_interpreted(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", tiered_cases(op_cases.CASES))
+@pytest.mark.parametrize("name", tiered(op_cases.CASES, op_cases.REPRESENTATIVE))
 def test_interpreted_in_float16_with_the_tiles_of_mi355x(name):
     interpreted(check, "cpu", name, torch.float16, CARDS["gfx950"])
 
@@ -78,6 +78,7 @@ def agree(device, name, keywords, change=None):
             torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "keywords"),
     [
