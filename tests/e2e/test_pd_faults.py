@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from atomlike.frontend.output_collector import TOKENS_PER_READ
 from tests.support import pd
 from tests.support.checkpoints import tiny
 from tests.support.cutter import cutter
@@ -56,13 +57,20 @@ def opened(service, path, body):
 
 def assert_cache_reads_survive_a_move(front, cut):
     """The second leg of a moved stream finds the prompt that the first computed, which is no cache read."""
-    body = {"messages": pd.CHAT, "max_tokens": 30, "ignore_eos": True, "cache_salt": "usage"}
+    # A busy server merges tokens. A reply that fitted one write would be cut before the client had any of it,
+    # and the router would start it again instead of moving it.
+    length = TOKENS_PER_READ + 1
+    body = {"messages": pd.CHAT, "max_tokens": length, "ignore_eos": True, "cache_salt": "usage"}
 
     def cache_reads(events_before_cut):
         cut.events = events_before_cut
-        start, *_, delta, _ = front.stream("/v1/messages", body)
+        cut.may_close.clear()
+        with opened(front, "/v1/messages", body) as events:
+            start = next(events)
+            cut.may_close.set()
+            *_, delta, _ = events
         assert cut.events is None
-        assert start["message"]["usage"] | {"output_tokens": 30} == delta["usage"]
+        assert start["message"]["usage"] | {"output_tokens": length} == delta["usage"]
         return delta["usage"]["cache_read_input_tokens"]
 
     assert cache_reads(4) == 0

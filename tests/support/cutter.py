@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 from types import SimpleNamespace
 
 from atomlike.kv_transfer.pd.channel import background_loop, run_in_background
@@ -9,8 +10,12 @@ from atomlike.kv_transfer.pd.channel import background_loop, run_in_background
 
 @contextlib.contextmanager
 def cutter(service):
-    """A proxy for a server, which breaks off the next stream after `.events` events and a few more bytes."""
-    state = SimpleNamespace(events=None, cuts=0)
+    """A proxy for a server, which breaks off the next stream after `.events` events and a few more bytes.
+
+    While `.may_close` is clear, it keeps the broken connection open, so that those events get read.
+    """
+    state = SimpleNamespace(events=None, cuts=0, may_close=threading.Event())
+    state.may_close.set()
 
     async def upward(reader, writer):
         with contextlib.closing(writer), contextlib.suppress(OSError):
@@ -28,6 +33,7 @@ def cutter(service):
                     if state.events == 0:
                         state.events, state.cuts = None, state.cuts + 1
                         near_writer.write(b"data: {" + event[:5])
+                        await asyncio.to_thread(state.may_close.wait, 120)
                         asking.cancel()
                         return
                     state.events = state.events and state.events - 1
