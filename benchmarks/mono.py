@@ -34,9 +34,9 @@ BLOCK = 16
 def plans(runner: ModelRunner, rows: int, context: int, steps: int) -> Iterator[Plan]:
     """Each sequence's prompt, then `steps` decode steps. Tokens are random, so that experts vary."""
     info, random = runner.info, np.random.default_rng(0)
-    blocks = [  # of each group, for one sequence
-        3 if group.kind.name == "recurrent" else -(-(context + steps) // group.block_tokens)
-        for group in info.groups
+    # One sequence's blocks in each group. In a recurrent group, it rotates through three states.
+    blocks = [
+        3 if group.kind.name == "recurrent" else group.blocks_for(context + steps) for group in info.groups
     ]
     ids = disjoint_blocks(info.groups, [rows * count for count in blocks])
     tables = {index: ids[index] for index, group in enumerate(info.groups) if group.kind.name != "recurrent"}

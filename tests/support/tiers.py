@@ -27,7 +27,7 @@ def tiered(values, in_ci, compiled=()):
 
 # Parameters for the tests of every family: those within one process, and those that start servers.
 ZOO = tiered(FAMILIES, {*FAMILIES} - {*_LLAMA_VARIANTS})
-# Of these three, one has only windows, one has chunks, and one has dense MLA alone.
+# Servers also cover sliding windows in every layer (Mistral), chunked attention (Llama-4) and plain MLA.
 SERVED_ZOO = tiered(FAMILIES, {*DISTINCT_FAMILIES, "mistral", "llama4_text", "deepseek_v3"})
 
 # The other cases of these ops reach no kernel that these do not.

@@ -32,7 +32,7 @@ class Driver:
         self._new_metadata.append(SamplingMetadata(req_pool_idx=seq, prompt_len=prompt_len, **settings))
         for index, group in enumerate(self.runner.info.groups):
             if group.kind.name != "recurrent":
-                blocks = [next(self._fresh[index]) for _ in range(-(-512 // group.block_tokens))]
+                blocks = [next(self._fresh[index]) for _ in range(group.blocks_for(512))]
                 self._new_tables.append(BlockTableUpdate(index, seq, 0, blocks[::-1]))
         return seq
 

@@ -37,7 +37,7 @@ def run_steps(runner, depth, steps=STEPS, before=lambda index: None):
     for memory in runner.pools.memory:
         memory.fill_(0xFF)  # NaN, as what another cache group has left in a block may be
     groups = runner.info.groups
-    most = [min(_BLOCKS, -(-runner.info.max_model_len // group.block_tokens)) for group in groups]
+    most = [min(_BLOCKS, group.blocks_for(runner.info.max_model_len)) for group in groups]
     each = [_STATES if group.kind.name == "recurrent" else n for group, n in zip(groups, most, strict=True)]
     blocks = disjoint_blocks(groups, [count * len(PROMPTS) for count in each])
     states = blocks[-1] if groups[-1].kind.name == "recurrent" else range(_STATES * len(PROMPTS))
