@@ -15,10 +15,15 @@ from atomlike.compat.translate import read_object, translate
 from atomlike.errors import ConfigError, hint
 
 _Count = Annotated[int, Meta(ge=1, lt=2**31)]
+_GiB = Annotated[float, Meta(ge=0, le=2**30)]
+TierName = Literal["host", "disk", "lmcache", "mooncake"]
+TIER_NAMES: tuple[TierName, ...] = ("host", "disk", "lmcache", "mooncake")  # fastest first
 JSON_SETTINGS = (
     "hf_overrides",
     "online_quant_config",
     "kv_transfer_config",
+    "kv_offload_config",
+    "kv_events_config",
     "default_chat_template_kwargs",
     "override_generation_config",
     "dspark_config",
@@ -51,6 +56,40 @@ class KVTransferConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     ib_device: str | dict[_GpuKey, _NicNames] = ""  # the NICs that are allowed, or each GPU's own
     handshake_port: Annotated[int, Meta(ge=0, le=65535)] = 0  # 0: a free port
     checksum: bool = False
+
+
+class KVOffloadConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The tiers that keep KV blocks. A size is for the whole server, and its ranks get equal shares."""
+
+    host_gib: _GiB = 0
+    disk_path: Annotated[str, Meta(min_length=1)] | None = None
+    disk_gib: _GiB = 64
+    mooncake_master: str | None = None  # host:port
+    mooncake_gib: _GiB = 4  # the memory that this server lends to the store
+    lmcache: dict[str, Any] | None = None  # LMCache's own settings, over its LMCACHE_* variables
+    # The fewest tokens that are worth loading. None: compare the measured times of loading and computing.
+    min_load_tokens: Annotated[int, Meta(ge=0)] | None = None
+    save: bool = True
+    load: bool = True
+
+    @property
+    def tiers(self) -> list[TierName]:
+        """Those that are in use, fastest first."""
+        in_use = self.host_gib, self.disk_path, self.lmcache is not None, self.mooncake_master
+        return [name for name, used in zip(TIER_NAMES, in_use, strict=True) if used]
+
+
+class KVEventsConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """vLLM's keys and defaults."""
+
+    enable_kv_cache_events: bool = False
+    publisher: Literal["zmq", "null"] | None = None
+    endpoint: str = "tcp://*:5557"
+    replay_endpoint: str | None = None
+    buffer_steps: _Count = 10_000
+    hwm: _Count = 100_000
+    max_queue_size: _Count = 100_000
+    topic: str = ""
 
 
 class DSparkConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -121,6 +160,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     decode_context_parallel_size: Annotated[_Count, _help("TP ranks that split an MLA cache", "-dcp")] = 1
     enable_expert_parallel: Annotated[bool, _help("give each TP rank whole experts")] = False
     kv_transfer_config: Annotated[KVTransferConfig | None, _help("JSON: this server's P/D role")] = None
+    kv_offload_config: Annotated[KVOffloadConfig | None, _help("JSON: tiers that keep evicted KV")] = None
+    kv_events_config: Annotated[KVEventsConfig | None, _help("JSON: where to publish KV events")] = None
     method: Annotated[
         Literal["ngram", "draft", "mtp", "eagle3", "dspark"] | None, _help("speculative decoding method")
     ] = None

@@ -14,7 +14,6 @@ FORMATS = Absent(
     "other number formats", "docs/quantization.md lists the formats of weights. The KV cache can be `fp8`."
 )
 KV_OFFLOAD = Absent("KV offload")
-KV_EVENTS = Absent("KV events", "`atomlike route --policy prefix_affinity` needs none.")
 TRANSPORTS = Absent("MoRI-IO, NIXL and other KV transports", "Use the connector `mooncake`.")
 WEIGHT_OFFLOAD = Absent("weight offload")
 LOADERS = Absent("checkpoint formats other than Hugging Face safetensors")

@@ -368,7 +368,6 @@ _REFUSED = [
         hicache-size= hicache-write-policy= hicache-storage-backend= kv-transfer-config.connectors=""",
         absent.KV_OFFLOAD,
     ),
-    Rule("kv-events-config=", absent.KV_EVENTS),
     Rule("cpu-offload-gb=", absent.WEIGHT_OFFLOAD, {"0 0.0": _USUAL}),
     Rule("config-format=", absent.LOADERS, {"auto hf": _USUAL}),
     Rule("hf-config-path:", absent.LOADERS),

@@ -7,6 +7,7 @@ from itertools import accumulate
 
 from atomlike.config import EngineConfig
 from atomlike.engine.batch import ScheduledBatch
+from atomlike.engine.kv_cache.observer import CacheObserver
 from atomlike.engine.output import NO_TOKEN_LEFT, OutputBuffer
 from atomlike.engine.sampling import masks_leave_no_token
 from atomlike.engine.scheduler import Scheduler
@@ -48,12 +49,16 @@ class EngineCore:
         connector: KVConnector | None = None,
         proposer: Proposer | None = None,
         early_t0: bool = False,
+        observer: CacheObserver | None = None,
     ) -> None:
         """With `early_t0`, a decode server sends prefill's first token (T0) as soon as the KV has landed."""
         self.info = info
         self.stats = stats
         self.seq_groups: dict[int, SequenceGroup] = {}
         self.scheduler = Scheduler(info, config.enable_prefix_caching)
+        self._observer = observer
+        for pool in self.scheduler.kv_cache.pools:
+            pool.observer = observer
         self.outputs = OutputBuffer(stats)
         self.transfers = TransferManager(config.kv_transfer_config, connector, self.scheduler, stats)
         self.proposer = proposer
@@ -206,6 +211,8 @@ class EngineCore:
         values[metrics.BLOCKS_USED] = scheduler.kv_cache.num_used_blocks - quarantined
         values[metrics.QUARANTINED] = quarantined
         values[metrics.PREEMPTIONS] = scheduler.num_preemptions
+        if self._observer:
+            self._observer.flush()
 
     def _commit_plain(self, batch: ScheduledBatch, output: ModelRunnerOutput, now: float) -> Iterable[int]:
         """This is the hot path. Most decodes just go on, and those are committed all together.

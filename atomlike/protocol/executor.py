@@ -45,6 +45,7 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     mono: MonoInfo
     multi_step: bool = False  # whether a plan's `max_steps` may be above 1
     chunk_rule: ChunkRule | None = None  # without one, prompts may take all of `max_num_batched_tokens`
+    weights_digest: str = ""  # of every weight on every rank; only KV offload needs it
     hidden_size: int = 0
     has_lm_head: bool = True  # without one, the model can embed but not generate
     pooling: PoolingParams | str = PoolingParams()  # how the checkpoint embeds, or else why it cannot

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from atomlike.config import TIER_NAMES, TierName
+
 PREFIX = "atomlike:"
 BUCKET_SECONDS = (
     5e-4,
@@ -83,6 +85,20 @@ DRAFT_TOKENS = _declare("counter", "spec_draft_tokens", "Draft tokens verified")
 ACCEPTED_TOKENS = _declare("counter", "spec_accepted_tokens", "Draft tokens accepted")
 MERGED_DELTAS = _declare("counter", "stream_deltas_merged", "Outputs merged into an earlier, unread one")
 EMULATED_INSTRUCTIONS = _declare("counter", "emulated_instructions", "Wave-instructions that were emulated")
+SKIPPED_LOADS = _declare("counter", "kv_tier_loads_skipped", "Hits in a tier that were quicker to compute")
+TIER_TOKENS = _declare("counter", "kv_tier_loaded_tokens", "Prompt tokens that were loaded from a tier")
+
+
+def _by_tier(kind: _Kind, name: str, meaning: str) -> dict[TierName, int]:
+    return {tier: _declare(kind, name, meaning, tier=tier) for tier in TIER_NAMES}
+
+
+TIER_LIMIT = _by_tier("gauge", "kv_tier_limit_bytes", "A tier's size limit")
+TIER_USED = _by_tier("gauge", "kv_tier_used_bytes", "Bytes in a tier, if it can tell")
+TIER_SAVED = _by_tier("counter", "kv_tier_saved_bytes", "Bytes written to a tier")
+TIER_LOADED = _by_tier("counter", "kv_tier_loaded_bytes", "Bytes read from a tier")
+TIER_DROPPED = _by_tier("counter", "kv_tier_dropped_bytes", "Bytes not saved, because a tier was behind")
+TIER_ERRORS = _by_tier("counter", "kv_tier_errors", "Calls to a tier that failed, timed out or found damage")
 
 QUEUE_TIME = _declare("histogram", "request_queue_time_seconds", "From submission to being first scheduled")
 TIME_TO_FIRST_TOKEN = _declare("histogram", "time_to_first_token_seconds", "From submission to first token")

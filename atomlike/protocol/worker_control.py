@@ -45,6 +45,7 @@ class WorkerState(Struct, frozen=True, kw_only=True, tag=True):
     """How a command has left the workers."""
 
     fingerprint: str
+    weights_digest: str = ""  # as in `WorkerInfo`
     error: str | None = None  # why the command failed
     is_asleep: bool = False
     lost_weights: str | None = None  # why the workers cannot serve until their weights are updated

@@ -172,7 +172,7 @@ def test_a_load_gets_all_of_its_blocks_or_none_however_the_empty_ones_are_scatte
         for pool in kv_cache.pools:
             blocks = pool.allocate_many(luck.randint(0, pool.num_free))
             for block in luck.sample(blocks, len(blocks) * 2 // 3):
-                pool.cache_block(block, b"%d" % block)
+                pool.cache_block(block, SequenceTokens(b"", str(block), 4), 0)
             pool.free(blocks)
         for num_loads in range(6):
             length, used = luck.randint(1, 2 * kv_cache.num_blocks), kv_cache.num_used_blocks

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from itertools import islice
 
 from atomlike.engine.kv_cache.arena import Arena
+from atomlike.engine.kv_cache.observer import CacheObserver
+from atomlike.engine.kv_cache.tokens import SequenceTokens
 from atomlike.protocol.cache_spec import CacheGroup, window_blocks
 
 # Cached blocks that are unlikely to be hit are evicted first, once they take this share of the memory.
@@ -29,6 +31,7 @@ class BlockPool:
         self.empty_pages: list[int] = []
         self.reserved_pages = self.working_pages = group.reserved_pages  # `Arena` explains both
         self.others: list[BlockPool] = []  # the pools that share the arena
+        self.observer: CacheObserver | None = None
         self._arena, self._clock = arena, arena.clock
         # These give the time of the last use, and have the least recently used first.
         self._evictable: OrderedDict[int, int] = OrderedDict()
@@ -155,10 +158,11 @@ class BlockPool:
     def find(self, block_hash: bytes) -> int | None:
         return self._block_by_hash.get(block_hash)
 
-    def cache_block(self, block: int, block_hash: bytes) -> None:
-        """Put a block that is in use into the prefix cache. Nothing may write to it from now on."""
+    def cache_block(self, block: int, tokens: SequenceTokens, end: int) -> None:
+        """Cache a block that is in use, and ends at position `end`. Nothing may write to it from now on."""
         if block in self._hash_by_block:
             return
+        block_hash = tokens.block_hash(end)
         if block_hash in self._block_by_hash:
             # It was computed again because another group missed. The old copy would be evicted too soon.
             if self.ref_count[self._block_by_hash[block_hash]]:
@@ -166,6 +170,8 @@ class BlockPool:
             self.evict(block_hash)
         self._block_by_hash[block_hash] = block
         self._hash_by_block[block] = block_hash
+        if self.observer:
+            self.observer.on_cached(self.index, tokens, end)
 
     def mark_unlikely(self, blocks: Iterable[int]) -> None:
         """These blocks were cached only on the off chance, and must not crowd out another group's."""
@@ -185,6 +191,8 @@ class BlockPool:
             self._unlikely.pop(block, None)
             if self._evictable.pop(block, None) is not None:
                 self._make_empty([block])
+            if self.observer:
+                self.observer.on_evicted(self.index, block_hash)
 
     def evict_all(self) -> None:
         self._evict(list(self._hash_by_block))

@@ -101,7 +101,7 @@ class BlockTable:
             if tokens is not None:
                 for entry in range(self._num_cached, num_full):
                     if not window or pool.serves_a_hit(entry):
-                        pool.cache_block(self.blocks[entry], tokens.block_hash((entry + 1) * size))
+                        pool.cache_block(self.blocks[entry], tokens, (entry + 1) * size)
                 if window and self._num_cached * size < tokens.prompt_len:
                     # Most hits end at a prompt's last block boundary or later, and need no earlier window.
                     last = (tokens.prompt_len - 1) // pool.hit_alignment * pool.hit_alignment

@@ -63,7 +63,7 @@ class StateBlocks:
     def _cache_snapshot(self, length: int, block: int, tokens: SequenceTokens) -> None:
         pool, block_hash = self.pool, tokens.block_hash(length)
         if length in self.snapshot_lengths:
-            pool.cache_block(block, block_hash)
+            pool.cache_block(block, tokens, length)
             if not self.snapshot_lengths[length]:
                 pool.mark_unlikely([block])
         elif pool.has_free(_MIN_FREE_FOR_OUTPUT_SNAPSHOT) and pool.find(block_hash) is None:
@@ -71,7 +71,7 @@ class StateBlocks:
             if self._output_snapshot:
                 pool.evict(self._output_snapshot)
             self._output_snapshot = block_hash
-            pool.cache_block(block, block_hash)
+            pool.cache_block(block, tokens, length)
 
     def blocks_in_flight(self) -> list[int]:
         return [block for _, block in self._writes]
