@@ -28,6 +28,7 @@ class Tier(Protocol):
     """Calls come from one thread at a time. Any of them may raise TierError or OSError."""
 
     limit_bytes: int
+    damaged_blocks: int  # how many `get` has found so far
 
     @property
     def used_bytes(self) -> int:
