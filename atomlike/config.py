@@ -11,13 +11,17 @@ from msgspec import Meta, Struct, inspect
 
 from atomlike import hub
 from atomlike.compat.online_quant import read_online_quant
-from atomlike.compat.translate import read_object, translate
+from atomlike.compat.rules import read_object
+from atomlike.compat.translate import translate
 from atomlike.errors import ConfigError, hint
+from atomlike.kv_config import TIER_NAMES as TIER_NAMES
+from atomlike.kv_config import KVEventsConfig as KVEventsConfig
+from atomlike.kv_config import KVOffloadConfig as KVOffloadConfig
+from atomlike.kv_config import KVTransferConfig as KVTransferConfig
+from atomlike.kv_config import TierName as TierName
+from atomlike.kv_config import settle_offload
 
 _Count = Annotated[int, Meta(ge=1, lt=2**31)]
-_GiB = Annotated[float, Meta(ge=0, le=2**30)]
-TierName = Literal["host", "disk", "lmcache", "mooncake"]
-TIER_NAMES: tuple[TierName, ...] = ("host", "disk", "lmcache", "mooncake")  # fastest first
 JSON_SETTINGS = (
     "hf_overrides",
     "online_quant_config",
@@ -37,59 +41,6 @@ logger = logging.getLogger(__name__)
 
 def _help(text: str, *aliases: str) -> Meta:
     return Meta(description=text, extra={"aliases": aliases})
-
-
-_GpuKey = Annotated[
-    str,
-    Meta(
-        pattern=r"^(0|[1-9][0-9]*|[0-9a-fA-F]{4,}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.0)\Z",
-        description="a GPU's number, or its PCI address such as 0000:05:00.0",
-    ),
-]
-_NicNames = Annotated[str, Meta(pattern=r"[^\s,]", description="one or more NICs, separated by commas")]
-
-
-class KVTransferConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    kv_role: Literal["kv_producer", "kv_consumer"]
-    kv_connector: Literal["shm", "mooncake"] = "shm"
-    protocol: Literal["auto", "rdma", "tcp"] = "auto"  # auto: RDMA if a NIC is usable, and otherwise TCP
-    ib_device: str | dict[_GpuKey, _NicNames] = ""  # the NICs that are allowed, or each GPU's own
-    handshake_port: Annotated[int, Meta(ge=0, le=65535)] = 0  # 0: a free port
-    checksum: bool = False
-
-
-class KVOffloadConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """The tiers that keep KV blocks. A size is for the whole server, and its ranks get equal shares."""
-
-    host_gib: _GiB = 0
-    disk_path: Annotated[str, Meta(min_length=1)] | None = None
-    disk_gib: _GiB = 64
-    mooncake_master: str | None = None  # host:port
-    mooncake_gib: _GiB = 4  # the memory that this server lends to the store
-    lmcache: dict[str, Any] | None = None  # LMCache's own settings, over its LMCACHE_* variables
-    # The fewest tokens that are worth loading. None: compare the measured times of loading and computing.
-    min_load_tokens: Annotated[int, Meta(ge=0)] | None = None
-    save: bool = True
-    load: bool = True
-
-    @property
-    def tiers(self) -> list[TierName]:
-        """Those that are in use, fastest first."""
-        in_use = self.host_gib, self.disk_path, self.lmcache is not None, self.mooncake_master
-        return [name for name, used in zip(TIER_NAMES, in_use, strict=True) if used]
-
-
-class KVEventsConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """vLLM's keys and defaults."""
-
-    enable_kv_cache_events: bool = False
-    publisher: Literal["zmq", "null"] | None = None
-    endpoint: str = "tcp://*:5557"
-    replay_endpoint: str | None = None
-    buffer_steps: _Count = 10_000
-    hwm: _Count = 100_000
-    max_queue_size: _Count = 100_000
-    topic: str = ""
 
 
 class DSparkConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -159,7 +110,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     data_parallel_size: Annotated[_Count, _help("replicas behind this port", "-dp")] = 1
     decode_context_parallel_size: Annotated[_Count, _help("TP ranks that split an MLA cache", "-dcp")] = 1
     enable_expert_parallel: Annotated[bool, _help("give each TP rank whole experts")] = False
-    kv_transfer_config: Annotated[KVTransferConfig | None, _help("JSON: this server's P/D role")] = None
+    kv_transfer_config: Annotated[KVTransferConfig | None, _help("JSON: P/D role, KV tiers or both")] = None
     kv_offload_config: Annotated[KVOffloadConfig | None, _help("JSON: tiers that keep evicted KV")] = None
     kv_events_config: Annotated[KVEventsConfig | None, _help("JSON: where to publish KV events")] = None
     method: Annotated[
@@ -221,12 +172,16 @@ def make_config(**given: Any) -> EngineConfig:
         elif name in _SERVER_SETTINGS:
             logger.warning("%s has no effect: only a server has it", name)
             del settings[name]
+    tiers = settings["kv_offload_config"] = settings.get("kv_offload_config") or None
     _check_names(settings, _described())
     try:
         config = msgspec.convert(settings, EngineConfig)
     except msgspec.ValidationError as error:
         raise ConfigError(str(error).replace("`$.", "`")) from None
     read_online_quant(config.online_quant_config)  # This refuses a bad one before anything starts.
+    if config.kv_offload_config:
+        offload = settle_offload(config.kv_offload_config, tiers or ())
+        config = msgspec.structs.replace(config, kv_offload_config=offload)
     for refused, reason in _refusals(config):
         if refused:
             raise ConfigError(reason)
@@ -236,6 +191,10 @@ def make_config(**given: Any) -> EngineConfig:
 def _plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if isinstance(value, dict):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_plain(inner) for inner in value]
     return msgspec.to_builtins(value) if isinstance(value, Struct) else value
 
 
@@ -289,6 +248,10 @@ def _refusals(config: EngineConfig) -> Iterator[tuple[bool, str]]:
     divisors = [size for size in range(1, min(tp, 64) + 1) if tp % size == 0]
     yield tp % dcp != 0, f"-dcp {dcp} must divide -tp {tp}; sizes that would work: {divisors}"
     yield from _speculation_refusals(config)
+    yield (
+        config.kv_offload_config is not None and not config.enable_prefix_caching,
+        "KV tiers find blocks by the prefix cache's hashes; drop them or --no-enable-prefix-caching",
+    )
     yield (
         "" in (config.revision, config.draft_revision, config.tokenizer_revision),
         "a revision cannot be empty",

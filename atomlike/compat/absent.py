@@ -14,6 +14,7 @@ FORMATS = Absent(
     "other number formats", "docs/quantization.md lists the formats of weights. The KV cache can be `fp8`."
 )
 KV_OFFLOAD = Absent("KV offload")
+BOTH_ROLES = Absent("servers that are both prefill and decode", "Give `kv_producer` or `kv_consumer`.")
 TRANSPORTS = Absent("MoRI-IO, NIXL and other KV transports", "Use the connector `mooncake`.")
 WEIGHT_OFFLOAD = Absent("weight offload")
 LOADERS = Absent("checkpoint formats other than Hugging Face safetensors")

@@ -1,10 +1,13 @@
 """The types of the table's rows. A name with a dot is a key of a JSON setting, as in vLLM's dotted flags."""
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+
+from atomlike.errors import ConfigError
 
 
 @dataclass(frozen=True)
@@ -81,3 +84,14 @@ class Rule:
         """The effect that `values` gives to this value, if any."""
         word = str(value).lower().removeprefix("torch.")  # A keyword may be a dtype, such as torch.half.
         return next((effect for words, effect in self.values.items() if word in words.split()), None)
+
+
+def read_object(name: str, value: Any) -> dict[str, Any]:
+    """A setting that is a JSON object, which may still be text. Null is the same as an empty one."""
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{name} is not valid JSON: {error}") from None
+    if not isinstance(value, Mapping | None):
+        raise ConfigError(f"{name} must be a JSON object")
+    return dict(value or {})

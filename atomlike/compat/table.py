@@ -3,7 +3,7 @@
 `rules.py` explains the notation. After a change, `python -m tests.compat.page` rewrites docs/migrating.md.
 """
 
-from atomlike.compat import absent, rewrites, speculation
+from atomlike.compat import absent, kv_table, rewrites, speculation
 from atomlike.compat.rules import Ignored, JsonObject, Keep, Rewrite, Rule, Same, Sets
 
 _USUAL = Sets({})
@@ -16,8 +16,6 @@ _LOGS = Ignored("it tunes another engine's logs, metrics or profiler")
 _DETECTED = Ignored("atomlike finds this out from the checkpoint")
 _ALWAYS = Ignored("atomlike always has this on")
 _TEXT_ONLY = Ignored("atomlike takes only text")
-_TRANSFERS = Ignored("atomlike's servers and router arrange KV transfers among themselves")
-_MOONCAKE = {"kv_transfer_config.kv_connector": "mooncake"}
 
 _TRANSLATED = [
     Rule("model-path: model-tag:", Same("model")),
@@ -211,35 +209,6 @@ _TRANSLATED = [
             speculation.synthetic_rates,
         ),
     ),
-    # Prefill/decode disaggregation.
-    Rule("kv-transfer-config=", JsonObject(Keep())),
-    Rule(
-        "kv-transfer-config.kv-connector=",
-        Keep(),
-        {
-            "mooncakeconnector": Sets(_MOONCAKE),
-            "moriio moriioconnector nixlconnector p2pncclconnector": absent.TRANSPORTS,
-            "offload lmcache_offload multi lmcacheconnectorv1 lmcachempconnector offloadingconnector "
-            "multiconnector": absent.KV_OFFLOAD,
-        },
-    ),
-    Rule("kv-transfer-config.kv-role=", Keep(), {"offload kv_both": absent.KV_OFFLOAD}),
-    Rule("kv-transfer-config.kv-connector-extra-config=", JsonObject(absent.TRANSPORTS)),
-    Rule(
-        "kv-transfer-config.kv-connector-extra-config.mooncake-protocol=", Same("kv_transfer_config.protocol")
-    ),
-    Rule(
-        "disaggregation-mode=",
-        Same("kv_transfer_config.kv_role"),
-        {
-            "prefill": Sets({"kv_transfer_config.kv_role": "kv_producer"} | _MOONCAKE),
-            "decode": Sets({"kv_transfer_config.kv_role": "kv_consumer"} | _MOONCAKE),
-            "null": _USUAL,
-        },
-    ),
-    Rule("disaggregation-transfer-backend=", absent.TRANSPORTS, {"mooncake": _USUAL}),
-    Rule("disaggregation-ib-device=", Same("kv_transfer_config.ib_device")),
-    Rule("disaggregation-bootstrap-port=", Same("kv_transfer_config.handshake_port")),
     Rule(
         "enable-priority-scheduling",
         Rewrite(
@@ -324,11 +293,6 @@ _IGNORED = [
         speculation.DRAFTING,
     ),
     Rule("enable-linear-replayssm-spec", Ignored("ATOMLIKE_ENABLE_REPLAYSSM=1 turns ReplaySSM on")),
-    Rule(
-        """kv-transfer-config.proxy-ip: kv-transfer-config.proxy-ping-port= kv-transfer-config.http-port=
-        kv-transfer-config.engine-id: kv-transfer-config.kv-connector-extra-config.num-workers=""",
-        _TRANSFERS,
-    ),
     Rule("chat-template-content-format=", _DETECTED),
     Rule(
         """enable-auto-tool-choice enable-reasoning enable-prompt-tokens-details enable-cache-report
@@ -365,7 +329,7 @@ _REFUSED = [
     ),
     Rule(
         """kv-offloading-size= kv-offloading-backend= enable-hierarchical-cache enable-lmcache hicache-ratio=
-        hicache-size= hicache-write-policy= hicache-storage-backend= kv-transfer-config.connectors=""",
+        hicache-size= hicache-write-policy= hicache-storage-backend=""",
         absent.KV_OFFLOAD,
     ),
     Rule("cpu-offload-gb=", absent.WEIGHT_OFFLOAD, {"0 0.0": _USUAL}),
@@ -433,5 +397,5 @@ _REFUSED = [
     ),
 ]
 
-TABLE = (*_TRANSLATED, *_IGNORED, *_REFUSED)
+TABLE = (*_TRANSLATED, *kv_table.KV_RULES, *_IGNORED, *_REFUSED)
 RULES = {name: rule for rule in TABLE for name in rule.marks}

@@ -1,11 +1,11 @@
 """Applies the table to settings that have come from a command line, from keywords or from a recipe."""
 
-import json
 import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from atomlike.compat.rules import Absent, Effect, Ignored, JsonObject, Keep, Rewrite, Same, Sets
+from atomlike.compat.connectors import split_connectors
+from atomlike.compat.rules import Absent, Effect, Ignored, JsonObject, Keep, Rewrite, Same, Sets, read_object
 from atomlike.compat.table import RULES
 from atomlike.errors import ConfigError
 
@@ -31,20 +31,9 @@ def translate(given: Mapping[str, Any], spell: Callable[[str], str] = as_flag) -
     `spell` writes a name as the user would.
     """
     translation = _Translation(spell)
-    for name, value in given.items():
-        translation.add(name, value, name)
+    for name, value, source in split_connectors(given, spell):
+        translation.add(name, value, source)
     return translation.finish(given)
-
-
-def read_object(name: str, value: Any) -> dict[str, Any]:
-    """A setting that is a JSON object, which may still be text. Null is the same as an empty one."""
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{name} is not valid JSON: {error}") from None
-    if not isinstance(value, Mapping | None):
-        raise ConfigError(f"{name} must be a JSON object")
-    return dict(value or {})
 
 
 def _as_list(value: Any) -> list[Any]:
