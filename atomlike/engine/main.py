@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from atomlike import envs, ipc
 from atomlike.config import EngineConfig
 from atomlike.engine.core import EngineCore
+from atomlike.engine.kv_events.publisher import EventPublisher, is_enabled
 from atomlike.engine.link import FrontendLink, ParentLink
 from atomlike.engine.loop import EngineLoop
 from atomlike.engine.spec_decode.draft_model import DraftModelProposer, draft_config
@@ -28,6 +29,7 @@ from atomlike.protocol import metrics
 from atomlike.protocol.engine_messages import EngineArgs, EngineCommand, EngineDied, EngineReady
 from atomlike.protocol.executor import Executor, WorkerInfo, context_length
 from atomlike.protocol.kv_connector import KVConnector
+from atomlike.protocol.kv_events import BlockHashing
 from atomlike.protocol.metrics import SharedStats
 
 StartExecutor = Callable[[EngineConfig, int, int | None], Executor]  # as `start_executor`
@@ -74,6 +76,10 @@ def _build(
         from atomlike.kv_transfer.pd.connector import check_transport, open_connector
 
         check_transport(config)
+    publisher = None
+    if config.kv_events_config and is_enabled(config.kv_events_config):
+        publisher = EventPublisher(config.kv_events_config, args.replica)
+        parts.callback(publisher.close)
     proposer: Proposer | None = NgramProposer() if config.method == "ngram" else None
     drafter = None
     if (
@@ -98,10 +104,16 @@ def _build(
         parts.callback(connector.close)
     grammars = GrammarCompiler(lambda: _grammar_tokenizer(config, info))
     parts.callback(grammars.close)
-    core = EngineCore(config, info, stats, link.send, connector, proposer, envs.PD_EARLY_T0.get())
+    # A server that only saves to its tiers gains nothing from what they hold.
+    with_tiers = bool(config.kv_offload_config and config.kv_offload_config.load)
+    observer = publisher.start(info.groups, with_tiers) if publisher else None
+    core = EngineCore(config, info, stats, link.send, connector, proposer, envs.PD_EARLY_T0.get(), observer)
     fresh_wait_s, multi_step_s = envs.KV_POLL_FRESH_WAIT_MS.get() / 1000, envs.MULTI_STEP_MS.get() / 1000
     loop = EngineLoop(core, executor, link, grammars, fresh_wait_s, multi_step_s)
-    return loop, EngineReady(info, connector.info if connector else None)
+    source = (
+        publisher.source(BlockHashing(core._hash_block_size, core._hash_lookahead)) if publisher else None
+    )
+    return loop, EngineReady(info, connector.info if connector else None, source)
 
 
 def main(start: StartExecutor = start_executor) -> NoReturn:

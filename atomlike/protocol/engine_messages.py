@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from atomlike.config import EngineConfig
 from atomlike.protocol.executor import WorkerInfo
+from atomlike.protocol.kv_events import KVEventSource
 from atomlike.protocol.plan import Logprobs
 from atomlike.protocol.pooling import PoolingParams
 from atomlike.protocol.sampling import SamplingParams
@@ -117,6 +118,7 @@ EngineCommand = AddRequest | AbortRequest | ControlCommand
 class EngineReady(Struct, frozen=True, tag=True, array_like=True):
     info: WorkerInfo
     transfer_info: dict[str, Any] | None
+    kv_events: KVEventSource | None = None
 
 
 class PlainOutputs(Struct, frozen=True, array_like=True):
