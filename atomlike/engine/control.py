@@ -29,8 +29,8 @@ def _control_workers(command: WorkerCommand, core: EngineCore, executor: Executo
     state = executor.control(command)
     if isinstance(command, Sleep) or not (state.error or isinstance(command, WakeUp)):
         core.reset_prefix_cache()
-    if core.transfers.connector:
-        core.transfers.connector.set_fingerprint(state.fingerprint)
+    for connector in core.connectors:
+        connector.set_weights(state)
     drafter = core.proposer.executor if core.proposer else None
     if drafter and isinstance(command, Sleep | WakeUp):
         # No update brings a draft model's weights back, so it keeps them.

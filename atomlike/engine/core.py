@@ -7,7 +7,9 @@ from itertools import accumulate
 
 from atomlike.config import EngineConfig
 from atomlike.engine.batch import ScheduledBatch
+from atomlike.engine.connectors import Connector
 from atomlike.engine.kv_cache.observer import CacheObserver
+from atomlike.engine.offload.manager import OffloadManager
 from atomlike.engine.output import NO_TOKEN_LEFT, OutputBuffer
 from atomlike.engine.sampling import masks_leave_no_token
 from atomlike.engine.scheduler import Scheduler
@@ -26,6 +28,7 @@ from atomlike.engine.structured_output.grammar import CompiledGrammar, GrammarMa
 from atomlike.engine.transfers import TransferManager, pick_first_token
 from atomlike.errors import RequestError
 from atomlike.protocol import metrics
+from atomlike.protocol.block_store import BlockStore
 from atomlike.protocol.engine_messages import AddRequest, EngineCoreOutputs
 from atomlike.protocol.executor import WorkerInfo
 from atomlike.protocol.kv_connector import FirstTokenPair, KVConnector, Landed, LoadFailed, TransferEvent
@@ -50,6 +53,7 @@ class EngineCore:
         proposer: Proposer | None = None,
         early_t0: bool = False,
         observer: CacheObserver | None = None,
+        block_store: BlockStore | None = None,
     ) -> None:
         """With `early_t0`, a decode server sends prefill's first token (T0) as soon as the KV has landed."""
         self.info = info
@@ -60,7 +64,13 @@ class EngineCore:
         for pool in self.scheduler.kv_cache.pools:
             pool.observer = observer
         self.outputs = OutputBuffer(stats)
-        self.transfers = TransferManager(config.kv_transfer_config, connector, self.scheduler, stats)
+        self.transfers = TransferManager(
+            config.kv_transfer_config, connector, self.scheduler, stats, self._on_transfer_event
+        )
+        self.connectors: list[Connector] = [self.transfers] if connector else []
+        if block_store and (tiers := config.kv_offload_config):
+            self.scheduler.tiers = OffloadManager(tiers, block_store, self.scheduler, info, stats, observer)
+            self.connectors.append(self.scheduler.tiers)
         self.proposer = proposer
         self.speculator: Speculator | None = None
         if proposer:
@@ -120,7 +130,8 @@ class EngineCore:
             if choice.status is not SequenceStatus.FINISHED:  # it may have been aborted between two slices
                 self.outputs.end(choice, reason, time.monotonic())
                 self._finish(choice)
-        self.transfers.decline_if_unusable(seq_group)
+        for connector in self.connectors if seq_group.num_unfinished else ():
+            connector.on_request(seq_group)
         self.scheduler.add(seq_group)
 
     def abort(self, id: int, index: int | None = None) -> None:
@@ -156,10 +167,13 @@ class EngineCore:
         if self.speculator:
             self.speculator.observe(batch, output)
 
-    def on_transfer_event(self, event: TransferEvent) -> None:
-        self.transfers.record(event)
+    @property
+    def awaits_connector(self) -> bool:
+        return any(connector.is_awaited for connector in self.connectors)
+
+    def _on_transfer_event(self, event: TransferEvent) -> None:
         seq_group = self.seq_groups.get(event.key)
-        parent = seq_group.parent if seq_group else None
+        parent = seq_group.parent if seq_group and seq_group.handoff else None
         if parent is None or parent.status is not SequenceStatus.WAITING_FOR_REMOTE_KVS:
             return
         if isinstance(event, Landed):
@@ -183,7 +197,7 @@ class EngineCore:
             return False
         self._next_starvation_check = now + _STARVATION_LIMIT_S / 4
         starved = scheduler.blocked_by_quarantine()
-        if idle and not starved and not self.transfers.loading:
+        if idle and not starved and not self.awaits_connector:
             starved = scheduler.running[-1:] or list(scheduler.waiting)[:1]
         self._starved_since = {sequence: self._starved_since.get(sequence, now) for sequence in starved}
         overdue = [s for s, since in self._starved_since.items() if now - since >= _STARVATION_LIMIT_S]
@@ -251,22 +265,27 @@ class EngineCore:
         ):
             self._fail(sequence, token_ids[:-1], _logprobs(seq_group, output, first, len(token_ids) - 1), now)
         elif not num_samples:  # a chunk of a prompt
-            sequence.mark_computed(end, end)
+            self._mark_computed(sequence, end, end)
             if i in output.hidden_sums:
                 self._pool(sequence, output.hidden_sums[i], end, now)
             elif sequence.index == PARENT and end == sequence.num_tokens:
                 self.scheduler.fork(seq_group)
         elif seq_group.do_remote_decode:
-            sequence.mark_computed(end, end)
+            self._mark_computed(sequence, end, end)
             sampled = self.transfers.offer(sequence, FirstTokenPair(*output.first_token_pairs[i]))
             self._emit(sequence, *_as_lists(seq_group, sampled), now)
         else:
             logprobs = _logprobs(seq_group, output, first, len(token_ids))
             reason = self.outputs.emit(sequence, token_ids, logprobs, now)
             # After drafts, the KV is right for every known token but the one that was just sampled.
-            sequence.mark_computed(sequence.num_tokens - 1 if num_samples > 1 else end, end)
+            self._mark_computed(sequence, sequence.num_tokens - 1 if num_samples > 1 else end, end)
             if reason:
                 self._finish(sequence)
+
+    def _mark_computed(self, sequence: Sequence, num_tokens: int, end: int) -> None:
+        sequence.mark_computed(num_tokens, end)
+        for connector in self.connectors:
+            connector.on_computed(sequence)
 
     def _observe_waits(self, batch: ScheduledBatch) -> None:
         """Record how long the requests that are in their first step have waited for it."""
@@ -297,7 +316,7 @@ class EngineCore:
                     ended.append(choice)
         if self.early_t0 and not ended:
             self.flush_outputs()  # even before the prompt is hashed, which takes longer the longer it is
-        parent.mark_computed(seq_group.prompt_len, seq_group.prompt_len)
+        self._mark_computed(parent, seq_group.prompt_len, seq_group.prompt_len)
         self.scheduler.fork(seq_group)
         self.stats.observe(metrics.LANDED_TO_SCHEDULABLE, time.monotonic() - landed_at)
         for choice in ended:
@@ -342,6 +361,8 @@ class EngineCore:
     def _end_not_finite(self, sequence: Sequence, error: str) -> None:
         # A NaN may have begun in the KV of an earlier chunk, which other requests must not reuse.
         self.scheduler.kv_cache.evict_prefixes(sequence.tokens)
+        for connector in self.connectors:
+            connector.on_corrupt(sequence)
         self._end_in_error(sequence, error)
 
     def _end_in_error(self, sequence: Sequence, error: str, retryable: bool = False) -> None:
@@ -353,6 +374,8 @@ class EngineCore:
 
     def _finish(self, choice: Sequence) -> None:
         seq_group = choice.seq_group
+        for connector in self.connectors:
+            connector.on_finishing(choice)
         self.scheduler.finish(choice)
         if self.speculator:
             self.speculator.remove(choice)
@@ -361,8 +384,8 @@ class EngineCore:
             return
         if seq_group.parent:
             self.scheduler.finish(seq_group.parent)
-        if seq_group.handoff:
-            self.transfers.cancel(seq_group.id)
+        for connector in self.connectors:
+            connector.on_request_ended(seq_group)
         del self.seq_groups[seq_group.id]
         self._unstarted.pop(seq_group.id, None)
         # Breaking the reference cycle frees a long prompt at once, and not at the next garbage collection.

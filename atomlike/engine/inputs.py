@@ -15,7 +15,6 @@ from atomlike.protocol.engine_messages import (
     ControlCommand,
     EngineReply,
 )
-from atomlike.protocol.kv_connector import Landed
 
 
 class EngineInputs:
@@ -29,7 +28,6 @@ class EngineInputs:
         self._core = core
         self._link = link
         self._grammars = grammars
-        self._connector = core.transfers.connector
         self._compiled: deque[tuple[SequenceGroup, Future[Any]]] = deque()  # other threads append to this
 
     def take(self, transfer_events: bool = True) -> int:
@@ -49,11 +47,9 @@ class EngineInputs:
             seq_group, compiled = self._compiled.popleft()
             del self.compiling[seq_group.id]
             self._start_request(seq_group, compiled)
-        if self._connector:
-            for event in self._connector.poll() if transfer_events else ():
-                core.on_transfer_event(event)
-                num_landed += isinstance(event, Landed)
-            core.transfers.start_loads()
+        for connector in core.connectors if transfer_events else ():
+            num_landed += connector.take_events()
+        core.transfers.start_loads()
         if not core.outputs.is_empty:
             core.flush_outputs()
         return num_landed

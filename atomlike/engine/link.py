@@ -27,8 +27,8 @@ class FrontendLink(Protocol):
 
     def send(self, message: EngineMessage) -> None: ...
 
-    def wait(self, timeout_s: float, descriptor: int | None) -> None:
-        """Wait until a command arrives, `wake` is called, or the file descriptor is readable."""
+    def wait(self, timeout_s: float, *descriptors: int) -> None:
+        """Wait until a command arrives, `wake` is called, or one of the file descriptors is readable."""
 
     def wake(self) -> None:
         """End a `wait`, from any thread."""
@@ -62,8 +62,8 @@ class ParentLink:
     def send(self, message: EngineMessage) -> None:
         self._parent.send(message)
 
-    def wait(self, timeout_s: float, descriptor: int | None) -> None:
-        descriptors = [self._wakeup_reader.fileno(), *([] if descriptor is None else [descriptor])]
+    def wait(self, timeout_s: float, *descriptors: int) -> None:
+        descriptors = self._wakeup_reader.fileno(), *descriptors
         self._parent.wait(timeout_s + WAIT_RESOLUTION_S / 2, *descriptors)  # that rounds down
         self._take_wakeups()
 

@@ -71,15 +71,15 @@ class EngineLoop:
 
     def run(self) -> None:
         transfers = self._core.transfers
-        events = transfers.connector.fileno() if transfers.connector else None
-        if events is not None and transfers.is_consumer:
+        if transfers.is_consumer:
             # A load starts when its request arrives, and not when the running step ends.
-            descriptors = [*self._link.descriptors, *([events] if self._takes_landings_mid_step else [])]
-            self._call_executor = InputThread(descriptors, self.take_input_mid_step).call
+            landings = [transfers.fileno()] if self._takes_landings_mid_step else []
+            self._call_executor = InputThread(
+                [*self._link.descriptors, *landings], self.take_input_mid_step
+            ).call
         while not self._stopping:
             if not self.step():
-                self._link.wait(_IDLE_CHECK_S, events)
-                self._executor.check()
+                self._wait_for_input()
 
     def stop(self) -> None:
         """Make `run` return after its current step. Any thread may call this."""
@@ -110,7 +110,7 @@ class EngineLoop:
 
     def take_input_mid_step(self) -> None:
         """What a decode server does when something arrives while the executor is busy."""
-        self._link.wait(0, None)  # this takes any wake-up, so that the link's descriptors go quiet
+        self._link.wait(0)  # this takes any wake-up, so that the link's descriptors go quiet
         if self._multi_step:
             self._multi_step.end()
         if self._fresh_poll:
@@ -118,6 +118,10 @@ class EngineLoop:
         else:
             self._inputs.take(transfer_events=self._takes_landings_mid_step)
         self._core.publish_gauges()
+
+    def _wait_for_input(self) -> None:
+        self._link.wait(_IDLE_CHECK_S, *(connector.fileno() for connector in self._core.connectors))
+        self._executor.check()
 
     @property
     def _takes_landings_mid_step(self) -> bool:
@@ -151,6 +155,8 @@ class EngineLoop:
         self._slowest_step_s = max(seconds, self._slowest_step_s * 0.999)
         self._stats.observe(metrics.STEP_TIME, seconds, output.num_steps)
         self._core.flush_outputs()
+        for connector in self._core.connectors:
+            connector.on_step(batch, seconds)
         if self._multi_step:
             self._multi_step.record_step(batch, seconds)
         if self._fresh_poll:
@@ -162,6 +168,9 @@ class EngineLoop:
         self._set_deadline(
             _WEIGHTS_DEADLINE_S if isinstance(command, ControlWorkers) else _LONGEST_DEADLINE_S
         )
+        while isinstance(command, ControlWorkers) and any(c.is_busy for c in self._core.connectors):
+            self._wait_for_input()
+            self._inputs.take()
         self._link.send(run_control(command, self._core, self._executor))
 
     # The deadline that /health reads.

@@ -31,7 +31,7 @@ class MultiStep:
         if (
             num_steps < 2
             or batch.num_tokens > core.info.mono.max_rows
-            or core.transfers.loading  # the KV that lands must get into the very next step
+            or core.awaits_connector  # the KV that lands must get into the very next step
             or inputs.controls
             or inputs.replaying
             or self._link.has_input()

@@ -4,9 +4,11 @@ from array import array
 from bisect import insort
 from collections.abc import Collection, Iterator
 from itertools import islice
+from typing import Protocol
 
 from atomlike.engine.batch import ScheduledBatch
-from atomlike.engine.kv_cache.manager import STATES_PER_SEQUENCE, KVCacheManager
+from atomlike.engine.kv_cache.manager import STATES_PER_SEQUENCE, KVCacheBlocks, KVCacheManager
+from atomlike.engine.kv_cache.prefix_hits import PrefixHit
 from atomlike.engine.kv_cache.state_blocks import advance_decodes
 from atomlike.engine.sampling import sampling_extras
 from atomlike.engine.sequence import PARENT, Sequence, SequenceGroup, SequenceStatus, mark_plan_returned
@@ -16,6 +18,20 @@ from atomlike.protocol.kv_connector import BlockSpan
 from atomlike.protocol.plan import PLACEHOLDER_TOKEN
 
 _MAX_LOOKAHEAD = 32  # how far into the queue a step looks for a sequence that may go ahead of the others
+
+
+class TierLoader(Protocol):
+    """Extends prefix hits with the blocks that the offload tiers hold."""
+
+    @property
+    def frees_blocks_soon(self) -> bool:
+        """Whether sequences that have ended still have blocks that are being saved."""
+
+    def find_hit(self, sequence: Sequence) -> PrefixHit | None:
+        """The hit that a waiting sequence should start from, or None while that is being looked up."""
+
+    def load(self, sequence: Sequence, hit: int) -> None:
+        """Start to fill the sequence's `unfilled` blocks. `end_load` or `fail_load` is called later."""
 
 
 class Scheduler:
@@ -30,6 +46,7 @@ class Scheduler:
 
     def __init__(self, info: WorkerInfo, enable_prefix_caching: bool) -> None:
         self.kv_cache = KVCacheManager(info.groups, enable_prefix_caching)
+        self.tiers: TierLoader | None = None
         self.waiting = SequenceQueue()
         self._overtaken_by: dict[Sequence, set[int]] = {}  # request ids, for each waiting sequence
         self.waiting_for_remote_kvs: set[Sequence] = set()
@@ -100,7 +117,7 @@ class Scheduler:
 
         This may be called while plans are in flight, because none of them touches a free block.
         """
-        admitted = len(self.running) + len(self.ready) + len(self.waiting_for_remote_kvs)
+        admitted = self._num_admitted
         # A load takes none of a step's tokens. So it need not wait for the sequences ahead that will be
         # computed here, as long as it leaves them their places and their blocks.
         ahead: list[int] = []
@@ -112,14 +129,26 @@ class Scheduler:
                     ahead.append(parent.num_tokens)
             elif allocated := self.kv_cache.allocate_for_load(parent.tokens, admitted + len(ahead), ahead):
                 blocks, spans, parent.seq_group.num_cached_tokens = allocated
-                parent.start_from(blocks, 0)
-                self._dequeue(parent)
-                parent.set_status(SequenceStatus.WAITING_FOR_REMOTE_KVS)
-                self.waiting_for_remote_kvs.add(parent)
+                self._set_loading(parent, blocks)
                 return parent, spans
             elif not self._is_blocked_by_transfers(parent):
                 return None
         return None
+
+    def end_load(self, sequence: Sequence, hit: int) -> None:
+        """The tiers have given a sequence its first `hit` tokens, so prefill can go on from there."""
+        if (states := sequence.blocks.states) and states.is_unfilled:
+            states.cache_loaded(sequence.tokens, hit)
+        sequence.mark_computed(hit, hit)
+        sequence.seq_group.record_prefix_hit(hit)
+        self.waiting_for_remote_kvs.remove(sequence)
+        sequence.set_status(SequenceStatus.READY)
+        self.ready.add(sequence)
+
+    def fail_load(self, sequence: Sequence) -> None:
+        self.waiting_for_remote_kvs.remove(sequence)
+        self._free(sequence)
+        self._enqueue(sequence, at_front=True)
 
     def blocked_by_quarantine(self) -> list[Sequence]:
         """The waiting sequences that cannot fit until some quarantined blocks are released."""
@@ -261,7 +290,8 @@ class Scheduler:
             if sequence.num_planned_tokens < sequence.num_tokens:
                 self._add_tokens(batch, sequence, self._prefill_room(batch, backlog))
         while self.waiting and self._free_indices and not self._out_of_blocks:
-            if self._prefill_room(batch, backlog) <= 0 or not (admitted := self._admit_next()):
+            may_run = self._prefill_room(batch, backlog) > 0  # a load takes none of the step's tokens
+            if not (may_run or self.tiers) or not (admitted := self._admit_next(may_run)):
                 break
             backlog = max(backlog - admitted.prefill_start, 0)  # its prefix hit is known only now
             self._add_tokens(batch, admitted, self._prefill_room(batch, backlog))
@@ -289,7 +319,7 @@ class Scheduler:
         By default, it may take all that is left of the step's budget.
         """
         if sequence.status is not SequenceStatus.RUNNING:
-            return  # it was preempted while this batch was being built
+            return  # it is loading, or was preempted while this batch was being built
         start, num_tokens, blocks = sequence.num_planned_tokens, sequence.num_tokens, sequence.blocks
         drafts_start = max(num_tokens, start + 1)
         room = self._token_budget - batch.num_tokens if room is None else room
@@ -329,9 +359,9 @@ class Scheduler:
             lengths = sorted({*affordable, *range(end - len(drafts), end + 1)})
             states.advance(lengths, batch.num_tokens - 1, batch.cache_updates)
 
-    def _admit_next(self) -> Sequence | None:
+    def _admit_next(self, may_run: bool) -> Sequence | None:
         for sequence in self._first_waiting():
-            if self._admit(sequence):
+            if self._admit(sequence, may_run):
                 return sequence
             if not self._is_blocked_by_transfers(sequence):
                 break
@@ -354,21 +384,36 @@ class Scheduler:
         self.waiting.discard(sequence)
         del self._overtaken_by[sequence]
 
-    def _admit(self, sequence: Sequence) -> bool:
-        """Move a waiting sequence to `running`, starting from its longest cached prefix, if it fits."""
-        seq_group = sequence.seq_group
-        if seq_group.handoff:
+    def _admit(self, sequence: Sequence, may_run: bool = True) -> bool:
+        """If a waiting sequence fits, run it from its longest cached prefix, or start to load that prefix."""
+        tokens, tiers, kv_cache = sequence.tokens, self.tiers, self.kv_cache
+        if sequence.seq_group.handoff:
             return False  # `allocate_for_remote_kvs` admits it
-        max_hit = sequence.max_prefix_hit
-        allocated = self.kv_cache.allocate(sequence.tokens, sequence.num_tokens, max_hit, len(self.running))
-        if allocated is None:
+        hit = tiers.find_hit(sequence) if tiers else kv_cache.find_hit(tokens, sequence.max_prefix_hit)
+        if hit is None or not (self._num_admitted < self._max_num_seqs if hit.needs_load else may_run):
             return False
-        sequence.start_from(*allocated)
-        if seq_group.num_cached_tokens is None:
-            seq_group.num_cached_tokens = min(sequence.num_computed_tokens, seq_group.prompt_len)
-        self._dequeue(sequence)
-        self._set_running(sequence)
+        num_others = self._num_admitted if hit.needs_load else len(self.running)
+        if (blocks := kv_cache.allocate(tokens, sequence.num_tokens, hit, num_others)) is None:
+            return False
+        if tiers and hit.needs_load:
+            self._set_loading(sequence, blocks)
+            tiers.load(sequence, hit.length)
+        else:
+            sequence.start_from(blocks, hit.length)
+            sequence.seq_group.record_prefix_hit(hit.length)
+            self._dequeue(sequence)
+            self._set_running(sequence)
         return True
+
+    @property
+    def _num_admitted(self) -> int:
+        return len(self.running) + len(self.ready) + len(self.waiting_for_remote_kvs)
+
+    def _set_loading(self, sequence: Sequence, blocks: KVCacheBlocks) -> None:
+        sequence.start_from(blocks, 0)
+        self._dequeue(sequence)
+        sequence.set_status(SequenceStatus.WAITING_FOR_REMOTE_KVS)
+        self.waiting_for_remote_kvs.add(sequence)
 
     def _set_running(self, sequence: Sequence) -> None:
         sequence.set_status(SequenceStatus.RUNNING)
@@ -394,7 +439,7 @@ class Scheduler:
         held by earlier sequences or by transfers, and will be freed. A ready sequence gives way whatever its
         priority, if no running one can, because it may be waiting for this one's request-pool index.
         """
-        if self._num_plans_in_flight:
+        if self._num_plans_in_flight or (self.tiers and self.tiers.frees_blocks_soon):
             return False
         last = self.running[-1]
         may_take_last = last is not sequence and not last.num_plans_in_flight

@@ -26,8 +26,8 @@ PARENT = -1
 class SequenceStatus(Enum):
     NEW = auto()  # waits for its grammar to compile, or for its parent to have the prompt
     WAITING = auto()  # is in the queue, and has no blocks
-    WAITING_FOR_REMOTE_KVS = auto()  # a KV transfer is filling its blocks
-    READY = auto()  # has forked from its parent, so it has blocks but no request-pool index yet
+    WAITING_FOR_REMOTE_KVS = auto()  # a KV transfer, or a load from a tier, is filling its blocks
+    READY = auto()  # has its blocks from its parent or from a tier, but no request-pool index yet
     RUNNING = auto()
     FINISHED = auto()  # keeps its blocks and its index until the last plan that includes it is back
 
@@ -35,7 +35,7 @@ class SequenceStatus(Enum):
 _TRANSITIONS = {
     SequenceStatus.NEW: {SequenceStatus.WAITING, SequenceStatus.READY},
     SequenceStatus.WAITING: {SequenceStatus.RUNNING, SequenceStatus.WAITING_FOR_REMOTE_KVS},
-    SequenceStatus.WAITING_FOR_REMOTE_KVS: set(),
+    SequenceStatus.WAITING_FOR_REMOTE_KVS: {SequenceStatus.READY, SequenceStatus.WAITING},
     SequenceStatus.READY: {SequenceStatus.RUNNING, SequenceStatus.WAITING},
     SequenceStatus.RUNNING: {SequenceStatus.WAITING},
 }  # Each of these can also become FINISHED.
@@ -101,6 +101,11 @@ class SequenceGroup:
     def needs_prompt_logprobs(self) -> bool:
         """Whether some of the prompt's logprobs are still to be computed."""
         return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_len - 1
+
+    def record_prefix_hit(self, length: int) -> None:
+        """Only the first counts. A later one is of another choice, or follows a preemption."""
+        if self.num_cached_tokens is None:
+            self.num_cached_tokens = min(length, self.prompt_len)
 
     def unfinished(self) -> list["Sequence"]:
         return [choice for choice in self.choices if choice.status is not SequenceStatus.FINISHED]

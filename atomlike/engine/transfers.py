@@ -5,9 +5,11 @@ or write. `protocol/kv_connector.py` describes a transfer's events.
 """
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from atomlike.config import KVTransferConfig
+from atomlike.engine.connectors import Connector
 from atomlike.engine.forecasts import LoadForecast
 from atomlike.engine.scheduler import Scheduler
 from atomlike.engine.sequence import Sequence, SequenceGroup
@@ -24,6 +26,7 @@ from atomlike.protocol.kv_connector import (
 )
 from atomlike.protocol.metrics import SharedStats
 from atomlike.protocol.plan import FAILED_TOKEN, Logprobs, SampledToken
+from atomlike.protocol.worker_control import WorkerState
 
 _ROLES = {"do_remote_decode": "kv_producer", "do_remote_prefill": "kv_consumer"}
 
@@ -39,7 +42,7 @@ class KVLoad:
     expected_at: float  # when it should have landed
 
 
-class TransferManager:
+class TransferManager(Connector):
     """A transfer's key is its request's id. With no connector, this only refuses P/D requests."""
 
     def __init__(
@@ -48,7 +51,10 @@ class TransferManager:
         connector: KVConnector | None,
         scheduler: Scheduler,
         stats: SharedStats,
+        on_event: Callable[[TransferEvent], None],
     ) -> None:
+        """`on_event` is called with each event, after it has been counted."""
+        self._on_event = on_event
         self.connector = connector
         self.loading: dict[int, KVLoad] = {}  # the loads that have not yet landed, failed or been cancelled
         self._role = config.kv_role if config and connector else None
@@ -57,6 +63,25 @@ class TransferManager:
         self._scheduler = scheduler
         self._stats = stats
         self._pinned = scheduler.kv_cache.pinned
+
+    def fileno(self) -> int:
+        assert self.connector is not None
+        return self.connector.fileno()
+
+    @property
+    def is_awaited(self) -> bool:
+        return bool(self.loading)
+
+    def take_events(self) -> int:
+        events = self.connector.poll() if self.connector else []
+        for event in events:
+            self._record(event)
+            self._on_event(event)
+        return sum(isinstance(event, Landed) for event in events)
+
+    def set_weights(self, state: WorkerState) -> None:
+        if self.connector:
+            self.connector.set_fingerprint(state.fingerprint)
 
     def claim(self, seq_group: SequenceGroup) -> None:
         """Check what a new request asks of P/D, and claim its ticket if it has one."""
@@ -69,11 +94,15 @@ class TransferManager:
             if seq_group.handoff:
                 seq_group.num_cached_at_prefill = seq_group.handoff.num_cached_tokens
 
-    def decline_if_unusable(self, seq_group: SequenceGroup) -> None:
+    def on_request(self, seq_group: SequenceGroup) -> None:
         """If prefill did not sample what this request needs, give up the ticket and compute locally."""
         if seq_group.handoff and not _is_usable(seq_group.handoff, seq_group):
             self.cancel(seq_group.id)
             seq_group.handoff = None
+
+    def on_request_ended(self, seq_group: SequenceGroup) -> None:
+        if seq_group.handoff:
+            self.cancel(seq_group.id)
 
     def cancel(self, key: int) -> None:
         if self.connector:
@@ -116,7 +145,7 @@ class TransferManager:
             seq_group.ticket = self.connector.hold(seq_group.id, seq_group.request.prompt, spans, handoff)
         return pick_first_token(seq_group, pair)
 
-    def record(self, event: TransferEvent) -> None:
+    def _record(self, event: TransferEvent) -> None:
         """Count an event, and drop the transfer's references to its blocks if it is `Released`."""
         if isinstance(event, Landed):
             if load := self.loading.pop(event.key, None):

@@ -76,7 +76,8 @@ class Rig:
     def __init__(self, groups, caching=True, proposer=None, connector=None, **settings):
         early_t0, fresh_wait_s = settings.pop("early_t0", False), settings.pop("fresh_wait_s", 0)
         grammars, multi_step_s = settings.pop("grammars", None), settings.pop("multi_step_s", 0)
-        speculation = settings.pop("speculation", {})
+        speculation, store = settings.pop("speculation", {}), settings.pop("store", None)
+        observer = settings.pop("observer", None)
         self.info = worker_info(groups, multi_step=multi_step_s > 0, **settings)
         self.worker = SimulatedWorker(self.info)
         self.worker.has_input = self.has_input
@@ -86,12 +87,15 @@ class Rig:
             enable_prefix_caching=caching,
             block_size=groups[0].block_tokens,
             kv_transfer_config={"kv_role": connector.role} if connector else None,
+            kv_offload_config=store and store.config,
         )
         self.worker.lookahead = config.num_speculative_tokens
-        self.core = EngineCore(config, self.info, SharedStats(), self.send, connector, proposer, early_t0)
+        self.core = EngineCore(
+            config, self.info, SharedStats(), self.send, connector, proposer, early_t0, observer, store
+        )
         self.start_loop(grammars, fresh_wait_s, multi_step_s)
-        if connector:
-            connector.worker = self.worker
+        for peer in filter(None, (connector, store)):
+            peer.worker = self.worker
 
     def start_loop(self, *settings):
         self.loop = EngineLoop(self.core, self.worker, self, *settings)
@@ -115,8 +119,8 @@ class Rig:
             assert self.answers[id].reason(delta.index) is None, "a delta came after the last"
             self.answers[id].deltas[delta.index].append(delta)
 
-    def wait(self, timeout_s, descriptor):
-        select.select([] if descriptor is None else [descriptor], [], [], timeout_s)
+    def wait(self, timeout_s, *descriptors):
+        select.select(descriptors, [], [], timeout_s)
 
     def wake(self):
         pass
@@ -197,7 +201,8 @@ class Rig:
                 held.update((table.pool, b) for b in [*table.blocks[table.first :], table._copy_source])
             if states := sequence.blocks.states:
                 held.update((states.pool, b) for b in [states.block, *states.blocks_in_flight()])
-        for by_group in scheduler.kv_cache.pinned._blocks.values():
+        pinned = [scheduler.kv_cache.pinned, *([scheduler.tiers._pinned] if scheduler.tiers else [])]
+        for by_group in [blocks for each in pinned for blocks in each._blocks.values()]:
             for pool, blocks in zip(scheduler.kv_cache.pools, by_group, strict=True):
                 held.update((pool, block) for block in blocks)
         for pool in scheduler.kv_cache.pools:

@@ -88,7 +88,7 @@ class Timeline:
         self.now_ms = max(self.now_ms, end_ms)
         return False
 
-    def _wait(self, timeout_s, _descriptor):
+    def _wait(self, timeout_s, *_descriptors):
         if timeout_s:
             self._advance(self.now_ms + 1000 * timeout_s)
 

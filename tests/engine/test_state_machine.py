@@ -23,6 +23,7 @@ from tests.engine.simulation import (
     with_records,
     worker_info,
 )
+from tests.engine.store import Store
 from tests.engine.test_transfers import prefill_leg
 
 KINDS = st.sampled_from(["p", "w", "r", "pw", "pr", "pwr", "wr", "cw", "pcw", "cpw"])
@@ -215,7 +216,50 @@ class MultiStepEngine(Engine):
         self.rig.worker.has_input = cycle([False] * (end_every - 1) + [True]).__next__
 
 
+class OffloadingEngine(Engine):
+    """Lookups, loads and saves end at any time, and the tiers lose blocks without a word."""
+
+    def build(self, **settings):
+        size = settings["draft_blocks"] * 4
+        self.store = Store(host=size, disk=200 * (settings["window"] == 5), min_load_tokens=0)
+        super().build(**settings | {"caching": True, "store": self.store})
+
+    @rule(trunk=st.sampled_from(sorted(TRUNKS)), length=st.integers(2, 24), n=st.integers(1, 2))
+    def evict_and_ask_again(self, trunk, length, n):
+        room = context_length(self.rig.info)
+        prompt = TRUNKS[trunk][: min(length, room - 1)]
+        self.rig.add(prompt, max_tokens=1)
+        self.settle()
+        self.rig.core.reset_prefix_cache()
+        self.rig.add(prompt, n=n, max_tokens=min(6, room - len(prompt)))
+        self.rig.step()
+
+    @precondition(lambda self: self.store.calls)
+    @rule(data=st.data())
+    def end_a_call(self, data):
+        self.store.end(data.draw(st.sampled_from(sorted(self.store.calls))))
+
+    @precondition(lambda self: self.store.tiers["host"])
+    @rule(data=st.data())
+    def lose_a_block(self, data):
+        self.store.lose(data.draw(st.sampled_from(list(self.store.tiers["host"]))))
+
+    def settle(self):
+        self.rig.run_until_idle()
+        while self.store.calls or self.network.loads or self.network.consumer.events:
+            self.store.end_all()
+            self.network.land_all()
+            self.rig.run_until_idle()
+
+    def teardown(self):
+        if self.rig:
+            self.settle()
+            self.store.close()
+        super().teardown()
+
+
 TestEngine, TestMultiStepEngine = Engine.TestCase, MultiStepEngine.TestCase
+TestOffloadingEngine = OffloadingEngine.TestCase
 TestEngine.settings = settings(
     max_examples=150,
     stateful_step_count=25,
@@ -225,3 +269,4 @@ TestEngine.settings = settings(
     suppress_health_check=list(HealthCheck),
 )
 TestMultiStepEngine.settings = settings(TestEngine.settings, max_examples=60)
+TestOffloadingEngine.settings = settings(TestEngine.settings, max_examples=100)

@@ -104,5 +104,6 @@ def test_num_kv_blocks_and_the_gauges_count_blocks_of_block_size_tokens_in_a_com
     found = sizes([memory], num_kv_blocks=64, block_size=size)
     assert found.max_model_len == capacity(found.groups) == 64 * size
     manager = KVCacheManager(found.groups, enable_caching=True)
-    manager.allocate(SequenceTokens(bytes(4 * 32 * size), "", manager.hash_block_size), 32 * size, 0, 0)
+    tokens = SequenceTokens(bytes(4 * 32 * size), "", manager.hash_block_size)
+    manager.allocate(tokens, 32 * size, manager.find_hit(tokens, 0), 0)
     assert (manager.num_used_blocks, manager.num_blocks) == (32, 64)

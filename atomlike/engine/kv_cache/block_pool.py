@@ -39,6 +39,7 @@ class BlockPool:
         self._unlikely: OrderedDict[int, None] = OrderedDict()  # cached blocks, oldest first
         self._block_by_hash: dict[bytes, int] = {}
         self._hash_by_block: dict[int, bytes] = {}
+        self.cached_hashes = self._block_by_hash.keys()
         arena.add(self)
 
     # What the pool has room for.

@@ -143,6 +143,11 @@ class BlockTable:
         assert num_hit == start // size
         return BlockSpan(start, self.blocks[num_hit:])
 
+    def unfilled(self, hit: int) -> dict[int, int]:
+        """In a new table: the blocks of its prefix hit that the pool did not have, by where each ends."""
+        size = self.pool.block_tokens
+        return {(entry + 1) * size: self.blocks[entry] for entry in range(self._num_cached, hit // size)}
+
     def span(self, prompt_len: int) -> BlockSpan:
         """The blocks that a decode server needs in order to go on from this prompt."""
         return BlockSpan(

@@ -9,11 +9,12 @@ from atomlike.engine.kv_cache.arena import Arena
 from atomlike.engine.kv_cache.block_pool import BlockPool
 from atomlike.engine.kv_cache.block_table import BlockTable, CacheUpdates
 from atomlike.engine.kv_cache.pinned_blocks import PinnedBlocks
+from atomlike.engine.kv_cache.prefix_hits import PrefixHit, longest_hit
 from atomlike.engine.kv_cache.replayed_states import ReplayedStates
 from atomlike.engine.kv_cache.small_block_pool import SmallBlockPool
 from atomlike.engine.kv_cache.state_blocks import StateBlocks
 from atomlike.engine.kv_cache.tokens import SequenceTokens
-from atomlike.protocol.cache_spec import CacheGroup, fit_together, paged_capacity
+from atomlike.protocol.cache_spec import ZERO_STATE, CacheGroup, fit_together, paged_capacity
 from atomlike.protocol.kv_connector import BlockSpan
 
 STATES_PER_SEQUENCE = 3  # one to read, one to write, and one for a snapshot or a second plan in flight
@@ -89,6 +90,13 @@ class KVCacheBlocks:
             spans[self.states.pool.index] = BlockSpan(0, [self.states.block])
         return [spans[index] for index in sorted(spans)]
 
+    def unfilled(self, hit: int) -> list[dict[int, int]]:
+        """By cache group: the blocks of a new sequence's hit that a load must fill, by where each ends."""
+        unfilled = {table.pool.index: table.unfilled(hit) for table in self.tables}
+        if states := self.states:
+            unfilled[states.pool.index] = {hit: states.block} if states.is_unfilled else {}
+        return [unfilled[index] for index in sorted(unfilled)]
+
     def free(self) -> None:
         for table in self.tables:
             table.free()
@@ -133,35 +141,40 @@ class KVCacheManager:
         of_arena = sum(map(operator.mul, counts, self._weights))
         return min(math.ceil(max(of_arena, *map(operator.mul, counts, self._lengths))), self.num_blocks)
 
-    def allocate(
-        self, tokens: SequenceTokens, num_tokens: int, max_hit: int, num_running: int
-    ) -> tuple[KVCacheBlocks, int] | None:
-        """Blocks in which to compute `num_tokens` tokens, and the length of the prefix hit among them.
+    def find_hit(self, tokens: SequenceTokens, max_hit: int) -> PrefixHit:
+        return longest_hit(self.pools, tokens, max_hit if self._enable_caching else 0)
 
-        The hit is `max_hit` tokens at most. Returns None if the sequence does not fit now.
+    def allocate(
+        self, tokens: SequenceTokens, num_tokens: int, hit: PrefixHit, num_running: int
+    ) -> KVCacheBlocks | None:
+        """Blocks in which to compute `num_tokens` tokens, or None if the sequence does not fit now.
+
+        Those of the prefix hit are shared if the pools have them, and are otherwise left `unfilled`.
         """
-        hit, paged_hit = self._longest_hit(tokens, max_hit if self._enable_caching else 0)
-        states = None
-        if self.state_pool:
-            states = _state_blocks(
-                self.state_pool, self.state_pool.find(tokens.block_hash(hit)) if hit else None
-            )
-        blocks = KVCacheBlocks(self._cached_tables(tokens, hit, hit), states, self._enable_caching)
-        if not self._find_room(blocks, num_tokens, num_running, num_states=1 if hit else 2):
+        length, states, num_states = hit.length, None, 0
+        if state_pool := self.state_pool:
+            snapshot = state_pool.find(tokens.block_hash(length)) if length else None
+            states, num_states = _state_blocks(state_pool, snapshot), 1 + (snapshot is None)
+        blocks = KVCacheBlocks(self._cached_tables(tokens, length, length), states, self._enable_caching)
+        # A load's blocks cannot be preempted, so it leaves each running sequence a state block for its step.
+        if not self._find_room(blocks, num_tokens, num_running, num_states + hit.needs_load * num_running):
             blocks.free()
             return None
+        if states and length and states.block == ZERO_STATE:
+            states.allocate_for_load()
         for table in blocks.tables:
-            if table.pool.kind.window:
-                table.pool.unmark(table.blocks[table.first :])
-            # With all its blocks now, a prompt cannot run out halfway. It may fail to get them if another
-            # paged group's have been scattered over more pages than were counted.
-            elif table.allocate(num_tokens) < num_tokens:
+            # With all its paged blocks now, a prompt cannot run out halfway. It may fail to get them if
+            # another group's have been scattered over more pages than were counted.
+            end = length if table.pool.kind.window else num_tokens
+            if table.allocate(end) < end:
                 blocks.free()
                 return None
+            if table.pool.kind.window:
+                table.pool.unmark(table.blocks[table.first :])
         if states and self._enable_caching:
             states.pool.unmark([states.block])
-            self._plan_snapshots(states, hit, paged_hit, num_tokens)
-        return blocks, hit
+            self._plan_snapshots(states, length, hit.paged_length, num_tokens)
+        return blocks
 
     def allocate_for_load(
         self, tokens: SequenceTokens, num_running: int, ahead: Collection[int] = ()
@@ -267,28 +280,6 @@ class KVCacheManager:
                 break
             blocks.append(block)
         return blocks
-
-    def _longest_hit(self, tokens: SequenceTokens, max_hit: int) -> tuple[int, int]:
-        """The longest prefix from which every group can resume, and the longest that the paged ones have."""
-        paged = [pool for pool in self.pools if pool.kind.name == "paged"]
-        others = [pool for pool in self.pools if pool.kind.name != "paged"]
-        for pool in paged:
-            max_hit = len(self._cached_blocks(pool, tokens, 0, max_hit)) * pool.block_tokens
-        hit = paged_hit = max_hit - max_hit % self._hit_alignment
-        while (lower := min([self._resumable(pool, tokens, hit) for pool in others], default=hit)) < hit:
-            hit = lower - lower % self._hit_alignment
-        return hit, paged_hit if paged else 0
-
-    def _resumable(self, pool: BlockPool, tokens: SequenceTokens, length: int) -> int:
-        """`length` if a windowed or recurrent group can resume there, or else a shorter length to try."""
-        size = pool.block_tokens
-        if not pool.kind.window:
-            cached = (n for n in range(length, 0, -size) if pool.find(tokens.block_hash(n)) is not None)
-            return next(cached, 0)
-        for entry in reversed(range(pool.window_start(length) // size, length // size)):
-            if pool.find(tokens.block_hash((entry + 1) * size)) is None:
-                return entry * size
-        return length
 
     def _plan_snapshots(self, states: StateBlocks, hit: int, paged_hit: int, num_tokens: int) -> None:
         """Choose the prefixes of a new prompt whose recurrent state is worth caching, best first.

@@ -19,7 +19,7 @@ _MIN_FREE_FOR_OUTPUT_SNAPSHOT = 4
 class StateBlocks:
     """The committed state, and the states that plans in flight are writing."""
 
-    __slots__ = ("_output_snapshot", "_writes", "block", "pool", "snapshot_lengths")
+    __slots__ = ("_output_snapshot", "_writes", "block", "is_unfilled", "pool", "snapshot_lengths")
 
     def __init__(self, pool: BlockPool, block: int | None) -> None:
         """Add a reference to `block`, which becomes the committed state. None is the state of zeros."""
@@ -27,6 +27,7 @@ class StateBlocks:
             pool.share([block])
         self.pool = pool
         self.block = ZERO_STATE if block is None else block
+        self.is_unfilled = False  # whether `block` waits for a load from a tier
         # The prefixes whose state is worth caching, best first, and whether each is likely to be hit.
         self.snapshot_lengths: dict[int, bool] = {}
         self._writes: deque[tuple[int, int]] = deque()  # (tokens that the state covers, block), ascending
@@ -72,6 +73,13 @@ class StateBlocks:
                 pool.evict(self._output_snapshot)
             self._output_snapshot = block_hash
             pool.cache_block(block, tokens, length)
+
+    def allocate_for_load(self) -> None:
+        self.block, self.is_unfilled = self.pool.allocate(), True
+
+    def cache_loaded(self, tokens: SequenceTokens, length: int) -> None:
+        self.pool.cache_block(self.block, tokens, length)
+        self.is_unfilled = False
 
     def blocks_in_flight(self) -> list[int]:
         return [block for _, block in self._writes]

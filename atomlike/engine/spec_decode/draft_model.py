@@ -105,12 +105,12 @@ class DraftModelProposer:
         if not self._free_indices:
             return None
         num_tokens = sequence.num_tokens
-        allocated = self.kv_cache.allocate(sequence.tokens, num_tokens, num_tokens - 1, len(self._copies))
-        if allocated is None:
+        hit = self.kv_cache.find_hit(sequence.tokens, num_tokens - 1)
+        if (blocks := self.kv_cache.allocate(sequence.tokens, num_tokens, hit, len(self._copies))) is None:
             return None
         copy = self._copies[sequence] = Sequence(sequence.seq_group, sequence.index)
         copy.req_pool_idx = self._free_indices.pop()
-        copy.start_from(*allocated)
+        copy.start_from(blocks, hit.length)
         return copy
 
     def _step(self, copies: list[Sequence]) -> list[Sequence]:
