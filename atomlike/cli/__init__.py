@@ -18,6 +18,7 @@ _COMMANDS = {
     "serve": "serve a model over HTTP",
     "chat": "chat with a running server",
     "route": "spread requests over replicas, or over prefill and decode servers",
+    "dynamo": "serve a model as a worker behind Dynamo's frontend",
     "up": "start a recipe on this machine",
     "render": "print a recipe as a Slurm script, Kubernetes manifests or shell lines",
     "plan": "print a recipe's memory fit and ceilings",

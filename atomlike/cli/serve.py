@@ -34,23 +34,30 @@ def read_settings(args: argparse.Namespace) -> tuple[EngineConfig, ServerConfig]
     settings = translate(given(args, EngineConfig) | given(args, ServerConfig) | args.foreign)
     model = settings.setdefault("model", args.name)
     if not model:
-        raise ConfigError("name a model, as in: atomlike serve HuggingFaceTB/SmolLM2-360M-Instruct")
+        command = getattr(args, "command", "serve")
+        raise ConfigError(f"name a model, as in: atomlike {command} HuggingFaceTB/SmolLM2-360M-Instruct")
     if args.name and args.name != model:
         raise ConfigError(f"two models are named: {args.name!r} and --model {model!r}")
     server = {name: settings.pop(name) for name in ServerConfig.__struct_fields__ if name in settings}
     return make_config(**settings), make_server_config(**server)
 
 
+def prepare_to_serve(config: EngineConfig) -> bool:
+    """Return whether this process serves. Under torchrun or srun, the others run their ranks in here."""
+    # RDMA locks the KV pools in memory, and the soft limit that a login shell hands down is a few megabytes.
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard_limit, hard_limit))
+    if config.ranks > 1 and follow(config):
+        return False
+    envs.offer("TOKENIZERS_PARALLELISM", "false")  # Texts are tokenized one at a time, so no threads help.
+    return True
+
+
 def run(args: argparse.Namespace) -> int:
     config, settings = read_settings(args)
     envs.check()
     keys = keys_from_args(args)
-    # RDMA locks the KV pools in memory, and the soft limit that a login shell hands down is a few megabytes.
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard_limit, hard_limit))
-    if config.ranks > 1 and follow(config):  # Under torchrun or srun, only the first process serves.
-        return 0
-    envs.offer("TOKENIZERS_PARALLELISM", "false")  # Texts are tokenized one at a time, so no threads help.
-    with sockets.reserve(config.host, settings.port) as sock:
-        uvloop.run(serve(config, settings, keys, sock))
+    if prepare_to_serve(config):
+        with sockets.reserve(config.host, settings.port) as sock:
+            uvloop.run(serve(config, settings, keys, sock))
     return 0

@@ -18,12 +18,14 @@ from atomlike.config import make_config, pin_revisions
 from atomlike.errors import ConfigError, EngineError, RequestError
 from atomlike.frontend.call_arguments import Prompt, either, read_prompt
 from atomlike.frontend.completion_output import CompletionOutput
+from atomlike.frontend.description import EngineDescription, describe_engine
 from atomlike.frontend.engine_client import EngineClient
 from atomlike.frontend.output_budget import OutputAccount, check_output_size, token_bytes
 from atomlike.frontend.outputs import EmbeddingOutput, Output
 from atomlike.frontend.startup import start_engine
 from atomlike.frontend.tasks import all_or_none
 from atomlike.frontend.worker_control import Mode, NewWeights
+from atomlike.protocol import metrics
 from atomlike.protocol.sampling import SamplingParams
 from atomlike.protocol.token_ids import count_ids
 from atomlike.text.formats import choose_reasoning_format, choose_tool_format
@@ -139,6 +141,7 @@ class AsyncLLM:
         cache_salt: str | None = None,
         kv_transfer_params: dict[str, Any] | None = None,
         data_parallel_rank: int | None = None,
+        allow_reasoning: bool = False,
         **structure: Unpack[StructureOptions],
     ) -> AsyncGenerator[Output, None]:
         """Yield what is new in each choice, as it is generated.
@@ -149,7 +152,8 @@ class AsyncLLM:
         Requests with different values of `cache_salt` share no cached blocks. For prefill/decode
         disaggregation, `kv_transfer_params` is `{"do_remote_decode": True}` on the prefill engine. Its last
         `Output` then has the `kv_transfer_params` to give to the decode engine. `data_parallel_rank`
-        names the replica that must run the request.
+        names the replica that must run the request. `allow_reasoning` is for a prompt that a chat template
+        has rendered: as in `chat`, the model may then reason before its structured output.
 
         `sampling_params` is vLLM's name for `params`. With it, each `Output.outputs` has every choice so far.
         """
@@ -161,6 +165,7 @@ class AsyncLLM:
                 content,
                 params,
                 structure,
+                is_chat=allow_reasoning,
                 cache_salt=salt,
                 kv_transfer_params=kv_transfer_params,
                 data_parallel_rank=data_parallel_rank,
@@ -220,6 +225,12 @@ class AsyncLLM:
             if handle.processor:
                 handle.processor.close()
 
+    async def release_ticket(self, kv_transfer_params: Mapping[str, Any]) -> None:
+        """Tell the prefill engine that made a ticket to free its KV, because no decode will fetch it."""
+        from atomlike.kv_transfer.pd import ticket
+
+        await ticket.release(ticket.read(kv_transfer_params))
+
     async def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix. Requests that are running go on. As in vLLM, this returns True."""
         await self._parts.engine.reset_prefix_cache()
@@ -249,6 +260,23 @@ class AsyncLLM:
         """Raise `EngineError` if the engine has stopped or is hung. A busy or idle engine is healthy."""
         if problem := self._parts.engine.health():
             raise EngineError(problem)
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new requests, and give open requests and held KV that long to finish."""
+        await self._parts.engine.drain(seconds)
+
+    async def wait_dead(self) -> str:
+        """Wait until the engine has stopped, and return the cause."""
+        return await self._parts.engine.wait_dead()
+
+    def describe(self) -> EngineDescription:
+        """Return the running engine's limits, and the formats that it has found in the checkpoint."""
+        parts = self._parts
+        return describe_engine(parts.engine.info, parts.bundle, min(parts.engine.gauge(metrics.BLOCKS)))
+
+    def kv_blocks_used(self) -> list[int]:
+        """Return how many KV blocks requests and transfers hold on each replica. This never waits."""
+        return self._parts.engine.gauge(metrics.BLOCKS_USED)
 
     def metrics(self) -> str:
         """Return the metrics in Prometheus's text format. This never waits for a step of the engine."""

@@ -175,12 +175,16 @@ class EngineClient:
     def metrics(self) -> str:
         return generate_latest(self._registry).decode()
 
+    def gauge(self, slot: int) -> list[int]:
+        """Return each replica's value of a gauge in `protocol/metrics.py`."""
+        return [int(replica.stats.values[slot]) for replica in self._replicas]
+
     async def drain(self, seconds: float) -> None:
         """Refuse new work, and give open requests and held KV that long to finish."""
         self._refusing = self._refusing or "the server is shutting down"
         deadline = time.monotonic() + seconds
         while not self._dead.is_set() and time.monotonic() < deadline:
-            if not self._open and not any(replica.stats.values[metrics.HOLDS] for replica in self._replicas):
+            if not self._open and not any(self.gauge(metrics.HOLDS)):
                 return
             await asyncio.sleep(_DRAIN_TICK_S)
         self._fail_all("the server shut down before the request finished")

@@ -161,9 +161,18 @@ class InputProcessor:
         return truncation.apply(packed, len(before), len(after)) if truncation else packed
 
     def process_prompt(
-        self, prompt: Any, params: SamplingParams | None, options: Mapping[str, Any], **request_fields: Any
+        self,
+        prompt: Any,
+        params: SamplingParams | None,
+        options: Mapping[str, Any],
+        *,
+        is_chat: bool = False,
+        **request_fields: Any,
     ) -> ProcessedRequest:
-        """Make the request for a call to `generate`. `request_fields` are passed to `make_requests`."""
+        """Make the request for a call to `generate`. `request_fields` are passed to `make_requests`.
+
+        If `is_chat`, the prompt is a conversation that the caller has rendered.
+        """
         if unknown := options.keys() - _CONSTRAINT_KINDS:
             raise TypeError(f"unexpected keyword argument {unknown.pop()!r}")
         if isinstance(prompt, bytes | bytearray):
@@ -173,7 +182,10 @@ class InputProcessor:
             packed = self.encode(prompt, "prompt", truncation=self._truncation_of(params))
         else:
             packed = self.pack(prompt, "prompt")
-        return self.make_requests([packed], params, constraint=_constraint(options), **request_fields)[0]
+        conversation = ChatInput(messages=()) if is_chat else None
+        return self.make_requests(
+            [packed], params, constraint=_constraint(options), conversation=conversation, **request_fields
+        )[0]
 
     def process_chat(
         self, messages: Any, params: SamplingParams | None, options: Mapping[str, Any], **request_fields: Any

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class ServingLLM(AsyncLLM):
-    """Also takes requests that were processed in another process, and can be drained and profiled."""
+    """Also takes requests that were processed in another process, and can be profiled."""
 
     def __init__(
         self,
@@ -61,14 +61,6 @@ class ServingLLM(AsyncLLM):
     ) -> "OutputProcessor":
         """Start a request. The caller must close the result. `limited=False` ignores a full queue."""
         return await self._submit(processed, account, limited=limited)
-
-    async def drain(self, seconds: float) -> None:
-        """Refuse new requests, and give open requests and held KV that long to finish."""
-        await self._parts.engine.drain(seconds)
-
-    async def wait_dead(self) -> str:
-        """Wait until the engine has stopped, and return the cause."""
-        return await self._parts.engine.wait_dead()
 
     async def start_profile(self) -> None:
         await self._parts.engine.start_profile()

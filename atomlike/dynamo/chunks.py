@@ -1,0 +1,80 @@
+"""Turns the engine's outputs into the chunks that Dynamo's frontend reads."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from atomlike.frontend.completion_output import ranked
+from atomlike.frontend.outputs import Output
+from atomlike.protocol.plan import Logprobs
+
+Chunk = dict[str, Any]
+
+
+class ChunkWriter:
+    """Writes the chunks of one request."""
+
+    def __init__(self, prompt: list[int], *, token_by_token: bool) -> None:
+        """With `token_by_token`, no chunk has more than one token, however far behind the reader is."""
+        self._prompt = prompt
+        self._token_by_token = token_by_token
+        self._completion_tokens = 0
+        self._prompt_logprobs: list[Logprobs] | None = None
+
+    def chunks(self, output: Output) -> Iterator[Chunk]:
+        self._prompt_logprobs = self._prompt_logprobs or output.prompt_logprobs
+        count = len(output.token_ids)
+        self._completion_tokens += count
+        size = 1 if self._token_by_token else max(count, 1)
+        for start in range(0, max(count, 1), size):
+            token_ids = output.token_ids[start : start + size]
+            chunk: Chunk = {"index": output.index, "token_ids": token_ids}
+            if output.logprobs:
+                chunk |= _logprob_fields(token_ids, output.logprobs[start : start + size])
+            if output.finish_reason and start + size >= count:
+                chunk |= self._ending(output)
+            yield chunk
+
+    def handoff(self, output: Output) -> Chunk:
+        """Return prefill's only chunk. The frontend calls decode only after the finish reason "length"."""
+        return {
+            "index": 0,
+            "token_ids": output.token_ids,
+            "finish_reason": "length",
+            "completion_usage": self._usage(output, 1),
+            "disaggregated_params": output.kv_transfer_params,
+        }
+
+    def _ending(self, output: Output) -> Chunk:
+        ending: Chunk = {
+            "finish_reason": "cancelled" if output.finish_reason == "abort" else output.finish_reason,
+            "completion_usage": self._usage(output, self._completion_tokens),
+        }
+        if self._prompt_logprobs is not None:
+            scored = map(_prompt_entry, self._prompt[1:], self._prompt_logprobs)
+            ending["engine_data"] = {"prompt_logprobs": [None, *scored]}
+        return ending
+
+    def _usage(self, output: Output, completion_tokens: int) -> dict[str, Any]:
+        return {
+            "prompt_tokens": len(self._prompt),
+            "completion_tokens": completion_tokens,
+            "total_tokens": len(self._prompt) + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": output.cached_tokens},
+        }
+
+
+def _logprob_fields(token_ids: list[int], scores: list[Logprobs]) -> Chunk:
+    """The frontend fills in the text of each alternative whose `token` is None."""
+    alternatives = [
+        [
+            {"rank": rank, "token_id": token, "token": None, "logprob": logprob}
+            for rank, (token, logprob) in enumerate(zip(score.top_ids, score.top_logprobs, strict=True), 1)
+        ]
+        for score in scores
+    ]
+    return {"log_probs": [score.logprob for score in scores], "top_logprobs": alternatives}
+
+
+def _prompt_entry(token: int, score: Logprobs) -> dict[str, Any]:
+    entries = ranked(token, score).items()
+    return {str(each): {"logprob": logprob, "rank": rank} for each, (logprob, rank) in entries}

@@ -1,0 +1,40 @@
+"""What a server or a worker that embeds an engine must tell its own clients about it."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from atomlike.protocol.executor import WorkerInfo, context_length
+
+if TYPE_CHECKING:
+    from atomlike.frontend.tokenizer_bundle import TokenizerBundle
+
+
+class EngineDescription(Struct, frozen=True, kw_only=True):
+    """The limits are those of one replica. Without a tokenizer, the last three fields are None."""
+
+    context_length: int  # One choice can have this many tokens, its prompt included.
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    block_tokens: int  # A KV block spans this many tokens, which is more than `block_size` under DCP.
+    num_kv_blocks: int
+    sampling_defaults: Mapping[str, Any]  # These keywords of `SamplingParams` come from `generation_config`.
+    chat_template: str | None
+    tool_call_parser: str | None
+    reasoning_parser: str | None
+
+
+def describe_engine(info: WorkerInfo, bundle: "TokenizerBundle", num_kv_blocks: int) -> EngineDescription:
+    paged = [group for group in info.groups if group.kind.name == "paged"]
+    return EngineDescription(
+        context_length=context_length(info),
+        max_num_seqs=info.max_num_seqs,
+        max_num_batched_tokens=info.max_num_batched_tokens,
+        block_tokens=min(group.block_tokens for group in paged or info.groups),
+        num_kv_blocks=num_kv_blocks,
+        sampling_defaults=dict(bundle.defaults.sampling),
+        chat_template=bundle.template.source if bundle.template else None,
+        tool_call_parser=bundle.tool_format if bundle.tokenizer else None,
+        reasoning_parser=bundle.reasoning_format if bundle.tokenizer else None,
+    )
