@@ -59,7 +59,9 @@ def record(
     dry_run = _Recorder(ops, lambda _, shape, dtype: torch.empty(shape, dtype=dtype, device="meta"))
     outputs = forward(dry_run)
     owners = _share_buffers(dry_run, [*outputs, *(keep(dry_run.calls) if keep else ())], reuse_delay)
-    memory = {owner: torch.empty_like(dry_run.buffers[owner], device=ops.device) for owner in set(owners)}
+    # `empty_like` of a meta tensor would import SymPy, which takes a fifth of a small model's start-up.
+    needed = {owner: dry_run.buffers[owner] for owner in set(owners)}
+    memory = {owner: torch.empty(x.shape, dtype=x.dtype, device=ops.device) for owner, x in needed.items()}
     final = _Recorder(ops, lambda index, *_: memory[owners[index]])
     return Recording(final.calls, forward(final))
 
