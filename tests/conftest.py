@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from atomlike.engine.spec_decode import draft_length
+
 _GPU_TEST_FILES = pytest.StashKey[set[str]]()
 
 
@@ -29,9 +31,12 @@ def temporary(monkeypatch):
 
 @pytest.fixture
 def free_drafts(tmp_path, monkeypatch):
-    """In a test's child processes, drafts count as cheap, so their number does not follow the clock."""
+    """Here and in child processes, the numbers of drafts and of steps in a plan do not follow the clock."""
+    monkeypatch.setattr(draft_length, "_MAX_COST", draft_length._MIN_COST)
+    monkeypatch.setenv("ATOMLIKE_MULTI_STEP_MS", "60000")
     (tmp_path / "sitecustomize.py").write_text(
         "from atomlike.engine.spec_decode import draft_length\n"
         "draft_length._MAX_COST = draft_length._MIN_COST\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.syspath_prepend(tmp_path)  # an engine that this process starts gets this as its PYTHONPATH

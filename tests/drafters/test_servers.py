@@ -1,6 +1,7 @@
 """Drafters in real servers: across ranks, behind prefill/decode pairs, under a grammar and through sleep."""
 
 import asyncio
+import operator
 
 import pytest
 
@@ -93,26 +94,31 @@ def test_a_drafter_follows_a_grammar_and_survives_sleep():
     model, settings = learned_drafter("qwen3", "eagle3")
     params = SamplingParams(max_tokens=NUM_LEARNED, temperature=0, ignore_eos=True, logprobs=1)
 
+    def counts(llm):
+        values = dict(line.split() for line in llm.metrics().splitlines() if line.startswith("atomlike:spec"))
+        return [float(values[f"atomlike:spec_{kind}_tokens_total"]) for kind in ("draft", "accepted")]
+
     async def generate(llm, **structure):
+        """The tokens with their logprobs, and how many drafts were verified and accepted."""
+        before = counts(llm)
         deltas = [delta async for delta in llm.generate(PROMPTS[0], params, **structure)]
-        return [pair for delta in deltas for pair in zip(delta.token_ids, delta.logprobs or (), strict=True)]
+        answer = [pair for delta in deltas for pair in zip(delta.token_ids, delta.logprobs, strict=True)]
+        return answer, *map(operator.sub, counts(llm), before)
 
     async def run(**settings):
         async with AsyncLLM(model, threads=1, **settings) as llm:
-            results = [await generate(llm, regex=regex) for regex in (r"(.|\n)*", "([ab]{3},){8}")]
+            results = [await generate(llm)]
             await llm.sleep(2)
             await llm.wake_up()
             await llm.update_weights(str(model))
-            before = accepted(llm)
-            return [*results, await generate(llm)], accepted(llm) - before
-
-    def accepted(llm):
-        lines = llm.metrics().splitlines()
-        return sum(float(x.split()[-1]) for x in lines if x.startswith("atomlike:spec_accepted_tokens_total"))
+            # The grammars come last. The drafter fails under them, so the next request would draft little.
+            results += [await generate(llm, regex=regex) for regex in (None, r"(.|\n)*", "([ab]{3},){8}")]
+            return zip(*results, strict=True)
 
     async def both():
         return await asyncio.gather(run(), run(**settings))
 
-    (plain, _), (drafted, accepted_after_sleep) = asyncio.run(both())
+    (plain, _, _), (drafted, verified, (before_sleep, after_sleep, *_)) = asyncio.run(both())
     assert drafted == plain
-    assert accepted_after_sleep > 0
+    assert min(before_sleep, after_sleep) > NUM_LEARNED / 4
+    assert sum(verified[2:]) > 0

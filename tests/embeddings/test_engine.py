@@ -79,6 +79,7 @@ def vector(output):
     return np.frombuffer(output.embedding, "<f4")
 
 
+@pytest.mark.usefixtures("free_drafts")
 @pytest.mark.parametrize(
     "family", [f if f in QUICK else pytest.param(f, marks=pytest.mark.slow) for f in FAMILIES]
 )
