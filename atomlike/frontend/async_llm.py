@@ -26,6 +26,7 @@ from atomlike.frontend.startup import start_engine
 from atomlike.frontend.tasks import all_or_none
 from atomlike.frontend.worker_control import Mode, NewWeights
 from atomlike.protocol import metrics
+from atomlike.protocol.kv_events import KVEventSource
 from atomlike.protocol.sampling import SamplingParams
 from atomlike.protocol.token_ids import count_ids
 from atomlike.text.formats import choose_reasoning_format, choose_tool_format
@@ -281,6 +282,11 @@ class AsyncLLM:
     def metrics(self) -> str:
         """Return the metrics in Prometheus's text format. This never waits for a step of the engine."""
         return self._parts.engine.metrics()
+
+    @property
+    def kv_event_sources(self) -> list[KVEventSource]:
+        """Where each replica publishes its KV events. The list is empty unless they are enabled."""
+        return self._parts.engine.kv_event_sources
 
     @property
     def _parts(self) -> _Started:

@@ -38,6 +38,7 @@ from atomlike.protocol.engine_messages import (
     ResetPrefixCache,
 )
 from atomlike.protocol.executor import WorkerInfo, context_length
+from atomlike.protocol.kv_events import KVEventSource
 from atomlike.protocol.metrics import SharedStats
 from atomlike.protocol.worker_control import WorkerCommand, WorkerState
 
@@ -68,6 +69,7 @@ class EngineClient:
 
     info: WorkerInfo
     transfer_info: dict[str, Any] | None
+    kv_event_sources: list[KVEventSource]
 
     def __init__(self, config: EngineConfig) -> None:
         self._loop = asyncio.get_running_loop()
@@ -115,6 +117,7 @@ class EngineClient:
             raise
         client.info = min((ready.info for ready in readies), key=context_length)
         client.transfer_info = readies[0].transfer_info
+        client.kv_event_sources = [ready.kv_events for ready in readies if ready.kv_events]
         client._tick(time.monotonic())
         return client
 
