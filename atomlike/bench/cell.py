@@ -17,7 +17,7 @@ from atomlike.bench.scrape import server_figures
 from atomlike.bench.settings import Workload
 from atomlike.bench.summary import Devices, summarize
 from atomlike.deploy.document import YamlValue, open_document
-from atomlike.deploy.options import Flags, Switches, VariableName, Variables
+from atomlike.deploy.options import Flags, Switches, Tiers, VariableName, Variables
 from atomlike.deploy.recipe import (
     ModelSection,
     Recipe,
@@ -31,6 +31,7 @@ from atomlike.errors import ConfigError
 
 VERSION = 1
 DEFAULT_VARIANT = "default"
+_MIN_ROUNDS = 8  # With fewer, a confidence interval is itself too uncertain.
 _FIGURES = [*summarize(Measurement([], 1), Devices()), *server_figures({}, {})]
 
 # Names become parts of file names.
@@ -66,6 +67,7 @@ def _read_mono(place: YamlValue) -> bool | list[str]:
 
 class RoleChanges(Struct, frozen=True, kw_only=True):
     flags: Flags = {}
+    tiers: Tiers = {}
     switches: Switches = {}
     env: Variables = {}
 
@@ -119,6 +121,10 @@ class CellSpec(Struct, frozen=True, kw_only=True):
     concurrency: list[_Count]
     # the number of unmeasured streams that decode throughout
     decode_load: Annotated[int, Meta(ge=0, le=4096)] = 0
+    # Send the workload once without measuring it, and then empty the pools, so that only the tiers have it.
+    warm_pass: bool = False
+    # With several, the variants are all up at once and take turns, so that drift affects them equally.
+    rounds: Annotated[int, Meta(ge=1, le=10_000)] = 1
     gates: Gates = field(default_factory=Gates)
 
 
@@ -133,19 +139,21 @@ class Cell:
     recipes: dict[str, Recipe]  # by variant, the control first
     file: Path
 
-    def workload(self, concurrency: int) -> Workload:
-        """The workload at one concurrency. Each has its own seed, so that its prompts are not yet cached."""
+    def workload(self, concurrency: int, round_number: int = 0) -> Workload:
+        """Each concurrency and round has its own seed, so that its prompts are not yet cached."""
         stated = self.spec.workload
         usual = None if stated.dataset_name == "mooncake" else 10 * concurrency
         return replace(
             stated,
             max_concurrency=concurrency,
             num_prompts=stated.num_prompts or usual,
-            seed=stated.seed + concurrency,
+            num_warmups=0 if round_number else stated.num_warmups,
+            seed=stated.seed + concurrency + (round_number << 32),
         )
 
 
-def load_cells(files: Sequence[Path]) -> list[Cell]:
+def load_cells(files: Sequence[Path], dataset: Path | None = None) -> list[Cell]:
+    """`dataset` replaces the `dataset-path` of every cell that has one."""
     cells: dict[str, Cell] = {}
     for file in files:
         top = open_document(file, VERSION)
@@ -155,6 +163,8 @@ def load_cells(files: Sequence[Path]) -> list[Cell]:
         for spec, place in zip(specs, top.at("cells").items(), strict=True):
             if spec.name in cells:
                 raise place.at("name").error(f"{cells[spec.name].file} also has a cell {spec.name!r}")
+            if dataset and spec.workload.dataset_path:
+                spec = replace(spec, workload=replace(spec.workload, dataset_path=str(dataset)))
             cells[spec.name] = _resolve(spec, place)
     return list(cells.values())
 
@@ -170,6 +180,10 @@ def _resolve(spec: CellSpec, place: YamlValue) -> Cell:
     cell = Cell(spec, recipes or {DEFAULT_VARIANT: base}, place.file)
     if not spec.concurrency or len(set(spec.concurrency)) < len(spec.concurrency):
         raise place.at("concurrency").error("expected one or more different numbers")
+    if 1 < spec.rounds < _MIN_ROUNDS:
+        raise place.at("rounds").error(f"expected 1, or at least {_MIN_ROUNDS} for a confidence interval")
+    if spec.rounds > 1 and len(recipes) > 1 and base.on_gpu and not spec.rehearse:
+        raise place.at("rounds").error("variants that take turns are all up at once, and cannot share GPUs")
     if error := next(_gate_errors(spec.gates, list(cell.recipes), place.at("gates")), None):
         raise error
     for name, recipe in cell.recipes.items():
@@ -208,6 +222,7 @@ def _overridden(recipe: Recipe, overrides: Overrides, place: YamlValue) -> Recip
             roles[name] = replace(
                 role,
                 flags=role.flags | changes.flags,
+                tiers=role.tiers | changes.tiers,
                 switches=role.switches | changes.switches,
                 env=role.env | changes.env,
             )

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from atomlike.bench.cell import Baseline, Bound, Gates
-from atomlike.bench.results import CellResult, GateResult, Run
+from atomlike.bench.paired import paired_ratio
+from atomlike.bench.results import CellResult, GateResult, Run, Status
 
 _THROUGHPUTS = ("output_throughput", "total_token_throughput")
 _LATENCIES = ("mean_ttft_ms", "mean_tpot_ms")
@@ -20,8 +21,7 @@ def judge(gates: Gates, result: CellResult) -> Iterator[GateResult]:
                 yield _within("bound", run.label, bound.figure, run.figures.get(bound.figure), bound)
         for bound in gates.ratios:
             if bound.variant in (None, run.variant) and run.variant != result.control:
-                ratio = _ratio(run, result.run(result.control, run.concurrency), bound.figure)
-                yield _within("ratio", run.label, f"{bound.figure} over {result.control}'s", ratio, bound)
+                yield _against_control(result, run, bound)
     if gates.gsm8k is not None:
         for variant in result.variants:
             floor = Bound(figure="accuracy", min=gates.gsm8k.min)
@@ -82,6 +82,20 @@ def _mono(run: Run) -> GateResult:
     return GateResult("mono", run.label, "passed" if mono and standard == 0 else "failed", detail)
 
 
+def _against_control(result: CellResult, run: Run, bound: Bound) -> GateResult:
+    control = result.run(result.control, run.concurrency)
+    what = f"{bound.figure} over {result.control}'s"
+    if not run.rounds:
+        return _within("ratio", run.label, what, _ratio(run, control, bound.figure), bound)
+    paired = paired_ratio(run, control, bound.figure)
+    if paired is None:
+        return GateResult("ratio", run.label, "failed", f"{what} was not above zero in every round")
+    # A ratio that only may be within its limits does not pass, so noise cannot hide a cost.
+    passed = _allows(bound, paired.low) and _allows(bound, paired.high)
+    detail = f"{what} is {paired}; all of that interval must be {_limits(bound)}"
+    return GateResult("ratio", run.label, "passed" if passed else "failed", detail)
+
+
 def _ratio(run: Run, other: Run | None, figure: str) -> float | None:
     ours, theirs = run.figures.get(figure), other.figures.get(figure) if other else None
     return ours / theirs if ours is not None and theirs else None
@@ -90,9 +104,14 @@ def _ratio(run: Run, other: Run | None, figure: str) -> float | None:
 def _within(gate: str, subject: str, what: str, value: float | None, bound: Bound) -> GateResult:
     if value is None:
         return GateResult(gate, subject, "failed", f"{what} was not measured")
-    passed = (bound.min is None or value >= bound.min) and (bound.max is None or value <= bound.max)
+    status: Status = "passed" if _allows(bound, value) else "failed"
+    return GateResult(gate, subject, status, f"{what} is {value:.4g}; must be {_limits(bound)}")
+
+
+def _allows(bound: Bound, value: float) -> bool:
+    return (bound.min is None or value >= bound.min) and (bound.max is None or value <= bound.max)
+
+
+def _limits(bound: Bound) -> str:
     limits = {"at least": bound.min, "at most": bound.max}
-    wanted = " and ".join(f"{words} {limit:g}" for words, limit in limits.items() if limit is not None)
-    return GateResult(
-        gate, subject, "passed" if passed else "failed", f"{what} is {value:.4g}; must be {wanted}"
-    )
+    return " and ".join(f"{words} {limit:g}" for words, limit in limits.items() if limit is not None)

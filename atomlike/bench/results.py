@@ -21,6 +21,8 @@ class Run(Struct, kw_only=True):
     figures: dict[str, int | float | None]
     ttfts_ms: list[float] = []
     failures: dict[str, int] = {}
+    # In a cell of several rounds, each round's value of the figures that the ratio gates name.
+    rounds: dict[str, list[float | None]] = {}
 
     @property
     def label(self) -> str:

@@ -1,19 +1,23 @@
 """Figures from the servers' own metrics, over the span between two scrapes."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from atomlike.bench.summary import Figures
+from atomlike.config import TIER_NAMES
 from atomlike.errors import EngineError
 
 Totals = Mapping[str, float]
 
 
 async def scrape(urls: Iterable[str]) -> Totals:
-    """Sum each metric over the servers. Keys drop "atomlike:", and end in ":" and any `path` label."""
+    """Sum each metric over the servers. Keys drop "atomlike:", and end in ":" and any label's value.
+
+    Only the labels `path` and `tier` are kept apart.
+    """
     totals: dict[str, float] = defaultdict(float)
     for url in urls:
         try:
@@ -22,8 +26,8 @@ async def scrape(urls: Iterable[str]) -> Totals:
         except (aiohttp.ClientError, TimeoutError) as error:
             raise EngineError(f"cannot read {url}/metrics: {error}") from None
         for sample in (sample for family in families for sample in family.samples):
-            path = f":{sample.labels['path']}" if "path" in sample.labels else ""
-            totals[sample.name.removeprefix("atomlike:") + path] += sample.value
+            labels = [sample.labels[label] for label in ("path", "tier") if label in sample.labels]
+            totals[":".join([sample.name.removeprefix("atomlike:"), *labels])] += sample.value
     return totals
 
 
@@ -55,4 +59,15 @@ def server_figures(before: Totals, after: Totals) -> Figures:
         "server_itl_ms": mean_ms("inter_token_latency"),
         "kv_load_ms": load,
         "ttft_beyond_load_ms": ttft - load if ttft is not None and load is not None else None,
+    } | _tier_figures(increase)
+
+
+def _tier_figures(increase: Callable[[str], int | None]) -> Figures:
+    figures: Figures = {
+        name: increase(f"{name}_total") for name in ("kv_tier_loaded_tokens", "kv_tier_loads_skipped")
     }
+    for name in "saved_bytes", "loaded_bytes", "dropped_bytes", "errors":
+        by_tier = {f"kv_{tier}_{name}": increase(f"kv_tier_{name}_total:{tier}") for tier in TIER_NAMES}
+        measured = [count for count in by_tier.values() if count is not None]
+        figures |= {f"kv_tier_{name}": sum(measured) if measured else None, **by_tier}
+    return figures

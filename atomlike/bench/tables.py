@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from atomlike.bench.paired import paired_ratio
 from atomlike.bench.results import CellResult, Run
 from atomlike.bench.summary import forced_acceptance_notice, number
 
@@ -16,6 +17,14 @@ _ONE_SERVER = {
 }
 _GOODPUT = {"request_goodput": "goodput, requests/s"}
 _DRAFTS = {"acceptance_rate": "share of drafts accepted"}
+_TIERS = {
+    "median_ttft_ms": "median TTFT, ms",
+    "total_cached_tokens": "tokens that hit",
+    "kv_tier_loaded_tokens": "of them, from a tier",
+    "kv_tier_saved_bytes": "bytes saved",
+    "kv_tier_dropped_bytes": "bytes dropped",
+    "kv_tier_errors": "errors",
+}
 _HANDOFF = {
     "step_ms": "step, ms",
     "server_itl_ms": "between tokens, ms",
@@ -50,6 +59,9 @@ def notices(result: CellResult) -> list[str]:
 
 def tables(result: CellResult) -> list[Table]:
     found = [_table("P/D hand-off, as means", result, _HANDOFF)] if has_handoff(result) else []
+    if any(run.figures.get(f"kv_tier_{way}_bytes") for run in result.runs for way in ("saved", "loaded")):
+        found.append(_table("KV tiers", result, _TIERS))
+    found += [_paired_table(result)] if any(run.rounds for run in result.runs) else []
     columns = _ONE_SERVER | (_GOODPUT if result.workload.get("goodput") else {})
     columns |= _DRAFTS if any(run.figures.get("spec_draft_tokens") for run in result.runs) else {}
     return [*found, _table("Throughput and latency", result, columns)] if result.runs else []
@@ -65,6 +77,15 @@ def _table(title: str, result: CellResult, columns: dict[str, str]) -> Table:
         rows.append([*labels, str(run.concurrency), *(_entry(run, control, key) for key in columns)])
     title += ", with forced acceptance" if result.forced_acceptance_length else ""
     return Table(title, 2 * compared, headings, rows)
+
+
+def _paired_table(result: CellResult) -> Table:
+    rows = []
+    for run in (run for run in result.runs if run.variant != result.control):
+        for figure in run.rounds:
+            ratio = paired_ratio(run, result.run(result.control, run.concurrency), figure)
+            rows.append([run.variant, figure, str(run.concurrency), str(ratio or number(None))])
+    return Table("Round by round", 2, ["variant", "figure", "concurrency", f"over {result.control}'s"], rows)
 
 
 def _value(run: Run, figure: str) -> float | None:

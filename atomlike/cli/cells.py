@@ -19,6 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     start.add_argument("files", nargs="+", type=Path, metavar="FILE")
     start.add_argument("--out", type=Path, required=True, metavar="DIR", help="for results and logs")
     start.add_argument("--only", action="append", metavar="NAME", help="run just this cell; may repeat")
+    start.add_argument("--dataset-path", type=Path, metavar="FILE", help="replaces any cell's dataset-path")
     start.add_argument("--baselines", type=Path, metavar="DIR", help="default: baselines/ beside each FILE")
     start.add_argument("--record", action="store_true", help="store passing results as the new baselines")
     start.add_argument("--require-hardware", action="store_true", help="count a cell not run as a failure")
@@ -30,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     if args.action == "report":
         print(write_report(args.folder))
         return 0
-    cells = {cell.spec.name: cell for cell in load_cells(args.files)}
+    cells = {cell.spec.name: cell for cell in load_cells(args.files, args.dataset_path)}
     for name in set(args.only or ()) - cells.keys():
         raise ConfigError(f"there is no cell {name!r}{hint(name, cells)}")
     if any(_baselines(cell, args).resolve() == args.out.resolve() for cell in cells.values()):

@@ -120,6 +120,7 @@ class Deployment:
         log: Callable[[str], None],
     ) -> None:
         self.recipe, self.hosted, self.url = recipe, hosted, hosted[-1].url
+        self.servers = [p.url for p in hosted if p.process.role in recipe.roles]
         self.decoders = [p.url for p in hosted if p.process.role in ("decode", "unified")]
         self.api_key: str | None = secret_env.get(envs.API_KEY.name) or envs.API_KEY.get()
         self._secret_env, self._log = secret_env, log

@@ -12,7 +12,14 @@ import yaml
 from atomlike import envs
 from atomlike.compat.table import RULES
 from atomlike.compat.translate import as_flag, is_foreign, translate
-from atomlike.config import JSON_SETTINGS, DSparkConfig, EngineConfig, KVTransferConfig
+from atomlike.config import (
+    JSON_SETTINGS,
+    DSparkConfig,
+    EngineConfig,
+    KVEventsConfig,
+    KVOffloadConfig,
+    KVTransferConfig,
+)
 from atomlike.deploy.document import YamlValue
 from atomlike.errors import ConfigError
 from atomlike.server.settings import ServerConfig
@@ -32,6 +39,11 @@ _ALIASES = {
 }
 # These are the types of other engines' flags, by their marks in the table. Any other is read as JSON is.
 _FOREIGN_TYPES = {"": bool, ":": str, "+": list[str]}
+_STRUCT_FLAGS: dict[str, type[msgspec.Struct]] = {
+    "dspark_config": DSparkConfig,
+    "kv_offload_config": KVOffloadConfig,
+    "kv_events_config": KVEventsConfig,
+}
 _SET_ELSEWHERE = {
     "model": "this is set by `model.name`",
     "revision": "this is set by `model.revision`",
@@ -86,8 +98,8 @@ def _read_flag(name: str, entry: YamlValue) -> Any:
         keys = {f"{name}.{key.replace('-', '_')}": inner for key, inner in entry.entries().items()}
         has_foreign = any(key in RULES and is_foreign(key, inner.plain()) for key, inner in keys.items())
         return entry.plain() if has_foreign else entry.fields(_TransferInRecipe)
-    if name == "dspark_config":  # Flags are plain values, because they go on a command line.
-        return None if entry.empty else entry.fields(DSparkConfig)
+    if name in _STRUCT_FLAGS:  # Flags are plain values, because they go on a command line.
+        return None if entry.empty else entry.fields(_STRUCT_FLAGS[name])
     if name in _FIELDS:
         try:
             return entry.read(_FIELDS[name].type)
@@ -141,6 +153,11 @@ def _read_variables(place: YamlValue) -> dict[str, str]:
     return place.read(dict[VariableName, str])
 
 
+def _read_tiers(place: YamlValue) -> dict[str, Any]:
+    return place.fields(KVOffloadConfig)
+
+
+Tiers = Annotated[dict[str, Any], _read_tiers]
 Flags = Annotated[dict[str, Any], _read_flags]
 Switches = Annotated[dict[str, str], _read_switches]
 Variables = Annotated[dict[str, str], _read_variables]

@@ -9,10 +9,10 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from atomlike import envs, hub
-from atomlike.config import EngineConfig, make_config
+from atomlike.config import EngineConfig, KVOffloadConfig, make_config
 from atomlike.deploy.document import YamlValue, open_document
 from atomlike.deploy.hardware import Device
-from atomlike.deploy.options import Flags, Switches, VariableName, Variables
+from atomlike.deploy.options import Flags, Switches, Tiers, VariableName, Variables
 from atomlike.deploy.placement import Demand, Placement, place
 from atomlike.errors import ConfigError
 from atomlike.kv_transfer.transports.registry import TRANSPORTS
@@ -62,6 +62,7 @@ class Role(Struct, frozen=True, kw_only=True):
     replicas: _Count = 1
     nodes: _Count = 1  # how many nodes each replica spans
     flags: Flags = {}
+    tiers: Tiers = {}  # keys of `kv_offload_config`, over any that the flags give
     switches: Switches = {}
     env: Variables = {}
 
@@ -191,8 +192,10 @@ class Recipe(Struct, frozen=True, kw_only=True):
 
     def flags(self, name: RoleName) -> dict[str, Any]:
         """Returns a role's flags, including those that the rest of the recipe implies."""
-        flags = {"device": "cuda" if self.on_gpu else "cpu"} | self.roles[name].flags
+        flags: dict[str, Any] = {"device": "cuda" if self.on_gpu else "cpu"} | self.roles[name].flags
         flags |= {"revision": self.model.revision} if self.model.revision else {}
+        if tiers := self.roles[name].tiers:
+            flags["kv_offload_config"] = (flags.get("kv_offload_config") or {}) | tiers
         if name in _KV_ROLES:
             transfer = self.roles[name].flags.get("kv_transfer_config", {})
             return flags | {"kv_transfer_config": {"kv_role": _KV_ROLES[name]} | transfer}
@@ -200,6 +203,10 @@ class Recipe(Struct, frozen=True, kw_only=True):
 
     def engine_config(self, name: RoleName) -> EngineConfig:
         return make_config(model=self.model.name, **_fields_of(EngineConfig, self.flags(name)))
+
+    def tiers(self, name: RoleName) -> KVOffloadConfig:
+        """Returns a role's KV tiers, however the recipe gives them."""
+        return self.engine_config(name).kv_offload_config or KVOffloadConfig()
 
     def server_config(self, name: RoleName) -> ServerConfig:
         return make_server_config(**_fields_of(ServerConfig, self.flags(name)))
