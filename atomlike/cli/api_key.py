@@ -19,9 +19,13 @@ def add_key_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def keys_from_args(args: argparse.Namespace) -> Keys:
+def given_keys(args: argparse.Namespace) -> list[str]:
     from_env = envs.API_KEY.get()
-    keys = [key.strip() for key in args.api_key or ([from_env] if from_env else [])]
+    return [key.strip() for key in args.api_key or ([from_env] if from_env else [])]
+
+
+def keys_from_args(args: argparse.Namespace) -> Keys:
+    keys = given_keys(args)
     if not all(keys):
         raise ConfigError("--api-key is empty; leave the flag out to serve without a key")
     if not keys and envs.foreign("VLLM_API_KEY"):  # Whoever set it may believe that the server is protected.

@@ -4,7 +4,7 @@ from typing import get_args
 import uvloop
 
 from atomlike import envs
-from atomlike.cli.api_key import add_key_flag, keys_from_args
+from atomlike.cli.api_key import add_key_flag, given_keys, keys_from_args
 from atomlike.cli.flags import add_flags
 from atomlike.errors import ConfigError
 from atomlike.server.http import sockets
@@ -76,6 +76,7 @@ def run(args: argparse.Namespace) -> int:
         args.max_buffered_mib << 20,
         allowed_origins=args.allowed_origins,
         response_store_bytes=args.response_store_mib << 20,
+        worker_key=next(iter(given_keys(args)), None),
     )
     uvloop.run(router.run(sockets.reserve(args.host, args.port), args.drain_timeout))
     return 0

@@ -13,6 +13,7 @@ from atomlike.errors import RequestError
 from atomlike.frontend.serving_llm import ServingLLM
 from atomlike.protocol.metrics import PREFIX
 from atomlike.server.admin import AdminRoutes
+from atomlike.server.block_hashes import BLOCK_HASHES, hash_prompt, named_route
 from atomlike.server.context_gauges import ContextGauges
 from atomlike.server.handler import FINISH_REASONS, GenerationHandler
 from atomlike.server.health_generate import GenerationCheck
@@ -73,6 +74,8 @@ class ServerApp(HttpApp):
 
         for path, route in ROUTES.items():
             self.add_raw_route(route.operation(path), self._answer)
+        if llm.kv_event_sources:
+            self.add_raw_route(BLOCK_HASHES, self._block_hashes)
         self._add_control_routes()
         if settings.enable_admin_routes:
             for operation, handler in AdminRoutes(llm):
@@ -156,6 +159,13 @@ class ServerApp(HttpApp):
         finally:
             request.chunks.clear()
 
+    async def _block_hashes(self, request: RawRequest) -> Response:
+        """Of several prompts, the first is hashed."""
+        prepared = await self._pool.prepare(named_route(request), request.chunks, request.caller)
+        assert not isinstance(prepared, bytes)
+        hashes = await hash_prompt(prepared.batch[0].request, self._llm.kv_event_sources[0].hashing)
+        return Response(hashes, media_type=BLOCK_HASHES.media_type)
+
     async def _release_kv(self, request: Request) -> Response:
         if not (name := request.headers.get(HOLD_ID_HEADER)):
             raise RequestError("X-KV-Hold-Id", "is required, with the value that the prefill request had")
@@ -210,6 +220,8 @@ class ServerApp(HttpApp):
                 speculative_method=llm.config.method,
                 num_speculative_tokens=llm.config.num_speculative_tokens if llm.config.method else 0,
                 forced_acceptance_length=llm.config.forced_acceptance_length,
+                kv_tiers=llm.config.kv_offload_config.tiers if llm.config.kv_offload_config else [],
+                kv_events=llm.kv_event_sources,
                 config=msgspec.to_builtins(llm.config),
                 **self._parallel_info(),
                 **{name: value for name, value in info.items() if name in ServerInfo.__struct_fields__},

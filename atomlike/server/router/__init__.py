@@ -10,6 +10,8 @@ disaggregation). If a worker fails, the request moves to another one, even in th
     broadcast.py          Sends a request, such as /start_profile, to every worker.
     worker_pool.py        The workers, their health checks and the HTTP calls to them.
     policy.py             Chooses among the healthy workers.
+    kv_index.py           Follows the workers' KV events, and looks prompts up for the policy `kv_aware`.
+    kv_mirror.py          The blocks that one replica holds, and a prompt's hit among them.
     stream_tracker.py     Records what a stream has delivered, so that another worker can resume it.
     responses_tracker.py  Adds what a stream of /v1/responses needs to that.
     body.py               What the router reads from a request's JSON, and changes in it.

@@ -23,12 +23,13 @@ from atomlike.server.http.limits import MAX_BUFFERED_BYTES
 from atomlike.server.http.listener import listening
 from atomlike.server.http.metrics import HttpMetrics
 from atomlike.server.http.openapi import Operation
-from atomlike.server.http.process import first_of, raise_open_files_limit, stop_signals
+from atomlike.server.http.process import first_of, raise_open_files_limit, stop_signals, supervised
 from atomlike.server.http.request import RawRequest
 from atomlike.server.http.responses import json_response
 from atomlike.server.response_store import DEFAULT_STORE_MIB
 from atomlike.server.router.broadcast import BroadcastResponse, broadcast
 from atomlike.server.router.forwarder import RequestForwarder
+from atomlike.server.router.kv_index import KVIndex
 from atomlike.server.router.policy import Policy
 from atomlike.server.router.retries import RetryBudget
 from atomlike.server.router.worker_pool import WorkerPool
@@ -69,7 +70,9 @@ class Router:
         max_buffered_bytes: int = MAX_BUFFERED_BYTES,
         allowed_origins: Iterable[str] = (),
         response_store_bytes: int = DEFAULT_STORE_MIB << 20,
+        worker_key: str | None = None,
     ) -> None:
+        """`worker_key` is the API key with which the policy `kv_aware` reads the workers' settings."""
         self._pool = pool
         self._policy = policy
         self._num_failovers = 0
@@ -78,6 +81,9 @@ class Router:
         self._recoveries: set[asyncio.Future[None]] = set()
         metrics = HttpMetrics("atomlike:router_", ("complete", "abort", "error"))
         metrics.registry.register(self)
+        self._kv_index = KVIndex(pool, worker_key) if policy == "kv_aware" else None
+        if self._kv_index:
+            metrics.registry.register(self._kv_index)
         self.app = HttpApp("router", keys, max_buffered_bytes, metrics, allowed_origins)
         self._responses = StoredResponses(self.app, response_store_bytes, keys_checked_later=True)
         for path, route in ROUTES.items():
@@ -108,7 +114,9 @@ class Router:
     @contextlib.asynccontextmanager
     async def serving(self, sock: socket.socket) -> AsyncIterator[None]:
         """Serve until the block ends. Requests that are still running at that point end with an error."""
-        async with self._pool.running(), listening(self.app, sock):
+        index = self._kv_index
+        following = supervised("following KV events", index.run()) if index else contextlib.nullcontext()
+        async with self._pool.running(), following, listening(self.app, sock):
             try:
                 yield
             finally:
@@ -173,7 +181,7 @@ class Router:
     def _forwarder(self, request: RawRequest) -> Iterator[RequestForwarder]:
         with contextlib.closing(RetryBudget(self._recoveries)) as retries:
             try:
-                yield RequestForwarder(self._pool, self._policy, request, retries)
+                yield RequestForwarder(self._pool, self._policy, request, retries, self._kv_index)
             finally:
                 self._num_failovers += retries.num_failures
                 request.release_body()

@@ -26,6 +26,7 @@ from atomlike.server.router.failures import (
     failure_for,
 )
 from atomlike.server.router.headers import headers_for_client, headers_for_worker
+from atomlike.server.router.kv_index import KVIndex
 from atomlike.server.router.policy import Policy, choose, prefix_hashes
 from atomlike.server.router.responses_tracker import ResponsesTracker
 from atomlike.server.router.retries import PROGRESS_TOKENS, RetryBudget
@@ -47,7 +48,7 @@ class RequestForwarder:
     Whatever it returns is therefore an answer: a reply for the client, or None after a complete stream.
     """
 
-    def __init__(self, pool: WorkerPool, policy: Policy, request: RawRequest, retries: RetryBudget) -> None:
+    def __init__(self, pool: WorkerPool, policy: Policy, request: RawRequest, retries: RetryBudget, kv_index: KVIndex | None) -> None:
         self.workers: list[RemoteWorker] = []  # These have been called, in this order.
         self.stream_ending: Literal["complete", "error"] | None = None  # It is set with the last event.
         self._pool = pool
@@ -56,7 +57,9 @@ class RequestForwarder:
         self._retries = retries
         self._path = request.path
         self._headers = headers_for_worker(request)
+        self._kv_index = kv_index
         self._prefixes: list[int] = []
+        self._savings: dict[RemoteWorker, float] = {}
         # The prefill worker that may hold KV for this request, and the headers that name that hold.
         self._hold: tuple[RemoteWorker, dict[str, str]] | None = None
         self._last_refusal: Response | None = None  # This is the latest 408, 429 or 5xx from a worker.
@@ -114,8 +117,10 @@ class RequestForwarder:
 
     async def _generate(self, body: Fields, turn: ResponseTurn | None) -> Response | None:
         body.pop("kv_transfer_params", None)  # A client must not be able to direct a KV transfer.
-        if self._policy == "prefix_affinity":
+        if self._policy in ("prefix_affinity", "kv_aware"):
             self._prefixes = list(prefix_hashes(bodies.prompt_bytes(body)))
+        if self._kv_index:
+            self._savings = await self._kv_index.savings(self._path, self._headers, encode(body))
         if not ROUTES[self._path].generates:
             return await self._embed(encode(body))
         tracker = self._tracker = self._track(body, turn) if read(body, "stream", bool) else None
@@ -199,7 +204,7 @@ class RequestForwarder:
         return await self._stream(worker, tracker.next_request() | transfer, tracker)
 
     def _choose(self, workers: list[RemoteWorker]) -> RemoteWorker:
-        return choose(self._policy, workers, self._prefixes)
+        return choose(self._policy, workers, self._prefixes, self._savings)
 
     def _candidates(
         self, workers: list[RemoteWorker], select: Callable[[list[RemoteWorker]], RemoteWorker]

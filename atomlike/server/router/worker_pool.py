@@ -17,7 +17,7 @@ import aiohttp
 from atomlike.errors import ConfigError
 from atomlike.server.http.listener import KEEP_ALIVE_SECONDS
 from atomlike.server.http.process import first_of, supervised
-from atomlike.server.router.failures import RouterOverloaded, raise_if_own
+from atomlike.server.router.failures import RouterOverloaded, WorkerFailed, raise_if_own
 from atomlike.server.router.policy import RoutingStats
 
 PROBE_EVERY_S = 1.0
@@ -158,6 +158,25 @@ class WorkerPool:
             finally:
                 worker.load -= 1
                 worker.calls.discard(call)
+
+    async def ask(
+        self,
+        worker: RemoteWorker,
+        path: str,
+        headers: Mapping[str, str],
+        body: bytes | None = None,
+        timeout_s: float = PROBE_TIMEOUT_S,
+    ) -> tuple[int, bytes]:
+        """Return the status and the reply to a question of the router's own, which is no part of the load."""
+        method, url = "GET" if body is None else "POST", worker.url + path
+        try:
+            async with (
+                asyncio.timeout(timeout_s),
+                self._http.request(method, url, data=body, headers=headers, allow_redirects=False) as reply,
+            ):
+                return reply.status, await reply.read()
+        except (aiohttp.ClientError, OSError) as error:
+            raise WorkerFailed(str(error) or f"{path} does not answer") from None
 
     def notify(self, worker: RemoteWorker, path: str, headers: Mapping[str, str]) -> None:
         """POST to a worker in the background, and ignore its answer. Doing that twice must be harmless."""

@@ -4,8 +4,10 @@ from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
+from atomlike.config import TierName
 from atomlike.errors import RequestError
 from atomlike.protocol.executor import MonoInfo
+from atomlike.protocol.kv_events import KVEventSource
 from atomlike.server.http.openapi import Operation
 
 
@@ -78,6 +80,8 @@ class ServerInfo(ParallelInfo, kw_only=True):
     forced_acceptance_length: float | None
     tool_call_parser: str | None
     reasoning_parser: str | None
+    kv_tiers: list[TierName]  # These are the offload tiers in use, fastest first.
+    kv_events: list[KVEventSource]  # There is one for each replica, or none if no events are published.
     # The schema of `EngineConfig` has patterns in Python's syntax, which OpenAPI tools would reject.
     config: dict[str, Any]
 
