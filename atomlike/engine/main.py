@@ -76,6 +76,10 @@ def _build(
         from atomlike.kv_transfer.pd.connector import check_transport, open_connector
 
         check_transport(config)
+    if config.kv_offload_config:
+        from atomlike.kv_transfer.offload.connector import check_tiers, open_block_store
+
+        check_tiers(config)
     publisher = None
     if config.kv_events_config and is_enabled(config.kv_events_config):
         publisher = EventPublisher(config.kv_events_config, args.replica)
@@ -102,12 +106,18 @@ def _build(
     if config.kv_transfer_config:
         connector = open_connector(config, info, executor.kv_endpoints, args.replica)
         parts.callback(connector.close)
+    block_store = None
+    if config.kv_offload_config:
+        block_store = open_block_store(config, info, executor.offload_endpoints, stats, args.replica)
+        parts.callback(block_store.close)
     grammars = GrammarCompiler(lambda: _grammar_tokenizer(config, info))
     parts.callback(grammars.close)
     # A server that only saves to its tiers gains nothing from what they hold.
     with_tiers = bool(config.kv_offload_config and config.kv_offload_config.load)
     observer = publisher.start(info.groups, with_tiers) if publisher else None
-    core = EngineCore(config, info, stats, link.send, connector, proposer, envs.PD_EARLY_T0.get(), observer)
+    core = EngineCore(
+        config, info, stats, link.send, connector, proposer, envs.PD_EARLY_T0.get(), observer, block_store
+    )
     fresh_wait_s, multi_step_s = envs.KV_POLL_FRESH_WAIT_MS.get() / 1000, envs.MULTI_STEP_MS.get() / 1000
     loop = EngineLoop(core, executor, link, grammars, fresh_wait_s, multi_step_s)
     source = (

@@ -1,7 +1,6 @@
 """KV events, from the real step loop through real sockets, to a subscriber that is written as for vLLM."""
 
 import contextlib
-import functools
 import random
 import socket
 from typing import Any
@@ -11,13 +10,12 @@ import pytest
 import zmq
 
 from atomlike.config import KVEventsConfig
-from atomlike.engine.core import EngineCore
 from atomlike.engine.kv_cache.tokens import SequenceTokens
 from atomlike.engine.kv_events.publisher import EventPublisher
 from atomlike.engine.kv_events.recorder import EventRecorder, salt_digest
 from atomlike.errors import ConfigError
 from atomlike.protocol.kv_events import MAX_HASHES_PER_EVENT, BlockHashing
-from tests.engine import rig as rig_module
+from tests.engine.rig import Rig
 from tests.engine.simulation import groups, pack, shared_groups
 
 HASHING = BlockHashing(4, 0)
@@ -113,13 +111,10 @@ def publish(tmp_path_factory):
 
 
 @pytest.fixture
-def engine(publish, monkeypatch):
+def engine(publish):
     def start(cache_groups, rig_settings=None, **settings):
         published = publish(cache_groups, **settings)
-        monkeypatch.setattr(
-            rig_module, "EngineCore", functools.partial(EngineCore, observer=published.recorder)
-        )
-        return rig_module.Rig(cache_groups, **rig_settings or {}), published
+        return Rig(cache_groups, observer=published.recorder, **rig_settings or {}), published
 
     return start
 
