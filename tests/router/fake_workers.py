@@ -113,11 +113,11 @@ async def started(*workers):
 
 
 @contextlib.asynccontextmanager
-async def routed(*decode_workers, prefill_workers=(), keys=(), **options):
+async def routed(*decode_workers, prefill_workers=(), keys=(), policy="round_robin", **options):
     async with started(*prefill_workers, *decode_workers):
         router = Router(
             WorkerPool([w.url for w in prefill_workers], [w.url for w in decode_workers]),
-            "round_robin",
+            policy,
             Keys(keys),
             **options,
         )

@@ -48,7 +48,14 @@ class RequestForwarder:
     Whatever it returns is therefore an answer: a reply for the client, or None after a complete stream.
     """
 
-    def __init__(self, pool: WorkerPool, policy: Policy, request: RawRequest, retries: RetryBudget, kv_index: KVIndex | None) -> None:
+    def __init__(
+        self,
+        pool: WorkerPool,
+        policy: Policy,
+        request: RawRequest,
+        retries: RetryBudget,
+        kv_index: KVIndex | None,
+    ) -> None:
         self.workers: list[RemoteWorker] = []  # These have been called, in this order.
         self.stream_ending: Literal["complete", "error"] | None = None  # It is set with the last event.
         self._pool = pool

@@ -116,7 +116,9 @@ class KVIndex:
             except (_NotPublished, ConnectionError, WorkerFailed) as error:
                 pause_s = _RETRY_SETTINGS_S if isinstance(error, _NotPublished) else RETRY_S
                 if logged != (logged := (num_starts, str(error))):
-                    logger.warning("%s %s is routed to by prefix affinity: %s", worker.role, worker.url, error)
+                    logger.warning(
+                        "%s %s is routed to by prefix affinity: %s", worker.role, worker.url, error
+                    )
             finally:
                 self._replicas.pop(worker, None)
             await first_of(asyncio.sleep(pause_s), _until_restarted(worker, num_starts))
@@ -135,7 +137,9 @@ class KVIndex:
     async def _ask_sources(self, worker: RemoteWorker) -> list[KVEventSource]:
         status, reply = await self._pool.ask(worker, "/server_info", self._headers)
         if status == 401:
-            raise _NotPublished("to find its KV events, the router needs one of its keys as its first --api-key")
+            raise _NotPublished(
+                "to find its KV events, the router needs one of its keys as its first --api-key"
+            )
         try:
             sources = msgspec.json.decode(reply, type=_ServerInfo).kv_events if status == 200 else []
         except msgspec.DecodeError as error:
@@ -166,7 +170,9 @@ class KVIndex:
         for result, count in self._num_lookups.items():
             lookups.add_metric((result,), count)
         yield from (followed, events, blocks, lookups)
-        yield CounterMetricFamily(f"{prefix}hit_tokens", "The longest hit of each lookup", self._num_hit_tokens)
+        yield CounterMetricFamily(
+            f"{prefix}hit_tokens", "The longest hit of each lookup", self._num_hit_tokens
+        )
 
 
 async def _until_restarted(worker: RemoteWorker, num_starts: int) -> None:
