@@ -41,6 +41,7 @@ class MultiprocExecutor:
             self._ranks.close()
             raise
         self.info, self.kv_endpoints = ready.info, ready.kv_endpoints
+        self.offload_endpoints = ready.offload_endpoints
 
     def _receive(self, timeout_s: float | None = None, descriptors: Sequence[int] = ()) -> None:
         if (reply := self._ranks.receive(timeout_s, descriptors)) is not None:

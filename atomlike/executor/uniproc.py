@@ -6,13 +6,14 @@ from atomlike.protocol.executor import PlanInterrupts, WorkerInfo
 from atomlike.protocol.plan import ModelRunnerOutput, Plan
 from atomlike.protocol.worker_control import WorkerCommand, WorkerState
 from atomlike.worker.control import RankControl
-from atomlike.worker.startup import make_model_runner, start_kv_endpoint
+from atomlike.worker.startup import make_model_runner, start_kv_endpoint, start_offload_endpoint
 
 
 class UniProcExecutor:
     def __init__(self, config: EngineConfig, replica: int = 0, gpu: int | None = None) -> None:
         self.runner = make_model_runner(config, ParallelState(config, replica, gpu=gpu))
         self.kv_endpoints = [start_kv_endpoint(self.runner)]
+        self.offload_endpoints = [start_offload_endpoint(self.runner)]
         self._control = RankControl(self.runner)
 
     @property

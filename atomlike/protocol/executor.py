@@ -76,6 +76,10 @@ class Executor(Protocol):
     def kv_endpoints(self) -> list[bytes]:
         """By rank: how the KV connector reaches it. Only the connector reads these."""
 
+    @property
+    def offload_endpoints(self) -> list[bytes]:
+        """By rank: how the block store reaches it."""
+
     def submit(self, plan: Plan) -> None:
         """Start a plan. At most `info.depth` may be in flight."""
 

@@ -44,6 +44,7 @@ class ExitWhenIdle(Struct, tag=True):
 class RanksReady(Struct, tag=True):
     info: WorkerInfo
     kv_endpoints: list[bytes]  # by rank
+    offload_endpoints: list[bytes]
 
 
 class PlanDone(Struct, tag=True):

@@ -12,8 +12,8 @@ import msgspec
 from msgspec import Struct
 
 from atomlike.errors import RequestError
+from atomlike.kv_transfer.channel import spawn
 from atomlike.kv_transfer.pd import ticket as tickets
-from atomlike.kv_transfer.pd.channel import spawn
 from atomlike.kv_transfer.pd.ticket import Ticket
 
 HOLD_ID_HEADER = "x-kv-hold-id"

@@ -22,7 +22,7 @@ from atomlike.protocol.worker_messages import (
 )
 from atomlike.worker.control import RankControl
 from atomlike.worker.liveness import IdleExit, PeerMonitor
-from atomlike.worker.startup import make_model_runner, start_kv_endpoint
+from atomlike.worker.startup import make_model_runner, start_kv_endpoint, start_offload_endpoint
 
 
 def _at_rank_0s_commit(config: EngineConfig, parallel: DistributedParallelState) -> EngineConfig:
@@ -44,11 +44,12 @@ class CommandLoop:
         # Every TP rank of the last stage samples the same tokens, and the first of them reports them.
         self._output_rank = parallel.size - args.config.tensor_parallel_size
         kv_endpoints = parallel.share(start_kv_endpoint(self._runner), bytes)
+        offload_endpoints = parallel.share(start_offload_endpoint(self._runner), bytes)
         parallel.limit_collectives()  # the line above has waited until every rank finished starting
         if parallel.rank == 0:
             if self._runner.info.multi_step:
                 self._runner.interrupts.keep_in(Path(args.interrupts))
-            parent.send(RanksReady(self._runner.info, kv_endpoints))
+            parent.send(RanksReady(self._runner.info, kv_endpoints, offload_endpoints))
 
     def run(self) -> NoReturn:
         parallel, runner = self._parallel, self._runner

@@ -25,3 +25,21 @@ def start_kv_endpoint(runner: ModelRunner) -> bytes:
 
     pools = runner.pools
     return Endpoint(runner.config, runner.parallel.rank, runner.info, pools.layouts, pools.memory).description
+
+
+def start_offload_endpoint(runner: ModelRunner) -> bytes:
+    """If the server has offload tiers, open this rank's and return its endpoint's encoded description.
+
+    All of a replica's ranks call this together.
+    """
+    if runner.config.kv_offload_config is None:
+        return b""
+    from atomlike.kv_transfer.channel import network_id
+    from atomlike.kv_transfer.offload.endpoint import OffloadEndpoint
+    from atomlike.kv_transfer.offload.tiers.registry import open_tiers
+    from atomlike.kv_transfer.rdma.topology import gpu_address
+
+    parallel, pools = runner.parallel, runner.pools
+    is_remote = parallel.share(network_id(), str)[0] != network_id()  # the engine is beside rank 0
+    tiers = open_tiers(runner.config, gpu_address(parallel.device))
+    return OffloadEndpoint(tiers, pools.layouts, pools.memory, is_remote).description

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from atomlike.kv_transfer.pd.channel import background_loop, run_in_background
+from atomlike.kv_transfer.channel import background_loop, run_in_background
 from tests.support import pd
 from tests.support.checkpoints import tiny
 from tests.support.processes import ROOT, wait_until

@@ -28,7 +28,7 @@ def ticketed(prefill, length):
 
 
 def test_a_frozen_prefill_costs_a_retryable_refusal_and_short_prompts_pass(tmp_path):
-    env = patched(tmp_path, "from atomlike.kv_transfer.pd import channel\nchannel.SILENCE_S = 3\n")
+    env = patched(tmp_path, "from atomlike.kv_transfer import channel\nchannel.SILENCE_S = 3\n")
     model = tiny("llama")
     pair = pd.prefill(model), pd.decode(model, "shm", "--num-kv-blocks", 64, env=env)
     with pd.running(*pair) as (prefill, decode), ThreadPoolExecutor(2) as clients:

@@ -3,7 +3,7 @@
 import asyncio
 import random
 
-from atomlike.kv_transfer.pd.channel import SideChannel
+from atomlike.kv_transfer.channel import SideChannel
 from atomlike.kv_transfer.pd.messages import TransferDone
 from atomlike.kv_transfer.pd.producer import Producer
 

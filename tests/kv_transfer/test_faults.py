@@ -16,9 +16,10 @@ import torch
 
 from atomlike.config import KVTransferConfig
 from atomlike.errors import ConfigError
+from atomlike.kv_transfer import channel
+from atomlike.kv_transfer.channel import PeerError, connect, run_in_background
 from atomlike.kv_transfer.copy_list import BATCH_BYTES, CopyList
-from atomlike.kv_transfer.pd import channel, consumer, messages, prefault, receiver, sender
-from atomlike.kv_transfer.pd.channel import PeerError, connect, run_in_background
+from atomlike.kv_transfer.pd import consumer, messages, prefault, receiver, sender
 from atomlike.kv_transfer.pd.messages import Ack, OpenLink
 from atomlike.kv_transfer.pd.producer import Producer
 from atomlike.kv_transfer.transports import MemoryRegion, TransportError
@@ -446,7 +447,7 @@ def test_another_version_is_refused_at_the_handshake():
 
     async def dial():
         async with await asyncio.start_server(newer_peer, "127.0.0.1", 0) as server:
-            await connect("127.0.0.1", server.sockets[0].getsockname()[1], "prefill")
+            await connect("127.0.0.1", server.sockets[0].getsockname()[1], "prefill", messages.DIALECT)
 
     with pytest.raises(PeerError, match="layout_version is 2 at prefill"):
         asyncio.run(dial())
@@ -462,7 +463,7 @@ def test_a_bad_frame_ends_only_its_connection(frame):
     prefill = Side("kv_producer")
 
     async def misbehave():
-        peer = await connect("127.0.0.1", handshake_port(prefill), "prefill")
+        peer = await connect("127.0.0.1", handshake_port(prefill), "prefill", messages.DIALECT)
         peer._writer.write(frame)
         async with asyncio.timeout(channel.GREETING_S - 1):
             assert await peer.closed_by_peer()
@@ -478,7 +479,7 @@ def test_a_message_that_is_nested_too_deeply_ends_only_its_connection(monkeypatc
     body = msgspec.msgpack.encode({"unknown": msgspec.Raw(b"\x91" * 200_000 + b"\x01"), "type": "Release"})
 
     async def misbehave():
-        peer = await connect("127.0.0.1", handshake_port(prefill), "prefill")
+        peer = await connect("127.0.0.1", handshake_port(prefill), "prefill", messages.DIALECT)
         peer.send(msgspec.Raw(body))
         assert await peer.closed_by_peer()
         peer.close()
@@ -513,7 +514,7 @@ def test_a_rank_takes_no_link_that_its_engine_did_not_admit():
     [rank] = Side("kv_consumer").connector._consumer.ranks
 
     async def link():
-        await (await connect(rank.host, rank.port, "rank")).call(OpenLink("made up"), Ack)
+        await (await connect(rank.host, rank.port, "rank", messages.DIALECT)).call(OpenLink("made up"), Ack)
 
     with pytest.raises(PeerError, match="Link out of turn"):
         run_in_background(link())

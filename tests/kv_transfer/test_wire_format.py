@@ -14,7 +14,7 @@ import msgspec
 import pytest
 
 from atomlike.kv_transfer.copy_list import BATCH_BYTES
-from atomlike.kv_transfer.pd import channel, messages
+from atomlike.kv_transfer.pd import messages
 from atomlike.kv_transfer.pd import ticket as tickets
 from atomlike.kv_transfer.pd.pools import SEAL_BYTES
 from atomlike.protocol.kv_connector import BlockSpan, FirstTokenPair, Handoff, Released
@@ -102,7 +102,7 @@ TICKET = IDENTITY | {
 
 
 def decode_message(tag):
-    return channel._DECODER.decode(msgspec.msgpack.encode({"type": tag, **FIELDS_BY_TAG[tag]}))
+    return messages.DIALECT.decoder.decode(msgspec.msgpack.encode({"type": tag, **FIELDS_BY_TAG[tag]}))
 
 
 @pytest.mark.parametrize("tag", FIELDS_BY_TAG)
@@ -112,7 +112,8 @@ def test_a_message_keeps_its_tag_and_its_field_names(tag):
 
 
 def test_every_message_is_listed():
-    assert {kind.__struct_config__.tag for kind in messages.Message.__subclasses__()} == FIELDS_BY_TAG.keys()
+    tags = {kind.__struct_config__.tag for kind in messages.PDMessage.__subclasses__()}
+    assert tags | {"Refused"} == FIELDS_BY_TAG.keys()
 
 
 def test_a_block_span_keeps_the_order_of_its_fields():

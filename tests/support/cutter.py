@@ -5,7 +5,7 @@ import contextlib
 import threading
 from types import SimpleNamespace
 
-from atomlike.kv_transfer.pd.channel import background_loop, run_in_background
+from atomlike.kv_transfer.channel import background_loop, run_in_background
 
 
 @contextlib.contextmanager

@@ -5,6 +5,6 @@
     each rank         sender.py        receiver.py      both behind endpoint.py
 
 Prefill holds a computed prompt under a lease and returns a ticket (ticket.py). Decode claims the ticket,
-allocates blocks and asks for the KV over a TCP side channel (channel.py, messages.py). Each prefill rank
+allocates blocks and asks for the KV over a TCP side channel (messages.py). Each prefill rank
 works out which bytes each decode rank needs (planner.py) and writes them through a transport.
 """

@@ -3,12 +3,11 @@
 import contextlib
 import errno
 import socket
-from pathlib import Path
 
 from atomlike import envs
 from atomlike.errors import ConfigError
-from atomlike.kv_transfer.pd.channel import SideChannel, connect
-from atomlike.kv_transfer.pd.messages import RankEndpoint
+from atomlike.kv_transfer.channel import SideChannel, connect, network_id
+from atomlike.kv_transfer.pd.messages import DIALECT, RankEndpoint
 
 _WILDCARD_TO_LOOPBACK = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}
 
@@ -42,15 +41,6 @@ def bound_host(listener: socket.socket) -> str:
     return _WILDCARD_TO_LOOPBACK.get(bound, bound)
 
 
-def network_id() -> str:
-    """An id that is the same for all processes that share a loopback interface."""
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text() + str(Path("/proc/self/ns/net").readlink())
-    except OSError:
-        return socket.gethostname()
-
-
 async def connect_to_own_rank(number: int, rank: RankEndpoint) -> SideChannel:
-    return await connect(
-        rank.bound_host if rank.network_id == network_id() else rank.host, rank.port, f"rank {number}"
-    )
+    host = rank.bound_host if rank.network_id == network_id() else rank.host
+    return await connect(host, rank.port, f"rank {number}", DIALECT)

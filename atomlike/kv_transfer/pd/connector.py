@@ -11,17 +11,24 @@ import msgspec
 from atomlike import envs
 from atomlike.config import EngineConfig
 from atomlike.errors import ConfigError, RequestError
+from atomlike.kv_transfer.channel import (
+    background_loop,
+    network_id,
+    run_in_background,
+    serve,
+    spawn,
+    untrusted_reason,
+)
+from atomlike.kv_transfer.events import EventQueue
 from atomlike.kv_transfer.pd import addresses
 from atomlike.kv_transfer.pd import ticket as tickets
-from atomlike.kv_transfer.pd.channel import background_loop, run_in_background, serve, spawn, untrusted_reason
 from atomlike.kv_transfer.pd.consumer import Consumer
-from atomlike.kv_transfer.pd.events import TransferEventQueue
-from atomlike.kv_transfer.pd.messages import RankEndpoint
+from atomlike.kv_transfer.pd.messages import DIALECT, RankEndpoint
 from atomlike.kv_transfer.pd.producer import HeldPrompt, Producer
 from atomlike.kv_transfer.pd.ticket import Ticket
 from atomlike.kv_transfer.transports.registry import TRANSPORTS
 from atomlike.protocol.executor import WorkerInfo
-from atomlike.protocol.kv_connector import BlockSpan, Handoff, KVConnector
+from atomlike.protocol.kv_connector import BlockSpan, Handoff, KVConnector, TransferEvent
 from atomlike.protocol.token_ids import count_ids
 
 # This key, beside a ticket, says that prefill's weights have been updated since it started. Between servers
@@ -46,7 +53,7 @@ def open_connector(
     assert config.kv_transfer_config is not None
     ranks = [msgspec.msgpack.decode(endpoint, type=RankEndpoint) for endpoint in endpoints]
     for number, rank in enumerate(ranks):
-        if rank.network_id != addresses.network_id() and not envs.PD_SECRET.get():
+        if rank.network_id != network_id() and not envs.PD_SECRET.get():
             raise ConfigError(f"rank {number} is on another host, so P/D needs {envs.PD_SECRET.name}")
         if rank.protocol != ranks[0].protocol:
             raise ConfigError(
@@ -71,7 +78,7 @@ class _BaseConnector:
         self._transfer = config.kv_transfer_config
         self._identity = tickets.identify(self._transfer, info, ranks[0].protocol)
         self._has_new_weights = False
-        self._events = TransferEventQueue()
+        self._events = EventQueue[TransferEvent]()
         self._call_soon = background_loop().call_soon_threadsafe
         self.poll, self.fileno = self._events.poll, self._events.fileno
         self.info: dict[str, Any] = {
@@ -119,7 +126,7 @@ class _PrefillConnector(_BaseConnector):
         self._side = self._producer = Producer(
             self._identity, self._engine_id, ranks, self._lease_s, self._transfer.checksum, self._events
         )
-        self._server = run_in_background(serve(listener, self._producer.handle))
+        self._server = run_in_background(serve(listener, self._producer.handle, DIALECT))
         self.info |= {"host": self._host, "handshake_port": self._port, "engine_id": self._engine_id}
         logger.info("serving KV over %s; decodes pair at %s:%d", self._transport(), self._host, self._port)
 

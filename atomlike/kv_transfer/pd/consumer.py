@@ -11,11 +11,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from atomlike.kv_transfer import channel as channels
+from atomlike.kv_transfer.channel import PeerError, SideChannel, Watchdog
+from atomlike.kv_transfer.events import EventQueue
 from atomlike.kv_transfer.pd import addresses
-from atomlike.kv_transfer.pd import channel as channels
-from atomlike.kv_transfer.pd.channel import PeerError, SideChannel, Watchdog
-from atomlike.kv_transfer.pd.events import TransferEventQueue
 from atomlike.kv_transfer.pd.messages import (
+    DIALECT,
     GIVEN_UP,
     Ack,
     AdmitSession,
@@ -29,7 +30,7 @@ from atomlike.kv_transfer.pd.messages import (
     TransferDone,
 )
 from atomlike.kv_transfer.pd.ticket import Ticket, release
-from atomlike.protocol.kv_connector import BlockSpan, Landed, LoadFailed, Quarantined, Released
+from atomlike.protocol.kv_connector import BlockSpan, Landed, LoadFailed, Quarantined, Released, TransferEvent
 
 RENEW_S = 1.0  # Leases are renewed this often, or three times per lease if that is more often.
 
@@ -52,7 +53,11 @@ def _failure(key: int, reason: str) -> LoadFailed:
 
 class Consumer:
     def __init__(
-        self, identity: PeerIdentity, ranks: list[RankEndpoint], checksum: bool, events: TransferEventQueue
+        self,
+        identity: PeerIdentity,
+        ranks: list[RankEndpoint],
+        checksum: bool,
+        events: EventQueue[TransferEvent],
     ) -> None:
         self.identity, self.ranks, self.checksum, self.events = identity, ranks, checksum, events
         self.peers: dict[tuple[str, int, str], _PrefillPeer] = {}
@@ -137,7 +142,7 @@ class _PrefillPeer:
         for number, rank in enumerate(consumer.ranks):
             ranks.append(await addresses.connect_to_own_rank(number, rank))
             await ranks[-1].call(AdmitSession(session), Ack)
-        prefill = await channels.connect(self._host, self._port, "prefill")
+        prefill = await channels.connect(self._host, self._port, "prefill", DIALECT)
         watchdog = Watchdog(prefill)
         watchdog.restart(expecting=True)
         try:

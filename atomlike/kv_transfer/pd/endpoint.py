@@ -5,9 +5,16 @@ from torch import Tensor
 
 from atomlike.config import EngineConfig
 from atomlike.errors import ConfigError
+from atomlike.kv_transfer.channel import (
+    Message,
+    SideChannel,
+    background_loop,
+    network_id,
+    run_in_background,
+    serve,
+)
 from atomlike.kv_transfer.pd import addresses
-from atomlike.kv_transfer.pd.channel import SideChannel, background_loop, run_in_background, serve
-from atomlike.kv_transfer.pd.messages import Message, RankEndpoint, StartSession
+from atomlike.kv_transfer.pd.messages import DIALECT, RankEndpoint, StartSession
 from atomlike.kv_transfer.pd.pools import RegisteredPools
 from atomlike.kv_transfer.pd.receiver import Receiver
 from atomlike.kv_transfer.pd.sender import Sender
@@ -48,7 +55,7 @@ class Endpoint:
             RankEndpoint(
                 host=host,
                 port=listener.getsockname()[1],
-                network_id=addresses.network_id(),
+                network_id=network_id(),
                 bound_host=addresses.bound_host(listener),
                 layouts=list(layouts),
                 pools=self._pools.regions,
@@ -58,7 +65,7 @@ class Endpoint:
             )
         )
         handle = Receiver(self._pools, can_scatter=not gpu_mono).handle if receives else self._send
-        self._server = run_in_background(serve(listener, handle))
+        self._server = run_in_background(serve(listener, handle, DIALECT))
 
     def close(self) -> None:
         """Take no more connections. Those that are open end with their sessions."""

@@ -1,4 +1,4 @@
-"""The messages of the side channel.
+"""P/D's messages on the side channel.
 
 A session is one pairing of a decode engine with a prefill engine. Within it, a link is the connection from
 one prefill rank to one decode rank.
@@ -22,6 +22,7 @@ tests/kv_transfer/test_wire_format.py holds them.
 
 from msgspec import Struct, field
 
+from atomlike.kv_transfer.channel import Dialect, Message
 from atomlike.kv_transfer.transports import MemoryRegion
 from atomlike.protocol.cache_spec import PoolLayout
 from atomlike.protocol.kv_connector import BlockSpan
@@ -54,21 +55,18 @@ class RankEndpoint(Struct, frozen=True, kw_only=True):
     nics: list[str] = []  # empty unless the protocol is RDMA
 
 
-class Message(Struct, frozen=True):
-    """Every subclass sets its own `tag`, which is its name on the wire."""
+class PDMessage(Message, frozen=True):
+    pass
 
 
-class Ack(Message, frozen=True, tag="Ready"):
+DIALECT = Dialect("P/D", b"atomlike-pd", LAYOUT_VERSION, PDMessage)
+
+
+class Ack(PDMessage, frozen=True, tag="Ready"):
     """The last message was accepted and carried out."""
 
 
-class Refused(Message, frozen=True, tag="Refused"):
-    """The sender is ending the connection. `SideChannel.receive` raises the reason as a PeerError."""
-
-    reason: str
-
-
-class Hello(Message, frozen=True, tag="Hello"):
+class Hello(PDMessage, frozen=True, tag="Hello"):
     """Start a session. Prefill answers once a trial write has reached each decode rank that it will write."""
 
     identity: PeerIdentity
@@ -78,7 +76,7 @@ class Hello(Message, frozen=True, tag="Hello"):
     checksum: bool
 
 
-class PullTransfer(Message, frozen=True, tag="Pull"):
+class PullTransfer(PDMessage, frozen=True, tag="Pull"):
     """Write the prompt that is held under `transfer_id` into these blocks of decode's."""
 
     key: int  # decode's own name for the transfer
@@ -86,19 +84,19 @@ class PullTransfer(Message, frozen=True, tag="Pull"):
     spans: list[BlockSpan]
 
 
-class RenewLeases(Message, frozen=True, tag="Renew"):
+class RenewLeases(PDMessage, frozen=True, tag="Renew"):
     """Keep holding these prompts. Prefill answers with TransferDone for each one that it no longer holds."""
 
     transfer_ids: dict[int, str]  # by key
 
 
-class CancelTransfer(Message, frozen=True, tag="Cancel"):
+class CancelTransfer(PDMessage, frozen=True, tag="Cancel"):
     """Stop after the batch that is being written. TransferDone still follows."""
 
     key: int
 
 
-class TransferProgress(Message, frozen=True, tag="Progress"):
+class TransferProgress(PDMessage, frozen=True, tag="Progress"):
     """A batch has been written. This keeps decode's watchdog from giving up on a long transfer."""
 
 
@@ -106,7 +104,7 @@ class TransferProgress(Message, frozen=True, tag="Progress"):
 GIVEN_UP = "its request was ended on prefill"
 
 
-class TransferDone(Message, frozen=True, tag="Done"):
+class TransferDone(PDMessage, frozen=True, tag="Done"):
     """Everything that was written has arrived, and nothing more will be, so decode may reuse the blocks.
 
     This holds for a failed transfer too. A sender that cannot promise it ends the session instead.
@@ -117,13 +115,13 @@ class TransferDone(Message, frozen=True, tag="Done"):
     error: str | None = None
 
 
-class ReleaseLease(Message, frozen=True, tag="Release"):
+class ReleaseLease(PDMessage, frozen=True, tag="Release"):
     """No decode will fetch this prompt, so prefill may free it."""
 
     transfer_id: str
 
 
-class StartSession(Message, frozen=True, tag="Pair"):
+class StartSession(PDMessage, frozen=True, tag="Pair"):
     """Open a link to each of the `receivers` that needs some of this rank's KV."""
 
     session: str
@@ -132,7 +130,7 @@ class StartSession(Message, frozen=True, tag="Pair"):
     checksum: bool
 
 
-class SendTransfer(Message, frozen=True, tag="Send"):
+class SendTransfer(PDMessage, frozen=True, tag="Send"):
     """Copy a prompt of `length` tokens from prefill's `held` blocks to decode's `wanted` blocks."""
 
     key: int
@@ -141,19 +139,19 @@ class SendTransfer(Message, frozen=True, tag="Send"):
     wanted: list[BlockSpan]
 
 
-class OpenLink(Message, frozen=True, tag="Link"):
+class OpenLink(PDMessage, frozen=True, tag="Link"):
     """A prefill rank writes only while its link is open, so a closed link proves that it has stopped."""
 
     session: str
 
 
-class LinkOpened(Message, frozen=True, tag="Inbox"):
+class LinkOpened(PDMessage, frozen=True, tag="Inbox"):
     """`region` is the staging buffer that the decode rank has set aside for this link."""
 
     region: MemoryRegion
 
 
-class Scatter(Message, frozen=True, tag="Scatter"):
+class Scatter(PDMessage, frozen=True, tag="Scatter"):
     """Wait for `seal`, then copy from the staging buffer to a pool. The arrays are little-endian int64."""
 
     group: int
@@ -162,7 +160,7 @@ class Scatter(Message, frozen=True, tag="Scatter"):
     seal: bytes
 
 
-class VerifyChecksum(Message, frozen=True, tag="Verify"):
+class VerifyChecksum(PDMessage, frozen=True, tag="Verify"):
     """Compare the CRC-32 of these ranges of a pool with `checksum`."""
 
     group: int
@@ -171,18 +169,18 @@ class VerifyChecksum(Message, frozen=True, tag="Verify"):
     checksum: int
 
 
-class AwaitSeal(Message, frozen=True, tag="Seal"):
+class AwaitSeal(PDMessage, frozen=True, tag="Seal"):
     """Answer once `seal` has arrived at the end of the staging buffer."""
 
     seal: bytes
-    reached: dict[int, int] = {}  # by cache group: how far into the pool the data went
+    reached: dict[int, int] = field(default_factory=dict)  # by cache group: how far the data went
 
 
-class AdmitSession(Message, frozen=True, tag="Admit"):
+class AdmitSession(PDMessage, frozen=True, tag="Admit"):
     """Accept links that name this session."""
 
     session: str
 
 
-class FenceSession(Message, frozen=True, tag="Fence"):
+class FenceSession(PDMessage, frozen=True, tag="Fence"):
     """Accept no more links for the session, and answer once all of its links have closed."""

@@ -9,16 +9,15 @@ from collections import deque
 from dataclasses import dataclass
 
 from atomlike.errors import RequestError
+from atomlike.kv_transfer import channel as channels
+from atomlike.kv_transfer.channel import Message, PeerError, SideChannel, Watchdog
+from atomlike.kv_transfer.events import EventQueue
 from atomlike.kv_transfer.pd import addresses, ticket
-from atomlike.kv_transfer.pd import channel as channels
-from atomlike.kv_transfer.pd.channel import PeerError, SideChannel, Watchdog
-from atomlike.kv_transfer.pd.events import TransferEventQueue
 from atomlike.kv_transfer.pd.messages import (
     GIVEN_UP,
     Ack,
     CancelTransfer,
     Hello,
-    Message,
     PeerIdentity,
     PullTransfer,
     RankEndpoint,
@@ -29,7 +28,7 @@ from atomlike.kv_transfer.pd.messages import (
     TransferDone,
     TransferProgress,
 )
-from atomlike.protocol.kv_connector import BlockSpan, Released
+from atomlike.protocol.kv_connector import BlockSpan, Released, TransferEvent
 
 _NOT_HELD = "prefill no longer holds it: its lease ran out, or the ticket was used before"
 _GIVEN_UP_KEPT = 1024
@@ -63,7 +62,7 @@ class Producer:
         ranks: list[RankEndpoint],
         lease_s: float,
         checksum: bool,
-        events: TransferEventQueue,
+        events: EventQueue[TransferEvent],
     ) -> None:
         self.ranks, self.events = ranks, events
         self.identity = identity

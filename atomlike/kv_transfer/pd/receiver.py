@@ -6,17 +6,15 @@ import logging
 import numpy as np
 
 from atomlike.kv_transfer import tensor_copy
+from atomlike.kv_transfer.channel import Message, PeerError, Refused, SideChannel
 from atomlike.kv_transfer.copy_list import BATCH_BYTES, CopyList
-from atomlike.kv_transfer.pd.channel import PeerError, SideChannel
 from atomlike.kv_transfer.pd.messages import (
     Ack,
     AdmitSession,
     AwaitSeal,
     FenceSession,
     LinkOpened,
-    Message,
     OpenLink,
-    Refused,
     Scatter,
     VerifyChecksum,
 )

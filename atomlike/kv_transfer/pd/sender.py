@@ -9,16 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from atomlike.kv_transfer import channel as channels
 from atomlike.kv_transfer import tensor_copy
+from atomlike.kv_transfer.channel import Message, PeerError, SideChannel
 from atomlike.kv_transfer.copy_list import BATCH_BYTES, CopyList, Ints
-from atomlike.kv_transfer.pd import channel as channels
-from atomlike.kv_transfer.pd.channel import PeerError, SideChannel
 from atomlike.kv_transfer.pd.messages import (
+    DIALECT,
     Ack,
     AwaitSeal,
     CancelTransfer,
     LinkOpened,
-    Message,
     OpenLink,
     RankEndpoint,
     Scatter,
@@ -125,7 +125,7 @@ class Sender:
 
     async def _link(self, number: int, mappings: dict[int, RankMapping]) -> _DecodeLink:
         rank, transport = self._session.receivers[number], self._pools.transport
-        link = await channels.connect(rank.host, rank.port, f"decode rank {number}")
+        link = await channels.connect(rank.host, rank.port, f"decode rank {number}", DIALECT)
         self._links.append(link)
         staging = transport.open((await link.call(OpenLink(self._session.session), LinkOpened)).region)
         pools = [transport.open(pool) if pool else None for pool in rank.pools]

@@ -12,8 +12,8 @@ from msgspec import Meta
 from atomlike import envs
 from atomlike.config import KVTransferConfig
 from atomlike.errors import RequestError
+from atomlike.kv_transfer.channel import PeerError, connect, untrusted_reason
 from atomlike.kv_transfer.pd import messages
-from atomlike.kv_transfer.pd.channel import PeerError, connect, untrusted_reason
 from atomlike.kv_transfer.pd.messages import PeerIdentity, ReleaseLease
 from atomlike.protocol.executor import WorkerInfo
 from atomlike.protocol.kv_connector import Handoff
@@ -112,7 +112,7 @@ def read_handoff(ticket: Ticket, vocab_size: int) -> Handoff:
 async def release(ticket: Ticket) -> None:
     """Tell prefill that no decode will come. If this fails, the lease runs out instead."""
     with contextlib.suppress(PeerError):
-        channel = await connect(ticket.remote_host, ticket.remote_handshake_port, "prefill")
+        channel = await connect(ticket.remote_host, ticket.remote_handshake_port, "prefill", messages.DIALECT)
         channel.send(ReleaseLease(ticket.transfer_id))
         channel.close()
 

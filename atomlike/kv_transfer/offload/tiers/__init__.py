@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Buffer = NDArray[np.uint8]  # flat and contiguous
+BATCH_BYTES = 16 << 20  # the most that one `get` or `put` moves, unless it is a single block
 
 
 class BlockKey(NamedTuple):

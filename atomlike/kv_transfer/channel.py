@@ -1,4 +1,4 @@
-"""The side channel: typed, size-limited messages over TCP, each authenticated with the P/D secret."""
+"""The side channel: typed, size-limited messages over TCP, each authenticated with a secret."""
 
 import asyncio
 import atexit
@@ -12,15 +12,15 @@ import socket
 import struct
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar, Union
 
 import msgspec
 
 from atomlike import envs
-from atomlike.kv_transfer.pd import messages
-from atomlike.kv_transfer.pd.messages import Message, Refused
 
-M = TypeVar("M", bound=Message)
+M = TypeVar("M", bound="Message")
 T = TypeVar("T")
 
 MAX_MESSAGE_BYTES = 16 << 20
@@ -30,9 +30,7 @@ SILENCE_S = 10.0  # A connection is abandoned if an expected answer takes longer
 # The greeting is the magic, the layout version and a random challenge. Its format is the same in every
 # version.
 _GREETING = struct.Struct("<11sH16s")
-_MAGIC = b"atomlike-pd"
 _MAC_BYTES = 32
-_DECODER = msgspec.msgpack.Decoder(Union[tuple(Message.__subclasses__())])  # type: ignore[arg-type]  # noqa: UP007
 
 logger = logging.getLogger(__name__)
 
@@ -41,36 +39,68 @@ class PeerError(Exception):
     """A peer has disconnected, has gone silent or has refused a message. The error's text names the peer."""
 
 
+class Message(msgspec.Struct, frozen=True):
+    """Every message sets its own `tag`, which is its name on the wire."""
+
+
+class Refused(Message, frozen=True, tag="Refused"):
+    """The sender is ending the connection. `SideChannel.receive` raises the reason as a PeerError."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What the two ends of a connection must agree on."""
+
+    name: str
+    magic: bytes  # 11 bytes
+    version: int
+    base: type[Message]  # the messages are its subclasses, and `Refused`
+    secret: str | None = None  # None stands for ATOMLIKE_PD_SECRET
+
+    @functools.cached_property
+    def decoder(self) -> msgspec.msgpack.Decoder[Message]:
+        return msgspec.msgpack.Decoder(Union[(Refused, *self.base.__subclasses__())])
+
+    def untrusted_reason(self, host: str) -> str | None:
+        return None if self.secret else untrusted_reason(host)
+
+
 class SideChannel:
     """One connection. A frame is a 4-byte length, a MessagePack body, and an HMAC of its number and body."""
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, name: str) -> None:
-        self.name = name
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, name: str, dialect: Dialect
+    ) -> None:
+        self.name, self._dialect = name, dialect
         self._reader, self._writer = reader, writer
         self._send_key = self._receive_key = b""
         self._sent = self._received = 0
 
     async def greet(self, *, as_client: bool) -> None:
         """Agree on the version, and prove to each other that the secret is the same."""
-        challenge = secrets.token_bytes(16)
-        greeting = _GREETING.pack(_MAGIC, messages.LAYOUT_VERSION, challenge)
+        dialect, challenge = self._dialect, secrets.token_bytes(16)
+        greeting = _GREETING.pack(dialect.magic, dialect.version, challenge)
         # The server goes first, so that a forged ticket cannot make us send bytes to another service.
         if not as_client:
             self._writer.write(greeting)
         magic, version, theirs = _GREETING.unpack(await self._read(_GREETING.size))
-        if magic != _MAGIC:
-            raise PeerError(f"{self.name} is not an atomlike P/D peer")
+        if magic != dialect.magic:
+            raise PeerError(f"{self.name} is not an atomlike {dialect.name} peer")
         if as_client:
             self._writer.write(greeting)
-        if version != messages.LAYOUT_VERSION:
-            raise PeerError(f"layout_version is {version} at {self.name} and {messages.LAYOUT_VERSION} here")
-        secret = (envs.PD_SECRET.get() or "").encode()
+        if version != dialect.version:
+            raise PeerError(f"layout_version is {version} at {self.name} and {dialect.version} here")
+        secret = (dialect.secret or envs.PD_SECRET.get() or "").encode()
         roles = (b"client", b"server") if as_client else (b"server", b"client")
         self._send_key = hmac.digest(secret, roles[0] + challenge + theirs, "sha256")
         self._receive_key = hmac.digest(secret, roles[1] + theirs + challenge, "sha256")
         self._writer.write(_mac(self._send_key, 0, b""))
         if not hmac.compare_digest(await self._read(_MAC_BYTES), _mac(self._receive_key, 0, b"")):
-            raise PeerError(f"{envs.PD_SECRET.name} differs at {self.name}")
+            raise PeerError(
+                f"{'the secret' if dialect.secret else envs.PD_SECRET.name} differs at {self.name}"
+            )
 
     def send(self, message: Message) -> None:
         """Queue a message. If the connection is broken, the next `receive` raises the error."""
@@ -90,7 +120,7 @@ class SideChannel:
         if not hmac.compare_digest(frame[size:], _mac(self._receive_key, self._received, frame[:size])):
             raise PeerError(f"a message from {self.name} is not authentic")
         try:
-            message: Message = _DECODER.decode(frame[:size])
+            message = self._dialect.decoder.decode(frame[:size])
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise PeerError(f"a message from {self.name} is malformed: {error}") from None
         if isinstance(message, Refused):
@@ -154,6 +184,14 @@ class Watchdog:
         self._timer = loop.call_later(SILENCE_S, self._channel.abandon, reason) if expecting else None
 
 
+def network_id() -> str:
+    """An id that is the same for all processes that share a loopback interface."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text() + str(Path("/proc/self/ns/net").readlink())
+    except OSError:
+        return socket.gethostname()
+
+
 def is_loopback(host: str) -> bool:
     try:
         address = ipaddress.ip_address(host)
@@ -169,14 +207,14 @@ def untrusted_reason(host: str) -> str | None:
     return f"{host} is not a loopback address; set {envs.PD_SECRET.name} on both servers to pair across hosts"
 
 
-async def connect(host: str, port: int, role: str) -> SideChannel:
+async def connect(host: str, port: int, role: str, dialect: Dialect) -> SideChannel:
     name = f"{role} at {host}:{port}"
-    if reason := untrusted_reason(host):
+    if reason := dialect.untrusted_reason(host):
         raise PeerError(reason)
     with contextlib.ExitStack() as on_failure:
         try:
             async with asyncio.timeout(GREETING_S):
-                channel = SideChannel(*await asyncio.open_connection(host, port), name)
+                channel = SideChannel(*await asyncio.open_connection(host, port), name, dialect)
                 on_failure.callback(channel.close)
                 await channel.greet(as_client=True)
         except (OSError, ValueError) as error:
@@ -186,7 +224,7 @@ async def connect(host: str, port: int, role: str) -> SideChannel:
 
 
 async def serve(
-    listener: socket.socket, handle: Callable[[SideChannel, Message], Awaitable[None]]
+    listener: socket.socket, handle: Callable[[SideChannel, Message], Awaitable[None]], dialect: Dialect
 ) -> asyncio.Server:
     """Call `handle` with each authenticated connection and its first message.
 
@@ -195,17 +233,18 @@ async def serve(
 
     async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         host, port = (writer.get_extra_info("peername") or ("?", 0))[:2]
-        channel = SideChannel(reader, writer, f"the peer at {host}:{port}")
+        channel = SideChannel(reader, writer, f"the peer at {host}:{port}", dialect)
         with contextlib.closing(channel):
             try:
-                if reason := untrusted_reason(host):
+                if reason := dialect.untrusted_reason(host):
                     raise PeerError(reason)
                 _enable_keepalive(writer.get_extra_info("socket"))
                 async with asyncio.timeout(GREETING_S):
                     await channel.greet(as_client=False)
                     first = await channel.receive()
             except (PeerError, OSError) as error:
-                logger.warning("refused a P/D connection: %s", str(error) or f"{channel.name} said nothing")
+                cause = str(error) or f"{channel.name} said nothing"
+                logger.warning("refused a %s connection: %s", dialect.name, cause)
                 return
             try:
                 await handle(channel, first)
@@ -249,7 +288,7 @@ def background_loop() -> asyncio.AbstractEventLoop:
     """The event loop that runs this process's side channels, on a thread of its own."""
     loop = asyncio.new_event_loop()
     loop.set_exception_handler(_on_exception)
-    thread = threading.Thread(target=loop.run_forever, name="pd-channels", daemon=True)
+    thread = threading.Thread(target=loop.run_forever, name="side-channels", daemon=True)
     thread.start()
 
     @atexit.register

@@ -1,26 +1,27 @@
-"""Passes transfer events from the side channel's thread to the step loop."""
+"""Passes events from the side channel's thread to the step loop."""
 
 import socket
 import threading
+from typing import Generic, TypeVar
 
-from atomlike.protocol.kv_connector import TransferEvent
+Event = TypeVar("Event")
 
 
-class TransferEventQueue:
+class EventQueue(Generic[Event]):
     """A queue whose `fileno` is readable exactly while it has events, so an idle engine can wait on it."""
 
     def __init__(self) -> None:
-        self._waiting: list[TransferEvent] = []
+        self._waiting: list[Event] = []
         self._lock = threading.Lock()
         self._readable, self._writable = socket.socketpair()
 
-    def post(self, *events: TransferEvent) -> None:
+    def post(self, *events: Event) -> None:
         with self._lock:
             if not self._waiting:
                 self._writable.send(b"!")
             self._waiting += events
 
-    def poll(self) -> list[TransferEvent]:
+    def poll(self) -> list[Event]:
         with self._lock:
             events, self._waiting = self._waiting, []
             if events:
