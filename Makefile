@@ -5,6 +5,7 @@ ROCM_INDEX ?= https://download.pytorch.org/whl/rocm7.2
 # The Triton of the Dockerfile's base image, and the one that AITER's installer chooses.
 IMAGE_TRITON := 3.6.0
 AITER_TRITON := 3.7.1
+LMCACHE := lmcache==0.5.6 numba==0.68.1 llvmlite==0.50.0 aiofile==3.14.0 aiofiles==25.1.0 caio==1.0.1 cachetools==8.0.5 py-cpuinfo==9.0.0
 
 # The tests start hundreds of processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -79,6 +80,9 @@ EXTRAS = $(BIN)/python -c "import sys, tomllib; project = tomllib.load(open('pyp
 	$(PIP) -r $@.txt
 	@# The tests' oracle for its own layouts. It asks for a newer torch than ours, and must not replace a ROCm build.
 	$(PIP) --no-deps compressed-tensors==0.21.0 loguru==0.8.0
+	@# Dynamo would downgrade pydantic, and LMCache would downgrade numpy and bring CUDA. These are all that we use of them.
+	$(PIP) --no-deps ai-dynamo==1.6.1 ai-dynamo-runtime==1.6.1 || echo "Dynamo's tests will skip."
+	$(PIP) --no-deps $(LMCACHE) && $(PIP) cryptography || echo "LMCache's tests will skip."
 	$(BIN)/python $(call HAS,triton) || $(PIP) triton
 	$(BIN)/python $(call HAS,mooncake) || $(PIP) mooncake-transfer-engine-non-cuda || echo "Mooncake's tests will skip."
 	touch $@

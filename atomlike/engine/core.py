@@ -80,9 +80,9 @@ class EngineCore:
         self._send = send
         self.early_t0 = early_t0
         # A draft model shares the block hashes, and its blocks hold `block_size` tokens even under DCP.
-        self._hash_block_size = math.gcd(self.scheduler.kv_cache.hash_block_size, config.block_size)
+        self.hash_block_size = math.gcd(self.scheduler.kv_cache.hash_block_size, config.block_size)
         # These drafters' cache entry for a token also depends on the token after it.
-        self._hash_lookahead = int(config.method in ("mtp", "eagle3"))
+        self.hash_lookahead = int(config.method in ("mtp", "eagle3"))
         self._unstarted: dict[int, Iterator[bool] | None] = {}  # each with its `_start`, once that has begun
         self._starved_since: dict[Sequence, float] = {}
         self._next_starvation_check = 0.0
@@ -90,7 +90,7 @@ class EngineCore:
 
     def add_request(self, command: AddRequest) -> SequenceGroup:
         """Take a request in, or raise RequestError. It runs only after `start_request`."""
-        seq_group = SequenceGroup(command, self.info, self._hash_block_size, self._hash_lookahead)
+        seq_group = SequenceGroup(command, self.info, self.hash_block_size, self.hash_lookahead)
         self.transfers.claim(seq_group)
         self.seq_groups[seq_group.id] = seq_group
         self._unstarted[seq_group.id] = None

@@ -120,9 +120,7 @@ def _build(
     )
     fresh_wait_s, multi_step_s = envs.KV_POLL_FRESH_WAIT_MS.get() / 1000, envs.MULTI_STEP_MS.get() / 1000
     loop = EngineLoop(core, executor, link, grammars, fresh_wait_s, multi_step_s)
-    source = (
-        publisher.source(BlockHashing(core._hash_block_size, core._hash_lookahead)) if publisher else None
-    )
+    source = publisher.source(BlockHashing(core.hash_block_size, core.hash_lookahead)) if publisher else None
     return loop, EngineReady(info, connector.info if connector else None, source)
 
 

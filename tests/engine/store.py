@@ -58,6 +58,8 @@ class Store(End):
         return range(self.worker.info.groups[group].block_tokens)
 
     def _match(self, names):
+        for name in filter(self.tiers["host"].__contains__, reversed(names)):
+            self.tiers["host"].move_to_end(name)
         for group, block_hash in names if "disk" in self.limits else ():
             change = "stored" if (group, block_hash) in self.tiers["disk"] else "removed"
             self.events.append(TierChanged("disk", group, **{change: [block_hash]}))

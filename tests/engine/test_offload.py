@@ -87,6 +87,13 @@ def test_a_long_prompt_is_saved_chunk_by_chunk():
     assert len(rig.store.saved) == 4
 
 
+def test_a_full_tier_evicts_a_prompt_from_its_end():
+    rig = OffloadRig(tiers={"host": 15})
+    for prompt in (PROMPT, text(1, 42)):
+        rig.run_and_evict(prompt, max_tokens=1)
+    assert rig.run(PROMPT).cached == 20
+
+
 def test_a_salt_keeps_its_blocks_apart():
     rig = OffloadRig()
     rig.run_and_evict(PROMPT, salt="ours")

@@ -122,11 +122,9 @@ class OffloadManager(Connector):
         """Look the prompt up. That also keeps its blocks fresh in the tiers, even if the pools have them."""
         request = self._requests[seq_group.id] = _OffloadedRequest()
         if last := self._aligned(seq_group.prompt_len - 1):
-            tokens = seq_group.choices[0].tokens
             request.checkpoints.add(last)
-            request.lookup = self._new_key()
+            request.lookup = self._match(seq_group.choices[0].tokens, last)
             self._lookups.add(request.lookup)
-            self._store.match(request.lookup, [_hashes_for_hits(pool, tokens, last) for pool in self._pools])
 
     def on_request_ended(self, seq_group: SequenceGroup) -> None:
         self._requests.pop(seq_group.id, None)
@@ -221,6 +219,9 @@ class OffloadManager(Connector):
             request.checkpoints.add(longest_hit(self._pools, choice.tokens, _savable(choice)).length)
         self._save(request, choice)
         self._last_saves |= request.saves & self._outstanding
+        if request.saves and choice.seq_group.num_unfinished == 1:
+            # The first blocks were saved first, but must be evicted last, since the others need them.
+            self._match(choice.tokens, _savable(choice))
 
     def _save(self, request: _OffloadedRequest, sequence: Sequence) -> None:
         """Save what has been cached since the last call, and some tier lacks."""
@@ -242,6 +243,11 @@ class OffloadManager(Connector):
         if any(source.blocks for source in sources):
             request.saves.add(key := self._pin(sources))
             self._store.save(key, sources)
+
+    def _match(self, tokens: SequenceTokens, length: int) -> int:
+        key = self._new_key()
+        self._store.match(key, [_hashes_for_hits(pool, tokens, length) for pool in self._pools])
+        return key
 
     def _pin(self, blocks: list[HashedBlocks]) -> int:
         """Keep these blocks until the `Done` of the key that is returned."""
