@@ -278,7 +278,10 @@ class MonoConfig:
     dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")
     # The (kv_connector, kv_role) pairs allowed on a GPU. Any other pair may run copy kernels, which would
     # take compute units away from the resident grid.
-    gpu_connectors: tuple[tuple[str, str], ...] = (("mooncake", "kv_consumer"),)
+    gpu_connectors: tuple[tuple[str, str], ...] = (("mooncake", "kv_consumer"), ("moriio", "kv_consumer"))
+    # The KV tiers allowed on a GPU, alone or beside one of those pairs. Plain copies fill them, and never
+    # wait for the model. LMCache is left out because its engine runs in the rank, and may use the GPU.
+    gpu_tiers: tuple[str, ...] = ("host", "disk", "mooncake")
 
 
 @dataclass(frozen=True, kw_only=True)

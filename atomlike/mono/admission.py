@@ -23,6 +23,14 @@ def mono_refusals(
             f"on a GPU the model admits {admitted}, not {transfer.kv_connector} {transfer.kv_role}",
         )
         yield device == "cuda" and transfer.checksum, "KV checksums run on the GPU beside the grid"
+    if device == "cuda" and (offload := config.kv_offload_config):
+        admitted = f"the KV tiers {', '.join(mono.gpu_tiers)}" if mono.gpu_tiers else "no KV tier"
+        others = [tier for tier in offload.tiers if tier not in mono.gpu_tiers]
+        yield bool(others), f"on a GPU the model admits {admitted}, not {', '.join(others)}"
+        yield (
+            envs.foreign("HSA_ENABLE_SDMA") == "0",
+            "with HSA_ENABLE_SDMA=0, every copy to or from a KV tier is a kernel beside the grid",
+        )
 
 
 def mono_may_run(mono: MonoConfig, config: EngineConfig, device: str, dtype: str) -> bool:
