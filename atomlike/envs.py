@@ -206,7 +206,7 @@ def impose(name: str, value: str) -> None:
     """Like `offer`, but it replaces the user's value, because any other would give wrong results."""
     if (before := os.environ.get(name)) != value:
         if before is not None:
-            logger.info("%s is changed from %s to %s, which this model needs", name, before, value)
+            logger.info("%s is changed from %s to %s, which this server needs", name, before, value)
         os.environ[name] = value
 
 

@@ -11,6 +11,7 @@ from atomlike import envs
 from atomlike.errors import ConfigError
 
 _Count = Annotated[int, Meta(ge=1, lt=2**31)]
+_Limit = Annotated[int, Meta(ge=0, lt=2**31)]
 _GiB = Annotated[float, Meta(ge=0, le=2**30)]
 TierName = Literal["host", "disk", "lmcache", "mooncake"]
 TIER_NAMES: tuple[TierName, ...] = ("host", "disk", "lmcache", "mooncake")  # fastest first
@@ -26,11 +27,18 @@ _NicNames = Annotated[str, Meta(pattern=r"[^\s,]", description="one or more NICs
 
 class KVTransferConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     kv_role: Literal["kv_producer", "kv_consumer"]
-    kv_connector: Literal["shm", "mooncake"] = "shm"
+    kv_connector: Literal["shm", "mooncake", "moriio"] = "shm"
     protocol: Literal["auto", "rdma", "tcp"] = "auto"  # auto: RDMA if a NIC is usable, and otherwise TCP
     ib_device: str | dict[_GpuKey, _NicNames] = ""  # the NICs that are allowed, or each GPU's own
     handshake_port: Annotated[int, Meta(ge=0, le=65535)] = 0  # 0: a free port
     checksum: bool = False
+    # The rest tune MoRI-IO. They are ATOM's keys and defaults, and -1 or 0 leaves the choice to MoRI.
+    qp_per_transfer: _Count = 4
+    num_worker_threads: _Count = 4
+    post_batch_size: Annotated[int, Meta(ge=-1, lt=2**31)] = -1
+    max_send_wr: _Limit = 0
+    max_cqe_num: _Limit = 0
+    max_msg_sge: _Limit = 0
 
 
 class KVOffloadConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -55,11 +63,12 @@ class KVOffloadConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
 
 class KVEventsConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """vLLM's keys and defaults."""
+    """vLLM's keys and defaults, and `bind`."""
 
     enable_kv_cache_events: bool = False
     publisher: Literal["zmq", "null"] | None = None
     endpoint: str = "tcp://*:5557"
+    bind: bool = False  # bind `endpoint` even if it names a host and a port, to which vLLM would connect
     replay_endpoint: str | None = None
     buffer_steps: _Count = 10_000
     hwm: _Count = 100_000

@@ -16,6 +16,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 DISTRIBUTIONS = {
     "yaml": "pyyaml",
     "zmq": "pyzmq",
+    "mori": "amd-mori",
     "mooncake": "mooncake-transfer-engine-non-cuda",
     # uvicorn does not require the HTTP parser that this module of its own imports.
     "uvicorn.protocols.http.httptools_impl": "httptools",
@@ -25,6 +26,7 @@ OPTIONAL = {
     "triton": "triton",
     "mooncake-transfer-engine-non-cuda": "mooncake",
     "transformers": "remote-code",
+    "amd-mori": "mori",
 }
 
 

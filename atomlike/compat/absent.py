@@ -15,7 +15,7 @@ FORMATS = Absent(
 )
 KV_OFFLOAD = Absent("KV offload")
 BOTH_ROLES = Absent("servers that are both prefill and decode", "Give `kv_producer` or `kv_consumer`.")
-TRANSPORTS = Absent("MoRI-IO, NIXL and other KV transports", "Use the connector `mooncake`.")
+TRANSPORTS = Absent("NIXL and other KV transports", "Use the connector `mooncake` or `moriio`.")
 WEIGHT_OFFLOAD = Absent("weight offload")
 LOADERS = Absent("checkpoint formats other than Hugging Face safetensors")
 TOKENIZER_MODES = Absent("built-in chat encoders", "Give a Jinja template with `--chat-template`.")

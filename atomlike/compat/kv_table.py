@@ -26,7 +26,8 @@ CONNECTOR = Rule(
     Keep(),
     {
         "mooncakeconnector": Sets(_MOONCAKE),
-        "moriio moriioconnector nixlconnector p2pncclconnector": absent.TRANSPORTS,
+        "moriioconnector": Sets({"kv_transfer_config.kv_connector": "moriio"}),
+        "nixlconnector p2pncclconnector": absent.TRANSPORTS,
         "offload": OFFLOAD,
         "lmcache_offload lmcacheconnectorv1": LMCACHE,
         "multi multiconnector": MULTI,

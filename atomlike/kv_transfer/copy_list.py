@@ -57,6 +57,15 @@ class CopyList:
     def select(self, chosen: NDArray[np.bool_]) -> "CopyList":
         return CopyList(self.sources[chosen], self.targets[chosen], self.lengths[chosen])
 
+    def within_parts(self, part_bytes: int) -> Iterator[tuple[int, int, int]]:
+        """Yield (source, target, length), cutting pieces wherever either side crosses into another part."""
+        columns = (self.sources.tolist(), self.targets.tolist(), self.lengths.tolist())
+        for source, target, length in zip(*columns, strict=True):
+            while length:
+                size = min(length, part_bytes - max(source % part_bytes, target % part_bytes))
+                yield source, target, size
+                source, target, length = source + size, target + size, length - size
+
     def batches(self, max_bytes: int = BATCH_BYTES) -> Iterator["CopyList"]:
         """The same copy in batches, which by default fit a staging buffer. A piece may be cut in two."""
         packed, total, begin = self.packed, self.nbytes, 0

@@ -191,8 +191,8 @@ def test_a_tuning_flag_changes_nothing_and_gets_one_line_on_either_side_of_the_m
         ("--kv-cache-dtype fp8 --index-cache-dtype fp4", "--index-cache-dtype", absent.INDEX_CACHE_TYPE),
         ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype fp8_e5m2", absent.FORMATS),
         (
-            """--kv-transfer-config '{"kv_connector": "moriio"}'""",
-            "--kv-transfer-config.kv_connector moriio",
+            """--kv-transfer-config '{"kv_connector": "NixlConnector"}'""",
+            "--kv-transfer-config.kv_connector NixlConnector",
             absent.TRANSPORTS,
         ),
         ("--tp 8 --dp 8 --enable-dp-attention", "--enable-dp-attention", absent.DP_ATTENTION),

@@ -7,6 +7,7 @@ import pytest
 from atomlike.kv_transfer.transports import mooncake
 from atomlike.kv_transfer.transports.mooncake import load_engine_class
 from tests.kv_transfer import rig
+from tests.support.mori import mori_folder, with_mori  # noqa: F401
 
 SPARE_ENGINES = []
 
@@ -39,7 +40,7 @@ class BorrowedEngine:
 
 
 @pytest.fixture(autouse=True)
-def close_sides(monkeypatch):
+def close_sides(monkeypatch, with_mori):  # noqa: F811
     """Each side has sockets and mappings, which go when it is collected."""
     monkeypatch.setattr(mooncake, "load_engine_class", lambda: BorrowedEngine)
     yield

@@ -56,7 +56,8 @@ class Side:
     def __init__(self, role, connector="shm", shape=Shape(), model=MIXED, mapped=True, transfer=None, **info):  # noqa: B008
         if connector == "mooncake":
             need_mooncake()
-        transfer = {"kv_role": role, "kv_connector": connector, "protocol": "tcp", **(transfer or {})}
+        protocol = "rdma" if connector == "moriio" else "tcp"
+        transfer = {"kv_role": role, "kv_connector": connector, "protocol": protocol, **(transfer or {})}
         config = make_config(model="rig", kv_transfer_config=transfer)
         usual = {"fingerprint": "abc", "dtype": "bfloat16", "kv_cache_dtype": "bfloat16", "device": "cpu"}
         info = SimpleNamespace(**{**usual, "vocab_size": 100, "mono": SimpleNamespace(enabled=True), **info})

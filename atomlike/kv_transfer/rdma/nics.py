@@ -1,11 +1,12 @@
-"""The NICs that Mooncake can use on this host, and a cause and a fix for each one that it cannot.
+"""The RDMA NICs that a transport can use on this host, and a cause and a fix for each one that it cannot.
 
-Mooncake alone decides what is usable. The files under /sys and /dev only explain its refusals.
+Mooncake alone decides what it can use, and the files under /sys and /dev only explain its refusals. MoRI
+cannot be asked, so for MoRI those files decide.
 """
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,36 +34,57 @@ def split_names(names: str) -> list[str]:
     return [name.strip() for name in names.split(",") if name.strip()]
 
 
+_NO_DEVICE = NicFault(
+    "/sys/class/infiniband lists no RDMA device",
+    "load the NIC's RDMA driver, and in a container use the host's network",
+)
+
+
+def listed_nics(root: Path) -> list[str]:
+    return sorted(path.name for path in (root / "sys/class/infiniband").glob("*"))
+
+
 def survey(allowed: Sequence[str] = (), root: Path = Path("/")) -> NicSurvey:
-    """Examine the `allowed` NICs, or all of them if none is named."""
-    present = sorted(path.name for path in (root / "sys/class/infiniband").glob("*"))
-    if not present:
-        fix = "load the NIC's RDMA driver, and in a container use the host's network"
-        return NicSurvey([], [NicFault("/sys/class/infiniband lists no RDMA device", fix)])
+    """Ask Mooncake about the `allowed` NICs, or about all of them if none is named."""
+    if not listed_nics(root):
+        return NicSurvey([], [_NO_DEVICE])
     if "MC_FORCE_TCP" in envs.for_child():  # Mooncake obeys this variable even when it is empty.
         return NicSurvey([], [NicFault("MC_FORCE_TCP is set, so Mooncake opens no NIC", "unset it")])
     found = probe()
     if found.failure:
         fix = "see Mooncake's messages above, and check the NICs with `ibv_devinfo`"
         return NicSurvey([], [NicFault(f"Mooncake's search for NICs {found.failure}", fix)])
-    wanted = sorted(set(allowed)) or present
-    alike: defaultdict[NicFault, list[str]] = defaultdict(list)
-    for name in wanted:
-        if name not in present:
-            fix = f"name one of {', '.join(present)} in ib_device, or leave ib_device out"
-            alike[NicFault("ib_device names a device that this host does not have", fix)].append(name)
-        elif name not in found.usable:
-            alike[_diagnose(name, found, root)].append(name)
-    return NicSurvey(
-        [name for name in wanted if name in found.usable],
-        [NicFault(f"{', '.join(names)}: {fault.cause}", fault.fix) for fault, names in alike.items()],
+    return _examine(
+        allowed, root, lambda name: None if name in found.usable else _diagnose(name, found, root)
     )
 
 
-def _diagnose(name: str, found: Probe, root: Path) -> NicFault:
+def survey_files(allowed: Sequence[str] = (), root: Path = Path("/")) -> NicSurvey:
+    """As `survey`, but a NIC is usable if its port is active and this user may open it."""
+    if not listed_nics(root):
+        return NicSurvey([], [_NO_DEVICE])
+    return _examine(allowed, root, lambda name: _fault_in_files(name, root))
+
+
+def _examine(allowed: Sequence[str], root: Path, fault_of: Callable[[str], NicFault | None]) -> NicSurvey:
+    present, usable = listed_nics(root), []
+    unknown = NicFault(
+        "ib_device names a device that this host does not have",
+        f"name one of {', '.join(present)} in ib_device, or leave ib_device out",
+    )
+    alike: defaultdict[NicFault, list[str]] = defaultdict(list)
+    for name in sorted(set(allowed)) or present:
+        if fault := fault_of(name) if name in present else unknown:
+            alike[fault].append(name)
+        else:
+            usable.append(name)
+    return NicSurvey(
+        usable, [NicFault(f"{', '.join(names)}: {fault.cause}", fault.fix) for fault, names in alike.items()]
+    )
+
+
+def _fault_in_files(name: str, root: Path) -> NicFault | None:
     folder = root / "sys/class/infiniband" / name
-    if (filters := split_names(envs.foreign("MC_TE_FILTERS") or "")) and name not in filters:
-        return NicFault("left out by MC_TE_FILTERS", "unset that variable, and use ib_device")
     # A port's state reads like "4: ACTIVE".
     states = {_read(path).rpartition(" ")[2] for path in folder.glob("ports/*/state")}
     if states and "ACTIVE" not in states:
@@ -79,8 +101,17 @@ def _diagnose(name: str, found: Probe, root: Path) -> NicFault:
         return NicFault(
             "this user may not open its device file", "allow reading and writing /dev/infiniband/*"
         )
+    return None
+
+
+def _diagnose(name: str, found: Probe, root: Path) -> NicFault:
+    """Why Mooncake did not open a NIC."""
+    if (filters := split_names(envs.foreign("MC_TE_FILTERS") or "")) and name not in filters:
+        return NicFault("left out by MC_TE_FILTERS", "unset that variable, and use ib_device")
+    if fault := _fault_in_files(name, root):
+        return fault
     if name not in found.with_provider:
-        link = folder / "device/driver"
+        link = root / "sys/class/infiniband" / name / "device/driver"
         driver = f"the {link.resolve().name} driver" if link.exists() else "its driver"
         fix = (
             "install ibverbs-providers, or the vendor's provider for this kernel, such as libionic1 for ionic"

@@ -7,7 +7,7 @@ from atomlike import envs
 from atomlike.config import KVTransferConfig
 from atomlike.errors import ConfigError
 from atomlike.kv_transfer.rdma import topology
-from atomlike.kv_transfer.rdma.nics import split_names, survey
+from atomlike.kv_transfer.rdma.nics import listed_nics, split_names, survey, survey_files
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +35,34 @@ def select_nics(config: KVTransferConfig, gpu: str | None = None, root: Path = P
     if envs.foreign("MC_CUSTOM_TOPO_JSON"):  # Mooncake then follows that file, whichever NIC it is given.
         return found.usable
     return [topology.nearest_nics(gpus, found.usable, root)[gpu]]
+
+
+def select_mori_nic(config: KVTransferConfig, gpu: str | None, root: Path) -> str:
+    """The one NIC of a rank that uses MoRI, which has no TCP to fall back on."""
+    if config.protocol == "tcp":
+        raise ConfigError('the moriio connector works only over RDMA; "protocol": "tcp" needs mooncake')
+    gpus = topology.host_gpus(gpu, root) if gpu else []
+    found = survey_files(_allowed(config.ib_device, gpu, gpus) or _allowed_by_mori(root), root)
+    if not found.usable:
+        raise ConfigError(
+            f"the moriio connector needs a usable RDMA NIC, and there is none: {found.explain()}. "
+            "To go without RDMA, use the connector mooncake or shm"
+        )
+    if found.faults:
+        logger.info("some RDMA NICs are not usable: %s", found.explain())
+    return topology.nearest_nics(gpus, found.usable, root)[gpu] if gpu and gpus else found.usable[0]
+
+
+def _allowed_by_mori(root: Path) -> list[str]:
+    """MoRI's own variable lists the NICs to use, or after a ^ those to leave out."""
+    listed = envs.foreign("MORI_RDMA_DEVICES") or ""
+    if not listed.startswith("^"):
+        return split_names(listed)
+    present = listed_nics(root)
+    others = [name for name in present if name not in split_names(listed[1:])]
+    if present and not others:
+        raise ConfigError(f"MORI_RDMA_DEVICES={listed!r} leaves out every NIC")
+    return others
 
 
 def _allowed(ib_device: str | dict[str, str], gpu: str | None, gpus: list[str]) -> list[str]:

@@ -16,13 +16,14 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class MemoryRegion(Struct, frozen=True, kw_only=True):
+class MemoryRegion(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Memory that a peer may write. It is sent to peers, so its field names are part of the wire format."""
 
     name: str  # how the transport finds the memory, such as a file's path or the owner's host and port
     token: str  # changes when the owner restarts, even if every other field stays the same
     address: int
     nbytes: int
+    descriptors: tuple[bytes, ...] = ()  # what else the transport's library needs to reach the memory
 
 
 class TransportError(Exception):

@@ -5,7 +5,7 @@ import secrets
 import socket
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from atomlike import envs
@@ -133,7 +133,8 @@ class MooncakeTransport:
         return functools.partial(self._write, f"{host}:{zeros}{port}", region)
 
     def _write(self, peer: str, region: MemoryRegion, source: "Tensor", pieces: CopyList) -> None:
-        writes = list(_writes(source.data_ptr(), region.address, pieces))
+        base, cut = source.data_ptr(), pieces.within_parts(REGISTRATION_BYTES)
+        writes = [(base + start, region.address + target, size) for start, target, size in cut]
         if not any(self._attempt(peer, writes) for _ in range(ATTEMPTS)):
             raise TransportError(f"Mooncake could not write to {region.name}{self._advice(region)}")
 
@@ -169,15 +170,3 @@ class MooncakeTransport:
             time.sleep(pause)
             pause = min(pause * 1.2, 0.02)
         return bool(status == _DONE)
-
-
-def _writes(source_address: int, target_address: int, pieces: CopyList) -> Iterator[tuple[int, int, int]]:
-    """Yield (source address, target address, size), splitting pieces where a registration ends."""
-    columns = (pieces.sources.tolist(), pieces.targets.tolist(), pieces.lengths.tolist())
-    for source, target, length in zip(*columns, strict=True):
-        while length:
-            size = min(
-                length, REGISTRATION_BYTES - max(source % REGISTRATION_BYTES, target % REGISTRATION_BYTES)
-            )
-            yield source_address + source, target_address + target, size
-            source, target, length = source + size, target + size, length - size

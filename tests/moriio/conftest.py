@@ -1,0 +1,1 @@
+from tests.support.mori import mori_folder, with_mori  # noqa: F401
