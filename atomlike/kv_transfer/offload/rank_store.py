@@ -77,14 +77,16 @@ class RankStore:
             admitted = {tier: tier.admit(keys, nbytes) for tier in self._tiers}
             wanted = set().union(*admitted.values())
             sources = [source for source in zip(keys, job.blocks, strict=True) if source[0] in wanted]
-            for batch in _batches(len(sources), nbytes):
+            batches = _batches(len(sources), nbytes)
+            for batch in batches:
                 own_keys, blocks = zip(*sources[batch], strict=True)
                 buffers = await self._copies.call(self._copier.read, job.group, blocks)
                 copied = dict(zip(own_keys, buffers, strict=True))
                 for tier, lacking in admitted.items():
                     tier.write({key: buffer for key, buffer in copied.items() if key in lacking})
-            for tier in self._tiers:
-                tier.touch(keys)
+            for tier, lacking in admitted.items():
+                if len(batches) > 1 or len(lacking) < len(keys):  # One write has the right order by itself.
+                    tier.touch(keys)
 
     async def load(self, job: BlockJob) -> None:
         """One batch is read while the one before it is copied.

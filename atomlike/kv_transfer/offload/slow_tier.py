@@ -8,11 +8,12 @@ disk, the tier goes on being read.
 
 import asyncio
 import logging
+import math
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from itertools import compress
+from itertools import compress, islice
 from typing import Any, TypeVar
 
 from atomlike.config import TierName
@@ -23,7 +24,8 @@ from atomlike.kv_transfer.offload.tiers import BlockKey, Buffer, Tier, TierError
 
 T = TypeVar("T")
 
-DEADLINE_S = 10.0
+DEADLINE_S = 10.0  # for one call
+MATCH_S = 5.0  # A request waits no longer for its lookup, however many calls are ahead of it.
 PAUSE_S = 10.0
 BACKLOG_BYTES = 512 << 20
 _LOOKUP_KEYS = 4096  # in one call
@@ -43,13 +45,15 @@ class SlowTier:
         self._backlog: dict[BlockKey, Buffer] = {}
         self._backlog_bytes = self._queued_touches = self._damaged_blocks = 0
         self._known: OrderedDict[BlockKey, None] = OrderedDict()  # the keys last seen in the tier
+        self._forgotten: set[BlockKey] = set()  # to be removed, and never served until they have been
         self._recovery: asyncio.Task[None] | None = None  # while the tier is left alone
         self._no_writes_until = 0.0  # 0 once a write has succeeded
 
     async def match(self, keys: list[BlockKey]) -> None:
         if any(key in self._backlog for key in keys):
             self.touch(keys)  # The writes to come would upset the order of eviction.
-        await self._look_up(keys)
+        lookup = spawn(self._look_up(keys, self._note, time.monotonic() + MATCH_S))
+        await asyncio.wait([lookup], timeout=MATCH_S)
 
     def admit(self, keys: list[BlockKey], nbytes: int) -> set[BlockKey]:
         """Returns the blocks that the tier lacks, as far as the backlog has room for them."""
@@ -72,7 +76,7 @@ class SlowTier:
 
         async def look_up() -> None:
             self._queued_touches -= 1
-            await self._look_up(keys, reports=False)
+            await self._look_up(keys, self._note_losses)
 
         if self._queued_touches < _MAX_QUEUED_TOUCHES:
             self._queued_touches += 1
@@ -80,10 +84,11 @@ class SlowTier:
 
     async def read(self, keys: list[BlockKey], nbytes: int) -> dict[BlockKey, Buffer]:
         blocks = {key: self._backlog[key] for key in keys if key in self._backlog}
-        if others := [key for key in keys if key not in blocks]:
-            found = await self._call(self._tier.get, others, nbytes) or []
-            blocks |= {key: block for key, block in zip(others, found, strict=False) if block is not None}
-            self._note(others, [key in blocks for key in others])
+        others = [key for key in keys if key not in blocks]
+        if asked := [key for key in others if key not in self._forgotten]:
+            found = await self._call(self._tier.get, asked, nbytes) or [None] * len(asked)
+            blocks |= {key: block for key, block in zip(asked, found, strict=True) if block is not None}
+        self._note(others, [key in blocks for key in others])
         if damaged := self._tier.damaged_blocks - self._damaged_blocks:
             logger.warning(
                 "the %s tier had %d damaged KV block(s), and has removed them", self._name, damaged
@@ -94,14 +99,10 @@ class SlowTier:
         return blocks
 
     def remove(self, keys: list[BlockKey]) -> None:
-        async def remove() -> None:
-            for start in range(0, len(keys), _LOOKUP_KEYS):
-                await self._call(self._tier.remove, keys[start : start + _LOOKUP_KEYS], writes=True)
-            self._note(keys, [False] * len(keys))
-
+        self._forgotten.update(keys)
         self._leave_backlog(keys)
         self._note(keys, [False] * len(keys))
-        self._after_writes(remove)
+        self._after_writes(self._remove_forgotten)
 
     async def close(self) -> None:
         await asyncio.sleep(0)  # The writes that have just been spawned take the lock first.
@@ -109,34 +110,51 @@ class SlowTier:
             await self._call(self._tier.close)
         if self._recovery:
             self._recovery.cancel()
+            self._thread.call(self._tier.close)  # Nothing waits for a tier that may hang.
         self._thread.stop()
 
     def _takes_writes(self) -> bool:
         return not self._recovery and time.monotonic() >= self._no_writes_until
 
-    def _after_writes(self, work: Callable[[], Awaitable[None]]) -> None:
+    def _after_writes(self, work: Callable[[], Awaitable[object]]) -> None:
         async def in_turn() -> None:
             async with self._writing:
                 await work()
 
         spawn(in_turn())
 
-    async def _look_up(self, keys: list[BlockKey], reports: bool = True) -> None:
+    async def _look_up(
+        self,
+        keys: list[BlockKey],
+        note: Callable[[list[BlockKey], list[bool]], None],
+        until: float = math.inf,
+    ) -> None:
+        def contains(batch: list[BlockKey]) -> list[bool]:
+            return self._tier.contains(batch) if time.monotonic() < until else []
+
         for start in reversed(range(0, len(keys), _LOOKUP_KEYS)):
             batch = keys[start : start + _LOOKUP_KEYS]
-            found = await self._call(self._tier.contains, batch) or [False] * len(batch)
-            if reports:
-                self._note(batch, found)
-            elif gone := [
-                key for key, has in zip(batch, found, strict=True) if not has and key in self._known
-            ]:
-                self._note(gone, [False] * len(gone))
+            if (found := await self._call(contains, batch)) == []:
+                return  # Nobody waits for it any more.
+            note(batch, found or [False] * len(batch))
+
+    async def _remove_forgotten(self) -> bool:
+        """Returns whether it could. If not, it is tried again at the next write or when the tier is back."""
+
+        def remove(keys: list[BlockKey]) -> bool:
+            self._tier.remove(keys)
+            return True
+
+        while keys := list(islice(self._forgotten, _LOOKUP_KEYS)):
+            if not await self._call(remove, keys, writes=True):
+                return False
+            self._forgotten.difference_update(keys)
+        return True
 
     async def _write(self, given: dict[BlockKey, Buffer]) -> None:
+        may_write = self._takes_writes() and await self._remove_forgotten()
         blocks = {key: block for key, block in given.items() if self._backlog.get(key) is block}
-        outcome = (
-            await self._call(self._put, blocks, writes=True) if blocks and self._takes_writes() else None
-        )
+        outcome = await self._call(self._put, blocks, writes=True) if blocks and may_write else None
         held, written, evicted = outcome or (set(), 0, [])
         if written and self._no_writes_until:
             self._no_writes_until = 0.0
@@ -168,13 +186,17 @@ class SlowTier:
         present, absent = [], []
         for key, is_in_tier in zip(keys, in_tier, strict=True):
             self._known.pop(key, None)
-            if is_in_tier:
+            if is_in_tier and key not in self._forgotten:
                 self._known[key] = None
-            (present if is_in_tier or key in self._backlog else absent).append(key)
+            (present if key in self._known or key in self._backlog else absent).append(key)
         while len(self._known) > _MAX_KNOWN_KEYS:
             self._known.popitem(last=False)
         self._reporter.send_blocks(self._name, absent, present=False)
         self._reporter.send_blocks(self._name, present, present=True)
+
+    def _note_losses(self, keys: list[BlockKey], in_tier: list[bool]) -> None:
+        lost = [key for key, found in zip(keys, in_tier, strict=True) if key in self._known and not found]
+        self._note(lost, [False] * len(lost))
 
     async def _call(self, function: Callable[..., T], *args: Any, writes: bool = False) -> T | None:
         """Returns None if the call has failed or timed out, or if the tier is being left alone."""
@@ -218,6 +240,7 @@ class SlowTier:
                 self._reporter.send_usage()
         self._recovery = None
         logger.info("the %s tier works again", self._name)
+        self._after_writes(self._remove_forgotten)
 
 
 def _describe(error: BaseException) -> str:

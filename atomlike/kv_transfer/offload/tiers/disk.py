@@ -25,6 +25,7 @@ from atomlike.kv_transfer.offload.tiers.disk_folder import USAGE_BYTES, DiskFold
 from atomlike.kv_transfer.offload.tiers.header import HEADER_BYTES, is_intact, make_header
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+_BAD_FILE = (errno.EIO, errno.EBADMSG, errno.EACCES, errno.EISDIR)  # which say nothing of the other files
 
 logger = logging.getLogger(__name__)
 
@@ -124,15 +125,16 @@ class DiskTier:
     def _read(self, key: BlockKey, nbytes: int) -> Buffer | None:
         """Returns None for a damaged file."""
         header, block = bytearray(HEADER_BYTES), np.empty(nbytes, np.uint8)
-        descriptor = os.open(self._folder.path_of(key), os.O_RDONLY)
         try:
-            size = os.readv(descriptor, [header, block.data, bytearray(1)])
+            descriptor = os.open(self._folder.path_of(key), os.O_RDONLY)
+            try:
+                size = os.readv(descriptor, [header, block.data, bytearray(1)])  # A longer file fills that.
+            finally:
+                os.close(descriptor)
         except OSError as error:
-            if error.errno not in (errno.EIO, errno.EISDIR):
+            if error.errno not in _BAD_FILE:
                 raise
             return None
-        finally:
-            os.close(descriptor)
         return block if size == HEADER_BYTES + nbytes and is_intact(key, header, block) else None
 
     def _write(self, keys: Sequence[BlockKey], blocks: Sequence[Buffer], nbytes: int) -> list[bool]:

@@ -67,7 +67,7 @@ class DiskFolder:
         """The methods below are for the holder of this lock."""
         with open(_create(f"{self._path}/usage", os.O_RDWR), "r+b", buffering=0) as file:
             _wait_for_lock(file.fileno())
-            saved = file.read(USAGE_BYTES)
+            saved = file.read(USAGE_BYTES + 1)
             counts = np.frombuffer(saved[HEADER_BYTES:], np.uint8)
             if is_intact(_USAGE_KEY, saved[:HEADER_BYTES], counts):
                 self._counts = counts.view("<i8").copy()
@@ -80,6 +80,8 @@ class DiskFolder:
                 self.used_bytes = self._total()
                 counts = self._counts.view(np.uint8)
                 os.pwrite(file.fileno(), make_header(_USAGE_KEY, counts) + counts.tobytes(), 0)
+                if len(saved) > USAGE_BYTES:
+                    file.truncate(USAGE_BYTES)
 
     def add(self, key: BlockKey, temporary: str, size: int) -> bool:
         if os.path.exists(path := self.path_of(key)):
