@@ -35,16 +35,15 @@ def run(args: argparse.Namespace) -> int:
         envs.offer("DYN_SYSTEM_PORT", str(settings.port))
         envs.offer("DYN_SYSTEM_HOST", config.host)
     try:
-        from atomlike.dynamo.worker import DynamoWorker
+        from atomlike.dynamo.worker import run_worker
     except ImportError as error:
         if not (error.name or "").startswith("dynamo"):
             raise
         raise ConfigError(
             f"Dynamo's runtime cannot be loaded ({error}); install it with: pip install 'atomlike[dynamo]'"
         ) from None
-    worker = DynamoWorker(config, settings)
     if prepare_to_serve(config):
-        uvloop.run(worker.run())
+        uvloop.run(run_worker(config, settings))
     return 0
 
 

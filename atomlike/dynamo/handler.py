@@ -11,6 +11,7 @@ from dynamo.runtime import Context
 
 from atomlike.config import EngineConfig
 from atomlike.dynamo.chunks import Chunk, ChunkWriter
+from atomlike.dynamo.held_blocks import RecentSalts
 from atomlike.dynamo.requests import generate_options, lookup, read_request, sampling_params
 from atomlike.errors import EngineError, RequestError
 from atomlike.frontend.async_llm import AsyncLLM
@@ -21,8 +22,9 @@ PROBE = {"token_ids": [0], "stop_conditions": {"max_tokens": 1}, _PROBE_KEY: Tru
 
 
 class DynamoHandler:
-    def __init__(self, llm: AsyncLLM, config: EngineConfig) -> None:
+    def __init__(self, llm: AsyncLLM, config: EngineConfig, salts: RecentSalts) -> None:
         self._llm = llm
+        self._salts = salts
         self._defaults = llm.describe().sampling_defaults
         self._has_tokenizer = not config.skip_tokenizer_init
         transfer = config.kv_transfer_config
@@ -54,7 +56,9 @@ class DynamoHandler:
         params = sampling_params(
             request, self._defaults, has_tokenizer=self._has_tokenizer, is_prefill=is_prefill
         )
-        prompt = request.prompt
+        prompt, options = request.prompt, generate_options(request)
+        if salt := options.get("cache_salt"):
+            self._salts.add(salt)
         # At a stop string in the middle of a chunk, the frontend cuts the text but not the logprobs.
         writer = ChunkWriter(prompt, token_by_token=bool(request.stop_conditions.stop and not params.stop))
         outputs = self._llm.generate(
@@ -62,7 +66,7 @@ class DynamoHandler:
             params,
             request_id=request_id,
             kv_transfer_params={"do_remote_decode": True} if is_prefill else ticket,
-            **generate_options(request),
+            **options,
         )
         async with contextlib.aclosing(outputs):
             async for output in outputs:

@@ -56,12 +56,19 @@ def endpoint_path(config: EngineConfig) -> str:
 
 
 async def register(
-    endpoint: Endpoint, config: EngineConfig, engine: EngineDescription, names: list[str], scratch: Path
+    endpoint: Endpoint,
+    config: EngineConfig,
+    engine: EngineDescription,
+    names: list[str],
+    scratch: Path,
+    *,
+    has_kv_events: bool,
 ) -> None:
     """`scratch` is a folder that lasts as long as the worker."""
     worker_type, model_type, needs = _ROLES[_kv_role(config)]
     folder = await asyncio.to_thread(hub.locate_tokenizer, *config.tokenizer_source)
     runtime_config = _runtime_config(config, engine)
+    runtime_config.kv_event_publishing_enabled = has_kv_events
     try:
         await register_model(
             ModelInput.Tokens,

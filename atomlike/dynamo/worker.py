@@ -8,13 +8,14 @@ import signal
 from pathlib import Path
 
 import msgspec
-from dynamo.llm import WorkerMetricsPublisher
-from dynamo.runtime import DistributedRuntime, Endpoint
+from dynamo.runtime import DistributedRuntime
 
 from atomlike import envs
 from atomlike.config import EngineConfig
 from atomlike.dynamo.handler import PROBE, DynamoHandler
+from atomlike.dynamo.held_blocks import RecentSalts
 from atomlike.dynamo.registration import connect_runtime, endpoint_path, register
+from atomlike.dynamo.reporting import RouterReporter, with_kv_events
 from atomlike.errors import ConfigError, EngineError
 from atomlike.folders import make_folder, remove_folder
 from atomlike.frontend.async_llm import AsyncLLM
@@ -23,99 +24,91 @@ from atomlike.server.http.process import first_of, raise_open_files_limit, stop_
 from atomlike.server.settings import ServerConfig
 
 _GRACE_VARIABLE = "DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS"
-_LOAD_INTERVAL_S = 0.05
+_LEAVE_SECONDS = 5
 _FINAL_CHUNK_SECONDS = 2  # Streams get this long to tell the frontend that the engine has stopped.
 
 logger = logging.getLogger(__name__)
 
 
-class DynamoWorker:
-    def __init__(self, config: EngineConfig, settings: ServerConfig) -> None:
-        self._config = config
-        self._settings = settings
+async def run_worker(config: EngineConfig, settings: ServerConfig) -> None:
+    """Serve until SIGTERM or SIGINT. If the engine or Dynamo's runtime stops, raise `EngineError`."""
+    raise_open_files_limit()
+    async with contextlib.AsyncExitStack() as stack:
+        scratch = make_folder()
+        stack.callback(remove_folder, scratch)
+        runtime = connect_runtime()
+        stack.callback(runtime.shutdown)
+        worker = _DynamoWorker(runtime, with_kv_events(config, scratch), settings)
+        _, early_signal = await first_of(stack.enter_async_context(worker.llm), worker.signals.get())
+        if early_signal is None:
+            await worker.serve(scratch)
+
+
+class _DynamoWorker:
+    def __init__(self, runtime: DistributedRuntime, config: EngineConfig, settings: ServerConfig) -> None:
+        """This refuses bad variables, so it comes before the model is loaded."""
+        self._runtime, self._config, self._settings = runtime, config, settings
         self._path = endpoint_path(config)
+        self._endpoint = runtime.endpoint(self._path)
         self._grace_seconds = _grace_seconds()
+        self.signals = stop_signals()
+        self.llm = AsyncLLM(
+            tool_call_parser=settings.tool_call_parser,
+            reasoning_parser=settings.reasoning_parser,
+            **msgspec.to_builtins(config),
+        )
 
-    async def run(self) -> None:
-        """Serve until SIGTERM or SIGINT. If the engine or Dynamo's runtime stops, raise `EngineError`."""
-        raise_open_files_limit()
-        async with contextlib.AsyncExitStack() as stack:
-            runtime = connect_runtime()
-            stack.callback(runtime.shutdown)
-            signals = stop_signals()
-            scratch = make_folder()
-            stack.callback(remove_folder, scratch)
-            llm = AsyncLLM(
-                tool_call_parser=self._settings.tool_call_parser,
-                reasoning_parser=self._settings.reasoning_parser,
-                **msgspec.to_builtins(self._config),
-            )
-            _, early_signal = await first_of(stack.enter_async_context(llm), signals.get())
-            if early_signal is None:
-                endpoint = runtime.endpoint(self._path)
-                endpoint.metrics.register_prometheus_expfmt_callback(llm.metrics)
-                await stack.enter_async_context(supervised("reporting the load", _report_load(llm, endpoint)))
-                await self._serve(llm, runtime, endpoint, scratch, signals)
-
-    async def _serve(
-        self,
-        llm: AsyncLLM,
-        runtime: DistributedRuntime,
-        endpoint: Endpoint,
-        scratch: Path,
-        signals: asyncio.Queue[int],
-    ) -> None:
-        names = self._settings.model_names(self._config.model)
-        await register(endpoint, self._config, llm.describe(), names, scratch)
-        handler = DynamoHandler(llm, self._config)
+    async def serve(self, scratch: Path) -> None:
+        llm, endpoint, config, salts = self.llm, self._endpoint, self._config, RecentSalts()
+        names = self._settings.model_names(config.model)
+        reporter = RouterReporter(llm, endpoint, salts)
+        endpoint.metrics.register_prometheus_expfmt_callback(llm.metrics)
+        await register(endpoint, config, llm.describe(), names, scratch, has_kv_events=reporter.has_kv_events)
+        handler = DynamoHandler(llm, config, salts)
         serving = asyncio.ensure_future(endpoint.serve_endpoint(handler.generate, health_check_payload=PROBE))
         gc.freeze()  # A full collection then need not visit everything that was imported.
         announce(f"Serving {names[0]} at dyn://{self._path} as worker {endpoint.connection_id()}.")
         try:
-            cause, ended, number = await first_of(llm.wait_dead(), asyncio.wait([serving]), signals.get())
-            if ended:
-                raise EngineError(f"Dynamo's runtime has stopped: {serving.exception() or 'see its log'}")
-            await first_of(_leave(endpoint), signals.get())
-            if number is None:
-                raise EngineError(f"the engine has stopped: {cause}")
-            if number == signal.SIGTERM:
-                await first_of(self._drain(llm, runtime, serving), signals.get())  # A second signal ends it.
+            async with supervised("reporting to Dynamo's router", reporter.run()):
+                await self._run_until_stopped(serving)
         finally:
             await llm.drain(0)
-            runtime.shutdown()
-            await asyncio.wait([serving], timeout=_FINAL_CHUNK_SECONDS)
+            await self._close_streams(serving, _FINAL_CHUNK_SECONDS)
 
-    async def _drain(self, llm: AsyncLLM, runtime: DistributedRuntime, serving: asyncio.Future[None]) -> None:
-        """Wait for the frontends to notice that we left, then for the engine, and then for slow readers."""
-        seconds, loop = self._settings.drain_timeout, asyncio.get_running_loop()
-        logger.info(
-            "shutting down; after %g s, running work has %g s to finish", self._grace_seconds, seconds
+    async def _run_until_stopped(self, serving: asyncio.Future[None]) -> None:
+        cause, ended, number = await first_of(
+            self.llm.wait_dead(), asyncio.wait([serving]), self.signals.get()
         )
-        await asyncio.sleep(self._grace_seconds)
+        if ended:
+            raise EngineError(f"Dynamo's runtime has stopped: {serving.exception() or 'see its log'}")
+        await self._leave()
+        if number is None:
+            raise EngineError(f"the engine has stopped: {cause}")
+        if number == signal.SIGTERM:
+            # A second signal ends the drain.
+            _, cause, _ = await first_of(self._drain(serving), self.llm.wait_dead(), self.signals.get())
+            if cause is not None:
+                raise EngineError(f"the engine has stopped: {cause}")
+
+    async def _leave(self) -> None:
+        """Tell the frontends to send no more requests. If discovery is down, the drain must still happen."""
+        try:
+            await asyncio.wait_for(self._endpoint.unregister_endpoint_instance(), _LEAVE_SECONDS)
+        except Exception as error:  # The runtime raises no narrower type.
+            logger.warning("could not leave Dynamo's discovery: %r", error)
+
+    async def _drain(self, serving: asyncio.Future[None]) -> None:
+        """Wait for the frontends to notice that we left, then for the engine, and then for slow readers."""
+        grace, seconds, loop = self._grace_seconds, self._settings.drain_timeout, asyncio.get_running_loop()
+        logger.info("shutting down; after %g s, running work has %g s to finish", grace, seconds)
+        await asyncio.sleep(grace)
         deadline = loop.time() + seconds
-        await llm.drain(seconds)
-        runtime.shutdown()  # This lets the streams that are open finish.
-        await asyncio.wait([serving], timeout=max(0.0, deadline - loop.time()))
+        await self.llm.drain(seconds)
+        await self._close_streams(serving, max(0.0, deadline - loop.time()))
 
-
-async def _leave(endpoint: Endpoint) -> None:
-    """Tell the frontends to send no more requests. If discovery is down, the drain must still happen."""
-    try:
-        await asyncio.wait_for(endpoint.unregister_endpoint_instance(), _FINAL_CHUNK_SECONDS)
-    except Exception as error:
-        logger.warning("could not leave Dynamo's discovery: %r", error)
-
-
-async def _report_load(llm: AsyncLLM, endpoint: Endpoint) -> None:
-    publisher = WorkerMetricsPublisher()
-    await publisher.create_endpoint(endpoint)
-    reported: dict[int, int] = {}
-    while True:
-        for rank, blocks in enumerate(llm.kv_blocks_used()):
-            if reported.get(rank) != blocks:
-                publisher.publish(rank, kv_used_blocks=blocks)
-                reported[rank] = blocks
-        await asyncio.sleep(_LOAD_INTERVAL_S)
+    async def _close_streams(self, serving: asyncio.Future[None], seconds: float) -> None:
+        self._runtime.shutdown()  # `serving` ends once every open stream has.
+        await asyncio.wait([serving], timeout=seconds)
 
 
 def _grace_seconds() -> float:

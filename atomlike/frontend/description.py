@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
+from atomlike.engine.kv_events.recorder import main_group
 from atomlike.protocol.executor import WorkerInfo, context_length
 
 if TYPE_CHECKING:
@@ -17,7 +18,8 @@ class EngineDescription(Struct, frozen=True, kw_only=True):
     context_length: int  # One choice can have this many tokens, its prompt included.
     max_num_seqs: int
     max_num_batched_tokens: int
-    block_tokens: int  # A KV block spans this many tokens, which is more than `block_size` under DCP.
+    cache_group: int  # The KV events of this cache group have tokens.
+    block_tokens: int  # Each of its blocks spans this many tokens, which can be more than `block_size`.
     num_kv_blocks: int
     sampling_defaults: Mapping[str, Any]  # These keywords of `SamplingParams` come from `generation_config`.
     chat_template: str | None
@@ -26,12 +28,13 @@ class EngineDescription(Struct, frozen=True, kw_only=True):
 
 
 def describe_engine(info: WorkerInfo, bundle: "TokenizerBundle", num_kv_blocks: int) -> EngineDescription:
-    paged = [group for group in info.groups if group.kind.name == "paged"]
+    cache_group = main_group(info.groups) or 0
     return EngineDescription(
         context_length=context_length(info),
         max_num_seqs=info.max_num_seqs,
         max_num_batched_tokens=info.max_num_batched_tokens,
-        block_tokens=min(group.block_tokens for group in paged or info.groups),
+        cache_group=cache_group,
+        block_tokens=info.groups[cache_group].block_tokens,
         num_kv_blocks=num_kv_blocks,
         sampling_defaults=dict(bundle.defaults.sampling),
         chat_template=bundle.template.source if bundle.template else None,
