@@ -152,7 +152,7 @@ def test_server_info_shows_the_tiers_and_the_real_endpoints(fleet):
 
 def test_a_bad_endpoint_stops_a_server_with_a_clear_message():
     ended = run("serve", tiny("llama"), "--port", 0, *events_flag("5557"))
-    assert ended.returncode == 2 and "`endpoint` '5557' cannot be used" in ended.stderr
+    assert ended.returncode == 1 and "`endpoint` '5557' cannot be used" in ended.stderr
     assert "Traceback" not in ended.stderr
 
 
