@@ -17,6 +17,7 @@ from atomlike.errors import ConfigError
 from atomlike.protocol.kv_events import MAX_HASHES_PER_EVENT, BlockHashing
 from tests.engine.rig import Rig
 from tests.engine.simulation import groups, pack, shared_groups
+from tests.engine.store import Store
 
 HASHING = BlockHashing(4, 0)
 MARKER = b"\xee" * 32
@@ -251,6 +252,23 @@ def test_tiers_report_hashes_only_and_a_pool_reset_leaves_them(engine):
     ]
     published.recorder.on_tier_changed("disk", 0, [block_hash] * (MAX_HASHES_PER_EVENT + 1), [])
     assert [len(event.block_hashes) for event in published.take()] == [MAX_HASHES_PER_EVENT, 1]
+
+
+def test_a_subscribers_mirror_of_a_tier_equals_the_tier(engine):
+    luck, store, held = random.Random(0), Store(host=30, min_load_tokens=0), set()
+    rig, published = engine(groups("pr", blocks=12), {"store": store})
+    stems = [[luck.randrange(3, 30) for _ in range(30)] for _ in range(8)]
+    for _ in range(30):
+        answer = rig.add(luck.choice(stems)[: luck.randint(5, 30)], max_tokens=3)
+        while rig.step() or store.calls or not answer.done:
+            store.end_all()
+        for event in published.take():
+            if getattr(event, "medium", None) == "CPU":
+                (held.update if isinstance(event, BlockStored) else held.difference_update)(
+                    event.block_hashes
+                )
+        assert held == {short(block_hash) ^ group for group, block_hash in store.tiers["host"]}
+    assert len(held) == 30 and store.loaded
 
 
 def test_tiers_that_a_server_never_loads_from_are_not_published(publish):

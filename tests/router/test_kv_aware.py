@@ -34,11 +34,16 @@ def post(service, path, body, key="first"):
     return reply
 
 
-def cached(service, body, path="/v1/completions", key="first"):
+def token_counts(service, body, path, key):
+    """The prompt's tokens, and how many of them were cached."""
     usage = json.loads(post(service, path, {"max_tokens": 1, **body}, key))["usage"]
-    return usage.get("cache_read_input_tokens") or usage.get("prompt_tokens_details", {}).get(
-        "cached_tokens", 0
-    )
+    if path == "/v1/messages":
+        return pd.prompt_tokens(usage), usage["cache_read_input_tokens"]
+    return usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
+
+
+def cached(service, body, path="/v1/completions", key="first"):
+    return token_counts(service, body, path, key)[1]
 
 
 class Fleet:
@@ -55,8 +60,11 @@ class Fleet:
     def warm(self, worker, body, path="/v1/completions", key="first"):
         """Send a request past the router, and wait until its events have come."""
         before = self.blocks(worker)
-        assert cached(worker, body, path, key) == 0
-        wait_until(lambda: self.blocks(worker) > before, "the router to hear of the blocks")
+        num_tokens, num_cached = token_counts(worker, body, path, key)
+        assert num_cached == 0
+        wait_until(
+            lambda: self.blocks(worker) == before + num_tokens // 16, "the router to hear of the blocks"
+        )
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +75,7 @@ def started():
         urls = (worker.url for worker in workers)
         with Service("route", "--policy", "kv-aware", *KEYS, "--worker", *urls) as router:
             wait_until(lambda: router.metric("router_kv_followed") == 2, "the router to follow both")
-            assert router.metric("router_kv_blocks") == 6, "what was stored before it started is replayed"
+            wait_until(lambda: router.metric("router_kv_blocks") == 6, "a replay of the earlier blocks")
             yield Fleet(*workers, router)
 
 
@@ -75,6 +83,17 @@ def started():
 def fleet(started):
     started.empty_pools()
     return started
+
+
+def test_the_router_picks_the_worker_that_has_the_prefix_only_in_host_memory(fleet):
+    prompt, before = pd.ids(200, seed=4), fleet.blocks(fleet.tiered, "CPU")
+    fleet.warm(fleet.tiered, {"prompt": prompt})
+    wait_until(lambda: fleet.blocks(fleet.tiered, "CPU") >= before + 12, "the blocks to be saved")
+    fleet.empty_pools()
+    fleet.warm(fleet.plain, {"prompt": prompt[:40]})
+    loaded = fleet.tiered.metric("kv_tier_loaded_tokens_total")
+    assert cached(fleet.router, {"prompt": prompt}) == 192
+    assert fleet.tiered.metric("kv_tier_loaded_tokens_total") == loaded + 192
 
 
 @pytest.mark.parametrize(
@@ -108,17 +127,6 @@ def test_the_router_follows_an_eviction(fleet):
         cached(fleet.plain, {"prompt": pd.ids(POOL_BLOCKS * 8 + 1, seed)})
     wait_until(lambda: fleet.blocks(fleet.plain) == POOL_BLOCKS - 1, "the router to hear of the eviction")
     assert cached(fleet.router, {"prompt": prompt}) == 64
-
-
-def test_the_router_picks_the_worker_that_has_the_prefix_only_in_host_memory(fleet):
-    prompt, before = pd.ids(200, seed=4), fleet.blocks(fleet.tiered, "CPU")
-    fleet.warm(fleet.tiered, {"prompt": prompt})
-    wait_until(lambda: fleet.blocks(fleet.tiered, "CPU") >= before + 12, "the blocks to be saved")
-    fleet.empty_pools()
-    fleet.warm(fleet.plain, {"prompt": prompt[:40]})
-    loaded = fleet.tiered.metric("kv_tier_loaded_tokens_total")
-    assert cached(fleet.router, {"prompt": prompt}) == 192
-    assert fleet.tiered.metric("kv_tier_loaded_tokens_total") == loaded + 192
 
 
 def test_block_hashes_are_the_same_for_every_form_of_a_prompt(fleet):

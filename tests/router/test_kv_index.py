@@ -92,13 +92,15 @@ async def following(replica):
         await asyncio.wait([task])
 
 
-async def until_heard(replica, mirror, tier="mooncake", medium="SHARED"):
-    """Publish until a batch arrives. All earlier ones have then been dealt with."""
-    before = mirror.num_blocks[medium]
-    while mirror.num_blocks[medium] <= before:
-        replica.recorder.on_tier_changed(tier, 0, [random.randbytes(32)], [])
+async def until_heard(replica, mirror, tier="mooncake"):
+    """Publish new blocks until one arrives, and wait for the last. No batch is then on its way."""
+    names = []
+    while not any(name in mirror._media for name in names):
+        replica.recorder.on_tier_changed(tier, 0, [block_hash := random.randbytes(8)], [])
         replica.recorder.flush()
+        names.append(int.from_bytes(block_hash))
         await asyncio.sleep(0.002)
+    await until(lambda: names[-1] in mirror._media)
 
 
 @pytest.mark.parametrize("kinds", ["p", "w", "r", "pw", "pr", "cw", "pcw"])
@@ -158,7 +160,7 @@ async def test_a_late_start_and_lost_batches_are_made_up_by_replay(monkeypatch):
             assert mirror.num_blocks["CPU"] == 80
             replica.lose_next_batch()
             replica.store(PROMPT, "disk")
-            await until_heard(replica, mirror, "lmcache", "EXTERNAL")
+            await until_heard(replica, mirror)
             assert (mirror.num_blocks["CPU"], mirror.num_blocks["DISK"]) == (80, 10)
 
 
@@ -176,7 +178,7 @@ async def test_a_lost_batch_that_no_other_follows_is_made_up_too(monkeypatch):
 async def test_without_replay_a_lost_batch_makes_the_subscriber_forget_what_it_knew():
     with Replica(replay=False) as replica:
         async with following(replica) as mirror:
-            await until_heard(replica, mirror, "host", "CPU")
+            await until_heard(replica, mirror, "host")
             replica.lose_next_batch()
             replica.store(PROMPT)
             await until_heard(replica, mirror)

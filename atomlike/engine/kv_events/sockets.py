@@ -27,7 +27,7 @@ def attach(sock: zmq.Socket, key: str, endpoint: str, replica: int, *, bind: boo
         sock.ipv6 = "::" in endpoint or "[" in endpoint
         (sock.bind if bind else sock.connect)(endpoint)
     except (ValueError, OSError, zmq.ZMQError) as error:
-        cause = zmq.strerror(error.errno) if isinstance(error, zmq.ZMQError) else str(error)
+        cause = str(error).partition(" (addr=")[0]  # pyzmq repeats the endpoint there
         if isinstance(error, zmq.ZMQError) and error.errno == zmq.EADDRINUSE:
             cause += (
                 "; each data-parallel replica adds its rank to both ports, and the port * is any free one"

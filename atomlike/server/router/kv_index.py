@@ -34,7 +34,7 @@ _OVERHEAD_TOKENS = 256
 logger = logging.getLogger(__name__)
 
 
-class _ServerInfo(msgspec.Struct):
+class _EventSettings(msgspec.Struct):
     kv_events: list[KVEventSource] = []
 
 
@@ -71,7 +71,7 @@ class KVIndex:
                 hits = []
                 for mirror in mirrors:
                     hits.append(mirror.hit(hashes))
-                    await asyncio.sleep(0)  # A hit of a million tokens takes several milliseconds to find.
+                    await asyncio.sleep(0)  # A long hit takes milliseconds to find.
                 savings[worker] = max(hits).worth / (len(hashes) * hashing.block_size + _OVERHEAD_TOKENS)
                 longest = max(longest, max(hits).num_tokens)
         self._num_lookups["hit" if longest else "miss" if savings else "failed"] += 1
@@ -141,7 +141,7 @@ class KVIndex:
                 "to find its KV events, the router needs one of its keys as its first --api-key"
             )
         try:
-            sources = msgspec.json.decode(reply, type=_ServerInfo).kv_events if status == 200 else []
+            sources = msgspec.json.decode(reply, type=_EventSettings).kv_events if status == 200 else []
         except msgspec.DecodeError as error:
             raise _NotPublished(f"its /server_info cannot be read: {error}") from None
         if not sources:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from itertools import takewhile
+from itertools import repeat, takewhile
 from typing import NamedTuple, get_args
 
 import numpy as np
@@ -61,10 +61,12 @@ class KVMirror:
         """
         groups = self.source.groups
         length = len(hashes) * self.source.hashing.block_size
-        runs = {}  # For each paged group: the media of its blocks, up to the first that is missing.
+        # For each paged group: the media of its blocks, up to the first that is missing.
+        runs: dict[int, bytes] = {}
         for index, group in enumerate(groups):
             if group.kind.name == "paged":
-                runs[index] = list(takewhile(bool, map(self._media.get, self._names(hashes, index, length))))
+                names = self._names(hashes, index, length)
+                runs[index] = bytes(takewhile(bool, map(self._media.get, names, repeat(0))))
                 length = len(runs[index]) * group.block_size
         alignment = math.lcm(*(group.block_size for group in groups))
         ends = np.arange(alignment, length + 1, alignment)
@@ -75,8 +77,9 @@ class KVMirror:
             return Hit()
         length, index = int(ends[-1]), min(runs, default=0)
         # Without a paged group, all that has to be loaded is at the hit's end.
-        bits = runs.get(index) or [self._media[self._names(hashes, index, length)[-1]]]
-        return Hit(float(_BEST_WEIGHT[bits[: length // groups[index].block_size]].mean()) * length, length)
+        bits = runs.get(index) or bytes([self._media[self._names(hashes, index, length)[-1]]])
+        weights = _BEST_WEIGHT[np.frombuffer(bits, np.uint8)[: length // groups[index].block_size]]
+        return Hit(float(weights.mean()) * length, length)
 
     def _names(self, hashes: NDArray[np.uint64], index: int, length: int) -> list[int]:
         """What events call a group's blocks, up to `length` tokens."""
@@ -89,7 +92,7 @@ class KVMirror:
     ) -> NDArray[np.bool_]:
         """For each length: whether the recurrent state there is held, or the whole window before it."""
         group, names = self.source.groups[index], self._names(hashes, index, int(ends[-1]))
-        num_held = np.cumsum([False, *map(self._media.__contains__, names)])
+        num_held = np.frombuffer(b"\0" + bytes(map(self._media.__contains__, names)), np.uint8).cumsum()
         stops = ends // group.block_size
         window = group.kind.window
         firsts = np.maximum(ends - window + 1, 0) // group.block_size if window else stops - 1
