@@ -18,6 +18,7 @@ from atomlike.protocol.kv_events import MAX_HASHES_PER_EVENT, BlockHashing
 from tests.engine.rig import Rig
 from tests.engine.simulation import groups, pack, shared_groups
 from tests.engine.store import Store
+from tests.support.processes import free_port
 
 HASHING = BlockHashing(4, 0)
 MARKER = b"\xee" * 32
@@ -318,6 +319,13 @@ def test_a_named_host_is_connected_to_and_each_replica_adds_its_rank_to_the_port
                 recorder.on_evicted(0, MARKER)
                 recorder.flush()
             assert decode(subscriber.recv_multipart()[2]).data_parallel_rank == 2
+
+
+def test_with_bind_a_named_host_is_listened_at():
+    endpoint = f"tcp://127.0.0.1:{(port := free_port())}"
+    with contextlib.closing(EventPublisher(KVEventsConfig(endpoint=endpoint, bind=True), 0)) as publisher:
+        socket.create_connection(("127.0.0.1", port)).close()
+        assert publisher.source(HASHING).is_bound
 
 
 def test_an_endpoint_that_is_malformed_or_taken_is_a_config_error(tmp_path_factory):

@@ -54,7 +54,7 @@ class EventPublisher:
         self._context = zmq.Context()
         self._context.setsockopt(zmq.MAXMSGSIZE, _MAX_INCOMING_BYTES)
         self._context.setsockopt(zmq.LINGER, _LINGER_MS)
-        self._is_bound = sockets.should_bind(config.endpoint)
+        self._is_bound = config.bind or sockets.should_bind(config.endpoint)
         self._replay_socket: zmq.Socket | None = None
         self._replay_endpoint: str | None = None
         try:

@@ -147,7 +147,7 @@ class KVIndex:
         if not sources:
             raise _NotPublished("it publishes no KV events; start it with --kv-events-config")
         if not sources[0].is_bound:
-            raise _NotPublished(f"it sends its KV events to {sources[0].endpoint}; put a * in its `endpoint`")
+            raise _NotPublished(f"it sends its KV events to {sources[0].endpoint}; set `bind` to true")
         return sources
 
     def _apply(self, worker: RemoteWorker, mirror: KVMirror, event: KVEvent) -> None:
