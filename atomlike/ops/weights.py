@@ -1,6 +1,6 @@
 """Weight matrices, quantized or not. A back end that wants a layout of its own subclasses `Weight`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -60,6 +60,10 @@ class Weight:
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         return tuple(self.named_tensors.values())
+
+    def contents(self) -> Iterator[Tensor]:
+        """Tensors that determine the values, and whose bytes are the same each time they are loaded."""
+        return iter(self.tensors)
 
     @property
     def nbytes(self) -> int:

@@ -74,6 +74,7 @@ class RankControl:
         why_lost = None if self._is_asleep else self._reload_lost_parts()
         return WorkerState(
             fingerprint=self._model.files.fingerprint,
+            weights_digest=self._model.digest.value,
             error=error,
             is_asleep=self._is_asleep,
             lost_weights=why_lost,
@@ -150,11 +151,13 @@ class RankControl:
         def write() -> None:
             self._writer.write(files, parts)
             self._runner.ops.weights_changed(self._tensors(parts))
+            self._model.digest.read(parts)
 
         self._lost.update(parts)
         self._together(write)
         self._lost.difference_update(parts)
         self._model.files = files
+        self._model.digest.combine()
 
     def _reload_lost_parts(self) -> str | None:
         """Read again what sleep has discarded or a failed update has overwritten, or return why not."""

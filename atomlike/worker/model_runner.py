@@ -108,6 +108,9 @@ class ModelRunner(ABC):
     def host_memory_for_pools(self) -> tuple[int, int]:
         """`memory_for_pools` for pools in the host's memory, whose pages cost nothing until they are used."""
         needed = CPU_WORKING_BYTES + self._intermediate_bytes
+        if offload := self.config.kv_offload_config:
+            gib = offload.host_gib + (offload.mooncake_gib if offload.mooncake_master else 0)
+            needed += int(gib * 2**30 / (self.config.ranks * self.config.data_parallel_size))
         free = max(0, machine.free_memory() // self.parallel.ranks_on_host - needed)
         return int(free * CPU_SHARES[0]), int(free * CPU_SHARES[1])
 
@@ -283,6 +286,7 @@ class ModelRunner(ABC):
         return WorkerInfo(
             architecture=model.spec.architecture,
             fingerprint=model.files.fingerprint,
+            weights_digest=model.digest.value,
             device=f"emulated {emulated}" if emulated else self.parallel.device.type,
             dtype=model.dtype,
             kv_cache_dtype=model.kv_cache_dtype,

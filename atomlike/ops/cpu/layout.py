@@ -12,6 +12,7 @@ column of the data holds for each of its outputs:
 
 import logging
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
@@ -35,7 +36,9 @@ _ENCODINGS = {INT4: "uint4", INT4_COMPACT: "uint4", MXFP4: "fp4", NVFP4: "fp4"}
 _IN_WORDS = ("bfloat16", "uint8", "uint4", "fp4")
 # A block of packed12 has four columns in 96 bytes, and an escape has the high bytes of one block.
 _BLOCK_COLUMNS, _BLOCK_BYTES, _ESCAPE_BYTES = 4, 96, 64
+_ESCAPED = -1  # the first word of a block that has an escape; the second is the escape's index
 _SAMPLED_VALUES = 1 << 16
+_BLOCKS_AT_ONCE = 1 << 14
 
 logger = logging.getLogger(__name__)
 
@@ -85,6 +88,16 @@ class Packed12Weight(PanelWeight):
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         return self.data, self.escapes
+
+    def contents(self) -> Iterator[Tensor]:
+        """Threads number the escapes in any order, so this gives them in their blocks' order, unnumbered."""
+        yield self.high_bytes
+        escapes = self.escapes.view(-1, _ESCAPE_BYTES)
+        for blocks in self.data.view(-1, _BLOCK_BYTES).view(torch.int32).split(_BLOCKS_AT_ONCE):
+            unnumbered, escaped = blocks.clone(), (blocks[:, 0] == _ESCAPED).nonzero()[:, 0]
+            unnumbered[escaped, 1] = 0
+            yield unnumbered
+            yield escapes[blocks[escaped, 1]]
 
     @property
     def nbytes(self) -> int:
