@@ -33,7 +33,12 @@ def make_folder(*, for_sockets: bool = True) -> Path:
     root = tempfile.gettempdir()
     if for_sockets and len(os.fsencode(root)) > _LONGEST_TEMP_DIR:
         root = "/tmp"
-    _remove_abandoned(Path(root))
+    return make_folder_in(Path(root))
+
+
+def make_folder_in(root: Path) -> Path:
+    """If this process is killed, the next one that makes a folder in `root` removes this one."""
+    _remove_abandoned(root)
     folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=root))
     try:
         # The file gets its name only once it is locked, so that nobody takes a new folder for abandoned.

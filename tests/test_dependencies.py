@@ -25,6 +25,7 @@ DISTRIBUTIONS = {
 OPTIONAL = {
     "triton": "triton",
     "mooncake-transfer-engine-non-cuda": "mooncake",
+    "lmcache": "lmcache",
     "transformers": "remote-code",
     "amd-mori": "mori",
 }
