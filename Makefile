@@ -12,7 +12,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
-PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+# Files stay in their order, so that a package's tests share its servers. Sorted by size, they would restart them.
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 COMPILING_TESTS := tests/doctor tests/mono/gpu tests/ops/triton
 HAS = -c "import importlib.util as u, sys; sys.exit(u.find_spec('$(1)') is None)"
 
