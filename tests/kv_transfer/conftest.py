@@ -61,4 +61,3 @@ def quick_collections():
     gc.freeze()
     yield
     SPARE_ENGINES.clear()
-    gc.unfreeze()
