@@ -19,7 +19,7 @@ from atomlike.kv_config import KVEventsConfig as KVEventsConfig
 from atomlike.kv_config import KVOffloadConfig as KVOffloadConfig
 from atomlike.kv_config import KVTransferConfig as KVTransferConfig
 from atomlike.kv_config import TierName as TierName
-from atomlike.kv_config import settle_offload
+from atomlike.kv_config import events_from_atom, settle_offload
 
 _Count = Annotated[int, Meta(ge=1, lt=2**31)]
 JSON_SETTINGS = (
@@ -172,7 +172,7 @@ def make_config(**given: Any) -> EngineConfig:
         elif name in _SERVER_SETTINGS:
             logger.warning("%s has no effect: only a server has it", name)
             del settings[name]
-    tiers = settings["kv_offload_config"] = settings.get("kv_offload_config") or None
+    settings["kv_events_config"] = settings.get("kv_events_config") or events_from_atom()
     _check_names(settings, _described())
     try:
         config = msgspec.convert(settings, EngineConfig)
@@ -180,7 +180,7 @@ def make_config(**given: Any) -> EngineConfig:
         raise ConfigError(str(error).replace("`$.", "`")) from None
     read_online_quant(config.online_quant_config)  # This refuses a bad one before anything starts.
     if config.kv_offload_config:
-        offload = settle_offload(config.kv_offload_config, tiers or ())
+        offload = settle_offload(config.kv_offload_config, settings["kv_offload_config"])
         config = msgspec.structs.replace(config, kv_offload_config=offload)
     for refused, reason in _refusals(config):
         if refused:

@@ -1,5 +1,6 @@
 """The settings of P/D transfers, KV tiers and KV events. They are fields of `config.EngineConfig`."""
 
+import logging
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -15,6 +16,8 @@ _Limit = Annotated[int, Meta(ge=0, lt=2**31)]
 _GiB = Annotated[float, Meta(ge=0, le=2**30)]
 TierName = Literal["host", "disk", "lmcache", "mooncake"]
 TIER_NAMES: tuple[TierName, ...] = ("host", "disk", "lmcache", "mooncake")  # fastest first
+
+logger = logging.getLogger(__name__)
 _GpuKey = Annotated[
     str,
     Meta(
@@ -98,6 +101,24 @@ def settle_offload(offload: KVOffloadConfig, given: Collection[str]) -> KVOffloa
     if offload.lmcache is not None and offload.min_load_tokens is None:
         offload = structs.replace(offload, min_load_tokens=_foreign_count("OFFLOAD_MIN_LOAD_TOKENS"))
     return offload
+
+
+def events_from_atom() -> dict[str, Any] | None:
+    """The keys of kv_events_config that ATOM's variables stand for, if they turn events on."""
+    if envs.foreign("ATOM_KV_EVENTS_ENABLE") != "1":
+        return None
+    logger.warning("ATOM_KV_EVENTS_ENABLE: events are in vLLM's format, which adds a frame to ATOM's")
+    publisher = envs.foreign("ATOM_KV_EVENTS_PUBLISHER")
+    if publisher not in (None, "zmq", "null"):
+        raise ConfigError(f"ATOM_KV_EVENTS_PUBLISHER={publisher!r} is not valid: expected zmq or null")
+    keys = {
+        "publisher": publisher,
+        "endpoint": envs.foreign("ATOM_KV_EVENTS_ENDPOINT") or "tcp://127.0.0.1:5557",
+        "topic": envs.foreign("ATOM_KV_EVENTS_TOPIC"),
+        "hwm": _foreign_count("ATOM_KV_EVENTS_HWM"),
+        "max_queue_size": _foreign_count("ATOM_KV_EVENTS_BUFFER_STEPS"),  # ATOM keeps nothing for replay.
+    }
+    return {"enable_kv_cache_events": True, "bind": True} | {key: each for key, each in keys.items() if each}
 
 
 def _absolute(disk_path: str) -> str:

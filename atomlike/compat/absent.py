@@ -13,7 +13,14 @@ LOSSY_ACCEPTANCE = Absent("thresholds that accept drafts which the model would n
 FORMATS = Absent(
     "other number formats", "docs/quantization.md lists the formats of weights. The KV cache can be `fp8`."
 )
-KV_OFFLOAD = Absent("KV offload")
+RELATIVE_TIERS = Absent(
+    "a host tier that is sized in blocks or as a multiple of the KV cache",
+    "Give its size with `--hicache-size`, `cpu_bytes_to_use` or `host_gib`.",
+)
+KV_STORES = Absent(
+    "other stores of KV, and other ways to configure them",
+    "Give the connector `offload` a `disk_path` or a `mooncake_master`, or use `lmcache_offload`.",
+)
 BOTH_ROLES = Absent("servers that are both prefill and decode", "Give `kv_producer` or `kv_consumer`.")
 TRANSPORTS = Absent("NIXL and other KV transports", "Use the connector `mooncake` or `moriio`.")
 WEIGHT_OFFLOAD = Absent("weight offload")

@@ -26,7 +26,8 @@ _Setting = tuple[str, Any, str]  # a name for the table, its value, and the name
 def split_connectors(given: Mapping[str, Any], spell: Callable[[str], str]) -> Iterator[_Setting]:
     """Yields all of `given`, with each connector's keys under the setting to which they belong."""
     yield from ((name, value, name) for name, value in given.items() if not _is_in(_TRANSFER, name))
-    connectors = _connectors(_gather(given, spell), _TRANSFER)
+    outer = _gather(given, spell)
+    connectors = _connectors(outer, _TRANSFER)
     tiers = {where: keys for where, keys in connectors.items() if _kind(keys) in (OFFLOAD, LMCACHE)}
     transfers = [where for where in connectors if where not in tiers]
     if len(transfers) > 1:
@@ -37,8 +38,8 @@ def split_connectors(given: Mapping[str, Any], spell: Callable[[str], str]) -> I
         yield from _transfer_settings(connectors[where], where)
     for where, keys in tiers.items():
         yield from _tier_settings(keys, where)
-    if connectors.keys() != {_TRANSFER}:
-        yield from _multi_settings(_gather(given, spell))
+    if _kind(outer) == MULTI:
+        yield from _multi_settings(outer)
 
 
 def _is_in(setting: str, name: str) -> bool:
@@ -97,7 +98,7 @@ def _multi_settings(keys: _Keys) -> Iterator[_Setting]:
 
 def _transfer_settings(keys: _Keys, where: str) -> Iterator[_Setting]:
     name = keys.get("kv_connector", "shm")
-    if _kind(keys) is None and name not in _CONNECTORS:
+    if _kind(keys) is None and "kv_connector_module_path" not in keys and name not in _CONNECTORS:
         raise ConfigError(
             f"{where}.kv_connector cannot be {name!r}; expected one of {', '.join(_CONNECTORS)}"
         )
@@ -140,9 +141,9 @@ def _check_type(field: str, value: Any, source: str) -> None:
 
 
 def _by_rule(key: str, value: Any, where: str, known: tuple[str, ...]) -> _Setting:
-    """Another engine's key, which it may read beside kv_connector or in kv_connector_extra_config."""
+    """Another engine's key. ATOM reads its own in kv_connector_extra_config too."""
     bare = key.removeprefix(_EXTRA + ".")
-    for name in f"{_TRANSFER}.{bare}", f"{_TRANSFER}.{_EXTRA}.{bare}":
+    for name in f"{_TRANSFER}.{key}", f"{_TRANSFER}.{bare}":
         if name in RULES and bare not in KVTransferConfig.__struct_fields__:
             return name, value, f"{where}.{key}"
     raise ConfigError(f"unknown setting '{where}.{key}'{hint(bare, known)}")

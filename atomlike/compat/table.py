@@ -327,11 +327,6 @@ _REFUSED = [
     Rule(
         "mamba-cache-dtype= mamba-ssm-cache-dtype= mamba-ssm-dtype=", absent.FORMATS, {"auto float32": _USUAL}
     ),
-    Rule(
-        """kv-offloading-size= kv-offloading-backend= enable-hierarchical-cache enable-lmcache hicache-ratio=
-        hicache-size= hicache-write-policy= hicache-storage-backend=""",
-        absent.KV_OFFLOAD,
-    ),
     Rule("cpu-offload-gb=", absent.WEIGHT_OFFLOAD, {"0 0.0": _USUAL}),
     Rule("config-format=", absent.LOADERS, {"auto hf": _USUAL}),
     Rule("hf-config-path:", absent.LOADERS),

@@ -109,7 +109,7 @@ class _Translation:
         return self._spell(source) + (f" {repr(str(value))[1:-1]:.60}" if is_choice else "")
 
     def _set(self, name: str, value: Any, source: str) -> None:
-        if name == "online_quant_config":  # Other flags set its keys too, so each is set by itself.
+        if name in ("online_quant_config", "kv_offload_config"):  # Other flags set their keys too.
             for key, inner in read_object(name, value).items():
                 self._set(f"{name}.{key}", inner, source)
             return

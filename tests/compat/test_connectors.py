@@ -1,13 +1,16 @@
 """`--kv-transfer-config` names a P/D connector, KV tiers or both, and `make_config` splits it."""
 
+import json
 import math
+import shlex
 from pathlib import Path
 
 import msgspec
 import pytest
 
 from atomlike import ConfigError
-from atomlike.config import KVOffloadConfig, KVTransferConfig, make_config
+from atomlike.config import KVEventsConfig, KVOffloadConfig, KVTransferConfig, make_config
+from tests.compat.test_launch_lines import read
 
 HOST = {"kv_connector": "offload", "host_gib": 2}
 LMCACHE = {"kv_connector": "lmcache_offload", "kv_role": "offload"}
@@ -121,3 +124,151 @@ def test_atoms_variable_sets_the_smallest_load_of_lmcache_unless_a_key_does(monk
     monkeypatch.setenv("OFFLOAD_MIN_LOAD_TOKENS", "lots")
     with pytest.raises(ConfigError, match="OFFLOAD_MIN_LOAD_TOKENS='lots' is not valid"):
         config_of(LMCACHE)
+
+
+def flag(connector):
+    return f"--kv-transfer-config {shlex.quote(json.dumps(connector))}"
+
+
+def vllm(connector, role="kv_both", **extra):
+    return {"kv_connector": connector, "kv_role": role, "kv_connector_extra_config": extra}
+
+
+def offload(**keys):
+    return flag({"kv_connector": "offload", **keys})
+
+
+MORI = {"kv_connector": "moriio", "kv_role": "kv_producer", "handshake_port": 6301}
+HICACHE = "--enable-hierarchical-cache --hicache-size 8"
+HICACHE_GIB = 8e9 / 2**30
+STORE = """--hicache-storage-backend mooncake --hicache-storage-backend-extra-config \
+'{"master_server_address": "10.0.0.1:50051", "global_segment_size": %s}'"""
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        # ATOM
+        (flag(MORI | {"proxy_ip": "10.0.0.1", "enable_notification": True}), flag(MORI)),
+        (
+            flag(multi(PREFILL | {"proxy_ping_port": 36367}, LMCACHE | {"offload_layout": "dense"})),
+            flag(multi(PREFILL, LMCACHE)),
+        ),
+        # vLLM
+        (
+            flag(
+                vllm(
+                    "MoRIIOConnector",
+                    "kv_producer",
+                    handshake_port="6301",
+                    notify_port="1",
+                    qp_per_transfer=2,
+                )
+            ),
+            flag(MORI | {"qp_per_transfer": 2}),
+        ),
+        (
+            "-tp 4 -dp 2 " + flag(vllm("OffloadingConnector", cpu_bytes_to_use=3 << 30, block_size=64)),
+            "-tp 4 -dp 2 " + offload(host_gib=6),
+        ),
+        (
+            flag(
+                vllm(
+                    "OffloadingConnector",
+                    spec_name="TieringOffloadingSpec",
+                    cpu_bytes_to_use=1 << 30,
+                    secondary_tiers=[{"type": "fs", "root_dir": "/kv", "n_read_threads": 32}],
+                )
+            ),
+            offload(host_gib=1, disk_path="/kv"),
+        ),
+        (flag({"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"}), flag(LMCACHE)),
+        (
+            flag(
+                vllm(
+                    "MultiConnector",
+                    connectors=[
+                        vllm("MooncakeConnector", "kv_producer", handshake_port=6301),
+                        vllm("OffloadingConnector", cpu_bytes_to_use=2 << 30),
+                    ],
+                )
+                | {"kv_load_failure_policy": "fail"}
+            ),
+            flag(multi(PREFILL, HOST)),
+        ),
+        ("--kv-transfer-config.kv_connector offload --kv-transfer-config.host-gib 2", flag(HOST)),
+        (
+            "--kv-offloading-size 2 --kv-offloading-backend native " + flag(PREFILL),
+            flag(multi(PREFILL, HOST)),
+        ),
+        ("--kv-offloading-size 2 --kv-offload-config.disk_path /kv", offload(host_gib=2, disk_path="/kv")),
+        (
+            "--kv-offloading-size 8 --kv-offloading-backend lmcache --tp 2 --pp 2",
+            "-tp 2 -pp 2 " + flag(LMCACHE | {"lmcache.local_cpu": True, "lmcache.max_local_cpu_size": 2}),
+        ),
+        ("--kv-offloading-backend native --kv-offloading-size 0 --kv-offload-config null", ""),
+        # SGLang
+        (
+            f"{HICACHE} --hicache-ratio 2 --hicache-write-policy write_back --tp-size 4 --dp-size 2",
+            "-tp 4 -dp 2 " + offload(host_gib=8 * HICACHE_GIB),
+        ),
+        *(
+            (
+                f"{HICACHE} {STORE % lent}",
+                offload(host_gib=HICACHE_GIB, mooncake_master="10.0.0.1:50051", mooncake_gib=16),
+            )
+            for lent in ('"16gb"', 16 << 30)
+        ),
+        ("--hicache-size 8 --no-enable-hierarchical-cache " + STORE % 0, ""),
+        ("--enable-lmcache", flag(LMCACHE)),
+        (
+            "--disaggregation-mode prefill --disaggregation-transfer-backend mori "
+            "--disaggregation-bootstrap-port 6301",
+            flag(MORI),
+        ),
+    ],
+)
+def test_their_tiers_and_transports_mean_the_same_as_ours(theirs, ours):
+    assert read(f"m {theirs}") == read(f"m {ours}")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--enable-hierarchical-cache --hicache-ratio 2", "a multiple of the KV cache. Give its size"),
+        (flag(vllm("OffloadingConnector", num_cpu_blocks=9)), "num_cpu_blocks: atomlike lacks a host tier"),
+        (flag(vllm("OffloadingConnector")), "needs a tier"),
+        (flag(vllm("OffloadingConnector", secondary_tiers=[{"type": "obj"}])), "lacks other stores of KV"),
+        (flag(vllm("LMCacheMPConnector")), "LMCacheMPConnector: atomlike lacks other stores of KV"),
+        (flag({"kv_connector": "Mine", "kv_connector_module_path": "my"}), "atomlike lacks plugins"),
+        (flag(vllm("MoRIIOConnector")), "kv_both: atomlike lacks servers that are both"),
+        (flag(vllm("MoRIIOConnector", "kv_producer", backend="xgmi")), "backend xgmi: atomlike lacks"),
+        (flag(multi(HOST, vllm("NixlConnector"))), r"connectors\[1\].kv_connector NixlConnector: atomlike"),
+        (f"{HICACHE} --hicache-storage-backend file", "backend file: atomlike lacks .*`disk_path`"),
+        (f"{HICACHE} --hicache-storage-backend mooncake", "give master_server_address"),
+        ("--enable-hierarchical-cache --hicache-size lots", "--hicache-size: expected a size"),
+        ("--kv-offloading-size NaN", "--kv-offloading-size: expected a size"),
+        (f"--kv-offloading-size 3 {flag(HOST)}", "give kv_offload_config.host_gib different values"),
+        ("""--kv-offloading-size 3 --kv-offload-config '{"host_gib": 2}'""", "host_gib different values"),
+    ],
+)
+def test_their_flags_that_have_no_faithful_meaning_are_refused(line, message):
+    with pytest.raises(ConfigError, match=message):
+        read(f"m {line}")
+
+
+def test_atoms_variables_turn_events_on_unless_the_flag_is_given(monkeypatch):
+    def events(**settings):
+        return make_config(model="m", **settings).kv_events_config
+
+    for name, value in {"TOPIC": "kv", "HWM": "0", "BUFFER_STEPS": "50"}.items():
+        monkeypatch.setenv(f"ATOM_KV_EVENTS_{name}", value)
+    assert events() is None
+    monkeypatch.setenv("ATOM_KV_EVENTS_ENABLE", "1")
+    assert events() == KVEventsConfig(
+        enable_kv_cache_events=True, endpoint="tcp://127.0.0.1:5557", bind=True, topic="kv", max_queue_size=50
+    )
+    assert events(kv_events_config={"enable_kv_cache_events": False}) == KVEventsConfig()
+    monkeypatch.setenv("ATOM_KV_EVENTS_PUBLISHER", "kafka")
+    with pytest.raises(ConfigError, match="ATOM_KV_EVENTS_PUBLISHER='kafka' is not valid"):
+        events()
