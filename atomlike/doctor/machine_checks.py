@@ -3,7 +3,7 @@
 import importlib.metadata
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -12,13 +12,19 @@ from atomlike import machine
 from atomlike.doctor.finding import Finding
 from atomlike.errors import ConfigError
 from atomlike.kv_transfer.rdma import topology
-from atomlike.kv_transfer.rdma.nics import survey
+from atomlike.kv_transfer.rdma.nics import survey, survey_files
+from atomlike.kv_transfer.transports import moriio
 from atomlike.kv_transfer.transports.mooncake import load_engine_class
 from atomlike.ops import aiter
 from atomlike.ops.cpu import supported_isas
 from atomlike.ops.device import acting_as, architecture, emulated_arch, wrong_build
 
 _MIN_SHM_BYTES = 1 << 30
+# These are looked up and not imported. Each has its distribution, its extra and the feature that uses it.
+_SLOW_TO_LOAD = (
+    ("LMCache", "lmcache", "lmcache", "the connector lmcache_offload"),
+    ("Dynamo", "ai-dynamo-runtime", "dynamo", "`atomlike dynamo`"),
+)
 
 
 def _version(distribution: str) -> str | None:
@@ -93,14 +99,35 @@ def check_libraries(device: torch.device, root: Path = Path("/")) -> Iterator[Fi
             "AITER", "ok", f"{_version('amd-aiter')}; the adapters follow commit {aiter.COMMIT[:8]}"
         )
 
+    yield from _check_extras(device, root)
+
+
+def _check_extras(device: torch.device, root: Path) -> Iterator[Finding]:
+    yield (mooncake := _loading("Mooncake", load_engine_class, "loads"))
+    if mooncake.status == "ok":
+        yield from _check_rdma(device, root)
+    yield (mori := _loading("MoRI", moriio.load_mori, f"loads; the transport follows commit {moriio.COMMIT}"))
+    if mori.status == "ok":
+        found = survey_files(root=root)
+        if found.usable:
+            yield Finding("MoRI's NICs", "ok", ", ".join(found.usable))
+        yield from (Finding("MoRI's NICs", "note", fault.cause, fault.fix) for fault in found.faults)
+    for name, distribution, extra, user in _SLOW_TO_LOAD:
+        if version := _version(distribution):
+            yield Finding(name, "ok", f"{version} is installed")
+        else:
+            yield Finding(
+                name, "note", f"not installed; only {user} needs it", f"pip install 'atomlike[{extra}]'"
+            )
+
+
+def _loading(name: str, load: Callable[[], object], success: str) -> Finding:
     try:
-        load_engine_class()
+        load()
     except ConfigError as error:
         detail, _, fix = str(error).partition("). ")
-        yield Finding("Mooncake", "note", f"{detail})", fix)
-    else:
-        yield Finding("Mooncake", "ok", "loads")
-        yield from _check_rdma(device, root)
+        return Finding(name, "note", f"{detail})", fix)
+    return Finding(name, "ok", success)
 
 
 def _check_rdma(device: torch.device, root: Path) -> Iterator[Finding]:

@@ -13,6 +13,7 @@ import torch
 
 from atomlike import ConfigError
 from atomlike.config import KVTransferConfig
+from atomlike.doctor import machine_checks
 from atomlike.kv_transfer.copy_list import CopyList
 from atomlike.kv_transfer.transports import MemoryRegion, TransportError, moriio
 from atomlike.kv_transfer.transports.moriio import MoriTransport
@@ -142,6 +143,21 @@ def test_a_host_name_that_is_loopback_here_gets_a_warning(monkeypatch, caplog):
     monkeypatch.setattr(socket, "gethostbyname", lambda name: "127.0.1.1")
     MoriTransport.check(config_of(), "node7")
     assert "node7 is 127.0.1.1 here, which other hosts cannot reach" in caplog.text
+
+
+def test_the_doctor_reports_mori_its_nics_and_the_other_extras(monkeypatch, tmp_path):
+    def findings():
+        return {each.subject: each for each in machine_checks._check_extras(torch.device("cpu"), tmp_path)}
+
+    monkeypatch.setitem(sys.modules, "mooncake.engine", None)
+    monkeypatch.setattr(machine_checks, "_version", {"lmcache": "0.5.6"}.get)
+    Host(tmp_path).add_nic("ionic_0")
+    found = findings()
+    assert (found["MoRI"].status, found["MoRI's NICs"].detail) == ("ok", "ionic_0")
+    assert found["LMCache"].detail == "0.5.6 is installed" and "atomlike[dynamo]" in found["Dynamo"].fix
+    monkeypatch.setitem(sys.modules, "mori.io", None)
+    found = findings()
+    assert "pip install amd-mori" in found["MoRI"].fix and "MoRI's NICs" not in found
 
 
 @pytest.mark.slow
