@@ -1,25 +1,28 @@
 """Rules about the source as a whole. import-linter holds the rules about imports."""
 
 import ast
+import functools
 import re
 from collections import defaultdict
 
 from tests.support.processes import ROOT
 
-SOURCES = {
-    path.relative_to(ROOT).as_posix(): ast.parse(path.read_text())
-    for path in (ROOT / "atomlike").rglob("*.py")
-}
 COUNTERS = {"num_planned_tokens", "num_computed_tokens", "num_plans_in_flight"}
 
 
+@functools.cache
+def sources():
+    paths = (ROOT / "atomlike").rglob("*.py")
+    return {path.relative_to(ROOT).as_posix(): ast.parse(path.read_text()) for path in paths}
+
+
 def files_with(matches):
-    return {path for path, tree in SOURCES.items() if any(map(matches, ast.walk(tree)))}
+    return {path for path, tree in sources().items() if any(map(matches, ast.walk(tree)))}
 
 
 def test_no_two_classes_share_a_name():
     homes = defaultdict(list)
-    for path, tree in SOURCES.items():
+    for path, tree in sources().items():
         for node in tree.body:
             if isinstance(node, ast.ClassDef):
                 homes[node.name.lstrip("_")].append(path)

@@ -1,5 +1,6 @@
 """Call functions in a long-lived child process, for state that a process can set only once."""
 
+import gc
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -8,11 +9,22 @@ from concurrent.futures.process import BrokenProcessPool
 _CHILDREN = {}
 
 
+def with_torch_imported():
+    """A context whose processes are forks of one that has imported torch, and done nothing else.
+
+    They start in milliseconds, but with the environment that this process had when it started the first.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch"])
+    return context
+
+
 def _start(environment):
     os.environ.update(environment)
     import torch
 
     torch.set_num_threads(1)
+    gc.freeze()  # so that no collection walks through torch
 
 
 def in_child(name, environment, function, *args, **keywords):

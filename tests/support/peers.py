@@ -1,9 +1,9 @@
 """A process that only owns a shared buffer, for tests of what happens when a peer dies."""
 
-import multiprocessing
 import time
 
 from atomlike.ops.shared_buffers import SharedBuffer
+from tests.support.children import with_torch_imported
 
 
 def _own_a_buffer(nbytes, handles):
@@ -14,7 +14,7 @@ def _own_a_buffer(nbytes, handles):
 
 def idle_peer(nbytes):
     """The process, and its buffer mapped into this one."""
-    context = multiprocessing.get_context("spawn")
+    context = with_torch_imported()
     peer = context.Process(target=_own_a_buffer, args=(nbytes, handles := context.Queue()), daemon=True)
     peer.start()
     return peer, SharedBuffer.attach(handles.get(timeout=120))
