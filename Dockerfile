@@ -70,6 +70,15 @@ RUN if [ -n "$MOONCAKE_WHEEL" ]; then \
     fi \
     && python3 -c "import torch, triton; assert torch.version.hip, 'the ROCm torch was replaced'"
 
+# The release of Dynamo's runtime and frontend, such as 1.6.1, for recipes whose router is Dynamo's. Their
+# dependencies are left out, because they would downgrade pydantic and only Dynamo's other programs need them.
+ARG DYNAMO_VERSION=""
+RUN if [ -n "$DYNAMO_VERSION" ]; then \
+        python3 -m pip install --no-cache-dir --no-deps \
+            "ai-dynamo==$DYNAMO_VERSION" "ai-dynamo-runtime==$DYNAMO_VERSION" \
+        && python3 -m dynamo.frontend --help > /dev/null; \
+    fi
+
 # Checkpoints and compiled kernels: keep this volume, and only the first start compiles. AITER loads a module
 # without checking what it was built from, so each commit has a folder of its own.
 ENV HF_HOME=/cache/huggingface TRITON_CACHE_DIR=/cache/triton AITER_JIT_DIR=/cache/aiter/${AITER_COMMIT}

@@ -23,7 +23,7 @@ concurrency:
 jobs:
   cpu:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 75
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
@@ -39,6 +39,12 @@ jobs:
         # Its gates compare timings, which a shared runner should not hold against a pull request.
         if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
         run: .venv/bin/atomlike cells run ci/cpu-ablation.yaml --out results
+      - name: Cells of the KV tiers
+        if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+        run: |
+          curl --fail --location --output "$RUNNER_TEMP/trace.jsonl" \
+            https://github.com/kvcache-ai/Mooncake/raw/main/FAST25-release/traces/conversation_trace.jsonl
+          .venv/bin/atomlike cells run ci/cpu-tiers.yaml --dataset-path "$RUNNER_TEMP/trace.jsonl" --out results
       - name: Report
         if: ${{ !cancelled() && hashFiles('results/*.json') != '' }}
         run: |

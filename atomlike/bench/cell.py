@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from atomlike.bench.load import Measurement
 from atomlike.bench.scrape import server_figures
@@ -184,6 +184,10 @@ def _resolve(spec: CellSpec, place: YamlValue) -> Cell:
         raise place.at("rounds").error(f"expected 1, or at least {_MIN_ROUNDS} for a confidence interval")
     if spec.rounds > 1 and len(recipes) > 1 and base.on_gpu and not spec.rehearse:
         raise place.at("rounds").error("variants that take turns are all up at once, and cannot share GPUs")
+    if spec.warm_pass and any(recipe.uses_dynamo for recipe in cell.recipes.values()):
+        raise place.at("warm-pass").error(
+            "a warm pass needs /reset_prefix_cache, which Dynamo's workers lack"
+        )
     if error := next(_gate_errors(spec.gates, list(cell.recipes), place.at("gates")), None):
         raise error
     for name, recipe in cell.recipes.items():
@@ -213,8 +217,6 @@ def _gate_errors(gates: Gates, variants: list[str], place: YamlValue) -> Iterato
 def _overridden(recipe: Recipe, overrides: Overrides, place: YamlValue) -> Recipe:
     for name in overrides.roles.keys() - recipe.roles.keys():
         raise place.at("roles", name).unknown("role", name, recipe.roles)
-    if overrides.router and not recipe.routed:
-        raise place.at("router").error("the recipe has one server, and so no router")
     roles = dict(recipe.roles)
     for name in roles:
         for changes in overrides, overrides.roles.get(name, RoleChanges()):
@@ -227,7 +229,12 @@ def _overridden(recipe: Recipe, overrides: Overrides, place: YamlValue) -> Recip
                 env=role.env | changes.env,
             )
     model, secrets = overrides.model or recipe.model, recipe.secrets | overrides.secrets
-    router = overrides.router if overrides.router and overrides.router.policy else recipe.router
+    stated = asdict(overrides.router or RouterSection())
+    router = replace(
+        recipe.router, **{key: value for key, value in stated.items() if value not in (None, [])}
+    )
     recipe = replace(recipe, model=model, router=router, secrets=secrets, roles=roles)
+    if overrides.router and not recipe.routed and not overrides.router.kind:
+        raise place.at("router").error("the recipe has one server, and so no router")
     check_recipe(recipe, place)
     return recipe

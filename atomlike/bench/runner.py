@@ -109,8 +109,9 @@ def _blank_result(cell: Cell) -> CellResult:
 def _difference(recipe: Recipe, control: Recipe) -> str:
     model = "@".join(filter(None, (recipe.model.name, recipe.model.revision)))
     changes = [f"model={model}"] if recipe.model != control.model else []
-    if recipe.router != control.router:
-        changes.append(f"policy={recipe.router.policy}")
+    for key, value in asdict(recipe.router).items():
+        if value != getattr(control.router, key):
+            changes.append(f"{'router' if key == 'kind' else key}={value}")
     for name, role in recipe.roles.items():
         theirs = control.roles[name]
         before = theirs.flags | theirs.tiers | theirs.switches | theirs.env

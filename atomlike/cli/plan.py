@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING
 
 from atomlike.deploy.fit import GB, PlannedRank, RoleFit
 from atomlike.deploy.recipe import Recipe, RoleName, load_recipe
+from atomlike.deploy.tier_fit import TierFit, tier_fits
+from atomlike.deploy.tiers import GIB, masters
 from atomlike.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -50,11 +52,15 @@ def run(args: argparse.Namespace) -> int:
     for name in recipe.roles:
         try:
             fit = RoleFit(recipe, name)
+            tiers = list(tier_fits(recipe, name, fit)) if fit.sizes else []
         except ConfigError as error:
             problems.append(f"{name} cannot start: {error}")
             continue
-        print("", *_describe(recipe, name, fit), sep="\n")
-        problems += [f"{name} does not fit: {problem}" for problem in fit.problems]
+        print("", *_describe(recipe, name, fit), *map(_describe_tier, tiers), sep="\n")
+        too_large = [f"with its {_tier_label(tier)}, {_room(tier)}" for tier in tiers if tier.is_too_large]
+        problems += [f"{name} does not fit: {problem}" for problem in (*fit.problems, *too_large)]
+    for master in masters(recipe):
+        print(f"\nMooncake Store's master must be running at {master}; the recipe does not start it.")
     if _drafters_differ(recipe):
         print("\nDecode's drafter is not prefill's, so its cache rows cannot travel with the KV.")
     for problem in problems:
@@ -195,6 +201,26 @@ def _limits(name: RoleName, fit: RoleFit) -> dict[str, str]:
         facts["decode ceiling"] = f"{alone:,.0f} tokens/s for one stream{together}, at {context:,} tokens"
         facts["decode ceiling"] += ", without drafts" if fit.config.method else ""
     return facts
+
+
+def _tier_label(tier: TierFit) -> str:
+    on_disk = tier.space.tier == "lmcache" and tier.space.folder is not None
+    return "lmcache disk" if on_disk else f"{tier.space.tier} tier"
+
+
+def _describe_tier(tier: TierFit) -> str:
+    size = f"{tier.space.nbytes / GIB:,.6g} GiB" + (" lent" if tier.space.tier == "mooncake" else "")
+    prompts = f" in prompts of {tier.prompt_tokens:,}" if tier.prompt_tokens else ""
+    held = f"{tier.tokens:,} tokens{prompts}, {tier.pools:,.2f} times the pool"
+    return f"  {_tier_label(tier) + ':':<17} {size} holds {held}; {_room(tier)}"
+
+
+def _room(tier: TierFit) -> str:
+    medium, key = ("memory", "host_memory_gb") if tier.space.folder is None else ("disk", "disk_gb")
+    needs = f"a node needs {_format_bytes(tier.needed)} of {medium}"
+    if tier.available is None:
+        return f"{needs}, which is not checked without hardware.{key}"
+    return f"{needs}, and has {'only ' if tier.is_too_large else ''}{_format_bytes(tier.available)}"
 
 
 def _format_range(numbers: range) -> str:

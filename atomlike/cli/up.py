@@ -63,7 +63,10 @@ async def _serve(recipe: Recipe, host: str, *, rehearse: bool) -> None:
 
 async def _send_test_request(deployment: Deployment) -> object:
     """Returns the answer's text. Under P/D, it also checks that the KV transfer worked."""
-    body = {"prompt": [5, 6, 7, 8], "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
+    recipe = deployment.recipe
+    [model, *_] = recipe.server_config(list(recipe.roles)[-1]).model_names(recipe.model.name)
+    body = {"model": model, "prompt": [5, 6, 7, 8], "max_tokens": 8, "ignore_eos": True}
+    body |= {} if recipe.uses_dynamo else {"return_token_ids": True}  # Dynamo refuses an unknown field.
     headers = {"Authorization": f"Bearer {deployment.api_key}"} if deployment.api_key else {}
     async with aiohttp.request(
         "POST", deployment.url + "/v1/completions", json=body, headers=headers
@@ -75,4 +78,4 @@ async def _send_test_request(deployment: Deployment) -> object:
         raise EngineError(
             "decode answered, but only by recomputing the prompt; its log says why KV did not come"
         )
-    return choice.get("text") or choice["token_ids"]
+    return choice.get("text") or choice.get("token_ids")

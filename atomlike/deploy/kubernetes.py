@@ -9,13 +9,13 @@ import yaml
 
 from atomlike import envs
 from atomlike.deploy import layout
+from atomlike.deploy.kubernetes_tiers import CACHE, PodTiers
 from atomlike.deploy.layout import ALL_INTERFACES, ProcessSpec
-from atomlike.deploy.recipe import LOCAL_IMAGE, Recipe, Toleration
+from atomlike.deploy.recipe import LOCAL_IMAGE, Recipe, RoleName, Toleration
 from atomlike.deploy.script_supervisor import stop_limit_s
 from atomlike.deploy.scripts import one_machine_body
 
 Manifest = dict[str, Any]
-_CACHE = "/cache"  # where the image keeps checkpoints and compiled kernels
 _START_LIMIT_S = 3 * 3600  # long enough to load terabytes of weights
 _PROBE_PERIOD_S = 10
 _GRACE_S = 60
@@ -47,15 +47,15 @@ def _literal(text: str) -> _Quoted:
 
 
 def _command(process: ProcessSpec) -> list[str]:
-    return [_literal(word) for word in ("atomlike", *process.args)]
+    return [_literal(word) for word in process.command]
 
 
 def render_kubernetes(recipe: Recipe) -> str:
     if recipe.needs_one_host and recipe.routed:
-        # Shared memory does not cross pods, so one container runs every process.
-        entry_point = ProcessSpec(
-            "all", "unified", recipe.port, [], {}, gpus=recipe.ranks() if recipe.on_gpu else 0
-        )
+        # Neither shared memory nor Dynamo's folder crosses pods, so one container runs every process.
+        gpus = recipe.ranks() if recipe.on_gpu else 0
+        health_path = layout.router(recipe, ALL_INTERFACES, []).health_path
+        entry_point = ProcessSpec("all", "unified", recipe.port, [], {}, gpus=gpus, health_path=health_path)
         script = _Quoted(one_machine_body(recipe, ALL_INTERFACES, _literal))
         manifests = _replica(recipe, entry_point, ["bash", "-c", script])
     else:
@@ -92,7 +92,7 @@ def _cluster_needs(recipe: Recipe) -> Iterator[str]:
     if settings.cache_volume:
         yield f"The PersistentVolumeClaim {settings.cache_volume} must exist, and every server must mount it."
     transfers = [recipe.engine_config(name).kv_transfer_config for name in recipe.roles]
-    wants_rdma = any(t and t.kv_connector == "mooncake" and t.protocol != "tcp" for t in transfers)
+    wants_rdma = any(t and t.kv_connector != "shm" and t.protocol != "tcp" for t in transfers)
     if wants_rdma and not any("/" in name and name != _GPU for name in settings.resources):
         yield "These pods get no RDMA device. Name your device plugin's resource in kubernetes.resources."
 
@@ -127,25 +127,31 @@ def _replica(recipe: Recipe, server: ProcessSpec, command: Sequence[str]) -> lis
     volumes = {"/dev/shm": {"name": "shm", "emptyDir": {"medium": "Memory"}}}
     if settings.cache_volume:
         claim = {"claimName": _Quoted(settings.cache_volume)}
-        volumes[_CACHE] = {"name": "cache", "persistentVolumeClaim": claim}
+        volumes[CACHE] = {"name": "cache", "persistentVolumeClaim": claim}
     elif recipe.on_gpu:  # This at least outlives a restart of the container.
-        volumes[_CACHE] = {"name": "cache", "emptyDir": {}}
+        volumes[CACHE] = {"name": "cache", "emptyDir": {}}
+
+    storage = PodTiers(recipe, _roles_in_pod(recipe, server))
+    volumes |= {_Quoted(folder): volume for folder, volume in storage.volumes()}
 
     container = _container(recipe, server, command, values, from_pod)
     if recipe.needs_one_host and recipe.routed:
         del container["livenessProbe"]  # The script restarts a dead server, and the others should serve on.
     container["volumeMounts"] = [{"name": v["name"], "mountPath": path} for path, v in volumes.items()]
-    container["resources"] = _resources(recipe, server)
-    if server.role != "unified" or server.nodes > 1:
+    container["resources"] = _resources(recipe, server, storage)
+    if server.role != "unified" or server.nodes > 1 or storage.has_store:
         # RDMA locks the KV pools, and RCCL's buffers, in memory.
         container["securityContext"] = {"capabilities": {"add": ["IPC_LOCK"]}}
-    pod: Manifest = {"nodeSelector": _quoted_values(settings.node_selector), "volumes": [*volumes.values()]}
+    # A volume with only a name is one of the StatefulSet's claims.
+    sources = [volume for volume in volumes.values() if volume.keys() != {"name"}]
+    pod: Manifest = {"nodeSelector": _quoted_values(settings.node_selector), "volumes": sources}
     if settings.host_network:  # Without this DNS policy, such a pod could not look up the others.
         pod |= {"hostNetwork": True, "dnsPolicy": "ClusterFirstWithHostNet"}
 
     # Ranks must find each other before any of them is ready.
     headless = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": _labels(recipe, server)}
-    stateful = {"serviceName": _name(recipe, server), "podManagementPolicy": "Parallel"}
+    stateful: Manifest = {"serviceName": _name(recipe, server), "podManagementPolicy": "Parallel"}
+    stateful |= {"volumeClaimTemplates": claims} if (claims := storage.claims()) else {}
     return [
         _object(
             "v1", "Service", recipe, server, headless | {"ports": [{"name": "http", "port": server.port}]}
@@ -154,21 +160,26 @@ def _replica(recipe: Recipe, server: ProcessSpec, command: Sequence[str]) -> lis
     ]
 
 
-def _resources(recipe: Recipe, server: ProcessSpec) -> Manifest:
+def _roles_in_pod(recipe: Recipe, server: ProcessSpec) -> list[RoleName]:
+    """Returns the role of each server that the pod runs."""
+    if recipe.needs_one_host:
+        return [name for name, role in recipe.roles.items() for _ in range(role.replicas)]
+    return [name for name in recipe.roles if name == server.role]
+
+
+def _resources(recipe: Recipe, server: ProcessSpec, storage: PodTiers) -> Manifest:
     settings = recipe.kubernetes
-    assert server.role != "router"
-    ranks = recipe.ranks() if recipe.needs_one_host else recipe.replica_ranks(server.role) // server.nodes
-    gib = ranks * _GIB_PER_RANK["gpu" if recipe.on_gpu else "cpu"]
+    ranks = sum(map(recipe.replica_ranks, _roles_in_pod(recipe, server))) // server.nodes
+    gib = ranks * _GIB_PER_RANK["gpu" if recipe.on_gpu else "cpu"] + storage.memory_gib
     limits = ({_GPU: str(server.gpus // server.nodes)} if server.gpus else {}) | settings.resources
     # Kubernetes takes a limit as the request too, unless a request is given.
-    floors = {
-        name: floor for name, floor in (("cpu", str(ranks)), ("memory", f"{gib}Gi")) if name not in limits
-    }
+    wanted = {"cpu": str(ranks), "memory": f"{gib}Gi"} | storage.requests()
+    floors = {name: floor for name, floor in wanted.items() if name not in limits}
     return {"limits": _quoted_values(limits), "requests": _quoted_values(floors | settings.requests)}
 
 
 def _router(recipe: Recipe, router: ProcessSpec) -> Manifest:
-    container = _container(recipe, router, _command(router), {}, {})
+    container = _container(recipe, router, _command(router), router.env, {})
     # The router is unhealthy when its workers are, and restarting it would not help them.
     del container["livenessProbe"]
     container["resources"] = {
@@ -238,7 +249,7 @@ def _container(
 
 def _health_probe(process: ProcessSpec) -> Manifest:
     if process.nodes == 1:
-        return {"httpGet": {"path": "/health", "port": "http"}}
+        return {"httpGet": {"path": process.health_path, "port": "http"}}
     fetch = f"import urllib.request as u; u.urlopen('http://127.0.0.1:{process.port}/health')"
     only_rank_0_serves = f'test "$RANK" != 0 || python3 -c "{fetch}"'
     return {"exec": {"command": ["sh", "-c", only_rank_0_serves]}}

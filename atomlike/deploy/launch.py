@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import random
 import secrets
 import signal
+import socket
 import subprocess
 import tempfile
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
@@ -14,7 +16,7 @@ from msgspec.structs import replace
 
 from atomlike import envs
 from atomlike.config import pin_revisions
-from atomlike.deploy import layout
+from atomlike.deploy import dynamo, layout, tiers
 from atomlike.deploy.hardware import cards_here
 from atomlike.deploy.layout import LOOPBACK
 from atomlike.deploy.recipe import Recipe
@@ -90,6 +92,20 @@ def spare_ports(stack: contextlib.AsyncExitStack) -> Iterator[int]:
         yield stack.enter_context(hold_spare_port(LOOPBACK)).getsockname()[1]
 
 
+def _spare_low_ports(stack: contextlib.AsyncExitStack) -> Iterator[int]:
+    """The same for Dynamo's workers, which cannot take the ports that the kernel chooses."""
+    for port in random.sample(range(10_000, dynamo.PORT_LIMIT), 10_000):
+        held = socket.socket()
+        try:
+            held.bind((LOOPBACK, port))
+        except OSError:
+            held.close()
+            continue
+        # Its server may now bind it too, but another deployment's search still fails there.
+        stack.enter_context(held).setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        yield port
+
+
 def _assign_hosts(recipe: Recipe, host: str, ports: Iterator[int], hosts: list[str]) -> list[HostedProcess]:
     """Spreads the processes over `hosts`, or else keeps them here. The one that clients use comes last."""
     if not hosts:
@@ -116,14 +132,14 @@ class Deployment:
         self,
         recipe: Recipe,
         hosted: list[HostedProcess],
-        secret_env: Mapping[str, str],
+        shared_env: Mapping[str, str],
         log: Callable[[str], None],
     ) -> None:
         self.recipe, self.hosted, self.url = recipe, hosted, hosted[-1].url
         self.servers = [p.url for p in hosted if p.process.role in recipe.roles]
         self.decoders = [p.url for p in hosted if p.process.role in ("decode", "unified")]
-        self.api_key: str | None = secret_env.get(envs.API_KEY.name) or envs.API_KEY.get()
-        self._secret_env, self._log = secret_env, log
+        self.api_key: str | None = shared_env.get(envs.API_KEY.name) or envs.API_KEY.get()
+        self._shared_env, self._log = shared_env, log
         self._supervising: list[asyncio.Task[NoReturn]] = []
 
     async def watch(self, work: Coroutine[Any, Any, T]) -> T:
@@ -138,7 +154,7 @@ class Deployment:
             await asyncio.gather(working, return_exceptions=True)
 
     async def _start(self, group: Sequence[HostedProcess]) -> None:
-        supervisors = [Supervisor(each, self.recipe.restarts, self._secret_env, self._log) for each in group]
+        supervisors = [Supervisor(each, self.recipe.restarts, self._shared_env, self._log) for each in group]
         self._supervising += [asyncio.create_task(supervisor.run()) for supervisor in supervisors]
         for supervisor in supervisors:
             await self.watch(supervisor.healthy.wait())
@@ -154,21 +170,30 @@ async def launch(
     recipe: Recipe, log: Callable[[str], None], host: str = LOOPBACK, *, rehearse: bool = False
 ) -> AsyncIterator[Deployment]:
     """Runs `recipe` on this machine or, inside a large enough Slurm job, on the job's nodes."""
-    secret_env = _secret_values(recipe, required=not rehearse)
+    shared_env = _secret_values(recipe, required=not rehearse)
     # Fail now if the port is taken, or another server's /health would be mistaken for ours.
     reserve(host, recipe.port).close()
+    if recipe.uses_dynamo:
+        dynamo.check_installed()
     async with contextlib.AsyncExitStack() as stack:
+        ports, hosted = (_spare_low_ports if recipe.uses_dynamo else spare_ports)(stack), []
         if rehearse:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="atomlike-rehearsal-"))
-            recipe = rehearsal(recipe, Path(folder))
+            store_port = next(ports)
+            recipe = rehearsal(recipe, Path(folder), store_port)
+            if tiers.masters(recipe):
+                hosted.append(HostedProcess(layout.store_master(store_port, next(ports)), LOOPBACK))
         else:
             recipe = await asyncio.to_thread(_at_one_commit, recipe)
-        hosted = _assign_hosts(recipe, host, spare_ports(stack), [] if rehearse else _slurm_hosts(recipe))
-        deployment = Deployment(recipe, hosted, secret_env, log)
+        hosted += _assign_hosts(recipe, host, ports, [] if rehearse else _slurm_hosts(recipe))
+        if recipe.discovers_by_folder:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="atomlike-discovery-"))
+            shared_env[dynamo.FOLDER_VARIABLE] = folder
+        deployment = Deployment(recipe, hosted, shared_env, log)
         stack.push_async_callback(deployment._stop)
         # The router starts last, so the clients' port is never healthy before the servers are.
-        await deployment._start([p for p in hosted if p.process.role != "router"])
-        await deployment._start([p for p in hosted if p.process.role == "router"])
+        for roles in ["store"], recipe.roles, ["router"]:
+            await deployment._start([p for p in hosted if p.process.role in roles])
         yield deployment
 
 

@@ -5,41 +5,53 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from atomlike.deploy import dynamo, tiers
 from atomlike.deploy.options import flag_args
 from atomlike.deploy.recipe import Recipe, RoleName
 
 LOOPBACK = "127.0.0.1"
 ALL_INTERFACES = "0.0.0.0"
 LAST_LINES = 20  # how much of its log is shown when a process stops the deployment
+_USUAL_PORT = 8000
 _ROUTER_FLAGS = {"prefill": "--prefill", "decode": "--decode", "unified": "--worker"}
 
 
 @dataclass(frozen=True)
 class ProcessSpec:
     name: str
-    role: RoleName | Literal["router"]
+    role: RoleName | Literal["router", "store"]
     port: int
-    args: Sequence[str]  # the arguments that follow `atomlike`
+    args: Sequence[str]  # the arguments that follow the program
     env: Mapping[str, str]
     nodes: int = 1  # every node runs the same command
     gpus: int = 0  # the total over all its nodes
+    module: str = "atomlike"  # the program, as `python -m` takes it
+    health_path: str = "/health"  # what answers with 200 once the process is ready
+
+    @property
+    def command(self) -> list[str]:
+        """The words that start it in a rendered file."""
+        program = ["atomlike"] if self.module == "atomlike" else ["python3", "-m", self.module]
+        return [*program, *self.args]
 
 
 def servers(recipe: Recipe, host: str, ports: Iterator[int] | None = None) -> list[ProcessSpec]:
     """Returns one process for each replica, listening on `host`. A lone server takes the clients' port."""
-    ports = (ports or _ports_near(recipe.port)) if recipe.routed else iter([recipe.port])
+    near = _USUAL_PORT if recipe.uses_dynamo and recipe.port > dynamo.PORT_LIMIT - 5000 else recipe.port
+    ports = (ports or _ports_near(near)) if recipe.routed else iter([recipe.port])
+    subcommand = "dynamo" if recipe.uses_dynamo else "serve"
+    shared = dynamo.variables(recipe, host if host == LOOPBACK else None)
     found = []
     for name, role in recipe.roles.items():
         for replica, port in zip(range(role.replicas), ports, strict=False):
-            args = ["serve", recipe.model.name, "--host", host, "--port", str(port)]
-            flags = recipe.flags(name)
+            args = [subcommand, recipe.model.name, "--host", host, "--port", str(port)]
+            flags = recipe.flags(name, "*" if host == ALL_INTERFACES else host)
             if flags.get("seed") is not None:  # With one seed, replicas would repeat each other's samples.
                 flags["seed"] += replica
             args += flag_args(flags)
             gpus = recipe.replica_ranks(name) if recipe.on_gpu else 0
-            found.append(
-                ProcessSpec(f"{name}-{replica}", name, port, args, role.env | role.switches, role.nodes, gpus)
-            )
+            env = shared | role.env | role.switches
+            found.append(ProcessSpec(f"{name}-{replica}", name, port, args, env, role.nodes, gpus))
     return found
 
 
@@ -49,6 +61,13 @@ def _ports_near(port: int) -> Iterator[int]:
 
 
 def router(recipe: Recipe, host: str, urls: Iterable[tuple[ProcessSpec, str]]) -> ProcessSpec:
+    if recipe.uses_dynamo:
+        own_host = LOOPBACK if all(url.startswith(f"http://{LOOPBACK}:") for _, url in urls) else None
+        args, env = dynamo.frontend_args(recipe, host), dynamo.variables(recipe, own_host)
+        ready = dynamo.ready_path(recipe)
+        return ProcessSpec(
+            "router", "router", recipe.port, args, env, module=dynamo.FRONTEND, health_path=ready
+        )
     args = ["route", "--host", host, "--port", str(recipe.port)]
     if recipe.router.policy:
         args += ["--policy", recipe.router.policy]
@@ -58,6 +77,13 @@ def router(recipe: Recipe, host: str, urls: Iterable[tuple[ProcessSpec, str]]) -
     for server, url in urls:
         args += [_ROUTER_FLAGS[server.role], url]
     return ProcessSpec("router", "router", recipe.port, args, {})
+
+
+def store_master(port: int, status_port: int) -> ProcessSpec:
+    """Returns a master of Mooncake Store that listens on loopback."""
+    args = [f"--rpc_address={LOOPBACK}", f"--rpc_port={port}"]
+    args += [f"--metrics_host={LOOPBACK}", f"--metrics_port={status_port}"]
+    return ProcessSpec("mooncake-master", "store", status_port, args, {}, module="mooncake.cli")
 
 
 def on_one_machine(
@@ -116,4 +142,6 @@ def heading(recipe: Recipe, *usage: str) -> list[str]:
         f"| {line}" for line in f"{recipe.name}: {recipe.model.name}\n{recipe.description}".splitlines()
     ]
     status = "has been run" if recipe.run_on_hardware else "has not been run"
-    return [f"# {line}".rstrip() for line in (*quoted, f"This recipe {status} on its hardware.", *usage)]
+    needs = *tiers.needs(recipe), *dynamo.needs(recipe)
+    lines = *quoted, f"This recipe {status} on its hardware.", *usage, *needs
+    return [f"# {line}".rstrip() for line in lines]

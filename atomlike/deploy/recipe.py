@@ -1,5 +1,6 @@
 """The recipe schema: one model on one kind of hardware, served by roles behind a router."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,7 +27,10 @@ from atomlike.server.settings import ServerConfig, make_server_config
 VERSION = 1
 MAX_RESTARTS = 1000
 LOCAL_IMAGE = "atomlike:latest"
+# The --router-mode of Dynamo's frontend for each policy that it has.
+DYNAMO_MODES = {"kv_aware": "kv", "round_robin": "round-robin", "least_loaded": "least-loaded"}
 RoleName = Literal["prefill", "decode", "unified"]
+_FIXED_PORT = re.compile(r"tcp://\*:\d+")  # a ZeroMQ endpoint that binds one port
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
 # A name must be short enough that a Kubernetes name can add a role and a replica number to it.
@@ -38,6 +42,9 @@ _Name = Annotated[
     ),
 ]
 _Word = Annotated[str, Meta(pattern=r"^[\w.,:-]+\Z", description="one word")]
+_Url = Annotated[
+    str, Meta(pattern=r"^(https?://)?[^\s/@]+\Z", description="an address such as http://etcd:2379")
+]
 _Count = Annotated[int, Meta(ge=1, le=1024)]
 _Positive = Annotated[float, Meta(gt=0, le=1e9)]
 _Seconds = Annotated[float, Meta(ge=0, le=86400)]
@@ -56,6 +63,8 @@ class HardwareSection(Struct, frozen=True, kw_only=True):
     servers_per_node: _Count | None = None  # The default is as many as its GPUs hold, or one on a CPU.
     memory_gb: _Positive | None = None  # of one device; the default is the GPU's or this machine's
     bandwidth_gb_s: _Positive | None = None
+    host_memory_gb: _Positive | None = None  # of one GPU node, for the KV tiers in memory
+    disk_gb: _Positive | None = None  # what one node has for the KV tiers on disk
 
 
 class Role(Struct, frozen=True, kw_only=True):
@@ -68,7 +77,10 @@ class Role(Struct, frozen=True, kw_only=True):
 
 
 class RouterSection(Struct, frozen=True, kw_only=True):
+    kind: Literal["atomlike", "dynamo"] | None = None  # The default is atomlike's.
     policy: Policy | None = None
+    etcd: list[_Url] = []  # where Dynamo's processes find each other; without it they use a folder
+    migration_limit: Annotated[int, Meta(ge=0, le=1000)] | None = None  # of Dynamo's frontend
 
 
 class RestartsSection(Struct, frozen=True, kw_only=True):
@@ -123,6 +135,8 @@ class KubernetesSection(Struct, frozen=True, kw_only=True):
     image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | None = None
     image_pull_secrets: list[_Word] = []
     cache_volume: _Word | None = None  # a PersistentVolumeClaim
+    tier_volume: Literal["empty_dir", "host_path", "claim"] = "empty_dir"  # what holds a disk tier
+    tier_storage_class: _Word | None = None  # of that claim; the default is the cluster's
     node_selector: dict[str, str] = {}
     tolerations: list[Toleration] | None = None  # The default tolerates the usual taint of GPU nodes.
     host_network: bool = False
@@ -152,13 +166,24 @@ class Recipe(Struct, frozen=True, kw_only=True):
         return self.hardware.device != "cpu"
 
     @property
+    def uses_dynamo(self) -> bool:
+        return self.router.kind == "dynamo"
+
+    @property
+    def discovers_by_folder(self) -> bool:
+        """Whether the processes are Dynamo's, and find each other through a folder on one host."""
+        return self.uses_dynamo and not self.router.etcd
+
+    @property
     def routed(self) -> bool:
-        """Whether there is a router, as there is in front of more than one server."""
-        return sum(role.replicas for role in self.roles.values()) > 1
+        """Whether there is a router, as there is in front of more than one server, or of Dynamo's workers."""
+        return self.uses_dynamo or sum(role.replicas for role in self.roles.values()) > 1
 
     @property
     def needs_one_host(self) -> bool:
-        """Whether it is one server on one node, or servers whose KV transport cannot cross hosts."""
+        """Whether it is one server on one node, or its KV transport or its discovery cannot cross hosts."""
+        if self.discovers_by_folder:
+            return True
         name, role = next(iter(self.roles.items()))
         transfer = self.engine_config(name).kv_transfer_config
         if transfer:
@@ -179,23 +204,34 @@ class Recipe(Struct, frozen=True, kw_only=True):
         return place(demands, self.hardware.devices_per_node, most)
 
     def _demand(self, name: RoleName) -> Demand:
-        role, transfer = self.roles[name], self.engine_config(name).kv_transfer_config
+        role, config = self.roles[name], self.engine_config(name)
+        transfer, events = config.kv_transfer_config, config.kv_events_config
         # A server that chooses its own GPUs or ports could clash with a neighbour.
         chooses = any(variable.endswith("_VISIBLE_DEVICES") for variable in role.env) or bool(
             transfer and transfer.handshake_port
         )
+        if events and events.enable_kv_cache_events:
+            chooses |= any(map(_FIXED_PORT.fullmatch, (events.endpoint, events.replay_endpoint or "")))
         return Demand(role.nodes, self.replica_ranks(name) * self.on_gpu, alone=chooses or role.nodes > 1)
 
     @property
     def nodes(self) -> int:
         return 1 if self.needs_one_host else max(placement.nodes.stop for placement in self.placements)
 
-    def flags(self, name: RoleName) -> dict[str, Any]:
-        """Returns a role's flags, including those that the rest of the recipe implies."""
+    def flags(self, name: RoleName, interface: str = "*") -> dict[str, Any]:
+        """Returns a role's flags, including those that the rest of the recipe implies.
+
+        KV events that the router needs are published on `interface`.
+        """
         flags: dict[str, Any] = {"device": "cuda" if self.on_gpu else "cpu"} | self.roles[name].flags
         flags |= {"revision": self.model.revision} if self.model.revision else {}
         if tiers := self.roles[name].tiers:
             flags["kv_offload_config"] = (flags.get("kv_offload_config") or {}) | tiers
+        if self.routed and self.router.policy == "kv_aware" and not self.uses_dynamo:
+            # The router learns the ports from /server_info, so any free ones will do.
+            events = dict.fromkeys(("endpoint", "replay_endpoint"), f"tcp://{interface}:*")
+            given = flags.get("kv_events_config") or {}
+            flags["kv_events_config"] = {"enable_kv_cache_events": True} | events | given
         if name in _KV_ROLES:
             transfer = self.roles[name].flags.get("kv_transfer_config", {})
             return flags | {"kv_transfer_config": {"kv_role": _KV_ROLES[name]} | transfer}
@@ -273,6 +309,10 @@ def check_recipe(recipe: Recipe, top: YamlValue) -> None:
         with top.at("model", "config").blamed():
             spec = read_spec(recipe.model_config(name)) if known else None
         with top.at("roles", name, "flags").blamed():
+            _without_tiers(recipe, name).engine_config(name)
+        with top.at("roles", name, "tiers").blamed():
+            recipe.engine_config(name)
+        with top.at("roles", name, "flags").blamed():
             config = recipe.engine_config(name)
             recipe.server_config(name)
             if spec is not None:
@@ -282,9 +322,15 @@ def check_recipe(recipe: Recipe, top: YamlValue) -> None:
     for variable in recipe.secrets:
         if variable.startswith(envs.PREFIX) and variable not in envs.SWITCHES:
             raise top.at("secrets", variable).unknown("switch", variable, envs.SWITCHES)
-    for refused, keys, reason in _refusals(recipe):
+    for refused, keys, reason in itertools.chain(_router_refusals(recipe), _refusals(recipe)):
         if refused:
             raise top.at(*keys.split(".")).error(reason)
+
+
+def _without_tiers(recipe: Recipe, name: RoleName) -> Recipe:
+    role = recipe.roles[name]
+    flags = role.flags | ({"kv_offload_config": None} if role.tiers else {})
+    return replace(recipe, roles=recipe.roles | {name: replace(role, flags=flags, tiers={})})
 
 
 def _is_drafter_known(recipe: Recipe, config: EngineConfig) -> bool:
@@ -292,6 +338,42 @@ def _is_drafter_known(recipe: Recipe, config: EngineConfig) -> bool:
     if name is None or name == recipe.model.name or recipe.model.draft_configs.get(name):
         return True
     return recipe.on_gpu and hub.cached(name, config.draft_revision) is not None
+
+
+def _router_refusals(recipe: Recipe) -> Iterator[tuple[bool, str, str]]:
+    router = recipe.router
+    if not recipe.uses_dynamo:
+        yield bool(router.etcd), "router.etcd", "this needs `kind: dynamo`"
+        yield router.migration_limit is not None, "router.migration_limit", "this needs `kind: dynamo`"
+        for name in recipe.roles if recipe.routed and router.policy == "kv_aware" else ():
+            events = recipe.engine_config(name).kv_events_config
+            yield (
+                not events or not events.enable_kv_cache_events or events.publisher == "null",
+                f"roles.{name}.flags",
+                "the policy kv_aware needs the KV events that kv_events_config turns off",
+            )
+        return
+    yield (
+        router.policy not in (None, *DYNAMO_MODES),
+        "router.policy",
+        f"Dynamo's frontend has no such policy; expected one of {', '.join(DYNAMO_MODES)}",
+    )
+    yield (
+        envs.API_KEY.name in recipe.secrets,
+        f"secrets.{envs.API_KEY.name}",
+        "Dynamo's frontend checks no key, so this would protect nothing; put a gateway in front of it",
+    )
+    yield (
+        recipe.discovers_by_folder and _exceeds_one_node(recipe),
+        "router",
+        "the servers need several nodes, across which Dynamo's processes find each other through etcd; "
+        "give its address as `etcd`",
+    )
+
+
+def _exceeds_one_node(recipe: Recipe) -> bool:
+    spread = any(role.nodes > 1 for role in recipe.roles.values())
+    return spread or (recipe.on_gpu and recipe.ranks() > recipe.hardware.devices_per_node)
 
 
 def _refusals(recipe: Recipe) -> Iterator[tuple[bool, str, str]]:
@@ -324,9 +406,8 @@ def _refusals(recipe: Recipe) -> Iterator[tuple[bool, str, str]]:
         agree = ours == theirs or {ours, theirs} == {"auto", "rdma"}  # Both take RDMA where it is usable.
         yield not agree, "roles.decode.flags", f"{key} is {ours!r} here, but {theirs!r} for prefill"
     crossing = [name for name, transport in TRANSPORTS.items() if transport.crosses_hosts]
-    spread = any(role.nodes > 1 for role in recipe.roles.values())
     yield (
-        recipe.needs_one_host and (spread or (recipe.on_gpu and recipe.ranks() > per_node)),
+        recipe.needs_one_host and _exceeds_one_node(recipe),
         "roles.prefill.flags",
         f"the {sender.kv_connector} connector needs every server on one node; "
         f"set kv_transfer_config.kv_connector to {' or '.join(crossing)}",

@@ -10,8 +10,10 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from atomlike import envs
+from atomlike.deploy.layout import LOOPBACK
 from atomlike.deploy.recipe import HardwareSection, ModelSection, Recipe, Role, RoleName
 from atomlike.deploy.shrink import shrink, shrink_drafter
+from atomlike.deploy.tiers import spaces
 from atomlike.deploy.words import WORDS
 from atomlike.models.drafter_spec import read_drafter
 
@@ -23,6 +25,7 @@ _CHAT_TEMPLATE = (
 )
 _VOCAB_SIZE = 384
 _CONTEXT = 8192
+_TIER_GIB = 0.125
 _CAPS = {
     "tensor_parallel_size": 2,
     "pipeline_parallel_size": 2,
@@ -42,20 +45,47 @@ _DROPPED_FLAGS = (
     "tokenizer",
     "tokenizer_revision",
     "generation_config",
+    "kv_offload_config",  # `_small_tiers` takes its place.
 )
 _DROPPED_SWITCHES = (envs.BACKEND.name, envs.HOST_IP.name, envs.CPU_ISA.name)
 
 
-def rehearsal(recipe: Recipe, folder: Path) -> Recipe:
-    """Writes the tiny model into `folder`, and returns the recipe that serves it."""
+def rehearsal(recipe: Recipe, folder: Path, store_port: int = 50051) -> Recipe:
+    """Writes the tiny model into `folder`, and returns the recipe that serves it.
+
+    Its disk tiers are in `folder` too, and its Mooncake Store is at `store_port` on loopback.
+    """
     small = _write_model(recipe.model_config(next(iter(recipe.roles))), folder)
     roles = {
-        name: _small_role(role, recipe.model.name, _write_drafter(recipe, name, small, folder))
+        name: replace(
+            _small_role(role, recipe.model.name, _write_drafter(recipe, name, small, folder)),
+            tiers=_small_tiers(recipe, name, folder / "tiers", store_port),
+        )
         for name, role in recipe.roles.items()
     }
     return replace(
-        recipe, model=ModelSection(name=str(folder)), hardware=HardwareSection(device="cpu"), roles=roles
+        recipe,
+        model=ModelSection(name=str(folder)),
+        hardware=HardwareSection(device="cpu"),
+        roles=roles,
+        router=replace(recipe.router, etcd=[]),
     )
+
+
+def _small_tiers(recipe: Recipe, name: RoleName, folder: Path, store_port: int) -> dict[str, Any]:
+    tiers = recipe.tiers(name)
+    small: dict[str, Any] = {"host_gib": min(tiers.host_gib, _TIER_GIB)} if tiers.host_gib else {}
+    if tiers.disk_path:
+        small |= {"disk_path": str(folder), "disk_gib": min(tiers.disk_gib, _TIER_GIB)}
+    if tiers.mooncake_master:
+        lent = min(tiers.mooncake_gib, _TIER_GIB)
+        small |= {"mooncake_master": f"{LOOPBACK}:{store_port}", "mooncake_gib": lent}
+    if tiers.lmcache is not None:  # Its other settings may name a remote store.
+        small["lmcache"] = {"local_cpu": True, "max_local_cpu_size": _TIER_GIB}
+        if any(space.tier == "lmcache" and space.folder for space in spaces(recipe, name)):
+            small["lmcache"] |= {"local_disk": str(folder), "max_local_disk_size": _TIER_GIB}
+    # A tiny model computes a block sooner than it can load one, so it would skip every load.
+    return small and small | {"min_load_tokens": 0, "save": tiers.save, "load": tiers.load}
 
 
 def _small_role(role: Role, model_name: str, draft_folder: Path) -> Role:
@@ -67,6 +97,11 @@ def _small_role(role: Role, model_name: str, draft_folder: Path) -> Role:
         flags["draft_model"] = str(draft_folder)
     if transfer := flags.get("kv_transfer_config"):
         flags["kv_transfer_config"] = transfer | {"protocol": "tcp", "ib_device": "", "handshake_port": 0}
+        if transfer.get("kv_connector") == "moriio":  # It needs RDMA.
+            flags["kv_transfer_config"]["kv_connector"] = "shm"
+    if events := flags.get("kv_events_config"):
+        endpoints = dict.fromkeys(("endpoint", "replay_endpoint"), f"tcp://{LOOPBACK}:*")
+        flags["kv_events_config"] = events | endpoints
     switches = {name: value for name, value in role.switches.items() if name not in _DROPPED_SWITCHES}
     return Role(replicas=role.replicas, flags=flags, switches=switches, env={"HF_HUB_OFFLINE": "1"})
 

@@ -6,6 +6,7 @@ Kubernetes gets it unescaped, so it must hold neither `$$` nor `$(WORD)`.
 
 import math
 
+from atomlike.deploy.dynamo import FOLDER_VARIABLE
 from atomlike.deploy.layout import LAST_LINES
 from atomlike.deploy.recipe import Recipe
 
@@ -25,6 +26,27 @@ ask_to_stop() {
   if [[ $step ]]; then scancel --signal=TERM "${step% *}"; else kill -TERM "$pid"; fi
 }
 """
+
+_IS_LISTENING = """\
+# A server listens only once it is ready.
+is_ready() {
+  timeout 2 bash -c ': < "/dev/tcp/$0/$1"' "$host" "$port"
+}
+"""
+
+_IS_HEALTHY = """\
+# A worker of Dynamo's listens while it is still loading.
+is_ready() {
+  timeout 2 bash -c 'exec 3<> "/dev/tcp/$0/$1" && printf "GET /health HTTP/1.0\\r\\n\\r\\n" >&3 &&
+    read -r _ code _ <&3 && ((code == 200))' "$host" "$port"
+}
+"""
+
+_DISCOVERY_FOLDER = f"""\
+# Dynamo's processes find each other in this folder.
+{FOLDER_VARIABLE}=$(mktemp -d)
+export {FOLDER_VARIABLE}
+trap 'jobs -pr | xargs -r kill || true; wait; rm -r "${FOLDER_VARIABLE}"' EXIT"""
 
 _SUPERVISE = f"""\
 # ends_within SECONDS PID
@@ -80,9 +102,9 @@ supervise() {{
     trap 'exit 143' HUP INT TERM
     [[ $stopping ]] && exit 143
     echo "$name started with pid $pid at $host:$port"
-    # A server listens only once it is ready, so the time that it spends loading earns no restarts.
+    # The time that a server spends loading earns it no restarts.
     while [[ ! $ready_at ]] && sleep 0.2 && kill -0 "$pid" 2> /dev/null; do
-      timeout 2 bash -c ': < "/dev/tcp/$0/$1"' "$host" "$port" 2> /dev/null && ready_at=$SECONDS has_served=1
+      is_ready 2> /dev/null && ready_at=$SECONDS has_served=1
     done
     wait "$pid"
     status=$?
@@ -123,6 +145,8 @@ def supervisor_lines(recipe: Recipe, *, slurm: bool = False) -> list[str]:
         f"stop_limit_s={stop_limit_s(recipe)}",
         "",
         _ASK_STEP if slurm else _ASK_PROCESS,
+        _IS_HEALTHY if recipe.uses_dynamo else _IS_LISTENING,
         _SUPERVISE,
+        *([_DISCOVERY_FOLDER] if recipe.discovers_by_folder else []),
         f"trap 'exit {stopped_status}' INT TERM",
     ]

@@ -1,14 +1,17 @@
 """Renders a recipe as a Bash script, either for Slurm or to run by hand on each host."""
 
+import re
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from atomlike import envs
-from atomlike.deploy import layout
+from atomlike.deploy import layout, tiers
 from atomlike.deploy.layout import ALL_INTERFACES, LOOPBACK, ProcessSpec
 from atomlike.deploy.recipe import Recipe
 from atomlike.deploy.script_supervisor import supervisor_lines
+from atomlike.deploy.tiers import GIB
+from atomlike.errors import ConfigError
 
 _WIDTH = 100
 _LITERAL_ON_PURPOSE = "# shellcheck disable=SC1003,SC1112,SC2016,SC2088  # quoted values are meant literally"
@@ -36,7 +39,7 @@ def _supervised(name: str, process: ProcessSpec, host: str, launcher: Sequence[s
     """Returns the command that keeps `process` running in the background. It will listen at `host`."""
     lines = [f"supervise {name} {_quote(host)} {process.port}"]
     assignments = [f"{variable}={_quote(value)}" for variable, value in process.env.items()]
-    for words in assignments, map(_quote, launcher), map(_quote, ["atomlike", *process.args]):
+    for words in assignments, map(_quote, launcher), map(_quote, process.command):
         # Each of the three starts a line, and a long line is broken before an assignment or a flag.
         pieces: list[str] = []
         for word in words:
@@ -132,7 +135,18 @@ def _parts_by_host(recipe: Recipe) -> tuple[list[str], list[str]]:
     return usage, body + _UNTIL_ONE_ENDS
 
 
+def _check_slurm_memory(recipe: Recipe) -> None:
+    """Slurm would kill a server once its tiers had filled, which may be hours later."""
+    size = re.fullmatch(r"([1-9]\d*)([KMGT]?)B?", (recipe.slurm.memory or "").upper())
+    needed = max(node.memory for node in tiers.by_node(recipe))
+    if size and int(size[1]) * 1024 ** (1 + "KMGT".index(size[2] or "M")) <= needed:
+        raise ConfigError(
+            f"slurm.memory is {recipe.slurm.memory}, but a node's KV tiers alone take {needed / GIB:g} GiB"
+        )
+
+
 def render_slurm(recipe: Recipe) -> str:
+    _check_slurm_memory(recipe)
     directives = {
         "job-name": recipe.name,
         "nodes": recipe.nodes,

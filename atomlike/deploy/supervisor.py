@@ -49,17 +49,17 @@ class HostedProcess:
 
 
 class Supervisor:
-    """Keeps one process running. `healthy` is set once it has first answered /health."""
+    """Keeps one process running. `healthy` is set once it has first answered its health check."""
 
     def __init__(
         self,
         hosted: HostedProcess,
         restarts: RestartsSection,
-        secret_env: Mapping[str, str],
+        shared_env: Mapping[str, str],
         log: Callable[[str], None],
     ) -> None:
         self.healthy = asyncio.Event()
-        self._hosted, self._restarts, self._secret_env, self._log = hosted, restarts, secret_env, log
+        self._hosted, self._restarts, self._shared_env, self._log = hosted, restarts, shared_env, log
         self._name = hosted.process.name
         self._last_lines: deque[str] = deque(maxlen=LAST_LINES)
 
@@ -83,9 +83,9 @@ class Supervisor:
         """Returns the exit status, and the seconds for which the process ran after it became healthy."""
         hosted = self._hosted
         inherited = envs.for_child(dict.fromkeys(() if hosted.srun else _MULTI_HOST_VARIABLES))
-        env = {**inherited, **_PYTHON_SETTINGS, **hosted.process.env, **self._secret_env}
+        env = {**inherited, **_PYTHON_SETTINGS, **hosted.process.env, **self._shared_env}
         handle = await asyncio.create_subprocess_exec(
-            *map(_utf_8, (*hosted.srun, sys.executable, "-m", "atomlike", *hosted.process.args)),
+            *map(_utf_8, (*hosted.srun, sys.executable, "-m", hosted.process.module, *hosted.process.args)),
             env={_utf_8(name): _utf_8(value) for name, value in env.items()},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -125,13 +125,13 @@ class Supervisor:
         await _wait_for(lambda: not _kill_session(handle.pid), _LEFTOVER_LIMIT_S)
 
     async def _until_healthy(self) -> float:
-        """Returns the time at which /health first succeeded."""
+        """Returns the time at which the health check first succeeded."""
         async with aiohttp.ClientSession(
             timeout=aiohttp.ClientTimeout(total=5), raise_for_status=True
         ) as session:
             while True:
                 with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-                    async with session.get(self._hosted.url + "/health"):
+                    async with session.get(self._hosted.url + self._hosted.process.health_path):
                         break
                 await asyncio.sleep(_POLL_S)
         self._say("up", f"{self._name} is healthy")

@@ -5,11 +5,13 @@ description: |
   TP8 x DCP8 decode holds each token's latent cache once, not eight times. The three P/D switches are on.
   Decode takes the standard path, because mono is refused with DCP behind a connector.
   DSpark drafts 4 tokens a step, and ReplaySSM saves keeping a recurrent state for each of them.
+  Prefill keeps evicted KV and recurrent states in 1 TiB of its node's memory.
 run_on_hardware: false  # It has been planned and rehearsed, but not run on an MI355X.
 
 hardware:
   device: mi355x
   devices_per_node: 8
+  host_memory_gb: 1500  # This is an assumption, which `plan` checks the host tier against. Put in your nodes' own.
 
 roles:
   prefill:
@@ -28,6 +30,7 @@ roles:
         draft-model: Inferact/Kimi-K3-DSpark
         num-speculative-tokens: 4
         kv-transfer-config: {kv_connector: mooncake, protocol: rdma}
+    tiers: {host-gib: 1024}  # Sessions come back to prefill, which then loads what its GPUs have evicted.
     switches: &switches
       ATOMLIKE_ENABLE_REPLAYSSM: 1
       ATOMLIKE_KV_POLL_FRESH_WAIT_MS: 5  # A longer wait gains a little more, but holds up every stream for longer.

@@ -4,6 +4,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from atomlike.cli import main
+from tests.deploy.recipes import SINGLE
+
+WORKLOAD = {"random-input-len": 20, "random-output-len": 4, "num-prompts": 4, "ignore-eos": True}
+
 
 class Scripted(ThreadingHTTPServer):
     """A server that misbehaves on request. `script(number, body)` gives a status, or yields events."""
@@ -52,3 +57,24 @@ def scripted():
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def run_cell(tmp_path):
+    def run(*flags, **settings):
+        cell = {
+            "name": "cell",
+            "recipe": str(SINGLE),
+            "rehearse": True,
+            "workload": WORKLOAD,
+            "concurrency": 2,
+        }
+        (tmp_path / "cells.yaml").write_text(json.dumps({"version": 1, "cells": [cell | settings]}))
+        status = main(["cells", "run", str(tmp_path / "cells.yaml"), "--out", str(tmp_path / "out"), *flags])
+        result = json.loads((tmp_path / "out/cell.json").read_text())
+        assert status == (result["status"] == "failed")
+        return result, {
+            (gate["gate"], gate["subject"]) for gate in result["gates"] if gate["status"] == "failed"
+        }
+
+    return run

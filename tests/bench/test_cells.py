@@ -9,31 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from atomlike.cli import main
-from tests.deploy.recipes import PAIR, SINGLE
+from tests.bench.conftest import WORKLOAD
+from tests.deploy.recipes import PAIR
 from tests.support.processes import ROOT, wait_until
-
-WORKLOAD = {"random-input-len": 20, "random-output-len": 4, "num-prompts": 4, "ignore-eos": True}
-
-
-@pytest.fixture
-def run_cell(tmp_path):
-    def run(*flags, **settings):
-        cell = {
-            "name": "cell",
-            "recipe": str(SINGLE),
-            "rehearse": True,
-            "workload": WORKLOAD,
-            "concurrency": 2,
-        }
-        (tmp_path / "cells.yaml").write_text(json.dumps({"version": 1, "cells": [cell | settings]}))
-        status = main(["cells", "run", str(tmp_path / "cells.yaml"), "--out", str(tmp_path / "out"), *flags])
-        result = json.loads((tmp_path / "out/cell.json").read_text())
-        assert status == (result["status"] == "failed")
-        return result, {
-            (gate["gate"], gate["subject"]) for gate in result["gates"] if gate["status"] == "failed"
-        }
-
-    return run
 
 
 def test_gates_fail_for_the_variant_that_deserves_it(run_cell, tmp_path):

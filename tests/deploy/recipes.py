@@ -5,6 +5,7 @@ from tests.support.processes import ROOT
 ALL = sorted((ROOT / "recipes").glob("*/*.yaml"))
 PAIR = ROOT / "recipes/cpu/1p1d.yaml"
 SINGLE = ROOT / "recipes/cpu/single.yaml"
+DYNAMO = ROOT / "recipes/cpu/dynamo.yaml"
 AGENTIC = ROOT / "recipes/mi355x/kimi-k3-1p1d-agentic.yaml"
 MONO = ROOT / "recipes/mi355x/kimi-k3-1p1d-mono.yaml"
 TRIO = ROOT / "recipes/mi355x/deepseek-r1-2p1d.yaml"

@@ -3,7 +3,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 
 import pytest
 import yaml
@@ -16,15 +15,6 @@ from tests.deploy.recipes import AGENTIC, ALL, PAIR, R1, TRIO, edited
 AWKWARD = 'it\'s "$HOME" `id` $(id) a\\ * ; #\nsecond “line” \\'
 A, B, C = "127.0.0.1", "127.0.0.2", "127.0.0.3"
 SECRETS = {"ATOMLIKE_API_KEY": "key-value", "CLUSTER_SECRET": "secret-value"}
-# Records how it was called, and ends once `EXPECTED` calls are on record.
-RECORDER = f"""#!{sys.executable}
-import json, os, pathlib, sys, time
-calls = pathlib.Path(os.environ["CALLS"])
-(calls / f"{{os.getpid()}}.tmp").write_text(json.dumps([sys.argv[1:], dict(os.environ)]))
-(calls / f"{{os.getpid()}}.tmp").rename(calls / f"{{os.getpid()}}.json")
-while len(list(calls.glob("*.json"))) < int(os.environ["EXPECTED"]):
-    time.sleep(0.01)
-"""
 
 
 @pytest.fixture
@@ -38,24 +28,6 @@ def cluster(tmp_path):
         ("key: pd-secret", "key: pd-secret, variable: CLUSTER_SECRET"),
     ]
     return load_recipe(edited(AGENTIC, tmp_path, *changes))
-
-
-@pytest.fixture
-def execute(programs, tmp_path):
-    folder, path = programs
-    (folder / "atomlike").write_text(RECORDER)
-    (folder / "atomlike").chmod(0o755)
-    (folder / "timeout").symlink_to(shutil.which("false"))  # The recipes' ports are not this test's to probe.
-
-    def run(script, expected, *words, **env):
-        calls = tmp_path / "calls"
-        shutil.rmtree(calls, ignore_errors=True)
-        calls.mkdir()
-        env |= {"PATH": path, "CALLS": str(calls), "EXPECTED": str(expected), "SLURM_JOB_ID": "7"}
-        subprocess.run(["bash", "-c", script, "script", *words], env=env, check=True, timeout=60)
-        return [json.loads(file.read_text()) for file in calls.glob("*.json")]
-
-    return run
 
 
 def small_servers(folder, *changes):
