@@ -12,7 +12,7 @@ from atomlike.errors import ConfigError, hint
 from atomlike.kv_config import KVOffloadConfig, KVTransferConfig
 
 _TRANSFER, _OFFLOAD, _EXTRA = "kv_transfer_config", "kv_offload_config", "kv_connector_extra_config"
-_CONNECTORS = ("mooncake", "shm", "moriio", "offload", "lmcache_offload", "multi")
+CONNECTORS = ("mooncake", "shm", "moriio", "offload", "lmcache_offload", "multi")
 _SAVE_AND_LOAD = {
     "offload": (True, True),
     "kv_both": (True, True),
@@ -98,9 +98,9 @@ def _multi_settings(keys: _Keys) -> Iterator[_Setting]:
 
 def _transfer_settings(keys: _Keys, where: str) -> Iterator[_Setting]:
     name = keys.get("kv_connector", "shm")
-    if _kind(keys) is None and "kv_connector_module_path" not in keys and name not in _CONNECTORS:
+    if _kind(keys) is None and "kv_connector_module_path" not in keys and name not in CONNECTORS:
         raise ConfigError(
-            f"{where}.kv_connector cannot be {name!r}; expected one of {', '.join(_CONNECTORS)}"
+            f"{where}.kv_connector cannot be {name!r}; expected one of {', '.join(CONNECTORS)}"
         )
     for key, value in keys.items():
         if key in KVOffloadConfig.__struct_fields__ or key.startswith("lmcache."):

@@ -10,6 +10,7 @@ import msgspec
 import yaml
 
 from atomlike import envs
+from atomlike.compat.connectors import CONNECTORS
 from atomlike.compat.table import RULES
 from atomlike.compat.translate import as_flag, is_foreign, translate
 from atomlike.config import (
@@ -59,9 +60,18 @@ def _read_ib_device(place: YamlValue) -> Any:
     return place.read(by_gpu if isinstance(place.node, yaml.MappingNode) else names)
 
 
+def _read_connector(place: YamlValue) -> str:
+    if place.text() not in CONNECTORS:
+        raise place.unknown("name", place.text(), CONNECTORS)
+    return place.text()
+
+
 class _TransferInRecipe(KVTransferConfig, frozen=True, kw_only=True):
     """`ib_device` has two forms, and the YAML's own shape says which one is meant."""
 
+    kv_connector: Annotated[Any, _read_connector] = (
+        "shm"  # A misspelt name may be that of a tier's connector.
+    )
     ib_device: Annotated[Any, _read_ib_device] = ""
 
 

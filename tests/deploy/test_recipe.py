@@ -81,7 +81,7 @@ def test_flags_become_the_arguments_that_serve_takes():
         (PAIR, "  decode:", "  decoder:", "roles.decoder: .*did you mean 'decode'"),
         (PAIR, "kv_connector: shm", "kv_conector: shm", "did you mean 'kv_connector'"),
         (PAIR, "kv_connector: shm", "kv_connector: moncake", "did you mean 'mooncake'"),
-        (PAIR, "kv_connector: shm", "kv_connector: x", "'x'; expected one of shm, mooncake$"),
+        (PAIR, "kv_connector: shm", "kv_connector: x", "'x'; expected one of mooncake, shm, moriio, offload"),
         (PAIR, SEQS, "swap: 0", "unknown flag 'swap'$"),
         (R1, "device: mi355x", "device: MI355", "hardware.device: .*did you mean 'mi355x'"),
         (PAIR, SEQS, f"{SEQS}\n      {SEQS}", ":17: .*max-num-seqs: duplicate key; it is also on line 16"),

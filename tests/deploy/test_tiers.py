@@ -168,6 +168,13 @@ def test_a_rehearsal_keeps_nothing_outside_its_folder_and_this_host(tmp_path):
     assert small.engine_config("decode").kv_offload_config is None
 
 
+def test_mori_io_wants_an_rdma_device_and_is_rehearsed_over_shared_memory(tmp_path):
+    changes = ("kv_connector: mooncake", "kv_connector: moriio"), ("{rdma/hca: 1}", "{}")
+    recipe = load_recipe(edited(AGENTIC, tmp_path, *changes))
+    assert "get no RDMA device" in render_kubernetes(recipe)
+    assert rehearsal(recipe, tmp_path).engine_config("decode").kv_transfer_config.kv_connector == "shm"
+
+
 @pytest.mark.slow
 def test_a_rehearsal_saves_to_every_tier_with_a_master_of_its_own(tmp_path):
     need_mooncake()
