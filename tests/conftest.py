@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import tempfile
@@ -19,6 +20,7 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton's bindings would report their objects as leaked
 
 
 def pytest_itemcollected(item):

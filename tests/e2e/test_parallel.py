@@ -48,8 +48,8 @@ def mean_error(found, family):
     [
         ("kimi_k3", "-pp 2"),
         pytest.param("llama", "-pp 2 -dp 2", marks=slow),
-        pytest.param("qwen3_moe", "-pp 2", marks=slow),
-        pytest.param("deepseek_v3", "-pp 2", marks=slow),
+        pytest.param("qwen3_moe", "-pp 2", marks=EXHAUSTIVE),
+        pytest.param("deepseek_v3", "-pp 2", marks=EXHAUSTIVE),
         pytest.param("kimi_k3", "-dp 2", marks=slow),
     ],
 )

@@ -10,6 +10,7 @@ import pytest
 from tests.support import pd
 from tests.support.checkpoints import EOS, tiny
 from tests.support.processes import wait_until
+from tests.support.tiers import EXHAUSTIVE
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 GREEDY = {"max_tokens": 12, "temperature": 0, "logprobs": 2, "return_token_ids": True}
@@ -116,7 +117,7 @@ def test_the_answers_are_one_servers(either, single, requests):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("connector", ["shm", "mooncake"])
+@pytest.mark.parametrize("connector", ["shm", pytest.param("mooncake", marks=EXHAUSTIVE)])
 def test_each_switch_off_and_on(model, connector, single, requests):
     decodes = [
         pd.decode(model, connector, env=env)

@@ -1,6 +1,5 @@
 """A transfer that stalls, or the code behind it failing, never leaves a request hanging."""
 
-import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,17 +7,11 @@ import pytest
 
 from tests.support import pd
 from tests.support.checkpoints import tiny
-from tests.support.processes import ROOT, wait_until
+from tests.support.processes import patched, wait_until
 
 pytestmark = pytest.mark.slow
 
 COMPLETIONS = "/v1/completions"
-
-
-def patched(folder, code):
-    """The environment for a server whose processes all run `code` first."""
-    (folder / "sitecustomize.py").write_text(code)
-    return {"PYTHONPATH": os.pathsep.join([str(ROOT), str(folder)])}
 
 
 def ticketed(prefill, length):

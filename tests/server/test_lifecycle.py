@@ -12,7 +12,7 @@ from atomlike.cli import main
 from atomlike.errors import ConfigError
 from atomlike.server.http import sockets
 from tests.server.tools import CONTEXT, connect, long_model, read_to_end, refusal
-from tests.support.processes import Service, command, environment, free_port, gone, wait_until
+from tests.support.processes import Service, command, environment, free_port, gone, patched, wait_until
 
 ENDLESS = {"prompt": "a", "max_tokens": CONTEXT - 9, "ignore_eos": True}
 
@@ -98,7 +98,8 @@ def test_sigterm_is_clean_with_clients_that_never_read():
 
 @pytest.mark.slow
 def test_a_frozen_engine_fails_health_and_a_dead_one_ends_the_server(tmp_path):
-    with serve("--torch-profiler-dir", tmp_path) as server:
+    impatient = "from atomlike.frontend import engine_process\nengine_process._SILENCE_S = 3\n"
+    with serve("--torch-profiler-dir", tmp_path, env=patched(tmp_path, impatient)) as server:
         server.json("/start_profile", {})
         server.json("/v1/completions", {"prompt": "a"})
         [trace] = server.json("/stop_profile", {})["traces"]

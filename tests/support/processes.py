@@ -68,6 +68,12 @@ def environment(extra=None):
     return {**os.environ, "PYTHONPATH": path, **(extra or {})}
 
 
+def patched(folder, code):
+    """The environment for a server whose processes all run `code` first."""
+    (folder / "sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": os.pathsep.join([str(ROOT), str(folder)])}
+
+
 def run(*words, env=None, timeout=300):
     """Run a command to its end."""
     return subprocess.run(
