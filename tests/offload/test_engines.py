@@ -105,14 +105,14 @@ def test_every_layout_comes_back(name, tmp_path):
 
 
 @pytest.mark.usefixtures("free_drafts")
-@pytest.mark.parametrize("method", tiered(["mtp", "eagle3", "dspark", "draft"], ["mtp"]))
+@pytest.mark.parametrize("method", tiered(["mtp", "eagle3", "dspark_sglang", "draft"], ["mtp"]))
 def test_a_drafters_blocks_come_back(method, tmp_path):
     model, settings = tiny("llama"), {}
     if method == "mtp":
         model = tiny_mtp("deepseek_v3")
     else:
         settings["draft_model"] = str(tiny("qwen2") if method == "draft" else tiny_drafter(method, model))
-    assert_comes_back(model, tmp_path, method=method, num_speculative_tokens=2, **settings)
+    assert_comes_back(model, tmp_path, method=method.partition("_")[0], num_speculative_tokens=2, **settings)
 
 
 @pytest.mark.exhaustive

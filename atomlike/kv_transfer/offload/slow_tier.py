@@ -183,7 +183,7 @@ class SlowTier:
 
     def _note(self, keys: list[BlockKey], in_tier: list[bool]) -> None:
         """Remember and report which of these the tier has. Those in the backlog can be read too."""
-        present, absent = [], []
+        present, absent = list[BlockKey](), list[BlockKey]()
         for key, is_in_tier in zip(keys, in_tier, strict=True):
             self._known.pop(key, None)
             if is_in_tier and key not in self._forgotten:
