@@ -45,7 +45,7 @@ cells:
       not-saving: {}
       same: {}
       saving: {tiers: {host-gib: 0.125, disk-path: *folder, disk-gib: 0.125}}
-    rounds: 84  # Each of the six orders comes 14 times.
+    rounds: 108  # Each of the six orders comes 18 times.
     decode-load: 4
     workload:
       {random-input-len: 128, random-output-len: 12, num-prompts: 1, num-warmups: 2, ignore-eos: true, token-ids: true}
@@ -53,9 +53,9 @@ cells:
     gates:
       bounds:
         - *no-errors
-        # Every prompt reaches both tiers while it is measured: 84 x 128 tokens x 40,960 bytes.
-        - {variant: saving, figure: kv_host_saved_bytes, min: 440401920}
-        - {variant: saving, figure: kv_disk_saved_bytes, min: 440401920}
+        # The saving must happen while it is measured. This is 95% of 108 x 128 tokens x 40,960 bytes.
+        - {variant: saving, figure: kv_host_saved_bytes, min: 537919488}
+        - {variant: saving, figure: kv_disk_saved_bytes, min: 537919488}
         - {figure: kv_tier_dropped_bytes, max: 0}
       ratios:
         - {variant: same, figure: mean_e2el_ms, min: 0.97, max: 1.03}

@@ -32,6 +32,7 @@ from atomlike.errors import ConfigError
 VERSION = 1
 DEFAULT_VARIANT = "default"
 _MIN_ROUNDS = 8  # With fewer, a confidence interval is itself too uncertain.
+_ROUND_SEED_STEP = 1_000_003  # NumPy would split a seed of over 32 bits, and it could equal a warm-up's.
 _FIGURES = [*summarize(Measurement([], 1), Devices()), *server_figures({}, {})]
 
 # Names become parts of file names.
@@ -124,7 +125,7 @@ class CellSpec(Struct, frozen=True, kw_only=True):
     # Send the workload once without measuring it, and then empty the pools, so that only the tiers have it.
     warm_pass: bool = False
     # With several, the variants are all up at once and take turns, so that drift affects them equally.
-    rounds: Annotated[int, Meta(ge=1, le=10_000)] = 1
+    rounds: Annotated[int, Meta(ge=1, le=1000)] = 1
     gates: Gates = field(default_factory=Gates)
 
 
@@ -148,7 +149,7 @@ class Cell:
             max_concurrency=concurrency,
             num_prompts=stated.num_prompts or usual,
             num_warmups=0 if round_number else stated.num_warmups,
-            seed=stated.seed + concurrency + (round_number << 32),
+            seed=stated.seed + concurrency + round_number * _ROUND_SEED_STEP,
         )
 
 

@@ -13,6 +13,8 @@ from atomlike.bench.gates import judge
 from atomlike.bench.results import CellResult, Run
 from atomlike.bench.tiers import drop_from_page_cache
 from atomlike.bench.variant import RunningVariant
+from atomlike.bench.vocabulary import Vocabulary
+from atomlike.bench.workloads import make_conversations, make_warmups
 from atomlike.deploy.fit import RoleFit
 from atomlike.deploy.recipe import load_recipe
 from atomlike.errors import ConfigError
@@ -50,6 +52,14 @@ def test_rounds_resolve_three_percent_under_drift_and_too_few_do_not_pass():
     assert "not above zero" in paired_gate(-1, 8).detail
 
 
+def test_no_round_repeats_a_prompt_of_another_or_of_the_warm_up():
+    _, saving, _ = load_cells([CELLS])
+    words = Vocabulary(range(1000))
+    drawn = [make_conversations(saving.workload(1, number), words)[0] for number in range(saving.spec.rounds)]
+    drawn += make_warmups(saving.workload(1), words, like=drawn[0].turns[0])
+    assert len({tuple(each.turns[0].passages[0].content[:16]) for each in drawn}) == len(drawn) == 110
+
+
 def test_the_trace_cells_pool_is_a_tenth_of_the_working_set_and_its_tiers_are_bounded(tmp_path):
     *others, trace = load_cells([CELLS], tmp_path / "trace.jsonl")
     assert [cell.spec.workload.dataset_path for cell in others] == [None, None]
@@ -65,7 +75,7 @@ def test_the_trace_cells_pool_is_a_tenth_of_the_working_set_and_its_tiers_are_bo
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("rounds: 84", "rounds: 3", "cells.1.rounds: expected 1, or at least 8"),
+        ("rounds: 108", "rounds: 3", "cells.1.rounds: expected 1, or at least 8"),
         (
             "host: {tiers: {host-gib: 1}}",
             "host: {router: {kind: dynamo}}",
