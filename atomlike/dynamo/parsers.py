@@ -5,7 +5,7 @@ from atomlike.frontend.description import EngineDescription
 # Dynamo has no parser for Granite's calls.
 TOOL_PARSERS = {
     "deepseek_v3": "deepseek_v3_1",
-    "deepseek_v32": "deepseek_v3_2",
+    "deepseek_v32": "deepseek_v4",
     "glm45": "glm47",
     "gpt_oss": "harmony",
     "hermes": "hermes",
@@ -20,6 +20,14 @@ TOOL_PARSERS = {
     "pythonic": "pythonic",
     "qwen3_coder": "qwen3_coder",
 }
+# Some of our parsers read an older or a newer form too. A marker in the chat template tells it apart.
+_VARIANTS = (
+    ("deepseek_v3", "```json", "deepseek_v3"),
+    ("deepseek_v32", "function_calls", "deepseek_v3_2"),
+    # Dynamo would drop the arguments of the first, and the whole call of the second. Plain text is better.
+    ("glm45", "</arg_key>\n", None),
+    ("mistral", "[ARGS]", None),
+)
 REASONING_PARSERS = {
     "gpt_oss": "gpt_oss",
     "granite": "qwen3",  # Dynamo's "granite" is for an older format, which has no tags.
@@ -31,13 +39,11 @@ REASONING_PARSERS = {
 
 
 def tool_parser(engine: EngineDescription) -> str | None:
-    """Where one of our parsers reads two of Dynamo's formats, the chat template tells them apart."""
-    name, template = engine.tool_call_parser, engine.chat_template or ""
-    if name == "deepseek_v3" and "```json" in template:
-        return "deepseek_v3"
-    if name == "deepseek_v32" and "function_calls" not in template:
-        return "deepseek_v4"
-    return TOOL_PARSERS.get(name or "")
+    name, template = engine.tool_call_parser or "", engine.chat_template or ""
+    for ours, marker, theirs in _VARIANTS:
+        if ours == name and marker in template:
+            return theirs
+    return TOOL_PARSERS.get(name)
 
 
 def reasoning_parser(engine: EngineDescription) -> str | None:

@@ -16,6 +16,7 @@ from atomlike.frontend.description import EngineDescription
 
 logger = logging.getLogger(__name__)
 
+_MAX_STATUS_PORT = 2**15 - 1
 _ANSWERS = ModelType.Chat | ModelType.Completions
 # By kv_role: the worker's type, what it offers, and the peers that it needs. Any one list of peers will do.
 # A decode worker can compute prompts itself, so it goes on serving when no prefill worker is left.
@@ -28,7 +29,11 @@ _ROLES = {
 
 def connect_runtime() -> DistributedRuntime:
     """The runtime reads most DYN_* variables itself, but leaves these to its caller."""
+    if (port := envs.foreign("DYN_SYSTEM_PORT") or "").isdecimal() and int(port) > _MAX_STATUS_PORT:
+        raise ConfigError(f"Dynamo needs a --port or DYN_SYSTEM_PORT up to {_MAX_STATUS_PORT}, not {port}")
     backend = envs.foreign("DYN_DISCOVERY_BACKEND") or "etcd"
+    if backend == "etcd":  # The runtime waits two minutes for it.
+        logger.info("connecting to etcd; on one host, DYN_DISCOVERY_BACKEND=file needs no server")
     try:
         return DistributedRuntime(
             asyncio.get_running_loop(),
@@ -38,9 +43,7 @@ def connect_runtime() -> DistributedRuntime:
             response_plane=envs.foreign("DYN_RESPONSE_PLANE"),
         )
     except Exception as error:  # The runtime raises no narrower type.
-        raise ConfigError(
-            f"Dynamo's runtime cannot start with DYN_DISCOVERY_BACKEND={backend}: {error}"
-        ) from None
+        raise ConfigError(f"Dynamo's runtime cannot start with these DYN_* variables: {error}") from None
 
 
 def endpoint_path(config: EngineConfig) -> str:

@@ -88,7 +88,8 @@ class DynamoRequest(Struct):
 
 def read_request(body: Mapping[str, Any]) -> DynamoRequest:
     for path in _UNSUPPORTED:
-        if lookup(body, path) not in (None, "", {}) and lookup(body, path) is not False:
+        value = lookup(body, path)
+        if value or type(value) is int:  # A thinking budget of 0 is a budget too.
             raise RequestError(path.rpartition(".")[2], "is not supported by this worker")
     try:
         return msgspec.convert(body, DynamoRequest)

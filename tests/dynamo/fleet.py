@@ -85,6 +85,11 @@ class Frontend(_DynamoService):
             stderr=self._log,
         )
 
+    @property
+    def worker_ids(self):
+        instances = self.json("/health")["instances"]
+        return {each["instance_id"] for each in instances if each["endpoint"] == "generate"}
+
     def wait_for(self, worker):
         body = {"prompt": [5], "max_tokens": 1} | worker.pinned()
         wait_until(lambda: self.request(COMPLETIONS, body)[0] == 200, f"the frontend to find {worker.name}")

@@ -1,4 +1,4 @@
-"""Dynamo's real frontend drives real workers. One frontend serves them all, in a namespace with only loopback."""
+"""One real Dynamo frontend drives real workers, in a network namespace that has only loopback."""
 
 import contextlib
 import itertools
@@ -26,7 +26,7 @@ from tests.support.checkpoints import EOS, tiny
 from tests.support.mooncake import need_mooncake
 from tests.support.network import only_loopback
 from tests.support.pd import CHAT, ids, wait_for_idle
-from tests.support.processes import gone, wait_until
+from tests.support.processes import free_port, gone, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -96,8 +96,7 @@ def pair_so_far():
 def pair(fleet, pair_so_far):
     """Two workers of one model. One that an earlier test has ended is replaced."""
     pair_so_far[:] = [worker for worker in pair_so_far if worker.process.poll() is None]
-    env = {"DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS": "0"}
-    pair_so_far += [fleet.start("pair", "--drain-timeout", 600, env=env) for _ in range(2 - len(pair_so_far))]
+    pair_so_far += [fleet.start("pair", "--drain-timeout", 600) for _ in range(2 - len(pair_so_far))]
     return [fleet.ready(worker) for worker in pair_so_far]
 
 
@@ -321,19 +320,24 @@ def halfway(frontend, workers, body):
     raise AssertionError("no stream could be stopped halfway")
 
 
-LONG = SAMPLED | {"max_tokens": 2000, "min_tokens": 2000}
+LONG = SAMPLED | {"max_tokens": 1200, "min_tokens": 1200}
 
 
-@pytest.mark.parametrize("victim", ["worker", "engine"])
-def test_a_stream_finishes_elsewhere_when_its_worker_dies(frontend, pair, llm, victim):
+@pytest.mark.parametrize("victim", ["worker", "engine", "interrupted"])
+def test_a_stream_finishes_elsewhere_when_its_worker_ends(frontend, pair, llm, victim):
     with halfway(frontend, pair, chat("pair", **LONG)) as (first, stream, worker, other):
-        family, before = worker.family(), other.metric("generation_tokens_total")
-        (worker if victim == "worker" else worker.engine).kill()
+        family, engine, before = worker.family(), worker.engine, other.metric("generation_tokens_total")
+        if victim == "interrupted":
+            worker.process.send_signal(signal.SIGINT)
+            wait_until(lambda: other.metric("generation_tokens_total") > before, "the stream to move")
+            engine.resume()
+        else:
+            (worker if victim == "worker" else engine).kill()
         assert tokens_of([*first, *stream]) == expected(llm, **LONG)
     assert 0 < other.metric("generation_tokens_total") - before < LONG["max_tokens"]
     gone(family)
-    if victim == "engine":
-        assert worker.process.wait() == 1 and "the engine has stopped" in worker.log
+    assert worker.process.wait() == {"worker": -signal.SIGKILL, "engine": 1, "interrupted": 0}[victim]
+    assert ("the engine has stopped" in worker.log) == (victim == "engine")
 
 
 def test_a_drain_finishes_open_streams_and_takes_no_more(frontend, pair, llm):
@@ -341,6 +345,7 @@ def test_a_drain_finishes_open_streams_and_takes_no_more(frontend, pair, llm):
         family, before = worker.family(), other.metric("generation_tokens_total")
         worker.process.terminate()
         wait_until(lambda: "shutting down" in worker.log, "the drain")
+        wait_until(lambda: worker.id not in frontend.worker_ids, "the worker to leave")
         for seed in range(4):
             assert route(frontend, "pair", ids(40, seed))[0] == other.id
         worker.engine.resume()
@@ -348,6 +353,23 @@ def test_a_drain_finishes_open_streams_and_takes_no_more(frontend, pair, llm):
     assert other.metric("generation_tokens_total") - before == 4
     assert worker.process.wait(60) == 0, worker.log
     gone(family)
+
+
+@pytest.mark.exhaustive
+def test_a_follower_runs_a_rank_and_only_the_leader_registers(fleet, frontend, llm):
+    common = {
+        "WORLD_SIZE": "2",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+    }
+    before = frontend.worker_ids
+    leader, follower = (fleet.start("wide", "-tp", 2, env=common | {"RANK": rank}) for rank in "01")
+    fleet.ready(leader)
+    fields = {"temperature": 0, "max_tokens": 4}
+    assert tokens_of([frontend.json(CHATS, chat("wide", **fields))]) == expected(llm, **fields)
+    assert frontend.worker_ids - before == {leader.id}
+    leader.process.terminate()
+    assert (leader.process.wait(60), follower.process.wait(60)) == (0, 0)
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,138 @@
+"""Requests, chunks and parser names. None of this needs Dynamo."""
+
+from array import array
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from atomlike import Logprobs, Output, RequestError, SamplingParams
+from atomlike.dynamo import parsers
+from atomlike.dynamo.chunks import ChunkWriter
+from atomlike.dynamo.requests import generate_options, read_request, sampling_params
+from atomlike.text.formats import REASONING_SIGNATURES, TOOL_FORMATS
+from tests.dynamo.fleet import need_dynamo
+
+
+def params_of(body, defaults=None, has_tokenizer=True, is_prefill=False):
+    request = read_request({"token_ids": [1, 2], **body})
+    return sampling_params(request, defaults or {}, has_tokenizer=has_tokenizer, is_prefill=is_prefill)
+
+
+def test_unset_values_take_the_engines_defaults():
+    body = {
+        "sampling_options": {"n": None, "temperature": None, "top_k": 5, "use_beam_search": False},
+        "stop_conditions": {"max_tokens": None, "min_tokens": None, "stop": None},
+        "output_options": {"logprobs": None},
+        "routing": None,
+        "multi_modal_data": None,
+        "a_later_field": 1,
+    }
+    defaults = {"temperature": 0.6, "top_k": 20}
+    assert params_of(body, defaults) == SamplingParams(temperature=0.6, top_k=5, detokenize=False)
+
+
+def test_every_setting_arrives_as_the_client_wrote_it():
+    sampling = {"temperature": 0.9, "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.1}
+    sampling |= {"presence_penalty": -0.3, "frequency_penalty": 0.7}
+    exact = {"n": 3, "top_k": -1, "seed": -(2**63)}
+    limits = {"max_tokens": 9, "min_tokens": 4, "ignore_eos": True}
+    output = {"logprobs": 0, "prompt_logprobs": 2, "skip_special_tokens": False}
+    body = {
+        "sampling_options": {name: float(np.float32(value)) for name, value in sampling.items()} | exact,
+        "stop_conditions": limits | {"stop": ["\n"], "stop_token_ids": [7], "stop_token_ids_hidden": [2, 7]},
+        "output_options": output,
+        "routing": {"priority": 3},
+        "extra_args": {"sampling_options": {"allowed_token_ids": [4, 5]}},
+    }
+    others = {"stop": ["\n"], "stop_token_ids": [2, 7], "priority": -3, "allowed_token_ids": [4, 5]}
+    assert params_of(body) == SamplingParams(**sampling, **exact, **limits, **output, **others)
+    assert params_of(body, has_tokenizer=False).stop == ()
+
+
+def test_prefill_takes_a_min_tokens_above_its_one_token():
+    body = {"stop_conditions": {"max_tokens": 1, "min_tokens": 8}}
+    assert params_of(body, is_prefill=True).min_tokens == 1
+    with pytest.raises(RequestError, match="min_tokens"):
+        params_of(body)
+
+
+def test_packed_ids_routing_and_guided_decoding():
+    request = read_request(
+        {
+            "token_ids": array("i", [5, 70000]).tobytes(),
+            "routing": {"dp_rank": 0, "cache_salt": "tenant"},
+            "sampling_options": {"guided_decoding": {"json": {}, "regex": None, "backend": "any"}},
+            "require_reasoning": True,
+        }
+    )
+    assert request.prompt == [5, 70000]
+    assert generate_options(request) == {
+        "cache_salt": "tenant",
+        "data_parallel_rank": 0,
+        "json_schema": {},
+        "allow_reasoning": True,
+    }
+
+
+@pytest.mark.parametrize(
+    ("body", "field"),
+    [
+        ({"multi_modal_data": {"image_url": [{"Url": "data:,"}]}}, "multi_modal_data"),
+        ({"stop_conditions": {"max_thinking_tokens": 0}}, "max_thinking_tokens"),
+        ({"sampling_options": {"guided_decoding": {"structural_tag": {"type": "x"}}}}, "structural_tag"),
+        ({"sampling_options": {"n": "3"}}, "sampling_options.n"),
+        ({"output_options": {"logprobs": 2**32 - 1}}, "logprobs"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(body, field):
+    with pytest.raises(RequestError) as refusal:
+        params_of(body)
+    assert refusal.value.field == field
+
+
+@pytest.mark.parametrize("token_by_token", [False, True])
+def test_chunks_keep_ids_with_their_logprobs_and_end_once(token_by_token):
+    scores = [Logprobs(-float(token), [9], [-0.5]) for token in (3, 4, 5)]
+    output = Output(index=1, text="", token_ids=[3, 4, 5], finish_reason="stop", logprobs=scores)
+    chunks = list(ChunkWriter([1, 2], token_by_token=token_by_token).chunks(output))
+    assert [chunk["token_ids"] for chunk in chunks] == ([[3], [4], [5]] if token_by_token else [[3, 4, 5]])
+    for chunk in chunks:
+        assert chunk["log_probs"] == [-token for token in chunk["token_ids"]] and chunk["index"] == 1
+        assert len(chunk["top_logprobs"]) == len(chunk["token_ids"])
+        assert chunk.get("finish_reason") == ("stop" if chunk is chunks[-1] else None)
+    assert chunks[-1]["completion_usage"]["total_tokens"] == 5
+
+
+def test_an_aborted_choice_ends_with_an_empty_chunk():
+    output = Output(index=2, text="", token_ids=[], finish_reason="abort")
+    [chunk] = ChunkWriter([1], token_by_token=True).chunks(output)
+    assert (chunk["index"], chunk["token_ids"], chunk["finish_reason"]) == (2, [], "cancelled")
+
+
+@pytest.mark.parametrize(
+    ("ours", "template", "theirs"),
+    [
+        ("deepseek_v3", "<｜tool▁sep｜>{{ name }}\n```json", "deepseek_v3"),
+        ("deepseek_v3", "{{ name }}<｜tool▁sep｜>", "deepseek_v3_1"),
+        ("deepseek_v32", "<｜DSML｜function_calls>", "deepseek_v3_2"),
+        ("deepseek_v32", "<｜DSML｜tool_calls>", "deepseek_v4"),
+        ("glm45", "</arg_key><arg_value>", "glm47"),
+        ("glm45", "</arg_key>\n<arg_value>", None),
+        ("mistral", "[TOOL_CALLS]{{ name }}[ARGS]", None),
+        ("hermes", "```json [ARGS]", "hermes"),
+        (None, None, None),
+    ],
+)
+def test_the_template_picks_among_dynamos_tool_parsers(ours, template, theirs):
+    assert parsers.tool_parser(SimpleNamespace(tool_call_parser=ours, chat_template=template)) == theirs
+
+
+def test_each_format_has_a_parser_that_dynamo_knows():
+    assert TOOL_FORMATS.keys() - parsers.TOOL_PARSERS.keys() == {"granite"}
+    assert REASONING_SIGNATURES.keys() == parsers.REASONING_PARSERS.keys()
+    need_dynamo()
+    from dynamo._core import get_reasoning_parser_names, get_tool_parser_names
+
+    assert {*parsers.TOOL_PARSERS.values()} <= {*get_tool_parser_names()}
+    assert {*parsers.REASONING_PARSERS.values()} <= {*get_reasoning_parser_names()}
