@@ -14,7 +14,7 @@ from atomlike.errors import ConfigError
 from atomlike.kv_transfer.offload.tiers import TierError, mooncake_store
 from atomlike.kv_transfer.offload.tiers.mooncake_store import MooncakeStoreTier
 from tests.offload.samples import read_back, samples
-from tests.support.mooncake import Master
+from tests.support.mooncake import Master, need_no_nic
 from tests.support.network import only_loopback
 from tests.support.processes import gone, wait_until
 
@@ -86,7 +86,7 @@ def test_a_rank_reads_what_another_has_put_and_replaces_what_is_damaged(master, 
     with master:
         lender, other = connected(join(64), join())
         # Sent at once, the small blocks would overflow a peer's queue. The large one outgrows the buffer.
-        for count, nbytes in (1500, 1001), (1, 20 * MIB):
+        for count, nbytes in (4000, 1001), (1, 20 * MIB):
             keys, blocks = samples(count, nbytes)
             assert not any(lender.contains(keys)) and not any(read_back(lender, keys, blocks))
             assert other.put(keys, blocks) == ([True] * count, [])
@@ -111,6 +111,16 @@ def test_a_rank_reads_what_another_has_put_and_replaces_what_is_damaged(master, 
         gone([process])
         wait_until(lambda: not any(other.contains(keys)), "the lender's blocks to go")
         assert other.put(keys, blocks)[0] == [False] * 4  # Nobody lends any memory now.
+
+
+@pytest.mark.slow
+def test_it_takes_the_nics_that_p_d_would_and_does_not_fall_back_to_tcp(master, join, monkeypatch):
+    need_no_nic()
+    monkeypatch.delenv("MC_FORCE_TCP", raising=False)
+    monkeypatch.setattr(mooncake_store, "select_nics", lambda *_: ["mlx5_0"])
+    monkeypatch.setattr(mooncake_store, "_FIRST_ATTEMPT_S", 60)
+    with master, pytest.raises(TierError, match="could not join it over rdma"):
+        join().contains(samples(1, 1)[0])
 
 
 @pytest.mark.slow
