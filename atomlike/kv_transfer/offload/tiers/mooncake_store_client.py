@@ -49,7 +49,7 @@ def _bracketed(host: str) -> str:
     return f"[{host}]" if ":" in host else host
 
 
-class _Client:
+class _StoreClient:
     def __init__(self, args: ClientArgs) -> None:
         """Raises OSError if the master cannot be reached."""
         # Mooncake would take seconds to report a closed port. This also finds the address to give peers.
@@ -118,7 +118,7 @@ def _main() -> None:
     client = None
     while client is None:  # Once it has connected, Mooncake itself finds a master that has restarted.
         try:
-            client = _Client(args)
+            client = _StoreClient(args)
         except (OSError, ImportError, ConfigError) as error:
             parent.send(Reply(error=str(error)))
             time.sleep(_RETRY_S)
