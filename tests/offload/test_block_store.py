@@ -10,7 +10,7 @@ from atomlike import machine
 from atomlike.config import make_config
 from atomlike.errors import ConfigError, EngineError
 from atomlike.kv_transfer import channel
-from atomlike.kv_transfer.offload import connector, copier, messages
+from atomlike.kv_transfer.offload import connector, copier, messages, rank_store
 from atomlike.kv_transfer.offload.endpoint import OffloadEndpoint
 from atomlike.kv_transfer.offload.tiers.host import HostTier
 from atomlike.kv_transfer.offload.tiers.registry import OpenTier
@@ -112,6 +112,29 @@ def test_a_block_is_held_only_while_every_rank_has_its_part():
         assert replica.held("host") == [1, 5]
 
 
+def test_a_part_that_a_rank_has_lost_meanwhile_does_not_complete_a_block():
+    first, second = HostTier(DENSE_BYTES // 2), HostTier(GIB)
+    with Replica(shape=Shape(tp=2), tiers=[[OpenTier("host", each)] for each in (first, second)]) as replica:
+        second.limit_bytes = 0
+        replica.save([1])
+        replica.save([2])  # The first rank loses block 1.
+        first.limit_bytes, second.limit_bytes = 0, GIB
+        replica.save([1])
+        assert replica.held("host") == []
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+def test_a_save_of_several_batches_is_evicted_from_its_end(tier, tmp_path, monkeypatch):
+    monkeypatch.setattr(rank_store, "BATCH_BYTES", DENSE_BYTES)
+    size = 4.9 * DENSE_BYTES / GIB
+    settings = {"host_gib": size} if tier == "host" else {"disk_path": str(tmp_path), "disk_gib": size}
+    with Replica(**settings) as replica:
+        replica.save(range(4))
+        replica.save([8, 9])
+        wait_until(lambda: 9 in replica.held(tier), "the writes")
+        assert replica.held(tier) == [0, 1, 8, 9]
+
+
 def test_nothing_is_copied_if_every_tier_has_the_block(tmp_path, monkeypatch):
     with Replica(host_gib=1, disk_path=str(tmp_path)) as replica:
         replica.save([1, 2])
@@ -140,6 +163,15 @@ def test_other_weights_see_none_of_the_blocks_until_the_first_are_back():
         replica.store.set_weights("f", "w")
         replica.match([1, 2, 3])
         assert replica.held("host") == [1]
+
+
+def test_new_weights_drop_the_events_that_have_not_been_polled():
+    with Replica(host_gib=1) as replica:
+        replica.save([1])
+        replica.store.forget([[hash_of(1)]])
+        assert select.select([replica.store], [], [], 60)[0]
+        replica.store.set_weights("other", "w")
+        assert replica.store.poll() == []
 
 
 def test_a_job_that_is_too_long_for_one_message_is_split(monkeypatch):
