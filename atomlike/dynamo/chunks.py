@@ -1,6 +1,5 @@
 """Turns the engine's outputs into the chunks that Dynamo's frontend reads."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from atomlike.frontend.completion_output import ranked
@@ -13,26 +12,22 @@ Chunk = dict[str, Any]
 class ChunkWriter:
     """Writes the chunks of one request."""
 
-    def __init__(self, prompt: list[int], *, token_by_token: bool) -> None:
-        """With `token_by_token`, no chunk has more than one token, however far behind the reader is."""
+    def __init__(self, prompt: list[int]) -> None:
         self._prompt = prompt
-        self._token_by_token = token_by_token
         self._completion_tokens = 0
         self._prompt_logprobs: list[Logprobs] | None = None
 
-    def chunks(self, output: Output) -> Iterator[Chunk]:
-        self._prompt_logprobs = self._prompt_logprobs or output.prompt_logprobs
-        count = len(output.token_ids)
-        self._completion_tokens += count
-        size = 1 if self._token_by_token else max(count, 1)
-        for start in range(0, max(count, 1), size):
-            token_ids = output.token_ids[start : start + size]
-            chunk: Chunk = {"index": output.index, "token_ids": token_ids}
-            if output.logprobs:
-                chunk |= _logprob_fields(token_ids, output.logprobs[start : start + size])
-            if output.finish_reason and start + size >= count:
-                chunk |= self._ending(output)
-            yield chunk
+    def chunk(self, output: Output) -> Chunk:
+        """If the frontend finds a stop string inside a chunk, it cuts the ids and the logprobs there."""
+        if output.prompt_logprobs is not None:
+            self._prompt_logprobs = output.prompt_logprobs
+        self._completion_tokens += len(output.token_ids)
+        chunk: Chunk = {"index": output.index, "token_ids": output.token_ids}
+        if output.logprobs:
+            chunk |= _logprob_fields(output.logprobs)
+        if output.finish_reason:
+            chunk |= self._ending(output)
+        return chunk
 
     def handoff(self, output: Output) -> Chunk:
         """Return prefill's only chunk. The frontend calls decode only after the finish reason "length"."""
@@ -63,7 +58,7 @@ class ChunkWriter:
         }
 
 
-def _logprob_fields(token_ids: list[int], scores: list[Logprobs]) -> Chunk:
+def _logprob_fields(scores: list[Logprobs]) -> Chunk:
     """The frontend fills in the text of each alternative whose `token` is None."""
     alternatives = [
         [

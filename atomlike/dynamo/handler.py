@@ -59,8 +59,7 @@ class DynamoHandler:
         prompt, options = request.prompt, generate_options(request)
         if salt := options.get("cache_salt"):
             self._salts.add(salt)
-        # At a stop string in the middle of a chunk, the frontend cuts the text but not the logprobs.
-        writer = ChunkWriter(prompt, token_by_token=bool(request.stop_conditions.stop and not params.stop))
+        writer = ChunkWriter(prompt)
         outputs = self._llm.generate(
             prompt,
             params,
@@ -71,8 +70,7 @@ class DynamoHandler:
         async with contextlib.aclosing(outputs):
             async for output in outputs:
                 if not is_prefill:
-                    for chunk in writer.chunks(output):
-                        yield chunk
+                    yield writer.chunk(output)
                 elif output.kv_transfer_params and context.is_stopped():
                     await self._release(output.kv_transfer_params)
                 elif output.kv_transfer_params:

@@ -91,22 +91,21 @@ def test_what_cannot_be_honoured_is_refused_by_name(body, field):
     assert refusal.value.field == field
 
 
-@pytest.mark.parametrize("token_by_token", [False, True])
-def test_chunks_keep_ids_with_their_logprobs_and_end_once(token_by_token):
-    scores = [Logprobs(-float(token), [9], [-0.5]) for token in (3, 4, 5)]
-    output = Output(index=1, text="", token_ids=[3, 4, 5], finish_reason="stop", logprobs=scores)
-    chunks = list(ChunkWriter([1, 2], token_by_token=token_by_token).chunks(output))
-    assert [chunk["token_ids"] for chunk in chunks] == ([[3], [4], [5]] if token_by_token else [[3, 4, 5]])
-    for chunk in chunks:
-        assert chunk["log_probs"] == [-token for token in chunk["token_ids"]] and chunk["index"] == 1
-        assert len(chunk["top_logprobs"]) == len(chunk["token_ids"])
-        assert chunk.get("finish_reason") == ("stop" if chunk is chunks[-1] else None)
-    assert chunks[-1]["completion_usage"]["total_tokens"] == 5
+def test_a_chunk_keeps_ids_with_their_logprobs_and_only_the_last_has_the_usage():
+    def output(token_ids, finish_reason):
+        scores = [Logprobs(-float(token), [9], [-0.5]) for token in token_ids]
+        return Output(index=1, text="", token_ids=token_ids, finish_reason=finish_reason, logprobs=scores)
+
+    writer, top = ChunkWriter([1, 2]), [{"rank": 1, "token_id": 9, "token": None, "logprob": -0.5}]
+    first, last = writer.chunk(output([3, 4], None)), writer.chunk(output([5], "stop"))
+    assert first == {"index": 1, "token_ids": [3, 4], "log_probs": [-3, -4], "top_logprobs": [top, top]}
+    assert (last["log_probs"], last["finish_reason"]) == ([-5], "stop")
+    assert last["completion_usage"]["total_tokens"] == 5
 
 
 def test_an_aborted_choice_ends_with_an_empty_chunk():
     output = Output(index=2, text="", token_ids=[], finish_reason="abort")
-    [chunk] = ChunkWriter([1], token_by_token=True).chunks(output)
+    chunk = ChunkWriter([1]).chunk(output)
     assert (chunk["index"], chunk["token_ids"], chunk["finish_reason"]) == (2, [], "cancelled")
 
 
