@@ -34,6 +34,8 @@ def run(args: argparse.Namespace) -> int:
     if "port" in args:
         envs.offer("DYN_SYSTEM_PORT", str(settings.port))
         envs.offer("DYN_SYSTEM_HOST", config.host)
+        # Otherwise each probe of /health logs an error while the model loads.
+        envs.offer("DYN_LOG", "info,tower_http::trace::on_failure=off")
     try:
         from atomlike.dynamo.worker import run_worker
     except ImportError as error:
