@@ -17,6 +17,7 @@ DISTRIBUTIONS = {
     "yaml": "pyyaml",
     "zmq": "pyzmq",
     "mori": "amd-mori",
+    "dynamo": "ai-dynamo-runtime",
     "mooncake": "mooncake-transfer-engine-non-cuda",
     # uvicorn does not require the HTTP parser that this module of its own imports.
     "uvicorn.protocols.http.httptools_impl": "httptools",
@@ -28,6 +29,7 @@ OPTIONAL = {
     "lmcache": "lmcache",
     "transformers": "remote-code",
     "amd-mori": "mori",
+    "ai-dynamo-runtime": "dynamo",
 }
 
 
