@@ -92,7 +92,7 @@ class KVSubscriber:
         if replay is not None:
             await replay.send_multipart([b"", self._next.to_bytes(SEQUENCE_BYTES)])
             while True:
-                _, number, payload = await _receive(replay)
+                _, _, number, payload = await _receive(replay)
                 if number == END_OF_REPLAY:
                     return
                 await self._take(number, payload)

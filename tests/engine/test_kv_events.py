@@ -100,9 +100,11 @@ class Published:
 
     def replay(self, start):
         self.replayer.send_multipart([b"", start.to_bytes(8, "big")])
-        batches = []
-        while (frames := self.replayer.recv_multipart()) != [b"", (-1).to_bytes(8, "big", signed=True), b""]:
-            batches.append((int.from_bytes(frames[1], "big"), frames[2]))
+        batches, end = [], [b"", b"", (-1).to_bytes(8, "big", signed=True), b""]
+        while (frames := self.replayer.recv_multipart()) != end:
+            delimiter, topic, number, payload = frames  # llm-d reads the last three as a live message.
+            assert (delimiter, topic) == (b"", self.source.topic.encode())
+            batches.append((int.from_bytes(number, "big"), payload))
         return batches
 
 
@@ -290,7 +292,7 @@ def test_changes_wait_on_the_step_loop_while_the_queue_is_full():
 
 
 def test_replay_repeats_the_kept_batches_after_a_summary_of_the_others(publish):
-    published = publish(groups("p"), buffer_steps=3)
+    published = publish(groups("p"), buffer_steps=3, topic="kv@10.0.0.1:8000@toy")
     hashes = [bytes([i]) * 32 for i in range(1, 5)]
     for stored, removed in [(hashes[:2], []), ([], hashes[:1]), (hashes[2:3], []), (hashes[3:], [])]:
         published.recorder.on_tier_changed("host", 0, stored, removed)

@@ -48,6 +48,7 @@ class EventPublisher:
     def __init__(self, config: KVEventsConfig, replica: int) -> None:
         """Opens the sockets, or raises ConfigError. Nothing is sent before `start`."""
         self._config, self._replica = config, replica
+        self._topic = config.topic.encode()
         self._groups: Sequence[CacheGroup] = ()
         self._queue: queue.SimpleQueue[list[Change] | None] = queue.SimpleQueue()
         self._sender: threading.Thread | None = None
@@ -85,7 +86,7 @@ class EventPublisher:
         if self._replay_socket is not None:
             buffer = ReplayBuffer(self._config.buffer_steps, self._replica, self._without_tokens)
             threading.Thread(
-                target=buffer.serve, args=(self._replay_socket,), name="kv-replay", daemon=True
+                target=buffer.serve, args=(self._replay_socket, self._topic), name="kv-replay", daemon=True
             ).start()
         self._sender = threading.Thread(target=self._send_all, args=(buffer,), name="kv-events", daemon=True)
         self._sender.start()
@@ -117,7 +118,6 @@ class EventPublisher:
         return has_room
 
     def _send_all(self, buffer: ReplayBuffer | None) -> None:
-        topic = self._config.topic.encode()
         events: list[KVEvent] = [AllBlocksCleared()]
         with self._socket:
             for number in itertools.count():
@@ -125,7 +125,7 @@ class EventPublisher:
                 if buffer:  # first, so that a batch which a subscriber has seen can always be replayed
                     buffer.append(payload)
                 # A PUB socket never waits. It drops the batches of a subscriber that is `hwm` behind.
-                self._socket.send_multipart([topic, number.to_bytes(SEQUENCE_BYTES), payload])
+                self._socket.send_multipart([self._topic, number.to_bytes(SEQUENCE_BYTES), payload])
                 if (changes := self._queue.get()) is None:
                     return
                 events = [event for change in changes for event in self._events(change)]

@@ -62,16 +62,20 @@ class ReplayBuffer:
         summary = msgpack.encode(KVEventBatch(time.time(), events, self._replica))
         return list(enumerate([summary, *latest], first - 1))
 
-    def serve(self, sock: zmq.Socket) -> None:
-        """Answer the requests that come to a ROUTER socket, until its context is ended."""
+    def serve(self, sock: zmq.Socket, topic: bytes) -> None:
+        """Answer the requests that come to a ROUTER socket, until its context is ended.
+
+        After the empty frame, a batch has the frames of a live one, as it has had since vLLM 0.26.
+        """
         with sock, contextlib.suppress(zmq.ContextTerminated):
             while True:
                 client, *request = sock.recv_multipart()
                 if len(request) != 2 or len(request[1]) != SEQUENCE_BYTES:
                     continue
                 for number, payload in self.since(int.from_bytes(request[1])):
-                    sock.send_multipart([client, b"", number.to_bytes(SEQUENCE_BYTES), payload], copy=False)
-                sock.send_multipart([client, b"", END_OF_REPLAY, b""])
+                    frames = [client, b"", topic, number.to_bytes(SEQUENCE_BYTES), payload]
+                    sock.send_multipart(frames, copy=False)
+                sock.send_multipart([client, b"", b"", END_OF_REPLAY, b""])
 
     def _summarize(self, event: KVEvent) -> None:
         if isinstance(event, BlockStored):
