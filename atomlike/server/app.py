@@ -43,7 +43,12 @@ from atomlike.server.routes.info import (
     StopProfileResponse,
 )
 from atomlike.server.settings import ServerConfig
-from atomlike.server.stored_responses import RESPONSES_PATH, ROUTER_STORES_HEADER, StoredResponses
+from atomlike.server.stored_responses import (
+    RESPONSES_PATH,
+    ROUTER_STORES_HEADER,
+    ResponseTurn,
+    StoredResponses,
+)
 
 
 class ServerApp(HttpApp):
@@ -120,9 +125,7 @@ class ServerApp(HttpApp):
         self._pool.close()
 
     async def _answer(self, request: RawRequest) -> Response | None:
-        turn = None
-        if request.path == RESPONSES_PATH and ROUTER_STORES_HEADER not in request.headers:
-            turn = await self._responses.begin(request, await self._pool.split(request.chunks))
+        turn = await self._begin_turn(request, request.path)
         prepared = await self._prepare(request)
         if turn is None:  # A turn keeps the body's items until it is stored, so they still count.
             request.release_body()
@@ -147,6 +150,12 @@ class ServerApp(HttpApp):
             self._holds.add(request.caller + clean_id(name), free)
         return response
 
+    async def _begin_turn(self, request: RawRequest, path: str) -> ResponseTurn | None:
+        """Put what a body of /v1/responses refers to into the body, unless a router has done that."""
+        if path != RESPONSES_PATH or ROUTER_STORES_HEADER in request.headers:
+            return None
+        return await self._responses.begin(request, await self._pool.split(request.chunks))
+
     async def _prepare(self, request: RawRequest) -> PreparedRequest[Any] | bytes:
         try:
             return await self._pool.prepare(request.path, request.chunks, request.caller)
@@ -161,7 +170,8 @@ class ServerApp(HttpApp):
 
     async def _block_hashes(self, request: RawRequest) -> Response:
         """Of several prompts, the first is hashed."""
-        prepared = await self._pool.prepare(named_route(request), request.chunks, request.caller)
+        await self._begin_turn(request, path := named_route(request))
+        prepared = await self._pool.prepare(path, request.chunks, request.caller)
         assert not isinstance(prepared, bytes)
         hashes = await hash_prompt(prepared.batch[0].request, self._llm.kv_event_sources[0].hashing)
         return Response(hashes, media_type=BLOCK_HASHES.media_type)

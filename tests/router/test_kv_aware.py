@@ -149,6 +149,15 @@ def test_block_hashes_are_the_same_for_every_form_of_a_prompt(fleet):
     assert status == 400 and b"token ids must be" in reply
 
 
+def test_block_hashes_cover_the_earlier_turns_of_a_response(fleet):
+    first = json.loads(post(fleet.plain, "/v1/responses", {"input": TEXT, "max_output_tokens": 1}))
+    body = {"input": "hi", "previous_response_id": first["id"], "max_output_tokens": 1}
+    hashes = post(fleet.plain, "/block_hashes?route=/v1/responses", body)
+    usage = json.loads(post(fleet.plain, "/v1/responses", body))["usage"]
+    assert len(hashes) == (usage["input_tokens"] - 1) // 16 * 8
+    assert fleet.plain.request("/block_hashes?route=/v1/responses", body, {"x-api-key": "second"})[0] == 404
+
+
 def test_server_info_shows_the_tiers_and_the_real_endpoints(fleet):
     info = json.loads(post(fleet.tiered, "/server_info", None))
     [source] = info["kv_events"]

@@ -210,12 +210,16 @@ class PublishingWorker(FakeWorker):
     def __init__(self, *replicas):
         super().__init__()
         self.replicas, self.info_status, self.hashes_status = replicas, 200, 200
+        self.num_hash_calls, self.thaw = 0, None
 
     async def handle(self, request):
         if request.path == "/server_info":
             sources = [to_builtins(replica.source) for replica in self.replicas]
             return web.json_response({"kv_events": sources}, status=self.info_status)
         if request.path == "/block_hashes":
+            self.num_hash_calls += 1
+            if self.thaw:
+                await self.thaw.wait()
             hashes = await hashes_of(json.loads(await request.read())["prompt"], BlockHashing(4, 0))
             return web.Response(body=hashes.tobytes(), status=self.hashes_status)
         return await super().handle(request)
@@ -255,6 +259,41 @@ async def test_prefills_are_chosen_by_their_best_replica_and_a_restart_is_forgot
             assert sum(await counts_after_four_requests(client, prefills)) == 4
             assert await metric(client, "router_kv_lookups_total", result="failed") == 4
             assert await metric(client, "router_failovers_total") == 0
+
+
+@contextlib.asynccontextmanager
+async def cold_and_warm(monkeypatch):
+    """Of two workers that are alike, the router asks the cold one first for a prompt's hashes."""
+    monkeypatch.setattr(kv_index.random, "sample", lambda workers, _: list(workers))
+    monkeypatch.setattr(kv_index, "_HASH_TIMEOUT_S", 600)
+    with Replica() as empty, Replica() as full:
+        workers = [PublishingWorker(empty), PublishingWorker(full)]
+        full.store(PROMPT)
+        async with routed(*workers, policy="kv_aware") as client:
+            await until_metric(client, 2, "router_kv_followed")
+            await until_metric(client, 10, "router_kv_blocks")
+            yield client, workers
+
+
+@pytest.mark.parametrize(("status", "num_hits"), [(429, 4), (503, 4), (400, 0)])
+@in_a_loop
+async def test_a_second_worker_hashes_a_prompt_unless_the_request_is_at_fault(status, num_hits, monkeypatch):
+    async with cold_and_warm(monkeypatch) as (client, workers):
+        workers[0].hashes_status = status
+        await counts_after_four_requests(client, workers)
+        assert [worker.num_hash_calls for worker in workers] == [4, num_hits]
+        assert await metric(client, "router_kv_lookups_total", result="hit") == num_hits
+
+
+@in_a_loop
+async def test_a_frozen_worker_holds_up_one_lookup_and_not_the_next_ones(monkeypatch):
+    async with cold_and_warm(monkeypatch) as (client, workers):
+        thaw = workers[0].thaw = asyncio.Event()
+        held_up = asyncio.ensure_future(client.post(PATH, json={"prompt": PROMPT}))
+        await until(lambda: workers[0].num_hash_calls)
+        assert await counts_after_four_requests(client, workers) == [0, 4]
+        thaw.set()
+        assert (await held_up).status == 200
 
 
 @in_a_loop

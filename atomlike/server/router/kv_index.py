@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -25,7 +26,7 @@ from atomlike.server.router.worker_pool import RemoteWorker, WorkerPool
 
 RETRY_S = 0.5
 _RETRY_SETTINGS_S = 10.0  # A worker that lacks a setting is asked again after this long, or if it restarts.
-# A worker gets this long to hash a prompt. After that, the request is routed without the hashes.
+# The workers get this long to hash a prompt. After that, the request is routed without the hashes.
 _HASH_TIMEOUT_S = 5.0
 _HASH_TIMEOUT_PER_BYTE_S = 2e-6
 # Every request costs about as much as computing this many tokens, so a hit in a short prompt counts for less.
@@ -49,6 +50,7 @@ class KVIndex:
         self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
         self._replicas: dict[RemoteWorker, list[tuple[KVMirror, KVSubscriber]]] = {}
         self._num_events: Counter[RemoteWorker] = Counter()
+        self._num_open: Counter[RemoteWorker] = Counter()  # The calls to /block_hashes that are in flight.
         self._num_lookups = dict.fromkeys(("hit", "miss", "failed"), 0)
         self._num_hit_tokens = 0
 
@@ -93,15 +95,26 @@ class KVIndex:
     async def _ask_hashes(
         self, workers: Sequence[RemoteWorker], path: str, headers: Mapping[str, str], body: bytes
     ) -> NDArray[np.uint64] | None:
-        """A request that is refused here is routed all the same, and gets its error from its own worker."""
-        timeout_s = _HASH_TIMEOUT_S + len(body) * _HASH_TIMEOUT_PER_BYTE_S
-        try:
-            status, reply = await self._pool.ask(
-                random.choice(workers), f"{BLOCK_HASHES.path}?route={path}", headers, body, timeout_s
-            )
-            return np.frombuffer(reply, HASH_DTYPE) if status == 200 else None
-        except (WorkerFailed, ValueError):
-            return None
+        """A request that is refused here is routed all the same, and gets its error from its own worker.
+
+        The worker with the fewest open questions is asked, so one that has frozen holds up few requests. If
+        it is full, draining or gone, one more is asked in the time that is left.
+        """
+        url = f"{BLOCK_HASHES.path}?route={path}"
+        deadline = time.monotonic() + _HASH_TIMEOUT_S + len(body) * _HASH_TIMEOUT_PER_BYTE_S
+        for worker in sorted(random.sample(workers, len(workers)), key=self._num_open.__getitem__)[:2]:
+            if (timeout_s := deadline - time.monotonic()) <= 0:
+                break
+            self._num_open[worker] += 1
+            try:
+                status, reply = await self._pool.ask(worker, url, headers, body, timeout_s)
+                if status < 429:
+                    return np.frombuffer(reply, HASH_DTYPE) if status == 200 else None
+            except (WorkerFailed, ValueError):
+                continue
+            finally:
+                self._num_open[worker] -= 1
+        return None
 
     async def _keep_following(self, worker: RemoteWorker) -> None:
         """Each round starts from nothing, so no block outlives the connection to the worker that had it."""
