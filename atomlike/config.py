@@ -19,7 +19,7 @@ from atomlike.kv_config import KVEventsConfig as KVEventsConfig
 from atomlike.kv_config import KVOffloadConfig as KVOffloadConfig
 from atomlike.kv_config import KVTransferConfig as KVTransferConfig
 from atomlike.kv_config import TierName as TierName
-from atomlike.kv_config import events_from_atom, settle_offload
+from atomlike.kv_config import settle_events, settle_offload
 
 _Count = Annotated[int, Meta(ge=1, lt=2**31)]
 JSON_SETTINGS = (
@@ -172,7 +172,7 @@ def make_config(**given: Any) -> EngineConfig:
         elif name in _SERVER_SETTINGS:
             logger.warning("%s has no effect: only a server has it", name)
             del settings[name]
-    settings["kv_events_config"] = settings.get("kv_events_config") or events_from_atom()
+    settings["kv_events_config"] = settle_events(settings.get("kv_events_config"))
     _check_names(settings, _described())
     try:
         config = msgspec.convert(settings, EngineConfig)
@@ -181,7 +181,9 @@ def make_config(**given: Any) -> EngineConfig:
     read_online_quant(config.online_quant_config)  # This refuses a bad one before anything starts.
     if config.kv_offload_config:
         offload = settle_offload(config.kv_offload_config, settings["kv_offload_config"])
-        config = msgspec.structs.replace(config, kv_offload_config=offload)
+        if not config.enable_prefix_caching:  # ATOM's recipes for offload turn it off.
+            logger.warning("--no-enable-prefix-caching has no effect: KV tiers load into the prefix cache")
+        config = msgspec.structs.replace(config, kv_offload_config=offload, enable_prefix_caching=True)
     for refused, reason in _refusals(config):
         if refused:
             raise ConfigError(reason)
@@ -248,10 +250,6 @@ def _refusals(config: EngineConfig) -> Iterator[tuple[bool, str]]:
     divisors = [size for size in range(1, min(tp, 64) + 1) if tp % size == 0]
     yield tp % dcp != 0, f"-dcp {dcp} must divide -tp {tp}; sizes that would work: {divisors}"
     yield from _speculation_refusals(config)
-    yield (
-        config.kv_offload_config is not None and not config.enable_prefix_caching,
-        "KV tiers find blocks by the prefix cache's hashes; drop them or --no-enable-prefix-caching",
-    )
     yield (
         "" in (config.revision, config.draft_revision, config.tokenizer_revision),
         "a revision cannot be empty",

@@ -103,20 +103,32 @@ def settle_offload(offload: KVOffloadConfig, given: Collection[str]) -> KVOffloa
     return offload
 
 
-def events_from_atom() -> dict[str, Any] | None:
+def settle_events(given: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The keys of kv_events_config, with vLLM's switch set where SGLang or ATOM would publish."""
+    if not given:
+        return _events_from_atom()
+    if "enable_kv_cache_events" in given:
+        return given
+    if given.get("publisher") is None:
+        logger.warning('--kv-events-config has no effect: it lacks "enable_kv_cache_events": true')
+    return given | {"enable_kv_cache_events": given.get("publisher") == "zmq"}
+
+
+def _events_from_atom() -> dict[str, Any] | None:
     """The keys of kv_events_config that ATOM's variables stand for, if they turn events on."""
     if envs.foreign("ATOM_KV_EVENTS_ENABLE") != "1":
         return None
-    logger.warning("ATOM_KV_EVENTS_ENABLE: events are in vLLM's format, which adds a frame to ATOM's")
+    logger.warning("ATOM_KV_EVENTS_ENABLE: events and their replay are in vLLM's format, and not in ATOM's")
     publisher = envs.foreign("ATOM_KV_EVENTS_PUBLISHER")
     if publisher not in (None, "zmq", "null"):
         raise ConfigError(f"ATOM_KV_EVENTS_PUBLISHER={publisher!r} is not valid: expected zmq or null")
     keys = {
         "publisher": publisher,
         "endpoint": envs.foreign("ATOM_KV_EVENTS_ENDPOINT") or "tcp://127.0.0.1:5557",
+        "replay_endpoint": envs.foreign("ATOM_KV_EVENTS_REPLAY_ENDPOINT"),
         "topic": envs.foreign("ATOM_KV_EVENTS_TOPIC"),
         "hwm": _foreign_count("ATOM_KV_EVENTS_HWM"),
-        "max_queue_size": _foreign_count("ATOM_KV_EVENTS_BUFFER_STEPS"),  # ATOM keeps nothing for replay.
+        "max_queue_size": _foreign_count("ATOM_KV_EVENTS_BUFFER_STEPS"),  # ATOM's is no replay buffer.
     }
     return {"enable_kv_cache_events": True, "bind": True} | {key: each for key, each in keys.items() if each}
 

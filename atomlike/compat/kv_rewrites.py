@@ -59,6 +59,10 @@ def host_bytes(value: Any, settings: Settings) -> Effect:
     return _host_tier(_size(value) / _GIB, settings)
 
 
+def host_bytes_per_rank(value: Any, settings: Settings) -> Effect:
+    return _host_tier(_size(value) / _GIB * _ranks(settings), settings)
+
+
 def offloading_size(value: Any, settings: Settings) -> Effect:
     if not (gib := _size(value)):
         return Sets({})

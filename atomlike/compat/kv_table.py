@@ -86,6 +86,10 @@ _OFFLOAD = [
         _extra("cpu-bytes-to-use="),
         Rewrite("`host_gib`, with that many bytes for each replica", kv_rewrites.host_bytes),
     ),
+    Rule(
+        _extra("cpu-bytes-to-use-per-rank="),
+        Rewrite("`host_gib`, with that many bytes for each rank", kv_rewrites.host_bytes_per_rank),
+    ),
     Rule(_extra("num-cpu-blocks="), absent.RELATIVE_TIERS),
     Rule(
         _extra("secondary-tiers="),
@@ -139,7 +143,7 @@ _OFFLOAD = [
         kv-transfer-config.committed-sidecar-index-capacity= """
         + _extra(
             "block-size= blocks-per-chunk= eviction-policy= store-threshold= max-tracker-size= "
-            "offload-prompt-only="
+            "offload-prompt-only= lazy-offload= discard-partial-chunks= lmcache-rpc-port= use-native="
         ),
         _TIERS,
     ),

@@ -113,6 +113,10 @@ class _Translation:
             for key, inner in read_object(name, value).items():
                 self._set(f"{name}.{key}", inner, source)
             return
+        if name == "kv_offload_config.lmcache" and isinstance(value, Mapping):  # Even {} turns the tier on.
+            for key, inner in value.items():
+                self._set(f"{name}.{key}", inner, source)
+            value = {}
         if name == "online_quant_config.exclude_layer" and name in self._settings:
             value = [*_as_list(self._settings.pop(name)), *_as_list(value)]
         if name in self._settings and self._settings[name] != value:

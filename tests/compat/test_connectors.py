@@ -46,6 +46,11 @@ def config_of(connector, **settings):
             None,
             {"lmcache": {"local_cpu": False}},
         ),
+        (
+            LMCACHE | {"lmcache": {"chunk_size": 64}, "lmcache.local_cpu": False},
+            None,
+            {"lmcache": {"chunk_size": 64, "local_cpu": False}},
+        ),
         (multi(PREFILL), PREFILL, None),
         (multi(HOST, PREFILL, LMCACHE), PREFILL, {"host_gib": 2, "lmcache": {}}),
     ],
@@ -97,16 +102,18 @@ def test_a_connector_that_cannot_work_names_the_cause(connector, message):
         config_of(connector)
 
 
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"enable_prefix_caching": False}, "--no-enable-prefix-caching"),
-        ({"kv_offload_config": {"disk_path": "/kv"}}, "both name KV tiers"),
-    ],
-)
-def test_tiers_are_refused_beside_a_setting_that_contradicts_them(settings, message):
-    with pytest.raises(ConfigError, match=message):
-        config_of(HOST, **settings)
+def test_tiers_are_named_by_only_one_of_the_two_flags():
+    with pytest.raises(ConfigError, match="both name KV tiers"):
+        config_of(HOST, kv_offload_config={"disk_path": "/kv"})
+
+
+def test_tiers_keep_the_prefix_cache_on_as_atoms_offload_lines_need(caplog):
+    assert not config_of(PREFILL, enable_prefix_caching=False).enable_prefix_caching
+    assert not caplog.messages
+    line = f"--model m {flag(multi(PREFILL, LMCACHE))}"
+    assert read(f"{line} --no-enable_prefix_caching") == read(line)
+    [warning] = caplog.messages
+    assert warning.startswith("--no-enable-prefix-caching has no effect")
 
 
 @pytest.mark.parametrize("path", ["~/kv", "kv", "./a/../kv/", Path("kv")])
@@ -182,7 +189,18 @@ STORE = """--hicache-storage-backend mooncake --hicache-storage-backend-extra-co
             ),
             offload(host_gib=1, disk_path="/kv"),
         ),
+        (
+            "-tp 2 -dp 3 "
+            + flag(vllm("SimpleCPUOffloadConnector", cpu_bytes_to_use_per_rank=1 << 30, lazy_offload=True)),
+            "-tp 2 -dp 3 " + offload(host_gib=6),
+        ),
         (flag({"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"}), flag(LMCACHE)),
+        (
+            flag(
+                vllm("LMCacheConnectorV1", discard_partial_chunks=False, lmcache_rpc_port="a", use_native=1)
+            ),
+            flag(LMCACHE),
+        ),
         (
             flag(
                 vllm(
@@ -222,6 +240,10 @@ STORE = """--hicache-storage-backend mooncake --hicache-storage-backend-extra-co
         ("--hicache-size 8 --no-enable-hierarchical-cache " + STORE % 0, ""),
         ("--enable-lmcache", flag(LMCACHE)),
         (
+            "--enable-lmcache --kv-offload-config.lmcache '{\"chunk_size\": 64}'",
+            offload(lmcache={"chunk_size": 64}),
+        ),
+        (
             "--disaggregation-mode prefill --disaggregation-transfer-backend mori "
             "--disaggregation-bootstrap-port 6301",
             flag(MORI),
@@ -257,6 +279,22 @@ def test_their_flags_that_have_no_faithful_meaning_are_refused(line, message):
         read(f"m {line}")
 
 
+@pytest.mark.parametrize(
+    ("keys", "is_on", "warning"),
+    [
+        ({"publisher": "zmq", "topic": "kv-events"}, True, ""),  # SGLang has no switch beside the publisher.
+        ({"publisher": "zmq", "enable_kv_cache_events": False}, False, ""),
+        ({"publisher": "null"}, False, ""),
+        ({"endpoint": "tcp://*:5557"}, False, "--kv-events-config has no effect"),
+    ],
+)
+def test_events_are_never_left_off_in_silence(keys, is_on, warning, caplog):
+    config = make_config(model="m", kv_events_config=keys)
+    assert config.kv_events_config.enable_kv_cache_events == is_on
+    assert make_config(**msgspec.structs.asdict(config)) == config
+    assert "".join(caplog.messages).partition(":")[0] == warning
+
+
 def test_atoms_variables_turn_events_on_unless_the_flag_is_given(monkeypatch):
     def events(**settings):
         return make_config(model="m", **settings).kv_events_config
@@ -268,6 +306,8 @@ def test_atoms_variables_turn_events_on_unless_the_flag_is_given(monkeypatch):
     assert events() == KVEventsConfig(
         enable_kv_cache_events=True, endpoint="tcp://127.0.0.1:5557", bind=True, topic="kv", max_queue_size=50
     )
+    monkeypatch.setenv("ATOM_KV_EVENTS_REPLAY_ENDPOINT", "tcp://*:5573")
+    assert events().replay_endpoint == "tcp://*:5573"
     assert events(kv_events_config={"enable_kv_cache_events": False}) == KVEventsConfig()
     monkeypatch.setenv("ATOM_KV_EVENTS_PUBLISHER", "kafka")
     with pytest.raises(ConfigError, match="ATOM_KV_EVENTS_PUBLISHER='kafka' is not valid"):
