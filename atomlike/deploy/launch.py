@@ -26,6 +26,7 @@ from atomlike.errors import ConfigError
 from atomlike.server.http.sockets import hold_spare_port, reserve
 
 T = TypeVar("T")
+_DEATH_S = 10
 
 
 def missing_hardware(recipe: Recipe) -> str | None:
@@ -148,6 +149,9 @@ class Deployment:
         tasks: list[asyncio.Task[Any]] = [*self._supervising, working]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if working.done() and isinstance(working.exception(), EngineError):
+                # If a process has died, that is the cause to report, but its supervisor cleans up first.
+                await asyncio.wait(self._supervising, timeout=_DEATH_S, return_when=asyncio.FIRST_COMPLETED)
             return next(task for task in tasks if task.done()).result()
         finally:
             working.cancel()
