@@ -22,7 +22,7 @@ from atomlike.deploy.layout import LOOPBACK
 from atomlike.deploy.recipe import Recipe
 from atomlike.deploy.rehearsal import rehearsal
 from atomlike.deploy.supervisor import HostedProcess, Supervisor
-from atomlike.errors import ConfigError
+from atomlike.errors import ConfigError, EngineError
 from atomlike.server.http.sockets import hold_spare_port, reserve
 
 T = TypeVar("T")
