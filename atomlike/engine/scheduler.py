@@ -3,7 +3,7 @@
 from array import array
 from bisect import insort
 from collections.abc import Collection, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Protocol
 
 from atomlike.engine.batch import ScheduledBatch
@@ -25,13 +25,15 @@ class TierLoader(Protocol):
 
     @property
     def frees_blocks_soon(self) -> bool:
-        """Whether sequences that have ended still have blocks that are being saved."""
+        """Whether some blocks are held only by saves, which never wait for a slow tier."""
 
     def find_hit(self, sequence: Sequence) -> PrefixHit | None:
-        """The hit that a waiting sequence should start from, or None while that is being looked up."""
+        """The hit that a waiting sequence should start from, or None while it must wait for the tiers."""
 
     def load(self, sequence: Sequence, hit: int) -> None:
         """Start to fill the sequence's `unfilled` blocks. `end_load` or `fail_load` is called later."""
+
+    def on_preempted(self, sequence: Sequence) -> None: ...
 
 
 class Scheduler:
@@ -51,7 +53,8 @@ class Scheduler:
         self._overtaken_by: dict[Sequence, set[int]] = {}  # request ids, for each waiting sequence
         self.waiting_for_remote_kvs: set[Sequence] = set()
         self.ready = SequenceQueue()
-        self.running: list[Sequence] = []  # by priority, and then oldest first
+        self.running: list[Sequence] = []  # by priority, and then in the order in which they left the queue
+        self._num_dequeued = 0
         self.num_preemptions = 0
         self._num_plans_in_flight = 0
         self._token_budget = info.max_num_batched_tokens
@@ -76,6 +79,7 @@ class Scheduler:
             # Unless prefill has sampled, each choice computes the last prompt token, to sample from it.
             num_tokens = seq_group.prompt_len if seq_group.handoff else seq_group.prompt_len - 1
             seq_group.parent = Sequence(seq_group, PARENT, num_tokens)
+            seq_group.parent.tokens.inherit_hashes(queued[0].tokens)
             queued = [seq_group.parent]
         for sequence in queued:
             self._enqueue(sequence, at_front)
@@ -87,6 +91,7 @@ class Scheduler:
         for choice in seq_group.unfinished():
             choice.start_from(parent.blocks.fork(parent.num_computed_tokens), parent.num_computed_tokens)
             choice.tokens.inherit_hashes(parent.tokens)
+            choice.turn = parent.turn
             choice.set_status(SequenceStatus.READY)
             self.ready.add(choice)
         self.finish(parent)
@@ -383,14 +388,20 @@ class Scheduler:
             self._overtaken_by[earlier].add(sequence.seq_group.id)
         self.waiting.discard(sequence)
         del self._overtaken_by[sequence]
+        sequence.turn = self._num_dequeued
+        self._num_dequeued += 1
 
     def _admit(self, sequence: Sequence, may_run: bool = True) -> bool:
         """If a waiting sequence fits, run it from its longest cached prefix, or start to load that prefix."""
         tokens, tiers, kv_cache = sequence.tokens, self.tiers, self.kv_cache
         if sequence.seq_group.handoff:
             return False  # `allocate_for_remote_kvs` admits it
+        if tiers and not (
+            self._has_place(sequence) and kv_cache.might_fit(tokens, sequence.num_tokens, len(self.running))
+        ):
+            return False  # this is asked at each step, and searching the tiers takes long for a long prompt
         hit = tiers.find_hit(sequence) if tiers else kv_cache.find_hit(tokens, sequence.max_prefix_hit)
-        if hit is None or not (self._num_admitted < self._max_num_seqs if hit.needs_load else may_run):
+        if hit is None or not (may_run or hit.needs_load):
             return False
         num_others = self._num_admitted if hit.needs_load else len(self.running)
         if (blocks := kv_cache.allocate(tokens, sequence.num_tokens, hit, num_others)) is None:
@@ -404,6 +415,12 @@ class Scheduler:
             self._dequeue(sequence)
             self._set_running(sequence)
         return True
+
+    def _has_place(self, sequence: Sequence) -> bool:
+        """Whether a request-pool index is left beside those of the ready and loading sequences ahead."""
+        loading = (s for s in self.waiting_for_remote_kvs if not s.seq_group.handoff)
+        ahead = sum(_priority(s) <= _priority(sequence) for s in chain(self.ready, loading))
+        return ahead < len(self._free_indices)
 
     @property
     def _num_admitted(self) -> int:
@@ -425,7 +442,7 @@ class Scheduler:
         sequence.can_run_ahead = (
             self._async_scheduling and not sequence.depends_on_output and sequence.samples
         )
-        insort(self.running, sequence, key=_priority)
+        insort(self.running, sequence, key=lambda s: (_priority(s), s.turn))
 
     def _enqueue(self, sequence: Sequence, at_front: bool) -> None:
         sequence.set_status(SequenceStatus.WAITING)
@@ -450,6 +467,8 @@ class Scheduler:
         else:
             return False
         self._free(victim)
+        if self.tiers:
+            self.tiers.on_preempted(victim)
         victim.draft_token_ids, victim.fast_path_end = [], 0
         self._enqueue(victim, at_front=True)
         self.num_preemptions += 1

@@ -127,7 +127,7 @@ class Sequence:
         "blocks", "can_run_ahead", "deferred_output", "draft_token_ids", "fast_path_end", "index",
         "last_output_time", "matcher", "metadata_sent", "num_computed_tokens", "num_planned_tokens",
         "num_plans_in_flight", "num_tokens", "prefill_end", "prefill_start", "req_pool_idx", "seq_group",
-        "status", "tokens",
+        "status", "tokens", "turn",
     )  # fmt: skip
 
     blocks: KVCacheBlocks  # set by `start_from`, and deleted when the blocks are freed
@@ -146,6 +146,7 @@ class Sequence:
         self.num_computed_tokens = 0
         self.num_plans_in_flight = 0
         self.req_pool_idx = -1
+        self.turn = 0  # how many sequences had left the queue before it, or its parent, last did
         self.metadata_sent = False  # whether the workers have its SamplingMetadata
         self.prefill_start = 0  # the tokens that it had in the cache when it began to run
         self.prefill_end = 0  # earlier positions are prompt, or output that is being recomputed

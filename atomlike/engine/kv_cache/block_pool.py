@@ -159,6 +159,10 @@ class BlockPool:
     def find(self, block_hash: bytes) -> int | None:
         return self._block_by_hash.get(block_hash)
 
+    def find_all(self, hashes: Iterable[bytes]) -> list[int]:
+        """The blocks of these hashes, which must all be cached."""
+        return list(map(self._block_by_hash.__getitem__, hashes))
+
     def cache_block(self, block: int, tokens: SequenceTokens, end: int) -> None:
         """Cache a block that is in use, and ends at position `end`. Nothing may write to it from now on."""
         if block in self._hash_by_block:

@@ -143,10 +143,9 @@ class BlockTable:
         assert num_hit == start // size
         return BlockSpan(start, self.blocks[num_hit:])
 
-    def unfilled(self, hit: int) -> dict[int, int]:
-        """In a new table: the blocks of its prefix hit that the pool did not have, by where each ends."""
-        size = self.pool.block_tokens
-        return {(entry + 1) * size: self.blocks[entry] for entry in range(self._num_cached, hit // size)}
+    def unfilled(self, hit: int) -> list[int]:
+        """In a new table: the last blocks of its prefix hit, from the first that the pool did not have."""
+        return self.blocks[self._num_cached : hit // self.pool.block_tokens]
 
     def span(self, prompt_len: int) -> BlockSpan:
         """The blocks that a decode server needs in order to go on from this prompt."""

@@ -9,7 +9,7 @@ from atomlike.engine.kv_cache.arena import Arena
 from atomlike.engine.kv_cache.block_pool import BlockPool
 from atomlike.engine.kv_cache.block_table import BlockTable, CacheUpdates
 from atomlike.engine.kv_cache.pinned_blocks import PinnedBlocks
-from atomlike.engine.kv_cache.prefix_hits import PrefixHit, longest_hit
+from atomlike.engine.kv_cache.prefix_hits import PrefixHit, longest_hit, num_leading
 from atomlike.engine.kv_cache.replayed_states import ReplayedStates
 from atomlike.engine.kv_cache.small_block_pool import SmallBlockPool
 from atomlike.engine.kv_cache.state_blocks import StateBlocks
@@ -90,11 +90,11 @@ class KVCacheBlocks:
             spans[self.states.pool.index] = BlockSpan(0, [self.states.block])
         return [spans[index] for index in sorted(spans)]
 
-    def unfilled(self, hit: int) -> list[dict[int, int]]:
-        """By cache group: the blocks of a new sequence's hit that a load must fill, by where each ends."""
+    def unfilled(self, hit: int) -> list[list[int]]:
+        """By cache group: the blocks that a load must fill, which are the last of a new sequence's hit."""
         unfilled = {table.pool.index: table.unfilled(hit) for table in self.tables}
         if states := self.states:
-            unfilled[states.pool.index] = {hit: states.block} if states.is_unfilled else {}
+            unfilled[states.pool.index] = [states.block] if states.is_unfilled else []
         return [unfilled[index] for index in sorted(unfilled)]
 
     def free(self) -> None:
@@ -143,6 +143,18 @@ class KVCacheManager:
 
     def find_hit(self, tokens: SequenceTokens, max_hit: int) -> PrefixHit:
         return longest_hit(self.pools, tokens, max_hit if self._enable_caching else 0)
+
+    def might_fit(self, tokens: SequenceTokens, num_tokens: int, num_running: int) -> bool:
+        """False if `allocate` would fail whatever the hit. A hit saves only the blocks that are in use."""
+        counts = [pool.num_used for pool in self.pools]
+        for pool in self.pools:
+            if pool.kind.name == "paged":
+                cached = self._cached_blocks(pool, tokens, 0, num_tokens - 1)
+                in_use = sum([pool.ref_count[block] > 0 for block in cached])
+                counts[pool.index] += pool.blocks_for(num_tokens) - in_use + _headroom(pool, num_running)
+            elif pool is self.state_pool:
+                counts[pool.index] = max(pool.num_used + 1, _working_states(pool, num_running))
+        return fit_together(self._groups, counts, [pool.num_live_pages for pool in self.pools])
 
     def allocate(
         self, tokens: SequenceTokens, num_tokens: int, hit: PrefixHit, num_running: int
@@ -273,13 +285,9 @@ class KVCacheManager:
 
     def _cached_blocks(self, pool: BlockPool, tokens: SequenceTokens, first: int, max_hit: int) -> list[int]:
         """The cached blocks from table entry `first`, up to the first miss or to `max_hit` tokens."""
-        blocks, size = [], pool.block_tokens
-        for length in range((first + 1) * size, max_hit + 1, size):
-            block = pool.find(tokens.block_hash(length))
-            if block is None:
-                break
-            blocks.append(block)
-        return blocks
+        size = pool.block_tokens
+        ends = range((first + 1) * size, max_hit + 1, size)
+        return pool.find_all(tokens.block_hashes(ends[: num_leading([pool.cached_hashes], tokens, ends)]))
 
     def _plan_snapshots(self, states: StateBlocks, hit: int, paged_hit: int, num_tokens: int) -> None:
         """Choose the prefixes of a new prompt whose recurrent state is worth caching, best first.

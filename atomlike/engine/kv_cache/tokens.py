@@ -51,6 +51,14 @@ class SequenceTokens:
                 hashes.append(sha256(hashes[-1] + ids[offset : offset + size + beyond]).digest())
         return hashes[index]
 
+    def block_hashes(self, ends: range) -> list[bytes]:
+        """`block_hash` for each of these ascending lengths, far quicker than one by one."""
+        if not ends:
+            return []
+        self.block_hash(ends[-1])
+        size = self._hash_block_size
+        return self._hashes[ends[0] // size : ends[-1] // size + 1 : ends.step // size]
+
     def inherit_hashes(self, other: "SequenceTokens") -> None:
         """Take the hashes that another sequence has computed for the same prompt."""
         self._hashes = other._hashes[: (self.prompt_len - self._lookahead) // self._hash_block_size + 1]

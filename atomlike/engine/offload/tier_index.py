@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from atomlike.config import TierName
 from atomlike.engine.kv_cache.observer import CacheObserver
+from atomlike.engine.kv_cache.prefix_hits import lacked_by
 
 # A store does not report what it evicts, so its part of the index would grow for ever. A lookup finds again
 # what has been dropped. This many hashes take about 170 MB.
@@ -12,29 +13,31 @@ _MAX_HASHES = 1 << 20
 
 
 class GroupIndex:
-    """One cache group's hashes. `in` says whether any tier has a block."""
+    """One cache group's hashes."""
 
     def __init__(self, tiers: Sequence[TierName]) -> None:
         # The fastest tier is first, and so is the hash that was reported longest ago.
         self.by_tier: dict[TierName, OrderedDict[bytes, None]] = {tier: OrderedDict() for tier in tiers}
 
-    def __contains__(self, block_hash: object) -> bool:
-        return self.fastest_tier(block_hash) is not None
-
-    def fastest_tier(self, block_hash: object) -> TierName | None:
-        for tier, hashes in self.by_tier.items():
-            if block_hash in hashes:
-                return tier
-        return None
-
-    def is_everywhere(self, block_hash: bytes) -> bool:
-        return all(block_hash in hashes for hashes in self.by_tier.values())
+    def not_everywhere(self, hashes: list[bytes]) -> Iterable[bytes]:
+        """Those of the hashes that some tier lacks, in their order."""
+        lacking = set[bytes]().union(*[lacked_by([held], hashes) for held in self.by_tier.values()])
+        return filter(lacking.__contains__, hashes)
 
 
 class TierIndex:
     def __init__(self, tiers: Sequence[TierName], num_groups: int, observer: CacheObserver | None) -> None:
         self.groups = [GroupIndex(tiers) for _ in range(num_groups)]
-        self._observer = observer
+        self.holders = [list(group.by_tier.values()) for group in self.groups]  # by group, and then by tier
+        self._tiers, self._observer = tiers, observer
+
+    def slowest_tier(self, hashes: Sequence[list[bytes]]) -> TierName:
+        """The slowest that a load of these blocks, by cache group, would read."""
+        for place in reversed(range(1, len(self._tiers))):
+            for holders, own in zip(self.holders, hashes, strict=True):
+                if any(map(holders[place].__contains__, lacked_by(holders[:place], own))):
+                    return self._tiers[place]
+        return self._tiers[0]
 
     def update(self, tier: TierName, group: int, stored: Iterable[bytes], removed: Iterable[bytes]) -> None:
         """The observer hears only of what changes."""
