@@ -275,3 +275,12 @@ def test_the_index_reports_each_change_once_and_bounds_the_shared_tiers(monkeypa
         ("mooncake", 0, [b"a", b"b"], []),
         ("mooncake", 0, [b"c"], [b"b"]),
     ]
+
+
+def test_a_load_is_timed_as_one_from_the_slowest_tier_that_it_reads():
+    index = tier_index.TierIndex(["host", "disk", "mooncake"], 2, None)
+    for tier, stored in {"host": [b"a"], "disk": [b"a", b"b"], "mooncake": [b"a", b"b", b"c"]}.items():
+        for group in (0, 1):
+            index.update(tier, group, stored, [])
+    loads = [[b"a"], [b"a"]], [[b"a", b"b"], []], [[b"a", b"b"], [b"c"]]
+    assert [index.slowest_tier(load) for load in loads] == ["host", "disk", "mooncake"]
