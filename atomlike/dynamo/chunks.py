@@ -1,5 +1,6 @@
 """Turns the engine's outputs into the chunks that Dynamo's frontend reads."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from atomlike.frontend.completion_output import ranked
@@ -12,12 +13,14 @@ Chunk = dict[str, Any]
 class ChunkWriter:
     """Writes the chunks of one request."""
 
-    def __init__(self, prompt: list[int]) -> None:
+    def __init__(self, prompt: list[int], *, frontend_stops: bool) -> None:
+        """With `frontend_stops`, only the frontend looks for the request's stop strings."""
         self._prompt = prompt
+        self._frontend_stops = frontend_stops
         self._completion_tokens = 0
         self._prompt_logprobs: list[Logprobs] | None = None
 
-    def chunk(self, output: Output) -> Chunk:
+    def chunks(self, output: Output) -> Iterator[Chunk]:
         """If the frontend finds a stop string inside a chunk, it cuts the ids and the logprobs there."""
         if output.prompt_logprobs is not None:
             self._prompt_logprobs = output.prompt_logprobs
@@ -25,9 +28,15 @@ class ChunkWriter:
         chunk: Chunk = {"index": output.index, "token_ids": output.token_ids}
         if output.logprobs:
             chunk |= _logprob_fields(output.logprobs)
-        if output.finish_reason:
-            chunk |= self._ending(output)
-        return chunk
+        # The first chunk has the usage too, because the frontend may stop reading before the last.
+        if output.prompt_token_ids is not None:
+            chunk["completion_usage"] = self._usage(output, self._completion_tokens)
+        if self._frontend_stops and output.finish_reason == "stop":
+            # The frontend ends a request early only if it has found the end of every choice itself. Otherwise
+            # it waits for the choices that run on past a stop string. So let it find this stop token too.
+            yield chunk
+            chunk = {"index": output.index, "token_ids": []}
+        yield chunk | self._ending(output) if output.finish_reason else chunk
 
     def handoff(self, output: Output) -> Chunk:
         """Return prefill's only chunk. The frontend calls decode only after the finish reason "length"."""

@@ -59,7 +59,7 @@ class DynamoHandler:
         prompt, options = request.prompt, generate_options(request)
         if salt := options.get("cache_salt"):
             self._salts.add(salt)
-        writer = ChunkWriter(prompt)
+        writer = ChunkWriter(prompt, frontend_stops=bool(request.stop_conditions.stop and not params.stop))
         outputs = self._llm.generate(
             prompt,
             params,
@@ -70,7 +70,8 @@ class DynamoHandler:
         async with contextlib.aclosing(outputs):
             async for output in outputs:
                 if not is_prefill:
-                    yield writer.chunk(output)
+                    for chunk in writer.chunks(output):
+                        yield chunk
                 elif output.kv_transfer_params and context.is_stopped():
                     await self._release(output.kv_transfer_params)
                 elif output.kv_transfer_params:

@@ -36,7 +36,7 @@ class RouterReporter:
         self._endpoint = endpoint
         self._sources: list[tuple[KVEventSource, HeldBlocks]] = []
         engine = llm.describe()
-        for rank, source in enumerate(llm.kv_event_sources):
+        for rank, source in enumerate(engine.kv_event_sources):
             if not source.is_bound:
                 logger.warning("KV events go only to %s, so Dynamo's router gets none", source.endpoint)
                 continue

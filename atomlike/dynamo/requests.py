@@ -74,6 +74,7 @@ class _RoutingHints(Struct):
 
 class DynamoRequest(Struct):
     token_ids: list[int] | bytes  # With DYN_TOKEN_IDS_AS_BYTES, they are packed as ours are.
+    eos_token_ids: list[int] | None = None
     sampling_options: _SamplingOptions = field(default_factory=_SamplingOptions)
     stop_conditions: _StopConditions = field(default_factory=_StopConditions)
     output_options: _OutputOptions = field(default_factory=_OutputOptions)
@@ -91,6 +92,8 @@ def read_request(body: Mapping[str, Any]) -> DynamoRequest:
         value = lookup(body, path)
         if value or type(value) is int:  # A thinking budget of 0 is a budget too.
             raise RequestError(path.rpartition(".")[2], "is not supported by this worker")
+    if isinstance(packed := body.get("token_ids"), bytes) and len(packed) % 4:
+        raise RequestError("token_ids", f"has {len(packed)} bytes, but each packed id has 4")
     try:
         return msgspec.convert(body, DynamoRequest)
     except msgspec.ValidationError as error:
@@ -112,8 +115,15 @@ def sampling_params(
     given = structs.asdict(request.sampling_options) | structs.asdict(request.output_options)
     del given["guided_decoding"]
     # The frontend finds stop strings itself, but cannot end just one of n choices. So the engine looks too.
-    stop = stops.stop if has_tokenizer else None
-    stop_ids = stops.stop_token_ids, stops.stop_token_ids_hidden, stops.stop_token_ids_visible
+    # Only the engine would match a string that begins within min_tokens, and the answer would then show it.
+    stop = stops.stop if has_tokenizer and not stops.min_tokens else None
+    if stops.stop and not stop and not is_prefill and request.output_options.prompt_logprobs is not None:
+        # The frontend takes them only from the chunk that ends a choice, and we cannot tell which that is.
+        raise RequestError(
+            "prompt_logprobs", "cannot go with stop strings under min_tokens or --skip-tokenizer-init"
+        )
+    eos_ids = None if stops.ignore_eos else request.eos_token_ids
+    stop_ids = eos_ids, stops.stop_token_ids, stops.stop_token_ids_hidden, stops.stop_token_ids_visible
     given |= {
         "max_tokens": stops.max_tokens,
         # Prefill is asked for one token, but still gets the client's min_tokens.
@@ -121,6 +131,8 @@ def sampling_params(
         "ignore_eos": stops.ignore_eos,
         "stop": stop,
         "detokenize": bool(stop),
+        # The engine must look in the frontend's text, whatever the generation config says.
+        "skip_special_tokens": request.output_options.skip_special_tokens is not False,
         "stop_token_ids": sorted({token for ids in stop_ids for token in ids or ()}),
         "allowed_token_ids": lookup(request.extra_args, "sampling_options.allowed_token_ids"),
         "priority": -(routing.priority or 0),

@@ -26,7 +26,6 @@ from atomlike.frontend.startup import start_engine
 from atomlike.frontend.tasks import all_or_none
 from atomlike.frontend.worker_control import Mode, NewWeights
 from atomlike.protocol import metrics
-from atomlike.protocol.kv_events import KVEventSource
 from atomlike.protocol.sampling import SamplingParams
 from atomlike.protocol.token_ids import count_ids
 from atomlike.text.formats import choose_reasoning_format, choose_tool_format
@@ -263,7 +262,7 @@ class AsyncLLM:
             raise EngineError(problem)
 
     async def drain(self, seconds: float) -> None:
-        """Refuse new requests, and give open requests and held KV that long to finish."""
+        """Refuse new requests for good, and give open requests and held KV that long to finish."""
         await self._parts.engine.drain(seconds)
 
     async def wait_dead(self) -> str:
@@ -271,9 +270,8 @@ class AsyncLLM:
         return await self._parts.engine.wait_dead()
 
     def describe(self) -> EngineDescription:
-        """Return the running engine's limits, and the formats that it has found in the checkpoint."""
-        parts = self._parts
-        return describe_engine(parts.engine.info, parts.bundle, min(parts.engine.gauge(metrics.BLOCKS)))
+        """Return what stays the same while the engine runs: its limits, its formats and its KV events."""
+        return describe_engine(self._parts.engine, self._parts.bundle)
 
     def kv_blocks_used(self) -> list[int]:
         """Return how many KV blocks requests and transfers hold on each replica. This never waits."""
@@ -282,11 +280,6 @@ class AsyncLLM:
     def metrics(self) -> str:
         """Return the metrics in Prometheus's text format. This never waits for a step of the engine."""
         return self._parts.engine.metrics()
-
-    @property
-    def kv_event_sources(self) -> list[KVEventSource]:
-        """Where each replica publishes its KV events. The list is empty unless they are enabled."""
-        return self._parts.engine.kv_event_sources
 
     @property
     def _parts(self) -> _Started:

@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from atomlike.engine.kv_events.recorder import main_group
-from atomlike.protocol.executor import WorkerInfo, context_length
+from atomlike.frontend.engine_client import EngineClient
+from atomlike.protocol import metrics
+from atomlike.protocol.executor import context_length
+from atomlike.protocol.kv_events import KVEventSource
 
 if TYPE_CHECKING:
     from atomlike.frontend.tokenizer_bundle import TokenizerBundle
@@ -21,13 +24,15 @@ class EngineDescription(Struct, frozen=True, kw_only=True):
     cache_group: int  # The KV events of this cache group have tokens.
     block_tokens: int  # Each of its blocks spans this many tokens, which can be more than `block_size`.
     num_kv_blocks: int
+    kv_event_sources: tuple[KVEventSource, ...]  # There is one for each replica, if KV events are enabled.
     sampling_defaults: Mapping[str, Any]  # These keywords of `SamplingParams` come from `generation_config`.
     chat_template: str | None
     tool_call_parser: str | None
     reasoning_parser: str | None
 
 
-def describe_engine(info: WorkerInfo, bundle: "TokenizerBundle", num_kv_blocks: int) -> EngineDescription:
+def describe_engine(engine: EngineClient, bundle: "TokenizerBundle") -> EngineDescription:
+    info = engine.info
     cache_group = main_group(info.groups) or 0
     return EngineDescription(
         context_length=context_length(info),
@@ -35,7 +40,8 @@ def describe_engine(info: WorkerInfo, bundle: "TokenizerBundle", num_kv_blocks: 
         max_num_batched_tokens=info.max_num_batched_tokens,
         cache_group=cache_group,
         block_tokens=info.groups[cache_group].block_tokens,
-        num_kv_blocks=num_kv_blocks,
+        num_kv_blocks=min(engine.gauge(metrics.BLOCKS)),
+        kv_event_sources=tuple(engine.kv_event_sources),
         sampling_defaults=dict(bundle.defaults.sampling),
         chat_template=bundle.template.source if bundle.template else None,
         tool_call_parser=bundle.tool_format if bundle.tokenizer else None,

@@ -9,6 +9,7 @@ from atomlike.config import EngineConfig
 from atomlike.frontend.async_llm import AsyncLLM
 from atomlike.frontend.output_budget import OutputAccount
 from atomlike.protocol.executor import WorkerInfo
+from atomlike.protocol.kv_events import KVEventSource
 
 if TYPE_CHECKING:
     from atomlike.frontend.input_processor import ProcessedRequest
@@ -47,6 +48,11 @@ class ServingLLM(AsyncLLM):
     def transfer_info(self) -> dict[str, Any] | None:
         """How the KV connector describes itself, if there is one."""
         return self._parts.engine.transfer_info
+
+    @property
+    def kv_event_sources(self) -> list[KVEventSource]:
+        """Where each replica publishes its KV events. The list is empty unless they are enabled."""
+        return self._parts.engine.kv_event_sources
 
     @property
     def is_dead(self) -> bool:

@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -20,7 +21,8 @@ _OWN_ADDRESSES = ("DYN_TCP_RPC_HOST", "DYN_TCP_RESPONSE_STREAM_HOST", "DYN_EVENT
 
 
 def need_dynamo():
-    if not importlib.util.find_spec("dynamo"):
+    """`dynamo` is a namespace that two packages share, so finding it does not show that both are there."""
+    if not all(map(importlib.util.find_spec, ("dynamo", "dynamo.runtime", "dynamo.frontend"))):
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Dynamo is not installed")
 
 
@@ -51,7 +53,7 @@ class Worker(_DynamoService):
 
     def __init__(self, folder, model, name, *flags, env=None):
         self.name = name
-        env = variables(folder) | {"DYN_NAMESPACE": name} | (env or {})
+        self._env = env = variables(folder) | {"DYN_NAMESPACE": name} | (env or {})
         super().__init__("dynamo", model, "--threads", 1, "--served-model-name", name, *flags, env=env)
 
     @property
@@ -66,6 +68,14 @@ class Worker(_DynamoService):
     def num_open(self):
         """The requests that have reached this worker and have not ended."""
         return self.total("dynamo_component_inflight_requests", dynamo_endpoint="generate")
+
+    def ask_directly(self, bodies):
+        """The chunks of each request, as the worker yields them."""
+        with tempfile.NamedTemporaryFile() as file:
+            Path(file.name).write_text(json.dumps(bodies))
+            line = [sys.executable, "-m", "tests.dynamo.direct_client", f"{self.name}.backend.generate"]
+            subprocess.run([*line, file.name], env=environment(self._env), check=True, timeout=300)
+            return json.loads(Path(file.name).read_text())
 
     def pinned(self, rank=0):
         """The fields that send a request to this worker."""

@@ -22,7 +22,7 @@ def test_an_engine_describes_itself_and_lets_a_rendered_chat_reason_first():
             engine = llm.describe()
             assert (engine.context_length, engine.num_kv_blocks, engine.block_tokens) == (160, 20, 8)
             assert (engine.reasoning_parser, engine.chat_template) == ("think", CHAT_TEMPLATE)
-            assert engine.sampling_defaults == {"top_k": 3}
+            assert engine.sampling_defaults == {"top_k": 3} and engine.kv_event_sources == ()
             assert await answer(llm) == "yes"
             assert await answer(llm, allow_reasoning=True) == ""  # It is still reasoning.
 

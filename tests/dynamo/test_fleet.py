@@ -142,6 +142,68 @@ def test_ids_and_logprobs_are_cut_together_at_a_stop_string(request, frontend, l
         output.index: output.text for output in ours
     }
     assert reply["usage"]["completion_tokens"] == sum(len(output.token_ids) for output in ours)
+    again = frontend.json(CHATS, chat(worker.name, **fields) | worker.pinned())
+    assert again["usage"]["prompt_tokens_details"]["cached_tokens"] == 48
+
+
+def test_a_stop_string_that_begins_within_min_tokens_does_not_stop(frontend, bare, pair):
+    """That is the frontend's rule. If the engine stopped there, the answer would end with the string."""
+    fields = {"allowed_token_ids": [70], "max_tokens": 6}
+    twice = frontend.json(CHATS, chat("bare", **fields))["choices"][0]["message"]["content"][:2]
+    replies = [
+        frontend.json(CHATS, chat(name, **fields, stop=[twice], min_tokens=3)) for name in ("bare", "pair")
+    ]
+    assert [tokens_of([reply]) for reply in replies] == [{0: [70] * 5 + ["stop"]}] * 2
+    assert [reply["choices"][0]["message"]["content"] for reply in replies] == [twice[0] * 3] * 2
+
+
+def test_a_reply_does_not_wait_for_a_choice_that_has_met_a_stop_string(frontend, bare, llm):
+    """The second choice ends at a stop token. Under this penalty, the first would repeat itself for ever."""
+    fields = {"n": 2, "seed": 1, "temperature": 2, "frequency_penalty": -2}
+    fields["allowed_token_ids"] = [*range(67, 93)]
+    first, second = llm.chat(CHAT, SamplingParams(**fields, max_tokens=64))
+    assert second.token_ids[0] not in first.token_ids
+    fields |= {"stop": [first.text[0]], "stop_token_ids": second.token_ids[:1], "max_tokens": CONTEXT // 4}
+    before = bare.metric("generation_tokens_total")
+    assert tokens_of(frontend.stream(CHATS, chat("bare", **fields))) == expected(llm, **fields)
+    wait_for_idle(bare)
+    assert bare.metric("generation_tokens_total") - before < fields["max_tokens"]
+
+
+@pytest.mark.parametrize("speculates", [False, True])
+def test_a_direct_client_gets_nothing_after_a_stop_token(fleet, frontend, bare, llm, speculates):
+    """A step of speculation, and a plan of several steps, both make tokens beyond the stop."""
+    flags = "--skip-tokenizer-init", "--method", "ngram"
+    worker = fleet.start("drafting", *flags).__enter__() if speculates else bare
+    allowed, stop = [*range(70, 75)], 72
+    prompt = np.random.default_rng(0).choice(allowed, 200).tolist()
+    ways = [
+        {"stop_conditions": {name: [stop]}}
+        for name in ("stop_token_ids", "stop_token_ids_hidden", "stop_token_ids_visible")
+    ]
+    bodies, wanted = [], []
+    for seed, (way, n, min_tokens) in enumerate(
+        itertools.product([*ways, {"eos_token_ids": [stop]}], (1, 2, 16), (0, 9))
+    ):
+        sampling = {"n": n, "seed": seed, "temperature": 2}
+        limits = {"min_tokens": min_tokens, "max_tokens": 200}
+        body = way | {"token_ids": prompt, "sampling_options": sampling, "output_options": {"logprobs": 1}}
+        body["stop_conditions"] = way.get("stop_conditions", {}) | limits
+        bodies.append(body | {"extra_args": {"sampling_options": {"allowed_token_ids": allowed}}})
+        only = {"allowed_token_ids": allowed, "stop_token_ids": [stop], "logprobs": 1}
+        wanted.append(llm.generate(prompt, SamplingParams(**sampling, **limits, **only)))
+    for chunks, outputs in zip(worker.ask_directly(bodies), wanted, strict=True):
+        for chunk in chunks:
+            assert len(chunk["token_ids"]) == len(chunk["log_probs"]) == len(chunk["top_logprobs"])
+        for output in outputs:
+            *earlier, last = own = [chunk for chunk in chunks if chunk["index"] == output.index]
+            assert [token for chunk in own for token in chunk["token_ids"]] == output.token_ids
+            assert [x for chunk in own for x in chunk["log_probs"]] == [x.logprob for x in output.logprobs]
+            assert (last["token_ids"][-1], last["finish_reason"]) == (stop, "stop")
+            assert not any("finish_reason" in chunk for chunk in earlier)
+    if speculates:
+        assert worker.metric("spec_accepted_tokens_total") > 20
+        worker.kill()
 
 
 def test_prompt_logprobs_are_our_own(frontend, bare, llm):
@@ -179,7 +241,7 @@ def test_the_frontend_learns_how_many_blocks_are_in_use(frontend, bare):
 
     frontend.json("/busy_threshold", {"model": "bare", "active_decode_blocks_threshold": 0.002})
     try:
-        assert not is_refused()
+        wait_until(lambda: not is_refused(), "the load of earlier requests to be withdrawn")
         with OpenStream(frontend, CHATS, chat("bare", n=32, max_tokens=CONTEXT // 2, ignore_eos=True)):
             wait_until(is_refused, "the worker to count as busy")
         wait_until(lambda: not is_refused(), "the worker to count as free")
@@ -228,6 +290,7 @@ def test_1024_streams_that_are_read_late_lose_no_token(frontend, bare, llm):
 
 def test_a_frontend_that_stalls_loses_no_token(frontend, bare, llm):
     fields = SAMPLED | {"n": 16, "max_tokens": 500, "min_tokens": 500}
+    wait_until(lambda: not bare.num_open, "earlier streams to close")
     total = bare.metric("generation_tokens_total") + 16 * 500
     merged = bare.metric("stream_deltas_merged_total")
     with contextlib.ExitStack() as stack:
@@ -417,6 +480,7 @@ def test_a_ticket_that_is_never_used_is_released(frontend, disaggregated):
     assert status == 400 and b"needs a tokenizer" in reply
     assert prefill.metric("prompt_tokens_total") > prompts
     wait_for_idle(prefill)
+    wait_until(lambda: not prefill.num_open, "earlier streams to close")
 
     prompts = prefill.metric("prompt_tokens_total")
     left = frontend.total("dynamo_frontend_disconnected_clients")

@@ -28,7 +28,7 @@ def test_unset_values_take_the_engines_defaults():
         "multi_modal_data": None,
         "a_later_field": 1,
     }
-    defaults = {"temperature": 0.6, "top_k": 20}
+    defaults = {"temperature": 0.6, "top_k": 20, "skip_special_tokens": False}
     assert params_of(body, defaults) == SamplingParams(temperature=0.6, top_k=5, detokenize=False)
 
 
@@ -36,7 +36,7 @@ def test_every_setting_arrives_as_the_client_wrote_it():
     sampling = {"temperature": 0.9, "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.1}
     sampling |= {"presence_penalty": -0.3, "frequency_penalty": 0.7}
     exact = {"n": 3, "top_k": -1, "seed": -(2**63)}
-    limits = {"max_tokens": 9, "min_tokens": 4, "ignore_eos": True}
+    limits = {"max_tokens": 9, "ignore_eos": True}
     output = {"logprobs": 0, "prompt_logprobs": 2, "skip_special_tokens": False}
     body = {
         "sampling_options": {name: float(np.float32(value)) for name, value in sampling.items()} | exact,
@@ -47,7 +47,20 @@ def test_every_setting_arrives_as_the_client_wrote_it():
     }
     others = {"stop": ["\n"], "stop_token_ids": [2, 7], "priority": -3, "allowed_token_ids": [4, 5]}
     assert params_of(body) == SamplingParams(**sampling, **exact, **limits, **output, **others)
-    assert params_of(body, has_tokenizer=False).stop == ()
+
+
+def test_stop_strings_are_left_to_the_frontend_without_a_tokenizer_or_under_min_tokens():
+    for limits, has_tokenizer in (({}, False), ({"min_tokens": 4}, True)):
+        body = {"stop_conditions": {"stop": ["x"], **limits}}
+        params = params_of(body, has_tokenizer=has_tokenizer)
+        assert (params.stop, params.min_tokens) == ((), limits.get("min_tokens", 0))
+        with pytest.raises(RequestError, match="prompt_logprobs"):
+            params_of(body | {"output_options": {"prompt_logprobs": 0}}, has_tokenizer=has_tokenizer)
+
+
+def test_a_requests_own_eos_ids_obey_ignore_eos():
+    assert [*params_of({"eos_token_ids": [7]}).stop_token_ids] == [7]
+    assert not params_of({"eos_token_ids": [7], "stop_conditions": {"ignore_eos": True}}).stop_token_ids
 
 
 def test_prefill_takes_a_min_tokens_above_its_one_token():
@@ -81,6 +94,7 @@ def test_packed_ids_routing_and_guided_decoding():
         ({"multi_modal_data": {"image_url": [{"Url": "data:,"}]}}, "multi_modal_data"),
         ({"stop_conditions": {"max_thinking_tokens": 0}}, "max_thinking_tokens"),
         ({"sampling_options": {"guided_decoding": {"structural_tag": {"type": "x"}}}}, "structural_tag"),
+        ({"token_ids": b"abc"}, "token_ids"),
         ({"sampling_options": {"n": "3"}}, "sampling_options.n"),
         ({"output_options": {"logprobs": 2**32 - 1}}, "logprobs"),
     ],
@@ -91,21 +105,33 @@ def test_what_cannot_be_honoured_is_refused_by_name(body, field):
     assert refusal.value.field == field
 
 
-def test_a_chunk_keeps_ids_with_their_logprobs_and_only_the_last_has_the_usage():
-    def output(token_ids, finish_reason):
-        scores = [Logprobs(-float(token), [9], [-0.5]) for token in token_ids]
-        return Output(index=1, text="", token_ids=token_ids, finish_reason=finish_reason, logprobs=scores)
+def scored(token_ids, finish_reason=None, **fields):
+    scores = [Logprobs(-float(token), [9], [-0.5]) for token in token_ids]
+    return Output(
+        index=1, text="", token_ids=token_ids, finish_reason=finish_reason, logprobs=scores, **fields
+    )
 
-    writer, top = ChunkWriter([1, 2]), [{"rank": 1, "token_id": 9, "token": None, "logprob": -0.5}]
-    first, last = writer.chunk(output([3, 4], None)), writer.chunk(output([5], "stop"))
-    assert first == {"index": 1, "token_ids": [3, 4], "log_probs": [-3, -4], "top_logprobs": [top, top]}
+
+def test_a_chunk_keeps_ids_with_their_logprobs_and_the_first_and_last_have_the_usage():
+    writer = ChunkWriter([1, 2], frontend_stops=False)
+    outputs = scored([6], prompt_token_ids=[1, 2], cached_tokens=1), scored([3, 4]), scored([5], "stop")
+    [first], [middle], [last] = map(writer.chunks, outputs)
+    top = [{"rank": 1, "token_id": 9, "token": None, "logprob": -0.5}]
+    assert first["completion_usage"]["prompt_tokens_details"] == {"cached_tokens": 1}
+    assert middle == {"index": 1, "token_ids": [3, 4], "log_probs": [-3, -4], "top_logprobs": [top, top]}
     assert (last["log_probs"], last["finish_reason"]) == ([-5], "stop")
-    assert last["completion_usage"]["total_tokens"] == 5
+    assert last["completion_usage"]["total_tokens"] == 6
+
+
+def test_a_frontend_that_finds_stop_strings_gets_a_stop_token_before_the_finish_reason():
+    tokens, ending = ChunkWriter([1], frontend_stops=True).chunks(scored([4, 5], "stop"))
+    assert (tokens["token_ids"], tokens["log_probs"], tokens.get("finish_reason")) == ([4, 5], [-4, -5], None)
+    assert (ending["index"], ending["token_ids"], ending["finish_reason"]) == (1, [], "stop")
 
 
 def test_an_aborted_choice_ends_with_an_empty_chunk():
     output = Output(index=2, text="", token_ids=[], finish_reason="abort")
-    chunk = ChunkWriter([1]).chunk(output)
+    [chunk] = ChunkWriter([1], frontend_stops=True).chunks(output)
     assert (chunk["index"], chunk["token_ids"], chunk["finish_reason"]) == (2, [], "cancelled")
 
 
