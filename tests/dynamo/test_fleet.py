@@ -170,40 +170,45 @@ def test_a_reply_does_not_wait_for_a_choice_that_has_met_a_stop_string(frontend,
     assert bare.metric("generation_tokens_total") - before < fields["max_tokens"]
 
 
-@pytest.mark.parametrize("speculates", [False, True])
-def test_a_direct_client_gets_nothing_after_a_stop_token(fleet, frontend, bare, llm, speculates):
-    """A step of speculation, and a plan of several steps, both make tokens beyond the stop."""
-    flags = "--skip-tokenizer-init", "--method", "ngram"
-    worker = fleet.start("drafting", *flags).__enter__() if speculates else bare
-    allowed, stop = [*range(70, 75)], 72
-    prompt = np.random.default_rng(0).choice(allowed, 200).tolist()
-    ways = [
-        {"stop_conditions": {name: [stop]}}
-        for name in ("stop_token_ids", "stop_token_ids_hidden", "stop_token_ids_visible")
-    ]
+def check_stop_tokens(worker, llm, prompt, stop_ids, logprobs=None, allowed_token_ids=None):
+    """Name the stop ids to the worker directly, in each of the ways that Dynamo has."""
+    ways = "eos_token_ids", "stop_token_ids", "stop_token_ids_hidden", "stop_token_ids_visible"
+    scores, masks = {"logprobs": logprobs}, {"allowed_token_ids": allowed_token_ids}
     bodies, wanted = [], []
-    for seed, (way, n, min_tokens) in enumerate(
-        itertools.product([*ways, {"eos_token_ids": [stop]}], (1, 2, 16), (0, 9))
-    ):
-        sampling = {"n": n, "seed": seed, "temperature": 2}
-        limits = {"min_tokens": min_tokens, "max_tokens": 200}
-        body = way | {"token_ids": prompt, "sampling_options": sampling, "output_options": {"logprobs": 1}}
-        body["stop_conditions"] = way.get("stop_conditions", {}) | limits
-        bodies.append(body | {"extra_args": {"sampling_options": {"allowed_token_ids": allowed}}})
-        only = {"allowed_token_ids": allowed, "stop_token_ids": [stop], "logprobs": 1}
-        wanted.append(llm.generate(prompt, SamplingParams(**sampling, **limits, **only)))
+    for seed, (way, n, min_tokens) in enumerate(itertools.product(ways, (1, 2, 16), (0, 9))):
+        sampling, limits = (
+            {"n": n, "seed": seed, "temperature": 2},
+            {"min_tokens": min_tokens, "max_tokens": 500},
+        )
+        params = SamplingParams(**sampling, **limits, **scores, **masks, stop_token_ids=stop_ids)
+        wanted.append(llm.generate(prompt, params))
+        body = {"token_ids": prompt, "sampling_options": sampling, "stop_conditions": limits}
+        (body if way == "eos_token_ids" else limits)[way] = stop_ids
+        bodies.append(body | {"output_options": scores, "extra_args": {"sampling_options": masks}})
     for chunks, outputs in zip(worker.ask_directly(bodies), wanted, strict=True):
-        for chunk in chunks:
-            assert len(chunk["token_ids"]) == len(chunk["log_probs"]) == len(chunk["top_logprobs"])
         for output in outputs:
             *earlier, last = own = [chunk for chunk in chunks if chunk["index"] == output.index]
             assert [token for chunk in own for token in chunk["token_ids"]] == output.token_ids
-            assert [x for chunk in own for x in chunk["log_probs"]] == [x.logprob for x in output.logprobs]
-            assert (last["token_ids"][-1], last["finish_reason"]) == (stop, "stop")
+            assert last["token_ids"][-1] in stop_ids and last["finish_reason"] == "stop"
             assert not any("finish_reason" in chunk for chunk in earlier)
-    if speculates:
+            if logprobs:
+                assert [x for chunk in own for x in chunk["log_probs"]] == [
+                    x.logprob for x in output.logprobs
+                ]
+                assert all(len(c["token_ids"]) == len(c["log_probs"]) == len(c["top_logprobs"]) for c in own)
+
+
+def test_nothing_follows_a_stop_token_in_a_plan_of_several_steps(frontend, bare, llm):
+    """Only requests without logprobs and masks get such plans."""
+    check_stop_tokens(bare, llm, ids(20), [EOS, *range(70, 90)])
+
+
+def test_ids_and_logprobs_end_together_at_a_stop_token_among_drafts(fleet, frontend, llm):
+    allowed = [*range(70, 75)]
+    prompt = np.random.default_rng(0).choice(allowed, 200).tolist()
+    with fleet.start("drafting", "--skip-tokenizer-init", "--method", "ngram") as worker:
+        check_stop_tokens(worker, llm, prompt, [72], logprobs=1, allowed_token_ids=allowed)
         assert worker.metric("spec_accepted_tokens_total") > 20
-        worker.kill()
 
 
 def test_prompt_logprobs_are_our_own(frontend, bare, llm):
