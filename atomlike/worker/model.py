@@ -23,7 +23,7 @@ from atomlike.ops.device import acting_as, architecture
 from atomlike.ops.select import make_ops
 from atomlike.ops.weights import Weight
 from atomlike.worker.sizing import cache_dtype
-from atomlike.worker.weights_digest import WeightsDigest
+from atomlike.worker.weights_digest import WeightsDigest, describe_arithmetic
 
 logger = logging.getLogger(__name__)
 
@@ -73,9 +73,9 @@ class LoadedModel:
         if native:
             placed = chain.from_iterable(self.decoder.weights.values())
             tune_prefetch(native, (each for each in placed if isinstance(each, Weight)))
-        self.digest = WeightsDigest(
-            self.decoder, self.drafter, parallel, config.kv_offload_config is not None
-        )
+        arithmetic = describe_arithmetic(self.ops, config.activation_dtype)
+        offloads = config.kv_offload_config is not None
+        self.digest = WeightsDigest(self.decoder, self.drafter, arithmetic, parallel, offloads)
         megabytes, seconds = weight_bytes / 1e6, time.monotonic() - started
         logger.info("rank %d loaded %.0f MB of weights in %.1f s", parallel.rank, megabytes, seconds)
 

@@ -1,11 +1,13 @@
 """A digest of every weight of a replica, which names the KV that outlives the process.
 
 The checkpoint's fingerprint reads only a sample, so it misses a fine-tune that changes a few rows. This reads
-the weights as the ranks hold them. It therefore depends on the kind of device and on the parallel layout, as
-the KV's bits do. It guards against accidents, and not against weights that were made to collide.
+the weights as the ranks hold them, and adds the arithmetic that each rank applies to them, because the KV's
+bits depend on both. It guards against accidents, and not against weights that were made to collide.
 """
 
 import hashlib
+import json
+import platform
 from collections.abc import Iterable
 
 import torch
@@ -16,6 +18,10 @@ from torch import Tensor
 from atomlike.distributed.parallel_state import ParallelState
 from atomlike.models.decoder import Decoder
 from atomlike.models.loader.load_drafter import LoadedDrafter
+from atomlike.ops.calls import Linear
+from atomlike.ops.cpu import CpuBackend
+from atomlike.ops.device import architecture
+from atomlike.ops.ops import Ops
 from atomlike.ops.weights import Weight
 
 _ROW_BYTES = 1 << 18  # a device reduces this many bytes to 8
@@ -26,10 +32,15 @@ class WeightsDigest:
     """All ranks make this together. Unless it is `wanted`, it reads nothing and its `value` is empty."""
 
     def __init__(
-        self, decoder: Decoder, drafter: LoadedDrafter | None, parallel: ParallelState, wanted: bool
+        self,
+        decoder: Decoder,
+        drafter: LoadedDrafter | None,
+        arithmetic: bytes,
+        parallel: ParallelState,
+        wanted: bool,
     ) -> None:
         self.value = ""
-        self._parallel, self._wanted = parallel, wanted
+        self._arithmetic, self._parallel, self._wanted = arithmetic, parallel, wanted
         self._parts = {name: list(weights) for name, weights in decoder.weights.items()}
         if drafter:
             self._parts["drafter"] = [
@@ -48,8 +59,18 @@ class WeightsDigest:
     def combine(self) -> None:
         """Update `value`. All ranks call this together."""
         if self._wanted:
-            own = b"".join(self._by_part[part] for part in self._parts)
+            own = self._arithmetic + b"".join(self._by_part[part] for part in self._parts)
             self.value = xxhash.xxh3_128_hexdigest(b"".join(self._parallel.share(own, bytes)))
+
+
+def describe_arithmetic(ops: Ops, activation_dtype: str) -> bytes:
+    """What the machine and the switches decide about a rank's results. No setting or weight shows these."""
+    backends = ops.choices[Linear]
+    described = [architecture(ops.device), [each.name for each in backends], dict(ops.input_formats)]
+    if isinstance(cpu := backends[0], CpuBackend):  # Its kernels take exp and log from the C library.
+        rounds_inputs = activation_dtype == "bfloat16" and cpu.native.has_bf16_dot
+        described.append([cpu.isa, platform.libc_ver(), rounds_inputs])
+    return json.dumps(described, sort_keys=True).encode()
 
 
 def digest_of(weights: Iterable[Weight | Tensor]) -> bytes:

@@ -4,13 +4,14 @@ import pytest
 from msgspec.structs import replace
 
 from atomlike.config import EngineConfig
+from atomlike.kv_transfer.offload import namespace
 from atomlike.kv_transfer.offload.namespace import namespace_of
 from tests.kv_transfer.layouts import BY_4, WINDOWED, Shape, layouts_by_rank
 from tests.offload.rig import DENSE, INFO
 
 CONFIG = EngineConfig(model="any")
 [[LAYOUT]] = layouts_by_rank(DENSE, Shape(), 8)
-PINNED = bytes.fromhex("9be337f49d809cfb196cd4ac1de01afa04e83ea1dbe6b2ab8a7da354cf35e4fc")
+PINNED = bytes.fromhex("55e2cf40f168b4a514a758d5455d82b26e16639f39ffae967616384923b10cf1")
 
 
 def with_part(**changes):
@@ -19,6 +20,11 @@ def with_part(**changes):
 
 def test_the_value_is_pinned():
     assert namespace_of(CONFIG, INFO, LAYOUT) == PINNED
+
+
+def test_the_next_format_has_other_names(monkeypatch):
+    monkeypatch.setattr(namespace, "FORMAT_VERSION", 2)
+    assert namespace_of(CONFIG, INFO, LAYOUT) != PINNED
 
 
 def test_where_and_how_large_the_pool_is_does_not_count():

@@ -1,4 +1,4 @@
-"""The digest that names saved KV: any weight changes it, and nothing else does."""
+"""The digest that names saved KV: any weight changes it, and so does other arithmetic."""
 
 from functools import partial
 
@@ -9,6 +9,7 @@ from atomlike.config import make_config
 from atomlike.distributed.parallel_state import ParallelState
 from atomlike.frontend.staged_tensors import stage_tensors
 from atomlike.models.loader.load import is_skipped
+from atomlike.ops.cpu import supported_isas
 from atomlike.ops.cpu.layout import Packed12Weight
 from atomlike.ops.select import make_ops
 from atomlike.ops.weights import Weight
@@ -90,6 +91,23 @@ def test_the_digest_follows_the_weights_through_updates_and_sleep(family, change
         rank.load(tiny("gpt_oss" if family == "llama" else "llama")).weights_digest == other
     )  # This update is refused.
     assert rank.load(tiny(family)).weights_digest == first
+
+
+def test_each_build_of_the_cpu_kernels_has_its_own_digest(monkeypatch):
+    digests = set()
+    for isa in supported_isas():
+        monkeypatch.setenv("ATOMLIKE_CPU_ISA", isa)
+        digests.add(digest(tiny("llama"), dtype="float32"))  # Every build lays these weights out alike.
+    assert len(digests) == len(supported_isas())
+
+
+def test_the_rounding_of_activations_counts(monkeypatch):
+    monkeypatch.setenv("ATOMLIKE_BACKEND", "reference")
+    digests = set()
+    for rounding in ("0", "1", "mxfp4"):
+        monkeypatch.setenv("ATOMLIKE_ROUND_ACTIVATIONS", rounding)
+        digests.add(digest(tiny("llama"), quantization="mxfp4"))
+    assert len(digests) == 3
 
 
 def test_a_drafters_weights_count(tmp_path):

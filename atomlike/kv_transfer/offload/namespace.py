@@ -8,6 +8,7 @@ import hashlib
 import json
 
 from atomlike.config import EngineConfig
+from atomlike.kv_transfer.offload.tiers.header import FORMAT_VERSION
 from atomlike.protocol.cache_spec import PoolLayout
 from atomlike.protocol.executor import WorkerInfo
 
@@ -17,7 +18,10 @@ _VERSION = 1  # Raise this when the same layout comes to mean other bytes.
 def namespace_of(config: EngineConfig, info: WorkerInfo, layout: PoolLayout) -> bytes:
     kind = layout.kind
     described = [
-        _VERSION,
+        [
+            _VERSION,
+            FORMAT_VERSION,
+        ],  # So releases that share a folder never take each other's files for damaged.
         [info.fingerprint, info.weights_digest],
         [info.device, info.dtype, info.kv_cache_dtype, config.activation_dtype],
         [config.tensor_parallel_size, config.pipeline_parallel_size, config.enable_expert_parallel],
