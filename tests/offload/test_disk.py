@@ -168,13 +168,17 @@ def test_no_file_of_anyone_elses_is_deleted(tmp_path):
 
 def test_a_process_that_keeps_the_lock_stops_only_writes(tmp_path, monkeypatch):
     monkeypatch.setattr(disk_folder, "LOCK_S", 0)
-    put(tier_for(tmp_path), [1])
+    put(tier_for(tmp_path), [1, 3])
+    file_of(tmp_path, 3).write_bytes(b"damaged")
     with (tmp_path / "atomlike-kv/usage").open() as usage:
         fcntl.flock(usage, fcntl.LOCK_EX)
         tier = tier_for(tmp_path)
         assert readable(tier) == [1]
-        with pytest.raises(TierError, match="locked"):
+        monkeypatch.setattr(disk_folder, "LOCK_S", 3600)  # Only the first attempt waits that long.
+        with pytest.raises(TierError, match="usage locked"):
             put(tier, [2])
+    put(tier, [2])
+    assert readable(tier) == [1, 2]
 
 
 def test_a_write_that_is_cut_short_leaves_nothing(tmp_path):

@@ -89,7 +89,8 @@ class DiskTier:
                 blocks.append(None)
         if damaged:
             self.damaged_blocks += len(damaged)
-            with contextlib.suppress(OSError):  # The other blocks are good, even if these cannot be deleted.
+            # The other blocks are good, even if these cannot be deleted.
+            with contextlib.suppress(OSError, TierError):
                 self.remove(damaged)
         return blocks
 

@@ -29,6 +29,8 @@ from atomlike.kv_transfer.offload.tiers.header import HEADER_BYTES, is_intact, m
 
 SAMPLE_FILES = 16_384
 LOCK_S = 5.0
+# After one wait in vain, the next are short. Reads wait behind a write, and the holder may stay frozen.
+_LOCK_AGAIN_S = 0.1
 _SHARDS = 256
 _OLDEST_SHARE = 16  # Of a sample that is not the whole folder, only the oldest file in this many is evicted.
 _BLOCK_NAME = re.compile(r"([0-9a-f]{64})-([0-9a-f]{64})\.kv")
@@ -43,6 +45,7 @@ class DiskFolder:
         self._counts = np.zeros(_SHARDS, "<i8")
         self._oldest: list[tuple[int, BlockKey]] = []  # with their times of last use; the oldest is last
         self._next_shard = random.randrange(_SHARDS)
+        self._is_locked_out = False
         self.used_bytes = 0  # as of the last time that this process held the lock
 
     def path_of(self, key: BlockKey) -> str:
@@ -66,7 +69,10 @@ class DiskFolder:
     def locked(self) -> Iterator[None]:
         """The methods below are for the holder of this lock."""
         with open(_create(f"{self._path}/usage", os.O_RDWR), "r+b", buffering=0) as file:
-            _wait_for_lock(file.fileno())
+            seconds = _LOCK_AGAIN_S if self._is_locked_out else LOCK_S
+            self._is_locked_out = not _take_lock(file.fileno(), seconds)
+            if self._is_locked_out:
+                raise TierError(f"another process has kept {self._path}/usage locked for {LOCK_S:g} s")
             saved = file.read(USAGE_BYTES + 1)
             counts = np.frombuffer(saved[HEADER_BYTES:], np.uint8)
             if is_intact(_USAGE_KEY, saved[:HEADER_BYTES], counts):
@@ -161,13 +167,14 @@ def _create(path: str, flags: int) -> int:
         return os.open(path, flags | os.O_CREAT, 0o600)
 
 
-def _wait_for_lock(descriptor: int) -> None:
-    deadline = time.monotonic() + LOCK_S
+def _take_lock(descriptor: int, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
     while True:
         with contextlib.suppress(BlockingIOError):
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
         if time.monotonic() > deadline:
-            raise TierError(f"another process has kept the folder locked for {LOCK_S:g} s")
+            return False
         time.sleep(0.002)
 
 
