@@ -40,7 +40,7 @@ def _own_stream(device: torch.device) -> Iterator[None]:
         yield
         return
     stream = torch.cuda.Stream(device)
-    with torch.cuda.stream(stream):
+    with torch.cuda.device(device), torch.cuda.stream(stream):  # A new thread would otherwise use GPU 0 too.
         yield
     stream.synchronize()
 

@@ -65,8 +65,10 @@ class BlockCopier:
             return
         pool = self._pools[group]
         stride = pool.shape[1]
+        # A new thread is on GPU 0. Leaving the stream would return to that, and make a context there.
+        on_device = torch.cuda.device(pool.get_device())
         try:
-            with torch.inference_mode(), torch.cuda.stream(self._stream):
+            with torch.inference_mode(), on_device, torch.cuda.stream(self._stream):
                 for start, end in _runs(blocks):
                     in_pool = pool[blocks[start] : blocks[start] + end - start].view(-1)
                     on_host = self._staging[start * stride : end * stride]
