@@ -10,7 +10,7 @@ from atomlike import machine
 from atomlike.config import make_config
 from atomlike.errors import ConfigError, EngineError
 from atomlike.kv_transfer import channel
-from atomlike.kv_transfer.offload import connector, copier, messages, rank_store
+from atomlike.kv_transfer.offload import connector, copier, messages, rank_store, slow_tier
 from atomlike.kv_transfer.offload.endpoint import OffloadEndpoint
 from atomlike.kv_transfer.offload.tiers.host import HostTier
 from atomlike.kv_transfer.offload.tiers.registry import OpenTier
@@ -28,6 +28,13 @@ MODELS = {
     "a stage without a group": ([attention(), delta(4, 6)], Shape(pp=2)),
     "dcp": ([latent(24)], Shape(tp=2, dcp=2)),
 }
+
+
+@pytest.fixture(autouse=True)
+def _patience(monkeypatch):
+    """A loaded machine must not pass for a tier that hangs."""
+    for module, name in ((connector, "CLOSE_S"), (slow_tier, "MATCH_S"), (slow_tier, "DEADLINE_S")):
+        monkeypatch.setattr(module, name, 60)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -252,6 +259,9 @@ def test_a_tier_that_cannot_work_is_refused_with_its_cause(tmp_path):
     check(host_gib=0.5, disk_path=str(tmp_path / "a new folder"))
     with pytest.raises(ConfigError, match=r"host_gib asks for .* GiB of memory"):
         check(host_gib=machine.memory_limit() / GIB + 1)
+    most = 0.6 * machine.memory_limit() / GIB
+    with pytest.raises(ConfigError, match=r"mooncake_gib, with any host_gib, asks for"):
+        check(host_gib=most, mooncake_gib=most, mooncake_master="127.0.0.1:1")
     (tmp_path / "file").touch()
     with pytest.raises(ConfigError, match=r"disk_path .* Not a directory"):
         check(disk_path=str(tmp_path / "file"))

@@ -88,7 +88,12 @@ def save(llm, tier):
 def share(saver, loader, salt):
     """Wait until one engine gets a whole hit from what another has saved, and return the answer."""
     wanted, _ = ask(saver, salt=salt)
-    wait_until(lambda: comes_back(loader, salt, wanted) == HIT, "a hit from the store")
+
+    def is_shared():
+        comes_back(saver, salt, wanted)  # It drops its saves until its client has connected.
+        return comes_back(loader, salt, wanted) == HIT
+
+    wait_until(is_shared, "a hit from the store")
     return wanted
 
 

@@ -9,10 +9,12 @@ from unittest import mock
 
 import pytest
 
-from atomlike.config import KVOffloadConfig
+from atomlike import machine
+from atomlike.config import KVOffloadConfig, make_config
 from atomlike.errors import ConfigError
 from atomlike.kv_transfer.offload.tiers import TierError, lmcache
 from atomlike.kv_transfer.offload.tiers.lmcache import LMCacheTier
+from atomlike.kv_transfer.offload.tiers.registry import open_tiers
 from tests.offload.samples import read_back, samples
 from tests.support.network import only_loopback
 from tests.support.processes import environment
@@ -69,6 +71,15 @@ def test_without_lmcache_it_says_what_to_install(monkeypatch):
 def test_bad_settings_are_refused(make, settings, message):
     with pytest.raises(ConfigError, match=message):
         make(**settings)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("make")
+def test_ranks_that_together_ask_for_more_than_the_hosts_memory_are_refused(monkeypatch):
+    monkeypatch.setattr(machine, "memory_limit", lambda: 3 << 20)
+    tiers = {"lmcache": {"max_local_cpu_size": 2 * MIB}}
+    with pytest.raises(ConfigError, match="which is for each rank, asks for"):
+        open_tiers(make_config(model="any", tensor_parallel_size=2, kv_offload_config=tiers))
 
 
 @pytest.mark.slow

@@ -3,7 +3,15 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
+from atomlike import machine
+from atomlike.errors import ConfigError
 from atomlike.kv_transfer.offload.tiers import BlockKey, Buffer
+
+
+def check_memory(setting: str, gib: float) -> None:
+    """A tier that outgrows the memory gets the server killed, perhaps hours after it has started."""
+    if gib > (limit := machine.memory_limit() / 2**30):
+        raise ConfigError(f"{setting} asks for {gib:g} GiB on this host, which has {limit:.1f} GiB of memory")
 
 
 class HostTier:

@@ -17,6 +17,7 @@ from atomlike.errors import ConfigError, hint
 from atomlike.folders import make_folder_in, remove_folder
 from atomlike.kv_transfer.offload.tiers import BlockKey, Buffer, TierError
 from atomlike.kv_transfer.offload.tiers.header import HEADER_BYTES, is_intact, make_header
+from atomlike.kv_transfer.offload.tiers.host import check_memory
 
 _ADVICE = (
     "`pip install 'atomlike[lmcache]'`. Its wheel is for CUDA and CPUs; for AMD GPUs, build it from source"
@@ -103,7 +104,7 @@ def _wait_for(condition: Callable[[], bool]) -> bool:
 
 
 class LMCacheTier:
-    def __init__(self, config: KVOffloadConfig) -> None:
+    def __init__(self, config: KVOffloadConfig, ranks_on_host: int = 1) -> None:
         self.check(config)
         envs.impose("LMCACHE_TRACK_USAGE", "false")  # Otherwise it reports to its makers.
         envs.offer("LMCACHE_LOG_LEVEL", "WARNING")  # At INFO, it logs every block.
@@ -112,6 +113,8 @@ class LMCacheTier:
         except ImportError as error:
             raise ConfigError(f"LMCache cannot be loaded ({error}). Run {_ADVICE}") from None
         settings = _load_settings(config.lmcache or {})
+        memory_gib = settings.max_local_cpu_size * ranks_on_host
+        check_memory("LMCache's max_local_cpu_size, which is for each rank,", memory_gib)
         self._folders = _own_folders(settings.local_disk)
         settings.local_disk = ",".join(map(str, self._folders)) or None
         gib = settings.max_local_cpu_size * settings.local_cpu + settings.max_local_disk_size

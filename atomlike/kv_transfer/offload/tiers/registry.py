@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
-from atomlike import envs, machine
+from atomlike import envs
 from atomlike.config import EngineConfig, TierName
-from atomlike.errors import ConfigError
 from atomlike.kv_transfer.offload.tiers import Tier
 from atomlike.kv_transfer.offload.tiers.disk import DiskTier
-from atomlike.kv_transfer.offload.tiers.host import HostTier
+from atomlike.kv_transfer.offload.tiers.host import HostTier, check_memory
 
 _GIB = 1 << 30
 
@@ -22,8 +21,8 @@ def check_tiers(config: EngineConfig) -> None:
     """Refuse a tier that cannot work now, so that the user does not wait for the weights to load first."""
     if (offload := config.kv_offload_config) is None:
         return
-    # Under a launcher, the ranks may be on several hosts, each of which holds only its ranks' shares.
-    _check_memory(offload.host_gib / (config.ranks if envs.foreign("MASTER_ADDR") else 1))
+    share = _fewest_ranks_on_host(config) / (config.ranks * config.data_parallel_size)
+    check_memory("host_gib", offload.host_gib * share)
     if offload.disk_path:
         DiskTier.check(offload)
     if offload.lmcache is not None:
@@ -33,6 +32,7 @@ def check_tiers(config: EngineConfig) -> None:
     if offload.mooncake_master:
         from atomlike.kv_transfer.offload.tiers.mooncake_store import MooncakeStoreTier
 
+        check_memory("mooncake_gib, with any host_gib,", (offload.mooncake_gib + offload.host_gib) * share)
         MooncakeStoreTier.check(offload)
 
 
@@ -50,7 +50,7 @@ def open_tiers(config: EngineConfig, gpu: str | None = None) -> list[OpenTier]:
     if offload.lmcache is not None:
         from atomlike.kv_transfer.offload.tiers.lmcache import LMCacheTier
 
-        tiers.append(OpenTier("lmcache", LMCacheTier(offload)))
+        tiers.append(OpenTier("lmcache", LMCacheTier(offload, _fewest_ranks_on_host(config))))
     if offload.mooncake_master:
         from atomlike.kv_transfer.offload.tiers.mooncake_store import MooncakeStoreTier
 
@@ -60,8 +60,6 @@ def open_tiers(config: EngineConfig, gpu: str | None = None) -> list[OpenTier]:
     return tiers
 
 
-def _check_memory(host_gib: float) -> None:
-    if host_gib * _GIB > (limit := machine.memory_limit()):
-        raise ConfigError(
-            f"host_gib asks for {host_gib:g} GiB on this host, which has {limit / _GIB:.1f} GiB of memory"
-        )
+def _fewest_ranks_on_host(config: EngineConfig) -> int:
+    """Under a launcher, a replica's ranks may be on several hosts."""
+    return (1 if envs.foreign("MASTER_ADDR") else config.ranks) * config.data_parallel_size
