@@ -222,10 +222,12 @@ def _overridden(recipe: Recipe, overrides: Overrides, place: YamlValue) -> Recip
     for name in roles:
         for changes in overrides, overrides.roles.get(name, RoleChanges()):
             role = roles[name]
+            # A role's `tiers` win over its flags, and would silently undo a change to those.
+            inherited = {} if "kv_offload_config" in changes.flags else role.tiers
             roles[name] = replace(
                 role,
                 flags=role.flags | changes.flags,
-                tiers=role.tiers | changes.tiers,
+                tiers=inherited | changes.tiers,
                 switches=role.switches | changes.switches,
                 env=role.env | changes.env,
             )

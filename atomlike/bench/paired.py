@@ -1,11 +1,14 @@
 """Compares two variants that took turns, round by round, so that a machine's drift cancels."""
 
-from typing import NamedTuple
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from atomlike.bench.results import Run
 
+T = TypeVar("T")
 _CONFIDENCE_PERCENT = 90  # Each end alone then holds with 95% confidence.
 _RESAMPLES = 2000
 
@@ -21,6 +24,15 @@ class PairedRatio(NamedTuple):
     def __str__(self) -> str:
         interval = f"{_CONFIDENCE_PERCENT}% interval {self.low:.4g} to {self.high:.4g}"
         return f"{self.mean:.4g} ({interval}, {self.rounds} rounds)"
+
+
+def turn_orders(variants: Sequence[T]) -> Iterator[list[T]]:
+    """Yields every order, again and again. In each N rounds, each of N variants takes each place once."""
+    first, *others = variants
+    for rest in itertools.cycle(itertools.permutations(others)):
+        order = [first, *rest]
+        for start in range(len(order)):
+            yield order[start:] + order[:start]
 
 
 def paired_ratio(run: Run, control: Run | None, figure: str) -> PairedRatio | None:

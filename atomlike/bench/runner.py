@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import logging
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,6 +13,7 @@ from atomlike import envs, machine
 from atomlike.bench import gates, summary
 from atomlike.bench.accuracy import lm_eval_folder
 from atomlike.bench.cell import Cell
+from atomlike.bench.paired import turn_orders
 from atomlike.bench.results import CellResult, GateResult, Run, read_result, write_result
 from atomlike.bench.scrape import server_figures
 from atomlike.bench.settings import Workload
@@ -133,9 +133,7 @@ async def _run_together(cell: Cell, variants: list[str], result: CellResult, out
             running.append(await stack.enter_async_context(start_variant(cell, variant, log)))
         for concurrency in cell.spec.concurrency:
             rounds: dict[str, list[Round]] = {variant: [] for variant in variants}
-            # Every order comes equally often, so no variant gains from its place or from its predecessor.
-            orders = itertools.cycle(itertools.permutations(running))
-            for number, order in zip(range(cell.spec.rounds), orders, strict=False):
+            for number, order in zip(range(cell.spec.rounds), turn_orders(running), strict=False):
                 for each in order:
                     rounds[each.name].append(await each.measure(cell.workload(concurrency, number)))
             result.runs += [_summarize(cell, each, concurrency, rounds[each.name]) for each in running]

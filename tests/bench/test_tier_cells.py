@@ -1,6 +1,8 @@
 """Warm passes, rounds, and the cells of the KV tiers. Nothing here depends on a timing."""
 
+import itertools
 import json
+import math
 import os
 import subprocess
 
@@ -10,6 +12,7 @@ from msgspec.structs import replace
 
 from atomlike.bench.cell import Bound, Gates, load_cells
 from atomlike.bench.gates import judge
+from atomlike.bench.paired import turn_orders
 from atomlike.bench.results import CellResult, Run
 from atomlike.bench.tiers import drop_from_page_cache
 from atomlike.bench.variant import RunningVariant
@@ -88,6 +91,27 @@ def test_a_mistake_is_reported(tmp_path, old, new, message):
     recipes = [("../recipes", str(ROOT / "recipes"))] * 3
     with pytest.raises(ConfigError, match=message):
         load_cells([edited(CELLS, tmp_path, *recipes, (old, new))])
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 5])
+def test_each_variant_takes_each_place_in_turn(count):
+    orders = list(itertools.islice(turn_orders(range(count)), math.factorial(count)))
+    assert len(set(map(tuple, orders))) == len(orders)
+    for start in range(0, len(orders), count):
+        for place in zip(*orders[start : start + count], strict=True):
+            assert sorted(place) == list(range(count))
+
+
+def test_a_variant_can_take_back_or_replace_its_recipes_tiers(tmp_path):
+    variants = {
+        "kept": {},
+        "none": {"flags": {"kv-offload-config": None}},
+        "atoms": {"flags": {"kv-transfer-config": {"kv_connector": "offload", "host_gib": 3}}},
+    }
+    cell = {"name": "c", "recipe": str(DYNAMO), "variants": variants, "concurrency": [1], "workload": {}}
+    (tmp_path / "cells.yaml").write_text(json.dumps({"version": 1, "cells": [cell]}))
+    [loaded] = load_cells([tmp_path / "cells.yaml"])
+    assert [recipe.tiers("unified").host_gib for recipe in loaded.recipes.values()] == [1, 0, 3]
 
 
 def test_variants_cannot_take_turns_on_the_same_gpus(run_cell, capsys):
