@@ -151,7 +151,7 @@ def _replica(recipe: Recipe, server: ProcessSpec, command: Sequence[str]) -> lis
     # Ranks must find each other before any of them is ready.
     headless = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": _labels(recipe, server)}
     stateful: Manifest = {"serviceName": _name(recipe, server), "podManagementPolicy": "Parallel"}
-    stateful |= {"volumeClaimTemplates": claims} if (claims := storage.claims()) else {}
+    stateful |= {"volumeClaimTemplates": claims} if (claims := storage.claims(_Quoted)) else {}
     return [
         _object(
             "v1", "Service", recipe, server, headless | {"ports": [{"name": "http", "port": server.port}]}

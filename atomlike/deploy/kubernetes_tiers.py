@@ -1,9 +1,8 @@
 """The memory and the volumes that a pod needs for its servers' KV tiers."""
 
 import math
-import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from atomlike.deploy import tiers
@@ -22,11 +21,10 @@ class PodTiers:
         self.memory_gib = math.ceil(space.memory / GIB)
         self.has_store = any(recipe.tiers(name).mooncake_master for name in roles)
         self._gib_by_folder: dict[str, int] = {}
-        for written, nbytes in space.folders.items():
-            folder = posixpath.normpath(written)
+        for folder, nbytes in space.folders.items():
             if not folder.startswith("/") or folder in ("/", CACHE):
                 raise ConfigError(
-                    f"in a pod, a disk tier needs an absolute folder of its own, not {written!r}"
+                    f"in a pod, a disk tier needs an absolute folder of its own, not {folder!r}"
                 )
             if not (self._settings.cache_volume and folder.startswith(CACHE + "/")):
                 self._gib_by_folder[folder] = math.ceil(nbytes * _FILE_OVERHEAD / GIB)
@@ -47,13 +45,13 @@ class PodTiers:
             }
             yield folder, {"name": f"kv-tier-{number}"} | sources[self._settings.tier_volume]
 
-    def claims(self) -> list[dict[str, Any]]:
-        """Returns the StatefulSet's claim templates."""
+    def claims(self, quoted: Callable[[str], str]) -> list[dict[str, Any]]:
+        """Returns the StatefulSet's claim templates, with the user's text passed through `quoted`."""
         if self._settings.tier_volume != "claim":
             return []
         storage_class = self._settings.tier_storage_class
         spec = {"accessModes": ["ReadWriteOnce"]} | (
-            {"storageClassName": storage_class} if storage_class else {}
+            {"storageClassName": quoted(storage_class)} if storage_class else {}
         )
         return [
             {"metadata": volume, "spec": {**spec, "resources": {"requests": {"storage": f"{gib}Gi"}}}}

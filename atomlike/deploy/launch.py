@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import random
 import secrets
 import signal
+import site
 import socket
 import subprocess
 import tempfile
@@ -20,7 +22,7 @@ from atomlike.deploy import dynamo, layout, tiers
 from atomlike.deploy.hardware import cards_here
 from atomlike.deploy.layout import LOOPBACK
 from atomlike.deploy.recipe import Recipe
-from atomlike.deploy.rehearsal import rehearsal
+from atomlike.deploy.rehearsal import rehearsal, withheld_variables
 from atomlike.deploy.supervisor import HostedProcess, Supervisor
 from atomlike.errors import ConfigError, EngineError
 from atomlike.server.http.sockets import hold_spare_port, reserve
@@ -126,6 +128,12 @@ def _assign_hosts(recipe: Recipe, host: str, ports: Iterator[int], hosts: list[s
     return hosted
 
 
+def _with_home(frontend: HostedProcess, folder: str) -> HostedProcess:
+    """Dynamo's frontend copies each model's tokenizer under HOME. It must still find the user's packages."""
+    env = {**frontend.process.env, "HOME": folder, "PYTHONUSERBASE": site.getuserbase()}
+    return dataclasses.replace(frontend, process=dataclasses.replace(frontend.process, env=env))
+
+
 class Deployment:
     """A recipe's running processes. Clients use `url`, and `decoders` has the servers that decode."""
 
@@ -133,7 +141,7 @@ class Deployment:
         self,
         recipe: Recipe,
         hosted: list[HostedProcess],
-        shared_env: Mapping[str, str],
+        shared_env: Mapping[str, str | None],
         log: Callable[[str], None],
     ) -> None:
         self.recipe, self.hosted, self.url = recipe, hosted, hosted[-1].url
@@ -174,7 +182,7 @@ async def launch(
     recipe: Recipe, log: Callable[[str], None], host: str = LOOPBACK, *, rehearse: bool = False
 ) -> AsyncIterator[Deployment]:
     """Runs `recipe` on this machine or, inside a large enough Slurm job, on the job's nodes."""
-    shared_env = _secret_values(recipe, required=not rehearse)
+    shared_env: dict[str, str | None] = {**_secret_values(recipe, required=not rehearse)}
     # Fail now if the port is taken, or another server's /health would be mistaken for ours.
     reserve(host, recipe.port).close()
     if recipe.uses_dynamo:
@@ -185,11 +193,14 @@ async def launch(
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="atomlike-rehearsal-"))
             store_port = next(ports)
             recipe = rehearsal(recipe, Path(folder), store_port)
+            shared_env |= withheld_variables()
             if tiers.masters(recipe):
                 hosted.append(HostedProcess(layout.store_master(store_port, next(ports)), LOOPBACK))
         else:
             recipe = await asyncio.to_thread(_at_one_commit, recipe)
         hosted += _assign_hosts(recipe, host, ports, [] if rehearse else _slurm_hosts(recipe))
+        if rehearse and recipe.uses_dynamo:
+            hosted[-1] = _with_home(hosted[-1], folder)
         if recipe.discovers_by_folder:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="atomlike-discovery-"))
             shared_env[dynamo.FOLDER_VARIABLE] = folder

@@ -72,6 +72,11 @@ def rehearsal(recipe: Recipe, folder: Path, store_port: int = 50051) -> Recipe:
     )
 
 
+def withheld_variables() -> dict[str, None]:
+    """What a rehearsal must not inherit, because LMCache's settings may name a real disk or store."""
+    return dict.fromkeys(name for name in envs.for_child() if name.startswith("LMCACHE_"))
+
+
 def _small_tiers(recipe: Recipe, name: RoleName, folder: Path, store_port: int) -> dict[str, Any]:
     tiers = recipe.tiers(name)
     small: dict[str, Any] = {"host_gib": min(tiers.host_gib, _TIER_GIB)} if tiers.host_gib else {}

@@ -55,7 +55,7 @@ class Supervisor:
         self,
         hosted: HostedProcess,
         restarts: RestartsSection,
-        shared_env: Mapping[str, str],
+        shared_env: Mapping[str, str | None],  # None withholds a variable
         log: Callable[[str], None],
     ) -> None:
         self.healthy = asyncio.Event()
@@ -82,8 +82,8 @@ class Supervisor:
     async def _run_once(self) -> tuple[int, float]:
         """Returns the exit status, and the seconds for which the process ran after it became healthy."""
         hosted = self._hosted
-        inherited = envs.for_child(dict.fromkeys(() if hosted.srun else _MULTI_HOST_VARIABLES))
-        env = {**inherited, **_PYTHON_SETTINGS, **hosted.process.env, **self._shared_env}
+        withheld = dict.fromkeys(() if hosted.srun else _MULTI_HOST_VARIABLES)
+        env = envs.for_child({**withheld, **_PYTHON_SETTINGS, **hosted.process.env, **self._shared_env})
         handle = await asyncio.create_subprocess_exec(
             *map(_utf_8, (*hosted.srun, sys.executable, "-m", hosted.process.module, *hosted.process.args)),
             env={_utf_8(name): _utf_8(value) for name, value in env.items()},

@@ -1,6 +1,7 @@
 """The memory and the disk that a recipe's KV tiers take, on each server and on each node."""
 
 import math
+import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ class TierSpace:
 
     tier: TierName
     nbytes: float
-    folder: str | None = None  # as the recipe has it, because it is a path on the server's node
+    folder: str | None = None  # not resolved here, because it is a path on the server's node
 
 
 def spaces(recipe: Recipe, name: RoleName) -> Iterator[TierSpace]:
@@ -28,7 +29,8 @@ def spaces(recipe: Recipe, name: RoleName) -> Iterator[TierSpace]:
     if tiers.host_gib:
         yield TierSpace("host", tiers.host_gib * GIB)
     if tiers.disk_path:
-        yield TierSpace("disk", tiers.disk_gib * GIB, recipe.flags(name)["kv_offload_config"]["disk_path"])
+        written = recipe.flags(name)["kv_offload_config"]["disk_path"]
+        yield TierSpace("disk", tiers.disk_gib * GIB, posixpath.normpath(written))
     if tiers.lmcache is not None:
         yield from _lmcache_spaces(recipe, name, tiers.lmcache)
     if tiers.mooncake_master:
@@ -54,7 +56,7 @@ def _lmcache_spaces(recipe: Recipe, name: RoleName, settings: dict[str, Any]) ->
     folders = [each.strip() for each in str(setting("local_disk", "") or "").split(",") if each.strip()]
     for folder in folders:
         nbytes = size("max_local_disk_size", 0) / len(folders)
-        yield TierSpace("lmcache", nbytes, folder.removeprefix("file://"))
+        yield TierSpace("lmcache", nbytes, posixpath.normpath(folder.removeprefix("file://")))
 
 
 @dataclass(frozen=True)

@@ -130,3 +130,4 @@ def test_a_rehearsal_answers_through_its_router(tmp_path, router):
 
         wait_until(hits, "a prefix hit")
         assert_stops(up, signal.SIGTERM, 0)
+    assert not (tmp_path / ".cache/dynamo").exists()

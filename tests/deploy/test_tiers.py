@@ -9,11 +9,12 @@ import pytest
 import yaml
 from msgspec.structs import replace
 
+from atomlike import envs
 from atomlike.cli import main
 from atomlike.deploy import layout
 from atomlike.deploy.kubernetes import render_kubernetes
 from atomlike.deploy.recipe import load_recipe
-from atomlike.deploy.rehearsal import rehearsal
+from atomlike.deploy.rehearsal import rehearsal, withheld_variables
 from atomlike.deploy.scripts import render_shell, render_slurm
 from atomlike.errors import ConfigError
 from tests.deploy.recipes import AGENTIC, PAIR, R1, SINGLE, edited
@@ -168,6 +169,12 @@ def test_a_rehearsal_keeps_nothing_outside_its_folder_and_this_host(tmp_path):
     assert small.engine_config("decode").kv_offload_config is None
 
 
+def test_a_rehearsal_does_not_inherit_lmcaches_variables(tmp_path, monkeypatch):
+    monkeypatch.setenv("LMCACHE_LOCAL_DISK", "/mnt/lmcache")
+    monkeypatch.setenv("LMCACHE_CONFIG_FILE", "/etc/lmcache.yaml")
+    assert not [name for name in envs.for_child(withheld_variables()) if name.startswith("LMCACHE_")]
+
+
 def test_mori_io_wants_an_rdma_device_and_is_rehearsed_over_shared_memory(tmp_path):
     changes = ("kv_connector: mooncake", "kv_connector: moriio"), ("{rdma/hca: 1}", "{}")
     recipe = load_recipe(edited(AGENTIC, tmp_path, *changes))
@@ -192,3 +199,19 @@ def test_a_rehearsal_saves_to_every_tier_with_a_master_of_its_own(tmp_path):
         assert list(temporary.rglob("*.kv"))
         assert_stops(up, signal.SIGTERM, 0)
     assert not list(temporary.rglob("*.kv"))
+
+
+def test_a_folder_is_one_folder_however_it_is_spelt(tmp_path, capsys):
+    both = [
+        (f"  {role}:", f"  {role}:\n    tiers: {{disk-path: {folder}, disk-gib: {gib}}}")
+        for role, folder, gib in (("prefill", "/mnt/kv/", 20), ("decode", "/mnt//kv", 10))
+    ]
+    path = edited(PAIR, tmp_path, ("device: cpu", "device: cpu\n  disk_gb: 25"), *both)
+    assert plan(capsys, path)[0] == 0
+    [pod] = pods_of(load_recipe(path)).values()
+    assert pod["spec"]["containers"][0]["resources"]["requests"]["ephemeral-storage"] == "22Gi"
+
+
+def test_a_storage_class_stays_text(tmp_path):
+    settings = "kubernetes:\n  tier_volume: claim\n  tier_storage_class: 1e3"
+    assert 'storageClassName: "1e3"' in render_kubernetes(cluster(tmp_path, ("kubernetes:", settings)))
