@@ -44,7 +44,9 @@ cells:
     variants:
       not-saving: {}
       same: {}
-      saving: {tiers: {host-gib: 0.125, disk-path: *folder, disk-gib: 0.125}}
+      # With loads on, the request would wait for its lookup on disk. The streams would make another token
+      # meanwhile, and that step would be counted as time that they had lost.
+      saving: {tiers: {host-gib: 0.125, disk-path: *folder, disk-gib: 0.125, load: false}}
     rounds: 108  # Each of the six orders comes 18 times.
     decode-load: 4
     workload:

@@ -63,6 +63,13 @@ def test_no_round_repeats_a_prompt_of_another_or_of_the_warm_up():
     assert len({tuple(each.turns[0].passages[0].content[:16]) for each in drawn}) == len(drawn) == 110
 
 
+def test_the_saving_cells_request_waits_for_no_lookup():
+    """Otherwise its latency would span more steps than the control's."""
+    _, saving, _ = load_cells([CELLS])
+    tiers = saving.recipes["saving"].tiers("unified")
+    assert (tiers.tiers, tiers.save, tiers.load) == (["host", "disk"], True, False)
+
+
 def test_the_trace_cells_pool_is_a_tenth_of_the_working_set_and_its_tiers_are_bounded(tmp_path):
     *others, trace = load_cells([CELLS], tmp_path / "trace.jsonl")
     assert [cell.spec.workload.dataset_path for cell in others] == [None, None]
