@@ -17,7 +17,8 @@ def only_loopback():
     libc = ctypes.CDLL(None, use_errno=True)
     with Path("/proc/thread-self/ns/net").open() as outside:
         if libc.unshare(_CLONE_NEWNET):
-            pytest.skip(f"network namespaces cannot be made here: {os.strerror(ctypes.get_errno())}")
+            reason = f"making a network namespace needs root: {os.strerror(ctypes.get_errno())}"
+            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
         try:
             subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
             yield
