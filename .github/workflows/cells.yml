@@ -32,7 +32,10 @@ jobs:
       - name: Install torch for the CPU
         run: pip install torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
       - name: Checks, tests and rehearsals
-        run: .ci/run
+        # Some tests make network namespaces, which needs root.
+        run: |
+          sudo env "PATH=$PATH" .ci/run
+          sudo chown --recursive "$USER" .
       - name: Smoke cell
         run: .venv/bin/atomlike cells run ci/cpu-smoke.yaml --out results
       - name: Ablation cell
@@ -41,10 +44,8 @@ jobs:
         run: .venv/bin/atomlike cells run ci/cpu-ablation.yaml --out results
       - name: Cells of the KV tiers
         if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
-        run: |
-          curl --fail --location --output "$RUNNER_TEMP/trace.jsonl" \
-            https://github.com/kvcache-ai/Mooncake/raw/main/FAST25-release/traces/conversation_trace.jsonl
-          .venv/bin/atomlike cells run ci/cpu-tiers.yaml --dataset-path "$RUNNER_TEMP/trace.jsonl" --out results
+        # The third cell needs a copy of the trace.
+        run: .venv/bin/atomlike cells run ci/cpu-tiers.yaml --only cpu-tiers-reload --only cpu-tiers-saving --out results
       - name: Report
         if: ${{ !cancelled() && hashFiles('results/*.json') != '' }}
         run: |

@@ -99,9 +99,7 @@ def _multi_settings(keys: _Keys) -> Iterator[_Setting]:
 def _transfer_settings(keys: _Keys, where: str) -> Iterator[_Setting]:
     name = keys.get("kv_connector", "shm")
     if _kind(keys) is None and "kv_connector_module_path" not in keys and name not in CONNECTORS:
-        raise ConfigError(
-            f"{where}.kv_connector cannot be {name!r}; expected one of {', '.join(CONNECTORS)}"
-        )
+        raise ConfigError(f"{where}.kv_connector cannot be {name!r}; expected one of {', '.join(CONNECTORS)}")
     for key, value in keys.items():
         if key in KVOffloadConfig.__struct_fields__ or key.startswith("lmcache."):
             raise ConfigError(

@@ -47,4 +47,6 @@ def needs(recipe: Recipe) -> Iterator[str]:
 
 def check_installed() -> None:
     if not (importlib.util.find_spec("dynamo") and importlib.util.find_spec(FRONTEND)):
-        raise ConfigError("the recipe's router is Dynamo's frontend; install it with: pip install ai-dynamo")
+        raise ConfigError(
+            "the recipe's router is Dynamo's frontend, which needs: pip install --no-deps ai-dynamo==1.6.1"
+        )

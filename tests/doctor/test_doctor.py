@@ -212,7 +212,9 @@ def test_usable_nics_are_listed_with_each_gpus_nearest(tmp_path, monkeypatch):
     mooncake_finds(monkeypatch, host.nics)
     host.add_nic("spare_0", state="1: DOWN")
     monkeypatch.setattr(machine_checks.topology, "gpu_address", lambda _: host.gpus[3])
-    *_, usable, nearest, spare = machine_checks.check_libraries(CPU, tmp_path)
+    found = list(machine_checks.check_libraries(CPU, tmp_path))
+    names = [finding.subject for finding in found]
+    usable, nearest, spare = found[names.index("Mooncake") + 1 : names.index("MoRI")]
     assert usable.status == "ok" and usable.detail.endswith("ionic_7, mlx5_0")
     assert nearest.detail.startswith("GPU 0 (0000:05:00.0): ionic_7, GPU 1 (0000:15:00.0): ionic_6")
     assert (spare.status, spare.detail) == ("note", "spare_0: the port is DOWN, not ACTIVE")
