@@ -66,7 +66,8 @@ class WeightsDigest:
 def describe_arithmetic(ops: Ops, activation_dtype: str) -> bytes:
     """What the machine and the switches decide about a rank's results. No setting or weight shows these."""
     backends = ops.choices[Linear]
-    described = [architecture(ops.device), [each.name for each in backends], dict(ops.input_formats)]
+    names = [each.name for each in backends]
+    described: list[object] = [architecture(ops.device), names, dict(ops.input_formats)]
     if isinstance(cpu := backends[0], CpuBackend):  # Its kernels take exp and log from the C library.
         rounds_inputs = activation_dtype == "bfloat16" and cpu.native.has_bf16_dot
         described.append([cpu.isa, platform.libc_ver(), rounds_inputs])
