@@ -1,5 +1,6 @@
 import atexit
 import gc
+import logging
 import os
 import tempfile
 from pathlib import Path
@@ -26,6 +27,14 @@ def pytest_collection():
 def pytest_itemcollected(item):
     if item.get_closest_marker("gpu"):
         item.config.stash.setdefault(_GPU_TEST_FILES, set()).add(item.nodeid.partition("::")[0])
+
+
+@pytest.fixture(autouse=True)
+def default_log_levels():
+    """A command that a test runs in this process sets log levels, which would decide what later tests see."""
+    for name, logger in logging.root.manager.loggerDict.copy().items():
+        if name.startswith("atomlike") and getattr(logger, "level", logging.NOTSET):
+            logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture
