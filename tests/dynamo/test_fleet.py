@@ -203,6 +203,7 @@ def test_nothing_follows_a_stop_token_in_a_plan_of_several_steps(frontend, bare,
     check_stop_tokens(bare, llm, ids(20), [EOS, *range(70, 90)])
 
 
+@pytest.mark.usefixtures("free_drafts")
 def test_ids_and_logprobs_end_together_at_a_stop_token_among_drafts(fleet, frontend, llm):
     allowed = [*range(70, 75)]
     prompt = np.random.default_rng(0).choice(allowed, 200).tolist()
