@@ -78,6 +78,10 @@ class KVEventsConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     max_queue_size: _Count = 100_000
     topic: str = ""
 
+    @property
+    def is_enabled(self) -> bool:
+        return self.enable_kv_cache_events and self.publisher != "null"
+
 
 def settle_offload(offload: KVOffloadConfig, given: Collection[str]) -> KVOffloadConfig:
     """Refuses tiers that cannot work, and fills in what depends on this process. `given` has the set keys."""

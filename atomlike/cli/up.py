@@ -64,8 +64,7 @@ async def _serve(recipe: Recipe, host: str, *, rehearse: bool) -> None:
 async def _send_test_request(deployment: Deployment) -> object:
     """Returns the answer's text. Under P/D, it also checks that the KV transfer worked."""
     recipe = deployment.recipe
-    [model, *_] = recipe.server_config(list(recipe.roles)[-1]).model_names(recipe.model.name)
-    body = {"model": model, "prompt": [5, 6, 7, 8], "max_tokens": 8, "ignore_eos": True}
+    body = {"model": recipe.served_model_name, "prompt": [5, 6, 7, 8], "max_tokens": 8, "ignore_eos": True}
     body |= {} if recipe.uses_dynamo else {"return_token_ids": True}  # Dynamo refuses an unknown field.
     headers = {"Authorization": f"Bearer {deployment.api_key}"} if deployment.api_key else {}
     async with aiohttp.request(

@@ -33,8 +33,7 @@ def frontend_args(recipe: Recipe, host: str) -> list[str]:
 
 def ready_path(recipe: Recipe) -> str:
     """The frontend's /health succeeds before it has a worker, but it knows the model only from one."""
-    decoder = list(recipe.roles)[-1]
-    return "/v1/models/" + quote(recipe.server_config(decoder).model_names(recipe.model.name)[0])
+    return "/v1/models/" + quote(recipe.served_model_name)
 
 
 def needs(recipe: Recipe) -> Iterator[str]:

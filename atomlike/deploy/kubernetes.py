@@ -163,7 +163,7 @@ def _replica(recipe: Recipe, server: ProcessSpec, command: Sequence[str]) -> lis
 def _roles_in_pod(recipe: Recipe, server: ProcessSpec) -> list[RoleName]:
     """Returns the role of each server that the pod runs."""
     if recipe.needs_one_host:
-        return [name for name, role in recipe.roles.items() for _ in range(role.replicas)]
+        return recipe.server_roles
     return [name for name in recipe.roles if name == server.role]
 
 

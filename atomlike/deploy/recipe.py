@@ -166,6 +166,16 @@ class Recipe(Struct, frozen=True, kw_only=True):
         return self.hardware.device != "cpu"
 
     @property
+    def server_roles(self) -> list[RoleName]:
+        """The role of each server, so one for each replica."""
+        return [name for name, role in self.roles.items() for _ in range(role.replicas)]
+
+    @property
+    def served_model_name(self) -> str:
+        """The name under which the servers that decode list the model."""
+        return self.server_config(list(self.roles)[-1]).model_names(self.model.name)[0]
+
+    @property
     def uses_dynamo(self) -> bool:
         return self.router.kind == "dynamo"
 
@@ -348,7 +358,7 @@ def _router_refusals(recipe: Recipe) -> Iterator[tuple[bool, str, str]]:
         for name in recipe.roles if recipe.routed and router.policy == "kv_aware" else ():
             events = recipe.engine_config(name).kv_events_config
             yield (
-                not events or not events.enable_kv_cache_events or events.publisher == "null",
+                not (events and events.is_enabled),
                 f"roles.{name}.flags",
                 "the policy kv_aware needs the KV events that kv_events_config turns off",
             )

@@ -84,7 +84,7 @@ def on_node(recipe: Recipe, roles: Iterable[RoleName]) -> NodeSpace:
 
 
 def by_node(recipe: Recipe) -> list[NodeSpace]:
-    servers = [name for name, role in recipe.roles.items() for _ in range(role.replicas)]
+    servers = recipe.server_roles
     if recipe.needs_one_host:
         return [on_node(recipe, servers)]
     placed = list(zip(servers, recipe.placements, strict=True))

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from atomlike import envs, ipc
 from atomlike.config import EngineConfig
 from atomlike.engine.core import EngineCore
-from atomlike.engine.kv_events.publisher import EventPublisher, is_enabled
+from atomlike.engine.kv_events.publisher import EventPublisher
 from atomlike.engine.link import FrontendLink, ParentLink
 from atomlike.engine.loop import EngineLoop
 from atomlike.engine.spec_decode.draft_model import DraftModelProposer, draft_config
@@ -81,7 +81,7 @@ def _build(
 
         check_tiers(config)
     publisher = None
-    if config.kv_events_config and is_enabled(config.kv_events_config):
+    if config.kv_events_config and config.kv_events_config.is_enabled:
         publisher = EventPublisher(config.kv_events_config, args.replica)
         parts.callback(publisher.close)
     proposer: Proposer | None = NgramProposer() if config.method == "ngram" else None

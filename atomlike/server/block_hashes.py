@@ -41,7 +41,7 @@ async def hash_prompt(request: EngineCoreRequest, hashing: BlockHashing) -> byte
     ends = range(size, tokens.prompt_len, size)
     parts = []
     for first in range(0, len(ends), _BLOCKS_PER_YIELD):
-        hashes = short_hashes(map(tokens.block_hash, ends[first : first + _BLOCKS_PER_YIELD]))
+        hashes = short_hashes(tokens.block_hashes(ends[first : first + _BLOCKS_PER_YIELD]))
         parts.append(hashes.astype(HASH_DTYPE).tobytes())
         await asyncio.sleep(0)
     return b"".join(parts)

@@ -40,10 +40,6 @@ _MAX_INCOMING_BYTES = 1 << 16  # a peer sends only a topic or a sequence number
 logger = logging.getLogger("atomlike.engine")
 
 
-def is_enabled(config: KVEventsConfig) -> bool:
-    return config.enable_kv_cache_events and config.publisher != "null"
-
-
 class EventPublisher:
     def __init__(self, config: KVEventsConfig, replica: int) -> None:
         """Opens the sockets, or raises ConfigError. Nothing is sent before `start`."""

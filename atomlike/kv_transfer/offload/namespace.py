@@ -18,10 +18,8 @@ _VERSION = 1  # Raise this when the same layout comes to mean other bytes.
 def namespace_of(config: EngineConfig, info: WorkerInfo, layout: PoolLayout) -> bytes:
     kind = layout.kind
     described = [
-        [
-            _VERSION,
-            FORMAT_VERSION,
-        ],  # So releases that share a folder never take each other's files for damaged.
+        # Without the format's version, releases that share a folder would delete each other's files.
+        [_VERSION, FORMAT_VERSION],
         [info.fingerprint, info.weights_digest],
         [info.device, info.dtype, info.kv_cache_dtype, config.activation_dtype],
         [config.tensor_parallel_size, config.pipeline_parallel_size, config.enable_expert_parallel],
